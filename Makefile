@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# Many tests wait for other processes. tests/conftest.py says which must not run side by side.
+TWO_AT_ONCE := --numprocesses 2 --dist loadgroup
+# Tests start hundreds of interpreters, and each would compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-quick lint format constraints
+
+install: $(INSTALLED)
+
+# torch first, so that no package's build pulls in another copy of it.
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q launcher kernels
+	touch $@
+
+# On the CPU, so that it runs the same on a machine with one GPU, or with none.
+demo: install
+	$(BIN)/pretrain run --recipe recipes/tiny.yaml --nproc 2 --set train.device=cpu
+
+test: install
+	$(BIN)/pytest $(TWO_AT_ONCE)
+
+test-quick: install
+	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not slow and not hub'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# Pins what .venv holds now. The local tag goes, so that torch's CPU and CUDA builds both satisfy the pin.
+# Triton goes, because a CUDA build of torch names its own.
+constraints:
+	{ echo '# The tested versions. `make constraints` rewrites this file from .venv.'; \
+	  $(BIN)/pip freeze --exclude-editable | sed 's/+.*//; /^triton==/d'; } > constraints.txt

@@ -1,0 +1,5 @@
+"""`python -m launcher` is `pretrain`."""
+
+from launcher.cli import main
+
+main()

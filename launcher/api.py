@@ -1,0 +1,154 @@
+"""pretrain-launcher from a script or a notebook. docs/python.md has examples.
+
+torch is imported only by the functions that need it.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.data.own_dataset import NAME, SOURCE, Dataset
+from launcher.errors import InputError, PretrainError
+from launcher.recipe import load
+from launcher.recipe.load import LoadedRecipe
+from launcher.train.custom import Callback, Custom, Progress, Rate
+
+if TYPE_CHECKING:
+    import torch
+
+    from launcher.plan.estimate import Plan
+    from launcher.train.trained import TrainedModel
+
+__all__ = [
+    "InputError",
+    "PretrainError",
+    "Progress",
+    "Result",
+    "load_model",
+    "load_recipe",
+    "plan",
+    "train",
+]
+
+RecipeLike = str | Path | Mapping[str, Any] | LoadedRecipe
+"""A file, a shipped recipe's name, the content of a recipe, or what `load_recipe` returned."""
+
+
+@dataclass(frozen=True)
+class Result:
+    run: Path
+    step: int
+    finished: bool
+    """False after `stop_after`, a callback's request or an interrupt. The same call then resumes."""
+
+    def metrics(self) -> list[dict[str, float | None]]:
+        """The lines of metrics.jsonl."""
+        from launcher.monitor.jsonl import METRICS
+        from launcher.monitor.lines import read_lines
+
+        return list(read_lines(self.run / METRICS))
+
+
+def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) -> LoadedRecipe:
+    """`overrides` has dotted keys, as `--set` does. The checked values are in the result's `recipe`."""
+    words = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
+    if isinstance(recipe, LoadedRecipe):
+        return load.recipe_from_text(recipe.text, recipe.path, [*recipe.overrides, *words])
+    if isinstance(recipe, Mapping):
+        return load.recipe_from_text(_yaml(recipe), Path("script.yaml"), words)
+    return load.load_recipe(recipe, words)
+
+
+def plan(recipe: RecipeLike, *, gpu: str = "cpu", gpus: int = 1) -> Plan:
+    """Memory, speed and cost on that hardware. `as_json()` gives what `pretrain plan --json` prints."""
+    from launcher.plan.catalogue import find_gpu, load_catalogue
+    from launcher.plan.estimate import make_plan
+    from launcher.plan.hardware import cluster, cpu_hardware
+    from launcher.plan.subject import shape_of
+
+    if gpus < 1:
+        raise InputError(f"gpus is {gpus}, but must be at least 1.")
+    loaded = load_recipe(recipe)
+    hardware = cpu_hardware(gpus) if gpu.lower() == "cpu" else cluster(find_gpu(gpu, load_catalogue()), gpus)
+    with loaded.locating():
+        return make_plan(loaded.recipe, shape_of(loaded.recipe), hardware)
+
+
+def train(
+    recipe: RecipeLike,
+    *,
+    dataset: Dataset | None = None,
+    validation: Dataset | None = None,
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None,
+    schedule: Rate | None = None,
+    callbacks: Sequence[Callback] = (),
+    stop_after: int | None = None,
+    allow_change: bool = False,
+    force: bool = False,
+) -> Result:
+    """Train in this process, or resume. Under torchrun, DeepSpeed's launcher or srun, each rank calls it."""
+    from launcher.data.corpus import check_sources
+    from launcher.monitor.logs import log_to_console
+    from launcher.ranks import claim_rank
+    from launcher.recipe.batch import check_layout
+    from launcher.train import session
+    from launcher.train.in_process import InProcess
+
+    if validation is not None and dataset is None:
+        raise InputError("validation= goes with dataset=. For a recipe's own sources, set data.validation.")
+    if stop_after is not None and stop_after < 1:
+        raise InputError(f"stop_after is {stop_after}, but the first step is 1.")
+    own_data = {"data.sources": {NAME: SOURCE.path}, "data.stages": []}
+    loaded, ranks = load_recipe(recipe, None if dataset is None else own_data), claim_rank()
+    if not logging.getLogger("launcher").handlers:
+        log_to_console(ranks.rank)
+    with loaded.locating(), InProcess() as supervision:
+        check_layout(loaded.recipe, ranks.size)
+        if dataset is None:
+            check_sources(loaded.recipe.data)
+        custom = Custom(dataset, validation, optimizer, schedule, tuple(callbacks))
+        ending = session.train(
+            loaded,
+            ranks,
+            supervision,
+            stop_after=stop_after,
+            allow_change=allow_change,
+            force=force,
+            custom=custom,
+        )
+    return Result(Path(loaded.recipe.output), ending.step, ending.finished)
+
+
+def load_model(
+    run: str | Path | Result,
+    *,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    trust_code: Collection[str] = (),
+) -> TrainedModel:
+    """A checkpoint, or a run's newest, whole in this process. After an early stop it is the best one."""
+    from launcher.train.trained import TrainedModel
+
+    folder = run.run if isinstance(run, Result) else run
+    return TrainedModel(folder, device=device, precision=precision, trust_code=trust_code)
+
+
+def _yaml(value: object) -> str:
+    """JSON is YAML too."""
+    try:
+        return json.dumps(value, default=_as_text, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A recipe holds only numbers, text, lists and mappings: {error}.") from None
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"{value!r} is none of these")

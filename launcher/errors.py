@@ -1,0 +1,50 @@
+"""Expected failures. Commands print these as one message, without a traceback."""
+
+import errno
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+
+PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
+"""What NFS, Lustre and FUSE mounts answer while their server is away."""
+
+
+class PretrainError(Exception):
+    """Something went wrong that the message explains in full: what, where, and what to do."""
+
+    exit_status = EXIT_FAILED
+
+
+class PassingError(PretrainError):
+    """Trying again unchanged may help, so a supervisor restarts the run."""
+
+
+class InputError(PretrainError):
+    """The recipe, the data or an argument is wrong, so trying again unchanged cannot help."""
+
+    exit_status = EXIT_BAD_INPUT
+
+
+class SettingError(InputError):
+    """An InputError caused by one recipe key. Commands prefix the file and line that set the key."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(key, message)
+        self.key = key
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class MissingGpu(InputError):
+    """A node lacks GPUs that its ranks were meant to have. A supervisor may have another node."""
+
+
+class OutOfMemory(InputError):
+    """The run does not fit, unless it has already shown that it does."""
+
+
+class Untraceable(InputError):
+    """A model cannot be sized, because its tensors' sizes or its control flow depend on values."""

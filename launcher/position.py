@@ -1,0 +1,59 @@
+"""How far a run has come. It is the same on every rank, and stored in every checkpoint."""
+
+from pydantic import BaseModel, ConfigDict, JsonValue, NonNegativeInt
+
+
+class Change(BaseModel):
+    """Recipe keys that were changed on resuming, and where the run stood then."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    step: NonNegativeInt
+    tokens: NonNegativeInt
+    samples: dict[str, NonNegativeInt]
+    before: dict[str, JsonValue]
+    after: dict[str, JsonValue]
+
+
+class Skip(BaseModel):
+    """A rollback: step and tokens went back to a checkpoint's, and the data went on from where it was."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    step: NonNegativeInt
+    tokens: NonNegativeInt
+    samples: dict[str, NonNegativeInt]
+    from_step: NonNegativeInt
+    from_tokens: NonNegativeInt
+    reason: str
+
+
+class Position(BaseModel):
+    """Sample order and learning rate are pure functions of the recipe and this."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    step: NonNegativeInt = 0
+    """Updates done, skipped ones included."""
+    tokens: NonNegativeInt = 0
+    samples: dict[str, NonNegativeInt] = {}
+    """Samples taken from each source. A source that is not listed has given none."""
+    changes: tuple[Change, ...] = ()
+    skips: tuple[Skip, ...] = ()
+
+    @property
+    def skipped_tokens(self) -> int:
+        """Those that were taken from the sources, and that rollbacks have since left behind."""
+        return sum(skip.from_tokens - skip.tokens for skip in self.skips)
+
+    def anchor(self, step: int) -> "Position":
+        """The latest recorded position from which the run went straight on to `step`, or the start."""
+        marks: list[Change | Skip] = [*self.changes, *self.skips]
+        # Samples only ever grow, so they order the marks in time, which steps do not.
+        mark = max((m for m in marks if m.step <= step), key=lambda m: sum(m.samples.values()), default=None)
+        place = mark.model_dump(include={"step", "tokens", "samples"}) if mark else {}
+        return Position(**place, changes=self.changes, skips=self.skips)
+
+    def original(self, key: str, current: JsonValue) -> JsonValue:
+        """The value that a dotted recipe key had at step 0, given the value that it has now."""
+        return next((change.before[key] for change in self.changes if key in change.before), current)

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+# Tests run beside their own child processes, and idle OpenMP threads spin on the cores that those need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one worker, as do all that start a Slurm, an sshd or namespaces."""
+    for item in items:
+        folder, file = item.path.parent.name, item.path.stem
+        item.add_marker(
+            pytest.mark.xdist_group("system" if folder in ("launch", "sweep") else f"{folder}-{file}")
+        )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_token_cache(tmp_path_factory):
+    """Keep tests out of the user's token cache, but let them share downloads and DeepSpeed's builds."""
+    with pytest.MonkeyPatch.context() as patch:
+        user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+        for variable, folder in (("HF_HOME", "huggingface"), ("TORCH_EXTENSIONS_DIR", "torch_extensions")):
+            patch.setenv(variable, os.environ.get(variable, f"{user_cache}/{folder}"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def runs(tmp_path):
+    from tests.support.runs import Runs
+
+    return Runs(tmp_path)
