@@ -1,0 +1,107 @@
+"""How a recipe differs from the one that a run was trained with, and what each difference means."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from fnmatch import fnmatchcase
+
+from pydantic import JsonValue
+
+from launcher.recipe.schema import Recipe
+
+
+class Effect(IntEnum):
+    HARMLESS = 0
+    """Layout, logging, saving: the same training, up to rounding."""
+    TRAINING = 1
+    """The run can go on, but becomes another experiment."""
+    BRANCH = 2
+    """The state can be reused, but in a new folder only."""
+    IDENTITY = 3
+    """The saved state would mean something else."""
+
+
+# The first match counts. A key that is not listed changes the training, which is the safe guess.
+_EFFECTS = {
+    Effect.HARMLESS: (
+        "output",
+        "trust_code",
+        "distill.precision",
+        "distill.shard",
+        "parallel.*",
+        "checkpoint.*",
+        "eval.*",
+        "log.*",
+        "recovery.*",
+        "slurm.*",
+        "train.micro_batch",
+        "train.precision",
+        "train.activation_checkpointing",
+        "train.compile",
+        "train.device",
+        "train.deterministic",
+        "train.loss",
+        "train.kernels",
+        "train.attention",
+        "data.prepare_limit_bytes",
+        # These say where to find things. What is found there is compared by its content.
+        "data.cache",
+        "data.tokenizer",
+        "distill.teacher",
+        "data.sources.*.path",
+        "data.sources.*.revision",
+        "data.validation.path",
+    ),
+    Effect.TRAINING: ("model.dropout", "model.init_from", "data.validation.*"),
+    Effect.BRANCH: ("data.seq_len", "model.rope_theta", "model.rope_scaling*", "model.sliding_window"),
+    # A new held-out share would renumber the samples, and train on what was validated on.
+    Effect.IDENTITY: ("seed", "model.*", "data.validation"),
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    before: JsonValue
+    after: JsonValue
+    effect: Effect
+
+    def __str__(self) -> str:
+        return f"{self.key}: {_show(self.before)} -> {_show(self.after)}"
+
+
+def differences(before: Recipe, after: Recipe) -> list[Difference]:
+    """By dotted key. A section or source that only one recipe has is one difference."""
+    changed = _changed("", before.model_dump(mode="json"), after.model_dump(mode="json"))
+    same_state = _optimizer_state(before) == _optimizer_state(after)
+    return [
+        Difference(key, old, new, Effect.IDENTITY if key in _STATE_KEYS and not same_state else _effect(key))
+        for key, old, new in changed
+    ]
+
+
+_STATE_KEYS = ("optimizer.name", "optimizer.momentum")
+
+
+def _optimizer_state(recipe: Recipe) -> str | None:
+    if recipe.optimizer.name != "sgd":
+        return "moments"
+    return "momentum" if recipe.optimizer.momentum else None
+
+
+def _changed(key: str, old: JsonValue, new: JsonValue) -> Iterator[tuple[str, JsonValue, JsonValue]]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for name in old | new:
+            yield from _changed(f"{key}.{name}" if key else name, old.get(name), new.get(name))
+    elif old != new:
+        yield key, old, new
+
+
+def _effect(key: str) -> Effect:
+    matches = (effect for effect, keys in _EFFECTS.items() if any(fnmatchcase(key, glob) for glob in keys))
+    return next(matches, Effect.TRAINING)
+
+
+def _show(value: JsonValue) -> str:
+    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value)

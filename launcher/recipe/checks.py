@@ -1,0 +1,299 @@
+"""Rules that span several keys. Each failure names the key to change."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from launcher.errors import SettingError
+from launcher.recipe.degrees import check_degrees
+
+if TYPE_CHECKING:
+    from launcher.recipe.schema import Data, Model, Optimizer, Parallel, Recipe, RopeScaling, Schedule, Train
+    from launcher.recipe.schema.data import Source
+
+LENGTH_KEYS = ("tokens", "steps", "epochs")
+_REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
+
+
+def check_recipe(recipe: Recipe) -> None:
+    check_model(recipe.model)
+    check_window(recipe.data.seq_len, recipe.model.sliding_window)
+    _check_sources(recipe.data)
+    _check_stages(recipe.data)
+    _check_length(recipe.train)
+    _check_ramp(recipe.train)
+    _check_optimizer(recipe.optimizer)
+    _check_schedule(recipe.schedule, recipe.optimizer.lr)
+    _check_parallel(recipe.parallel)
+    if recipe.log.profile_steps and recipe.log.track_memory:
+        raise SettingError(
+            "log.profile_steps",
+            "log.profile_steps and log.track_memory both need torch's one profiler. Keep one.",
+        )
+    model = recipe.model
+    check_degrees(recipe, model.heads, model.kv_heads or (None if model.init_from else model.heads))
+    if recipe.model.is_foreign and recipe.data.mask_documents:
+        raise SettingError(
+            "data.mask_documents",
+            "data.mask_documents needs the built-in decoder. Turn it off, or give a shape.",
+        )
+
+
+def check_model(model: Model) -> None:
+    if model.hf and model.factory:
+        raise SettingError("model.factory", "model.hf and model.factory each name a model. Keep one.")
+    if model.is_foreign:
+        kind = "model.hf" if model.hf else "model.factory"
+        for name in decoder_keys(model):
+            if getattr(model, name) != type(model).model_fields[name].default:
+                raise SettingError(
+                    f"model.{name}",
+                    f"model.{name} describes the built-in decoder, and this recipe uses {kind}. "
+                    "Remove it, and put that model's own settings under model.options.",
+                )
+    elif model.options:
+        raise SettingError(
+            "model.options", "model.options is for model.hf or model.factory. Set one, or remove it."
+        )
+    if model.rope_scaling:
+        _check_rope_scaling(model.rope_scaling)
+    if model.qk_norm and model.qkv_bias:
+        raise _no_counterpart("qk_norm", "qkv_bias")
+    for feature in ("qk_norm", "qkv_bias"):
+        if model.sliding_window and getattr(model, feature):
+            raise _no_counterpart(feature, "sliding_window")
+    if not (model.init_from or model.hf or model.factory):
+        check_whole_shape(model)
+    _check_heads(model)
+
+
+def decoder_keys(model: Model | type[Model]) -> list[str]:
+    """Those that mean nothing to a foreign model."""
+    section = model if isinstance(model, type) else type(model)
+    return [
+        name
+        for name in section.model_fields
+        if name not in ("vocab", "init_from", "hf", "factory", "options")
+    ]
+
+
+def check_whole_shape(model: Model) -> None:
+    """For a model that has no other model to take missing keys from."""
+    missing = [f"model.{name}" for name in _REQUIRED_SHAPE_KEYS if getattr(model, name) is None]
+    if missing:
+        raise SettingError(
+            missing[0],
+            f"The model's shape lacks {', '.join(missing)}. "
+            "Give the whole shape, or set model.init_from to start from an existing model.",
+        )
+    hidden, heads = model.hidden, model.heads
+    if hidden and heads and model.head_dim is None and hidden % (2 * heads):
+        raise SettingError(
+            "model.heads",
+            f"model.hidden, {hidden}, does not split into {heads} heads of an even width. "
+            f"Make model.hidden a multiple of {2 * heads}, change model.heads, or set model.head_dim.",
+        )
+
+
+def check_window(seq_len: int, sliding_window: int | None) -> None:
+    if sliding_window is not None and seq_len > sliding_window:
+        raise SettingError(
+            "data.seq_len",
+            f"data.seq_len is {seq_len}, beyond the model's sliding window of {sliding_window}, and "
+            "windowed attention is not implemented. "
+            f"Use {sliding_window} or less, or raise model.sliding_window.",
+        )
+
+
+def document_end(data: Data) -> int:
+    """The id that `mask_documents` stops at, once a tokenizer has had its chance to supply it."""
+    if data.eos_id is None:
+        raise SettingError(
+            "data.mask_documents",
+            "data.mask_documents needs the id that ends each document, and no tokenizer supplies it. "
+            "Set data.eos_id, or data.tokenizer.",
+        )
+    return data.eos_id
+
+
+def _no_counterpart(first: str, second: str) -> SettingError:
+    return SettingError(
+        f"model.{second}",
+        f"model.{first} with model.{second} has no counterpart in transformers, so the trained model "
+        "could not be exported. Keep one of the two.",
+    )
+
+
+def _check_heads(model: Model) -> None:
+    heads = model.heads
+    if heads and model.kv_heads and heads % model.kv_heads:
+        divisors = [str(n) for n in range(1, min(heads, 256) + 1) if heads % n == 0]
+        raise SettingError(
+            "model.kv_heads",
+            f"model.kv_heads is {model.kv_heads}, which does not divide model.heads, {heads}. "
+            f"Use one of {', '.join(divisors)}.",
+        )
+    if model.head_dim is not None and model.head_dim % 2:
+        raise SettingError(
+            "model.head_dim",
+            f"model.head_dim is {model.head_dim}, but RoPE rotates pairs. Use an even number.",
+        )
+
+
+def _check_rope_scaling(scaling: RopeScaling) -> None:
+    section = "model.rope_scaling"
+    if scaling.type != "linear" and scaling.original_seq_len is None:
+        raise SettingError(
+            f"{section}.type",
+            f"{scaling.type} scaling needs {section}.original_seq_len, the context before stretching.",
+        )
+    if scaling.type != "llama3":
+        _refuse_unused(scaling, section, ("low_freq_factor", "high_freq_factor"), "llama3", scaling.type)
+    if scaling.type != "yarn":
+        _refuse_unused(scaling, section, ("beta_fast", "beta_slow", "attention_factor"), "yarn", scaling.type)
+    for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+        if getattr(scaling, low) >= getattr(scaling, high):
+            raise SettingError(
+                f"{section}.{low}",
+                f"{section}.{low} is {getattr(scaling, low):g}, but must be below {high}, "
+                f"{getattr(scaling, high):g}.",
+            )
+
+
+def _check_sources(data: Data) -> None:
+    if not data.sources:
+        raise SettingError("data.sources", "data.sources is empty. Add one, such as `web: corpus/*.jsonl`.")
+    unweighted = [name for name, source in data.sources.items() if source.weight is None]
+    if unweighted and len(unweighted) < len(data.sources):
+        key = f"data.sources.{unweighted[0]}"
+        raise SettingError(
+            key,
+            f"{key} has no weight, but other sources do. Give every source a weight, "
+            "or none to mix them in proportion to their sizes.",
+        )
+    if all(source.weight == 0 for source in data.sources.values()):
+        raise SettingError("data.sources", "Every weight in data.sources is 0. Raise at least one.")
+    if not isinstance(data.validation, float) and data.validation.weight is not None:
+        raise SettingError(
+            "data.validation.weight", "data.validation is not mixed with anything. Remove its weight."
+        )
+    for name, source in data.sources.items():
+        _check_template(f"data.sources.{name}", source)
+    if not isinstance(data.validation, float):
+        _check_template("data.validation", data.validation)
+
+
+def _check_template(key: str, source: Source) -> None:
+    if source.template is None and not source.prompt_loss:
+        raise SettingError(
+            f"{key}.prompt_loss",
+            f"{key}.prompt_loss is false, but only a template says where a prompt ends. "
+            'Add one, such as template: "{question}\\n{answer}".',
+        )
+    if source.template is not None and source.text_field != "text":
+        raise SettingError(
+            f"{key}.text_field", f"{key}.text_field and {key}.template each say what the text is. Keep one."
+        )
+
+
+def _check_stages(data: Data) -> None:
+    for number, stage in enumerate(data.stages, start=1):
+        if unknown := [name for name in stage.weights if name not in data.sources]:
+            raise SettingError(
+                "data.stages",
+                f"Stage {number} of data.stages gives a weight to {unknown[0]}, which is not in "
+                f"data.sources. The sources are {', '.join(data.sources)}.",
+            )
+        if not any(stage.weights.values()):
+            raise SettingError(
+                "data.stages", f"Stage {number} of data.stages has no weight above 0. Raise at least one."
+            )
+        # Tokens and shares can be compared only once the run's length in tokens is known.
+        comparable = [
+            each.after for each in data.stages[: number - 1] if type(each.after) is type(stage.after)
+        ]
+        if comparable and stage.after <= comparable[-1]:
+            raise SettingError(
+                "data.stages",
+                f"Stage {number} of data.stages does not begin later than those before it. "
+                "List the stages in the order in which they begin.",
+            )
+
+
+def _check_ramp(train: Train) -> None:
+    if train.batch_ramp and train.batch_ramp.start >= train.global_batch:
+        raise SettingError(
+            "train.batch_ramp.start",
+            f"train.batch_ramp.start is {train.batch_ramp.start}, but the ramp ends at train.global_batch, "
+            f"{train.global_batch}. Start lower, or set train.batch_ramp to null.",
+        )
+
+
+def _check_length(train: Train) -> None:
+    given = [f"train.{name}" for name in LENGTH_KEYS if getattr(train, name) is not None]
+    if not given:
+        raise SettingError("train", "The run has no length. Set train.tokens, train.steps or train.epochs.")
+    if len(given) > 1:
+        raise SettingError(given[-1], f"{' and '.join(given)} each set the run's length. Keep one.")
+
+
+def _check_optimizer(optimizer: Optimizer) -> None:
+    if optimizer.name == "sgd":
+        _refuse_unused(optimizer, "optimizer", ("betas", "eps"), "adamw and adam", optimizer.name)
+    else:
+        _refuse_unused(optimizer, "optimizer", ("momentum",), "sgd", optimizer.name)
+
+
+def _check_schedule(schedule: Schedule, lr: float) -> None:
+    if schedule.min_lr is not None and schedule.min_lr > lr:
+        raise SettingError(
+            "schedule.min_lr",
+            f"schedule.min_lr is {schedule.min_lr:g}, above optimizer.lr, {lr:g}. "
+            "Lower it, or set it to null for a tenth of the rate.",
+        )
+    if schedule.name not in ("wsd", "one_cycle"):
+        _refuse_unused(schedule, "schedule", ("decay_share",), "wsd and one_cycle", schedule.name)
+
+
+def _check_parallel(parallel: Parallel) -> None:
+    if parallel.engine == "deepspeed":
+        _refuse_unused(parallel, "parallel", ("shard_size", "tensor", "context"), "fsdp", parallel.engine)
+        lowest_stage = {"none": 0, "optimizer": 1, "all": 3, "nvme": 3}[parallel.offload]
+        if parallel.zero_stage != "auto" and parallel.zero_stage < lowest_stage:
+            raise SettingError(
+                "parallel.offload",
+                f"parallel.offload is {parallel.offload}, which deepspeed cannot do at zero_stage "
+                f"{parallel.zero_stage}. Set parallel.zero_stage to {lowest_stage}.",
+            )
+    elif parallel.offload == "nvme":
+        raise SettingError(
+            "parallel.offload",
+            "parallel.offload is nvme, which fsdp cannot do. Use engine: deepspeed, or offload: all.",
+        )
+    if parallel.offload == "nvme" and parallel.nvme_path is None:
+        raise SettingError(
+            "parallel.offload",
+            "parallel.offload is nvme, which needs parallel.nvme_path. Set it to a folder on a local disk.",
+        )
+    if parallel.shard_size is not None and parallel.zero_stage == 0:
+        raise SettingError(
+            "parallel.shard_size",
+            "parallel.shard_size is set, but zero_stage 0 shards nothing. Remove it, or raise the stage.",
+        )
+
+
+def _refuse_unused(
+    section: RopeScaling | Optimizer | Schedule | Parallel,
+    prefix: str,
+    names: tuple[str, ...],
+    owner: str,
+    chosen: str,
+) -> None:
+    """Defaults pass, because a resolved recipe spells out every key."""
+    for name in names:
+        if getattr(section, name) != type(section).model_fields[name].default:
+            raise SettingError(
+                f"{prefix}.{name}",
+                f"{prefix}.{name} applies only to {owner}, and this recipe uses {chosen}. "
+                f"Remove it, or switch to {owner.split()[0]}.",
+            )

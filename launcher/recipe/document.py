@@ -1,0 +1,223 @@
+"""YAML as a tree of text with line numbers. Nothing is constructed from it, so reading runs no code."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from launcher.errors import InputError
+from launcher.recipe.values import Unquoted, show
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 16
+MAX_NODES = 20_000
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STANDARD = "tag:yaml.org,2002:"
+_HARMLESS_TAGS = {None, *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
+_CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
+# Text copied from a web page has no-break spaces where YAML needs plain ones.
+_PASTED_SPACES = re.compile("^[ \xa0]+|(?<=[:,-])\xa0|\xa0(?=#)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node]"
+    place: str
+    """`file:line` of the key that holds this value, or `--set key`."""
+
+    def bare(self) -> object:
+        """The value without places."""
+        if isinstance(self.value, dict):
+            return {name: child.bare() for name, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.bare() for child in self.value]
+        return self.value
+
+
+def read_text(path: Path) -> str:
+    """A recipe's text, however an editor encoded it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: is over 1 MB, too large for a recipe. Check that this is the right file.")
+    # A legacy encoding does no harm in a comment, so undecodable bytes are refused only inside a value.
+    text = raw.decode(_encoding(raw), errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if raw[:2].count(0) == 1:
+        return "utf-16-le" if raw[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def parse(text: str, origin: str, *, numbered: bool = True) -> Node:
+    """Parses one YAML document. Places are `origin:line`, or just `origin` unless `numbered`."""
+    text = _PASTED_SPACES.sub(lambda match: " " * len(match[0]), text)
+    text = "\n".join(line.rstrip(" \t\xa0") for line in text.split("\n"))
+    return _Reader(text, origin, numbered).document()
+
+
+class _Reader:
+    """Builds the tree from the parser's events, so that limits apply before the work is done."""
+
+    def __init__(self, text: str, origin: str, numbered: bool) -> None:
+        self._text = text
+        self._origin = origin
+        self._numbered = numbered
+        self._events: Iterator[yaml.Event] = yaml.parse(text, Loader=_LOADER)
+        self._anchors: dict[str, tuple[Node, int]] = {}
+        self._nodes = 0
+
+    def document(self) -> Node:
+        if control := _CONTROL_CHARACTER.search(self._text):
+            place = self._place(self._text.count("\n", 0, control.start()))
+            raise InputError(f"{place}: has the control character {control[0]!r}. A recipe is plain text.")
+        try:
+            documents = [
+                self._node(next(self._events), 0)
+                for event in self._events
+                if isinstance(event, yaml.DocumentStartEvent)
+            ]
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error) from None
+        except (yaml.YAMLError, UnicodeError):
+            raise InputError(f"{self._origin}: has characters that are not text. Use UTF-8.") from None
+        filled = [document for document in documents if document.value != ""] or documents[:1]
+        if len(filled) > 1:
+            raise InputError(f"{filled[1].place}: a second YAML document starts here. Remove the `---`.")
+        return filled[0] if filled else Node(Unquoted(""), self._place(0))
+
+    def _place(self, line_index: int) -> str:
+        return f"{self._origin}:{line_index + 1}" if self._numbered else self._origin
+
+    def _node(self, event: yaml.Event, depth: int) -> Node:
+        place = self._place(event.start_mark.line if event.start_mark else 0)
+        if depth > MAX_DEPTH:
+            raise _too_deep(place)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise InputError(
+                    f"{place}: *{event.anchor} refers to no earlier anchor. Put a glob in quotes."
+                )
+            node, size = self._anchors[event.anchor]
+            self._count(size, place)
+            if depth + _height(node) > MAX_DEPTH:
+                raise _too_deep(place)
+            return node
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
+        if event.tag not in _HARMLESS_TAGS:
+            tag = str(event.tag).replace(_STANDARD, "!!")
+            raise InputError(f"{place}: the tag {tag} is not allowed. A recipe holds plain values only.")
+        before = self._nodes
+        self._count(1, place)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(_scalar(event, place), place)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node(list(self._children(depth)), place)
+        else:
+            node = Node(_mapping(self._children(depth)), place)
+        if event.anchor:
+            self._anchors[event.anchor] = node, self._nodes - before
+        return node
+
+    def _children(self, depth: int) -> Iterator[Node]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._node(event, depth + 1)
+
+    def _count(self, nodes: int, place: str) -> None:
+        self._nodes += nodes
+        if self._nodes > MAX_NODES:
+            raise InputError(
+                f"{place}: the recipe holds more than {MAX_NODES:,} values once its aliases are expanded."
+            )
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
+        lines = self._text.split("\n")
+        problem = error.problem or "a syntax error"
+        # An unclosed bracket or quote, or a key without a colon, is only noticed further down.
+        began_earlier = re.search("flow (mapping|sequence)|quoted scalar|simple key", error.context or "")
+        mark = error.context_mark if began_earlier else error.problem_mark
+        index = min(mark.line if mark else 0, len(lines) - 1)
+        if "mapping values" in problem and index and _lacks_separator(lines[index - 1]):
+            index -= 1
+        line = lines[index]
+        if "nesting depth" in problem:  # newer parsers have a limit of their own, and look ahead
+            return _too_deep(self._place(index))
+        if line.startswith("```"):
+            return InputError(f"{self._place(index)}: is a Markdown fence, not YAML. Remove the ``` lines.")
+        if re.match(r" *\t", line):
+            return InputError(f"{self._place(index)}: is indented with a tab. YAML needs spaces.")
+        if "simple key" in (error.context or "") or (self._numbered and _lacks_separator(line)):
+            advice = "Write `key: value`, with a colon and a space."
+        elif re.search(r"(^|[:,\[] *)[*@%`]", line):
+            advice = "Put a value that starts with *, @, % or ` in quotes."
+        elif "escape" in problem or "hexdecimal" in problem:
+            advice = "Put a path with backslashes in single quotes."
+        elif began_earlier:
+            advice = "Close the bracket or quote that opens here, and separate items with commas."
+        else:
+            advice = "Check the indentation, and put a value that contains `: ` in quotes."
+        return InputError(
+            f"{self._place(index)}: is not valid YAML ({problem}): {show(line.strip())}\n{advice}"
+        )
+
+
+def _too_deep(place: str) -> InputError:
+    return InputError(
+        f"{place}: is nested more than {MAX_DEPTH} levels deep, far deeper than any recipe key."
+    )
+
+
+def _lacks_separator(line: str) -> bool:
+    return re.match(r" *[\w.]+(:\S| *=|$)", line) is not None
+
+
+def _height(node: Node) -> int:
+    if isinstance(node.value, str):
+        return 0
+    children = node.value.values() if isinstance(node.value, dict) else node.value
+    return 1 + max(map(_height, children), default=0)
+
+
+def _scalar(event: yaml.ScalarEvent, place: str) -> str:
+    if _UNDECODED in event.value:
+        raise InputError(f"{place}: has bytes that are not UTF-8. Save the file as UTF-8.")
+    if event.style or event.tag == _STANDARD + "str":
+        return str(event.value).rstrip("\n")
+    if event.value.startswith(_CURLY_QUOTES):
+        raise InputError(f'{place}: {show(event.value)} is in curly quotes. Use straight ones: "..."')
+    return Unquoted(event.value)
+
+
+def _mapping(children: Iterator[Node]) -> dict[str, Node]:
+    own: dict[str, Node] = {}
+    merged: dict[str, Node] = {}
+    for key in children:
+        value = next(children)
+        if not isinstance(key.value, str):
+            raise InputError(f"{key.place}: a key must be a name, not a list or a mapping.")
+        name = str(key.value)
+        if isinstance(key.value, Unquoted) and name == "<<":
+            for parent in value.value if isinstance(value.value, list) else [value]:
+                if not isinstance(parent.value, dict):
+                    raise InputError(f"{key.place}: `<<` merges mappings, and this is not one.")
+                merged = parent.value | merged
+        elif name in own:
+            raise InputError(f"{key.place}: {name} is set twice, here and at {own[name].place}. Keep one.")
+        else:
+            own[name] = Node(value.value, key.place)
+    return merged | own

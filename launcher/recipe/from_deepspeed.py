@@ -1,0 +1,180 @@
+"""Turning a DeepSpeed JSON config into recipe settings. Every key is accounted for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from launcher.errors import InputError
+
+_OPTIMIZERS = {"adam": "adamw", "fusedadam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+_SCHEDULES = {
+    "warmuplr": "constant",
+    "warmupdecaylr": "linear",
+    "warmupcosinelr": "cosine",
+    "onecycle": "one_cycle",
+}
+_SIZED = "is sized to the model"
+# The first match counts.
+_REASONS = {
+    "zero_optimization.*bucket_size": _SIZED,
+    "zero_optimization.stage3_max_*": _SIZED,
+    "zero_optimization.stage3_param_persistence_threshold": _SIZED,
+    "zero_optimization.sub_group_size": _SIZED,
+    "zero_optimization.stage3_gather_*": "is not needed: the export reads the shards",
+    "zero_optimization.overlap_comm": "is on wherever it helps",
+    "zero_optimization.*.pin_memory": "is always on with a GPU",
+    "fp16.*": "is fixed: the loss scale starts at 65,536 and adapts",
+    "activation_checkpointing.*": "has none; see train.activation_checkpointing",
+    "scheduler.params.warmup_min_*": "is fixed: the warm-up starts at zero",
+    "scheduler.params.warmup_type": "is fixed: the warm-up is linear",
+    "*": "has no counterpart",
+}
+
+
+@dataclass
+class Translation:
+    settings: dict[str, Any] = field(default_factory=dict)
+    """By dotted recipe key."""
+    left_over: dict[str, str] = field(default_factory=dict)
+    """DeepSpeed's dotted keys that became no setting, each with why."""
+
+
+def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:
+    """`ranks` is needed only for a config that gives its batch for each GPU."""
+    reader = _Reader(dict(_flattened(config)))
+    for part in (_precision, _sharding, _optimizer, _schedule, _logging):
+        part(reader)
+    _batch(reader, ranks)
+    for key, value in reader.unread.items():
+        why = next(reason for pattern, reason in _REASONS.items() if fnmatchcase(key, pattern))
+        reader.result.left_over[key] = 'is "auto", which only Trainer fills in' if value == "auto" else why
+    return reader.result
+
+
+@dataclass
+class _Reader:
+    unread: dict[str, Any]
+    result: Translation = field(default_factory=Translation)
+
+    def take(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+        if self.unread.get(key, "auto") == "auto":
+            return default
+        if not isinstance(value := self.unread.pop(key), kind):
+            raise InputError(f"{key} is {value!r}, which DeepSpeed would not take either. Correct it.")
+        return value
+
+    def move(
+        self, key: str, kind: type | tuple[type, ...], ours: str, convert: Callable[[Any], Any] = lambda x: x
+    ) -> None:
+        if (value := self.take(key, kind)) is not None:
+            self.result.settings[ours] = convert(value)
+
+    def named(self, key: str, names: dict[str, str], ours: str) -> str | None:
+        """A type that we lack stays unread, with all of its parameters."""
+        if (name := names.get(str(self.unread.get(key)).lower())) is not None:
+            del self.unread[key]
+            self.result.settings[ours] = name
+        return name
+
+
+_NUMBER = (int, float)
+
+
+def _precision(config: _Reader) -> None:
+    is_open = "auto" in (config.unread.get(f"{name}.enabled") for name in ("bf16", "bfloat16", "fp16"))
+    enabled = [name for name in ("bf16", "bfloat16", "fp16") if config.take(f"{name}.enabled", bool)]
+    if enabled or not is_open:
+        config.result.settings["train.precision"] = enabled[0].replace("bfloat", "bf") if enabled else "fp32"
+
+
+def _sharding(config: _Reader) -> None:
+    settings = config.result.settings
+    settings |= {
+        "parallel.engine": "deepspeed",
+        "parallel.zero_stage": config.take("zero_optimization.stage", int, 0),
+    }
+    parts = [f"zero_optimization.offload_{part}" for part in ("optimizer", "param")]
+    optimizer, weights = (config.take(f"{part}.device", str, "none") for part in parts)
+    if config.take("zero_optimization.cpu_offload", bool):
+        optimizer = "cpu"
+    if "nvme" in (optimizer, weights):
+        paths = [config.take(f"{part}.nvme_path", str) for part in parts]
+        settings |= {"parallel.offload": "nvme", "parallel.nvme_path": paths[0] or paths[1]}
+        if weights == "nvme":
+            config.result.left_over[f"{parts[1]}.device"] = "is nvme, but here weights go to host memory"
+    else:
+        settings["parallel.offload"] = (
+            "all" if weights == "cpu" else "optimizer" if optimizer == "cpu" else "none"
+        )
+
+
+def _optimizer(config: _Reader) -> None:
+    config.move("gradient_clipping", _NUMBER, "optimizer.clip")
+    if (name := config.named("optimizer.type", _OPTIMIZERS, "optimizer.name")) is None:
+        return
+    # DeepSpeed's Adam is AdamW unless told otherwise. Its defaults are torch's, which ours are not.
+    settings = config.result.settings
+    if config.take("optimizer.params.adam_w_mode", bool) is False:
+        settings["optimizer.name"] = "adam"
+    defaults = {"weight_decay": 0.0} | (
+        {"momentum": 0.0} if name == "sgd" else {"betas": [0.9, 0.999], "eps": 1e-8}
+    )
+    for key, default in defaults.items():
+        if config.unread.get(f"optimizer.params.{key}") != "auto":
+            settings[f"optimizer.{key}"] = config.take(f"optimizer.params.{key}", (*_NUMBER, list), default)
+    config.move("optimizer.params.lr", _NUMBER, "optimizer.lr")
+
+
+def _schedule(config: _Reader) -> None:
+    if (name := config.named("scheduler.type", _SCHEDULES, "schedule.name")) is None:
+        return
+    settings = config.result.settings
+    peak, rise = (
+        ("cycle_max_lr", "cycle_first_step_size")
+        if name == "one_cycle"
+        else ("warmup_max_lr", "warmup_num_steps")
+    )
+    config.move(f"scheduler.params.{peak}", _NUMBER, "optimizer.lr")
+    config.move(f"scheduler.params.{rise}", _NUMBER, "schedule.warmup_steps", int)
+    config.move("scheduler.params.total_num_steps", _NUMBER, "train.steps", int)
+    config.move("scheduler.params.cycle_min_lr", _NUMBER, "schedule.min_lr")
+    if name == "linear":
+        settings["schedule.min_lr"] = 0.0
+    elif name == "cosine" and "optimizer.lr" in settings:
+        settings["schedule.min_lr"] = (
+            config.take("scheduler.params.cos_min_ratio", _NUMBER, 1e-4) * settings["optimizer.lr"]
+        )
+
+
+def _logging(config: _Reader) -> None:
+    config.move("steps_per_print", _NUMBER, "log.every", int)
+    config.move("tensorboard.enabled", bool, "log.tensorboard")
+    if config.take("wandb.enabled", bool):
+        config.result.settings["log.wandb.project"] = config.take("wandb.project", str, "deepspeed")
+        config.move("wandb.team", str, "log.wandb.entity")
+
+
+def _batch(config: _Reader, ranks: int | None) -> None:
+    settings, key = config.result.settings, "gradient_accumulation_steps"
+    config.move("train_batch_size", int, "train.global_batch")
+    config.move("train_micro_batch_size_per_gpu", int, "train.micro_batch")
+    if "train.global_batch" in settings:
+        if config.take(key, int):
+            config.result.left_over[key] = "follows from the global batch, the micro-batch and the ranks"
+    elif "train.micro_batch" in settings and config.unread.get(key) != "auto":
+        if ranks is None:
+            raise InputError(
+                "The config gives its batch for each GPU, and a recipe for all of them. Add --gpus N."
+            )
+        settings["train.global_batch"] = settings["train.micro_batch"] * config.take(key, int, 1) * ranks
+
+
+def _flattened(mapping: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    return [
+        pair
+        for name, value in mapping.items()
+        for pair in (
+            _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        )
+    ]

@@ -1,0 +1,281 @@
+"""Between a Hugging Face `config.json` and a ModelShape, without the slow import of transformers."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from launcher.errors import InputError, PretrainError, SettingError
+from launcher.recipe.schema import Model, RopeScaling
+from launcher.recipe.shape import ModelShape, resolve_shape
+from launcher.recipe.values import show
+
+CONFIG_FILE = "config.json"
+BUFFERS_FILE = "buffers.safetensors"
+"""Ours, beside the config in a checkpoint: constants that a model stores with its weights."""
+_MAX_BYTES = 2**24
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+_SHAPE_NAMES = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn": "intermediate_size",
+    "vocab": "vocab_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+}
+_SCALING_NAMES = {
+    "linear": {"factor": "factor"},
+    "llama3": {
+        "factor": "factor",
+        "original_seq_len": "original_max_position_embeddings",
+        "low_freq_factor": "low_freq_factor",
+        "high_freq_factor": "high_freq_factor",
+    },
+    "yarn": {
+        "factor": "factor",
+        "original_seq_len": "original_max_position_embeddings",
+        "beta_fast": "beta_fast",
+        "beta_slow": "beta_slow",
+        "attention_factor": "attention_factor",
+    },
+}
+
+# What transformers assumes for a key that a config leaves out.
+_LLAMA = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "intermediate_size": 11008,
+    "vocab_size": 32000,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 2048,
+}
+_MISTRAL = _LLAMA | {
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_QWEN = _LLAMA | {
+    "num_key_value_heads": 32,
+    "intermediate_size": 22016,
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_DEFAULTS = {"llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN, "qwen3": _QWEN | {"head_dim": 128}}
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """The config of a `config.json` path, a model folder or a hub id."""
+    try:
+        path = config_path(source)
+        with path.open("rb") as file:
+            config = json.loads(file.read(_MAX_BYTES))
+    except OSError as error:
+        raise InputError(f"{source} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not a model's {CONFIG_FILE}: it is not JSON ({error}).") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{source} is not a model's {CONFIG_FILE}: it is not a JSON object.")
+    return config
+
+
+def vocab_of(config: dict[str, Any]) -> int | None:
+    vocab = (config.get("text_config") or config).get("vocab_size")
+    return vocab if isinstance(vocab, int) else None
+
+
+def context_of(config: dict[str, Any]) -> int:
+    """The longest sequence that a model was made for. Recurrent ones name none."""
+    text = config.get("text_config") or config
+    lengths = (text.get(name) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    context = next((length for length in lengths if isinstance(length, int) and length > 0), 2**24)
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
+        original, factor = rope.get("original_max_position_embeddings", context), rope.get("factor")
+        if isinstance(original, int) and isinstance(factor, int | float):
+            return max(context, round(original * factor))
+    return context
+
+
+def config_path(source: str) -> Path:
+    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    if path.is_dir():
+        if not (path / CONFIG_FILE).is_file():
+            raise InputError(f"{source} has no {CONFIG_FILE}, so it is not a Hugging Face model folder.")
+        return path / CONFIG_FILE
+    if path.exists():
+        return path
+    if source.endswith(".json") or not _HUB_ID.fullmatch(source):
+        raise InputError(f"{source} does not exist. Give a model folder, a {CONFIG_FILE} or a hub id.")
+    return _download(source)
+
+
+def _download(hub_id: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(hub_id, CONFIG_FILE))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{hub_id} is gated. Accept its terms at https://huggingface.co/{hub_id}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{hub_id} is neither a folder here nor a model on the Hugging Face hub. "
+            "Check its spelling. If it is private, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        raise InputError(
+            f"{hub_id} is neither a folder here nor in the Hugging Face cache, and the hub is out of reach. "
+            f"Check the network and HF_HUB_OFFLINE, or run `hf download {hub_id}` where there is a network."
+        ) from None
+    except errors.EntryNotFoundError:
+        raise InputError(f"{hub_id} has no {CONFIG_FILE}, so it is not a transformers model.") from None
+    except errors.HfHubHTTPError as error:
+        raise PretrainError(f"The Hugging Face hub did not serve {hub_id}: {error}") from None
+
+
+def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
+    """The shape of a Llama, Mistral, Qwen2 or Qwen3. Whatever we would compute differently is refused."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _DEFAULTS:
+        raise InputError(
+            f"{where}: model_type is {show(model_type)}, which is not implemented. "
+            f"These are: {', '.join(_DEFAULTS)}. To train another, name it in model.hf."
+        )
+    config = _DEFAULTS[model_type] | config
+    # The same order of precedence as in transformers.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise InputError(f"{where}: RoPE's settings are {show(rope)}, but must be a JSON object.")
+    _refuse_features(config, rope, where)
+    keys = {ours: config.get(theirs) for ours, theirs in _SHAPE_NAMES.items()} | {
+        "rope_theta": rope.get("rope_theta", config.get("rope_theta")),
+        "rope_scaling": _scaling_keys(config, rope, where),
+        "qk_norm": model_type == "qwen3",
+        "qkv_bias": model_type == "qwen2",
+        "sliding_window": config["sliding_window"] if model_type == "mistral" else None,
+    }
+    try:
+        model = Model.model_validate(keys)
+        if model.head_dim is None and model.hidden and model.heads:
+            # transformers rounds this down, where a recipe has to be exact.
+            model = model.model_copy(update={"head_dim": model.hidden // model.heads or None})
+        shape = resolve_shape(model)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(_SHAPE_NAMES.get(str(part), str(part)) for part in problem["loc"])
+        raise InputError(f"{where}: {name} {problem['msg'].removeprefix('Value error, ')}") from None
+    except SettingError as error:
+        raise InputError(f"{where} does not describe a model that can be built. {error}") from None
+    _refuse_sliding_layers(config, shape.layers, where)
+    return shape
+
+
+def _not_implemented(where: str, name: str, value: object, feature: str) -> InputError:
+    return InputError(f"{where}: {name} is {show(value)}, and {feature} is not implemented.")
+
+
+def _refuse_features(config: dict[str, Any], rope: dict[str, Any], where: str) -> None:
+    if config.get("quantization_config"):
+        raise InputError(f"{where}: has a quantization_config. Use the model's unquantised release.")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise _not_implemented(where, "hidden_act", config["hidden_act"], "an activation other than silu")
+    features = {
+        "attention_bias": "a bias on all four attention projections",
+        "mlp_bias": "a bias in the feed-forward layer",
+        "rope_interleaved": "interleaved RoPE",
+        "per_layer_config": "a shape that varies by layer",
+    }
+    for name, feature in features.items():
+        # Qwen2's biases do not depend on this key.
+        if config.get(name) and (config["model_type"], name) != ("qwen2", "attention_bias"):
+            raise _not_implemented(where, name, config[name], feature)
+    share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
+    if share not in (None, 1):
+        raise _not_implemented(where, "partial_rotary_factor", share, "RoPE on part of a head")
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise InputError(f"{where}: rope_parameters vary by layer type, and that is not implemented.")
+
+
+def _refuse_sliding_layers(config: dict[str, Any], layers: int, where: str) -> None:
+    feature = "attention other than full_attention"
+    kinds = config.get("layer_types")
+    if kinds is not None:
+        if kinds != ["full_attention"] * layers:
+            raise _not_implemented(where, "layer_types", kinds, feature)
+    elif config["model_type"].startswith("qwen") and config.get("use_sliding_window"):
+        first = config["max_window_layers"]
+        if config["sliding_window"] is not None and not (isinstance(first, int) and first >= layers):
+            raise _not_implemented(where, "use_sliding_window", True, feature)
+
+
+def _scaling_keys(config: dict[str, Any], rope: dict[str, Any], where: str) -> dict[str, Any] | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return None
+    if not isinstance(kind, str) or kind not in _SCALING_NAMES:
+        raise _not_implemented(where, "rope_type", kind, "scaling other than linear, llama3 or yarn")
+    keys = {ours: rope[theirs] for ours, theirs in _SCALING_NAMES[kind].items() if rope.get(theirs)}
+    keys |= {"type": kind, "factor": rope.get("factor")}
+    if kind != "linear":
+        inner = keys.get("original_seq_len", config["max_position_embeddings"])
+        keys["original_seq_len"] = config.get("original_max_position_embeddings", inner)
+    if kind == "yarn":
+        if not rope.get("truncate", True):
+            raise _not_implemented(where, "truncate", False, "yarn with unrounded bounds")
+        try:
+            if keys["factor"] is None:
+                keys["factor"] = config["max_position_embeddings"] / keys["original_seq_len"]
+            if rope.get("mscale") and rope.get("mscale_all_dim"):
+                growth = 0.1 * math.log(keys["factor"])
+                ratio = (growth * rope["mscale"] + 1) / (growth * rope["mscale_all_dim"] + 1)
+                keys.setdefault("attention_factor", ratio)
+        except (TypeError, ValueError, ArithmeticError):
+            raise InputError(
+                f"{where}: yarn's factor, lengths and mscale must be positive numbers."
+            ) from None
+    return keys
+
+
+def config_from_shape(shape: ModelShape, max_positions: int) -> dict[str, Any]:
+    """The `config.json` of the transformers model that computes the same function."""
+    # LlamaConfig insists that heads divide hidden. A Mistral without a window is a Llama that does not.
+    is_mistral = shape.sliding_window is not None or shape.hidden % shape.heads != 0
+    family = "Qwen3" if shape.qk_norm else "Qwen2" if shape.qkv_bias else "Mistral" if is_mistral else "Llama"
+    scaling = _scaling_config(shape.rope_scaling)
+    config = {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        **{theirs: getattr(shape, ours) for ours, theirs in _SHAPE_NAMES.items()},
+        "hidden_act": "silu",
+        "max_position_embeddings": max_positions,
+        # transformers 4 reads only the first two, and would silently fall back to a base of 10,000.
+        "rope_theta": shape.rope_theta,
+        "rope_scaling": scaling,
+        "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": shape.rope_theta},
+    }
+    if family == "Mistral":
+        config["sliding_window"] = shape.sliding_window  # left out, it would mean 4096
+    return config
+
+
+def _scaling_config(scaling: RopeScaling | None) -> dict[str, Any] | None:
+    if scaling is None:
+        return None
+    settings = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_NAMES[scaling.type].items()}
+    return {"rope_type": scaling.type} | {
+        name: value for name, value in settings.items() if value is not None
+    }

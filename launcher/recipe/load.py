@@ -1,0 +1,169 @@
+"""From a recipe's name and overrides to a checked Recipe, and back to YAML."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from launcher.errors import InputError, SettingError
+from launcher.recipe.document import Node, parse, read_text
+from launcher.recipe.keys import Key, unknown_key_message
+from launcher.recipe.lookup import find_recipe
+from launcher.recipe.schema import Recipe
+from launcher.recipe.settings import OVERRIDE, Settings
+from launcher.recipe.values import Unquoted, is_null, needs_quotes, show
+
+_MAX_EXTENDS = 32
+_MAX_PROBLEMS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class _Places:
+    path: Path
+    by_key: Mapping[str, str]
+
+    def where(self, key: str) -> str:
+        if key in self.by_key:
+            return self.by_key[key]
+        # An override that only opened a whole section says nothing about that section's other keys.
+        while key := key.rpartition(".")[0]:
+            if key in self.by_key and ("." in key or not self.by_key[key].startswith(OVERRIDE)):
+                return self.by_key[key]
+        return str(self.path)
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        try:
+            yield
+        except SettingError as error:
+            raise InputError(f"{self.where(error.key)}: {error.message}") from None
+
+
+@dataclass(frozen=True)
+class LoadedRecipe:
+    recipe: Recipe
+    path: Path
+    text: str
+    """The file as it was written, without what it extends and without overrides."""
+    _places: _Places
+    overrides: tuple[str, ...] = ()
+
+    def arguments(self) -> str:
+        """What names this recipe on a shell's command line."""
+        words = [word for override in self.overrides for word in (OVERRIDE, override)]
+        return shlex.join(["--recipe", str(self.path), *words])
+
+    def where(self, key: str) -> str:
+        """`file:line` or `--set key` for a dotted key. For one left to its default, its section's place."""
+        return self._places.where(key)
+
+    def locating(self) -> AbstractContextManager[None]:
+        """Turns a SettingError raised inside into an InputError that starts with the key's place."""
+        return self._places.locating()
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
+    """Reads a recipe file or shipped name, what it extends, and `KEY=VALUE` overrides, in that order."""
+    path = find_recipe(recipe)
+    return recipe_from_text(read_text(path), path, overrides)
+
+
+def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
+    """`path` names it in messages, and is where `extends` starts from. It need not exist."""
+    settings = Settings()
+    _apply_file(settings, [path], text)
+    for override in overrides:
+        settings.apply(*_parse_override(override))
+
+    places = _Places(path, {".".join(key): place for key, place in settings.places.items()})
+    defaults = {"output": f"runs/{path.stem}", "model": {}, "data": {}, "train": {}}
+    try:
+        with places.locating():
+            checked = Recipe.model_validate(defaults | settings.values)
+        return LoadedRecipe(checked, path, text, places, tuple(overrides))
+    except ValidationError as error:
+        raise InputError(_describe(error, places)) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML with every key spelled out, which loads back equal."""
+    return yaml.dump(recipe.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, width=2**20)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if needs_quotes(text) else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _apply_file(settings: Settings, chain: list[Path], text: str) -> None:
+    """Applies the last file of `chain`, after the files that it extends."""
+    root = parse(text, str(chain[-1]))
+    if root.value == "":
+        raise InputError(f"{chain[-1]}: is empty. A recipe can start with `extends: tiny`.")
+    if not isinstance(root.value, dict):
+        raise InputError(f"{root.place}: a recipe is `key: value` lines, but this is {show(root.bare())}.")
+    keys = dict(root.value)
+    extends = keys.pop("extends", None)
+    if extends is not None and (extends.value == "" or not is_null(extends.value)):
+        parent = _find_parent(extends, chain)
+        _apply_file(settings, [*chain, parent], read_text(parent))
+    settings.apply((), Node(keys, root.place))
+
+
+def _find_parent(extends: Node, chain: list[Path]) -> Path:
+    if not isinstance(extends.value, str) or not extends.value or not extends.value.isprintable():
+        raise InputError(f"{extends.place}: extends is {show(extends.bare())}, but must name one recipe.")
+    child = chain[-1]
+    folder = child.resolve().parent if child.is_symlink() and child.is_file() else child.parent
+    try:
+        parent = find_recipe(extends.value, folder, child)
+    except InputError as error:
+        raise InputError(f"{extends.place}: {error}") from None
+    if any(earlier.exists() and parent.samefile(earlier) for earlier in chain):
+        loop = " -> ".join(map(str, [*chain, parent]))
+        raise InputError(f"{extends.place}: extends forms a loop: {loop}. Remove one of its links.")
+    if len(chain) >= _MAX_EXTENDS:
+        raise InputError(f"{extends.place}: extends is chained through more than {_MAX_EXTENDS} files.")
+    return parent
+
+
+def _parse_override(override: str) -> tuple[Key, Node]:
+    dotted, equals, text = (part.strip() for part in override.partition("="))
+    key = tuple(dotted.split("."))
+    if not equals or not all(key):
+        raise InputError(f"{OVERRIDE} {show(override)}: must be KEY=VALUE, such as train.steps=100.")
+    place = f"{OVERRIDE} {dotted}"
+    if key == ("extends",):
+        raise InputError(f"{place}: extends can only be set in a file.")
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise InputError(f"{place}: has bytes that are not UTF-8, which a saved recipe could not hold.")
+    if not text:
+        # Usually a shell variable that was never set.
+        raise InputError(f"{place}: has no value after the `=`. To unset the key, write {dotted}=null.")
+    if text.startswith(("{", "[", '"', "'")):
+        return key, parse(text, place, numbered=False)
+    # The shell has taken the quotes off, so `*.txt` and `run #2` must not be read as YAML syntax.
+    return key, Node(Unquoted(text), place)
+
+
+def _describe(error: ValidationError, places: _Places) -> str:
+    lines = []
+    for problem in error.errors()[:_MAX_PROBLEMS_SHOWN]:
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "missing":
+            text = "is missing, and has no default. Add it."
+        elif problem["type"] == "extra_forbidden":  # Only in a list: Settings has checked the other keys.
+            named = tuple(part for part in problem["loc"] if isinstance(part, str))
+            lines.append(f"{places.where(key)}: {unknown_key_message(named)}")
+            continue
+        else:
+            text = problem["msg"].removeprefix("Value error, ")
+        lines.append(f"{places.where(key)}: {key} {text}")
+    return "\n".join(lines)

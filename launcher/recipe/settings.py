@@ -1,0 +1,157 @@
+"""Lays files and overrides over one another, and remembers where each key was set."""
+
+from typing import Any
+
+from launcher.errors import InputError
+from launcher.recipe.checks import LENGTH_KEYS, decoder_keys
+from launcher.recipe.document import Node
+from launcher.recipe.keys import SOURCES, Key, section_at, unknown_key_message
+from launcher.recipe.schema import Model, Section, Source
+from launcher.recipe.values import is_null, is_off, is_yaml_null, show
+
+OVERRIDE = "--set"
+_OPTIONS = ("model", "options")
+# Elsewhere, null would read as "off" but bring back the defaults.
+_CLEARABLE_SECTIONS = ("model", "slurm")
+_DATASET_KEYS = ("config", "split", "revision", "text_field")
+
+
+class Settings:
+    """The keys given so far, as nested dicts of text."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.places: dict[Key, str] = {}
+        self._in_this_layer: set[Key] = set()
+
+    def apply(self, key: Key, node: Node) -> None:
+        """Lays one file (with an empty key) or one override over what came before."""
+        self._in_this_layer = set()
+        if key[:2] == _OPTIONS and len(key) > 2:
+            for name in reversed(key[2:]):
+                node = Node({name: node}, node.place)
+            key = _OPTIONS
+        for depth in range(1, len(key) + 1):
+            _check_known(key[:depth], node.place)
+        self._assign(key, node)
+
+    def _assign(self, key: Key, node: Node) -> None:
+        section = section_at(key)
+        if key == SOURCES:
+            self._assign_sources(node)
+        elif key == _OPTIONS and isinstance(node.value, dict) and node.value:
+            self._mapping_at(key, node.place).update({name: each.bare() for name, each in node.value.items()})
+            self.places[key] = node.place
+            self._in_this_layer.add(key)
+        elif section is None:
+            self._assign_value(key, node)
+        elif isinstance(node.value, dict):
+            self._mapping_at(key, node.place)
+            self.places[key] = node.place
+            for name, child in node.value.items():
+                _check_known((*key, name), child.place)
+                self._assign((*key, name), child)
+        elif key[:-1] == SOURCES:
+            self._assign_bare_source(key, node)
+        elif len(key) == 1 and key != ("distill",):
+            self._assign_bare_section(key, section, node)
+        else:
+            self._assign_value(key, node)
+
+    def _assign_sources(self, node: Node) -> None:
+        if not isinstance(node.value, dict):
+            raise InputError(
+                f"{node.place}: data.sources is {show(node.bare())}, but must give each source a name, "
+                "as in {web: corpus/*.jsonl}."
+            )
+        if all(_has_path(source) for source in node.value.values()):
+            self._remove(SOURCES)
+        self._mapping_at(SOURCES, node.place)
+        self.places[SOURCES] = node.place
+        for name, source in node.value.items():
+            self._assign((*SOURCES, name), source)
+
+    def _assign_bare_source(self, key: Key, node: Node) -> None:
+        if key[-1] in Source.model_fields:
+            raise InputError(
+                f"{node.place}: {'.'.join(key)} stands where a source's name belongs. "
+                f"Put it under a name, as in data.sources.web.{key[-1]}."
+            )
+        if not is_yaml_null(node.value):
+            self._assign(key, Node({"path": node}, node.place))
+        elif key in self.places:
+            self._remove(key)
+        else:
+            raise InputError(
+                f"{node.place}: {'.'.join(key)} is {show(node.value)}, and there is no such source to "
+                "remove. Give it a path, or check its name and the indentation below it."
+            )
+
+    def _assign_bare_section(self, key: Key, section: type[Section], node: Node) -> None:
+        (name,) = key
+        if node.value == "":  # every key under it is commented out
+            return
+        if name in _CLEARABLE_SECTIONS and is_null(node.value):
+            self._remove(key)
+            return
+        if name in ("eval", "checkpoint") and is_off(node.value):
+            advice = f"To switch off its interval, set {name}.every to null."
+        else:
+            advice = f"Its keys are {', '.join(section.model_fields)}."
+        raise InputError(
+            f"{node.place}: {name} is {show(node.bare())}, but must be a section of `key: value` lines. "
+            + advice
+        )
+
+    def _assign_value(self, key: Key, node: Node) -> None:
+        parent, name = key[:-1], key[-1]
+        section = section_at(parent)
+        if node.value == "" and section is not None and section.model_fields[name].default is not None:
+            # YAML calls this null, but a forgotten value should not switch off clipping or saving.
+            raise InputError(f"{node.place}: {'.'.join(key)} has no value. Give it one, or remove the line.")
+        siblings = self._mapping_at(parent, node.place)
+        if parent == ("train",) and name in LENGTH_KEYS and not is_null(node.value):
+            for other in LENGTH_KEYS:
+                if (*parent, other) not in self._in_this_layer:
+                    self._remove((*parent, other))
+        if key in (("model", "hf"), ("model", "factory")) and not is_null(node.value):
+            # Another model replaces the one that earlier files described.
+            self._drop_inherited(parent, (*decoder_keys(Model), "vocab", "hf", "factory", "options"))
+        if name == "path" and siblings.get("path", node.value) != node.value:
+            self._drop_inherited(parent, _DATASET_KEYS)  # These describe the dataset that is being replaced.
+        self._remove(key)
+        siblings[name] = node.bare()
+        self.places[key] = node.place
+        self._in_this_layer.add(key)
+
+    def _drop_inherited(self, parent: Key, names: tuple[str, ...]) -> None:
+        """What overrides have set stays, since their order must not matter."""
+        for stale in ((*parent, name) for name in names):
+            if stale not in self._in_this_layer and not self.places.get(stale, "").startswith(OVERRIDE):
+                self._remove(stale)
+
+    def _mapping_at(self, key: Key, place: str) -> dict[str, Any]:
+        mapping = self.values
+        for depth, name in enumerate(key, start=1):
+            if not isinstance(mapping.get(name), dict):
+                mapping[name] = {}
+                self.places[key[:depth]] = place
+            mapping = mapping[name]
+        return mapping
+
+    def _remove(self, key: Key) -> None:
+        if key not in self.places:
+            return
+        removed = self._mapping_at(key[:-1], self.places.pop(key)).pop(key[-1])
+        if isinstance(removed, dict):
+            self.places = {other: place for other, place in self.places.items() if other[: len(key)] != key}
+
+
+def _check_known(key: Key, place: str) -> None:
+    section = section_at(key[:-1])
+    if key[:-1] != SOURCES and (section is None or key[-1] not in section.model_fields):
+        raise InputError(f"{place}: {unknown_key_message(key)}")
+
+
+def _has_path(source: Node) -> bool:
+    return "path" in source.value if isinstance(source.value, dict) else not is_yaml_null(source.value)

@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from launcher.cli.recipes import from_deepspeed
+from launcher.errors import InputError
+from launcher.recipe.from_deepspeed import translate
+from launcher.recipe.json_schema import json_schema
+from launcher.recipe.keys import ANY_SOURCE, all_keys
+from launcher.recipe.load import load_recipe
+
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": 4,
+    "gradient_clipping": 0.5,
+    "bf16": {"enabled": True},
+    "fp16": {"enabled": False, "hysteresis": 2},
+    "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "weight_decay": 0.01}},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": {"warmup_max_lr": 2e-4, "warmup_num_steps": 10, "total_num_steps": 1e3},
+    },
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu"},
+        "offload_param": {"device": "cpu"},
+        "reduce_bucket_size": "auto",
+        "zero_hpz_partition_size": 8,
+    },
+    "wandb": {"enabled": True, "project": "llm"},
+}
+
+
+def converted(tmp_path, capsys, content, **options):
+    (tmp_path / "ds.json").write_text(content if isinstance(content, str) else json.dumps(content))
+    from_deepspeed(tmp_path / "ds.json", **options)
+    (tmp_path / "mine.yaml").write_text(text := capsys.readouterr().out)
+    return load_recipe(tmp_path / "mine.yaml").recipe, text
+
+
+def test_a_config_becomes_a_recipe_and_what_is_left_is_named(tmp_path, capsys):
+    recipe, text = converted(tmp_path, capsys, CONFIG, gpus=16)
+    train, optimizer, schedule = recipe.train, recipe.optimizer, recipe.schedule
+    assert (train.global_batch, train.micro_batch, train.precision, train.steps) == (128, 2, "bf16", 1000)
+    assert (optimizer.name, optimizer.lr, optimizer.betas, optimizer.clip) == (
+        "adamw",
+        2e-4,
+        (0.9, 0.999),
+        0.5,
+    )
+    assert (schedule.name, schedule.warmup_steps, schedule.min_lr) == ("linear", 10, 0)
+    assert (recipe.parallel.engine, recipe.parallel.zero_stage, recipe.parallel.offload) == (
+        "deepspeed",
+        3,
+        "all",
+    )
+    assert recipe.log.wandb.project == "llm"
+    left = [line.split()[1] for line in text.splitlines() if line.startswith("#")][1:]
+    assert left == [
+        "fp16.hysteresis",
+        *(f"zero_optimization.{k}" for k in ("reduce_bucket_size", "zero_hpz_partition_size")),
+    ]
+
+
+def test_an_optimizer_that_we_lack_is_not_replaced_in_silence():
+    found = translate({"optimizer": {"type": "Lamb", "params": {"lr": 1}}, "bf16": {"enabled": "auto"}})
+    assert found.left_over.keys() == {"optimizer.type", "optimizer.params.lr", "bf16.enabled"}
+    assert not any(key.startswith(("optimizer", "train")) for key in found.settings)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (CONFIG, "Add --gpus"),
+        ("{", "is not JSON"),
+        ("[]", "a JSON object"),
+        ({"train_batch_size": "many"}, "train_batch_size is 'many'"),
+        ({"zero_optimization": {"stage": 7}}, r"parallel\.zero_stage is 7"),
+    ],
+)
+def test_a_wrong_config_is_explained(tmp_path, capsys, content, said):
+    with pytest.raises(InputError, match=said):
+        converted(tmp_path, capsys, content)
+
+
+def test_the_json_schema_has_every_key_and_no_other():
+    def keys(schema, prefix=()):
+        more = schema.get("additionalProperties")
+        yield from keys(more, (*prefix, ANY_SOURCE)) if more else ()
+        for name, inner in schema.get("properties", {}).items():
+            yield (*prefix, name)
+            yield from keys(inner, (*prefix, name)) if name != "validation" else ()
+
+    schema = json.loads(json.dumps(json_schema()))
+    assert set(keys(schema)) == {("extends",), *(key for key, _ in all_keys())}
+    assert schema["properties"]["train"]["properties"]["precision"]["examples"] == [
+        "fp32",
+        "bf16",
+        "fp16",
+        "fp8",
+    ]
