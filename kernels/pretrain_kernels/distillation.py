@@ -1,0 +1,127 @@
+"""Distillation's loss, `(1 - alpha) * CE + alpha * T² * KL(teacher ‖ student)`, fused with both heads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pretrain_kernels.chunks import chunk_tokens, distillation_rows
+from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales
+from pretrain_kernels.head import Rule, Way, head_loss
+
+STATISTICS = ("cross_entropy", "kl", "agreement", "acceptance_rate")
+"""The KL is at the temperature, without T². The last two are at temperature 1."""
+
+
+@dataclass(frozen=True)
+class Blend:
+    alpha: float
+    temperature: float
+    vocab: int
+    """The ids that the models share. Further columns are padding, which only the cross-entropy sees."""
+
+
+def linear_distillation(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor | None,
+    targets: Tensor,
+    blend: Blend,
+    scale: Tensor | float = 1.0,
+    *,
+    chunk: int | None = None,
+    way: Way = "eager",
+) -> tuple[Tensor, Tensor]:
+    """`scale` times the loss summed over the targets, and the unscaled sums of `STATISTICS`.
+
+    Without `teacher_weight`, `teacher_hidden` is the teacher's logits. Otherwise neither model's whole
+    logits ever exist.
+    """
+    hidden, teacher_hidden = hidden.flatten(0, -2), teacher_hidden.flatten(0, -2)
+    columns, row_scales = columns_and_scales(targets, scale)
+    chunk = chunk or chunk_tokens(len(hidden), hidden.device.type)
+    statistics = hidden.new_empty(len(hidden), len(STATISTICS), dtype=torch.float32)
+    if teacher_weight is not None:
+        # Some of the padding is computed too, since a GPU multiplies odd widths slowly.
+        teacher_weight = teacher_weight[: -(-blend.vocab // 64) * 64]
+    size = (0, 0) if teacher_weight is None else (min(chunk, len(hidden)), len(teacher_weight))
+    buffer = teacher_hidden.new_empty(size)
+    way = "eager" if way == "compiled" and hidden.is_cpu else way
+    few = distillation_rows(len(weight), hidden.device.type) if way == "eager" else chunk
+    gradient_ = gradient_by(way)
+
+    def apply(rows: slice, logits: Tensor) -> Tensor:
+        taught = teacher_hidden[rows]
+        if teacher_weight is not None:
+            taught = torch.mm(taught, teacher_weight.T, out=buffer[: len(taught)])
+        whole = (statistics[rows], logits, taught[:, : blend.vocab], columns[rows], row_scales[rows])
+        for out, *part in zip(*(each.split(few) for each in whole), strict=True):
+            out.copy_(gradient_(*part, blend.alpha, blend.temperature))
+        return (_blended(statistics[rows], blend) * row_scales[rows, 0]).sum()
+
+    loss = head_loss(hidden, weight, Rule(apply, chunk))
+    return loss, _sums(statistics, targets)
+
+
+def plain_distillation(
+    logits: Tensor, teacher_logits: Tensor, targets: Tensor, blend: Blend, scale: Tensor | float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """`linear_distillation` for logits that exist already, through autograd."""
+    logits, teacher = logits.flatten(0, -2).float(), teacher_logits.flatten(0, -2)[:, : blend.vocab].float()
+    student = logits[:, : blend.vocab]
+    with torch.no_grad():
+        agreement = (student.argmax(1) == teacher.argmax(1)).float()
+        acceptance = torch.minimum(student.softmax(1), teacher.softmax(1)).sum(1)
+    log_q, log_p = (F.log_softmax(each / blend.temperature, 1) for each in (student, teacher))
+    kl = F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1)
+    entropy = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="none")
+    statistics = torch.stack([entropy, kl, agreement, acceptance], dim=1)
+    loss = scale * (_blended(statistics, blend) * (targets.flatten() != IGNORE)).sum()
+    return loss, _sums(statistics.detach(), targets)
+
+
+def distillation_gradient_(
+    logits: Tensor, teacher: Tensor, columns: Tensor, row_scales: Tensor, alpha: float, temperature: float
+) -> Tensor:
+    """Overwrite the student's `logits` with the loss's gradient, and return each row's `STATISTICS`."""
+    vocab = teacher.shape[1]
+    student, teacher = logits.float(), teacher.float()
+    agreement = student[:, :vocab].max(1).indices == teacher.max(1).indices
+    log_all = student.log_softmax(1)
+    entropy = -log_all.gather(1, columns)
+    log_q = log_all if vocab == logits.shape[1] else student[:, :vocab].log_softmax(1)
+    log_p = teacher.log_softmax(1)
+    q, p = log_q.exp(), log_p.exp()
+    gradient = (q if log_q is log_all else log_all.exp()) * ((1 - alpha) * row_scales)
+    gradient.scatter_(1, columns, torch.expm1(-entropy) * ((1 - alpha) * row_scales))
+    acceptance = torch.minimum(q, p).sum(1)
+    if temperature != 1:
+        log_q, log_p = (log_q / temperature).log_softmax(1), (log_p / temperature).log_softmax(1)
+        q, p = log_q.exp(), log_p.exp()
+    kl = log_p.sub_(log_q).mul_(p).sum(1)
+    gradient[:, :vocab].addcmul_(q.sub_(p), alpha * temperature * row_scales)
+    logits.copy_(gradient)
+    return torch.stack([entropy[:, 0], kl, agreement.float(), acceptance], dim=1)
+
+
+def _blended(statistics: Tensor, blend: Blend) -> Tensor:
+    return (1 - blend.alpha) * statistics[:, 0] + blend.alpha * blend.temperature**2 * statistics[:, 1]
+
+
+def _sums(statistics: Tensor, targets: Tensor) -> Tensor:
+    return statistics.masked_fill(targets.reshape(-1, 1) == IGNORE, 0).sum(0, dtype=torch.float64)
+
+
+@cache
+def gradient_by(way: Way) -> Callable[..., Tensor]:
+    if way == "triton":
+        from pretrain_kernels.triton import losses
+
+        return losses.distillation_gradient_
+    if way == "compiled":
+        return torch.compile(distillation_gradient_, fullgraph=True, dynamic=False)
+    return distillation_gradient_

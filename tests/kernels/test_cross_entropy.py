@@ -1,0 +1,107 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pretrain_kernels.chunks import chunk_tokens
+from pretrain_kernels.cross_entropy import gradient_by, linear_cross_entropy
+
+
+def problem(tokens=37, hidden=24, vocab=257, dtype=torch.float32, spread=1.0):
+    random = torch.Generator().manual_seed(0)
+    x = torch.randn(1, tokens, hidden, generator=random).to(dtype).requires_grad_()
+    weight = (torch.randn(vocab, hidden, generator=random) * spread / hidden**0.5).to(dtype).requires_grad_()
+    targets = torch.randint(vocab, (1, tokens), generator=random)
+    targets[0, ::5] = -100
+    return x, weight, targets
+
+
+def exact(x, weight, targets, scale):
+    x, weight = (tensor.detach().double().requires_grad_() for tensor in (x, weight))
+    loss = scale * F.cross_entropy((x @ weight.T)[0], targets[0], reduction="sum")
+    return loss, *torch.autograd.grad(loss, (x, weight))
+
+
+def error(value, expected):
+    return ((value.double() - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("chunk", [1, 8, 37, 100])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 1e-6), (torch.float16, 1e-3), (torch.bfloat16, 1e-2)]
+)
+def test_loss_and_gradients_match_float64_autograd(chunk, dtype, bound):
+    x, weight, targets = problem(dtype=dtype)
+    loss = 3 * linear_cross_entropy(x, weight, targets, 0.25, chunk=chunk)
+    loss.backward()
+    assert loss.dtype == torch.float32
+    for value, expected in zip((loss, x.grad, weight.grad), exact(x, weight, targets, 0.75), strict=True):
+        assert error(value, expected) < bound
+
+
+def test_huge_logits_do_not_overflow():
+    x, weight, targets = problem(spread=300)
+    loss = linear_cross_entropy(x, weight, targets)
+    loss.backward()
+    for value, expected in zip((loss, x.grad, weight.grad), exact(x, weight, targets, 1), strict=True):
+        assert error(value, expected) < 1e-4
+
+
+def test_the_loss_scale_keeps_rare_tokens_gradients_alive_in_fp16():
+    x, weight, targets = problem(tokens=8, vocab=50_000, dtype=torch.float16, spread=4)
+    linear_cross_entropy(x, weight, targets, 4096.0).backward()
+    expected = exact(x, weight, targets, 4096.0)[2]
+    rare = (expected.norm(dim=1) < 1e-3) & (expected.norm(dim=1) > 1e-4)
+    assert rare.sum() > 100
+    assert error(weight.grad[rare], expected[rare]) < 0.02
+
+
+def test_a_batch_of_ignored_targets_gives_zeros():
+    x, weight, targets = problem()
+    loss = linear_cross_entropy(x, weight, torch.full_like(targets, -100))
+    loss.backward()
+    assert loss == 0 and not x.grad.any() and not weight.grad.any()
+
+
+def test_the_loss_is_the_same_without_gradients():
+    x, weight, targets = problem()
+    with torch.no_grad():
+        loss = linear_cross_entropy(x, weight, targets, chunk=8)
+    assert loss == linear_cross_entropy(x, weight, targets, chunk=8)
+
+
+def test_no_tensor_is_as_large_as_the_logits():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **(kwargs or {}))
+            sizes.extend(each.numel() for each in tree_leaves(out))
+            return out
+
+    x, weight, targets = problem(tokens=2048, hidden=8, vocab=1000)
+    with Watch():
+        linear_cross_entropy(x, weight, targets).backward()
+    assert max(sizes) == 256 * 1000
+
+
+def test_a_second_backward_is_an_error_not_a_wrong_gradient():
+    loss = linear_cross_entropy(*problem())
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="only once"):
+        loss.backward()
+
+
+@pytest.mark.slow
+def test_the_softmax_that_gpus_run_compiled_equals_the_eager_one():
+    logits = [(5 * problem()[0][0].detach()).bfloat16() for _ in range(2)]
+    rest = torch.arange(37)[:, None] % 24, torch.linspace(0, 2, 37)[:, None]
+    torch.testing.assert_close(
+        gradient_by("compiled")(logits[0], *rest), gradient_by("eager")(logits[1], *rest)
+    )
+    torch.testing.assert_close(*logits)
+
+
+def test_chunks_are_even():
+    assert [chunk_tokens(tokens, "cpu") for tokens in (1, 256, 257, 2048)] == [1, 256, 129, 256]
