@@ -1,0 +1,1 @@
+"""The decoder. It knows no engine."""

@@ -1,0 +1,158 @@
+"""Giving someone else's module the decoder's way of being called. It stays as its author wrote it."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+
+from launcher.errors import SettingError
+from launcher.model.network import Network, Readout
+
+log = logging.getLogger(__name__)
+
+Forward = Callable[[Tensor], tuple[Any, Tensor | None]]
+"""From tokens to the logits, and to a further loss, such as a router's, if the model has one."""
+
+
+class Adapter:
+    """Takes over `module.forward`, so that parameters keep their names."""
+
+    def __init__(self, module: nn.Module, forward: Forward, *, key: str, vocab: int, context: int) -> None:
+        self._forward, self._key, self._vocab, self._context = forward, key, vocab, context
+        self._head = _likely_head(module, vocab)
+        self._in_head: Callable[[Tensor], Tensor] | None = None
+        self._has_further = self.fused = False
+        """Whether the logits are known to be the head's product and nothing more."""
+        if head := self._head:
+            own = head.forward
+            head.forward = lambda hidden: (self._in_head or own)(hidden)  # type: ignore[assignment, method-assign]
+        module.forward = self._run
+        self.network = Network(module, find_blocks(module), is_ours=False, inspect=self._inspect)
+
+    def _run(self, tokens: Tensor, readout: Readout, weight_of_mean: Tensor | None = None) -> Tensor:
+        head = self._head
+        if not (self.fused and head):
+            logits, further = self._forward(tokens)
+            out = readout(logits, None)
+        else:
+            # Inside the head's `forward`, which is where an engine gathers its weight.
+            out, further, is_untouched = self._with_head(tokens, lambda hidden: readout(hidden, head.weight))
+            # The probe ran without gradients, and a model may do more to its logits in training.
+            if weight_of_mean is not None and not (is_untouched and (further is None or self._has_further)):
+                raise SettingError(
+                    "train.loss",
+                    f"In training, the model of {self._key} uses its logits for more than it does otherwise, "
+                    "so its loss cannot be fused. Set train.loss: plain.",
+                )
+        return out if further is None or weight_of_mean is None else out + weight_of_mean * further
+
+    def _with_head(
+        self, tokens: Tensor, instead: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor | None, bool]:
+        """Also says whether the head ran once, and its very tensor came out: not scaled, capped or cut."""
+        assert self._head
+        given: list[tuple[Tensor, int]] = []
+        self._in_head = instead
+        try:
+            # Behind the engine's hooks, which may wrap the tensor.
+            with self._head.register_forward_hook(lambda _, __, out: given.append((out, out._version))):
+                out, further = self._forward(tokens)
+        finally:
+            self._in_head = None
+        return out, further, len(given) == 1 and out is given[0][0] and out._version == given[0][1]
+
+    def _inspect(self, model: Callable[..., Tensor], may_fuse: bool) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            self._check_logits(model)
+            if may_fuse and not self.try_fusing(lambda: model(self._probe(), lambda out, _: out)):
+                log.info(
+                    "The model's logits are not a bias-free linear head's alone, so its loss is not fused."
+                )
+
+    def _probe(self) -> Tensor:
+        return torch.arange(2 * min(self._context, 8)).view(2, -1) % self._vocab
+
+    def _check_logits(self, model: Callable[..., Tensor]) -> None:
+        tokens = self._probe()
+        logits = model(tokens, lambda out, _: self._checked(out, tokens))
+        changed = torch.cat([tokens[:, :-1], (tokens[:, -1:] + 1) % self._vocab], dim=1)
+        moved = (model(changed, lambda out, _: out).float() - logits.float())[:, :-1].abs()
+        # Experts round differently when other tokens join their batch.
+        if moved.numel() and moved.max() > 8 * max(torch.finfo(logits.dtype).eps, 1e-5) * logits.abs().max():
+            raise SettingError(
+                self._key,
+                f"The model of {self._key} is not causal: changing the last token changed the logits before "
+                "it, so it would learn to read its targets. Mask each token's later ones.",
+            )
+
+    def try_fusing(self, run: Callable[[], Tensor]) -> bool:
+        """`run` calls the model once, through whatever has sharded it."""
+        if (head := self._head) is None:
+            return False
+        verdicts = []
+
+        def not_numbers(hidden: Tensor) -> Tensor:
+            # In fp32, which a model's `logits.float()` leaves as it is.
+            return hidden.new_full((*hidden.shape[:-1], head.out_features), torch.nan, dtype=torch.float32)
+
+        def watch(tokens: Tensor, *_: object) -> Tensor:
+            out, further, is_untouched = self._with_head(tokens, not_numbers)
+            self._has_further = further is not None
+            # A further loss that is computed from the logits, such as a z-loss, needs the real ones.
+            verdicts.append(
+                is_untouched and (further is None or is_fake(further) or not further.isnan().item())
+            )
+            return out
+
+        self.network.module.forward = watch
+        try:
+            run()
+        finally:
+            self.network.module.forward = self._run
+        self.fused = all(verdicts)
+        return self.fused
+
+    def _checked(self, out: Any, tokens: Tensor) -> Tensor:
+        is_floats = isinstance(out, Tensor) and out.is_floating_point()
+        if is_floats and out.shape[:-1] == tokens.shape and out.shape[-1] >= self._vocab:
+            return cast(Tensor, out)
+        found = (
+            f"{out.dtype} of shape {list(out.shape)}"
+            if isinstance(out, Tensor)
+            else f"a {type(out).__name__}"
+        )
+        raise SettingError(
+            self._key,
+            f"The model of {self._key} returns {found} for tokens of shape {list(tokens.shape)}. It must "
+            f"return logits of shape [{', '.join(map(str, tokens.shape))}, {self._vocab} or more].",
+        )
+
+
+def find_blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the largest list of modules, but for any that shares a weight with another module."""
+    owners = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+    lists = [each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    lists = [each for each in lists if each is not module]
+    largest = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=())
+
+    def stands_alone(block: nn.Module) -> bool:
+        own = Counter(id(parameter) for _, parameter in block.named_parameters(remove_duplicate=False))
+        runs = type(block).forward is not nn.Module.forward
+        return runs and bool(own) and all(owners[key] == count for key, count in own.items())
+
+    return [block for block in largest if stands_alone(block)]
+
+
+def _likely_head(module: nn.Module, vocab: int) -> nn.Linear | None:
+    in_blocks = {each for block in find_blocks(module) for each in block.modules()}
+    heads = [
+        each
+        for each in module.modules()
+        if type(each) is nn.Linear and each.bias is None and each.out_features >= vocab
+        if each not in in_blocks and not each._forward_hooks and not each._forward_pre_hooks
+    ]
+    return cast(nn.Linear, heads[-1]) if heads else None

@@ -1,0 +1,123 @@
+"""A Llama-family decoder. Parameter names are transformers', less the `model.` prefix."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from launcher.model.documents import Documents, find_documents
+from launcher.model.network import Network, Readout, logits_of
+from launcher.model.rope import rotate, rotations
+from launcher.recipe.shape import ModelShape
+
+
+class Mix(nn.Module):
+    """Causal attention itself. All tensors are [batch, seq, heads, head_dim]."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        if documents is not None:
+            return documents.attend(q, k, v, dropout)
+        if q.is_cuda and q.dtype != torch.bfloat16:
+            # In fp32, or on a card without bf16, no fused kernel takes grouped heads.
+            k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], dim=2) for each in (k, v))
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        grouped = q.shape[1] != k.shape[1]
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped, dropout_p=dropout)
+        return mixed.transpose(1, 2)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: ModelShape, dropout: float) -> None:
+        super().__init__()
+        self.head_dim, self.mix = shape.head_dim, Mix(dropout)
+        self.rotate: Callable[..., Tensor] = rotate
+        self.q_proj = nn.Linear(shape.hidden, shape.heads * shape.head_dim, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=False)
+        self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents | None = None) -> Tensor:
+        by_head = (*x.shape[:2], -1, self.head_dim)
+        q = self.rotate(self.q_norm(self.q_proj(x).view(by_head)), cos, sin)
+        k = self.rotate(self.k_norm(self.k_proj(x).view(by_head)), cos, sin)
+        v = self.v_proj(x).view(by_head)
+        out: Tensor = self.o_proj(self.mix(q, k, v, documents).flatten(2))
+        return out
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, shape: ModelShape) -> None:
+        super().__init__()
+        self.activate: Callable[..., Tensor] = swiglu
+        self.gate_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
+        self.up_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
+        self.down_proj = nn.Linear(shape.ffn, shape.hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.down_proj(self.activate(self.gate_proj(x), self.up_proj(x)))
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, shape: ModelShape, dropout: float) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.self_attn = Attention(shape, dropout)
+        self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        self.mlp = SwiGLU(shape)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, documents)
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return out
+
+
+class Head(nn.Module):
+    """Runs the readout inside a `forward`, which is where an engine gathers a sharded weight."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x: Tensor, readout: Readout) -> Tensor:
+        return readout(x, self.weight)
+
+
+class Decoder(nn.Module):
+    """Its weights are meaningless until filled: by `init.py`, a checkpoint or an import."""
+
+    def __init__(self, shape: ModelShape, dropout: float = 0.0, eos_id: int | None = None) -> None:
+        """With `eos_id`, attention does not reach back past that token."""
+        super().__init__()
+        self.shape, self.eos_id = shape, eos_id
+        self.embed_tokens = nn.Embedding(shape.vocab, shape.hidden)
+        self.layers = nn.ModuleList(Block(shape, dropout) for _ in range(shape.layers))
+        self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
+        embedding = self.embed_tokens.weight
+        assert isinstance(embedding, nn.Parameter)
+        self.lm_head = Head(embedding if shape.tie_embeddings else nn.Parameter(torch.empty_like(embedding)))
+
+    def forward(self, tokens: Tensor, readout: Readout = logits_of, *_: object) -> Tensor:
+        cos, sin = rotations(self.shape, tokens.shape[1], tokens.device)
+        # RoPE depends on distances alone, so positions need not start again with each document.
+        documents = None if self.eos_id is None else find_documents(tokens, self.eos_id)
+        x = self.embed_tokens(tokens)
+        for block in self.layers:
+            x = block(x, cos, sin, documents)
+        out: Tensor = self.lm_head(self.norm(x), readout)
+        return out
+
+    def network(self) -> Network:
+        return Network(self, list(self.layers), [] if self.shape.tie_embeddings else [self.embed_tokens])

@@ -1,0 +1,181 @@
+"""`model.hf`: any causal language model that transformers knows."""
+
+import copy
+import difflib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from launcher.errors import InputError, PretrainError, SettingError
+from launcher.model.adapter import Forward
+from launcher.model.foreign import Foreign, persistent_buffers
+from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, config_path, context_of, read_config
+
+KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
+"""These go to the constructor, and a saved config does not hold them."""
+
+
+def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool) -> Foreign:
+    """`source` is a hub id, a folder or a config file. Only if it is `trusted` may its own code run."""
+    import transformers
+
+    written = read_config(source)
+    remote = needs_own_code(written)
+    if remote and not trusted:
+        raise own_code_refused(source, key)
+    kernels = {name: options.get(name, written.get(name)) for name in KERNEL_OPTIONS}
+    kernels = {name: value for name, value in kernels.items() if value}
+    # transformers would download such a kernel from the hub, and import it.
+    if re.search(r'_implementation\w*": *("[^"]*/|\{[^}]*/)', json.dumps([written, kernels])) and not trusted:
+        raise own_code_refused(source, key)
+    with _explained(key, source):
+        config = transformers.AutoConfig.from_pretrained(
+            source if remote else config_path(source), trust_remote_code=remote
+        )
+        config = _with_options(
+            config, {name: options[name] for name in options if name not in KERNEL_OPTIONS}
+        )
+
+    def construct() -> nn.Module:
+        with _explained(key, source):
+            return _auto().from_config(config, dtype=torch.float32, trust_remote_code=remote, **kernels)  # type: ignore[no-any-return]
+
+    if not remote:
+        # Other programs, such as vLLM, choose their code by this.
+        config.architectures = [_class_names().get(config.model_type, "")]
+    text = config.get_text_config(decoder=True)
+    files = {CONFIG_FILE: config.to_json_string(use_diff=False).encode(), **(_code(source) if remote else {})}
+    if (stored := Path(source).expanduser() / BUFFERS_FILE).is_file():
+        files[BUFFERS_FILE] = stored.read_bytes()
+    return Foreign(key, construct, _forward_of, text.vocab_size, context_of(text.to_dict()), files)
+
+
+def needs_own_code(config: Mapping[str, Any]) -> bool:
+    """Many models name their own code though transformers has since taken them in."""
+    return "auto_map" in config and config.get("model_type") not in _class_names()
+
+
+def _class_names() -> Mapping[Any, str]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # type: ignore[no-any-return]
+
+
+def own_code_refused(source: str, key: str) -> SettingError:
+    return SettingError(
+        key,
+        f"{source} needs its own Python code, which would run with your rights. If you trust it, "
+        f"add `trust_code: [{source}]` to the recipe.",
+    )
+
+
+def pretrained(folder: Path, model: Foreign) -> nn.Module:
+    """The model with a folder's weights. They are mapped, not copied, unless transformers converts them."""
+    outline: Any = model.outline
+    # Without a type in the config, each tensor keeps that of its file, and needs no copy.
+    config = copy.deepcopy(outline.config)
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        part.dtype = None
+    with _explained(model.key, str(folder)):
+        loaded, report = type(outline).from_pretrained(
+            folder, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
+        )
+    # transformers would fill these at random, after a warning that is easily missed.
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise InputError(f"The weights in {folder} lack {', '.join(missing[:5])}{more}. Use the model's own.")
+    return loaded  # type: ignore[no-any-return]
+
+
+def with_buffers_of(folder: Callable[[], Path], model: Foreign) -> Foreign:
+    """Some models store constants beside their weights, such as a router's bias."""
+    if not persistent_buffers(model.outline):
+        return model
+    buffers = {
+        name: each.contiguous() for name, each in persistent_buffers(pretrained(folder(), model)).items()
+    }
+    return replace(
+        model, files={**model.files, BUFFERS_FILE: safetensors.torch.save(buffers, {"format": "pt"})}
+    )
+
+
+def _with_options(config: Any, options: Mapping[str, Any]) -> Any:
+    """Built anew, so that whatever the config derives from these keys follows them."""
+    if not options:
+        return config
+    keys = config.to_dict()
+    for name, value in options.items():
+        if name.startswith("_") or not hasattr(config, name):
+            close = difflib.get_close_matches(name, [*keys, *config.attribute_map, *KERNEL_OPTIONS], n=1)
+            advice = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(keys))}."
+            raise SettingError("model.options", f"{type(config).__name__} has no {name}. {advice}")
+        name = config.attribute_map.get(name, name)
+        keys[name] = (
+            keys[name] | value if isinstance(value, dict) and isinstance(keys.get(name), dict) else value
+        )
+    if isinstance(kinds := keys.get("layer_types"), list) and "layer_types" not in options:
+        layers = keys.get("num_hidden_layers", len(kinds))
+        keys["layer_types"] = (kinds * layers)[:layers]
+    changed = type(config).from_dict(json.loads(json.dumps(keys)))
+    changed.name_or_path = config.name_or_path
+    return changed
+
+
+def _forward_of(module: nn.Module) -> Forward:
+    forward, owners = module.forward, (module, getattr(module, "config", None))
+    weights = (
+        getattr(owner, name, None) for owner in owners for name in ("router_aux_loss_coef", "aux_loss_coef")
+    )
+    weight = next((each for each in weights if each is not None), None)
+
+    def run(tokens: Tensor) -> tuple[Any, Tensor | None]:
+        out = forward(input_ids=tokens, use_cache=False, return_dict=True)
+        balance = getattr(out, "aux_loss", None)
+        if not isinstance(balance, Tensor):
+            return out.logits, None
+        if weight is None:
+            raise SettingError(
+                "model.hf", "The model gives a balancing loss, but no weight for it. Turn it off."
+            )
+        return out.logits, balance * weight
+
+    return run
+
+
+def _code(source: str) -> dict[str, bytes]:
+    folder = config_path(source).parent
+    if not Path(source).expanduser().exists():
+        from huggingface_hub import snapshot_download
+
+        folder = Path(snapshot_download(source, allow_patterns="*.py"))
+    return {path.name: path.read_bytes() for path in folder.glob("*.py") if not path.name.startswith("_")}
+
+
+def _auto() -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM
+
+
+@contextmanager
+def _explained(key: str, source: str) -> Iterator[None]:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    try:
+        yield
+    except PretrainError:
+        raise
+    except Exception as error:  # transformers raises many kinds, and lists every model type in some.
+        said = str(error).strip().partition("\n")[0][:400]
+        raise SettingError(
+            key, f"transformers cannot build {source} as a causal language model: {said}"
+        ) from error

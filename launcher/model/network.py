@@ -1,0 +1,36 @@
+"""What engines and objectives need of a model, whoever wrote it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from launcher.model.split import Split
+from launcher.slices import Shape
+
+Readout = Callable[[Tensor, Tensor | None], Tensor]
+"""Turns the last hidden states and the head's weight into a loss, scores or logits.
+
+A model whose logits are more than that product passes the logits, and None.
+"""
+
+
+def logits_of(hidden: Tensor, weight: Tensor | None) -> Tensor:
+    return hidden if weight is None else F.linear(hidden, weight)
+
+
+@dataclass(frozen=True)
+class Network:
+    module: nn.Module
+    """Called with tokens, a readout and, in training, the weight of one mean over those tokens."""
+    blocks: Sequence[nn.Module]
+    """Each is recomputed, compiled and gathered as a whole."""
+    lone_modules: Sequence[nn.Module] = ()
+    """Others whose weights are needed only while they run."""
+    split: Split = field(default_factory=Split)
+    offsets: Mapping[str, Shape] = field(default_factory=dict)
+    """Of the parameters that tensor parallelism has cut: where this rank's box begins."""
+    is_ours: bool = True
+    inspect: Callable[[Callable[..., Tensor], bool], None] = lambda model, may_fuse: None
+    """For when the weights are filled: with the model as an engine evaluates it, and whether to fuse."""

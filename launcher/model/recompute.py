@@ -1,0 +1,53 @@
+"""Activation checkpointing, applied to whole blocks from outside."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.attention.varlen  # Registers its operation.
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+_aten = torch.ops.aten
+_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
+_ATTENTION = {
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+    torch.ops.torch_attn._varlen_attn.default,
+}
+
+
+def recompute(blocks: Sequence[nn.Module], mode: str | float) -> None:
+    """`mode` is `none`, `selective`, `full`, or the share of the blocks to recompute in full."""
+    if mode == "selective":
+        for block in blocks:
+            block.forward = _checkpointed(block.forward, context_fn=_selective_contexts)
+        return
+    share = {"none": 0.0, "full": 1.0}[mode] if isinstance(mode, str) else mode
+    # The first blocks: they are recomputed last, when the others' activations have been freed.
+    for block in blocks[: round(share * len(blocks))]:
+        block.forward = _checkpointed(block.forward)
+
+
+def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+    def run(*inputs: Any, **named: Any) -> Tensor:
+        out: Tensor = checkpoint(partial(forward, **named), *inputs, use_reentrant=False, **options)
+        return out
+
+    return run
+
+
+def _selective_contexts() -> Any:
+    return create_selective_checkpoint_contexts(partial(_keep_or_recompute, {True: 0, False: 0}))
+
+
+def _keep_or_recompute(products: dict[bool, int], ctx: Any, op: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    """Keep attention's output and every second matrix product. `products` counts them in each pass."""
+    keep = op in _ATTENTION
+    if op in _PRODUCTS:
+        products[ctx.is_recompute] += 1
+        keep = products[ctx.is_recompute] % 2 == 1
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

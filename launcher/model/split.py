@@ -1,0 +1,60 @@
+"""How one copy of the model is spread over ranks that all read the same sequences."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+
+@dataclass(frozen=True)
+class Split:
+    """A mesh is None where its degree is 1. Tensor groups are neighbouring ranks, and so share a node."""
+
+    tensor: DeviceMesh | None = None
+    context: DeviceMesh | None = None
+    vocab: int = 0
+
+    @classmethod
+    def of(cls, tensor: int, context: int, vocab: int, device: torch.device) -> "Split":
+        if tensor == context == 1:
+            return cls()
+        sizes = (dist.get_world_size() // (tensor * context), context, tensor)
+        mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("data", "context", "tensor"))
+        return cls(mesh["tensor"] if tensor > 1 else None, mesh["context"] if context > 1 else None, vocab)
+
+    @property
+    def tensor_ranks(self) -> int:
+        return self.tensor.size() if self.tensor else 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_ranks * (self.context.size() if self.context else 1)
+
+    @property
+    def ids(self) -> range:
+        """This rank's rows of the embedding and of the head."""
+        return share(self.vocab, self.tensor)
+
+    def own_positions(self, whole: Tensor, dim: int = 1) -> Tensor:
+        """The stretch of each sequence whose hidden states reach this rank's readout."""
+        own = share(whole.shape[dim], self.context)
+        return whole.narrow(dim, own.start, len(own))
+
+    def logits_at(self, hidden: Tensor, weight: Tensor, places: Tensor) -> Tensor:
+        """A readout's whole logits at one place in each row, on every rank."""
+        length = hidden.shape[1]
+        places = places - (self.context.get_local_rank() * length if self.context else 0)
+        own = hidden[torch.arange(len(places)), places.clamp(0, length - 1)] @ weight.T
+        logits = own.new_zeros(len(own), self.vocab, dtype=torch.float32)
+        logits[:, self.ids.start : self.ids.stop] = own * ((places >= 0) & (places < length))[:, None]
+        for mesh in filter(None, (self.tensor, self.context)):
+            dist.all_reduce(logits, group=mesh.get_group())
+        return logits
+
+
+def share(size: int, mesh: DeviceMesh | None) -> range:
+    """This rank's part of `range(size)`. Parts differ by at most one."""
+    rank, ranks = (mesh.get_local_rank(), mesh.size()) if mesh else (0, 1)
+    return range(size * rank // ranks, size * (rank + 1) // ranks)

@@ -1,0 +1,66 @@
+"""Tensor parallelism with sequence-parallel norms, applied to the decoder from outside.
+
+A rank has some of the heads, of the MLP's width and of the vocabulary. Between those layers it has a
+stretch of the sequence instead, and DTensor moves the activations from the one to the other. Weights
+stay plain tensors, each a box of the whole: FSDP2 then shards them as any other, and sizes may be odd.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from launcher.model.decoder import Decoder
+from launcher.model.split import share
+from launcher.recipe.shape import split_dimension
+from launcher.slices import Shape
+
+
+def split_tensors(model: Decoder, mesh: DeviceMesh) -> dict[str, Shape]:
+    """Returns where this rank's box of each split parameter begins. The others it has whole."""
+    offsets, parts = {}, {}
+    for name, whole in list(model.named_parameters(remove_duplicate=False)):
+        if (dim := split_dimension(name)) is None:
+            continue
+        own = share(whole.shape[dim], mesh)
+        if whole not in parts:  # A tied head comes a second time.
+            parts[whole] = nn.Parameter(whole.narrow(dim, own.start, len(own)).detach().contiguous())
+            offsets[name] = tuple(own.start if each == dim else 0 for each in range(whole.ndim))
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parts[whole])
+
+    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return _gathered(inputs[0], mesh), *inputs[1:]
+
+    def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        return _summed_and_scattered(output, mesh)
+
+    for block in model.layers:
+        for layer in (block.get_submodule("self_attn"), block.get_submodule("mlp")):
+            layer.register_forward_pre_hook(gather)
+            layer.register_forward_hook(scatter)
+    model.lm_head.register_forward_pre_hook(gather)
+    embedding = model.embed_tokens
+    embedding.forward = partial(_embed, embedding, share(model.shape.vocab, mesh), mesh)  # type: ignore[method-assign]
+    return offsets
+
+
+def _embed(embedding: nn.Embedding, ids: range, mesh: DeviceMesh, tokens: Tensor) -> Tensor:
+    elsewhere = (tokens < ids.start) | (tokens >= ids.stop)
+    vectors = F.embedding((tokens - ids.start).masked_fill(elsewhere, 0), embedding.weight)
+    # A copy, since FSDP2 warns of a unit that returns a view.
+    return _summed_and_scattered(vectors.masked_fill_(elsewhere[..., None], 0), mesh).clone()
+
+
+def _gathered(stretch: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Each rank goes on with other weights, so its gradient is only a part of the sum."""
+    spread = DTensor.from_local(stretch, mesh, [Shard(1)], run_check=False)
+    return spread.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+
+def _summed_and_scattered(part: Tensor, mesh: DeviceMesh) -> Tensor:
+    spread = DTensor.from_local(part, mesh, [Partial()], run_check=False)
+    return spread.redistribute(mesh, [Shard(1)]).to_local()

@@ -1,0 +1,53 @@
+"""The model that a recipe means, once the other models that it names have had their say."""
+
+from launcher.checkpoint.manifest import TOKENIZER
+from launcher.checkpoint.saved import Saved
+from launcher.errors import SettingError
+from launcher.model.blueprint import Blueprint, foreign_model
+from launcher.origins.origin import Origin, tokenizer_beside
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import resolve_shape
+
+_FIRST = "model.init_from"
+
+
+def first_weights(recipe: Recipe, saved: Saved | None = None) -> Origin | None:
+    """A run that has started stands in for its source, which it needs no more and may have lost."""
+    if (source := recipe.model.init_from) is None:
+        return None
+    if saved and saved.recipe.model.init_from == source:
+        return Origin(_FIRST, source, saved)
+    return Origin.open(_FIRST, source)
+
+
+def default_tokenizer(recipe: Recipe, first: Origin | None, teacher: Origin | None) -> str | None:
+    hf = recipe.model.hf
+    found = (first and first.tokenizer, hf and tokenizer_beside(hf), teacher and teacher.tokenizer)
+    return next((spec for spec in found if spec), None)
+
+
+def choose_model(
+    recipe: Recipe, saved: Saved | None, first: Origin | None, teacher: Origin | None, ids: int | None
+) -> Blueprint:
+    """`ids` is the size of the tokenizer."""
+    model = recipe.model
+    if teacher and not (model.vocab or model.hf or first):
+        # Padded as the teacher is, or transformers would not take the student as its assistant.
+        vocab = saved.recipe.model.vocab if saved else max(teacher.vocab or 0, ids or 0)
+        model = model.model_copy(update={"vocab": vocab or None})
+    if not model.is_foreign:
+        if first and first.run and (theirs := first.run.recipe.model).is_foreign:
+            raise SettingError(
+                _FIRST, f"{first.source} trained {theirs.hf or theirs.factory}. Name that in this recipe too."
+            )
+        return resolve_shape(model, first.decoder_shape() if first else None, ids)
+    # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
+    runs = (run for run in (saved, first and first.run) if run)
+    same = (
+        run for run in runs if (run.recipe.model.hf, run.recipe.model.options) == (model.hf, model.options)
+    )
+    carried = next((run.folder / TOKENIZER for run in same), None)
+    foreign = foreign_model(
+        model, seq_len=recipe.data.seq_len, vocab=ids, trusted=recipe.trust_code, carried=carried
+    )
+    return first.with_constants(foreign) if first else foreign

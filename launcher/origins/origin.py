@@ -1,0 +1,146 @@
+"""A model that exists already, in a run or in Hugging Face's format. Imports torch only to build one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.checkpoint.files import checksum
+from launcher.checkpoint.hf_import import HubWeights, download_weights, weight_files
+from launcher.checkpoint.manifest import TOKENIZER
+from launcher.checkpoint.saved import Saved, open_named
+from launcher.checkpoint.store import ever_committed, was_committed
+from launcher.data.tokenizer import first_token
+from launcher.errors import InputError, SettingError
+from launcher.model.blueprint import Blueprint, foreign_model
+from launcher.recipe.hf_config import BUFFERS_FILE, context_of, read_config, shape_from_config, vocab_of
+from launcher.recipe.shape import ModelShape, resolve_shape
+from launcher.slices import Slice
+
+if TYPE_CHECKING:
+    from launcher.model.foreign import Foreign
+
+_SAMPLED_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    """The recipe key or the flag that names it."""
+    source: str
+    run: Saved | None
+
+    @classmethod
+    def open(cls, key: str, source: str) -> Origin:
+        path = Path(source).expanduser()
+        is_run = path.is_dir() and not (path / "config.json").exists()
+        is_run = is_run and (was_committed(path) or bool(ever_committed(path)))
+        return cls(key, source, open_named(key, source) if is_run else None)
+
+    @property
+    def tokenizer(self) -> str | None:
+        """What `load_tokenizer` takes, if the model has one."""
+        if self.run:
+            return str(self.run.folder / TOKENIZER) if self.run.manifest.tokenizer else None
+        return tokenizer_beside(self.source)
+
+    @property
+    def vocab(self) -> int | None:
+        return self.run.recipe.model.vocab if self.run else vocab_of(read_config(self.source))
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model was made for."""
+        if self.run is None:
+            return context_of(read_config(self.source))
+        return self.run.recipe.data.seq_len
+
+    def bos_id(self) -> int | None:
+        """The token with which the model expects every text to begin. Our own runs have none."""
+        return first_token(spec) if not self.run and (spec := self.tokenizer) else None
+
+    def fingerprint(self) -> str:
+        """Of the weights. Other people's files are sampled, since a thousand ranks would each read them."""
+        if self.run:
+            return self.run.manifest.checksum
+        samples = []
+        for path in weight_files(download_weights(self.source), self.source):
+            with path.open("rb") as file:
+                for eighth in range(8):
+                    file.seek(path.stat().st_size * eighth // 8)
+                    samples.append(file.read(_SAMPLED_BYTES))
+        return checksum(b"".join(samples))
+
+    def blueprint(self, trusted: Collection[str]) -> Blueprint:
+        """Our decoder wherever that computes the same function."""
+        if self.run:
+            return blueprint_of_run(self.run, trusted, self.key)
+        try:
+            return self.decoder_shape()
+        except InputError:
+            from launcher.model.hugging_face import hf_model
+
+            return self.with_constants(
+                hf_model(self.source, {}, key=self.key, trusted=self.source in trusted)
+            )
+
+    def decoder_shape(self) -> ModelShape:
+        if self.run:
+            return resolve_shape(self.run.recipe.model)
+        return shape_from_config(read_config(self.source), self.source)
+
+    def with_constants(self, model: Foreign) -> Foreign:
+        from launcher.model.hugging_face import with_buffers_of
+
+        if self.run:
+            carried = self.run.folder / TOKENIZER / BUFFERS_FILE
+            constants = {BUFFERS_FILE: carried.read_bytes()} if carried.is_file() else {}
+            return replace(model, files={**model.files, **constants})
+        if model.key == "model.factory":
+            raise SettingError(
+                self.key, f"{self.key} must be one of your runs, for a model from model.factory."
+            )
+        return with_buffers_of(partial(download_weights, self.source), model)
+
+    @contextmanager
+    def weights(self, blueprint: Blueprint) -> Iterator[Callable[[Slice], None]]:
+        if self.run:
+            from launcher.checkpoint.load import Reader
+
+            with Reader(self.run.folder) as reader:
+                reader.require_tensors(blueprint.tensors())
+                yield reader.fill
+        elif isinstance(blueprint, ModelShape):
+            with HubWeights(self.source, blueprint) as weights:
+                yield weights.fill
+        else:
+            from launcher.model.hugging_face import pretrained
+            from launcher.model.skeleton import fill_from
+
+            model = pretrained(download_weights(self.source), blueprint)
+            yield lambda piece: fill_from(model.get_parameter(piece.name), piece)
+
+
+def tokenizer_beside(source: str) -> str | None:
+    """A hub model is taken to have one."""
+    path = Path(source).expanduser()
+    return source if not path.exists() or (path / "tokenizer.json").exists() else None
+
+
+def blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Blueprint:
+    model = run.recipe.model
+    if not model.is_foreign:
+        return resolve_shape(model)
+    # A checkpoint may be anyone's, and must not be able to name code for us to run.
+    if model.factory and model.factory not in trusted:
+        raise SettingError(
+            key,
+            f"{run.folder} needs the code of {model.factory}, which would run with your rights. If you trust "
+            f"it, add `trust_code: [{model.factory}]` to the recipe, or --trust-code to the command.",
+        )
+    seq_len, carried = run.recipe.data.seq_len, run.folder / TOKENIZER
+    return foreign_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
