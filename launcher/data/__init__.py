@@ -1,0 +1,1 @@
+"""Sources, the token cache and the order of samples. Imports no torch."""

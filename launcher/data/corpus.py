@@ -1,0 +1,206 @@
+"""A recipe's sources, opened as tokens and divided into training and validation."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.data.cache import cache_folder
+from launcher.data.files import HUB_PREFIX, File, is_hub_dataset, list_files, suffix_of
+from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
+from launcher.data.hub import HubText
+from launcher.data.local import LocalText
+from launcher.data.order import sample_count
+from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
+from launcher.data.split import Split, validation_rows
+from launcher.data.stream import TokenStream
+from launcher.data.tasks import Task
+from launcher.data.token_files import open_token_files
+from launcher.data.tokenizer import Tokenizer
+from launcher.errors import SettingError
+from launcher.recipe.schema import Data, Source
+
+_VALIDATION = "data.validation"
+
+
+class Corpus:
+    def __init__(
+        self, data: Data, streams: Mapping[str, TokenStream], validation: TokenStream | None
+    ) -> None:
+        share = 0.0 if isinstance(data.validation, Source) else data.validation
+        self.seq_len = data.seq_len
+        self.splits = {name: Split(streams[name], share) for name in sorted(streams)}
+        self.tokens = {name: split.training_tokens(data.seq_len) for name, split in self.splits.items()}
+        """Training tokens of each source."""
+        self.samples = {name: sample_count(tokens, data.seq_len) for name, tokens in self.tokens.items()}
+        """Training samples of each source."""
+        self.fingerprints = {name: split.stream.fingerprint for name, split in self.splits.items()}
+        """The identity of each source's tokens, held-out ones included."""
+        used = [name for name in self.splits if data.uses(name)]
+        self.epoch_samples = sum(self.samples[name] for name in used)
+        """The training samples of all sources that have a share at any time."""
+        self._held_out = (
+            {name: self.splits[name] for name in used} if validation is None else {"": Split(validation, 1)}
+        )
+
+    def sample(self, source: str, index: int) -> NDArray[np.int64]:
+        """Training tokens index * seq_len to (index + 1) * seq_len of a source, both ends included."""
+        return self.splits[source].training_sample(index, self.seq_len)
+
+    def validation(self, max_tokens: int) -> Mapping[str, Sequence[NDArray[np.int64]]]:
+        """The same rows each time, by source. A validation source of its own has the empty name."""
+        return validation_rows(self._held_out, self.seq_len, max_tokens)
+
+
+def needs_tokenizer(data: Data) -> bool:
+    """Whether any source is text. A path that does not exist is judged by its name."""
+
+    def is_text(key: str, source: Source) -> bool:
+        try:
+            return is_hub_dataset(source.path) or _local(key, source)[1][0] is not Kind.TOKENS
+        except SettingError:
+            return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx")
+
+    return any(is_text(key, source) for key, source in _keyed_sources(data).items())
+
+
+def check_sources(data: Data) -> None:
+    """Refuse what is plainly wrong, without reading or downloading any data."""
+    files = {}
+    for key, source in _keyed_sources(data).items():
+        files[key], kinds = _local(key, source)
+        check_settings(key, source, kinds)
+    if held_out := {file.path.resolve() for file in files.pop(_VALIDATION, [])}:
+        for key, trained in files.items():
+            if shared := held_out & {file.path.resolve() for file in trained}:
+                raise _overlap(key, str(min(shared)))
+    if isinstance(data.validation, Source) and is_hub_dataset(data.validation.path):
+        for name, source in data.sources.items():
+            if _hub_split(source) == _hub_split(data.validation):
+                raise _overlap(f"data.sources.{name}", f"the split {source.split} of {source.path}")
+
+
+def open_corpus(
+    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance = UNLIMITED
+) -> Corpus:
+    """Open every source, tokenising what the cache lacks. Any number of processes may call this at once."""
+    whole, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    whole |= open_all(preparations, cache_folder(data.cache), allowance)
+    streams = {name: whole[f"data.sources.{name}"] for name in data.sources}
+    validation = None
+    if isinstance(data.validation, Source):
+        validation = whole[_VALIDATION]
+        _check_size(_VALIDATION, data.validation, len(validation), len(validation), data.seq_len)
+
+    corpus = Corpus(data, streams, validation)
+    for name, source in data.sources.items():
+        key = f"data.sources.{name}"
+        if data.uses(name):
+            _check_size(key, source, len(streams[name]), corpus.tokens[name], data.seq_len)
+        if validation is not None and validation.fingerprint == corpus.fingerprints[name]:
+            raise _overlap(key, "the same tokens")
+    return corpus
+
+
+def prepare_share(
+    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, task: Task
+) -> bool:
+    """Tokenise one task's share of every source. Returns whether no task has anything left to do."""
+    preparations = list(_open_sources(data, tokenizer, vocab, allowance)[1].values())
+    check_cost(preparations, allowance)
+    for number, preparation in enumerate(preparations):
+        # In turn, or else the first task would get every source that has a single part.
+        preparation.do_share(Task((task.index - number) % task.count, task.count))
+    return all(preparation.is_done() for preparation in preparations)
+
+
+def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance) -> None:
+    """Refuse what `open_corpus` would, but tokenise nothing. Raises PassingError if the hub is away."""
+    preparations = list(_open_sources(data, tokenizer, vocab, allowance)[1].values())
+    for each in preparations:
+        if not each.is_done():
+            each.text_left()  # `check_cost` would turn the hub's silence into a refusal.
+    check_cost(preparations, allowance)
+
+
+def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
+    """All the text to tokenise into an empty cache, from the sizes of files. Unknown sizes count as 0."""
+    total = 0
+    for key, source in _keyed_sources(data).items():
+        files, kinds = _local(key, source)
+        if Kind.TOKENS in kinds:
+            continue
+        size = sum(text_bytes(file.path, file.size_bytes) for file in files)
+        if not files and ask_hub:
+            text = HubText(key, source)
+            size = sum(part.text_bytes or 0 for part in text.parts(text.version()))
+        limit = (source.max_tokens or 0) * USUAL_BYTES_PER_TOKEN
+        total += min(filter(None, (size, limit)), default=0)
+    return total
+
+
+def _keyed_sources(data: Data) -> dict[str, Source]:
+    sources = {f"data.sources.{name}": source for name, source in data.sources.items()}
+    return sources | {_VALIDATION: data.validation} if isinstance(data.validation, Source) else sources
+
+
+def _hub_split(source: Source) -> tuple[str, str | None, str]:
+    return source.path.removeprefix(HUB_PREFIX), source.config, source.split
+
+
+def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
+    """A source's files and their kinds. A hub dataset has none."""
+    files = [] if is_hub_dataset(source.path) else list_files(source.path, f"{key}.path")
+    return files, kinds_of(key, source, files)
+
+
+def _open_sources(
+    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance
+) -> tuple[dict[str, TokenStream], dict[str, Preparation]]:
+    """Those of token files and those of text, by recipe key."""
+    cache, streams, preparations = cache_folder(data.cache), {}, {}
+    for key, source in sorted(_keyed_sources(data).items()):
+        files, kinds = _local(key, source)
+        check_settings(key, source, kinds)
+        if Kind.TOKENS in kinds:
+            streams[key] = open_token_files(key, source, files, cache, vocab, allowance)
+            continue
+        text = LocalText(key, source, files, kinds, cache, allowance) if files else HubText(key, source)
+        preparations[key] = Preparation(key, source, text, _fitting(key, tokenizer, vocab), cache, allowance)
+    return streams, preparations
+
+
+def _fitting(key: str, tokenizer: Tokenizer | None, vocab: int) -> Tokenizer:
+    if tokenizer is None:
+        raise SettingError(
+            "data.tokenizer",
+            f"{key} is text, so it needs a tokenizer. Set data.tokenizer to bytes, a hub id or a folder.",
+        )
+    if tokenizer.used_ids > vocab:
+        raise SettingError(
+            "model.vocab",
+            f"model.vocab is {vocab}, but the tokenizer has {tokenizer.vocab_size} ids. "
+            "Raise it, or leave it out to use the tokenizer's.",
+        )
+    return tokenizer
+
+
+def _check_size(key: str, source: Source, tokens: int, usable: int, seq_len: int) -> None:
+    if not tokens:
+        raise SettingError(f"{key}.path", f"{key} ({source.path}) is empty. Point it at data, or remove it.")
+    if usable <= seq_len:
+        held_out = f", {usable:,} of them left after data.validation" if usable < tokens else ""
+        raise SettingError(
+            f"{key}.path",
+            f"{key} ({source.path}) is too small: it has {tokens:,} tokens{held_out}, and one sample "
+            f"needs {seq_len + 1:,}. Add data, or lower data.seq_len.",
+        )
+
+
+def _overlap(key: str, what: str) -> SettingError:
+    return SettingError(
+        _VALIDATION,
+        f"data.validation and {key} both hold {what}, so validation would score training data. "
+        "Separate them, or hold out a share instead, as in data.validation: 0.001.",
+    )

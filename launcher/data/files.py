@@ -1,0 +1,176 @@
+"""Finding the files that a source's path stands for."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import stat
+import sysconfig
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.errors import PASSING_ERRNOS, InputError, PassingError, PretrainError, SettingError
+
+BUILTIN_PYTHON = "builtin:python"
+HUB_PREFIX = "hf://datasets/"
+
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_DATA_SUFFIXES = {".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
+_DATA_SUFFIXES |= {".npy", ".bin", ".idx", ".zip", ".tar"}
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_TOKEN_FILE_NOTES = {".json", ".yaml", ".yml", ".md", ".pkl"}
+# What `datasets` and Spark put beside their tables. A cache file of `datasets` holds the same rows again.
+_TABLE_NOTES = re.compile(
+    r"(state|dataset_(dict|infos?))\.json|cache-[0-9a-f_of]+\.arrow|_(common_)?metadata"
+)
+# Tests, installed packages, and the files in which a build records the paths of its machine.
+_NOT_LIBRARY = re.compile(
+    r"tests?|idle_test|\w+-packages|__pycache__|config-.*|_sysconfig.*|sitecustomize.py"
+)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when it was listed."""
+
+    path: Path
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+    """The inode's change time, which tools such as `cp -p` cannot set back."""
+
+    @classmethod
+    def of(cls, path: Path) -> File:
+        status = _status(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file. Save its content to one, and use that.")
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def check_unchanged(self) -> None:
+        now = _status(self.path)
+        # Not the change time: a `chmod` or a new hard link is no reason to stop a run.
+        if (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns):
+            # The next start reads it through, and refuses it only if its content is new.
+            raise PassingError(
+                f"{self.path} changed while it was in use. Start again once nothing writes to it."
+            )
+
+
+def is_hub_dataset(path: str) -> bool:
+    """Whether a path has the form owner/name, and nothing suggests that a local one was meant."""
+    if path.startswith(HUB_PREFIX):
+        return True
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
+        return False
+    return not (Path(path).parent.is_dir() or suffix_of(path) in _DATA_SUFFIXES or _COMPRESSED.search(path))
+
+
+def list_files(path: str, key: str) -> list[File]:
+    """The files of a local source, in the order of their names. `key` is the recipe key that set `path`."""
+    if path == BUILTIN_PYTHON:
+        return _distinct(_standard_library())
+    if path.startswith("builtin:"):
+        raise SettingError(key, f"{key} is {path}, but the only built-in source is {BUILTIN_PYTHON}.")
+
+    place = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    # A name that exists is never a pattern, even if it has brackets in it.
+    matches = [Path(place)] if path and os.path.lexists(place) else _glob(place)
+    if not matches and os.path.lexists(f"{place}.idx"):
+        # Megatron names a pair of files by their common prefix.
+        matches = [Path(f"{place}.idx")]
+    if not matches:
+        raise SettingError(
+            key,
+            f"{key} is {path!r}, but no file or folder matches that (the working folder is {Path.cwd()}). "
+            f"Correct the path, or name a hub dataset as {HUB_PREFIX}OWNER/NAME.",
+        )
+    try:
+        paths = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
+        files = _distinct(map(_ids_for_index, paths))
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+    if not any(file.size_bytes for file in files):
+        raise SettingError(key, f"{key} is {path!r}, which is empty. Point it at files that hold data.")
+    _check_copies(files, key)
+    return files
+
+
+def suffix_of(path: Path | str) -> str:
+    """In lower case, and after taking off that of a compression."""
+    return os.path.splitext(_COMPRESSED.sub("", str(path)))[1].lower()  # noqa: PTH122 (it is much faster)
+
+
+def _ids_for_index(path: Path) -> Path:
+    is_megatron = path.suffix == ".idx" and path.with_suffix(".bin").exists()
+    return path.with_suffix(".bin") if is_megatron else path
+
+
+def _check_copies(files: list[File], key: str) -> None:
+    first: dict[str, File] = {}
+    for file in files:
+        if (other := first.setdefault(_COMPRESSED.sub("", str(file.path)), file)) is not file:
+            raise SettingError(
+                key,
+                f"{key} includes both {other.path} and {file.path.name}, so their text would come twice. "
+                "Remove one, or choose with a glob.",
+            )
+
+
+def _glob(pattern: str) -> list[Path]:
+    return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207 (it may be absolute)
+
+
+def _walk(folder: Path) -> list[Path]:
+    """A folder's data files: all but hidden ones and the notes that usually lie beside data."""
+
+    def refuse(error: OSError) -> None:
+        if error.errno in PASSING_ERRNOS:
+            raise unreadable(Path(error.filename), error)
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+    paths = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if name[0] != "."
+            and name != "__pycache__"
+            and os.path.realpath(Path(parent, name)) not in visited
+        ]
+        paths += [Path(parent, name) for name in names if name[0] != "." and not _NOTES.fullmatch(name)]
+    suffixes = set(map(suffix_of, paths))
+    if suffixes & {".parquet", ".arrow"}:
+        return [path for path in paths if not _TABLE_NOTES.fullmatch(path.name)]
+    if ".npy" in suffixes or (".bin" in suffixes and suffixes <= {".bin", ".idx", *_TOKEN_FILE_NOTES}):
+        return [path for path in paths if path.suffix.lower() not in _TOKEN_FILE_NOTES]
+    return paths
+
+
+def _standard_library() -> list[Path]:
+    paths = []
+    for parent, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = [name for name in folders if not _NOT_LIBRARY.fullmatch(name)]
+        paths += [Path(parent, n) for n in names if n.endswith(".py") and not _NOT_LIBRARY.fullmatch(n)]
+    return paths
+
+
+def _distinct(paths: Iterable[Path]) -> list[File]:
+    """Sorted, and each name once, although `**` matches a folder as well as what is in it."""
+    return [File.of(path) for path in sorted(set(paths), key=lambda path: path.parts)]
+
+
+def _status(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: OSError) -> PretrainError:
+    if error.errno in PASSING_ERRNOS:
+        return PassingError(f"Cannot read {path}: {error.strerror}. Check its file system, and try again.")
+    return InputError(f"Cannot read {path}: {error.strerror or error}. Restore it, or leave it out.")

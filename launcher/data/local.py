@@ -1,0 +1,136 @@
+"""Text in local files: its identity, and how it is cut into parts."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import xxhash
+
+from launcher.data.allowance import Allowance
+from launcher.data.arrow_records import PARQUET_MARK, arrow_records, parquet_records
+from launcher.data.cache import examine_once
+from launcher.data.csv_records import csv_records
+from launcher.data.documents import Item, record_items, text_file_items
+from launcher.data.fields import Fields
+from launcher.data.files import File, unreadable
+from launcher.data.formats import Kind, text_bytes
+from launcher.data.json_records import has_one_per_line, json_records
+from launcher.data.opening import Span, encoding_of, first_bytes, is_compressed, lines_before
+from launcher.data.progress import Progress
+from launcher.data.text import MOST_PARTS, Part
+from launcher.recipe.schema import Source
+
+SMALLEST_PART_BYTES = 1 << 25
+# The workers run dry at each part's end, which costs little only if parts are this large.
+_EFFICIENT_PART_BYTES = 1 << 29
+_ENOUGH_PARTS = 256
+_READ_BYTES = 1 << 22
+
+
+class LocalText:
+    def __init__(
+        self,
+        label: str,
+        source: Source,
+        files: Sequence[File],
+        kinds: Sequence[Kind],
+        cache: Path,
+        allowance: Allowance,
+    ) -> None:
+        self._label, self._source, self._cache, self._allowance = label, source, cache, allowance
+        self._kinds = dict(zip(files, kinds, strict=True))
+        self._fields = Fields(source)
+        self._reading: set[File] = set()
+        """The files that have been opened, and not seen unchanged since they were closed."""
+
+    def identity(self) -> object:
+        files = list(self._kinds)
+        progress = Progress(f"{self._label}: checking", "bytes", sum(file.size_bytes for file in files))
+        hashes = examine_once(
+            self._cache,
+            self._label,
+            ["bytes", str(files[0].path.parent), self._source.path],
+            files,
+            lambda file: _hash(file, progress),
+            lambda unread: self._allowance.check_reading(self._label, sum(f.size_bytes for f in unread)),
+        )
+        return [list(pair) for pair in zip(self._kinds.values(), hashes, strict=True)]
+
+    def version(self) -> str:
+        return ""
+
+    def check_unchanged(self) -> None:
+        for file in self._reading:
+            file.check_unchanged()
+
+    def parts(self, version: str) -> list[Part]:
+        total = sum(file.size_bytes for file in self._kinds)
+        size = max(
+            SMALLEST_PART_BYTES, min(_EFFICIENT_PART_BYTES, total // _ENOUGH_PARTS), total // MOST_PARTS
+        )
+        groups: list[list[Span]] = []
+        filled = size
+        for span in itertools.chain.from_iterable(self._spans(file, size) for file in self._kinds):
+            if filled + (span.stop - span.start) / 2 > size:
+                groups.append([])
+                filled = 0
+            groups[-1].append(span)
+            filled += span.stop - span.start
+        return [
+            Part(
+                [len(spans), spans[0].start, spans[-1].stop],
+                sum(text_bytes(span.file.path, span.stop - span.start) for span in spans),
+                functools.partial(self._items, spans),
+            )
+            for spans in groups
+        ]
+
+    def _spans(self, file: File, size: int) -> list[Span]:
+        count = -(-file.size_bytes // size)
+        if count > 1 and not _can_be_cut(file.path, self._kinds[file]):
+            count = 1
+        return [
+            Span(file, n * file.size_bytes // count, (n + 1) * file.size_bytes // count) for n in range(count)
+        ]
+
+    def _items(self, spans: Sequence[Span]) -> Iterator[Item]:
+        for span in spans:
+            self._reading.add(span.file)
+            yield from _read(span, self._kinds[span.file], self._fields)
+            span.file.check_unchanged()
+            self._reading.remove(span.file)
+
+
+def _read(span: Span, kind: Kind, fields: Fields) -> Iterator[Item]:
+    path = span.file.path
+    match kind:
+        case Kind.JSON:
+            above = functools.cache(lambda: lines_before(span))
+            return record_items(json_records(span, fields), fields, lambda line: f"{path}:{above() + line}")
+        case Kind.CSV:
+            return record_items(csv_records(path, fields), fields, lambda line: f"{path}:{line}")
+        case Kind.PARQUET | Kind.ARROW:
+            records = parquet_records(span, fields) if kind is Kind.PARQUET else arrow_records(span, fields)
+            return record_items(records, fields, lambda row: f"{path}, row {row}")
+        case _:
+            return text_file_items(path, fields.max_text_file_chars)
+
+
+def _can_be_cut(path: Path, kind: Kind) -> bool:
+    start = first_bytes(path)
+    if kind is Kind.JSON:
+        return not is_compressed(start) and encoding_of(start) == "utf-8-sig" and has_one_per_line(path)
+    return kind is Kind.PARQUET and start.startswith(PARQUET_MARK)
+
+
+def _hash(file: File, progress: Progress) -> str:
+    content = xxhash.xxh3_128()
+    try:
+        with file.path.open("rb") as raw:
+            while chunk := raw.read(_READ_BYTES):
+                content.update(chunk)
+                progress.add(len(chunk))
+    except OSError as error:
+        raise unreadable(file.path, error) from None
+    return content.hexdigest()

@@ -1,0 +1,153 @@
+"""A script's own dataset, in the place of a recipe's sources. Each item is one sample."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.data.corpus import Corpus
+from launcher.data.rows import NO_LOSS
+from launcher.data.stream import TokenStream
+from launcher.errors import InputError
+from launcher.recipe.schema import Data, Source
+
+NAME = "dataset"
+SOURCE = Source(path="python:dataset")
+"""How the recipe of such a run names it."""
+
+_FINGERPRINTED_ITEMS = 256
+_ONE_READER = threading.Lock()
+"""Batches are read ahead by a thread, also during an evaluation, and a dataset may have one open file."""
+
+
+class Dataset(Protocol):
+    """An item is token ids, or a mapping with `input_ids` and perhaps `labels` or `attention_mask`."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class DatasetCorpus(Corpus):
+    def __init__(self, data: Data, dataset: Dataset, validation: Dataset | None, vocab: int) -> None:
+        """Without `validation`, the recipe's share is held out from the dataset's end."""
+        items = range(_length(dataset))
+        if validation is None and isinstance(data.validation, Source):
+            raise InputError(
+                "data.validation names a source, but a dataset was passed in. Pass validation= too."
+            )
+        if validation is None:
+            assert not isinstance(data.validation, Source)
+            kept = len(items) - math.ceil(data.validation * len(items))
+            items, self._scored = items[:kept], _Rows(dataset, items[kept:], data.seq_len, vocab)
+        else:
+            self._scored = _Rows(validation, range(_length(validation)), data.seq_len, vocab)
+        if not items:
+            raise InputError(f"The dataset has {len(dataset)} items, and none is left to train on.")
+        self._rows = _Rows(dataset, items, data.seq_len, vocab)
+        whole = data.model_copy(update={"validation": 0.0})
+        super().__init__(whole, {NAME: _Outline(self._rows)}, None)
+
+    def sample(self, source: str, index: int) -> NDArray[np.int64]:
+        row: NDArray[np.int64] = self._rows[index]
+        return row
+
+    def validation(self, max_tokens: int) -> dict[str, Sequence[NDArray[np.int64]]]:
+        rows = self._scored.spread(max(max_tokens // self.seq_len, 1))
+        return {"": rows} if rows else {}
+
+
+class _Rows(Sequence[NDArray[np.int64]]):
+    """Items as samples are stored: padded to full length, with `~id` for a token that is no target."""
+
+    def __init__(self, dataset: Dataset, items: range, seq_len: int, vocab: int) -> None:
+        self._dataset, self._items, self.seq_len, self._vocab = dataset, items, seq_len, vocab
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def spread(self, most: int) -> "_Rows":
+        items = self._items[:: max(len(self) // most, 1)][:most]
+        return _Rows(self._dataset, items, self.seq_len, self._vocab)
+
+    def __getitem__(self, row: Any) -> Any:
+        number = self._items[row]
+        try:
+            with _ONE_READER:
+                stored = self._stored(self._dataset[number])
+        except _BadItem as problem:
+            raise InputError(f"Item {number} of the dataset {problem}") from None
+        return np.pad(stored, (0, self.seq_len + 1 - len(stored)), constant_values=~0)
+
+    def _stored(self, item: Any) -> NDArray[np.int64]:
+        fields = item if isinstance(item, Mapping) else {"input_ids": item}
+        if "input_ids" not in fields:
+            raise _BadItem(f"has no input_ids, only {', '.join(map(str, fields))}. Tokenise it first.")
+        ids = _ids(fields["input_ids"], "input_ids")
+        labels = ids if fields.get("labels") is None else _ids(fields["labels"], "labels")
+        if len(ids) > self.seq_len + 1:
+            raise _BadItem(
+                f"has {len(ids)} tokens, and data.seq_len is {self.seq_len}. Cut it, or raise that."
+            )
+        if not 0 <= ids.min() <= ids.max() < self._vocab:
+            raise _BadItem(
+                f"has ids from {ids.min()} to {ids.max()}, but the model has 0 to {self._vocab - 1}."
+            )
+        if labels.shape != ids.shape or ((labels != ids) & (labels != NO_LOSS)).any():
+            raise _BadItem(
+                "has labels that are neither its input_ids nor -100. As in transformers, do not shift them: "
+                "each token is the target of the one before it."
+            )
+        counts = labels != NO_LOSS
+        if fields.get("attention_mask") is not None:
+            mask = _ids(fields["attention_mask"], "attention_mask") != 0
+            if mask.shape != ids.shape or (mask[1:] > mask[:-1]).any():
+                raise _BadItem("has an attention_mask that hides more than its end. Pad on the right.")
+            counts &= mask
+        return np.where(counts, ids, ~ids)
+
+
+class _Outline(TokenStream):
+    """The length and identity that a stream of these samples would have."""
+
+    def __init__(self, rows: _Rows) -> None:
+        self._tokens = len(rows) * rows.seq_len + 1
+        digest = hashlib.sha256(str(len(rows)).encode())
+        for row in rows.spread(_FINGERPRINTED_ITEMS):
+            digest.update(row.tobytes())
+        self.fingerprint = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._tokens
+
+    def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Items are not one text, so there is nothing to read across them."""
+        return np.empty(0, np.int64)
+
+
+class _BadItem(Exception):
+    pass
+
+
+def _ids(values: Any, name: str) -> NDArray[np.int64]:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError):
+        raise _BadItem(f"has {name} that are not one row of numbers on the CPU.") from None
+    if array.ndim != 1 or not len(array) or array.dtype.kind not in "iub":
+        raise _BadItem(
+            f"has {name} of type {array.dtype} and shape {list(array.shape)}. Give one row of integers."
+        )
+    return array.astype(np.int64)
+
+
+def _length(dataset: Dataset) -> int:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"A {type(dataset).__name__} has no length or no index, and without those a run cannot resume at "
+            "the right item. Pass a list or a map-style dataset."
+        )
+    return len(dataset)

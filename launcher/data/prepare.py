@@ -1,0 +1,332 @@
+"""Tokenising a source into the cache, part by part. docs/data.md describes the files."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from launcher.data import documents
+from launcher.data.allowance import Allowance
+from launcher.data.cache import FORMAT_VERSION, name_for, once, read_json, write_json
+from launcher.data.documents import Broken, Item
+from launcher.data.part_file import PartFile, Written, holds
+from launcher.data.progress import Progress, say
+from launcher.data.stream import Digest, Shard, TokenStream
+from launcher.data.tasks import Task
+from launcher.data.text import Part, Text
+from launcher.data.tokenizer import Tokenizer
+from launcher.data.workers import Batch, Encoded, Workers
+from launcher.errors import InputError, PretrainError
+from launcher.recipe.schema import Source
+
+BATCH_CHARS = 1 << 17
+# Raise this when a reader comes to give other items for the same file, so that no part mixes the two.
+_READER_VERSION = 1
+_BATCH_ITEMS = 8192
+_NAMED_BROKEN = 10
+USUAL_BYTES_PER_TOKEN = 4
+_LOOK_AROUND_S = 5.0
+# A setting at its default is left out of the key, so that adding a setting invalidates no cache.
+_KEYED_SETTINGS = {"text_field": "text", "template": None, "prompt_loss": True, "max_document_chars": None}
+
+
+class _ShardEntry(TypedDict):
+    file: str
+    tokens: int
+    digest: int
+
+
+class _Index(TypedDict):
+    format_version: int
+    source: str
+    dtype: str
+    eos_id: int
+    skipped: int
+    shards: list[_ShardEntry]
+
+
+class _Plan(TypedDict):
+    folder: str
+    parts: int
+
+
+class Preparation:
+    """One text source with one tokenizer. Any number of processes may work on it at once."""
+
+    def __init__(
+        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, allowance: Allowance
+    ) -> None:
+        self.label, self._source, self._text = label, source, text
+        self._tokenizer, self._allowance, self._limit = tokenizer, allowance, source.max_tokens
+        settings = {
+            n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
+        }
+        self.folder = cache / "tokens" / name_for([text.identity(), settings, tokenizer.fingerprint])
+        self._index_path = self.folder / (f"index-{self._limit}.json" if self._limit else "index.json")
+        # Prompts' tokens are stored as negative numbers, which take a bit.
+        letter, narrow = ("u", 1 << 16) if source.prompt_loss else ("i", 1 << 15)
+        self._dtype = f"<{letter}{2 if tokenizer.vocab_size <= narrow else 4}"
+        self._bytes_per_token = 1 if tokenizer.is_bytes else USUAL_BYTES_PER_TOKEN
+        self._index: _Index | None = None
+        self._named = 0
+
+    def open(self) -> TokenStream:
+        """The source's tokens, after tokenising whatever the cache lacks."""
+        index = once(self.folder / "lock", self.label, self._find_index, self._make_index)
+        return TokenStream(
+            [
+                Shard(f"{self.folder}/{each['file']}", index["dtype"], Digest(each["tokens"], each["digest"]))
+                for each in index["shards"]
+            ]
+        )
+
+    def is_done(self) -> bool:
+        """Whether `open` would tokenise nothing."""
+        return self._find_index() is not None or self._finished_files() is not None
+
+    def do_share(self, task: Task) -> None:
+        if not self.is_done():
+            self._tokenise(task)
+
+    def text_left(self) -> int | None:
+        """An estimate of the bytes of text that are still to be tokenised, if there is one."""
+        parts, files = self._plan
+        left = []
+        if all(part.text_bytes is not None for part in parts):
+            rests = ((part.text_bytes or 0, file.written()) for part, file in zip(parts, files, strict=True))
+            left.append(
+                sum(max(size - w.tokens * self._bytes_per_token, 0) for size, w in rests if not w.complete)
+            )
+        if self._limit:
+            unbroken = next((n for n, file in enumerate(files, 1) if not file.written().complete), len(files))
+            done = sum(file.written().tokens for file in files[:unbroken])
+            left.append(max(self._limit - done, 0) * self._bytes_per_token)
+        return min(left, default=None)
+
+    def room_for(self, text_bytes: int) -> int:
+        return text_bytes // self._bytes_per_token * np.dtype(self._dtype).itemsize
+
+    def _find_index(self) -> _Index | None:
+        if self._index:
+            return self._index
+        index: _Index | None = read_json(self._index_path)
+        if index is None or (index["skipped"] and not self._source.skip_broken):
+            return None
+        width = np.dtype(index["dtype"]).itemsize
+        whole = all(holds(f"{self.folder}/{s['file']}", s["tokens"] * width) for s in index["shards"])
+        self._index = index if whole else None
+        return self._index
+
+    def _make_index(self) -> _Index:
+        if self._finished_files() is None:
+            self._tokenise(Task())
+        if (files := self._finished_files()) is None:
+            raise PretrainError(f"Files vanished from {self.folder} meanwhile. Run the same command again.")
+        shards: list[_ShardEntry] = []
+        total = 0
+        for file in files:
+            tokens = file.written().tokens
+            if tokens := min(tokens, self._limit - total) if self._limit else tokens:
+                name = str(file.path.relative_to(self.folder))
+                shards.append({"file": name, "tokens": tokens, "digest": file.digest(tokens).value})
+                total += tokens
+        index: _Index = {
+            "format_version": FORMAT_VERSION,
+            "source": self._source.path,
+            "dtype": self._dtype,
+            "eos_id": self._tokenizer.eos_id,
+            "skipped": sum(file.written().skipped for file in files),
+            "shards": shards,
+        }
+        write_json(self._index_path, index)
+        skipped = f"; {index['skipped']:,} broken document(s) skipped" if index["skipped"] else ""
+        say(f"{self.label}: {total:,} tokens{skipped}")
+        return index
+
+    def _files(self, plan: _Plan) -> list[PartFile]:
+        return [
+            PartFile(self.folder / plan["folder"], number, self._dtype) for number in range(plan["parts"])
+        ]
+
+    def _finished_files(self) -> list[PartFile] | None:
+        """The files that hold the source, up to its limit, if they are all written. It needs no network."""
+        plan: _Plan | None = read_json(self.folder / "plan.json")
+        if plan is None:
+            return None
+        files, total = self._files(plan), 0
+        for count, file in enumerate(files, start=1):
+            written = file.written()
+            total += written.tokens
+            if written.skipped and not self._source.skip_broken:
+                return None
+            if self._limit and total >= self._limit:
+                return files[:count]
+            if not written.complete:
+                return None
+        return files
+
+    @functools.cached_property
+    def _plan(self) -> tuple[list[Part], list[PartFile]]:
+        version_path, plan_path = self.folder / "version.json", self.folder / "plan.json"
+
+        def pin() -> str:
+            write_json(version_path, version := self._text.version())
+            return version
+
+        lock = self.folder / "plan.lock"
+        version: str = once(lock, self.label, lambda: read_json(version_path), pin)
+        parts = self._text.parts(version)
+        cuts = [_READER_VERSION, documents.PIECE_CHARS, version, [part.extent for part in parts]]
+        plan: _Plan = {"folder": name_for(cuts)[:16], "parts": len(parts)}
+
+        def publish() -> _Plan:
+            write_json(plan_path, plan)
+            return plan
+
+        once(lock, self.label, lambda: plan if read_json(plan_path) == plan else None, publish)
+        return parts, self._files(plan)
+
+    def _tokenise(self, task: Task) -> None:
+        parts, files = self._plan
+        own = range(task.index, len(parts), task.count)
+        done = sum(files[number].written().tokens for number in own)
+        share = f"{len(own):,} of the {len(parts):,} part(s) of " if task.count > 1 else ""
+        resumed = f", with {done:,} tokens done before" if done else ""
+        say(f"{self.label}: tokenising {share}{self._source.path} into {self.folder}{resumed}")
+
+        progress = Progress(f"{self.label}: tokenising", "tokens", done=done)
+        own_bytes, read_bytes, tokens = sum(parts[number].text_bytes or 0 for number in own), 0, 0
+        with contextlib.closing(Workers(self._tokenizer, self._dtype, self._allowance.workers)) as workers:
+            for number in own:
+                quota = _Quota(files[:number], self._limit)
+                if quota.is_met(0):
+                    break
+                # Finished parts say better than a rule of thumb how many tokens a byte gives.
+                guess = own_bytes * tokens // read_bytes if read_bytes else own_bytes // self._bytes_per_token
+                totals = filter(None, [guess, (self._limit or 0) // task.count])
+                progress.expect(min(totals, default=None))
+                self._fill(parts[number], files[number], quota, workers, progress)
+                read_bytes += parts[number].text_bytes or 0
+                tokens += files[number].written().tokens
+
+    def _fill(
+        self, part: Part, file: PartFile, quota: "_Quota", workers: Workers, progress: Progress
+    ) -> None:
+        def find() -> Written | None:
+            written = file.written()
+            return written if written.complete or quota.is_met(written.tokens) else None
+
+        def counted(batches: Iterator[Encoded]) -> Iterator[Encoded]:
+            for batch in batches:
+                progress.add(len(batch.tokens))
+                yield batch
+
+        def make() -> Written:
+            written = file.written()
+            items = itertools.islice(part.items(), written.items, None)
+            with contextlib.closing(workers.map(self._batches(items))) as batches:
+                return file.extend(written, counted(batches), quota.is_met, self._text.check_unchanged)
+
+        if file.written().skipped and not self._source.skip_broken:
+            # Another recipe skipped something here. Reading the part again finds and names it.
+            for _ in self._batches(part.items()):
+                pass
+        once(file.lock, self.label, find, make)
+
+    def _batches(self, items: Iterator[Item]) -> Iterator[Batch]:
+        """What precedes a failure still comes, so that a fault beyond `max_tokens` stops nothing."""
+        size = min(BATCH_CHARS, USUAL_BYTES_PER_TOKEN * self._limit) if self._limit else BATCH_CHARS
+        batch, chars, skipped = Batch([], [], [], 0), 0, 0
+        try:
+            for item in items:
+                if isinstance(item, Broken):
+                    self._skip(item)
+                    skipped += 1
+                else:
+                    batch.texts.append(item.text)
+                    batch.ends_document.append(item.ends_document)
+                    batch.prompt_chars.append(item.prompt_chars)
+                    chars += len(item.text)
+                if chars >= size or len(batch.texts) >= _BATCH_ITEMS:
+                    yield batch._replace(skipped=skipped)
+                    batch, chars, skipped = Batch([], [], [], 0), 0, 0
+        except PretrainError:
+            yield batch._replace(skipped=skipped)
+            raise
+        yield batch._replace(skipped=skipped)
+
+    def _skip(self, broken: Broken) -> None:
+        if not self._source.skip_broken:
+            raise InputError(f"{broken}\nTo leave such documents out, set {self.label}.skip_broken to true.")
+        self._named += 1
+        if self._named <= _NAMED_BROKEN:
+            say(f"warning: skipped {broken}")
+        if self._named == _NAMED_BROKEN + 1:
+            say(f"warning: more of {self.label} is broken. The rest is counted, but not named.")
+
+
+def open_all(
+    preparations: Mapping[str, Preparation], cache: Path, allowance: Allowance
+) -> dict[str, TokenStream]:
+    """The sources' tokens. If some are missing, one process checks the whole cost and then prepares them."""
+
+    def find() -> bool | None:
+        return all(each.is_done() for each in preparations.values()) or None
+
+    def make() -> bool:
+        check_cost(list(preparations.values()), allowance)
+        for each in preparations.values():
+            each.open()
+        return True
+
+    name = name_for([each.folder.name for each in preparations.values()])
+    once(cache / "tokens" / f"{name}.lock", "data.sources", find, make)
+    return {key: each.open() for key, each in preparations.items()}
+
+
+def check_cost(preparations: Sequence[Preparation], allowance: Allowance) -> None:
+    left: dict[Preparation, int] = {}
+    for each in (each for each in preparations if not each.is_done()):
+        try:
+            size_bytes = each.text_left()
+        except PretrainError as error:
+            # Nodes with GPUs often cannot reach the hub, and then too the answer is to prepare elsewhere.
+            if not isinstance(error, InputError):
+                allowance.check_tokenising(each.label, None)
+            raise
+        if size_bytes is None:
+            allowance.check_tokenising(each.label, None)
+        left[each] = size_bytes or 0
+    if left:
+        labels = " and ".join(each.label for each in left)
+        allowance.check_tokenising(labels, sum(left.values()))
+        allowance.check_room(
+            labels, next(iter(left)).folder, sum(each.room_for(n) for each, n in left.items())
+        )
+
+
+class _Quota:
+    """Whether a part has enough tokens for the source's limit, given the parts before it.
+
+    Other tasks may still be writing those. They only grow, so going by what they hold so far can make a
+    part longer than is needed, but never shorter.
+    """
+
+    def __init__(self, earlier: Sequence[PartFile], limit: int | None) -> None:
+        self._earlier, self._limit = earlier, limit
+        self._tokens, self._looked = 0, -float("inf")
+
+    def is_met(self, own_tokens: int) -> bool:
+        if self._limit is None:
+            return False
+        if time.monotonic() - self._looked > _LOOK_AROUND_S:
+            self._tokens, self._looked = (
+                sum(file.written().tokens for file in self._earlier),
+                time.monotonic(),
+            )
+        return self._tokens + own_tokens >= self._limit

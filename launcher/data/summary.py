@@ -1,0 +1,36 @@
+"""The table that shows, before training, what a run will take from each source."""
+
+from launcher.data.run_order import RunOrder
+from launcher.position import Position
+
+_SEARCHED_TOKENS = 1 << 20
+
+
+def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: int | None) -> str:
+    """With `eos_id`, it also names the sources in which that id seems to end nothing."""
+    corpus, end = order.corpus, order.after(position, max(last_step - position.step, 0))
+    drawn = max(sum(end.samples.values()), 1)
+    rows = [("Source", "Tokens", "Held out", "Share", "Epochs")]
+    for name, split in corpus.splits.items():
+        taken = end.samples.get(name, 0)
+        held_out = split.validation_tokens(corpus.seq_len)
+        epochs = taken / max(corpus.samples[name], 1)
+        shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
+        rows.append((name, f"{corpus.tokens[name]:,}", f"{held_out:,}", f"{taken / drawn:.1%}", shown))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]) for name, *figures in rows
+    ]
+    for number, start in enumerate(order.stage_tokens, start=1):
+        if start >= end.tokens:
+            lines.append(f"Stage {number} never begins: the run ends after {end.tokens:,} tokens.")
+        else:
+            lines.append(f"Stage {number} begins after {start:,} of {end.tokens:,} tokens.")
+    for name, split in corpus.splits.items() if eos_id is not None else ():
+        ids = split.stream.read(0, min(len(split.stream), _SEARCHED_TOKENS))
+        if len(ids) and not (ids == eos_id).any():
+            lines.append(
+                f"warning: id {eos_id} is not among the first {len(ids):,} tokens of {name}, so "
+                "data.mask_documents finds no documents there. Check data.eos_id."
+            )
+    return "\n".join(lines)

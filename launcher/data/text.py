@@ -1,0 +1,34 @@
+"""What preparing needs from a source of text, local or on the hub."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from launcher.data.documents import Item
+
+MOST_PARTS = 4096
+
+
+@dataclass(frozen=True)
+class Part:
+    """Consecutive documents of a source: what one process tokenises into one file."""
+
+    extent: object
+    """JSON that tells this part from one of the same source that was cut otherwise."""
+    text_bytes: int | None
+    """An estimate, if there is one."""
+    items: Callable[[], Iterator[Item]]
+
+
+class Text(Protocol):
+    def identity(self) -> object:
+        """JSON that names the content, found without the network."""
+
+    def version(self) -> str:
+        """What `identity` stands for now. The first answer is kept, so that all parts are of one version."""
+
+    def parts(self, version: str) -> list[Part]:
+        """The whole source in order. The cuts depend on its content alone."""
+
+    def check_unchanged(self) -> None:
+        """Raise if the content is no longer what `identity` named."""

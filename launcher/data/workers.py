@@ -1,0 +1,149 @@
+"""Tokenising batches on every core.
+
+The tokenizer has threads of its own, but turning its results into arrays holds Python's lock, which would
+cap the rate on a large node. So each core gets a process. They are not multiprocessing's: forking a rank
+is unsafe, spawning runs the main script again, and the workers of a killed pool live on.
+"""
+
+import collections
+import contextlib
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from launcher.data.stream import Digest, Tokens
+from launcher.data.tokenizer import Tokenizer
+from launcher.errors import PretrainError
+
+# A source with less text than this is done before processes would have started.
+WORTH_PROCESSES_CHARS = 1 << 21
+# About as many as one reader can feed.
+_MOST_WORKERS = 64
+_START = "import sys; sys.path[:] = sys.argv[1:]; from launcher.data.workers import serve; serve()"
+
+
+class Batch(NamedTuple):
+    texts: list[str]
+    ends_document: list[bool]
+    prompt_chars: list[int]
+    skipped: int
+
+
+class Encoded(NamedTuple):
+    tokens: Tokens
+    digest: Digest
+    items: int
+    """The pieces and the skipped records that the batch stood for."""
+    skipped: int
+
+
+def encode(tokenizer: Tokenizer, dtype: str, batch: Batch) -> Encoded:
+    end = np.array([tokenizer.eos_id], np.int32)
+    parts = [end[:0]]
+    for ids, ends in zip(tokenizer.encode(batch.texts, batch.prompt_chars), batch.ends_document, strict=True):
+        parts += [ids, end] if ends else [ids]
+    tokens = np.concatenate(parts).astype(dtype)
+    return Encoded(tokens, Digest.of(tokens), len(batch.texts) + batch.skipped, batch.skipped)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container often sees all of its host's cores, and is limited by a quota instead.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+class Workers:
+    def __init__(self, tokenizer: Tokenizer, dtype: str, count: int | None) -> None:
+        self._tokenizer, self._dtype = tokenizer, dtype
+        self._count = count or min(usable_cores(), _MOST_WORKERS)
+        self._threads = ThreadPoolExecutor(self._count, "tokenise")
+        self._own = threading.local()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._chars = 0
+
+    def map(self, batches: Iterator[Batch]) -> Generator[Encoded, None, None]:
+        """In order. If reading fails, all that was read before comes first."""
+        pending: collections.deque[Future[Encoded]] = collections.deque()
+        failure = None
+        try:
+            while True:
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    break
+                except PretrainError as error:
+                    failure = error
+                    break
+                self._chars += sum(map(len, batch.texts))
+                if self._tokenizer.is_bytes or self._chars <= WORTH_PROCESSES_CHARS:
+                    yield encode(self._tokenizer, self._dtype, batch)
+                    continue
+                pending.append(self._threads.submit(self._ask, batch))
+                if len(pending) > 3 * self._count:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for process in self._processes:
+            process.kill()
+            with contextlib.suppress(OSError), process:
+                pass
+
+    def _ask(self, batch: Batch) -> Encoded:
+        messages: list[object] = [batch]
+        if not hasattr(self._own, "process"):
+            self._own.process = subprocess.Popen(
+                [sys.executable, "-c", _START, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"},
+            )
+            self._processes.append(self._own.process)
+            messages.insert(0, (self._tokenizer, self._dtype))
+        process = self._own.process
+        try:
+            for message in messages:
+                pickle.dump(message, process.stdin)
+            process.stdin.flush()
+            encoded: Encoded = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise PretrainError(
+                f"A tokenising process ended with status {process.wait()}. If memory ran out, use "
+                "`pretrain prepare` with fewer --workers. It goes on where this stopped."
+            ) from None
+        return encoded
+
+
+def serve() -> None:
+    """A worker's life. It ends when its input closes, so also when its parent is killed."""
+    # Terminals and schedulers signal a whole job. What that means is for the parent to decide.
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(each, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    questions, answers = sys.stdin.buffer, sys.stdout.buffer
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        tokenizer, dtype = pickle.load(questions)
+        tokenizer.remember_more_words()
+        while True:
+            pickle.dump(encode(tokenizer, dtype, pickle.load(questions)), answers)
+            answers.flush()
