@@ -1,0 +1,1 @@
+"""One small interface, with FSDP2 and DeepSpeed behind it."""

@@ -1,0 +1,145 @@
+"""The ZeRO stages on DeepSpeed."""
+
+import copy
+import io
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from launcher.engines import deepspeed_private as private
+from launcher.engines.base import DTYPES
+from launcher.engines.materialise import keeping_buffers, materialise
+from launcher.engines.optimizer import (
+    OptimizerFor,
+    condition_step,
+    set_lr,
+    set_steps,
+    squared_norm,
+    state_of,
+)
+from launcher.errors import SettingError
+from launcher.model.network import Network
+from launcher.slices import WEIGHT, Slice, slices_of_range
+
+
+class DeepSpeedEngine:
+    def __init__(
+        self,
+        network: Network,
+        config: dict[str, Any],
+        precision: str,
+        optimizer_for: OptimizerFor,
+        device: torch.device,
+    ) -> None:
+        if device.type == "cpu":
+            private.adapt_to_cpu()
+        model, config, dtype = network.module, copy.deepcopy(config), DTYPES[precision]
+        stage = config["zero_optimization"]["stage"]
+        self._swap_folder = _claim_swap_folder(config["zero_optimization"].get("offload_optimizer", {}))
+        self.streams = self._swap_folder is not None
+        self.replica = (dist.get_rank(), dist.get_world_size()) if stage == 0 else (0, 1)
+
+        shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        private.forget_destroyed_world()
+        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        # ZeRO-3 shards each layer before the next exists.
+        shard = partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype) if stage == 3 else None
+        with keeping_buffers(model, device):
+            materialise(model, dtype, device, then=shard)
+        if stage == 3 and network.blocks:
+            # Without this each layer inside a block has hooks of its own, which break the compiled graph.
+            deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in network.blocks}))
+        self._tensors = {parameter: (name, shapes[name]) for name, parameter in model.named_parameters()}
+
+        self.model, self.optimizer = model, optimizer_for(model.parameters())
+        # It prints pages of memory readings, whatever the log level.
+        with redirect_stdout(io.StringIO()), keeping_buffers(model, device):
+            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
+        if stage == 0 and dist.get_world_size() == 1:
+            # It would copy the whole gradient twice, for nobody.
+            self._engine.enable_backward_allreduce = False
+        self._accumulation = config["gradient_accumulation_steps"]
+        self.network, self._device = network, device
+
+    def accumulate(self, *inputs: Any, last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss: Tensor = self._engine(*inputs)
+        # DeepSpeed divides by this count, and one of its optimizers does so even when told not to.
+        self._engine.backward(loss * self._accumulation)
+        return loss.detach()
+
+    def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:
+        # Stays so if DeepSpeed finds an overflow, because it then never calls the optimizer.
+        norm = torch.full((), torch.inf)
+
+        def condition(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            nonlocal norm
+            masters = [master for group in optimizer.param_groups for master in group["params"]]
+            scaled = private.gradient_norm(self._engine)
+            if scaled is None:
+                scaled = squared_norm(master.grad for master in masters if master.grad is not None).sqrt()
+            norm = scaled / loss_scale
+            condition_step(optimizer, norm.to(masters[0].device), clip, loss_scale, spike)
+
+        set_lr(self.optimizer, lr)
+        with self.optimizer.register_step_pre_hook(condition):
+            self._engine.step()
+        return norm.to(self._device)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Callable[..., Tensor]]:
+        self._engine.eval()
+        with torch.no_grad():
+            yield self._engine
+        self._engine.train()
+
+    def slices(self) -> Iterator[Slice]:
+        return self._slices(write=False)
+
+    def fill(self, fill: Callable[[Slice], None], optimizer_steps: int) -> None:
+        for piece in self._slices(write=True):
+            fill(piece)
+        set_steps(self.optimizer, optimizer_steps)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        if self._swap_folder:
+            shutil.rmtree(self._swap_folder, ignore_errors=True)
+
+    def _slices(self, *, write: bool) -> Iterator[Slice]:
+        for master, ranges in private.masters(self._engine, write=write):
+            for kind, tensor in {WEIGHT: master, **state_of(self.optimizer, master)}.items():
+                flat = tensor.detach().view(-1)
+                for part in ranges:
+                    name, shape = self._tensors[part.parameter]
+                    yield from slices_of_range(
+                        name, kind, shape, part.start, flat[part.at : part.at + part.count]
+                    )
+
+
+def _claim_swap_folder(offload: dict[str, Any]) -> Path | None:
+    """Point `offload` at a new folder. DeepSpeed names its files by rank alone, so two runs would collide."""
+    if offload.get("device") != "nvme":
+        return None
+    if not deepspeed.ops.op_builder.AsyncIOBuilder().is_compatible():
+        raise SettingError(
+            "parallel.offload",
+            "parallel.offload is nvme, which needs libaio's headers, a C++ compiler and ninja. "
+            "Install them (Debian: libaio-dev, g++), or use offload: all.",
+        )
+    try:
+        Path(offload["nvme_path"]).mkdir(parents=True, exist_ok=True)
+        offload["nvme_path"] = tempfile.mkdtemp(prefix="pretrain-swap-", dir=offload["nvme_path"])
+    except OSError as error:
+        raise SettingError("parallel.nvme_path", f"parallel.nvme_path cannot be written: {error}.") from None
+    return Path(offload["nvme_path"])

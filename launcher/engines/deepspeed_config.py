@@ -1,0 +1,72 @@
+"""The DeepSpeed JSON config for a recipe. Imports neither torch nor deepspeed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.model.blueprint import Blueprint
+from launcher.recipe.schema import Parallel
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Sizes in elements. DeepSpeed allocates them in full, so they follow the model."""
+
+    reduce: int
+    prefetch: int
+    persistent: int
+    """ZeRO-3 never frees a parameter of at most this size."""
+    sub_group: int
+    """ZeRO-3 updates, and swaps to NVMe, about this many masters at a time."""
+
+    @classmethod
+    def for_model(cls, shape: Blueprint) -> "Buckets":
+        block = shape.block_parameters
+        # Larger messages than this gain no bandwidth. DeepSpeed wants an even size.
+        reduce = min(block + block % 2, 100_000_000)
+        return cls(reduce=reduce, prefetch=block, persistent=shape.hidden, sub_group=reduce)
+
+
+def deepspeed_config(
+    parallel: Parallel, precision: str, shape: Blueprint, *, micro_batch: int, accumulation: int, gpu: bool
+) -> dict[str, Any]:
+    buckets = Buckets.for_model(shape)
+    zero: dict[str, Any] = {
+        "stage": parallel.zero_stage,
+        "reduce_bucket_size": buckets.reduce,
+        "allgather_bucket_size": buckets.reduce,
+        # Stage 1 would then reduce after every micro-batch, which is what it is chosen to avoid.
+        "overlap_comm": gpu and parallel.zero_stage != 1,
+    }
+    if parallel.zero_stage == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": buckets.prefetch,
+            "stage3_max_live_parameters": 2 * buckets.prefetch,
+            # The default keeps up to 1e9 gathered parameters for reuse, whatever the model's size.
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": buckets.persistent,
+            "sub_group_size": buckets.sub_group,
+        }
+    if parallel.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": gpu}
+    if parallel.offload in ("all", "nvme"):
+        zero["offload_param"] = {"device": "cpu", "pin_memory": gpu}
+    if parallel.offload == "nvme":
+        zero["offload_optimizer"] |= {"device": "nvme", "nvme_path": parallel.nvme_path}
+
+    config: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": accumulation,
+        "zero_optimization": zero,
+        # Clipping and loss scaling are done by the code that FSDP2 uses too; see optimizer.py.
+        "gradient_clipping": 0.0,
+        "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
+        "bf16": {"enabled": precision in ("bf16", "fp8"), "check_grad_overflow": True},
+        "communication_data_type": "fp32",
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
+        # This timer waits for the device twice in every micro-batch.
+        "timers": {"throughput": {"enabled": False}},
+    }
+    if parallel.zero_stage != 0:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    return config

@@ -1,0 +1,115 @@
+"""Everything that we need from DeepSpeed and that it does not make public.
+
+Its public accessors copy one parameter at a time, and cover neither stage 0 nor NVMe's swapping in
+bulk. pyproject.toml bounds the version, and tests/engines runs every line here at every stage.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import groups
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Range:
+    """`master[at : at + count]` holds the flattened parameter's elements from `start` on."""
+
+    parameter: nn.Parameter
+    start: int
+    at: int
+    count: int
+
+
+def adapt_to_cpu() -> None:
+    # This operation takes over a minute to build, and leaves files in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # fp16 is refused on CPUs that have no instructions for it, but torch emulates them.
+    get_accelerator().is_fp16_supported = lambda: True
+
+
+def forget_destroyed_world() -> None:
+    """DeepSpeed keeps its copy of the world's group, and a script may since have made another world."""
+    try:
+        torch.distributed.get_rank(groups._WORLD_GROUP)
+    except ValueError:
+        groups._WORLD_GROUP = None
+
+
+def gradient_norm(engine: Any) -> Tensor | None:
+    """The norm, as scaled, that DeepSpeed has computed for this update; none at stage 0 in fp32."""
+    if engine.optimizer is engine.basic_optimizer:
+        return None
+    return torch.as_tensor(engine.optimizer._global_grad_norm, dtype=torch.float32).reshape(())
+
+
+def masters(engine: Any, *, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
+    """Each fp32 tensor that this rank's optimizer updates, with the parameters that lie in it.
+
+    With `write`, the working weights are refreshed from what the caller leaves in them.
+    """
+    stage = engine.zero_optimization_stage()
+    by_stage = _replicated if stage == 0 else _per_parameter if stage == 3 else _per_group
+    with torch.no_grad():
+        yield from by_stage(engine, write)
+
+
+def _replicated(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
+    own = [master for group in engine.basic_optimizer.param_groups for master in group["params"]]
+    working = getattr(engine.optimizer, "fp16_groups", [own])
+    for master, parameter in zip(own, (p for group in working for p in group), strict=True):
+        yield master, [Range(parameter, 0, 0, parameter.numel())]
+        if write and master is not parameter:
+            parameter.copy_(master)
+
+
+def _per_group(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
+    """Stages 1 and 2 flatten a whole parameter group and give each rank one range of it."""
+    wrapper = engine.optimizer
+    working = wrapper.bf16_groups if hasattr(wrapper, "bf16_groups") else wrapper.bit16_groups
+    for parameters, group in zip(working, engine.basic_optimizer.param_groups, strict=True):
+        (master,) = group["params"]
+        owned = [(p, p._hp_mapping) for p in parameters if p._hp_mapping is not None]
+        yield (
+            master,
+            [
+                Range(
+                    p,
+                    own.lp_fragment_address.start,
+                    own.hp_fragment_address.start,
+                    own.lp_fragment_address.numel,
+                )
+                for p, own in owned
+            ],
+        )
+    if write:
+        wrapper.update_lp_params()
+
+
+def _per_parameter(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
+    """Stage 3 gives each rank an equal, padded range of every parameter, in sub-groups."""
+    wrapper, rank = engine.optimizer, torch.distributed.get_rank()
+    if write:
+        wrapper.empty_partition_cache()  # The engine's own would also collect all garbage, which is slow.
+    for index, parameters in enumerate(wrapper.fp16_groups):
+        ranges, at = [], 0
+        for parameter in parameters:
+            share = parameter.partition_numel()
+            ranges.append(
+                Range(parameter, rank * share, at, max(0, min(share, parameter.ds_numel - rank * share)))
+            )
+            at += share
+        swapped = wrapper._swappable_optimizer_subgroup(index)
+        if swapped:
+            wrapper._optimizer_states_and_gradient_swap_in(index)
+        try:
+            yield wrapper.fp32_partitioned_groups_flat[index], ranges
+            if write:
+                wrapper._reassign_or_swap_out_partitioned_parameters(index)
+        finally:
+            if swapped:
+                wrapper._writeback_swap_state(index, write_opt_state=write, write_gradients=False)

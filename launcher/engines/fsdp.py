@@ -1,0 +1,162 @@
+"""The ZeRO stages on torch's FSDP2."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from launcher.engines.base import DTYPES
+from launcher.engines.materialise import keeping_buffers, local_rows
+from launcher.engines.optimizer import (
+    OptimizerFor,
+    condition_step,
+    set_lr,
+    set_steps,
+    squared_norm,
+    state_of,
+)
+from launcher.model.network import Network
+from launcher.recipe import schema
+from launcher.slices import WEIGHT, Slice
+
+
+class FsdpEngine:
+    """FSDP2 always shards the fp32 masters. The stage says how long the gathered copies live."""
+
+    streams = False
+
+    def __init__(
+        self,
+        network: Network,
+        parallel: schema.Parallel,
+        precision: str,
+        optimizer_for: OptimizerFor,
+        device: torch.device,
+    ) -> None:
+        model = network.module
+        self._tensor, tensor = network.split.tensor, network.split.tensor_ranks
+        # The ranks with the same boxes of the weights. They differ in their data or in their context.
+        ranks, offload = dist.get_world_size() // tensor, parallel.offload != "none"
+        shards = 1 if parallel.zero_stage == 0 else parallel.shard_size or ranks
+        sizes, names = (ranks // shards, shards, tensor), ("replicate", "shard", "tensor")
+        mesh = init_device_mesh(device.type, sizes, mesh_dim_names=names)[names[shards == ranks : 2]]
+        # Inputs are not cast: RoPE's tables are among them, and must stay fp32.
+        dtypes = MixedPrecisionPolicy(
+            DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
+        for module in (*network.lone_modules, *network.blocks, model):
+            fully_shard(
+                module,
+                mesh=mesh,
+                mp_policy=dtypes,
+                # Backward starts with the root's weights, so freeing them would gain nothing.
+                reshard_after_forward=parallel.zero_stage == 3 and module is not model,
+                offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
+            )
+        self._masters_device = torch.device("cpu") if offload else device
+        with keeping_buffers(model, device):
+            model.to_empty(device=self._masters_device)
+
+        self.model, self.network = model, network
+        self.replica = (dist.get_rank() // tensor // shards, ranks // shards)
+        # Kept, because the model's own attributes are the gathered copies for part of each step.
+        self._masters = dict(model.named_parameters())
+        # The optimizer gets plain views of this rank's rows: DTensor is slower, and lacks fused SGD.
+        self._rows = {name: _local(master) for name, master in self._masters.items()}
+        self.optimizer = optimizer_for(self._rows.values())
+        self._shard_group = mesh.get_group("shard")
+        self._device = device
+        self._keeps_gradients = parallel.zero_stage in (0, 1)
+
+    def accumulate(self, *inputs: Any, last: bool) -> Tensor:
+        root = cast(FSDPModule, self.model)
+        if self._keeps_gradients:
+            root.set_requires_gradient_sync(last)
+            root.set_reshard_after_backward(last)
+        else:
+            root.set_requires_all_reduce(last)
+        loss: Tensor = self.model(*inputs)
+        loss.backward()
+        return loss.detach()
+
+    @torch.no_grad()
+    def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:
+        for master, rows in zip(self._masters.values(), self._rows.values(), strict=True):
+            assert _local(master).data_ptr() == rows.data_ptr(), "FSDP2 has moved a shard"
+            if master.grad is not None and rows.numel():
+                rows.grad, master.grad = _local(master.grad), None
+        self._add_up_within_tensor_group()
+        gradients = (rows.grad for name, rows in self._rows.items() if self._answers_for(name))
+        total = squared_norm(each for each in gradients if each is not None).to(self._device)
+        dist.all_reduce(total, group=self._shard_group)
+        if self._tensor:
+            dist.all_reduce(total, group=self._tensor.get_group())
+        norm = total.sqrt() / loss_scale
+        set_lr(self.optimizer, lr)
+        condition_step(self.optimizer, norm.to(self._masters_device), clip, loss_scale, spike)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Callable[..., Tensor]]:
+        with torch.no_grad():
+            yield self.model.eval()
+        self.model.train()
+        # With no backward pass to free them, gathered weights would outlive a later `fill`.
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def slices(self) -> Iterator[Slice]:
+        return (piece for piece in self._slices() if self._answers_for(piece.name))
+
+    def _slices(self) -> Iterator[Slice]:
+        for name, master in self._masters.items():
+            offset, rows = local_rows(master)[0], self._rows[name]
+            if origin := self.network.offsets.get(name):
+                offset = tuple(map(sum, zip(offset, origin, strict=True)))
+            if rows.numel():
+                for kind, data in {WEIGHT: rows, **state_of(self.optimizer, rows)}.items():
+                    yield Slice(name, kind, offset, data)
+
+    def fill(self, fill: Callable[[Slice], None], optimizer_steps: int) -> None:
+        for piece in self._slices():
+            fill(piece)
+        set_steps(self.optimizer, optimizer_steps)
+
+    def close(self) -> None:
+        """FSDP2 keeps nothing outside the process."""
+
+    def _answers_for(self, name: str) -> bool:
+        """A weight that a whole tensor group has is counted, and saved, by its first rank."""
+        return name in self.network.offsets or not self._tensor or self._tensor.get_local_rank() == 0
+
+    def _add_up_within_tensor_group(self) -> None:
+        """Each rank has run the norms on other positions or heads, so holds a part of their gradient."""
+        if self._tensor is None:
+            return
+        whole = (rows.grad for name, rows in self._rows.items() if name not in self.network.offsets)
+        if parts := [gradient for gradient in whole if gradient is not None]:
+            sums = torch.cat(parts).to(self._device)
+            dist.all_reduce(sums, group=self._tensor.get_group())
+            for gradient, total in zip(
+                parts, sums.to(self._masters_device).split([*map(len, parts)]), strict=True
+            ):
+                gradient.copy_(total)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return local_rows(tensor)[1]

@@ -1,0 +1,88 @@
+"""An optimizer from the user. Engines give it flat pieces of tensors, so it must work element by element."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from launcher.errors import InputError
+
+OptimizerFactory = Callable[..., Optimizer]
+"""Called as a torch optimizer's class is: with parameter groups, and `lr=`."""
+
+
+@dataclass
+class OwnOptimizer:
+    """What we have found out about it."""
+
+    kinds: tuple[str, ...]
+    """Its tensors for each parameter."""
+    step: Tensor | int | None
+    """An example of how it counts updates."""
+    _held: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def examine(cls, factory: OptimizerFactory) -> "OwnOptimizer":
+        """Refuses it unless sharding and resuming leave its updates as they are."""
+        random = torch.Generator().manual_seed(0)
+        start, *gradients = torch.randn(4, 4, 6, generator=random, dtype=torch.float32)
+        whole = start.clone()
+        optimizer = factory([{"params": [whole]}], lr=0.1)
+        for whole.grad in gradients:
+            optimizer.step()
+        state = optimizer.state[whole]
+        kinds = tuple(key for key, value in state.items() if getattr(value, "shape", None) == whole.shape)
+        found, name = cls(kinds, state.get("step")), type(optimizer).__name__
+        if others := [
+            key for key, value in state.items() if key not in (*kinds, "step") and value is not None
+        ]:
+            raise InputError(
+                f"{name} keeps {', '.join(others)}, which a sharded checkpoint cannot hold. An optimizer's "
+                "state must be `step`, and tensors of each parameter's shape."
+            )
+        try:
+            is_same = torch.allclose(found._in_pieces(factory, start, gradients), whole, atol=1e-5)
+        except (ValueError, RuntimeError, KeyError):  # It takes only matrices, or misses some state.
+            is_same = False
+        if not is_same:
+            raise InputError(
+                f"{name} gives other weights when a tensor is cut into flat pieces and its state starts at "
+                "zero, as happens in a sharded run. Use an optimizer that treats each element alone."
+            )
+        return found
+
+    def counting(self, steps: int, device: torch.device | None = None) -> Tensor | int:
+        return torch.full_like(self.step, steps, device=device) if isinstance(self.step, Tensor) else steps
+
+    def condition(self, optimizer: Optimizer, divisor: Tensor, skip: Tensor) -> None:
+        """What a fused optimizer does by itself. This waits for the device."""
+        groups = optimizer.param_groups
+        if skip.item():
+            self._held = [group["params"] for group in groups]
+        for group in groups:
+            if self._held:
+                group["params"] = []
+            for master in group["params"]:
+                if master.grad is not None:
+                    master.grad.div_(divisor)
+
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        for group, masters in zip(optimizer.param_groups, self._held, strict=False):
+            group["params"] = masters
+        self._held = []
+
+    def _in_pieces(self, factory: OptimizerFactory, start: Tensor, gradients: list[Tensor]) -> Tensor:
+        """With a new optimizer for each step, as if the run had been resumed."""
+        pieces = [piece.clone() for piece in start.flatten().split(7)]
+        states = [{kind: torch.zeros_like(piece) for kind in self.kinds} for piece in pieces]
+        for steps, gradient in enumerate(gradients):
+            optimizer = factory([{"params": pieces}], lr=0.1)
+            for piece, state, part in zip(pieces, states, gradient.flatten().split(7), strict=True):
+                piece.grad = part
+                optimizer.state[piece] = state | ({} if self.step is None else {"step": self.counting(steps)})
+            optimizer.step()
+            states = [{kind: optimizer.state[piece][kind] for kind in self.kinds} for piece in pieces]
+        return torch.cat(pieces).view(start.shape)

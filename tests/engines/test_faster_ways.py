@@ -1,0 +1,78 @@
+"""Triton's kernels and fp8, under both engines and with recomputation."""
+
+import pytest
+import torch
+
+from launcher.engines.build import build_engine
+from launcher.errors import SettingError
+from launcher.model.attention import fastest, preferring, time_backends
+from launcher.recipe.shape import resolve_shape
+from tests.engines.test_agreement import assert_matches_reference, reference
+from tests.kernels.triton_checks import ENV
+from tests.support.device import DEVICE
+from tests.support.layouts import assemble, recipe_for, train_each
+from tests.support.ranks import most_ranks, on_ranks
+from tests.support.system import require_module
+
+pytestmark = [pytest.mark.slow, pytest.mark.device]
+
+
+def test_triton_kernels_train_the_same_model():
+    require_module("triton")
+    train = {"kernels": "triton", "steps": 2, "global_batch": 6}
+    small = {"model": {"qk_norm": True, "layers": 1, "heads": 2, "kv_heads": 1}, "data": {"seq_len": 3}}
+    recipes = [
+        recipe_for("fsdp", 3, train=train | {"activation_checkpointing": "selective"}, **small),
+        recipe_for("deepspeed", 3, train=train | {"activation_checkpointing": "full"}, **small),
+    ]
+    per_rank = on_ranks(most_ranks(2), train_each, recipes, env=ENV)
+    for number, recipe in enumerate(recipes):
+        per_rank[0][number].state = assemble(recipe, [curves[number].state for curves in per_rank])
+        assert_matches_reference(recipe, per_rank[0][number])
+
+
+def test_fp8_follows_fp32_less_closely_than_bf16_does():
+    require_module("torchao")
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    layouts = [
+        ("fsdp", 3, "none"),
+        ("fsdp", 1, "selective"),
+        ("deepspeed", 2, "none"),
+        ("deepspeed", 3, "full"),
+    ]
+    recipes = [
+        recipe_for(
+            engine, stage, model={"ffn": 64}, train={"precision": "fp8", "activation_checkpointing": mode}
+        )
+        for engine, stage, mode in layouts
+    ]
+    recipes.append(recipe_for(model={"ffn": 64}, train={"precision": "bf16"}))
+    *curves, bf16 = on_ranks(most_ranks(2), train_each, recipes)[0]
+    expected = reference(recipes[0])
+    for curve in curves:
+        assert curve.losses == pytest.approx(expected.losses, abs=0.05) and curve.losses[0] != bf16.losses[0]
+        assert curve.norms == pytest.approx(expected.norms, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("train", "said"),
+    [({"precision": "fp8"}, "multiples of 16. One is 50"), ({"kernels": "triton"}, "has no GPU")],
+)
+def test_what_the_kernels_cannot_do_is_refused(train, said):
+    require_module("torchao" if "precision" in train else "triton")
+    recipe = recipe_for(train=train)
+    with pytest.raises(SettingError, match=said):
+        build_engine(recipe, resolve_shape(recipe.model), torch.device("cpu"))
+
+
+def test_attention_kernels_are_timed_and_the_chosen_one_is_used():
+    device, dtype = torch.device(DEVICE), torch.float16 if DEVICE == "cuda" else torch.float32
+    seconds = time_backends(["efficient", "flash", "math"], (2, 64, 4, 16), 4, 0.0, dtype, device)
+    assert {"math"} < seconds.keys() and ("efficient" in seconds) == (DEVICE == "cuda")
+    assert [fastest({"flash": 1.0, "cudnn": other}) for other in (0.97, 0.8)] == ["flash", "cudnn"]
+    assert fastest({}) is None
+    q = torch.ones(1, 2, 8, 16, dtype=dtype, device=device, requires_grad=True)
+    # A kernel that does not apply gives way to one that does.
+    with preferring("cudnn"):
+        assert "ScaledDotProduct" in torch.nn.functional.scaled_dot_product_attention(q, q, q).grad_fn.name()

@@ -1,0 +1,101 @@
+"""Tensor and context parallelism train the same model as one process."""
+
+import numpy as np
+import pytest
+import torch
+
+from launcher.data.tokenizer import load_tokenizer
+from launcher.model.generate import Sampling
+from launcher.train.evaluation import Evaluator
+from tests.engines.test_agreement import check
+from tests.support.layouts import own_world, recipe_for, stepper_for, take_step
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+DEGREES = [{"tensor": 2}, {"context": 2}, {"tensor": 2, "context": 2}]
+
+
+def split(degrees, stage=3, model=(), train=(), data=(), optimizer=(), **parallel):
+    # Neither the vocabulary nor the MLP's width can be halved.
+    return recipe_for(
+        "fsdp",
+        stage,
+        model={"ffn": 51} | dict(model),
+        train=train,
+        data=data,
+        optimizer=optimizer,
+        parallel=degrees | parallel,
+    )
+
+
+def test_each_pair_of_parallelisms_matches_one_process_on_four_ranks():
+    check(4, [split(degrees) for degrees in DEGREES])
+
+
+def test_they_compose_with_stages_hybrid_sharding_recomputation_offload_and_precision():
+    both, selective = DEGREES[2], {"activation_checkpointing": "selective"}
+    full = {"activation_checkpointing": "full"}
+    check(
+        4,
+        [
+            split(both, 1, model={"tie_embeddings": False, "qk_norm": True}, train=selective),
+            # A key's bias has next to no gradient, and Adam would magnify its rounding.
+            split(both, 0, model={"qkv_bias": True}, train=full, optimizer={"name": "sgd"}),
+            split(both, 2, train={"precision": "bf16"}, offload="all"),
+            split({"tensor": 2}, train={"precision": "fp16"}, shard_size=1),
+            split({"context": 2}, train={"loss": "plain"}, shard_size=2),
+            # More ranks than key heads.
+            split({"context": 4}, train={"micro_batch": 6}),
+        ],
+    )
+
+
+def judge_and_step(recipes):
+    results, rows = [], list(np.random.default_rng(0).zipf(1.3, (5, 17)) % 120)
+    rows[1][[3, 9]] = 256
+    with own_world() as world:
+        for recipe in recipes:
+            torch.compiler.reset()
+            torch._dynamo.utils.counters.clear()
+            stepper = stepper_for(recipe, world)
+            engine, tokenizer = stepper.engine, load_tokenizer("bytes")
+            steps = [take_step(stepper, recipe, step) for step in range(3)]
+            judge = Evaluator(engine.evaluating, stepper.objective, world, 2, tokenizer, engine.network.split)
+            for mesh in filter(None, (engine.network.split.tensor, engine.network.split.context)):
+                assert mesh.get_group()._get_backend(world.device).options._timeout.total_seconds() >= 3600
+            numbers = judge.scores({"": rows}) | {"loss": steps[-1].loss, "norm": steps[-1].grad_norm}
+            texts = judge.write([[1, 2, 3], [4] * 9], Sampling(6), context=16)
+            results.append((numbers, texts, torch._dynamo.utils.counters["stats"]["unique_graphs"]))
+    return results
+
+
+def test_evaluation_sampling_document_masks_and_compiling_give_what_one_process_does():
+    masked = {"data": {"mask_documents": True, "eos_id": 3}}
+    recipes = [split(degrees, **masked) for degrees in DEGREES]
+    recipes.append(
+        split(DEGREES[2], **masked, train={"compile": True, "activation_checkpointing": "selective"})
+    )
+    ((expected, expected_texts, _),) = on_ranks(1, judge_and_step, [split({}, **masked)])[0]
+    assert expected["eval_accuracy"] > 0
+    for on_rank in on_ranks(4, judge_and_step, recipes):
+        for numbers, texts, _ in on_rank:
+            assert (numbers, texts) == (pytest.approx(expected, rel=1e-5), expected_texts)
+        assert on_rank[-1][2] == 1
+
+
+def test_a_run_moves_between_these_layouts_and_zero_3(runs):
+    def start(stop, *words, ranks=4):
+        runs.start(
+            "run", *words, f"--stop-after={stop}", "log.report=false", ranks=ranks, status=75 * (stop < 12)
+        )
+
+    start(3, "parallel.engine=deepspeed", ranks=3)
+    start(5, "parallel.tensor=2", "parallel.context=2")
+    start(7, "parallel.tensor=2")
+    start(9, "parallel.context=2", "parallel.shard_size=2")
+    start(12, "parallel.engine=deepspeed", ranks=2)
+    runs.start("plain", "log.report=false")
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert runs.curve("run", key) == pytest.approx(runs.curve("plain", key), rel=1e-5)
+    torch.testing.assert_close(runs.saved("run")[1], runs.saved("plain")[1], atol=1e-5, rtol=1e-3)
