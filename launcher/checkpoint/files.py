@@ -1,0 +1,143 @@
+"""Files that survive a power cut, and careful reading of files that anyone may have written."""
+
+import errno
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
+from pathlib import Path
+from typing import Annotated, Any
+
+import xxhash
+from pydantic import StringConstraints, ValidationError
+
+from launcher.errors import InputError, PretrainError
+
+NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+FileName = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
+"""A name that cannot lead out of its folder."""
+Checksum = Annotated[str, StringConstraints(pattern="^[0-9a-f]{16}$")]
+
+
+class DamagedCheckpoint(InputError):
+    """A file is missing, or is not what was saved. Reading it again cannot help."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path = path
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged: {self.problem}."
+
+
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Tell damage from trouble that may pass, which must never cost a good checkpoint."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            raise DamagedCheckpoint(path, "it is missing") from error
+        if error.errno == errno.ELOOP:
+            raise DamagedCheckpoint(path, "it is a symbolic link, not a file") from error
+        raise PretrainError(
+            f"Cannot read {path}: {error.strerror}. The file itself may be whole: "
+            "check its permissions and its file system, then try again."
+        ) from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write at or below `path`."""
+    try:
+        yield
+    except OSError as error:
+        disk = next(folder for folder in (path.resolve(), *path.resolve().parents) if os.path.ismount(folder))
+        advice = (
+            f"The disk mounted at {disk} has no room for it: free some space or raise the quota"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            else f"Check the folder's permissions and the disk mounted at {disk}"
+        )
+        raise PretrainError(
+            f"Cannot write {path}: {error.strerror}. {advice}, then run the same command again."
+        ) from error
+
+
+def open_regular(path: Path) -> FileIO:
+    """Open a plain file. A link could lead anywhere, and opening a FIFO would block for ever."""
+    with reading(path):
+        mode = path.lstat().st_mode
+        if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+            raise DamagedCheckpoint(path, "it is not a regular file")
+        return FileIO(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+
+
+def read_small(path: Path, limit_bytes: int) -> bytes:
+    with open_regular(path) as file, reading(path):
+        size = os.fstat(file.fileno()).st_size
+        if size > limit_bytes:
+            raise DamagedCheckpoint(path, f"it has {size:,} bytes, and at most {limit_bytes:,} make sense")
+        return file.readall()
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Report content that does not parse, or does not fit its schema, as damage."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(str(part) for part in first["loc"])[:100] or "its content"
+        raise DamagedCheckpoint(path, f"{where} is invalid ({first['msg']})") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpoint(path, f"it does not hold valid JSON ({error})") from error
+
+
+def compact_json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def write_new(path: Path, content: bytes) -> None:
+    """Create a file and sync it. Its name lasts only once the folder is synced too."""
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def remove_file(path: Path) -> None:
+    """Delete a plain file. We write nothing else, so a link or a folder in its place is someone else's."""
+    if path.is_file() and not path.is_symlink():
+        path.unlink(missing_ok=True)
+
+
+def remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()

@@ -1,0 +1,221 @@
+"""A Hugging Face model's weights, as one more way to fill slices."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from safetensors import SafetensorError, safe_open
+
+from launcher.checkpoint.shard import cut
+from launcher.errors import InputError, PretrainError
+from launcher.recipe.shape import ModelShape
+from launcher.slices import WEIGHT, Box, Slice
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+_CHUNK_BYTES = 16 << 20
+_MAX_INDEX_BYTES = 64 << 20
+_NO_SAFETENSORS = (
+    "has no model.safetensors. Weights in .bin files are pickles, which can run code, so they are not read: "
+    "if you trust them, load the model with transformers and call save_pretrained to convert it."
+)
+
+
+def download_weights(source: str) -> Path:
+    """The folder with the weights of a folder or hub id. Call it once first: a download may be slow."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
+            raise InputError(f"{source} is not a folder. Give a Hugging Face model's folder or hub id.")
+        folder = _cached(source) or _download(source)
+    weight_files(folder, source)
+    return folder
+
+
+def _cached(hub_id: str) -> Path | None:
+    """The cache comes first, so that a thousand ranks do not each ask the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in (SINGLE_FILE, INDEX_FILE):
+        try:
+            if isinstance(path := try_to_load_from_cache(hub_id, name), str):
+                weight_files(Path(path).parent, hub_id)
+                return Path(path).parent
+        except (InputError, ValueError):
+            break  # A download that was cut short, or an id that `_download` will explain.
+    return None
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(hub_id, name))
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise InputError(
+                f"{hub_id} is neither a folder here nor a model that you may read on the Hugging Face hub. "
+                "Check its spelling. If it is gated or private, run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.LocalEntryNotFoundError as error:
+            raise InputError(
+                f"The weights of {hub_id} are not in the Hugging Face cache, and the hub is out of reach. "
+                f"Check the network and HF_HUB_OFFLINE, or run `hf download {hub_id}` on a connected host."
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except OSError as error:
+            raise PretrainError(f"Could not download {name} of {hub_id}: {error}. Try again.") from error
+
+    if single := fetch(SINGLE_FILE):
+        return single.parent
+    index = fetch(INDEX_FILE)
+    if index is None:
+        raise InputError(f"{hub_id} {_NO_SAFETENSORS}")
+    for name in _indexed_files(index):
+        fetch(name)
+    return index.parent
+
+
+def _indexed_files(index: Path) -> list[str]:
+    try:
+        with index.open("rb") as file:
+            names = sorted(set(json.loads(file.read(_MAX_INDEX_BYTES))["weight_map"].values()))
+        for name in names:
+            if not re.fullmatch(r"\w[\w.-]*\.safetensors", name):
+                raise InputError(f"{index} names {name!r}, which is not a safetensors file in its folder.")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{index} is not an index of weights ({error!r}). Download the model again."
+        ) from error
+    return names
+
+
+def weight_files(folder: Path, source: str) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        raise InputError(f"{source} {_NO_SAFETENSORS}")
+    paths = [folder / name for name in _indexed_files(folder / INDEX_FILE)]
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"{path} is missing, though {INDEX_FILE} lists it. Download the model again.")
+    return paths
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
+    except OSError as error:
+        raise PretrainError(f"Cannot read {path}: {error}. Check its permissions.") from error
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
+
+
+class HubWeights:
+    """Fills `weight` slices from a hub id or a folder, reading only the parts that they cover."""
+
+    def __init__(self, source: str, shape: ModelShape) -> None:
+        self._source = source
+        self._shapes = shape.tensors()
+        self._stored: dict[str, Any] = {}
+        with ExitStack() as files:
+            for path in weight_files(download_weights(source), source):
+                with _reading(path):
+                    self._add(files.enter_context(safe_open(path, framework="pt")))
+            if shape.tie_embeddings:
+                self._drop_tied_head()
+            self._check_tensors()
+            self._files = files.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stored.clear()
+        self._files.close()
+
+    def fill(self, piece: Slice) -> None:
+        if not piece.data.numel():
+            return
+        if piece.kind != WEIGHT:
+            raise ValueError(f"A Hugging Face model holds weights only, and no {piece.kind}")
+        box = piece.box
+        if box.overlap(Box.whole(self._shapes[piece.name])) != box:
+            raise ValueError(f"{box} is not within {piece.name}, whose shape is {self._shapes[piece.name]}")
+        for chunk, values in self._chunks(piece.name, box):
+            target = piece.data.detach()[chunk.within(box)]
+            target.copy_(values)
+            if not target.isfinite().all():
+                raise InputError(f"{self._source}: {piece.name} holds NaN or infinity. Use other weights.")
+
+    def _chunks(self, name: str, box: Box) -> Iterator[tuple[Box, Tensor]]:
+        for chunk in cut(box, _CHUNK_BYTES):
+            yield chunk, self._stored[name][chunk.within(Box.whole(self._shapes[name]))]
+
+    def _add(self, file: Any) -> None:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            name = key.removeprefix("model.")
+            if name in self._stored:
+                raise InputError(f"{self._source} holds {key} twice. Download the model again.")
+            # Older releases of transformers saved this table, which follows from the config.
+            if not name.endswith("rotary_emb.inv_freq"):
+                self._stored[name] = file.get_slice(key)
+
+    def _drop_tied_head(self) -> None:
+        if HEAD not in self._stored:
+            return
+        head = self._stored.pop(HEAD)
+        # A tied pair is often saved under one of its names, and that may be the head's.
+        embedding = self._stored.setdefault(EMBEDDING, head)
+        whole = Box.whole(self._shapes[EMBEDDING])
+        if embedding is head or tuple(embedding.get_shape()) != whole.shape:
+            return
+        if tuple(head.get_shape()) != whole.shape or not all(
+            values.float().equal(head[chunk.within(whole)].float())
+            for chunk, values in self._chunks(EMBEDDING, whole)
+        ):
+            raise InputError(
+                f"{self._source}: {HEAD} differs from {EMBEDDING}, but the model ties them. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+
+    def _check_tensors(self) -> None:
+        expected, stored = self._shapes, self._stored
+        problems = []
+        if missing := expected.keys() - stored.keys():
+            problems.append(f"missing: {_listed(missing)}")
+        if unexpected := stored.keys() - expected.keys():
+            problems.append(f"not part of the model: {_listed(unexpected)}")
+        common = [name for name in expected if name in stored]
+        if misshapen := [
+            f"{name} is {stored[name].get_shape()} and not {list(expected[name])}"
+            for name in common
+            if tuple(stored[name].get_shape()) != expected[name]
+        ]:
+            problems.append(f"of another shape: {_listed(misshapen)}")
+        if integers := [name for name in common if not stored[name].get_dtype().startswith(("F", "BF"))]:
+            problems.append(f"not floating point: {_listed(integers)}")
+        if problems:
+            lines = "".join(f"\n  {problem}" for problem in problems)
+            raise InputError(
+                f"The weights of {self._source} do not fit the model's shape:{lines}\n"
+                "Check that its config.json belongs to these weights, and that they are not quantised."
+            )

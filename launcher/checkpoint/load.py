@@ -1,0 +1,182 @@
+"""Loading: each rank fills its own slices from whichever shards hold them."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch.distributed import ProcessGroup
+
+from launcher.checkpoint import store
+from launcher.checkpoint.agree import on_all_ranks, on_rank_zero, rank_in
+from launcher.checkpoint.files import DamagedCheckpoint, writing
+from launcher.checkpoint.locate import Locator
+from launcher.checkpoint.manifest import ELEMENT_BYTES, Manifest, read_manifest
+from launcher.checkpoint.shard import MAX_PIECE_BYTES, Header, OpenShard
+from launcher.checkpoint.snapshot import check_slice, copy_into, part_of
+from launcher.checkpoint.verify import verify_index, verify_shard
+from launcher.errors import InputError, PretrainError
+from launcher.slices import Shape, Slice
+
+log = logging.getLogger(__name__)
+
+_MAX_OPEN_SHARDS = 128
+"""An export reads every rank's shard, and a process may often open only 1,024 files."""
+
+
+class Reader:
+    """Fills slices of any layout from one checkpoint, verifying all that it reads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self._locator = Locator(folder, self.manifest, self._read_header)
+        self._shards: dict[str, OpenShard] = {}
+        # Only the pages that are used take memory.
+        self._scratch = np.empty(MAX_PIECE_BYTES // ELEMENT_BYTES, np.float32)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._shards:
+            self._shards.popitem()[1].close()
+
+    def require_tensors(self, tensors: Mapping[str, Shape]) -> None:
+        """Raise unless these are the saved tensors. `fill` cannot tell that a model has become smaller."""
+        saved = self.manifest.tensors
+        for name in (*saved, *tensors):
+            theirs, ours = (list(shapes[name]) if name in shapes else "absent" for shapes in (saved, tensors))
+            if theirs != ours:
+                raise InputError(
+                    f"{name} is {theirs} in {self.folder}, but {ours} in this model. "
+                    "Use the model that it was saved from."
+                )
+
+    def fill(self, piece: Slice) -> None:
+        """Overwrite every element of the slice, or raise. After an error its content is undefined."""
+        if not piece.data.numel():
+            return
+        self._check_saved(piece)
+        box, data, label = piece.box, piece.data.detach(), f"{piece.name} ({piece.kind})"
+        for file, stored, overlap in self._locator.plan(part_of(piece)):
+            target = data if overlap == box else data[overlap.within(box)]
+            if overlap == stored.box and target.is_cpu and target.is_contiguous():
+                self._shard(file).read_piece(stored, target.view(-1).numpy(), label)
+            else:
+                scratch = self._scratch[: stored.box.numel]
+                self._shard(file).read_piece(stored, scratch, label)
+                source = torch.from_numpy(scratch).view(stored.box.shape)
+                copy_into(target, source[overlap.within(stored.box)])
+
+    def _check_saved(self, piece: Slice) -> None:
+        shape = self.manifest.tensors.get(piece.name)
+        if shape is None:
+            raise InputError(
+                f"{self.folder} has no tensor {piece.name}. Use the model that it was saved from."
+            )
+        if piece.kind not in self.manifest.kinds:
+            raise InputError(
+                f"{self.folder} holds {', '.join(self.manifest.kinds)}, but no {piece.kind}. "
+                "Use the optimizer that it was saved with."
+            )
+        try:
+            check_slice(piece, shape)
+        except ValueError as error:
+            raise InputError(f"{self.folder} does not fit this model: {error}.") from error
+
+    def _shard(self, name: str) -> OpenShard:
+        if name not in self._shards:
+            if len(self._shards) >= _MAX_OPEN_SHARDS:
+                # Shards are read round and round, so closing the oldest would reopen every one.
+                self._shards.popitem()[1].close()
+            self._shards[name] = OpenShard(self.folder / name, self.manifest.files[name])
+        return self._shards[name]
+
+    def _read_header(self, name: str) -> Header:
+        return self._shard(name).read_header()
+
+
+class _DeferringReader(Reader):
+    """Holds its first failure back, so that this rank still joins the others' collectives."""
+
+    failure: Exception | None = None
+
+    def fill(self, piece: Slice) -> None:
+        if self.failure is None:
+            try:
+                super().fill(piece)
+            except Exception as error:
+                self.failure = error
+
+
+def load_latest(
+    run: Path, fill_state: Callable[[Reader], None], group: ProcessGroup | None
+) -> Manifest | None:
+    """Load the newest whole checkpoint. Every rank calls this, while rank 0 holds the run's lock.
+
+    `fill_state` is called again for each older checkpoint that is tried, and may use collectives.
+    Returns None only if the run never committed a checkpoint.
+    """
+    steps = on_rank_zero(lambda: [store.step_of(folder) for folder in store.ever_committed(run)], group)
+    damaged: dict[Path, DamagedCheckpoint] = {}
+    for step in reversed(steps):
+        folder = store.step_folder(run, step)
+        try:
+            manifest = _load(folder, fill_state, group)
+        except DamagedCheckpoint as damage:
+            on_rank_zero(partial(_confirm, folder, damage), group)
+            damaged[folder] = damage
+            if rank_in(group) == 0:
+                log.warning("Cannot resume from step %d. %s", step, damage)
+            continue
+        if damaged:
+            on_rank_zero(partial(_set_aside, list(damaged)), group)
+        return manifest
+    if damaged:
+        raise store.none_whole(run, damaged.values())
+    return None
+
+
+def _load(folder: Path, fill_state: Callable[[Reader], None], group: ProcessGroup | None) -> Manifest:
+    on_rank_zero(lambda: store.read_whole(folder).position.step, group)
+    readers: list[_DeferringReader] = []
+    on_all_ranks(lambda: readers.append(_DeferringReader(folder)), group)
+    with readers[0] as reader:
+
+        def fill() -> None:
+            try:
+                fill_state(reader)
+            finally:
+                if reader.failure is not None:
+                    raise reader.failure
+
+        on_all_ranks(fill, group)
+        return reader.manifest
+
+
+def _confirm(folder: Path, damage: DamagedCheckpoint) -> None:
+    """Look again before giving up a checkpoint: one node with a bad mount sees damage that is not there."""
+    try:
+        manifest = store.read_whole(folder)
+        verify_index(folder, manifest)
+        if damage.path.name in manifest.files:
+            verify_shard(folder, manifest, damage.path.name)
+    except DamagedCheckpoint:
+        return
+    raise PretrainError(
+        f"A rank could not load {damage.path} ({damage.problem}), but rank 0 finds it whole. "
+        "Check that every node sees the same file system, then try again."
+    )
+
+
+def _set_aside(folders: list[Path]) -> None:
+    for folder in folders:
+        with writing(folder):
+            store.set_aside(folder)

@@ -1,0 +1,211 @@
+"""manifest.json: what a checkpoint holds. docs/checkpoints.md specifies it."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from launcher.checkpoint.files import (
+    Checksum,
+    DamagedCheckpoint,
+    FileName,
+    checksum,
+    compact_json,
+    open_regular,
+    parsing,
+    read_small,
+    reading,
+)
+from launcher.checkpoint.index import Count, Dimensions, Holding
+from launcher.errors import InputError
+from launcher.position import Position
+
+__all__ = ["DamagedCheckpoint", "LossScale", "Manifest", "NewerFormat", "RunState", "read_manifest"]
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer"
+ELEMENT_BYTES = 4
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_EXTRA_BYTES = 256 << 20
+
+SHARD_PATTERN = r"^rank-[0-9]{5,9}(\.[0-9]{1,9})?\.safetensors$"
+ShardName = Annotated[str, StringConstraints(pattern=SHARD_PATTERN)]
+
+
+class NewerFormat(InputError):
+    """A later release wrote the checkpoint. It is neither skipped nor deleted."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class LossScale(_Record):
+    scale: float = Field(gt=0, allow_inf_nan=False)
+    good_steps: NonNegativeInt
+
+
+class Health(_Record):
+    """What is usual for the run, so that a spike or a blown-up loss can be told from it."""
+
+    losses: tuple[float, ...] = ()
+    norms: tuple[float, ...] = ()
+    lowest_loss: float | None = None
+    blown_up_in_a_row: NonNegativeInt = 0
+
+
+class Best(_Record):
+    step: NonNegativeInt
+    loss: float
+    evaluations_since: NonNegativeInt = 0
+
+    def has_outlasted(self, patience: int | None) -> bool:
+        return patience is not None and self.evaluations_since >= patience
+
+
+class RunState(_Record):
+    """Everything but tensors that a run needs to go on. It is the same on every rank."""
+
+    recipe: dict[str, JsonValue]
+    position: Position
+    optimizer_steps: NonNegativeInt
+    """The optimizer's own count, which lags the step after a skipped update."""
+    loss_scale: LossScale | None = None
+    skipped_in_a_row: NonNegativeInt = 0
+    health: Health = Health()
+    best: Best | None = None
+    """The lowest validation loss so far."""
+    sources: dict[str, str] = {}
+    """A fingerprint of each source's content."""
+    tokenizer: str | None = None
+    """The tokenizer's fingerprint."""
+    fingerprints: dict[str, str] = {}
+    """Of the `teacher`, and of an `optimizer` or a `schedule` that a script passed in."""
+    eval_loss: float | None = None
+    """The validation loss at this very step, if it was evaluated."""
+
+    @property
+    def is_troubled(self) -> bool:
+        """Whether the last step went wrong, so that a rollback must not return to this state."""
+        return bool(self.skipped_in_a_row or self.health.blown_up_in_a_row)
+
+    @field_validator("eval_loss")
+    @classmethod
+    def _finite_or_none(cls, loss: float | None) -> float | None:
+        # JSON has no NaN, and such a loss must not compete for the best.
+        return loss if loss is not None and math.isfinite(loss) else None
+
+
+class ShardFile(_Record):
+    size: Count
+    header_checksum: Checksum
+    holds: tuple[Holding, ...]
+
+
+class ExtraFile(_Record):
+    size: Annotated[int, Field(ge=0, le=MAX_EXTRA_BYTES)]
+    checksum: Checksum
+
+    @classmethod
+    def of(cls, content: bytes) -> Self:
+        return cls(size=len(content), checksum=checksum(content))
+
+
+class Manifest(RunState):
+    format_version: int = FORMAT_VERSION
+    tensors: dict[str, Dimensions]
+    kinds: tuple[str, ...] = Field(min_length=1, max_length=16)
+    files: dict[ShardName, ShardFile]
+    extra_files: dict[FileName, ExtraFile] = {}
+    """The files in the `tokenizer` subfolder, where a foreign model's config lies too."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.tensors.values())
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return [holding for file in self.files.values() for holding in file.holds]
+
+    @model_validator(mode="after")
+    def _sizes_make_sense(self) -> Self:
+        """With `check_files`, this bounds every shape by the bytes that are really on the disk."""
+        for name, file in self.files.items():
+            if ELEMENT_BYTES * sum(holding.numel for holding in file.holds) > file.size:
+                raise ValueError(f"{name} is too small for what it is said to hold")
+        for holding in self.holdings:
+            for span in holding.spans:
+                if span.first + span.length > len(self.tensors) or len(span.offset) != len(span.shape):
+                    raise ValueError(f"{list(span)} describes no tensors")
+        if self.parameters * len(self.kinds) != sum(holding.numel for holding in self.holdings):
+            raise ValueError("the shards do not add up to the tensors' shapes")
+        return self
+
+    @property
+    def checksum(self) -> str:
+        """Identifies the checkpoint: it depends on every header, and so on every saved byte."""
+        return checksum(compact_json(self.model_dump()))
+
+    def encode(self) -> bytes:
+        fields = {"checksum": self.checksum, **self.model_dump()}
+        lines = (b'"%s":%s' % (key.encode(), compact_json(value)) for key, value in fields.items())
+        return b"{\n" + b",\n".join(lines) + b"\n}\n"
+
+
+def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
+    path = folder / name
+    with parsing(path):
+        fields = json.loads(read_small(path, MAX_MANIFEST_BYTES))
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if type(version) is not int or version < 1:
+            raise DamagedCheckpoint(path, "it has no format_version, so it is not a manifest of ours")
+        # Before the checksum, which a later format may define differently.
+        if version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{path} has format version {version}, and this release reads up to version "
+                f"{FORMAT_VERSION}. Upgrade pretrain-launcher to use it."
+            )
+        if fields.pop("checksum", None) != checksum(compact_json(fields)):
+            raise DamagedCheckpoint(path, "its content does not match its checksum")
+        return Manifest.model_validate(fields)
+
+
+def check_size(path: Path, descriptor: int, expected: int) -> None:
+    with reading(path):
+        size = os.fstat(descriptor).st_size
+    if size != expected:
+        raise DamagedCheckpoint(path, f"it has {size:,} bytes, but {expected:,} were saved")
+
+
+def read_extra_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    """The tokenizer's files, verified."""
+    if manifest.extra_files and (folder / TOKENIZER).is_symlink():
+        raise DamagedCheckpoint(folder / TOKENIZER, "it is a symbolic link, not a folder")
+    contents = {}
+    for name, saved in manifest.extra_files.items():
+        path = folder / TOKENIZER / name
+        contents[name] = read_small(path, saved.size)
+        if ExtraFile.of(contents[name]) != saved:
+            raise DamagedCheckpoint(path, "its content does not match its checksum")
+    return contents
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    """The quick check, which reads no shard: each is there with its size, and the tokenizer is whole."""
+    for name, saved in manifest.files.items():
+        with open_regular(folder / name) as file:
+            check_size(folder / name, file.fileno(), saved.size)
+    read_extra_files(folder, manifest)

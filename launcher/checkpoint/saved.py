@@ -1,0 +1,55 @@
+"""A checkpoint with its manifest and its recipe read. Imports no torch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from launcher.checkpoint import store
+from launcher.checkpoint.manifest import Manifest, check_files, read_manifest
+from launcher.errors import InputError, SettingError
+from launcher.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that a run goes on from: its own, or with `branch` another run's."""
+
+    folder: Path
+    manifest: Manifest
+    branch: bool = False
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        try:
+            return Recipe.model_validate(self.manifest.recipe)
+        except (ValidationError, SettingError) as error:
+            raise InputError(
+                f"The recipe in {self.folder} needs a later release of pretrain-launcher:\n{error}"
+            ) from None
+
+
+def open_named(key: str, path: str, *, branch: bool = False) -> Saved:
+    """The checkpoint that a recipe key names. Of a run, a branch takes the newest, and others the final."""
+    try:
+        if not branch:
+            return open_final(Path(path).expanduser())
+        folder = store.find_checkpoint(Path(path).expanduser())
+        manifest = read_manifest(folder)
+        check_files(folder, manifest)
+        return Saved(folder, manifest, branch)
+    except InputError as error:
+        raise SettingError(key, f"{key}: {error}") from None
+
+
+def open_final(path: Path) -> Saved:
+    """The checkpoint at `path`; for a run, its newest, or its best after an early stop."""
+    folder = store.find_checkpoint(path)
+    saved = Saved(folder, read_manifest(folder))
+    best = saved.manifest.best
+    stopped_early = folder != path and best and best.has_outlasted(saved.recipe.eval.patience)
+    if best and stopped_early and (kept := store.step_folder(path, best.step)) in store.committed(path):
+        saved = Saved(kept, read_manifest(kept))
+    check_files(saved.folder, saved.manifest)
+    return saved

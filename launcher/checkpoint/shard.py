@@ -1,0 +1,206 @@
+"""One rank's file: safetensors whose entries are small boxes, each with its own checksum."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from io import FileIO
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from launcher.checkpoint.files import (
+    Checksum,
+    DamagedCheckpoint,
+    checksum,
+    compact_json,
+    open_regular,
+    parsing,
+    reading,
+    writing,
+)
+from launcher.checkpoint.index import Count, Dimensions, Part
+from launcher.checkpoint.manifest import ELEMENT_BYTES, ShardFile, check_size
+from launcher.errors import PretrainError
+from launcher.slices import Box
+
+Floats = NDArray[np.float32]
+
+PIECE_BYTES = 4 << 20
+"""A piece is read whole to be verified, so its size bounds what a rank reads beyond its own share."""
+MAX_PIECE_BYTES = 16 << 20
+MAX_HEADER_BYTES = 100_000_000
+"""The limit of the safetensors library."""
+_CACHE_BYTES = 512 << 10
+_LENGTH_BYTES = 8
+
+
+class Piece(NamedTuple):
+    box: Box
+    position: int
+    checksum: str
+
+
+Header = dict[tuple[str, str], list[Piece]]
+"""A shard's pieces, by tensor name and kind."""
+
+
+class _Entry(TypedDict):
+    dtype: Literal["F32"]
+    shape: Dimensions
+    data_offsets: tuple[Count, Count]
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
+_METADATA = TypeAdapter(dict[str, str])
+_PIECES = TypeAdapter(list[tuple[str, str, Dimensions, Checksum]])
+
+
+def cut(box: Box, limit_bytes: int) -> Iterator[Box]:
+    """Cut a box into runs of whole rows, in order. Only a row that is too large itself is cut further."""
+    if box.numel * ELEMENT_BYTES <= limit_bytes:
+        yield box
+        return
+    rows = limit_bytes // (math.prod(box.shape[1:]) * ELEMENT_BYTES)
+    start, stop = box.offset[0], box.offset[0] + box.shape[0]
+    for row in range(start, stop, max(rows, 1)):
+        if rows:
+            yield Box((row, *box.offset[1:]), (min(rows, stop - row), *box.shape[1:]))
+        else:
+            for inner in cut(Box(box.offset[1:], box.shape[1:]), limit_bytes):
+                yield Box((row, *inner.offset), (1, *inner.shape))
+
+
+def cut_parts(parts: Iterable[Part]) -> list[Part]:
+    return [Part(name, kind, piece) for name, kind, box in parts for piece in cut(box, PIECE_BYTES)]
+
+
+def frame_header(header: object) -> bytes:
+    """The start of a safetensors file: the header's length, then the header, padded to align the data."""
+    text = compact_json(header)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def _key(name: str, kind: str, offset: Sequence[int]) -> str:
+    return f"{kind}/{name}@{','.join(map(str, offset))}"
+
+
+def encode_header(pieces: Sequence[Part], checksums: Sequence[str]) -> bytes:
+    entries, listed, start = {}, [], 0
+    for (name, kind, box), digest in zip(pieces, checksums, strict=True):
+        stop = start + box.numel * ELEMENT_BYTES
+        entries[_key(name, kind, box.offset)] = {
+            "dtype": "F32",
+            "shape": box.shape,
+            "data_offsets": (start, stop),
+        }
+        listed.append((name, kind, box.offset, digest))
+        start = stop
+    return frame_header(
+        {"__metadata__": {"format": "pt", "pieces": compact_json(listed).decode()}, **entries}
+    )
+
+
+def write_shard(path: Path, pieces: Sequence[Part], arrays: Iterable[Floats]) -> tuple[int, str]:
+    """Write and sync a new shard. Returns its size and its header's checksum."""
+    # Checksums have a fixed width, so the header can be written last, into room left for it.
+    header_bytes = len(encode_header(pieces, ["0" * 16] * len(pieces)))
+    if header_bytes > MAX_HEADER_BYTES:
+        raise PretrainError(f"{path} would hold more pieces than safetensors allows. Use more ranks.")
+    checksums = []
+    with writing(path), path.open("xb") as file:
+        file.seek(header_bytes)
+        for (name, kind, _), array in zip(pieces, arrays, strict=True):
+            if not np.isfinite(array).all():
+                raise PretrainError(
+                    f"{name} ({kind}) holds NaN or infinity: training has diverged. "
+                    "Resume from the last checkpoint with a lower learning rate."
+                )
+            checksums.append(xxhash.xxh3_64_hexdigest(array.data))
+            file.write(array.data)
+        size = file.tell()
+        header = encode_header(pieces, checksums)
+        file.seek(0)
+        file.write(header)
+        file.flush()
+        os.fsync(file.fileno())
+    return size, checksum(header)
+
+
+def decode_header(path: Path, header: bytes, file_bytes: int) -> Header:
+    with parsing(path):
+        fields = json.loads(header[_LENGTH_BYTES:])
+        if not isinstance(fields, dict):
+            raise DamagedCheckpoint(path, "its header is not a JSON object")
+        metadata = _METADATA.validate_python(fields.pop("__metadata__", None))
+        listed = _PIECES.validate_json(metadata.get("pieces", ""))
+        entries = _ENTRIES.validate_python(fields)
+    pieces: Header = defaultdict(list)
+    # Layers repeat the same few boxes, and an export keeps the headers of all ranks.
+    boxes: dict[Box, Box] = {}
+    start = 0
+    for name, kind, offset, digest in listed:
+        entry = entries.pop(_key(name, kind, offset), None)
+        if entry is None or len(entry["shape"]) != len(offset):
+            raise DamagedCheckpoint(path, f"its header has no entry for {name} ({kind}) at {list(offset)}")
+        box = Box(offset, entry["shape"])
+        size = box.numel * ELEMENT_BYTES
+        if not 0 < size <= MAX_PIECE_BYTES or entry["data_offsets"] != (start, start + size):
+            raise DamagedCheckpoint(path, f"its header gives {name} ({kind}) an impossible size or place")
+        pieces[name, kind].append(Piece(boxes.setdefault(box, box), len(header) + start, digest))
+        start += size
+    if entries or len(header) + start != file_bytes:
+        raise DamagedCheckpoint(path, "its header does not describe the rest of the file")
+    return dict(pieces)
+
+
+class OpenShard:
+    """A shard, open for verified reads."""
+
+    def __init__(self, path: Path, saved: ShardFile) -> None:
+        self.path = path
+        self._saved = saved
+        self._file: FileIO = open_regular(path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read_header(self) -> Header:
+        check_size(self.path, self._file.fileno(), self._saved.size)
+        length = bytearray(_LENGTH_BYTES)
+        self._read(memoryview(length), 0)
+        header_bytes = _LENGTH_BYTES + int.from_bytes(length, "little")
+        if header_bytes > min(self._saved.size, MAX_HEADER_BYTES):
+            raise DamagedCheckpoint(self.path, f"its header claims an impossible {header_bytes:,} bytes")
+        header = bytearray(header_bytes)
+        self._read(memoryview(header), 0)
+        if checksum(bytes(header)) != self._saved.header_checksum:
+            raise DamagedCheckpoint(self.path, "its header does not match the manifest's checksum")
+        return decode_header(self.path, bytes(header), self._saved.size)
+
+    def read_piece(self, piece: Piece, into: Floats, label: str) -> None:
+        """Read a whole piece into a contiguous array of its size."""
+        view = into.data.cast("B")
+        digest = xxhash.xxh3_64()
+        # Hashing each chunk while it is still in the processor's cache saves a pass over memory.
+        for start in range(0, len(view), _CACHE_BYTES):
+            chunk = view[start : start + _CACHE_BYTES]
+            self._read(chunk, piece.position + start)
+            digest.update(chunk)
+        if digest.hexdigest() != piece.checksum:
+            raise DamagedCheckpoint(self.path, f"the data of {label} does not match its checksum")
+
+    def _read(self, into: memoryview, position: int) -> None:
+        with reading(self.path):
+            while into:
+                count = os.preadv(self._file.fileno(), [into], position)
+                if not count:
+                    raise DamagedCheckpoint(self.path, "it ends too early")
+                into, position = into[count:], position + count

@@ -1,0 +1,168 @@
+"""A run's checkpoints: where they are, which of them count, and which are kept."""
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from launcher.checkpoint import journal
+from launcher.checkpoint.files import DamagedCheckpoint, reading, remove_if_empty, sync_folder
+from launcher.checkpoint.manifest import (
+    MANIFEST,
+    SHARD_PATTERN,
+    Manifest,
+    RunState,
+    check_files,
+    read_manifest,
+)
+from launcher.errors import InputError, PretrainError
+from launcher.recipe.schema import Checkpoint
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+
+
+def step_folder(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step:06d}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Only absence counts as empty: a run whose folder cannot be read must not look like a new one."""
+    try:
+        with reading(folder):
+            return [path.name for path in folder.iterdir()]
+    except DamagedCheckpoint:
+        return []
+
+
+def _step_folders(run: Path) -> list[Path]:
+    root = run / CHECKPOINTS
+    if root.is_symlink() and not root.exists():
+        raise InputError(
+            f"{root} links to {root.readlink()}, which is not there. Mount it, or remove the link."
+        )
+    names = (name for name in _names_in(root) if re.fullmatch(r"step-([0-9]{6}|[1-9][0-9]{6,})", name))
+    return sorted((root / name for name in names), key=step_of)
+
+
+def committed(run: Path) -> list[Path]:
+    """The checkpoints that have a manifest, by step."""
+    return [folder for folder in _step_folders(run) if MANIFEST in _names_in(folder)]
+
+
+def ever_committed(run: Path) -> list[Path]:
+    """Those, and the ones that have since lost their manifest or the folder that they link to."""
+    return [folder for folder in _step_folders(run) if was_committed(folder)]
+
+
+def was_committed(folder: Path) -> bool:
+    names = _names_in(folder)
+    if MANIFEST in names or (folder.is_symlink() and not folder.exists()):
+        return True
+    return journal.JOURNAL not in names and any(re.match(SHARD_PATTERN, name) for name in names)
+
+
+def find_checkpoints(path: Path) -> list[Path]:
+    """The checkpoint at `path`, or all those of the run there. Some may be damaged."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a run's folder, or one of its checkpoints.")
+    found = [path] if was_committed(path) else ever_committed(path)
+    if not found:
+        raise InputError(
+            f"{path} holds no checkpoint. Give the folder of a run that has saved one, "
+            f"or a checkpoint such as {step_folder(Path('RUN'), 100)}."
+        )
+    return found
+
+
+def find_checkpoint(path: Path) -> Path:
+    """The checkpoint at `path`, or the newest of the run there."""
+    return find_checkpoints(path)[-1]
+
+
+def read_own_manifest(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    if manifest.position.step != step_of(folder):
+        raise DamagedCheckpoint(folder / MANIFEST, f"it belongs to step {manifest.position.step}")
+    return manifest
+
+
+def read_whole(folder: Path) -> Manifest:
+    """The manifest of a run's checkpoint that passes the quick checks."""
+    manifest = read_own_manifest(folder)
+    check_files(folder, manifest)
+    return manifest
+
+
+def none_whole(run: Path, damage: Iterable[DamagedCheckpoint]) -> InputError:
+    problems = "".join(f"\n  {error}" for error in damage)
+    return InputError(
+        f"No checkpoint of {run} can be loaded:{problems}\n"
+        f"Restore one from a copy. To start from zero, move {run / CHECKPOINTS} away or use another output."
+    )
+
+
+def set_aside(folder: Path, why: str = "damaged") -> Path:
+    """Rename a checkpoint, so that it is out of the way but can still be examined."""
+    names = (f"{why}-{folder.name}" + (f".{n}" if n else "") for n in itertools.count())
+    target = next(folder.with_name(name) for name in names if not os.path.lexists(folder.with_name(name)))
+    folder.rename(target)
+    sync_folder(folder.parent)
+    log.warning("Moved %s to %s. Delete it when you no longer need it.", folder, target.name)
+    return target
+
+
+def sweep_leftovers(run: Path) -> None:
+    """Clean up after killed saves and deletions. Only the holder of the run's lock may call this."""
+    for folder in _step_folders(run):
+        try:
+            journal.sweep(folder)
+            remove_if_empty(folder)
+        except (OSError, PretrainError) as error:
+            log.warning("Could not clean up %s: %s", folder, error)
+
+
+def steps_to_keep(states: Mapping[int, RunState], policy: Checkpoint) -> set[int]:
+    steps = sorted(states)
+    # Troubled checkpoints must not push out those that a rollback could return to.
+    good, last = [step for step in steps if not states[step].is_troubled], max(policy.keep_last, 1)
+    latest = {*steps[-last:], *good[-last:]}
+    keep = latest | {step for step in steps if policy.keep_every and step % policy.keep_every == 0}
+    if policy.keep_best and states[steps[-1]].best:
+        # As each of them knew it: older losses may have been measured on other tokens.
+        keep.update(best.step for step in latest if (best := states[step].best))
+    elif policy.keep_best:
+        scored = [(state.eval_loss, step) for step, state in states.items() if state.eval_loss is not None]
+        keep.update(step for _, step in sorted(scored)[:1])
+    return keep
+
+
+def rotate(run: Path, policy: Checkpoint, saved_step: int) -> None:
+    """Delete what the policy does not keep, now that `saved_step` is committed.
+
+    Checkpoints that are linked, damaged, of a newer format, or of a later step
+    are not deleted, and do not take the place of one that is kept.
+    """
+    states = {}
+    for folder in committed(run):
+        if step_of(folder) <= saved_step and not folder.is_symlink():
+            try:
+                states[step_of(folder)] = read_whole(folder)
+            except PretrainError as error:
+                log.warning("Leaving %s alone. %s", folder.name, error)
+    if saved_step not in states:
+        return
+    for step in sorted(states.keys() - steps_to_keep(states, policy)):
+        folder = step_folder(run, step)
+        try:
+            journal.uncommit(folder)
+            journal.sweep(folder)
+        except (OSError, PretrainError) as error:
+            log.warning("Could not delete %s: %s", folder, error)

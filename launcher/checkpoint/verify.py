@@ -1,0 +1,107 @@
+"""The full check of a checkpoint: every byte against its checksum, and every element stored once."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from launcher.checkpoint import store
+from launcher.checkpoint.coverage import first_flaw
+from launcher.checkpoint.files import DamagedCheckpoint
+from launcher.checkpoint.index import Span, coverage_problem, number_tensors, spans_of
+from launcher.checkpoint.manifest import (
+    ELEMENT_BYTES,
+    MANIFEST,
+    Manifest,
+    read_extra_files,
+    read_manifest,
+)
+from launcher.checkpoint.shard import MAX_PIECE_BYTES, OpenShard
+from launcher.errors import InputError
+from launcher.slices import Box
+
+
+def verify_index(folder: Path, manifest: Manifest) -> None:
+    if problem := coverage_problem(manifest.tensors, manifest.kinds, manifest.holdings):
+        raise DamagedCheckpoint(folder / MANIFEST, problem)
+
+
+def verify_shard(folder: Path, manifest: Manifest, file: str) -> None:
+    """Check every piece, and that together they are what the index promises."""
+    path, saved = folder / file, manifest.files[file]
+    numbers = number_tensors(manifest.tensors)
+    scratch = np.empty(MAX_PIECE_BYTES // ELEMENT_BYTES, np.float32)
+    found: defaultdict[str, list[Box]] = defaultdict(list)
+    with closing(OpenShard(path, saved)) as shard:
+        for (name, kind), pieces in shard.read_header().items():
+            if name not in numbers or kind not in manifest.kinds:
+                raise DamagedCheckpoint(path, f"it holds {name} ({kind}), which the manifest does not list")
+            for piece in pieces:
+                shard.read_piece(piece, scratch[: piece.box.numel], f"{name} ({kind})")
+                found[kind].append(Span(numbers[name], 1, piece.box.offset, piece.box.shape).stacked)
+    for kind in manifest.kinds:
+        if flaw := first_flaw(found[kind], (span.stacked for span in spans_of(saved.holds, kind))):
+            number, *element = flaw.element
+            raise DamagedCheckpoint(
+                path, f"element {element} of {list(numbers)[number]} ({kind}) {flaw.problem}"
+            )
+
+
+def find_damage(folder: Path, manifest: Manifest) -> list[DamagedCheckpoint]:
+    """Everything that is wrong with a checkpoint, so that all of it can be restored at once."""
+    damage = []
+
+    def attempt(check: Callable[..., object], *arguments: str) -> None:
+        try:
+            check(folder, manifest, *arguments)
+        except DamagedCheckpoint as error:
+            damage.append(error)
+
+    attempt(verify_index)
+    attempt(read_extra_files)
+    for file in manifest.files:
+        attempt(verify_shard, file)
+    return damage
+
+
+def describe(manifest: Manifest) -> list[str]:
+    position, size = manifest.position, sum(file.size for file in manifest.files.values())
+    loss = "" if manifest.eval_loss is None else f", validation loss {manifest.eval_loss:.4f}"
+    kinds, ranks = ", ".join(manifest.kinds), len(manifest.files)
+    return [
+        f"step {position.step:,}, {position.tokens:,} tokens{loss}",
+        f"{manifest.parameters:,} parameters in {len(manifest.tensors):,} tensors: {kinds}",
+        f"{size / 2**20:,.1f} MiB from {ranks:,} rank(s), format version {manifest.format_version}",
+        f"tokenizer: {', '.join(manifest.extra_files) or 'no files'}",
+    ]
+
+
+def verify(path: Path, report: Callable[[str], None]) -> None:
+    """Check one checkpoint, or all of a run's. Raises InputError at the end if any cannot be used."""
+    folders = store.find_checkpoints(path)
+    unusable = []
+    for folder in folders:
+        lines: list[str] = []
+        problems: list[InputError] = []
+        try:
+            manifest = read_manifest(folder)
+            lines = describe(manifest)
+            problems.extend(find_damage(folder, manifest))
+            if folder != path and not problems:
+                store.read_whole(folder)  # Resume also wants the folder's name to fit its step.
+        except InputError as error:
+            problems.append(error)
+        if problems and folder != path and not folder.is_symlink() and not store.was_committed(folder):
+            continue  # A running job has just rotated it away.
+        report(f"{folder}: {'FAILED' if problems else 'ok'}")
+        for line in (*lines, *problems):
+            report(f"  {line}")
+        if problems:
+            unusable.append(folder.name)
+    if unusable:
+        raise InputError(
+            f"{len(unusable)} of {len(folders)} checkpoint(s) cannot be used: {', '.join(unusable)}. "
+            "Restore damaged files from a copy, or let the run resume from the newest whole checkpoint."
+        )

@@ -1,0 +1,125 @@
+"""Which checkpoints are found, kept and deleted."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from launcher.checkpoint.store import find_checkpoint
+from launcher.errors import InputError, PretrainError
+from launcher.recipe.schema import Checkpoint
+from tests.checkpoint.states import files_under, resume, same, save, steps, values
+
+KEEP_ONE = Checkpoint(keep_last=1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "kept"),
+    [
+        (Checkpoint(keep_last=2, keep_best=False), [6, 7]),
+        (Checkpoint(keep_last=2), [2, 6, 7]),
+        (Checkpoint(keep_last=1, keep_every=3), [2, 3, 6, 7]),
+    ],
+)
+def test_the_last_every_nth_and_best_are_kept(tmp_path, policy, kept):
+    for step, loss in enumerate([math.nan, 1.5, None, 1.5, 2.0, None, 1.6], 1):
+        save(tmp_path, step, policy, eval_loss=loss)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        f"step-{n:06d}" for n in kept
+    ]
+
+
+def test_order_comes_from_steps_and_not_from_names_or_times(tmp_path):
+    for step in (999_998, 999_999, 1_000_000):
+        folder = save(tmp_path, step, Checkpoint(keep_last=2))
+        for path in (folder, folder / "manifest.json"):
+            os.utime(path, (0, 2_000_000 - step))
+    assert steps(tmp_path) == [999_999, 1_000_000]
+    assert find_checkpoint(tmp_path) == folder
+
+
+def test_after_a_rollback_later_steps_neither_count_nor_go(tmp_path):
+    for step in (10, 20, 30):
+        save(tmp_path, step, eval_loss=1 / step)
+    save(tmp_path, 11, KEEP_ONE)
+    save(tmp_path, 12, KEEP_ONE)
+    assert steps(tmp_path) == [10, 12, 20, 30]
+
+
+def test_a_damaged_checkpoint_does_not_take_a_whole_ones_place(tmp_path):
+    save(tmp_path, 1)
+    os.truncate(save(tmp_path, 2) / "rank-00000.safetensors", 10)
+    save(tmp_path, 3, Checkpoint(keep_last=2))
+    assert steps(tmp_path) == [1, 2, 3]
+
+
+def test_nothing_foreign_is_deleted(tmp_path):
+    run = tmp_path / "run"
+    first = save(run, 1)
+    elsewhere = save(tmp_path / "other", 2)
+    (run / "checkpoints/step-000002").symlink_to(elsewhere)
+    (first / "link").symlink_to(elsewhere)
+    foreign = [
+        *(first / name for name in ("notes.txt", "tokenizer/mine.json", "evals/a.json")),
+        *(run / "checkpoints" / name for name in ("step-000003/a.txt", "step-1/manifest.json", "README")),
+        run / "checkpoints/step-000004/manifest.json",
+        run / "checkpoints/step-000005/a.txt",
+    ]
+    for path in foreign:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    for step in (5, 6):
+        save(run, step, KEEP_ONE)
+    assert all(path.read_text() == "mine" for path in foreign)
+    assert sorted(path.name for path in first.iterdir()) == ["evals", "link", "notes.txt", "tokenizer"]
+    assert steps(run) == [2, 4, 6]
+    assert same(resume(tmp_path / "other")[1], values(2))
+
+
+def test_a_linked_checkpoint_is_resumed_but_never_written_through(tmp_path):
+    run = tmp_path / "run"
+    (run / "checkpoints").mkdir(parents=True)
+    (run / "checkpoints/step-000002").symlink_to(save(tmp_path / "other", 2))
+    with pytest.raises(PretrainError, match="links to a checkpoint elsewhere"):
+        save(run, 2, seed=7)
+    assert same(resume(run)[1], values(2))
+
+
+@pytest.mark.parametrize(
+    "name", ["", "/manifest.json", "/rank-00000.safetensors", "/tokenizer/tokenizer.json"]
+)
+def test_a_foreign_file_in_a_saves_way_is_moved_and_not_overwritten(tmp_path, name):
+    path = tmp_path / f"checkpoints/step-000001{name}"
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    save(tmp_path, 1)
+    assert (tmp_path / f"checkpoints/damaged-step-000001{name}").read_text() == "mine"
+    assert same(resume(tmp_path)[1], values(1))
+
+
+def test_a_journal_cannot_reach_outside_its_folder(tmp_path):
+    folder = tmp_path / "checkpoints/step-000001"
+    folder.mkdir(parents=True)
+    (tmp_path / "precious").write_text("mine")
+    (folder / "unfinished.json").write_text('{"extra_files": {"../../../precious": null}}')
+    (folder / "tokenizer").mkdir()
+    save(tmp_path, 2)
+    assert "precious" in files_under(tmp_path)
+
+
+def test_a_checkpoint_is_found_from_its_run_or_by_its_own_path(tmp_path):
+    first, second = save(tmp_path, 1), save(tmp_path, 2)
+    renamed = first.rename(tmp_path / "keep")
+    assert (find_checkpoint(tmp_path), find_checkpoint(renamed)) == (second, renamed)
+    with pytest.raises(InputError, match="holds no checkpoint"):
+        find_checkpoint(second / "tokenizer")
+    with pytest.raises(InputError, match="is not a folder"):
+        find_checkpoint(tmp_path / "typo")
+
+
+def test_looking_at_checkpoints_needs_no_torch():
+    modules = ", ".join(f"launcher.checkpoint.{name}" for name in ("store", "lock", "verify", "hf_import"))
+    code = f"import sys, {modules}, launcher.cli.checkpoints; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,70 @@
+"""What scripts may rely on. Add each new name to public-names.txt, and never remove one."""
+
+import inspect
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import typer
+
+from launcher import api
+from launcher.cli import application
+from launcher.recipe.keys import all_keys
+from launcher.train.trained import TrainedModel
+
+ROOT = Path(__file__).parents[2]
+RECORDED = set(Path(__file__).with_name("public-names.txt").read_text().splitlines())
+COMMANDS = typer.main.get_command(application()).commands
+
+
+def offered():
+    for name, command in COMMANDS.items():
+        yield f"command {name}"
+        yield from (
+            f"flag {name} {flag}" for each in command.params for flag in each.opts if flag.startswith("-")
+        )
+    yield from (f"key {'.'.join(key)}" for key, _ in all_keys())
+    functions = {name: getattr(api, name) for name in api.__all__}
+    functions |= {f"model.{name}": getattr(TrainedModel, name) for name in ("generate", "evaluate")}
+    for name, value in functions.items():
+        yield f"api {name}"
+        if inspect.isfunction(value):
+            yield from (f"api {name} {argument}" for argument in inspect.signature(value).parameters)
+    yield from (
+        f"api {kind.__name__} {field.name}" for kind in (api.Result, api.Progress) for field in fields(kind)
+    )
+
+
+def test_commands_flags_keys_and_the_api_are_those_recorded():
+    assert set(offered()) == {line for line in RECORDED if not line.startswith("metric ")}
+
+
+@pytest.mark.slow
+def test_every_recorded_metric_is_written(runs):
+    from tests.train.test_distillation import SHORT, save_teacher
+
+    runs.start("run", save_teacher(runs)[1], *SHORT, "train.precision=fp16")
+    written = {f"metric {name}" for record in runs.metrics("run") for name in record}
+    assert written >= {line for line in RECORDED if line.startswith("metric ")}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_an_example(name):
+    assert re.search(f"Example: .*pretrain {name}", COMMANDS[name].help)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_the_manual_names_only_commands_flags_keys_and_pages_that_exist(page):
+    text = page.read_text()
+    blocks = "\n".join(re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
+    for name, rest in re.findall(r"^pretrain ([a-z-]+)([^#\n]*)", blocks, re.MULTILINE):
+        assert {
+            f"command {name}",
+            *(f"flag {name} {flag}" for flag in re.findall(r" \[?(--[a-z-]+)", rest)),
+        } <= RECORDED
+    for key in re.findall(r"--set '?([a-z_.]+)=", blocks):
+        assert f"key {key}" in RECORDED or key.startswith("data.sources.")
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))
