@@ -1,0 +1,245 @@
+"""Bytes that a micro-batch holds on one rank, beyond the model's own state."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from launcher.plan.stand_in import StandIn
+from launcher.plan.workload import Workload
+from pretrain_kernels.chunks import chunk_tokens
+
+FP32 = 4
+
+
+class Crest(NamedTuple):
+    """A point in a block's backward pass at which its memory stops rising."""
+
+    live_bytes: float
+    gradients: float
+    """How many of the block's parameters have their gradient by then."""
+
+
+@dataclass(frozen=True)
+class Activations:
+    layers: int
+    recomputed: int
+    """How many of the blocks, from the first on, are recomputed in any way."""
+    stream_bytes: float
+    """The residual stream, or its gradient."""
+    block_bytes: float
+    """What a block keeps when nothing in it is recomputed."""
+    kept_bytes: float
+    """What a recomputed block keeps."""
+    shared_bytes: float
+    """RoPE's tables and a CPU's document mask, which all blocks use."""
+    crests: tuple[Crest, ...]
+    recomputed_crests: tuple[Crest, ...]
+    at_gradient: dict[str, float]
+    """What is left of an eager block's when the named layer's weight gets its gradient."""
+    readout_bytes: float
+    """The last block's output and its norm."""
+    readout_backward_bytes: float
+    loss_bytes: float
+    full_chunk_loss_bytes: float
+    """The fused loss evens out its chunks, so a few more tokens can make them smaller. This never shrinks."""
+
+    @property
+    def saved_bytes(self) -> float:
+        """What all blocks keep for the backward pass."""
+        return self.below(self.layers)
+
+    @property
+    def at_loss(self) -> float:
+        return self.saved_bytes + self.readout_bytes
+
+    @property
+    def at_last_norm(self) -> float:
+        """In its backward pass."""
+        return self.saved_bytes + self.readout_backward_bytes
+
+    def below(self, block: int) -> float:
+        """What the blocks before this one keep."""
+        recomputed = min(block, self.recomputed)
+        return self.shared_bytes + recomputed * self.kept_bytes + (block - recomputed) * self.block_bytes
+
+    def crests_of(self, block: int) -> tuple[Crest, ...]:
+        return self.recomputed_crests if block < self.recomputed else self.crests
+
+    @property
+    def turning_blocks(self) -> set[int]:
+        """Between these, memory changes by the same amount from block to block, so none peaks there."""
+        ends = (0, 1, self.recomputed - 1, self.layers - 2, self.layers - 1)
+        return {block for block in ends if 0 <= block < self.layers}
+
+
+def activations(work: Workload) -> Activations:
+    held = _of_decoder(work)
+    return _as_traced(work, work.shape, held) if isinstance(work.shape, StandIn) else held
+
+
+def _as_traced(work: Workload, shape: StandIn, held: Activations) -> Activations:
+    """What was traced op by op also bounds what a compiled block keeps."""
+    tokens, stream = work.rank_tokens, held.stream_bytes
+    block, largest = shape.block_bytes * tokens, shape.largest_bytes * tokens
+    # The backward pass begins with the gradients of the largest tensor and of what made it.
+    crests = (Crest(block + stream + 2 * largest, work.sizes.block / 3), Crest(3 * stream, work.sizes.block))
+    # Scaling or capping the logits keeps a copy of them, which is counted with the rest.
+    others = shape.other_bytes * tokens
+    return replace(
+        held,
+        block_bytes=block,
+        kept_bytes=block / 2 if work.recompute == "selective" else stream,
+        shared_bytes=0,
+        crests=crests,
+        recomputed_crests=crests,
+        at_gradient=dict.fromkeys(held.at_gradient, block / 2),
+        readout_bytes=others,
+        readout_backward_bytes=max(others, held.readout_backward_bytes),
+    )
+
+
+def _of_decoder(work: Workload) -> Activations:
+    shape, width, tokens = work.shape, work.width, work.rank_tokens
+    # One tensor of each width: the residual stream, the queries, the keys and the MLP.
+    stream, ffn = shape.hidden * width * tokens, shape.ffn * width * tokens
+    q, kv = (heads * shape.head_dim * width * tokens for heads in (shape.heads, shape.kv_heads))
+    logsumexp = shape.heads * FP32 * tokens
+    # Context ranks may share a key head, and keep attention's output on both sides of the trade.
+    copies = work.context // math.gcd(shape.kv_heads // work.tensor, work.context)
+    if work.device == "cuda" and work.precision in ("fp32", "fp16"):
+        copies = shape.heads // shape.kv_heads
+    traded = q * (work.context > 1)
+
+    # A norm keeps its input, and the projections keep its output. Under tensor parallelism that is
+    # gathered along the sequence, as is its gradient.
+    norm, gathered = _norm_copies(work, work.compile), stream * work.tensor
+    normed = norm * stream + gathered
+    core, core_backward = _attention(work, q, kv * copies, logsumexp)
+    attention = normed + core + traded + (q + kv) * norm * shape.qk_norm
+    # The gate, up and their product; eager mode also keeps silu(gate). A GELU has an input and an output.
+    mlp = ffn * ((3 if work.compile else 4) if work.traits.gated_mlp else 2)
+    block = attention + normed + mlp
+
+    # The gradients of the product's two factors. A compiled block writes one over the product's own.
+    factors = ffn * (1 if work.compile or not work.traits.gated_mlp else 2)
+    norm_backward = _norm_backward(work, work.compile) * stream
+    down = shape.hidden * shape.ffn / work.tensor
+    mlp_weights = down * (3 if work.traits.gated_mlp else 2)
+    o_weight = shape.hidden * shape.heads * shape.head_dim / work.tensor
+    crests: tuple[Crest, ...] = (
+        Crest(block + gathered + factors, down),
+        Crest(attention + max(normed + ffn + stream + 2 * gathered, norm_backward), mlp_weights),
+        Crest(attention - traded + stream + core_backward, mlp_weights + o_weight),
+        Crest(max(normed + q + stream + 2 * gathered, norm_backward), work.sizes.block / work.tensor),
+    )
+
+    selective = work.recompute == "selective"
+    kept = stream
+    if selective:
+        # The input, q, v, the gate, and a fused kernel's output. Eager mode keeps down's output too.
+        kept += q + kv + ffn + (0 if work.compile else gathered) + (0 if _has_scores(work) else q + logsumexp)
+    if work.compile:
+        # One kernel recomputes the product and gives both gradients, so none is written over another.
+        # With q, v and attention's output at hand, the first norm and k are recomputed only later.
+        more = 2 * ffn - (stream + kv) * selective
+        recomputed_crests = (Crest(crests[0].live_bytes + more, 0), *crests[1:])
+    else:
+        # The input, if the norm has made an fp32 copy of it, and down's output, which is never asked for.
+        more = stream * (width < FP32 and norm > 1) + gathered * selective
+        recomputed_crests = tuple(Crest(live + more, gradients) for live, gradients in crests)
+
+    masks = work.seq_len**2 * work.micro_batch * (work.mask_documents and work.device == "cpu")
+    return Activations(
+        layers=shape.layers,
+        recomputed=shape.layers if selective else work.recomputed_blocks,
+        stream_bytes=stream,
+        block_bytes=block,
+        kept_bytes=kept,
+        shared_bytes=work.seq_len * shape.head_dim * FP32 + masks,
+        crests=crests,
+        recomputed_crests=recomputed_crests,
+        at_gradient={
+            "down_proj": block + stream,
+            "up_proj": attention + normed + 2 * ffn + 2 * stream,
+            "gate_proj": attention + normed + 2 * stream,
+            "post_attention_layernorm": attention + 4 * stream,
+            "o_proj": attention + stream + q,
+            **dict.fromkeys(("v_proj", "k_norm", "k_proj", "q_norm"), normed + q + kv + 3 * stream),
+            **dict.fromkeys(("q_proj", "input_layernorm"), normed + 2 * stream),
+        },
+        readout_bytes=stream * _readout_copies(work) + gathered * (work.tensor > 1),
+        readout_backward_bytes=_norm_backward(work, compiled=False, residual=False) * stream,
+        loss_bytes=_loss_bytes(work, chunk_tokens(round(tokens * work.tensor), work.device)),
+        full_chunk_loss_bytes=_loss_bytes(work, min(tokens * work.tensor, chunk_tokens(2**40, work.device))),
+    )
+
+
+def _is_op_by_op(work: Workload, compiled: bool) -> bool:
+    """A CPU has no fused kernel for the norm."""
+    return not compiled and (work.device == "cpu" or not work.traits.fused_norm)
+
+
+def _norm_copies(work: Workload, compiled: bool) -> float:
+    """In sizes of its input. A fused norm keeps that; op by op, it keeps it in fp32, and the scaled copy."""
+    if not _is_op_by_op(work, compiled):
+        return 1
+    return (FP32 + (FP32 if work.device == "cpu" else work.width)) / work.width
+
+
+def _norm_backward(work: Workload, compiled: bool, residual: bool = True) -> float:
+    """All that a norm's backward pass holds, in sizes of its input."""
+    if not _is_op_by_op(work, compiled):
+        return 3 + residual
+    # In fp32: the input, its gradient so far, the mean's gradient and three steps of the square's.
+    # In 16 bits that gradient cannot be added into the residual stream's.
+    return 6 * FP32 / work.width + (residual and work.width < FP32)
+
+
+def _readout_copies(work: Workload) -> float:
+    """What the last norm keeps, its output, and its input where that is not among them."""
+    return _norm_copies(work, compiled=False) + 1 + (_is_op_by_op(work, False) and work.width < FP32)
+
+
+def _has_scores(work: Workload) -> bool:
+    """A CPU's fused attention has no dropout."""
+    return not work.traits.flash_attention or (work.dropout and work.device == "cpu")
+
+
+def _attention(work: Workload, q: float, kv: float, logsumexp: float) -> tuple[float, float]:
+    """What attention keeps, and what its backward pass adds to that."""
+    rows = work.seq_len * work.rank_tokens
+    scores = work.shape.heads * rows
+    if _has_scores(work) and work.device == "cpu":
+        # In fp32: q, k and v for every head, and the softmax before, of and after dropout. And the output.
+        q_fp32 = q * FP32 / work.width
+        return 3 * q_fp32 + 3 * FP32 * scores + q, 2 * q_fp32 + FP32 * scores - q
+    # Rotated q and k, v and the output; then a gradient for each.
+    kept, backward = 2 * q + 2 * kv + logsumexp, 2 * q + 2 * kv
+    if _has_scores(work):
+        kept += scores * (FP32 + 1 + work.width)  # The softmax, dropout's mask, and what it leaves.
+    if work.mask_documents and work.device == "cpu":
+        kept += work.seq_len**2 * work.micro_batch * work.width  # The mask, as numbers to add.
+    return kept, backward
+
+
+def _loss_bytes(work: Workload, chunk_rows: float) -> float:
+    shape, width, tokens = work.shape, work.width, work.rank_tokens
+    # A tensor rank has a part of the vocabulary, and all of its group's tokens.
+    vocab = math.ceil(shape.vocab / work.tensor)
+    head, hidden = vocab * shape.hidden, tokens * work.tensor * shape.hidden * width
+    if not work.fused_loss:
+        logits = tokens * shape.vocab
+        # The logits and their gradient; op by op, the log-probabilities and two gradients in fp32.
+        softmax = logits * (2 * width if work.traits.compiled_loss else 3 * FP32)
+        return max(softmax, logits * width + hidden + head * width)
+    chunk = chunk_rows * vocab
+    # One chunk of logits, the hidden states' gradient, and the head's gradient in fp32.
+    held = chunk * width + hidden + head * FP32
+    if work.tensor > 1 and (work.device == "cpu" or not work.compile):
+        held += chunk * FP32  # The logsumexp's exponentials.
+    if width == FP32:
+        return held
+    # In turn: the eager softmax's fp32 copy of the chunk, and a 16-bit product to add to the gradient.
+    # A CPU never compiles the softmax, and makes an fp32 copy of whatever it adds to fp32.
+    on_cpu = work.device == "cpu"
+    return held + max(chunk * FP32 * (on_cpu or not work.compile), head * (width + FP32 * on_cpu))

@@ -1,0 +1,174 @@
+"""When a run does not fit: what it needs, and the smallest changes that would make it fit."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from launcher.errors import InputError, SettingError
+from launcher.plan import units
+from launcher.plan.catalogue import Catalogue, load_catalogue
+from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.hardware import Hardware, cluster
+from launcher.plan.layouts import Changes, changed
+from launcher.plan.search import gpu_counts
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
+
+MOST_FIXES = 3
+AFTER_FAILURE_SHARE = 0.85
+"""After a real out-of-memory error, a fix must need at most this share of what was planned."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    changes: Changes
+    plan: Plan
+
+    @property
+    def flags(self) -> str:
+        return " ".join(f"--set {key}={'null' if v is None else v}" for key, v in self.changes.items())
+
+    @property
+    def needs(self) -> str:
+        memory, node = self.plan.memory, self.plan.hardware.ranks_per_node
+        ram = (
+            f", and {units.size(memory.host_bytes * node)} of RAM"
+            if "parallel.offload" in self.changes
+            else ""
+        )
+        return f"needs {units.size(memory.required_bytes)}{ram}"
+
+
+def check_fits(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
+    """Returns the plan, or raises InputError with what the run needs and what would fit."""
+    plan = make_plan(recipe, shape, hardware)
+    if not plan.fits:
+        overruled = (
+            [] if plan.lacks_precision else ["If this estimate is wrong, --force starts the run anyway."]
+        )
+        raise InputError("\n".join([shortfall(plan), *advice(plan), *overruled]))
+    return plan
+
+
+def out_of_memory_advice(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> str:
+    """For a run that failed although it may have been planned to fit. `recipe` is the one that ran."""
+    plan = make_plan(recipe, shape, hardware)
+    # The estimate was too low or something else holds memory, so only a clear saving is worth trying.
+    usable_mib = min(hardware.gpu.memory_bytes, plan.memory.required_bytes * AFTER_FAILURE_SHARE) / 2**20
+    smaller = replace(hardware, gpu=hardware.gpu.model_copy(update={"memory_mib": usable_mib}))
+    first = (
+        f"The run ran out of memory on {hardware}. It was planned to need "
+        f"{units.size(plan.memory.required_bytes)} of each rank's {units.size(hardware.gpu.memory_bytes)}. "
+        "Check that no other process holds memory there."
+    )
+    return "\n".join([first, *advice(replace(plan, hardware=smaller), other_cards=False)])
+
+
+def shortfall(plan: Plan) -> str:
+    """Why a plan does not fit."""
+    hardware, memory = plan.hardware, plan.memory
+    if plan.lacks_precision:
+        return f"train.precision is {plan.work.precision}, which the {hardware.gpu.name} cannot compute in."
+    model = f"{units.count(plan.work.sizes.total)} parameters"
+    if memory.required_bytes <= hardware.gpu.memory_bytes:
+        return (
+            f"Training {model} needs {units.size(memory.host_bytes * hardware.ranks_per_node)} of RAM on "
+            "each node, for offloaded state and checkpoints, "
+            f"but a node has {units.size(hardware.host_bytes or 0)}."
+        )
+    largest = sorted(memory.parts.items(), key=lambda part: -part[1])[:4]
+    return (
+        f"Training {model} does not fit on {hardware}: each rank needs {units.size(memory.required_bytes)} "
+        f"and has {units.size(hardware.gpu.memory_bytes)}.\n"
+        f"The largest parts are {', '.join(f'{name} {units.size(n)}' for name, n in largest if n)}."
+    )
+
+
+def advice(plan: Plan, catalogue: Catalogue | None = None, *, other_cards: bool = True) -> list[str]:
+    """Lines that offer other settings, then other hardware."""
+    settings = smallest_changes(plan)
+    lines = ["It would fit with any one of:" if settings else "No change of settings makes it fit there."]
+    lines += [f"  {fix.flags}   # {fix.needs}" for fix in settings]
+    machines = other_hardware(plan, (catalogue or load_catalogue()) if other_cards else {})
+    if machines:
+        lines.append("It would fit on:")
+        lines += [
+            f"  {fix.plan.hardware}" + (f" with {fix.flags}" if fix.changes else "") for fix in machines
+        ]
+    elif not settings:
+        lines.append("Shorten data.seq_len or shrink the model.")
+    return lines
+
+
+def smallest_changes(plan: Plan) -> list[Fix]:
+    """The fewest changed keys that fit, fastest first. None of them changes the data or the batch."""
+    recipe, shape, levers = plan.recipe, plan.work.shape, list(_levers(plan))
+    required: Changes = {}
+    if plan.lacks_precision:
+        required["train.precision"] = "bf16" if plan.hardware.gpu.bf16_tflops else "fp16"
+    for pulled in range(0 if required else 1, len(levers) + 1):
+        fixes: dict[str, Fix] = {}
+        for combination in itertools.combinations(levers, pulled):
+            changes = required | {key: value for lever in combination for key, value in lever.items()}
+            if fix := _try(recipe, changes, shape, plan.hardware):
+                fixes[fix.flags] = fix
+        if fixes:
+            return sorted(fixes.values(), key=lambda fix: fix.plan.speed.step_s)[:MOST_FIXES]
+    return []
+
+
+def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:
+    """The fewest GPUs of this kind, and of a few common kinds, with at most a smaller micro-batch."""
+    here, recipe, fixes = plan.hardware, plan.recipe, []
+    kinds = [cluster(catalogue[name], 1) for name in ("A100-80GB", "H200", "B200") if name in catalogue]
+    kinds = [kind for kind in kinds if kind.gpu.name != here.gpu.name]
+    leanest = {
+        "train.micro_batch": "auto",
+        "train.activation_checkpointing": "auto",
+        "parallel.zero_stage": 3,
+    }
+    for kind in kinds if here.is_cpu else [here, *kinds]:
+        for changes in ({"train.micro_batch": "auto"}, leanest):
+            clusters = (replace(kind, count=n) for n in gpu_counts(recipe, kind.gpus_per_node))
+            tries = (_try(recipe, changes, plan.work.shape, each) for each in clusters if each != here)
+            if fix := next((each for each in tries if each and not each.plan.is_tight), None):
+                fixes.append(fix)
+                break
+    return fixes[:MOST_FIXES]
+
+
+def _levers(plan: Plan) -> Iterator[Changes]:
+    work = plan.work
+    if work.micro_batch > 1:
+        yield {"train.micro_batch": "auto"}
+    if work.recompute != "full":
+        yield {"train.activation_checkpointing": "auto"}
+    if not work.fused_loss:
+        yield {"train.loss": "fused"}
+    if work.stage < 3:
+        yield {"parallel.zero_stage": "auto"}
+    if work.shard_size is not None:
+        yield {"parallel.shard_size": None}
+    if work.offload == "none" and not plan.hardware.is_cpu:
+        if work.engine == "fsdp":
+            yield {"parallel.offload": "all"}
+        else:  # DeepSpeed's stage 0 cannot offload.
+            yield {"parallel.offload": "optimizer"} | (
+                {"parallel.zero_stage": "auto"} if work.stage == 0 else {}
+            )
+
+
+def _try(recipe: Recipe, changes: Changes, shape: ModelShape, hardware: Hardware) -> Fix | None:
+    """The fix names the values that `auto` chose, and leaves out those that stayed the same."""
+    try:
+        plan = make_plan(changed(recipe, changes), shape, hardware)
+    except SettingError:
+        return None
+    if not plan.fits:
+        return None
+    different = {}
+    for key in changes:
+        section, name = key.split(".")
+        if (value := getattr(getattr(plan.recipe, section), name)) != getattr(getattr(recipe, section), name):
+            different[key] = value
+    return Fix(different, plan)

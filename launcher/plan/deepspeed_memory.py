@@ -1,0 +1,256 @@
+"""DeepSpeed's live tensors through a step, with the buckets of engines/deepspeed_config.py.
+
+With tied embeddings, the head's gradient waits through the whole backward pass for the embedding's.
+"""
+
+from collections.abc import Iterator
+
+from launcher.plan.activations import FP32, Activations
+from launcher.plan.deepspeed_buckets import first_bucket, first_overflow, largest_sub_group, touched
+from launcher.plan.moments import Moment, backward_phase, offloads, state_bytes, tied_sum_bytes
+from launcher.plan.prefetch import Gathered, gathered
+from launcher.plan.workload import Workload
+
+FP64 = 8
+"""The gradient's norm is taken of an fp64 copy of each tensor in turn."""
+ALL_REDUCE_BUCKET = 500_000_000
+"""Where no ZeRO optimizer reduces the gradients, DeepSpeed's own default holds."""
+
+
+def deepspeed_state(work: Workload) -> tuple[float, float]:
+    """The masters and the optimizer's moments on the device."""
+    if offloads(work):
+        return 0, 0
+    masters, optimizer = state_bytes(work)
+    own_copy = work.width < FP32 and work.traits.master_weights
+    return masters * (own_copy or work.stage in (1, 2) or work.offload != "none"), optimizer
+
+
+def deepspeed_moments(work: Workload, held: Activations) -> Iterator[Moment]:
+    if work.stage == 3:
+        return _stage_3(work, held)
+    return _stage_2(work, held) if work.stage == 2 else _whole_gradients(work, held)
+
+
+def _whole_gradients(work: Workload, held: Activations) -> Iterator[Moment]:
+    """Stages 0 and 1, which reduce only after the last micro-batch."""
+    width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
+    block, head, total = work.sizes.block, work.sizes.embedding, work.sizes.total
+    weights, lasting, tied = total * width, _offload_buffers(work), work.shape.tie_embeddings
+    keeps_both = _has_bf16_optimizer(work)
+    # Bytes for a parameter's gradient, after a backward pass and before one.
+    after = width if work.stage == 0 else reduced + width * keeps_both
+    before = after if work.accumulation > 1 else reduced * keeps_both
+    bucket = work.sizes.deepspeed_bucket * reduced * (work.stage == 1 and not keeps_both)
+    # A gradient of another type is cast before it is added.
+    passing = width + FP32 * (after != width and not keeps_both)
+
+    gradients, buffers = total * before, lasting + bucket
+    yield Moment("loss", weights, gradients, buffers if before else lasting, held.at_loss, held.loss_bytes)
+    if not tied:
+        yield Moment("early backward", weights, gradients + head * passing, buffers, held.at_loss)
+    gradients += head * (width if tied else after - before)
+    yield Moment("early backward", weights, gradients, buffers, held.at_last_norm)
+    one_matrix = work.shape.hidden * work.shape.ffn * width * (work.accumulation > 1)
+    for index in held.turning_blocks:
+        done = gradients + (layers - 1 - index) * block * (after - before)
+        below, phase = held.below(index), backward_phase(index, layers)
+        for live, count in held.crests_of(index):
+            # A compiled block hands over all of its gradients at once, an eager one each as it comes.
+            fresh = count * width if work.compile else count * (after - before) + one_matrix
+            yield Moment(phase, weights, done + fresh, buffers, below + live)
+    gradients = (total - head) * after + head * before
+    arriving = max(head * width * (1 + tied) + tied_sum_bytes(work), head * passing)
+    yield Moment("last reduction", weights, gradients + arriving, buffers, held.stream_bytes)
+    yield from _reduce_and_update(work, total * after, buffers)
+
+
+def _reduce_and_update(work: Workload, gradients: float, buffers: float) -> Iterator[Moment]:
+    """Of stages 0 and 1."""
+    width, reduced, total = work.width, work.traits.gradient_bytes, work.sizes.total
+    weights, flat = total * width, min(total, ALL_REDUCE_BUCKET)
+    if work.stage == 0:
+        yield Moment(
+            "last reduction", weights, gradients, flat * _flattened_width(work, width) * (work.ranks > 1)
+        )
+        has_masters = width < FP32 and work.traits.master_weights
+        yield Moment("update", weights, gradients + total * FP32 * has_masters)
+    elif _has_bf16_optimizer(work):
+        yield Moment("last reduction", weights, gradients, flat * FP32)
+    else:
+        # From the embedding on, gradients move into the bucket and are freed. The rank's share is made
+        # at the first flush: in fp32 after it, and otherwise before, and so beside the flattened copy.
+        moved = first_bucket(work.shape, work.traits.gated_mlp, work.sizes.deepspeed_bucket) * reduced
+        share, copy = _share_bytes(work), moved or _flattening(work, work.sizes.embedding, reduced)
+        buffers += copy if width < FP32 else max(copy - share, _offload_norm(work))
+        yield Moment("last reduction", weights, gradients - moved + share, buffers)
+        yield _sharded_update(work)
+
+
+def _has_bf16_optimizer(work: Workload) -> bool:
+    """Stage 1's own for bf16. It keeps whole fp32 gradients for good, beside autograd's."""
+    wide = work.precision in ("bf16", "fp8") and work.traits.gradient_bytes == FP32
+    return work.stage == 1 and wide and work.offload == "none"
+
+
+def _stage_2(work: Workload, held: Activations) -> Iterator[Moment]:
+    width, layers, tied = work.width, work.shape.layers, work.shape.tie_embeddings
+    head, capacity = work.sizes.embedding, work.sizes.deepspeed_bucket
+    weights, lasting, share = work.sizes.total * width, _offload_buffers(work), _share_bytes(work)
+    # The share is made at the first flush. In fp32 each micro-batch makes one, to add to the first.
+    before = share * (work.accumulation > 1)
+    after = share + before * (width == FP32)
+    # Two buckets take turns on a GPU.
+    buffers = lasting + capacity * width * (2 if work.device == "cuda" else 1)
+
+    yield Moment("loss", weights, before, lasting, held.at_loss, held.loss_bytes)
+    # A gradient larger than the bucket is reduced where it lies, when the next one comes.
+    alone = head > capacity and not tied
+    gradients = before + head * width * (alone or tied)
+    yield Moment("early backward", weights, gradients, buffers, held.at_loss + held.stream_bytes)
+    flat = _flattening(work, head, width)
+    if alone:
+        flushing = max(flat, after - before) if width == FP32 else flat + after - before
+        yield Moment("early backward", weights, gradients, buffers + flushing, held.at_loss)
+    waiting = head * width * tied
+    gradients = (after if alone else before) + waiting
+    yield Moment("early backward", weights, gradients, buffers, held.at_last_norm)
+
+    flush = first_overflow(work.shape, work.traits.gated_mlp, capacity, matrices_first=False)
+    for index in held.turning_blocks:
+        below, phase, is_top = held.below(index), backward_phase(index, layers), index == layers - 1
+        earlier = gradients if is_top else after + waiting
+        for live, count in held.crests_of(index):
+            fresh = count * width * work.compile  # An eager block's go into the bucket as they come.
+            yield Moment(phase, weights, earlier + fresh, buffers, below + live)
+        if work.compile:
+            fresh, live = flush.waiting * width, held.stream_bytes
+        else:
+            fresh, live = flush.size * width, held.at_gradient[flush.layer]
+        flat_bucket = (flush.content if is_top else capacity) * _flattened_width(work, width)
+        # In fp32 the share is made after the first flush's copy has been freed.
+        made = after - before if is_top and not alone and width == FP32 else 0
+        copies = max(flat_bucket - made, _offload_norm(work))
+        yield Moment(phase, weights, after + waiting + fresh, buffers + copies, below + live)
+
+    arriving = waiting + head * width + tied_sum_bytes(work)
+    yield Moment("last reduction", weights, after + arriving, buffers, held.stream_bytes)
+    # The embedding's gradient flushes what is left in the bucket, and is then reduced itself.
+    left = flush.waiting if head > capacity or flush.waiting + head > capacity else 0
+    copies = max(left * _flattened_width(work, width), flat if head > capacity else 0, _offload_norm(work))
+    yield Moment("last reduction", weights, after + head * width, buffers + copies)
+    yield _sharded_update(work)
+
+
+def _stage_3(work: Workload, held: Activations) -> Iterator[Moment]:
+    width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
+    head, capacity, tied = work.sizes.embedding, work.sizes.deepspeed_bucket, work.shape.tie_embeddings
+    share = work.sizes.total / work.shards
+    away = offloads(work) and work.offload != "optimizer"
+    own = 0 if away else share * width
+    # The rank's gradients and the bucket are allocated for good, as is offloading's copy for the masters.
+    gradients = 0 if offloads(work) else share * reduced
+    bucket = capacity * reduced + share * FP32 * (work.offload != "none" and not offloads(work))
+    # One rank alone gathers nothing: its shards are the weights.
+    size = width * (work.shards > 1 or away)
+    has = gathered(work.shape, work.traits.gated_mlp, work.accumulation > 1)
+    # With offloading, each tensor's part is copied for the norm as soon as it has been reduced.
+    offloaded = work.offload != "none"
+    block_norm = work.shape.hidden * work.shape.ffn / work.shards * FP64
+    head_norm = head / work.shards * FP64
+
+    weights = own + max(has.head, 0 if work.fused_loss else has.head_backward) * size
+    yield Moment("loss", weights, gradients, bucket, held.at_loss, held.loss_bytes)
+    # A gradient larger than the bucket is reduced where it lies, when the next one comes. It is cast
+    # first, and copied again if it needs padding.
+    alone = head * reduced * ((width != reduced) + (head % work.shards > 0)) + head_norm * offloaded
+    weights, waiting = own + has.norm_backward * size, head * width * tied
+    if head > capacity and not tied:
+        yield Moment("early backward", weights, gradients + head * width, bucket + alone, held.at_loss)
+    yield Moment("early backward", weights, gradients + waiting, bucket, held.at_last_norm)
+
+    flush = first_overflow(work.shape, work.traits.gated_mlp, capacity, matrices_first=True)
+    for index in held.turning_blocks | _fullest_blocks(has):
+        below, phase = held.below(index), backward_phase(index, layers)
+        entering = below + held.stream_bytes
+        yield Moment("forward", own + has.forward_fetching[index] * size, gradients, bucket, entering)
+        weights = own + has.backward_fetching[index] * size
+        yield Moment(phase, weights, gradients + waiting, bucket, held.below(index + 1) + held.stream_bytes)
+        weights = own + has.backward[index] * size
+        for live, count in held.crests_of(index):
+            yield Moment(phase, weights, gradients + waiting + count * width, bucket, below + live)
+        # A block's gradients enter the bucket together, at its end. A flush reorders it by rank.
+        flat = (flush.content if index == layers - 1 else capacity) * reduced + block_norm * offloaded
+        fresh = waiting + flush.waiting * width
+        yield Moment(phase, weights, gradients + fresh, bucket + flat, entering + held.stream_bytes)
+
+    weights = own + has.embedding_backward * size
+    yield Moment("last reduction", weights, gradients + waiting + head * width, bucket, held.stream_bytes)
+    if flush.waiting + head > capacity:
+        yield Moment("last reduction", weights, gradients + head * width, bucket + flush.waiting * reduced)
+    if head > capacity:
+        yield Moment("last reduction", own, gradients + head * width, bucket + alone)
+    # The update flattens one sub-group's gradients at a time.
+    sub_group = largest_sub_group(work.shape, work.traits.gated_mlp, work.shards, capacity) * FP32
+    copies = 0 if offloaded else max(sub_group, block_norm, head_norm)
+    yield Moment("update", own, gradients, bucket + copies)
+
+
+def _fullest_blocks(has: Gathered) -> set[int]:
+    """For each count of gathered weights, the block where it is highest, or the latest of several."""
+    counts = (has.forward_fetching, has.backward_fetching, has.backward)
+    return {len(count) - 1 - count[::-1].index(max(count)) for count in counts}
+
+
+def _share_bytes(work: Workload) -> float:
+    """The reduced gradients at stages 1 and 2. In 16 bits they stay on the device even with offloading."""
+    if work.width < work.traits.gradient_bytes:
+        return work.sizes.total / work.shards * FP32
+    if work.offload != "none":
+        return 0
+    return touched(work.shape, work.traits.gated_mlp, work.shards) * work.width
+
+
+def _largest_piece(work: Workload) -> float:
+    """Of one tensor, in a rank's range of all of them laid end to end."""
+    largest = max(work.sizes.embedding, work.shape.hidden * work.shape.ffn)
+    return min(largest, work.sizes.total / work.shards)
+
+
+def _flattened_width(work: Workload, width: int) -> float:
+    """A flush copies the bucket, and casts the copy."""
+    reduced = work.traits.gradient_bytes
+    return width + reduced * (width != reduced)
+
+
+def _flattening(work: Workload, size: float, width: int) -> float:
+    """For a gradient larger than the bucket, which is reduced in the pieces that ranks own."""
+    piece, capacity = min(size, work.sizes.total / work.shards), work.sizes.deepspeed_bucket
+    if piece > capacity:
+        return piece * (_flattened_width(work, width) - width)
+    return min(size, piece * (capacity // piece + 1)) * _flattened_width(work, width)
+
+
+def _offload_norm(work: Workload) -> float:
+    return _largest_piece(work) * FP64 * (work.offload != "none" and work.width == FP32)
+
+
+def _offload_buffers(work: Workload) -> float:
+    """At stages 1 and 2: a staging tensor on the device, and on a CPU the host's buffers as well."""
+    if work.offload == "none":
+        return 0
+    staging = max(work.sizes.embedding, work.shape.hidden * work.shape.ffn) * work.width
+    if offloads(work):
+        return staging
+    # The masters' gradients, the new weights on their way back, and in fp32 the accumulated gradients.
+    accumulated = FP32 * (work.width == FP32 and work.accumulation > 1 and work.stage == 2)
+    return 2 * staging + work.sizes.total / work.shards * (FP32 + work.width + accumulated)
+
+
+def _sharded_update(work: Workload) -> Moment:
+    """At stages 1 and 2. The norm comes first; then a share that is not flat fp32 is made so."""
+    share, offloaded = _share_bytes(work), work.offload != "none"
+    is_flat = work.width < work.traits.gradient_bytes
+    flat = 0 if is_flat or offloaded else work.sizes.total / work.shards * FP32
+    copies = max(flat, _largest_piece(work) * FP64 * (is_flat or not offloaded))
+    return Moment("update", work.sizes.total * work.width, share, _offload_buffers(work) + copies)

@@ -1,0 +1,182 @@
+"""A plan: one recipe on one cluster, with its memory, speed, time and cost."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.plan.calibration import SPEED_RANGE
+from launcher.plan.hardware import Hardware
+from launcher.plan.layouts import COMFORTABLE_SHARE, best_layout, changed, has_room, layout_changes
+from launcher.plan.memory import Memory, checkpoint_bytes
+from launcher.plan.speed import Speed, estimate_speed
+from launcher.plan.workload import Workload
+from launcher.recipe.pace import Pace
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
+
+DAY_S = 86_400
+FACILITY_POWER_FACTOR = 1.5
+"""Hosts, network and cooling on top of the cards' rated power. An estimate."""
+HOST_COPY_BYTES_S = 5e9
+SAVE_BARRIER_S = 1.0
+RESTART_S = 600
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """With no `auto` left."""
+    hardware: Hardware
+    work: Workload
+    memory: Memory
+    speed: Speed
+    gpu_mtbf_hours: float = 50_000
+    """One GPU's mean time between failures that stop the job, its host's included."""
+
+    @property
+    def lacks_precision(self) -> bool:
+        return self.hardware.gpu.peak_flops(self.work.precision) is None
+
+    @property
+    def fits(self) -> bool:
+        return has_room(self.memory, self.hardware) and not self.lacks_precision
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether an ordinary error of the estimate would keep it from fitting."""
+        return not has_room(self.memory, self.hardware, COMFORTABLE_SHARE["cuda"])
+
+    @property
+    def tokens(self) -> int | None:
+        """None for a length in epochs, which only the data can turn into tokens."""
+        train = self.recipe.train
+        return Pace.of(train, self.work.seq_len).tokens_after(0, train.steps) if train.steps else train.tokens
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float | None:
+        return None if self.hardware.gpu.family == "unknown" else self.speed.tokens_per_s_per_gpu
+
+    @property
+    def mfu(self) -> float | None:
+        gpu, work = self.hardware.gpu, self.work
+        peak = gpu.peak_flops("bf16" if work.precision == "fp8" else work.precision)
+        if peak is None or not gpu.speed_is_known:
+            return None
+        return self.speed.tokens_per_s_per_gpu * work.shape.flops_per_token(work.seq_len) / peak
+
+    @property
+    def days(self) -> float | None:
+        """Of training steps alone. `lost_share` is what failures and saving add."""
+        if self.tokens is None or self.tokens_per_s_per_gpu is None:
+            return None
+        return self.tokens / (self.tokens_per_s_per_gpu * self.hardware.count) / DAY_S
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return _product(self.days, 24 * self.hardware.count)
+
+    @property
+    def cost_usd(self) -> float | None:
+        return _product(self.gpu_hours, self.hardware.gpu.price_usd_per_hour)
+
+    @property
+    def energy_kwh(self) -> float | None:
+        return _product(self.gpu_hours, _product(self.hardware.gpu.power_w, FACILITY_POWER_FACTOR / 1000))
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return checkpoint_bytes(self.work)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The checkpoints that are kept, one being written, and the final weights. Not the data."""
+        saving, evaluates = self.recipe.checkpoint, self.recipe.eval.every is not None
+        steps = (self.tokens or 0) // self.work.step_tokens
+        lasting = steps // saving.keep_every if saving.keep_every else 0
+        count = saving.keep_last + 1 + (saving.keep_best and evaluates) + lasting
+        return count * self.checkpoint_bytes + 4 * self.work.sizes.total
+
+    @property
+    def failure_interval_s(self) -> float:
+        return self.gpu_mtbf_hours * 3600 / self.hardware.count
+
+    @property
+    def save_stall_s(self) -> float:
+        """Training waits only for the copy to the host."""
+        return SAVE_BARRIER_S + self.checkpoint_bytes / self.hardware.count / HOST_COPY_BYTES_S
+
+    @property
+    def best_checkpoint_interval_s(self) -> float:
+        """Young's rule: here the time spent saving equals the work expected to be lost."""
+        return math.sqrt(2 * self.save_stall_s * self.failure_interval_s)
+
+    @property
+    def lost_share(self) -> float:
+        """Time spent on saving, repeated work and restarts, at the best interval."""
+        interval_s = self.best_checkpoint_interval_s
+        return self.save_stall_s / interval_s + (interval_s / 2 + RESTART_S) / self.failure_interval_s
+
+    def as_json(self) -> dict[str, Any]:
+        memory, hardware, work = self.memory, self.hardware, self.work
+        measured = hardware.gpu.speed_is_known
+        return {
+            "parameters": work.sizes.total,
+            "fits": self.fits,
+            "tokens_per_s_per_gpu": self.tokens_per_s_per_gpu,
+            "days": self.days,
+            "cost_usd": self.cost_usd,
+            "memory": {
+                "peak_bytes": memory.peak_bytes,
+                "reserved_bytes": memory.reserved_bytes,
+                "required_bytes": memory.required_bytes,
+                "parts": memory.parts,
+                "peak_phase": memory.phase,
+                "capacity_bytes": hardware.gpu.memory_bytes,
+                "host_bytes_per_node": memory.host_bytes * hardware.ranks_per_node,
+            },
+            "gpu": hardware.gpu.name,
+            "gpus": hardware.count,
+            "gpus_per_node": hardware.ranks_per_node,
+            "network_gbit_s_per_gpu": hardware.network_gbit_s,
+            "layout": {
+                "engine": work.engine,
+                "zero_stage": work.stage,
+                "shard_size": work.shard_size,
+                "tensor": work.tensor,
+                "context": work.context,
+                "micro_batch": work.micro_batch,
+                "accumulation": work.accumulation,
+                "activation_checkpointing": work.recompute,
+                "precision": work.precision,
+            },
+            "tokens": self.tokens,
+            "step_s": self.speed.step_s if self.tokens_per_s_per_gpu else None,
+            "step_parts_s": self.speed.parts_s if self.tokens_per_s_per_gpu else None,
+            "mfu": self.mfu,
+            "days_range": likely_range(self.days) if self.days and measured else None,
+            "cost_usd_range": likely_range(self.cost_usd) if self.cost_usd and measured else None,
+            "gpu_hours": self.gpu_hours,
+            "usd_per_gpu_hour": hardware.gpu.price_usd_per_hour,
+            "price_date": hardware.gpu.price_date,
+            "energy_kwh": self.energy_kwh,
+            "checkpoint_bytes": self.checkpoint_bytes,
+            "disk_bytes": self.disk_bytes,
+            "best_checkpoint_interval_s": self.best_checkpoint_interval_s,
+            "lost_share": self.lost_share,
+        }
+
+
+def make_plan(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
+    """Resolves any `auto`. The plan may not fit. Raises SettingError if the batch cannot be split."""
+    layout = best_layout(recipe, shape, hardware)
+    speed = estimate_speed(layout.work, hardware)
+    return Plan(changed(recipe, layout_changes(layout.work)), hardware, layout.work, layout.memory, speed)
+
+
+def likely_range(time_or_cost: float) -> tuple[float, float]:
+    slowest, fastest = SPEED_RANGE
+    return time_or_cost / fastest, time_or_cost / slowest
+
+
+def _product(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first * second

@@ -1,0 +1,134 @@
+"""The ways to run a recipe on given hardware, and the fastest one that fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from launcher.errors import SettingError
+from launcher.plan.hardware import Hardware
+from launcher.plan.memory import Memory, estimate_memory
+from launcher.plan.speed import estimate_speed
+from launcher.plan.workload import Workload, workload_of
+from launcher.recipe.batch import allowed_micro_batches, check_layout
+from launcher.recipe.degrees import check_degrees, check_within_node
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
+
+Changes = dict[str, Any]
+"""Values by dotted key, as `--set` takes them."""
+
+ALL_AUTO: Changes = {
+    "train.micro_batch": "auto",
+    "train.activation_checkpointing": "auto",
+    "parallel.zero_stage": "auto",
+}
+COMFORTABLE_SHARE = {"cuda": 0.92, "cpu": 0.5}
+"""`auto` stays below this share of memory where it can: the estimate errs, and RAM has other users."""
+AS_FAST = 0.99
+"""Of layouts this close to the fastest, the one with the least memory is taken."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    work: Workload
+    memory: Memory
+
+
+def layout_changes(work: Workload) -> Changes:
+    """The values of the keys that can be `auto`."""
+    return dict(zip(ALL_AUTO, (work.micro_batch, work.recompute, work.stage), strict=True))
+
+
+def changed(recipe: Recipe, changes: Changes) -> Recipe:
+    """Without validation, which a search cannot afford: the caller makes only valid changes."""
+    sections: dict[str, Any] = {}
+    for key, value in changes.items():
+        section, name = key.split(".")
+        sections[section] = sections.get(section, getattr(recipe, section)).model_copy(update={name: value})
+    return recipe.model_copy(update=sections)
+
+
+def has_room(memory: Memory, hardware: Hardware, share: float = 1.0) -> bool:
+    host_bytes = memory.host_bytes * hardware.ranks_per_node
+    host_has_room = hardware.host_bytes is None or host_bytes <= hardware.host_bytes
+    return memory.required_bytes <= share * hardware.gpu.memory_bytes and host_has_room
+
+
+def choose_auto(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Recipe:
+    """The recipe with each `auto` replaced by the fastest choice that fits, or else by the smallest.
+
+    It depends only on its arguments, so ranks that agree on the hardware agree on the result.
+    Raises SettingError if the batch cannot be split over the hardware.
+    """
+    return changed(recipe, layout_changes(best_layout(recipe, shape, hardware).work))
+
+
+def best_layout(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Layout:
+    ladders = list(_ladders(recipe, shape, hardware))
+    for share in (COMFORTABLE_SHARE["cpu" if hardware.is_cpu else "cuda"], 1.0):
+        fitting = [layout for ladder in ladders for layout in _climb(ladder, hardware, share)]
+        if fitting:
+            times = [estimate_speed(layout.work, hardware).step_s for layout in fitting]
+            fast = (layout for layout, s in zip(fitting, times, strict=True) if s * AS_FAST <= min(times))
+            return min(fast, key=lambda layout: layout.memory.required_bytes)
+    ends = (Layout(work, estimate_memory(work)) for ladder in ladders for work in (ladder[0], ladder[-1]))
+    return min(ends, key=lambda layout: layout.memory.required_bytes)
+
+
+def _climb(ladder: list[Workload], hardware: Hardware, share: float) -> Iterator[Layout]:
+    """Memory grows with the micro-batch, except that the last rung has no gradients to accumulate."""
+    for work in ladder[:-1]:
+        if not has_room(memory := estimate_memory(work), hardware, share):
+            break
+        yield Layout(work, memory)
+    if has_room(memory := estimate_memory(ladder[-1]), hardware, share):
+        yield Layout(ladder[-1], memory)
+
+
+def _ladders(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[Workload]]:
+    """For each allowed stage and kind of recomputation, the allowed micro-batches in rising order."""
+    check_layout(recipe, hardware.count)
+    check_degrees(recipe, shape.heads, shape.kv_heads)
+    check_within_node(recipe.parallel.tensor, hardware.ranks_per_node)
+    train, parallel = recipe.train, recipe.parallel
+    batch_ranks = hardware.count // (parallel.tensor * parallel.context)
+    sizes = allowed_micro_batches(train, batch_ranks) if train.micro_batch == "auto" else [train.micro_batch]
+    if parallel.zero_stage == 0:  # If the largest micro-batch is refused there, all are.
+        check_layout(changed(recipe, {"train.micro_batch": sizes[-1]}), hardware.count)
+    mode = train.activation_checkpointing
+    modes = ("none", "selective", "full") if mode == "auto" else (mode,)
+    placeholder = dict(zip(ALL_AUTO, (sizes[0], "none", 3), strict=True))
+    base = workload_of(changed(recipe, placeholder), shape, hardware)
+    for stage in _stages(recipe):
+        # Only stage 0 has a rule of its own about micro-batches.
+        allowed = [size for size in sizes if stage > 0 or _is_allowed(recipe, stage, size, hardware.count)]
+        for recompute in modes if allowed else ():
+            yield _ladder(base, stage, recompute, tuple(allowed))
+
+
+@lru_cache(maxsize=1024)  # A search asks again for each kind of card.
+def _ladder(base: Workload, stage: int, recompute: str | float, sizes: tuple[int, ...]) -> list[Workload]:
+    sequences = base.micro_batch * base.accumulation
+    return [
+        replace(base, stage=stage, recompute=recompute, micro_batch=size, accumulation=sequences // size)
+        for size in sizes
+    ]
+
+
+def _stages(recipe: Recipe) -> list[int]:
+    parallel = recipe.parallel
+    if parallel.zero_stage != "auto":
+        return [parallel.zero_stage]
+    lowest = int(parallel.shard_size is not None)
+    if parallel.engine == "deepspeed":
+        lowest = {"none": 0, "optimizer": 1}.get(parallel.offload, 3)
+    return list(range(lowest, 4))
+
+
+def _is_allowed(recipe: Recipe, stage: int, micro_batch: int, ranks: int) -> bool:
+    try:
+        check_layout(changed(recipe, {"parallel.zero_stage": stage, "train.micro_batch": micro_batch}), ranks)
+    except SettingError:
+        return False
+    return True

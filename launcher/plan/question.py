@@ -1,0 +1,187 @@
+"""From what `pretrain plan` is asked to the report that answers it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from launcher.errors import InputError, SettingError
+from launcher.plan import units
+from launcher.plan.catalogue import Catalogue, find_gpu
+from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.hardware import Hardware, cluster, cpu_hardware, local_hardware
+from launcher.plan.layouts import changed
+from launcher.plan.limits import compute_optimal, largest_model, longest_context
+from launcher.plan.ownership import buy_or_rent
+from launcher.plan.report import Report
+from launcher.plan.search import Search, search
+from launcher.plan.subject import recipe_for_model, recipe_for_shape, shape_of
+from launcher.recipe.load import load_recipe
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape, with_shape
+
+USUAL_GPU = "H100-SXM"
+Reverse = Literal["largest-model", "longest-context", "compute-optimal"]
+
+
+@dataclass(frozen=True)
+class Question:
+    recipe: str | None = None
+    model: str | None = None
+    overrides: tuple[str, ...] = ()
+    gpu: str | None = None
+    gpus: int | None = None
+    gpus_per_node: int | None = None
+    network_gbit_s: float | None = None
+    usd_per_hour: float | None = None
+    gpu_mtbf_hours: float | None = None
+    search: bool = False
+    deadline_days: float | None = None
+    budget_usd: float | None = None
+    pick: str | None = None
+    reverse: Reverse | None = None
+    purchase_usd: float | None = None
+    usd_per_kwh: float | None = None
+    trace: bool = False
+
+
+def answer(question: Question, catalogue: Catalogue) -> Report:
+    _check(question)
+    kinds, count = _hardware(question, catalogue)
+    if question.recipe is not None:
+        loaded = load_recipe(question.recipe, question.overrides)
+    else:
+        loaded = recipe_for_model(question.model or "7b", question.overrides, count)
+    if loaded.recipe.train.device == "cpu" and question.gpu is None and not question.search:
+        kinds, count = _hardware(replace(question, gpu="cpu"), catalogue)
+    with loaded.locating():
+        shape = shape_of(loaded.recipe)
+        if question.trace:
+            _check_traceable(loaded.recipe)
+        if question.reverse:
+            report = _reverse(question, loaded.recipe, shape, kinds, count, catalogue)
+        elif count and len(kinds) == 1 and not (question.deadline_days or question.budget_usd):
+            report = Report(make_plan(loaded.recipe, shape, replace(kinds[0], count=count)), catalogue)
+        else:
+            found = search(loaded.recipe, shape, kinds, count, question.deadline_days, question.budget_usd)
+            report = Report(_picked(found, question.pick), catalogue, found)
+    if question.gpu_mtbf_hours is not None:
+        report = replace(report, plan=replace(report.plan, gpu_mtbf_hours=question.gpu_mtbf_hours))
+    if question.purchase_usd is not None and question.usd_per_kwh is not None and report.plan.fits:
+        report = replace(
+            report, ownership=buy_or_rent(report.plan, question.purchase_usd, question.usd_per_kwh)
+        )
+    if question.trace:
+        from launcher.plan.trace import trace
+
+        report = replace(report, trace=trace(report.plan))
+    return report
+
+
+def other_counts(plan: Plan) -> list[Plan]:
+    """The plan's recipe on other numbers of its card, for a chart."""
+    if plan.cost_usd is None:
+        return []
+    try:
+        return search(
+            changed(plan.recipe, {"train.micro_batch": "auto"}), plan.work.shape, [plan.hardware]
+        ).plans
+    except InputError:
+        return []  # Only part of a node splits this batch.
+
+
+def _check(question: Question) -> None:
+    makes_a_model = question.reverse in ("largest-model", "compute-optimal")
+    if question.recipe is not None and question.model is not None:
+        raise InputError("Give --recipe or --model, not both. --set changes a recipe's model.")
+    if question.recipe is None and question.model is None and not makes_a_model:
+        raise InputError(
+            "Say what to plan: --recipe FILE, or a model, as in `pretrain plan --model 7b --tokens 1T`."
+        )
+    if question.model is not None and makes_a_model:
+        raise InputError(f"--{question.reverse} chooses the model. Leave out --model.")
+    if (question.purchase_usd is None) != (question.usd_per_kwh is None):
+        raise InputError(
+            "--buy and --power-cost go together: dollars for each GPU, and dollars for each kWh."
+        )
+    if question.gpu is None and (question.usd_per_hour or question.purchase_usd):
+        raise InputError("--price and --buy are for one card. Name it with --gpu.")
+    if question.reverse == "compute-optimal" and question.budget_usd is None:
+        raise InputError("--compute-optimal needs a --budget in dollars, such as --budget 50k.")
+    if question.reverse in ("largest-model", "longest-context") and (
+        question.budget_usd or question.deadline_days
+    ):
+        raise InputError(f"--{question.reverse} is about memory alone. For a budget, use --compute-optimal.")
+
+
+def _check_traceable(recipe: Recipe) -> None:
+    if recipe.model.is_foreign:
+        raise InputError(
+            "This model is always sized by tracing, so --trace has no formula to check. Drop it."
+        )
+    untraceable = {
+        "distill": (recipe.distill is not None, "null"),
+        "parallel.engine": (recipe.parallel.engine != "fsdp", "fsdp"),
+        "train.precision": (recipe.train.precision == "fp8", "bf16"),
+    }
+    for key, (is_used, instead) in untraceable.items():
+        if is_used:
+            raise SettingError(
+                key, f"--trace cannot run a step with this {key}. Add --set {key}={instead}, or drop --trace."
+            )
+
+
+def _hardware(question: Question, catalogue: Catalogue) -> tuple[list[Hardware], int | None]:
+    """The kinds of cluster to consider, and the number of GPUs if that is settled."""
+    count, node, network = question.gpus, question.gpus_per_node, question.network_gbit_s
+    if question.gpu is not None and question.gpu.lower() == "cpu":
+        return [cpu_hardware(count or 1, node)], count or 1
+    if question.gpu is not None:
+        gpu = find_gpu(question.gpu, catalogue)
+        if question.usd_per_hour is not None:
+            gpu = gpu.model_copy(update={"usd_per_hour": question.usd_per_hour, "price_date": None})
+        return [cluster(gpu, 1, node, network)], count
+    if question.reverse == "compute-optimal":
+        return [cluster(catalogue[USUAL_GPU], 1, node, network)], count
+    is_shopping = question.search or question.deadline_days or question.budget_usd or question.pick
+    if not is_shopping and (local := local_hardware(catalogue)):
+        return [cluster(local.gpu, 1, node or local.count, network, local.host_bytes)], count or local.count
+    return [cluster(gpu, 1, node, network) for gpu in catalogue.values() if gpu.for_sale], count
+
+
+def _picked(found: Search, pick: str | None) -> Plan:
+    if found.nearest is not None:
+        return found.nearest
+    if pick is not None and pick not in found.picks:
+        raise InputError("No card that fits has a price to rank by. Give one with --gpu and --price.")
+    return found.picks.get(pick or "cheapest", found.picks["fewest"])
+
+
+def _reverse(
+    question: Question,
+    recipe: Recipe,
+    shape: ModelShape,
+    kinds: list[Hardware],
+    count: int | None,
+    catalogue: Catalogue,
+) -> Report:
+    def recipe_for(other: ModelShape) -> Recipe:
+        if question.recipe is not None:
+            return with_shape(changed(recipe, {"model.init_from": None}), other)
+        return recipe_for_shape(other, question.overrides, count).recipe
+
+    if question.reverse == "compute-optimal":
+        assert question.budget_usd is not None
+        plan = compute_optimal(
+            recipe_for, kinds[0], shape.vocab, question.budget_usd, count, question.deadline_days
+        )
+        found = f"The compute-optimal size for {units.dollars(question.budget_usd)} is"
+        return Report(plan, catalogue, answer=f"{found} {units.count(plan.work.sizes.total)} parameters.")
+    if count is None or len(kinds) > 1:
+        raise InputError(f"--{question.reverse} needs to know the hardware. Give --gpu and --gpus.")
+    hardware = replace(kinds[0], count=count)
+    if question.reverse == "largest-model":
+        plan = largest_model(recipe_for, hardware, shape.vocab)
+        found = f"The largest model on {hardware} has about {units.count(plan.work.sizes.total)} parameters."
+    else:
+        plan = longest_context(recipe, shape, hardware)
+        found = f"The longest context on {hardware} is about {plan.work.seq_len:,} tokens."
+    return Report(plan, catalogue, answer=found)

@@ -1,0 +1,182 @@
+"""Recommendations: the fewest GPUs, the cheapest and the fastest, over cards, counts and layouts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from launcher.errors import InputError, SettingError
+from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.hardware import Hardware
+from launcher.plan.layouts import changed
+from launcher.plan.memory import checkpoint_bytes
+from launcher.recipe.degrees import context_degrees, divisors, tensor_degrees
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
+
+MOST_GPUS = 4096
+PATIENCE_DAYS = 90
+"""With no deadline, `cheapest` is taken among runs this short, if there are any. Else it takes years."""
+AS_CHEAP = 1.03
+"""Costs this close are the same within the estimate's error, so the sooner run is the better one."""
+WAITING_SHARE = 0.25
+"""With more of a step than this spent on communication, splitting the model is tried."""
+LONG_SEQUENCE = 16_384
+WORTH_ADDING = 1.15
+"""More GPUs are tried while they still make the run this much faster."""
+
+
+@dataclass(frozen=True)
+class Search:
+    plans: list[Plan]
+    """The best layout for each card and count that fits."""
+    picks: dict[str, Plan]
+    """By `fewest`, `cheapest` and `fastest`. Empty if nothing is within the limits."""
+    nearest: Plan | None
+    """With no pick: the plan that misses the limits by least, or else the one that most nearly fits."""
+    deadline_days: float | None = None
+    budget_usd: float | None = None
+
+
+def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
+    """Part of one node or whole nodes, rising, that split the global batch."""
+    parallel, batch = recipe.parallel, recipe.train.global_batch
+    replica = parallel.tensor * parallel.context
+    counts = [replica * ranks for ranks in divisors(batch) if replica * ranks <= MOST_GPUS]
+    if _is_open(recipe):  # With more GPUs than sequences, several share one.
+        counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
+    whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
+    return [n for n in whole if n % (parallel.shard_size or 1) == 0]
+
+
+def search(
+    recipe: Recipe,
+    shape: ModelShape,
+    kinds: Sequence[Hardware],
+    count: int | None = None,
+    deadline_days: float | None = None,
+    budget_usd: float | None = None,
+) -> Search:
+    """Tries each kind of cluster at `count`, or at every useful count. The recipe's `auto` keys vary."""
+    if recipe.train.epochs is not None:
+        raise SettingError(
+            "train.epochs",
+            "train.epochs gives no length without the data. Pass --tokens to compare clusters.",
+        )
+    tried = [plan for kind in kinds for plan in _plans_on(recipe, shape, kind, count)]
+    if not tried:
+        raise InputError(
+            f"No number of GPUs up to {MOST_GPUS} splits train.global_batch {recipe.train.global_batch} with "
+            "this parallel section. Use powers of two, or give --gpus."
+        )
+    fitting = [plan for plan in tried if plan.fits]
+    # Nobody should order hardware that fits only if the estimate is exact.
+    plans = [plan for plan in fitting if not plan.is_tight] or fitting
+
+    def overshoot(plan: Plan) -> float:
+        late = (plan.days or math.inf) / deadline_days if deadline_days else 0
+        return max(late, _ranked_cost(plan, len(kinds)) / budget_usd if budget_usd else 0)
+
+    within = [plan for plan in plans if overshoot(plan) <= 1]
+    if within:
+        return Search(
+            plans, _picks(within, len(kinds), deadline_days or PATIENCE_DAYS), None, deadline_days, budget_usd
+        )
+    nearest = min(plans, key=overshoot) if plans else min(tried, key=_misfit)
+    return Search(plans, {}, nearest, deadline_days, budget_usd)
+
+
+def _misfit(plan: Plan) -> tuple[bool, float]:
+    return plan.lacks_precision, plan.memory.required_bytes / plan.hardware.gpu.memory_bytes
+
+
+def _ranked_cost(plan: Plan, kinds: int) -> float:
+    """One marketplace quote is no ground for preferring a card to others."""
+    return plan.cost_usd if plan.cost_usd and (plan.hardware.gpu.price_is_firm or kinds == 1) else math.inf
+
+
+def _picks(plans: list[Plan], kinds: int, most_days: float) -> dict[str, Plan]:
+    picks = {"fewest": min(plans, key=lambda p: (p.hardware.count, _ranked_cost(p, kinds), p.speed.step_s))}
+    priced = [plan for plan in plans if _ranked_cost(plan, kinds) < math.inf]
+    if timely := [plan for plan in priced if (plan.days or math.inf) <= most_days] or priced:
+        lowest = min(_ranked_cost(plan, kinds) for plan in timely)
+        cheap = (plan for plan in timely if _ranked_cost(plan, kinds) <= lowest * AS_CHEAP)
+        picks["cheapest"] = min(cheap, key=lambda plan: plan.speed.step_s)
+    picks["fastest"] = min(plans, key=lambda plan: (plan.speed.step_s, _ranked_cost(plan, kinds)))
+    return picks
+
+
+def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | None) -> Iterator[Plan]:
+    if count is not None:
+        yield _best_sharding(recipe, shape, replace(kind, count=count))
+        return
+    last: Plan | None = None
+    for n in gpu_counts(recipe, kind.gpus_per_node):
+        try:
+            plan = _best_sharding(recipe, shape, replace(kind, count=n))
+        except SettingError:
+            continue  # A fixed micro-batch that this count cannot use.
+        # The first step onto the network may lose speed that further nodes win back.
+        doubled = last and last.fits and last.hardware.nodes > 1 and n >= 2 * last.hardware.count
+        if last and doubled and plan.speed.step_s * WORTH_ADDING > last.speed.step_s:
+            return
+        yield plan
+        if plan.lacks_precision:
+            return
+        last = plan
+
+
+def _is_open(recipe: Recipe) -> bool:
+    """Whether the recipe leaves it to the search how ranks are grouped."""
+    parallel = recipe.parallel
+    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == 1
+    return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
+
+
+def _best_sharding(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
+    """Also tries sharding within each node, and splitting matrices or sequences where that can help."""
+    if not _is_open(recipe):
+        return make_plan(recipe, shape, hardware)
+    node, count = hardware.gpus_per_node, hardware.count
+    if count > recipe.train.global_batch:
+        plans = list(_split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]
+    else:
+        plans = [plain := make_plan(recipe, shape, hardware)]
+        state_bytes, room = checkpoint_bytes(plain.work), hardware.gpu.memory_bytes
+        if hardware.nodes > 1 and count % node == 0 and state_bytes / node <= room:
+            plans.append(make_plan(changed(recipe, {"parallel.shard_size": node}), shape, hardware))
+        best = min(plans, key=_merit)
+        is_waiting = best.speed.parts_s["communication"] > WAITING_SHARE * best.speed.step_s
+        is_cramped = best.is_tight or best.work.recompute == "full"
+        # Splitting saves activations and gathers, but not masters, moments or their gradients.
+        if (is_waiting or is_cramped) and state_bytes * 4 / 3 / count < room and not plain.lacks_precision:
+            plans += _split_plans(recipe, shape, hardware)
+    return min(plans, key=_merit)
+
+
+def _merit(plan: Plan) -> tuple[bool, bool, float]:
+    return not plan.fits, plan.is_tight, plan.speed.step_s if plan.fits else plan.memory.required_bytes
+
+
+def _split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:
+    """The lowest degree of each kind that has room. Beyond that, splitting only adds messages."""
+    if recipe.model.is_foreign or recipe.distill or recipe.train.loss == "plain":
+        return
+    count, seq_len = hardware.count, recipe.data.seq_len
+    tensors = [n for n in tensor_degrees(shape.kv_heads, seq_len) if hardware.ranks_per_node % n == 0]
+    by_tensor = [(n, 1) for n in tensors] + [
+        (tensors[-1], n) for n in context_degrees(shape.heads, seq_len, tensors[-1])
+    ]
+    by_context = [(1, n) for n in context_degrees(shape.heads, seq_len, 1)]
+    # Context parallelism gathers as many weights for fewer tokens, which only long sequences can afford.
+    for degrees in (by_tensor, by_context)[: 1 + (seq_len >= LONG_SEQUENCE)]:
+        for tensor, context in dict.fromkeys(degrees):
+            together = tensor * context
+            if together == 1 or count % together or recipe.train.global_batch % (count // together):
+                continue
+            changes = {"parallel.tensor": tensor, "parallel.context": context, "parallel.zero_stage": 3}
+            try:
+                yield (plan := make_plan(changed(recipe, changes), shape, hardware))
+            except SettingError:
+                continue  # A fixed micro-batch, or a ramp, that these ranks cannot split.
+            if not plan.is_tight and plan.work.recompute != "full":
+                break

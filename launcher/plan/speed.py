@@ -1,0 +1,200 @@
+"""The time of one step: arithmetic, memory traffic, launching, and the collectives that stay exposed."""
+
+import math
+from dataclasses import dataclass, replace
+
+from launcher.plan.activations import FP32
+from launcher.plan.calibration import CALIBRATED, Calibration
+from launcher.plan.hardware import Hardware
+from launcher.plan.moments import state_bytes
+from launcher.plan.network import group
+from launcher.plan.stand_in import StandIn
+from launcher.plan.workload import Teacher, Workload
+from pretrain_kernels.chunks import chunk_tokens
+
+MEMORY_SHARE = 0.8
+"""The share of its memory bandwidth that a streaming kernel achieves."""
+FP8_SHARE = 0.85
+"""What is left of fp8's higher peak after scaling and casting the operands."""
+COMPILED_LAUNCH_SHARE = 0.5
+HOST_LINK_BYTES_S = 20e9
+HOST_MEMORY_BYTES_S = 100e9
+NVME_BYTES_S = 6e9
+
+
+@dataclass(frozen=True)
+class Speed:
+    parts_s: dict[str, float]
+    """One step, by what the GPU is doing or waiting for."""
+    rank_tokens: float
+    """In one step."""
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.parts_s.values())
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float:
+        return self.rank_tokens / self.step_s
+
+
+def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBRATED) -> Speed:
+    """A card that lacks the precision is timed at its fp16 rate: whether it can run is decided elsewhere."""
+    bandwidth = hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE
+    micro = {
+        "matmul": _matmul_s(work, hardware, fit),
+        "attention": _attention_s(work, hardware),
+        "memory_traffic": _traffic_bytes(work, fit) / bandwidth,
+    }
+    if work.teacher:
+        micro["teacher"] = _teacher_s(work, work.teacher, hardware, fit)
+    compute_s = sum(micro.values())
+    inner_s = _model_parallel_s(work, hardware, fit)
+    # The host runs ahead of the GPU, so launching shows only when the kernels are shorter than it.
+    launch_s = work.shape.layers * (fit.launch_s + fit.tensor_launch_s * (work.tensor > 1))
+    launch_s *= COMPILED_LAUNCH_SHARE if work.compile else 1
+    micro["launching"] = max(0, launch_s - compute_s - inner_s)
+
+    parts = {name: seconds * work.accumulation for name, seconds in micro.items()}
+    busy_s = max(compute_s + inner_s, launch_s)
+    parts["communication"] = inner_s * work.accumulation + _data_parallel_s(work, hardware, fit, busy_s)
+    parts["optimizer"] = _optimizer_s(work, hardware, bandwidth)
+    parts["stragglers"] = sum(parts.values()) * fit.jitter * math.log2(hardware.nodes)
+    return Speed(parts, work.rank_tokens * work.accumulation)
+
+
+def _teacher_s(work: Workload, teacher: Teacher, hardware: Hardware, fit: Calibration) -> float:
+    """A forward pass is a third of training's work. Gathering its weights runs beside it."""
+    precision = "fp32" if teacher.width == FP32 else "bf16"
+    alone = replace(work, shape=teacher.shape, precision=precision, recompute="none", stage=0, teacher=None)
+    traffic_s = _traffic_bytes(alone, fit) / (hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE)
+    forward_s = (_matmul_s(alone, hardware, fit) + _attention_s(alone, hardware) + traffic_s) / 3
+    layers, ranks = teacher.shape.layers, group(work.teacher_shards, 1, hardware, fit)
+    return max(forward_s, layers * ranks.gather_s(teacher.shape.parameters / layers * teacher.width))
+
+
+def _peak_flops(work: Workload, hardware: Hardware) -> float:
+    """For everything but the blocks' projections, which alone run in fp8."""
+    precision = "bf16" if work.precision == "fp8" else work.precision
+    return hardware.gpu.peak_flops(precision) or hardware.gpu.fp16_tflops * 1e12
+
+
+def _matmul_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
+    shape, tokens = work.shape, work.rank_tokens
+    # Forward, and two products backward. Recomputing stops before down, whose output nothing needs.
+    weights: float = 3 * shape.layers * work.sizes.block
+    weights += work.recomputed_blocks * (work.sizes.block - shape.hidden * shape.ffn)
+    if work.recompute == "selective":  # k, o and up
+        weights += shape.layers * shape.hidden * ((shape.kv_heads + shape.heads) * shape.head_dim + shape.ffn)
+
+    if isinstance(shape, StandIn):  # Experts use only some of their weights for a token.
+        weights = (shape.flops / 2 - 3 * work.sizes.embedding) * (
+            1 + work.recomputed_blocks / shape.layers / 3
+        )
+
+    rate = _peak_flops(work, hardware) * hardware.gpu.matmul_share
+    fp8 = hardware.gpu.peak_flops("fp8") if work.precision == "fp8" else None
+    block_rate = fp8 * hardware.gpu.matmul_share * FP8_SHARE if fp8 else rate
+    # Small products leave tiles empty, and spend longer on loading and storing them.
+    rows, columns = tokens * work.tensor, shape.hidden / math.sqrt(work.tensor)
+    half = 0 if hardware.is_cpu else fit.half_speed_width
+    slowdown = 1 + half / columns + half / rows
+    return 2 * tokens * (weights / block_rate + 3 * work.sizes.embedding / rate) * slowdown
+
+
+def _attention_s(work: Workload, hardware: Hardware) -> float:
+    """Two causal products forward and five backward, since flash attention recomputes the scores."""
+    shape = work.shape
+    if isinstance(shape, StandIn):
+        return 0  # It was traced with the other products.
+    products = 7 * shape.layers + 2 * work.recomputed_blocks
+    flops = products * shape.heads * shape.head_dim * work.seq_len * work.rank_tokens
+    return flops / (_peak_flops(work, hardware) * hardware.gpu.attention_share)
+
+
+def _traffic_bytes(work: Workload, fit: Calibration) -> float:
+    """Of the kernels that do next to no arithmetic, for one micro-batch."""
+    shape, width, tokens = work.shape, work.width, work.rank_tokens
+    rotated = (shape.heads + shape.kv_heads) * shape.head_dim * (2 if shape.qk_norm else 1)
+    mlp_forward, mlp_backward = (3, 5) if work.traits.gated_mlp else (2, 3)
+    # Reads and writes of two norms with their residual sums, of the rotations, and of the activation.
+    forward = 8 * shape.hidden + 2 * rotated + mlp_forward * shape.ffn
+    backward = 10 * shape.hidden + 2 * rotated + mlp_backward * shape.ffn
+    again = shape.layers if work.recompute == "selective" else work.recomputed_blocks
+    elements = ((shape.layers + again) * forward + shape.layers * backward) * tokens
+    blocks = elements * width * (1 if work.compile else fit.eager_traffic)
+    if not work.traits.flash_attention:
+        # Scaling, masking, softmax and dropout each read and write the scores, in every pass.
+        blocks += (2 * shape.layers + again) * tokens * shape.heads * work.seq_len * 8 * FP32
+
+    # Compiled, the softmax reads the logits twice and writes them once. Op by op: cast, log-softmax,
+    # a zeroed gradient, log-softmax's backward and the cast back, nearly all in fp32.
+    compiled = work.traits.compiled_loss or (work.fused_loss and work.compile)
+    loss = tokens * shape.vocab * (3 * width if compiled else 2 * width + 9 * FP32)
+    if work.fused_loss:  # Each chunk adds to the head's fp32 gradient.
+        loss += tokens / chunk_tokens(round(tokens), work.device) * work.sizes.embedding * (width + 2 * FP32)
+
+    parameters = work.sizes.total / work.tensor
+    # Gradients are read and added to those accumulated, or copied into a reduction's input.
+    state = parameters * (width + 2 * work.traits.gradient_bytes)
+    return blocks + loss + state + _gathers(work) * parameters * 2 * width
+
+
+def _gathers(work: Workload) -> int:
+    """How often each micro-batch gathers the weights, and copies them out of the buffer."""
+    return {3: 2, 2: int(work.engine == "fsdp")}.get(work.stage, 0)
+
+
+def _model_parallel_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
+    """For one micro-batch. The next kernel needs each result, so none of this overlaps."""
+    shape, seconds = work.shape, 0.0
+    passes = 2 * shape.layers + work.recomputed_blocks + shape.layers / 2 * (work.recompute == "selective")
+    if work.tensor > 1:  # After attention and after the MLP.
+        stream = work.rank_tokens * work.tensor * shape.hidden * work.width
+        seconds += passes * 2 * group(work.tensor, 1, hardware, fit).all_reduce_s(stream)
+    if work.context > 1:  # q, k, v and the output trade sequence for heads.
+        traded = work.rank_tokens * 2 * (shape.heads + shape.kv_heads) * shape.head_dim * work.width
+        seconds += passes * group(work.context, work.tensor, hardware, fit).gather_s(traded)
+    return seconds
+
+
+def _data_parallel_s(work: Workload, hardware: Hardware, fit: Calibration, micro_s: float) -> float:
+    """For one step: what gathering weights and reducing gradients add to the kernels' time."""
+    units = work.shape.layers + 1
+    unit = work.sizes.total / work.tensor / units
+    shard = group(work.shards, work.tensor, hardware, fit)
+    replicas = group(work.data_ranks // work.shards, work.tensor * work.shards, hardware, fit)
+    gather_s = units * shard.gather_s(unit * work.width)
+    scatter_s = units * shard.gather_s(unit * work.traits.gradient_bytes)
+    across_s = units * replicas.all_reduce_s(unit * work.traits.gradient_bytes / work.shards)
+    if work.offload != "none" and not hardware.is_cpu:
+        share = units * unit / work.shards
+        scatter_s += share * FP32 / HOST_LINK_BYTES_S
+        if work.engine == "fsdp" or work.offload != "optimizer":
+            gather_s += share * (FP32 if work.engine == "fsdp" else work.width) / HOST_LINK_BYTES_S
+
+    def exposed(collective_s: float, beside_s: float) -> float:
+        # One unit has no kernels beside it: the first to be gathered, or the last to be reduced.
+        hidden_s = 0 if hardware.is_cpu else min(collective_s * (1 - 1 / units), beside_s)
+        return collective_s - hidden_s * (1 - fit.contention)
+
+    forward_s = micro_s / (3 + work.recomputed_blocks / work.shape.layers)
+    backward_s = micro_s - forward_s
+    if work.stage <= 1:
+        if work.engine == "fsdp":
+            return exposed(gather_s, forward_s) + exposed(scatter_s + across_s, backward_s)
+        # DeepSpeed all-reduces whole gradients after the last backward pass, and gathers after the update.
+        return 2 * scatter_s + across_s + gather_s
+    each_s = scatter_s + (gather_s if work.stage == 3 else 0)
+    backward = (work.accumulation - 1) * exposed(each_s, backward_s) + exposed(each_s + across_s, backward_s)
+    return backward + (work.accumulation * exposed(gather_s, forward_s) if _gathers(work) else gather_s)
+
+
+def _optimizer_s(work: Workload, hardware: Hardware, bandwidth: float) -> float:
+    """Masters and moments are read and written; gradients are read for their norm and for the update."""
+    masters, moments = state_bytes(work)
+    traffic = 4 * masters + 2 * moments
+    if work.offload == "none" or hardware.is_cpu:
+        return traffic / bandwidth
+    swapped_s = 2 * (masters + moments) / NVME_BYTES_S if work.offload == "nvme" else 0
+    return (traffic / HOST_MEMORY_BYTES_S + swapped_s) * hardware.ranks_per_node

@@ -1,0 +1,120 @@
+"""What is to be planned: a recipe's model, or a recipe made up for a size or a Hugging Face config."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.errors import InputError
+from launcher.plan.layouts import ALL_AUTO
+from launcher.plan.stand_in import plannable
+from launcher.recipe.hf_config import read_config, shape_from_config
+from launcher.recipe.load import LoadedRecipe, load_recipe
+from launcher.recipe.lookup import shipped_folder
+from launcher.recipe.schema import Data, Recipe
+from launcher.recipe.shape import ModelShape, resolve_shape
+
+if TYPE_CHECKING:
+    from launcher.checkpoint.saved import Saved
+
+TOKENS_PER_PARAMETER = 20
+"""The Chinchilla rule for the lowest loss at a given compute."""
+VOCAB = 49_152
+"""That of the shipped recipes' tokenizer."""
+BYTES_VOCAB = 257
+SMALLEST, LARGEST = 20e6, 2e12
+TEMPLATES = {"125m": 125e6, "1b": 1e9, "7b": 7e9, "13b": 13e9, "70b": 70e9}
+
+
+def shape_of(recipe: Recipe, saved: "Saved | None" = None, *, read_tokenizer: bool = True) -> ModelShape:
+    """Reads a config or a tokenizer only where the recipe leaves the shape or the vocabulary to one.
+
+    Without `read_tokenizer`, such a vocabulary is taken to be the bytes', which gives a lower bound.
+    """
+    model = recipe.model
+    if not (model.is_foreign or model.init_from or recipe.distill):
+        ids = None if model.vocab else _tokenizer_vocab(recipe.data) if read_tokenizer else BYTES_VOCAB
+        return resolve_shape(model, None, ids)
+    from launcher.model.blueprint import fitted
+    from launcher.origins.choice import choose_model, first_weights
+    from launcher.origins.teacher import open_teacher
+
+    first, teacher = first_weights(recipe, saved), open_teacher(recipe)
+    is_open = not (model.vocab or model.hf or teacher or (first and not model.factory))
+    ids = (_tokenizer_vocab(recipe.data) if read_tokenizer else BYTES_VOCAB) if is_open else None
+    blueprint = choose_model(recipe, saved, first, teacher, ids)
+    fitted(recipe, blueprint, None)  # Refuses a sequence that is too long for the model.
+    return plannable(blueprint, recipe.data.seq_len, recipe.train.precision)
+
+
+def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
+    """A decoder of about this size, in the usual proportions. The depth makes up the difference."""
+
+    def shape(hidden: int, layers: int) -> ModelShape:
+        small = hidden < 2048
+        heads = hidden // (64 if small else 128)
+        ffn = math.ceil(hidden * (8 / 3 if small else 3.5) / 256) * 256
+        kv_heads = heads if small else heads // 4
+        return ModelShape(layers, hidden, heads, kv_heads, hidden // heads, ffn, vocab, tie_embeddings=small)
+
+    widths = (*range(256, 2048, 256), *range(2048, 8192, 512), *range(8192, 24_577, 2048))
+    usual = (shape(hidden, 4 + hidden // 128) for hidden in widths)
+    nearest = min(usual, key=lambda each: abs(math.log(each.parameters / parameters)))
+    extra_layers = round((parameters - nearest.parameters) / nearest.block_parameters)
+    return shape(nearest.hidden, max(1, nearest.layers + extra_layers))
+
+
+def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None = None) -> LoadedRecipe:
+    """A shipped recipe's name, a size such as `3b`, a hub id, a folder or a config.json."""
+    name = model.lower()
+    if name == "tiny" or name in TEMPLATES:
+        return _open_recipe(name, [], overrides, gpus)
+    if (match := re.fullmatch(r"(\d+(?:\.\d+)?)([mbt])", name)) and not Path(model).exists():
+        parameters = float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]]
+        if not SMALLEST <= parameters <= LARGEST:
+            raise InputError(f"--model {model}: sizes run from 20m to 2t. For others, write a recipe.")
+        return recipe_for_shape(shape_of_size(parameters), overrides, gpus)
+    shape, own = shape_from_config(read_config(model), model), []
+    folder = Path(model).parent if Path(model).is_file() else Path(model)
+    if not Path(model).exists() or (folder / "tokenizer.json").exists():
+        own.append(f"data.tokenizer={folder}")
+    elif shape.vocab < VOCAB:
+        own.append("data.tokenizer=bytes")  # The shipped tokenizer has more ids than this model.
+    if shape.sliding_window is not None and shape.sliding_window < 4096:
+        own.append(f"data.seq_len={shape.sliding_window}")
+    return recipe_for_shape(shape, [*own, *overrides], gpus)
+
+
+def recipe_for_shape(
+    shape: ModelShape, overrides: Sequence[str] = (), gpus: int | None = None
+) -> LoadedRecipe:
+    """The nearest shipped recipe's data, batch and rates, with this model and a compute-optimal length."""
+    template = min(TEMPLATES, key=lambda name: abs(math.log(TEMPLATES[name] / shape.parameters)))
+    keys = asdict(shape) | {
+        "rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump(exclude_none=True)
+    }
+    own = [f"model.{key}={json.dumps(value)}" for key, value in keys.items()]
+    own += [f"train.tokens={TOKENS_PER_PARAMETER * shape.parameters}", "schedule.warmup_steps=null"]
+    return _open_recipe(template, [*own, "output=runs/planned"], overrides, gpus)
+
+
+def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
+    """Leaves the layout to the planner, on FSDP2, which alone can shard within nodes."""
+    path = shipped_folder() / f"{name}.yaml"
+    own = [*own, "parallel.engine=fsdp", *(f"{key}={value}" for key, value in ALL_AUTO.items())]
+    if gpus is not None:
+        batch = load_recipe(path).recipe.train.global_batch
+        own.append(f"train.global_batch={max(1, round(batch / gpus)) * gpus}")
+    return load_recipe(path, [*own, *overrides])
+
+
+def _tokenizer_vocab(data: Data) -> int | None:
+    from launcher.data.corpus import needs_tokenizer
+    from launcher.data.tokenizer import load_tokenizer
+
+    if data.tokenizer is None:
+        return BYTES_VOCAB if needs_tokenizer(data) else None
+    return load_tokenizer(data.tokenizer).vocab_size

@@ -1,0 +1,165 @@
+"""One training job, reduced to what decides its memory and its speed."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from launcher.engines.deepspeed_config import Buckets
+from launcher.plan.hardware import Hardware
+from launcher.plan.stand_in import StandIn, plannable
+from launcher.recipe.schema import Distill, Recipe
+from launcher.recipe.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a trainer works where no recipe key says. The defaults are ours; published runs differ."""
+
+    gated_mlp: bool = True
+    master_weights: bool = True
+    """Without fp32 masters, the weights and the optimizer's state are all in the compute type."""
+    gradient_bytes: int = 4
+    """Per element, as accumulated and reduced."""
+    flash_attention: bool = True
+    fused_norm: bool = True
+    compiled_loss: bool = False
+    """Whole logits, but no fp32 copies of them."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Parameter counts."""
+
+    block: int
+    embedding: int
+    total: int
+    deepspeed_bucket: int
+
+
+@dataclass(frozen=True)
+class Teacher:
+    shape: ModelShape
+    width: int
+    is_sharded: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: ModelShape
+    seq_len: int
+    micro_batch: int
+    accumulation: int
+    ranks: int
+    engine: Literal["deepspeed", "fsdp"]
+    stage: int
+    shard_size: int | None = None
+    tensor: int = 1
+    context: int = 1
+    offload: str = "none"
+    precision: str = "bf16"
+    recompute: str | float = "none"
+    compile: bool = True
+    fused_loss: bool = True
+    moments: int = 2
+    """The optimizer's tensors per parameter."""
+    dropout: bool = False
+    mask_documents: bool = False
+    device: str = "cuda"
+    traits: Traits = Traits()
+    teacher: Teacher | None = None
+
+    @property
+    def width(self) -> int:
+        """Bytes per element of activations and working weights. fp8 casts bf16 tensors as it goes."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def data_ranks(self) -> int:
+        """The ranks that average gradients: context-parallel ranks do, tensor-parallel ranks do not."""
+        return self.ranks // self.tensor
+
+    @cached_property
+    def shards(self) -> int:
+        return 1 if self.stage == 0 else min(self.shard_size or self.data_ranks, self.data_ranks)
+
+    @property
+    def teacher_shards(self) -> int:
+        return (self.shard_size or self.ranks) if self.teacher and self.teacher.is_sharded else 1
+
+    @property
+    def rank_tokens(self) -> float:
+        """A rank's share of one micro-batch. Tensor parallelism splits every activation one way or other."""
+        return self.micro_batch * self.seq_len / (self.context * self.tensor)
+
+    @property
+    def step_tokens(self) -> int:
+        return round(self.rank_tokens * self.accumulation * self.ranks)
+
+    @property
+    def recomputed_blocks(self) -> int:
+        """Those recomputed in full."""
+        if isinstance(self.recompute, str):
+            return self.shape.layers if self.recompute == "full" else 0
+        return round(self.recompute * self.shape.layers)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return _sizes(self.shape, self.traits.gated_mlp)
+
+
+def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Workload:
+    """The recipe has no `auto` left, and its batch splits over the hardware."""
+    train, parallel, optimizer = recipe.train, recipe.parallel, recipe.optimizer
+    assert train.micro_batch != "auto" and parallel.zero_stage != "auto", "choose_auto comes first"
+    assert train.activation_checkpointing != "auto", "choose_auto comes first"
+    batch_ranks = hardware.count // (parallel.tensor * parallel.context)
+    return Workload(
+        shape=shape,
+        seq_len=recipe.data.seq_len,
+        micro_batch=train.micro_batch,
+        accumulation=train.global_batch // (train.micro_batch * batch_ranks),
+        ranks=hardware.count,
+        engine=parallel.engine,
+        stage=parallel.zero_stage,
+        shard_size=parallel.shard_size,
+        tensor=parallel.tensor,
+        context=parallel.context,
+        offload=parallel.offload,
+        precision=train.precision,
+        recompute=train.activation_checkpointing,
+        compile=train.compile,
+        fused_loss=train.loss == "fused" and (not isinstance(shape, StandIn) or shape.fused),
+        moments=int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2,
+        dropout=recipe.model.dropout > 0,
+        mask_documents=recipe.data.mask_documents,
+        device="cpu" if hardware.is_cpu else "cuda",
+        teacher=_teacher(recipe.distill, recipe.trust_code, recipe.data.seq_len, train.precision)
+        if recipe.distill
+        else None,
+    )
+
+
+@lru_cache(maxsize=16)
+def _teacher(distill: Distill, trusted: tuple[str, ...], seq_len: int, students_precision: str) -> Teacher:
+    from launcher.origins.origin import Origin
+
+    precision = distill.teacher_precision(students_precision)
+    shape = plannable(Origin.open("distill.teacher", distill.teacher).blueprint(trusted), seq_len, precision)
+    is_sharded = distill.shards_teacher(shape.parameters, students_precision)
+    return Teacher(shape, 4 if precision == "fp32" else 2, is_sharded)
+
+
+def block_tensors(shape: ModelShape, gated_mlp: bool) -> dict[str, tuple[int, ...]]:
+    return {name: size for name, size in shape.block_tensors().items() if gated_mlp or "gate" not in name}
+
+
+@lru_cache(maxsize=256)
+def _sizes(shape: ModelShape, gated_mlp: bool) -> Sizes:
+    gate = 0 if gated_mlp else math.prod(shape.block_tensors()["mlp.gate_proj.weight"])
+    return Sizes(
+        block=shape.block_parameters - gate,
+        embedding=shape.vocab * shape.hidden,
+        total=shape.parameters - shape.layers * gate,
+        deepspeed_bucket=Buckets.for_model(shape).reduce,
+    )

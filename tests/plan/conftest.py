@@ -1,0 +1,30 @@
+from collections.abc import Callable
+
+import pytest
+
+from launcher.plan.catalogue import CATALOGUE_VARIABLE, load_catalogue
+from launcher.plan.hardware import Hardware, cluster
+from launcher.recipe.load import load_recipe
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape, resolve_shape
+
+
+@pytest.fixture(autouse=True)
+def no_local_influence(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delenv(CATALOGUE_VARIABLE, raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def job() -> Callable[..., tuple[Recipe, ModelShape]]:
+    def load(name: str, *overrides: str) -> tuple[Recipe, ModelShape]:
+        recipe = load_recipe(name, overrides).recipe
+        return recipe, resolve_shape(recipe.model)
+
+    return load
+
+
+@pytest.fixture
+def gpus(no_local_influence: None) -> Callable[..., Hardware]:
+    catalogue = load_catalogue()
+    return lambda name, count, **more: cluster(catalogue[name], count, **more)

@@ -1,0 +1,161 @@
+"""Choosing `auto`, refusing a run, and the advice that goes with it."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from launcher.errors import InputError, SettingError
+from launcher.plan.advice import check_fits, out_of_memory_advice
+from launcher.plan.estimate import make_plan
+from launcher.plan.hardware import cpu_hardware
+from launcher.plan.layouts import ALL_AUTO, changed, choose_auto
+from launcher.plan.subject import shape_of
+from launcher.recipe.batch import check_layout
+from launcher.recipe.load import load_recipe
+from launcher.recipe.lookup import find_recipe, shipped_names
+from launcher.recipe.schema import Recipe
+
+GIB = 2**30
+AUTO = [f"{key}=auto" for key in ALL_AUTO]
+
+
+def offered_overrides(message):
+    return [re.findall(r"--set (\S+)", line) for line in message.splitlines() if line.startswith("  --set")]
+
+
+def config(kind, layers, hidden, heads, kv_heads, ffn, vocab, positions, **more):
+    names = (
+        "num_hidden_layers",
+        "hidden_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+        "intermediate_size",
+    )
+    sizes = dict(zip(names, (layers, hidden, heads, kv_heads, ffn), strict=True))
+    return {"model_type": kind, "vocab_size": vocab, "max_position_embeddings": positions, **sizes, **more}
+
+
+# The sizes in the published config.json of each model that a shipped recipe names.
+HUB_CONFIGS = {
+    "Qwen/Qwen2.5-Coder-7B-Instruct": config("qwen2", 28, 3584, 28, 4, 18_944, 152_064, 32_768),
+    "Qwen/Qwen3-8B-Base": config("qwen3", 36, 4096, 32, 8, 12_288, 151_936, 32_768),
+    "HuggingFaceTB/SmolLM2-135M": config(
+        "llama", 30, 576, 9, 3, 1536, 49_152, 8192, tie_word_embeddings=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_recipe_fits_the_hardware_in_its_header(name, gpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for model, config in HUB_CONFIGS.items():
+        Path(model).mkdir(parents=True)
+        Path(model, "config.json").write_text(json.dumps(config))
+    recipe = load_recipe(name).recipe
+    header = re.search(r"# Hardware: (.*)", find_recipe(name).read_text())[1]
+    if match := re.match(r"(one|\d+) nodes? of 8 GPUs with 80 GB each \((.*?)\)", header):
+        nodes = {int(match[1].replace("one", "1"))} | ({1} if "One such node fits" in header else set())
+        cards = [{"A100": "A100-80GB", "H100": "H100-SXM"}[card] for card in match[2].split(" or ")]
+        machines = [gpus(card, 8 * n) for card in cards for n in nodes]
+    elif header.startswith("one GPU with 24 GB"):
+        machines = [gpus(card, 1) for card in ("RTX-3090", "L4", "A10G")]
+    else:
+        assert header.startswith("any laptop"), f"Teach this test the hardware of {name}."
+        ram_bytes = (8 if "with 8 GB" in header else 4) * GIB
+        machines = [cpu_hardware(ranks, ram_bytes=ram_bytes) for ranks in (1, 4)]
+    for hardware in machines:
+        assert not check_fits(recipe, shape_of(recipe), hardware).is_tight
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+@pytest.mark.parametrize(("name", "card", "count"), [("125m", "L4", 2), ("7b", "A100-40GB", 16)])
+def test_auto_is_as_fast_as_any_layout_with_room(engine, name, card, count, job, gpus):
+    (recipe, shape), hardware = job(name, *AUTO, f"parallel.engine={engine}"), gpus(card, count)
+    times = []
+    for values in itertools.product((1, 2, 4, 8, 16, 32, 64, 128), ("none", "selective", "full"), range(4)):
+        try:
+            plan = make_plan(changed(recipe, dict(zip(ALL_AUTO, values, strict=True))), shape, hardware)
+        except SettingError:
+            continue
+        times += [] if plan.is_tight else [plan.speed.step_s]
+    chosen = make_plan(choose_auto(recipe, shape, hardware), shape, hardware)
+    assert not chosen.is_tight
+    assert chosen.speed.step_s <= min(times) * 1.011
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["parallel.engine=deepspeed"],
+        ["parallel.engine=deepspeed", "train.micro_batch=2"],
+        ["parallel.engine=deepspeed", "parallel.zero_stage=0"],
+        ["parallel.engine=deepspeed", "parallel.offload=optimizer"],
+        ["parallel.engine=deepspeed", "parallel.offload=all"],
+        ["parallel.shard_size=2"],
+        ["train.global_batch=28", "train.activation_checkpointing=0.5"],
+    ],
+)
+def test_auto_gives_a_valid_recipe_and_changes_nothing_else(overrides, job, gpus):
+    recipe, shape = job("125m", *AUTO, *overrides)
+    chosen = choose_auto(recipe, shape, gpus("H200", 4))
+    check_layout(Recipe.model_validate(chosen.model_dump()), 4)
+    was_auto = {key: "auto" for key in ALL_AUTO if not any(each.startswith(key) for each in overrides)}
+    assert changed(chosen, was_auto) == recipe
+    assert "auto" not in (
+        chosen.train.micro_batch,
+        chosen.train.activation_checkpointing,
+        chosen.parallel.zero_stage,
+    )
+
+
+def test_cpu_ranks_share_the_ram(job):
+    recipe, shape = job("125m")
+    assert make_plan(recipe, shape, cpu_hardware(1, ram_bytes=16 * GIB)).fits
+    assert not make_plan(recipe, shape, cpu_hardware(8, ram_bytes=16 * GIB)).fits
+    assert make_plan(recipe, shape, cpu_hardware(8, ranks_per_node=1, ram_bytes=16 * GIB)).fits
+
+
+def test_a_large_run_on_a_cpu_is_refused_with_gpus_that_fit(job, gpus):
+    with pytest.raises(InputError, match=r"each rank needs .* GiB and has 16.0 GiB") as refusal:
+        check_fits(*job("7b"), cpu_hardware(1, ram_bytes=16 * GIB))
+    offers = re.findall(r"^  (\d+) x (\S+)$", str(refusal.value), re.MULTILINE)
+    assert offers
+    for count, card in offers:
+        check_fits(*job("7b"), gpus(card, int(count)))
+
+
+@pytest.mark.parametrize(
+    ("card", "overrides", "keys"),
+    [
+        ("H100-SXM", ["train.micro_batch=32"], 1),
+        ("H100-SXM", ["parallel.engine=fsdp", "parallel.zero_stage=0", "train.micro_batch=128"], 2),
+        ("V100-SXM2-32GB", ["parallel.engine=fsdp", "train.micro_batch=1"], 1),
+        ("T4", ["train.micro_batch=1", "train.activation_checkpointing=full"], 2),
+    ],
+)
+def test_each_offered_change_is_smallest_and_fits_as_typed(card, overrides, keys, job, gpus):
+    with pytest.raises(InputError) as refusal:
+        check_fits(*job("7b", *overrides), gpus(card, 8))
+    offers = offered_overrides(str(refusal.value))
+    assert offers
+    for offer in offers:
+        assert len(offer) == keys
+        check_fits(*job("7b", *overrides, *offer), gpus(card, 8))
+
+
+def test_offloading_is_refused_on_a_host_with_too_little_ram(job, gpus):
+    with pytest.raises(InputError, match=r"of RAM on each node.* a node has 64\.0 GiB"):
+        check_fits(*job("7b", "parallel.offload=optimizer"), gpus("H100-SXM", 8, host_bytes=64 * GIB))
+
+
+def test_after_a_real_failure_only_clear_savings_are_offered(job, gpus):
+    hardware = gpus("H100-SXM", 8)
+    ran = check_fits(*job("7b", "train.micro_batch=4"), hardware)
+    offers = offered_overrides(out_of_memory_advice(ran.recipe, ran.work.shape, hardware))
+    assert offers
+    for offer in offers:
+        needed = check_fits(*job("7b", "train.micro_batch=4", *offer), hardware).memory.required_bytes
+        assert needed <= 0.85 * ran.memory.required_bytes

@@ -1,0 +1,155 @@
+"""The planner's part in starting a run, through real ranks."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import yaml
+
+from launcher.cli.request import Request, check, describe
+from launcher.errors import InputError
+from launcher.plan import hardware
+from launcher.plan.estimate import make_plan
+from launcher.plan.layouts import ALL_AUTO, layout_changes
+from launcher.recipe.load import load_recipe
+from launcher.recipe.shape import resolve_shape
+from tests.support.ranks import free_port, on_ranks
+
+ROOT = Path(__file__).parents[2]
+AUTO = [f"{key}=auto" for key in ALL_AUTO]
+
+
+def cpu_plan(runs, overrides, ranks=1, ram_bytes=None):
+    recipe = load_recipe(runs.recipe, overrides).recipe
+    return make_plan(recipe, resolve_shape(recipe.model), hardware.cpu_hardware(ranks, ram_bytes=ram_bytes))
+
+
+def limit_ram(folder, bytes_by_rank):
+    """As a container would."""
+    rank = int(os.environ["RANK"])
+    if rank in bytes_by_rank:
+        (limit := folder / f"memory.max.{rank}").write_text(str(bytes_by_rank[rank]))
+        hardware.CGROUP_LIMITS = (limit,)
+
+
+def settle_in_turn(recipe_file, folder, tries):
+    import torch
+
+    from launcher.ranks import claim_rank
+    from launcher.train.layout import settle_layout
+    from launcher.train.world import joined
+
+    results = []
+    with joined(torch.device("cpu"), claim_rank(), 60) as world:
+        for overrides, bytes_by_rank in tries:
+            limit_ram(folder, bytes_by_rank)
+            try:
+                settled = settle_layout(load_recipe(recipe_file, overrides).recipe, world, must_fit=True)
+            except InputError as refusal:
+                results.append(str(refusal))
+                continue
+            train = settled.train
+            results.append((train.micro_batch, train.activation_checkpointing, settled.parallel.zero_stage))
+    return results
+
+
+@pytest.mark.slow
+def test_all_ranks_take_the_layout_that_fits_the_tightest_or_all_refuse(runs):
+    long = [*AUTO, "data.seq_len=512"]
+    roomy = cpu_plan(runs, long, ranks=2)
+    too_little = 2 * roomy.memory.required_bytes - 2**16
+    tight = cpu_plan(runs, long, ranks=2, ram_bytes=too_little)
+    assert tight.fits and layout_changes(tight.work) != layout_changes(roomy.work)
+
+    tries = [(long, {}), (long, {1: too_little}), (long, {1: 2**28})]
+    first, second = on_ranks(2, settle_in_turn, runs.recipe, runs.folder, tries)
+    assert first == second
+    assert first[:2] == [tuple(layout_changes(plan.work).values()) for plan in (roomy, tight)]
+    assert "does not fit" in first[2]
+
+
+@pytest.mark.slow
+def test_a_refused_run_starts_with_the_offered_change_or_with_force(runs):
+    needed = cpu_plan(runs, ["train.micro_batch=18"]).memory.required_bytes
+    limited = partial(limit_ram, runs.folder, {0: needed - 2**10})
+    refusal = runs.start("refused", "train.micro_batch=18", status=2, before=limited)
+    assert "does not fit" in refusal and "--force" in refusal
+    assert not (runs.folder / "refused").exists() and not (runs.folder / "cache").exists()
+
+    offer = re.search(r"^  --set (\S+)   #", refusal, re.MULTILINE)[1]
+    runs.start("changed", "train.micro_batch=18", offer, "--stop-after=1", status=75, before=limited)
+    forced = runs.start(
+        "forced", "train.micro_batch=18", "--force", "--stop-after=1", status=75, before=limited
+    )
+    assert "does not fit" in forced
+
+
+def ask_for_too_much():
+    import torch
+
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def mismatch_shapes():
+    import torch
+
+    torch.zeros(2) + torch.zeros(3)
+
+
+def fail_in_the_model(failure):
+    from launcher.model.decoder import SwiGLU
+
+    SwiGLU.forward = lambda *_: failure()
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_gets_advice_and_other_errors_do_not(runs):
+    said = runs.start("full", status=2, before=partial(fail_in_the_model, ask_for_too_much))
+    assert "DefaultCPUAllocator" in said and "It was planned to need" in said and "Traceback" not in said
+    said = runs.start("wrong", status=1, before=partial(fail_in_the_model, mismatch_shapes))
+    assert "must match" in said and "planned to need" not in said
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
+def test_a_dry_run_shows_the_plan_the_recipe_and_the_config_even_if_it_cannot_fit(engine, tmp_path):
+    overrides = [
+        f"output={tmp_path}/run",
+        f"parallel.engine={engine}",
+        "train.device=cpu",
+        "model.layers=4000",
+    ]
+    request = Request("7b", overrides, stop_after=None, allow_change=False, dry_run=True)
+    plan, recipe, *config = re.split(
+        r"^# (?:The recipe|DeepSpeed).*\n", describe(check(request, 4), request, 4), flags=re.M
+    )
+    assert "does not fit" in plan and "optimizer" in plan
+    train = yaml.safe_load(recipe)["train"]
+    assert len(config) == (engine == "deepspeed")
+    for text in config:
+        shown = json.loads(text)
+        assert shown["train_micro_batch_size_per_gpu"] == train["micro_batch"]
+        assert 4 * train["micro_batch"] * shown["gradient_accumulation_steps"] == train["global_batch"]
+    assert isinstance(train["micro_batch"], int) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(hardware.host_ram_bytes() > 2**37, reason="This machine's RAM may hold the model.")
+def test_7b_under_deepspeed_without_a_gpu_says_what_it_needs_and_fetches_nothing(tmp_path):
+    deepspeed = [Path(sys.executable).with_name("deepspeed"), f"--master_port={free_port()}"]
+    done = subprocess.run(
+        [*deepspeed, ROOT / "launcher/run.py", "--recipe", ROOT / "recipes/7b.yaml"],
+        cwd=tmp_path,
+        env=os.environ | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert re.search(r"each rank needs [\d.]+ GiB", done.stderr)
+    assert re.search(r"It would fit on:\n  \d+ x ", done.stderr)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,71 @@
+"""The trainer's measurement against known allocations, and the formulas against that measurement."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks import planner_memory
+from launcher.monitor.memory import PeakMemory
+from launcher.ranks import claim_rank
+from launcher.train.world import joined
+from tests.support.ranks import on_ranks
+
+MIB = 2**20
+
+
+def mib(count):
+    return torch.zeros(count * MIB, dtype=torch.uint8)
+
+
+def watch_known_allocations():
+    memory, peaks = PeakMemory(torch.device("cpu"), track_on_cpu=True), []
+    with joined(torch.device("cpu"), claim_rank(), 60):
+        with memory.watching():
+            kept = mib(3)
+            mib(4)
+        peaks.append(memory.peak_bytes)
+        unwatched = mib(50)
+        del unwatched
+        with memory.watching():
+            # gloo copies each input, and its thread may be the last to hold either.
+            for _ in range(20):
+                dist.reduce_scatter_tensor(mib(2), mib(4))
+        peaks.append(memory.peak_bytes)
+        with memory.watching():
+            del kept
+            mib(10)
+        peaks.append(memory.peak_bytes)
+    return peaks
+
+
+@pytest.mark.slow
+def test_the_peak_counts_what_lives_across_steps_but_not_gloos_copies():
+    assert on_ranks(2, watch_known_allocations) == [[7 * MIB, 9 * MIB, 10 * MIB]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "weights fsdp 3 2 bf16 2",
+        "vocabulary fsdp 1 1 fp32 2 tied plain",
+        "weights deepspeed 3 2 fp32 2",
+        "weights deepspeed 2 2 bf16 1",
+        "balanced deepspeed 1 1 bf16 2 selective",
+    ],
+)
+def test_the_formulas_still_describe_the_trainer(line):
+    case = planner_memory.case(line)
+    assert planner_memory.planned(case)["peak_bytes"] == pytest.approx(
+        planner_memory.measured_bytes(case), rel=0.05
+    )
+
+
+@pytest.mark.slow
+def test_a_run_reports_its_planned_peak_beside_the_measured_one(runs):
+    said = runs.start("run", "log.track_memory=true", "--stop-after=2", status=75)
+    summary = json.loads((runs.folder / "run/summary.json").read_text())
+    error = summary["planned_peak_tensor_bytes"] / summary["peak_tensor_bytes"] - 1
+    assert "The plan said" in said and f"({error:+.1%})" in said
