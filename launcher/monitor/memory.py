@@ -1,0 +1,122 @@
+"""The most bytes that live tensors took on this rank, as the allocator counts them.
+
+On a CPU this uses two private parts of torch: the profiler's tree of events, which alone has addresses,
+and one of libc10's flags. tests/plan/test_measured.py fails if an upgrade moves either.
+"""
+
+import ctypes
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+# Building the model, then three steps: every later step allocates what the second and third did.
+_WATCHED_ON_CPU = 4
+
+
+class PeakMemory:
+    """A GPU's allocator keeps the figure itself. A CPU's reports only to the profiler, which is slow."""
+
+    def __init__(self, device: torch.device, *, track_on_cpu: bool) -> None:
+        self._device = device
+        self._left = _WATCHED_ON_CPU if track_on_cpu and device.type == "cpu" else 0
+        self._ledger = _Ledger()
+
+    @property
+    def peak_bytes(self) -> int | None:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return self._ledger.peak_bytes or None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps the building of the model, and each step. A checkpoint's copy in host memory is left out."""
+        if not self._left:
+            yield
+            return
+        self._left -= 1
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, _all_threads():
+            yield
+            gc.collect()  # What is freed while nobody watches would be counted for good.
+        assert profiler.profiler is not None
+        self._ledger.enter(profiler.profiler.kineto_results.experimental_event_tree())
+
+
+@contextmanager
+def _all_threads() -> Iterator[None]:
+    """Have the allocator's total follow the threads that the profiler does not see."""
+    library = next((Path(torch.__file__).parent / "lib").glob("libc10.*"))
+    flag = ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_report_cpu_memory_usage")
+    flag.value = True
+    try:
+        yield
+    finally:
+        flag.value = False
+
+
+class _Ledger:
+    """Adds up the allocator's events, so that the peak does not depend on how threads were scheduled.
+
+    What gloo allocates for itself inside a collective is left out, as NCCL's buffers are on a GPU.
+    And gloo's thread may be the last to let go of a collective's tensors. That free has no event, and
+    comes as late as the scheduler likes: it shows in the allocator's total, and is dated to the
+    collective's end.
+    """
+
+    def __init__(self) -> None:
+        self._live_bytes = 0
+        self._total_bytes: int | None = None
+        """What the allocator's total should be, going by the events."""
+        self._gloo_blocks: dict[int, int] = {}
+        self._earlier_peak = self._recent_peak = 0
+        """Before and since the last collective's end."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self._earlier_peak, self._recent_peak)
+
+    def enter(self, events: Sequence[Any]) -> None:
+        running = 0
+        for _, started, block, by_gloo in sorted(_moments(events), key=lambda moment: moment[0]):
+            running += started
+            if started < 0:
+                self._earlier_peak, self._recent_peak = self.peak_bytes, 0
+            if block is None:
+                continue
+            if self._total_bytes is None:
+                self._total_bytes = block.total_allocated - block.alloc_size
+            self._total_bytes += block.alloc_size
+            # While gloo runs, two threads' events may be out of order.
+            if not running and (unseen := self._total_bytes - block.total_allocated):
+                self._free_unseen(unseen)
+            if by_gloo and block.alloc_size > 0:
+                self._gloo_blocks[block.ptr] = block.alloc_size
+            elif block.alloc_size > 0 or self._gloo_blocks.pop(block.ptr, None) is None:
+                self._live_bytes += block.alloc_size
+                self._recent_peak = max(self._recent_peak, self._live_bytes)
+
+    def _free_unseen(self, size: int) -> None:
+        assert self._total_bytes is not None
+        self._total_bytes -= size
+        for address, own in sorted(self._gloo_blocks.items(), key=lambda block: -block[1]):
+            if own <= size:
+                size -= self._gloo_blocks.pop(address)
+        self._live_bytes -= size
+        self._recent_peak -= max(size, 0)
+
+
+def _moments(events: Sequence[Any], by_gloo: bool = False) -> Iterator[tuple[int, int, Any, bool]]:
+    """The time, and either 1 or -1 for a collective's start or end, or a block and who allocated it."""
+    for event in events:
+        if event.name == "[memory]":
+            yield event.start_time_ns, 0, event.extra_fields, by_gloo
+        elif event.name.startswith("gloo:"):
+            yield event.start_time_ns, 1, None, True
+            yield event.end_time_ns, -1, None, True
+        yield from _moments(event.children, by_gloo or event.name.startswith(("c10d::", "gloo:")))

@@ -1,0 +1,135 @@
+"""CPU, RAM and GPU readings. A thread on each node takes them, and rank 0's sums them up.
+
+They travel through the run's folder, which all nodes share. A collective would tie training to them.
+"""
+
+import logging
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from launcher.monitor.gpus import Gpus
+from launcher.monitor.lines import Line, LineFile, Tail
+from launcher.monitor.metrics import Gauges, Record, Sink
+
+log = logging.getLogger(__name__)
+
+NODES = "nodes"
+_FIRST_PAUSE_S = 0.5
+"""It doubles up to the recipe's interval, so that a short run has readings too."""
+_MOST_GPUS_SHOWN = 64
+_GPU_READINGS = ("utilization_percent", "memory_used_bytes", "temperature_c", "power_w")
+
+
+class NodeReader:
+    """The first rank of each node has one."""
+
+    def __init__(
+        self,
+        run: Path,
+        *,
+        rank: int,
+        host: str,
+        gpu_uuids: Sequence[str | None],
+        every_s: float,
+        peak_tensor_bytes: Callable[[], int | None],
+        gauges: Gauges,
+        sinks: Sequence[Sink],
+    ) -> None:
+        self._rank, self._host, self._uuids, self._every_s = rank, host, gpu_uuids, every_s
+        self._peak_tensor_bytes, self._gauges, self._sinks = peak_tensor_bytes, gauges, sinks
+        self._file = LineFile(run / NODES / f"rank-{rank:05d}.jsonl")
+        self._process, self._closing = psutil.Process(), threading.Event()
+        self._note_memory()
+        self._thread = threading.Thread(target=self._serve, name="readings", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(2)  # A sick driver may never answer.
+
+    def _serve(self) -> None:
+        try:
+            nodes = _Nodes(self._file.path.parent, stale_s=3 * self._every_s) if self._sinks else None
+            gpus, pause_s, closing = self._open_gpus(), _FIRST_PAUSE_S, False
+            psutil.cpu_percent()  # Each call measures since the one before.
+            while not closing:
+                closing, pause_s = self._closing.wait(min(pause_s, self._every_s)), 2 * pause_s
+                self._note_memory()
+                self._file.append(self._read(gpus))
+                if nodes and (readings := nodes.latest()):
+                    record = {"step": self._gauges.step, **summed_up(readings), "time": time.time()}
+                    for sink in self._sinks:
+                        sink.system(record)
+        except Exception as error:
+            log.warning("Training goes on without system readings (%s: %s).", type(error).__name__, error)
+        finally:
+            self._file.close()
+
+    def _open_gpus(self) -> Gpus | None:
+        try:
+            return Gpus(self._uuids) if self._uuids else None
+        except pynvml.NVMLError as error:
+            log.warning("Training goes on without GPU readings on %s (NVML: %s).", self._host, error)
+            return None
+
+    def _note_memory(self) -> None:
+        memory: Record = {"rss_bytes": self._process.memory_info().rss}
+        if peak_bytes := self._peak_tensor_bytes():
+            memory["peak_tensor_bytes"] = peak_bytes
+        self._gauges.memory = memory
+
+    def _read(self, gpus: Gpus | None) -> Line:
+        ram = psutil.virtual_memory()
+        return {
+            "step": self._gauges.step,
+            "host": self._host,
+            "cpu_percent": psutil.cpu_percent(),
+            "ram_used_bytes": ram.total - ram.available,
+            "ram_total_bytes": ram.total,
+            "gpus": [{"rank": self._rank + n, **gpu} for n, gpu in enumerate(gpus.read() if gpus else [])],
+            "time": time.time(),
+        }
+
+
+class _Nodes:
+    """Each node's newest reading. Its age goes by its arrival, since the nodes' clocks may differ."""
+
+    def __init__(self, folder: Path, stale_s: float) -> None:
+        self._folder, self._stale_s = folder, stale_s
+        self._tails = {path: Tail(path, path.stat().st_size) for path in folder.glob("*.jsonl")}
+        self._newest: dict[Path, tuple[float, Line]] = {}
+
+    def latest(self) -> list[Line]:
+        now = time.monotonic()
+        for path in sorted(self._folder.glob("*.jsonl")):
+            for block in self._tails.setdefault(path, Tail(path)).blocks():
+                if block:
+                    self._newest[path] = now, block[-1]
+        return [line for seen_at, line in self._newest.values() if now - seen_at <= self._stale_s]
+
+
+def summed_up(nodes: Sequence[Line]) -> Record:
+    """Means and the worst cases. Each GPU too, unless there are more than a dashboard can show."""
+    gpus = [gpu for node in nodes for gpu in node["gpus"]]
+    record: Record = {"nodes": len(nodes)}
+
+    def add(name: str, combine: Callable[[list[float]], float], lines: Iterable[Line], key: str) -> None:
+        if values := [line[key] for line in lines if key in line]:
+            record[name] = combine(values)
+
+    add("cpu_percent", statistics.fmean, nodes, "cpu_percent")
+    add("ram_used_bytes", max, nodes, "ram_used_bytes")
+    add("gpu_utilization_percent", statistics.fmean, gpus, "utilization_percent")
+    add("gpu_least_utilization_percent", min, gpus, "utilization_percent")
+    add("gpu_memory_used_bytes", max, gpus, "memory_used_bytes")
+    add("gpu_temperature_c", max, gpus, "temperature_c")
+    add("gpu_power_w", statistics.fmean, gpus, "power_w")
+    if len(gpus) <= _MOST_GPUS_SHOWN:
+        record |= {f"gpu{gpu['rank']}/{key}": gpu[key] for gpu in gpus for key in _GPU_READINGS if key in gpu}
+    return record

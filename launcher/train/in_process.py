@@ -1,0 +1,62 @@
+"""Supervising a run inside someone's script, which must find its process as it was afterwards."""
+
+import logging
+import signal
+import threading
+from contextlib import ExitStack
+from types import FrameType
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from launcher.errors import InputError
+from launcher.train.supervision import Phase
+
+log = logging.getLogger(__name__)
+
+
+class InProcess:
+    """An interrupt saves and stops, and a second one raises. Nothing watches for hangs or restarts."""
+
+    def __init__(self) -> None:
+        self.stop_requested = False
+        self._is_training = False
+        self._undo = ExitStack()
+
+    def begin(self, phase: Phase, step: int | None = None) -> None:
+        self._is_training = phase not in ("prepare", "export")
+
+    def __enter__(self) -> Self:
+        if dist.is_initialized():
+            raise InputError("train() joins the ranks itself. Do not call init_process_group before it.")
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+                self._undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+        self._undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        self._undo.enter_context(torch.random.fork_rng(devices=[]))
+        ours = logging.getLogger("launcher")
+        self._undo.callback(_drop_handlers, ours, list(ours.handlers))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # After an error, other ranks may be inside a collective, and tearing down would wait for them.
+        if dist.is_initialized() and dist.get_world_size() == 1:
+            for thread in threading.enumerate():
+                if thread.name == "saver":
+                    thread.join()
+            dist.destroy_process_group()
+        self._undo.close()
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if not self._is_training or (self.stop_requested and number == signal.SIGINT):
+            raise KeyboardInterrupt
+        self.stop_requested = True
+        log.warning("Saving and stopping. Interrupt again to quit at once.")
+
+
+def _drop_handlers(logger: logging.Logger, kept: list[logging.Handler]) -> None:
+    for handler in [each for each in logger.handlers if each not in kept]:
+        logger.removeHandler(handler)
+        handler.close()

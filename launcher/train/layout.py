@@ -1,0 +1,127 @@
+"""The planner's part in a run: it settles `auto`, explains running out of memory, and is checked."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from launcher.checkpoint.agree import all_gather_json, on_rank_zero
+from launcher.errors import OutOfMemory, Untraceable
+from launcher.model.blueprint import Blueprint
+from launcher.model.compile import can_compile
+from launcher.plan import units
+from launcher.plan.advice import check_fits, out_of_memory_advice, shortfall
+from launcher.plan.estimate import make_plan
+from launcher.plan.hardware import Hardware, cluster, cpu_hardware, device_gpu, host_ram_bytes, node_ranks
+from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
+from launcher.plan.stand_in import plannable
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape, resolve_shape
+from launcher.train.world import World
+
+log = logging.getLogger(__name__)
+
+# Only the GPU's caching allocator has an exception of its own. CUDA, NCCL, cuBLAS and the CPU's do not.
+_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|DefaultCPUAllocator|std::bad_alloc")
+
+
+def settle_layout(
+    recipe: Recipe, world: World, *, must_fit: bool = False, model: "Blueprint | None" = None
+) -> Recipe:
+    """The recipe, whose shape is filled in, with no `auto` left. Collective: every rank gets the same.
+
+    A run that does not fit gets a warning, or with `must_fit` a refusal. The check before torch was
+    imported misses those where NVML is blind, nodes differ, or the vocabulary is a tokenizer's.
+    """
+    if recipe.train.compile:
+        works = all(all_gather_json(can_compile(world.device), world.host_group))
+        recipe = changed(recipe, {"train.compile": works})
+    everyones = all_gather_json(_readings(world.device, world.size), world.host_group)
+
+    def choose() -> Changes:
+        planner = check_fits if must_fit else make_plan
+        try:
+            shape = _sized(recipe, model or resolve_shape(recipe.model))
+            plan = planner(recipe, shape, _tightest(everyones, world.device))
+        except Untraceable as error:
+            log.warning("%s So memory is not checked, and each `auto` takes its smallest choice.", error)
+            return _leanest(recipe)
+        if not plan.fits:
+            log.warning("%s", shortfall(plan))
+        return layout_changes(plan.work)
+
+    # One rank chooses, because nodes may also differ in their cores and their GPU catalogues.
+    return changed(recipe, on_rank_zero(choose, world.host_group))
+
+
+@contextmanager
+def explaining_out_of_memory(recipe: Recipe, shape: Blueprint, world: World) -> Iterator[None]:
+    """`recipe` is the settled one. Nothing here is collective, since one rank may fail alone."""
+    hardware = device_hardware(world.device, world.size)  # Now, while the device still answers.
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not _OUT_OF_MEMORY.search(
+            str(error)
+        ):
+            raise
+        said = str(error).strip().partition("\n")[0] or type(error).__name__
+        advice = "Lower train.micro_batch, or set train.activation_checkpointing: full."
+        with suppress(Untraceable):
+            advice = out_of_memory_advice(recipe, _sized(recipe, shape), hardware)
+        raise OutOfMemory(f"Rank {world.rank}: {said}\n{advice}") from error
+
+
+def log_peak(recipe: Recipe, shape: Blueprint, world: World, measured_bytes: int | None) -> int | None:
+    """Log the planned peak of live tensors beside the measured one, and return it. Not collective."""
+    try:
+        plan = make_plan(recipe, _sized(recipe, shape), device_hardware(world.device, world.size))
+    except Untraceable:
+        return None
+    planned_bytes = plan.memory.peak_bytes
+    if measured_bytes:
+        log.info(
+            "Tensors peaked at %s on the fullest rank. The plan said %s (%+.1f%%).",
+            units.size(measured_bytes),
+            units.size(planned_bytes),
+            100 * (planned_bytes / measured_bytes - 1),
+        )
+    return planned_bytes
+
+
+def device_hardware(device: torch.device, ranks: int) -> Hardware:
+    """As torch sees it, if all of the ranks are like this one."""
+    return _tightest([_readings(device, ranks)], device)
+
+
+def _sized(recipe: Recipe, model: Blueprint) -> ModelShape:
+    return plannable(model, recipe.data.seq_len, recipe.train.precision)
+
+
+def _leanest(recipe: Recipe) -> Changes:
+    train = recipe.train
+    given = (train.micro_batch, train.activation_checkpointing, recipe.parallel.zero_stage)
+    return {
+        key: lean for key, own, lean in zip(ALL_AUTO, given, (1, "full", 3), strict=True) if own == "auto"
+    }
+
+
+def _readings(device: torch.device, ranks: int) -> dict[str, Any]:
+    readings: dict[str, Any] = {"ranks": ranks, "node_ranks": node_ranks(ranks), "ram": host_ram_bytes()}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        readings |= {"name": card.name, "memory": card.total_memory, "capability": (card.major, card.minor)}
+    return readings
+
+
+def _tightest(readings: list[dict[str, Any]], device: torch.device) -> Hardware:
+    """A cluster of the smallest GPU, in the node with the least RAM for each rank."""
+    node = min(readings, key=lambda each: each["ram"] / each["node_ranks"])
+    if device.type == "cpu":
+        return cpu_hardware(node["ranks"], node["node_ranks"], node["ram"])
+    card = min(readings, key=lambda each: each["memory"])
+    gpu = device_gpu(card["name"], card["memory"], tuple(card["capability"]))
+    return cluster(gpu, node["ranks"], node["node_ranks"], host_bytes=node["ram"])

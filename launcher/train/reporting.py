@@ -1,0 +1,186 @@
+"""What one start of a run tells the world: its metrics while it trains, and its results however it ends."""
+
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from launcher.checkpoint.manifest import RunState
+from launcher.engines.base import DTYPES
+from launcher.errors import PretrainError
+from launcher.monitor.background import Background
+from launcher.monitor.console import ConsoleSink
+from launcher.monitor.flops import matmul_flops
+from launcher.monitor.jsonl import JsonlSink
+from launcher.monitor.memory import PeakMemory
+from launcher.monitor.metrics import Metrics, Sink
+from launcher.monitor.results import finished_step, leave_results
+from launcher.monitor.system import NodeReader
+from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
+from launcher.plan.catalogue import device_peak_flops
+from launcher.position import Position
+from launcher.ranks import Ranks
+from launcher.recipe.schema import Recipe
+from launcher.train.job import Job
+from launcher.train.patience import is_exhausted
+from launcher.train.supervision import Supervision
+from launcher.train.world import World
+
+
+class Reporter:
+    """Every rank has one. Nothing in it is collective, and without `begin` a start leaves no trace."""
+
+    def __init__(self, run: Path, ranks: Ranks, supervision: Supervision) -> None:
+        self._run, self._ranks, self._supervision = run, ranks, supervision
+        self._timeline = Timeline(run)
+        self._begun: tuple[Job, World] | None = None
+        self._metrics: Metrics | None = None
+        self._reader: NodeReader | None = None
+        self._finish: End | None = None
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:
+            said = str(error) if isinstance(error, PretrainError) else f"{type(error).__name__}: {error}"
+            self._close_sinks(failed=True)
+            self._leave(End(status="failed", message=said))
+        elif self._finish:
+            self._leave(self._finish.model_copy(update={"time": time.time()}))
+        self._timeline.close()
+
+    def begin(self, job: Job, world: World, planned_bytes: int | None) -> None:
+        self._begun = job, world
+        if world.rank == 0:
+            on_gpu = world.device.type == "cuda"
+            start = Start(
+                time=_process_created(),
+                host=_host(),
+                ranks=world.size,
+                device=torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
+                parameters=job.intent.shape.parameters,
+                planned_peak_tensor_bytes=planned_bytes,
+            )
+            self._timeline.add(start)
+
+    def metrics(self, position: Position, last_step: int, memory: PeakMemory) -> Metrics:
+        """For each pass of the loop: once, and again after each rollback. The sinks stay open between."""
+        metrics = self._metrics = self._metrics or self._open_sinks()
+        metrics.begin(position.step, last_step)
+        if self._ranks.rank == 0:
+            rollbacks = [Rollback.model_validate(skip, from_attributes=True) for skip in position.skips]
+            self._timeline.add(Train(step=position.step, last_step=last_step, rollbacks=rollbacks))
+        if self._ranks.local_rank == 0 and self._reader is None:
+            self._reader = self._open_reader(metrics, memory)
+        return metrics
+
+    def end(self, state: RunState, *, finished: bool, peak_bytes: int | None) -> None:
+        """Training is over. A finished run's results wait until its model has been written."""
+        assert self._begun
+        self._supervision.begin("export", state.position.step)
+        self._close_sinks(failed=False)
+        end = End(
+            status="finished" if finished else "stopped",
+            step=state.position.step,
+            tokens=state.position.tokens,
+            skipped_steps=state.position.step - state.optimizer_steps,
+            best_step=state.best.step if state.best else None,
+            best_eval_loss=state.best.loss if state.best else None,
+            stopped_early=is_exhausted(state, self._begun[0].recipe.eval),
+            peak_tensor_bytes=peak_bytes,
+        )
+        if finished:
+            self._finish = end
+        else:
+            self._leave(end)  # Now: once any rank has exited as stopped, a launcher may kill the rest.
+
+    def _open_sinks(self) -> Metrics:
+        assert self._begun
+        job, world = self._begun
+        recipe, sinks = job.recipe, list[Sink]()
+        if world.rank != 0:
+            return Metrics(sinks, peak_tokens_per_s=float("inf"))
+        peak_flops = world.size * _peak_flops(world.device, recipe.train.precision)
+        sinks = open_sinks(self._run, recipe, self._timeline)
+        return Metrics(sinks, peak_flops / job.intent.shape.flops_per_token(recipe.data.seq_len))
+
+    def _open_reader(self, metrics: Metrics, memory: PeakMemory) -> NodeReader | None:
+        assert self._begun
+        job, world = self._begun
+        if job.recipe.log.system_every_s is None:
+            return None
+        gpus = range(self._ranks.local_size if world.device.type == "cuda" else 0)
+        return NodeReader(
+            self._run,
+            rank=world.rank,
+            host=_host(),
+            gpu_uuids=[str(torch.cuda.get_device_properties(index).uuid) for index in gpus],
+            every_s=job.recipe.log.system_every_s,
+            peak_tensor_bytes=lambda: memory.peak_bytes,
+            gauges=metrics.gauges,
+            sinks=metrics.sinks,
+        )
+
+    def _close_sinks(self, *, failed: bool) -> None:
+        reader, metrics, self._reader, self._metrics = self._reader, self._metrics, None, None
+        if reader:
+            reader.close()
+        for sink in metrics.sinks if metrics else []:
+            sink.close(failed)
+
+    def _leave(self, end: End) -> None:
+        if self._begun is None or self._ranks.rank != 0:
+            return
+        self._supervision.begin("export", end.step)
+        # Writing the model of a finished run again changes nothing that its results say.
+        is_repeat = end.status == "finished" and finished_step(self._run) == end.step
+        self._timeline.add(end)
+        self._timeline.sync()
+        if not is_repeat:
+            leave_results(self._run, report=self._begun[0].recipe.log.report)
+
+
+def open_sinks(run: Path, recipe: Recipe, timeline: Timeline) -> list[Sink]:
+    """TensorBoard and W&B are even imported in their own threads, since that takes seconds."""
+
+    def tensorboard() -> Sink:
+        from launcher.monitor.tensorboard import TensorBoardSink
+
+        return TensorBoardSink(run)
+
+    def wandb() -> Sink:
+        from launcher.monitor.wandb import WandbSink
+
+        return WandbSink(run, recipe)
+
+    sinks: list[Sink] = [JsonlSink(run, timeline), ConsoleSink(recipe.log.every)]
+    if recipe.log.tensorboard:
+        sinks.append(Background("TensorBoard", tensorboard, recipe.log.every))
+    if recipe.log.wandb:
+        sinks.append(Background("Weights & Biases", wandb, recipe.log.every))
+    return sinks
+
+
+def _peak_flops(device: torch.device, precision: str) -> float:
+    """A CPU, or a GPU that the catalogue lacks, is compared with its own best matrix product."""
+    if device.type != "cuda":
+        return matmul_flops(device, torch.float32, seconds=0.1, alone=True)
+    listed = device_peak_flops(torch.cuda.get_device_name(device), precision)
+    return listed or matmul_flops(device, DTYPES[precision], seconds=0.1)
+
+
+def _host() -> str:
+    return os.environ.get("PRETRAIN_NODE_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _process_created() -> float:
+    created = psutil.Process().create_time()
+    if sys.platform == "linux":
+        # psutil counts from the time of boot, which Linux gives in whole seconds only.
+        created += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return min(created, time.time())

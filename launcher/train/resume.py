@@ -1,0 +1,113 @@
+"""Whether a recipe may go on from a checkpoint, and the state that it then starts with. Imports no torch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from launcher.checkpoint import store
+from launcher.checkpoint.manifest import DamagedCheckpoint, RunState, read_extra_files
+from launcher.checkpoint.saved import Saved, open_named
+from launcher.errors import InputError
+from launcher.position import Change, Position
+from launcher.recipe.changes import Difference, Effect, differences
+from launcher.recipe.schema import Recipe
+
+
+def find_saved(recipe: Recipe) -> Saved | None:
+    """The run's newest checkpoint whose manifest and tokenizer are whole, else the one to branch from.
+
+    Every rank calls this, so it opens no shard. Loading checks those, and may go back to an older one.
+    """
+    own = store.ever_committed(Path(recipe.output))
+    damage = []
+    for folder in reversed(own):
+        try:
+            manifest = store.read_own_manifest(folder)
+            read_extra_files(folder, manifest)
+            return Saved(folder, manifest)
+        except DamagedCheckpoint as error:
+            damage.append(error)
+    if own:
+        raise store.none_whole(Path(recipe.output), damage)
+    if recipe.train.branch_from is None:
+        return None
+    return open_named("train.branch_from", recipe.train.branch_from, branch=True)
+
+
+def check_changes(
+    saved: Saved,
+    recipe: Recipe,
+    *,
+    tokenizer: str | None,
+    sources: Mapping[str, str],
+    fingerprints: Mapping[str, str] | None,
+    allow_change: bool,
+) -> list[Difference]:
+    """Every difference from the saved run, if all are allowed. Tokenizer and sources are fingerprints."""
+    found = differences(saved.recipe, recipe) + _content_differences(saved, recipe, tokenizer, sources)
+    if fingerprints is not None:
+        found += _part_differences(saved.manifest.fingerprints, fingerprints)
+    allowed = Effect.BRANCH if saved.branch else Effect.TRAINING if allow_change else Effect.HARMLESS
+    refused = [difference for difference in found if difference.effect > allowed]
+    if not refused:
+        return found
+
+    listed = "".join(f"\n  {difference}" for difference in refused)
+    worst = max(difference.effect for difference in refused)
+    if saved.branch:
+        raise InputError(
+            f"This recipe cannot branch from {saved.folder}, whose state would not fit it:{listed}\n"
+            "Undo these changes, or take only the weights with model.init_from."
+        )
+    ways_out = {
+        Effect.TRAINING: "Add --allow-change to accept these changes, or start anew with --set output=...",
+        Effect.BRANCH: "--allow-change does not cover this. To go on from this state in a new folder, add "
+        f"--set output=... --set train.branch_from={recipe.output}",
+        Effect.IDENTITY: "--allow-change does not cover this. Undo it, or start anew with --set output=...",
+    }
+    raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{ways_out[worst]}")
+
+
+def _content_differences(
+    saved: Saved, recipe: Recipe, tokenizer: str | None, sources: Mapping[str, str]
+) -> list[Difference]:
+    found, before = [], saved.manifest
+    if tokenizer != before.tokenizer and before.tokenizer is not None:
+        old, new = f"{saved.recipe.data.tokenizer} ({before.tokenizer[:8]})", recipe.data.tokenizer
+        return [Difference("data.tokenizer", old, f"{new} ({str(tokenizer)[:8]})", Effect.IDENTITY)]
+    names = {fingerprint: name for name, fingerprint in before.sources.items()}
+    for name, fingerprint in sources.items():
+        key = f"data.sources.{name}"
+        # A position counts samples by source name, which means nothing for other tokens.
+        if before.sources.get(name, fingerprint) != fingerprint:
+            old, new = f"tokens {before.sources[name][:8]}", f"tokens {fingerprint[:8]}"
+            found.append(Difference(key, old, f"{new} (new data needs a new source name)", Effect.IDENTITY))
+        elif name not in before.sources and names.get(fingerprint, name) not in sources:
+            renamed = f"the tokens of source {names[fingerprint]}, which a new name would repeat"
+            found.append(Difference(key, None, renamed, Effect.IDENTITY))
+    return found
+
+
+def _part_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[Difference]:
+    # Another optimizer's state may have the same names, and mean something else.
+    effects = {"teacher": Effect.TRAINING, "schedule": Effect.TRAINING, "optimizer": Effect.IDENTITY}
+    return [
+        Difference(part, before.get(part), now.get(part), effect)
+        for part, effect in effects.items()
+        if before.get(part) != now.get(part)
+    ]
+
+
+def continued(before: RunState, found: list[Difference]) -> Position:
+    """The saved position, with a record of the changes that alter the training from here on."""
+    position = before.position
+    changed = [difference for difference in found if difference.effect > Effect.HARMLESS]
+    if not changed:
+        return position
+    change = Change(
+        step=position.step,
+        tokens=position.tokens,
+        samples=position.samples,
+        before={difference.key: difference.before for difference in changed},
+        after={difference.key: difference.after for difference in changed},
+    )
+    return position.model_copy(update={"changes": (*position.changes, change)})

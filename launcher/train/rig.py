@@ -1,0 +1,146 @@
+"""What a rank builds once for a start, and keeps through rollbacks."""
+
+import logging
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from launcher.checkpoint.agree import on_rank_zero
+from launcher.checkpoint.lock import RunLock
+from launcher.checkpoint.save import Saver
+from launcher.engines.base import DTYPES, Engine
+from launcher.engines.build import build_network
+from launcher.engines.frozen import Frozen
+from launcher.model.attention import fastest, prepare_to_prefer, time_backends
+from launcher.model.compile import compile_blocks
+from launcher.model.split import Split
+from launcher.monitor.memory import PeakMemory
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
+from launcher.train.compile_cache import CompileCache
+from launcher.train.evaluation import Evaluator
+from launcher.train.job import Intent
+from launcher.train.objective import Distillation, Objective, next_token, way_of, with_first_token
+from launcher.train.step import Stepper
+from launcher.train.stragglers import Stragglers
+from launcher.train.supervision import Supervision
+from launcher.train.world import World
+from pretrain_kernels.distillation import Blend
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rig:
+    stepper: Stepper
+    evaluator: Evaluator
+    saver: Saver
+    stragglers: Stragglers
+    memory: PeakMemory
+    supervision: Supervision
+    compiled: CompileCache | None
+
+    @classmethod
+    def of(
+        cls,
+        intent: Intent,
+        recipe: Recipe,
+        stepper: Stepper,
+        lock: RunLock | None,
+        memory: PeakMemory,
+        supervision: Supervision,
+    ) -> "Rig":
+        engine, world = stepper.engine, stepper.world
+        saver = Saver(
+            Path(intent.recipe.output),
+            # An early stop exports the best checkpoint, whatever else is kept.
+            recipe.checkpoint.model_copy(update={"keep_best": True})
+            if recipe.eval.patience
+            else recipe.checkpoint,
+            intent.shape.tensors(),
+            group=world.saver_group,
+            replica=engine.replica,
+            stream=engine.streams,
+            extra_files=intent.files,
+            lock=lock,
+        )
+        saver.reserve(engine.slices)
+        evaluator = Evaluator(
+            engine.evaluating,
+            stepper.objective,
+            world,
+            stepper.micro_batch,
+            intent.tokenizer,
+            engine.network.split,
+        )
+        compiled = CompileCache(recipe, world.device) if recipe.train.compile else None
+        if compiled:
+            compiled.load()
+        return cls(
+            stepper, evaluator, saver, Stragglers(engine.network.blocks, world), memory, supervision, compiled
+        )
+
+
+def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) -> Stepper:
+    """`recipe` has no `auto` left, and the engine is filled."""
+    with engine.evaluating() as model:
+        engine.network.inspect(
+            lambda tokens, readout: model(world.put(tokens), readout), recipe.train.loss == "fused"
+        )
+    assert isinstance(recipe.train.micro_batch, int)
+    objective = _objective(intent, recipe, world, engine.network.split)
+    attention = _attention(intent, recipe, world)
+    prepare_to_prefer(attention, world.device)
+    return Stepper(
+        engine,
+        objective,
+        world,
+        recipe.train.micro_batch,
+        recipe.optimizer.clip,
+        attention,
+    )
+
+
+def _attention(intent: Intent, recipe: Recipe, world: World) -> str | None:
+    """Rank 0's choice, so that all ranks round alike. None leaves it to torch."""
+    train, shape, together = recipe.train, intent.shape, recipe.parallel.tensor * recipe.parallel.context
+    if train.attention != "auto":
+        return train.attention
+    is_open = world.device.type == "cuda" and not train.deterministic and not recipe.data.mask_documents
+    if not is_open or not isinstance(shape, ModelShape):
+        return None
+    heads = shape.heads // together
+    size = (int(train.micro_batch), recipe.data.seq_len, heads, shape.head_dim)
+    kv_heads, dtype = math.gcd(max(shape.kv_heads // together, 1), heads), DTYPES[train.precision]
+    # Not `math`, which holds every score.
+    timed = partial(
+        time_backends, ("flash", "cudnn", "efficient"), size, kv_heads, recipe.model.dropout, dtype
+    )
+    chosen: str | None = on_rank_zero(lambda: fastest(timed(world.device)), world.host_group)
+    log.info("The fastest attention kernel is %s.", chosen or "none of the fused ones")
+    return chosen
+
+
+def _objective(intent: Intent, recipe: Recipe, world: World, split: Split) -> Objective:
+    train, distill, teacher = recipe.train, recipe.distill, intent.teacher
+    if distill is None or teacher is None:
+        return next_token(train, split)
+    blueprint = teacher.origin.blueprint(recipe.trust_code)
+    precision = distill.teacher_precision(train.precision)
+    is_sharded = distill.shards_teacher(blueprint.parameters, train.precision)
+    shards = (recipe.parallel.shard_size or world.size) if is_sharded else 1
+    log.info(
+        "The teacher has %s parameters, in %s%s.",
+        f"{blueprint.parameters:,}",
+        precision,
+        f", sharded over {shards} ranks" if shards > 1 else "",
+    )
+    network = build_network(blueprint, recipe, world.device, 0.0, precision)
+    if train.compile:
+        compile_blocks(network.blocks, whole=network.is_ours)
+    with teacher.origin.weights(blueprint) as fill:
+        frozen = Frozen(network, fill, DTYPES[precision], world.device, shards)
+    blend = Blend(distill.alpha, distill.temperature, teacher.shared_vocab)
+    prompted = with_first_token(frozen, teacher.origin.bos_id() if distill.bos else None)
+    return Distillation(prompted, blend, train.loss == "fused", way_of(train))

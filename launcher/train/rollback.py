@@ -1,0 +1,107 @@
+"""After a divergence: back to a good checkpoint, and on with data that the run has not seen.
+
+The decision is written down before anything is moved, and carried out as part of any start. So a job
+that is killed in the middle of a rollback completes it when it comes back.
+"""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from launcher.checkpoint import store
+from launcher.checkpoint.files import parsing, read_small, remove_file, sync_folder, write_new, writing
+from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, DamagedCheckpoint, Manifest, RunState
+from launcher.errors import PretrainError
+from launcher.position import Skip
+from launcher.train.guards import Diverged
+
+log = logging.getLogger(__name__)
+
+_DECISION = "rollback.json"
+_SKIPS = TypeAdapter(tuple[Skip, ...])
+
+
+def decide(diverged: Diverged, run: Path, max_rollbacks: int) -> None:
+    """Choose the checkpoint to return to, or raise if the run may not return to any. For rank 0."""
+    reached, good = diverged.state.position, [each for each in _manifests(run) if not each.is_troubled]
+    if len(reached.skips) >= max_rollbacks or not good:
+        why = f"recovery.max_rollbacks is {max_rollbacks}" if good else "it has no checkpoint from before"
+        lower = f"a lower optimizer.lr{', or bf16' if diverged.state.loss_scale else ''}"
+        way_out = f"Start anew, in another output and with {lower}."
+        if good:
+            way_out = (
+                f"Branch into another output, with {lower}: --set recovery.max_rollbacks={2 * max_rollbacks} "
+                f"--set train.branch_from={store.step_folder(run, good[-1].position.step)}"
+            )
+        raise PretrainError(f"{diverged}, so the run has diverged. It is not rolled back: {why}.\n{way_out}")
+    # Other data did not help from there, so the harm was done earlier.
+    if len(good) > 1 and reached.skips and reached.skips[-1].step == good[-1].position.step:
+        good.pop()
+    skip = Skip(
+        step=good[-1].position.step,
+        tokens=good[-1].position.tokens,
+        samples=reached.samples,
+        from_step=reached.step,
+        from_tokens=reached.tokens,
+        reason=str(diverged),
+    )
+    draft = _path(run).with_suffix(".draft")
+    with writing(draft):
+        remove_file(draft)
+        write_new(draft, _SKIPS.dump_json((*reached.skips, skip)))
+        draft.replace(_path(run))
+        sync_folder(draft.parent)
+    log.warning(
+        "%s. Rolling back to step %d, and skipping the %s tokens that were read since (rollback %d of %d).",
+        diverged,
+        skip.step,
+        f"{skip.from_tokens - skip.tokens:,}",
+        len(reached.skips) + 1,
+        max_rollbacks,
+    )
+
+
+def clear_the_way(run: Path) -> list[object]:
+    """If a rollback is under way, make its checkpoint the newest and return all skips. For rank 0."""
+    if not _path(run).exists():
+        return []
+    with parsing(_path(run)):
+        skips = _SKIPS.validate_json(read_small(_path(run), MAX_MANIFEST_BYTES))
+    manifests = _manifests(run)
+    if not manifests or any(len(each.position.skips) >= len(skips) for each in manifests):
+        conclude(run)
+        return []
+    for folder in reversed(store.ever_committed(run)):
+        if store.step_of(folder) > skips[-1].step:
+            with writing(folder):
+                store.set_aside(folder, "diverged")
+    return [skip.model_dump() for skip in skips]
+
+
+def skipping(state: RunState, skips: list[object]) -> RunState:
+    """The loaded state, with the data where the diverged run left it. It must be saved at once."""
+    *earlier, skip = _SKIPS.validate_python(skips)
+    # If the chosen checkpoint was damaged, an older one has been loaded.
+    skip = skip.model_copy(update={"step": state.position.step, "tokens": state.position.tokens})
+    position = state.position.model_copy(update={"samples": skip.samples, "skips": (*earlier, skip)})
+    return state.model_copy(update={"position": position})
+
+
+def conclude(run: Path) -> None:
+    """Call this once a checkpoint holds the skip."""
+    with writing(_path(run)):
+        remove_file(_path(run))
+
+
+def _path(run: Path) -> Path:
+    return run / store.CHECKPOINTS / _DECISION
+
+
+def _manifests(run: Path) -> list[Manifest]:
+    manifests = []
+    for folder in store.committed(run):
+        with suppress(DamagedCheckpoint):
+            manifests.append(store.read_whole(folder))
+    return manifests

@@ -1,0 +1,263 @@
+"""One start of a run on one rank: set everything up, train, and leave the folder in order."""
+
+import logging
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from launcher.checkpoint.agree import all_gather_json, on_rank_zero
+from launcher.checkpoint.files import checksum
+from launcher.checkpoint.lock import RunLock, lock_run
+from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.saved import Saved
+from launcher.checkpoint.store import sweep_leftovers
+from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.data.loader import batches
+from launcher.data.summary import describe_data
+from launcher.engines.base import Engine
+from launcher.engines.build import build_engine
+from launcher.errors import InputError
+from launcher.monitor.logs import log_to_file
+from launcher.monitor.memory import PeakMemory
+from launcher.position import Position
+from launcher.ranks import Ranks
+from launcher.recipe.changes import Difference, Effect
+from launcher.recipe.load import LoadedRecipe
+from launcher.recipe.schema import Recipe
+from launcher.train import folder, rollback
+from launcher.train.custom import Custom
+from launcher.train.guards import Diverged
+from launcher.train.job import Job, open_job, read_intent
+from launcher.train.layout import explaining_out_of_memory, log_peak, settle_layout
+from launcher.train.loop import Loop, collecting_by_hand
+from launcher.train.patience import final_checkpoint, is_exhausted
+from launcher.train.reporting import Reporter
+from launcher.train.restore import restore
+from launcher.train.rig import Rig, build_stepper
+from launcher.train.supervision import Supervision
+from launcher.train.world import World, choose_device, configure_torch, joined
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Ending:
+    step: int
+    finished: bool
+    final: Path | None = None
+    """The checkpoint that is yet to be exported."""
+
+
+def train(
+    loaded: LoadedRecipe,
+    ranks: Ranks,
+    supervision: Supervision,
+    *,
+    stop_after: int | None,
+    allow_change: bool,
+    force: bool = False,
+    custom: Custom | None = None,
+) -> Ending:
+    """Every rank calls this. It resumes the run in the recipe's output folder, if there is one."""
+    run = Path(loaded.recipe.output)
+    device = choose_device(loaded.recipe.train, ranks)
+    configure_torch(device, ranks, deterministic=loaded.recipe.train.deterministic)
+    with (
+        lock_run(run) if ranks.rank == 0 else nullcontext() as lock,
+        Reporter(run, ranks, supervision) as reporter,
+    ):
+        # Before the ranks meet, so that no collective's timeout limits how long this may take.
+        supervision.begin("prepare")
+        intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom)
+        job, saved = open_job(intent, _allowance(loaded, device)), intent.saved
+        supervision.begin("start")
+        with joined(device, ranks, job.recipe.recovery.hang_timeout_s) as world:
+            _check_same_job(job, world)
+            log_to_file(run, world.rank)
+            if saved and _nothing_left(job, saved, world):
+                return Ending(saved.manifest.position.step, finished=True)
+            recipe = settle_layout(job.recipe, world, must_fit=not force, model=intent.shape)
+            reporter.begin(job, world, planned_bytes=log_peak(recipe, job.intent.shape, world, None))
+            with explaining_out_of_memory(recipe, job.intent.shape, world):
+                ending = _train(loaded, job, recipe, world, lock, supervision, reporter, stop_after)
+        # After the ranks have parted: none of them sits in a collective while a large model is written.
+        if ending.final and ranks.rank == 0:
+            supervision.begin("export", ending.step)
+            folder.write_final(run, ending.final)
+    return ending
+
+
+def _allowance(loaded: LoadedRecipe, device: torch.device) -> Allowance:
+    if device.type != "cuda":
+        return UNLIMITED
+    return Allowance(loaded.recipe.data.prepare_limit_bytes, f"pretrain prepare {loaded.arguments()}")
+
+
+def _check_same_job(job: Job, world: World) -> None:
+    """Nodes read their own copies of recipe, tokenizer and data, and any difference would go unnoticed."""
+    own = {
+        "recipe": checksum(job.recipe.model_dump_json(exclude={"data": {"cache"}}).encode()),
+        "tokenizer": job.intent.tokenizer_id,
+        "data": job.corpus.fingerprints,
+        "teacher, optimizer or schedule": job.intent.fingerprints,
+    }
+    first, *others = all_gather_json(own, world.host_group)
+    for rank, theirs in enumerate(others, start=1):
+        for what in own:
+            if theirs[what] != first[what]:
+                raise InputError(
+                    f"Rank {rank} does not have the same {what} as rank 0. Give every node the same files."
+                )
+
+
+def _nothing_left(job: Job, saved: Saved, world: World) -> bool:
+    """Whether the run is finished and exported, so that the model need not even be built."""
+    run, state = Path(job.recipe.output), job.first_state(saved)[0]
+    if saved.branch or not _is_finished(job, state):
+        return False
+    return bool(
+        on_rank_zero(
+            lambda: folder.is_complete(run, final_checkpoint(run, state, job.recipe.eval)), world.host_group
+        )
+    )
+
+
+def _is_finished(job: Job, state: RunState) -> bool:
+    return _checked_last_step(job, state.position) == state.position.step or is_exhausted(
+        state, job.recipe.eval
+    )
+
+
+def _checked_last_step(job: Job, position: Position) -> int:
+    last_step = job.last_step(position)
+    if last_step < position.step:
+        raise InputError(
+            f"The recipe ends at step {last_step}, but the run is already at step {position.step}. "
+            "Make it longer, or start anew with --set output=..."
+        )
+    return last_step
+
+
+def _train(
+    loaded: LoadedRecipe,
+    job: Job,
+    recipe: Recipe,
+    world: World,
+    lock: RunLock | None,
+    supervision: Supervision,
+    reporter: Reporter,
+    stop_after: int | None,
+) -> Ending:
+    """`recipe` is the job's, with no `auto` left."""
+    run, shape = Path(recipe.output), job.intent.shape
+    memory = PeakMemory(world.device, track_on_cpu=recipe.log.track_memory)
+    with memory.watching():
+        engine = build_engine(recipe, shape, world.device, job.intent.custom.optimizer)
+        saved, state, changes, unsaved = _resume(job, engine, world, lock)
+        stepper = build_stepper(job.intent, recipe, engine, world)
+    first_step, last_step = state.position.step + 1, _checked_last_step(job, state.position)
+    _announce(recipe, job, world, saved, changes)
+    if world.rank == 0:
+        log.info(
+            "%s", describe_data(job.order(state.position), state.position, last_step, recipe.data.eos_id)
+        )
+        sweep_leftovers(run)
+        folder.write_recipes(run, loaded, job.recipe)
+
+    rig = Rig.of(job.intent, recipe, stepper, lock, memory, supervision)
+    state = _run(job, rig, reporter, state, lock, stop_after, unsaved=unsaved)
+    engine.close()
+
+    step, finished = state.position.step, _is_finished(job, state)
+    if finished and state.health.blown_up_in_a_row:
+        log.warning(
+            "The loss was blown up in the last %d steps, which is too few for a rollback. Judge final/ "
+            "before you use it, and export an earlier checkpoint if need be.",
+            state.health.blown_up_in_a_row,
+        )
+    peaks = all_gather_json(memory.peak_bytes if step >= first_step else None, world.host_group)
+    peak_bytes = max(filter(None, peaks), default=None)
+    reporter.end(state, finished=finished, peak_bytes=peak_bytes)
+    if world.rank == 0:
+        log_peak(recipe, shape, world, peak_bytes)
+    return Ending(step, finished, final_checkpoint(run, state, recipe.eval) if finished else None)
+
+
+def _resume(
+    job: Job, engine: Engine, world: World, lock: RunLock | None
+) -> tuple[Saved | None, RunState, list[Difference], bool]:
+    """Fill the engine. Returns from where, the state, how the recipe differs, and whether to save at once."""
+
+    def clear_the_way() -> list[object]:
+        if lock:
+            lock.check()
+        return rollback.clear_the_way(Path(job.recipe.output))
+
+    skips = on_rank_zero(clear_the_way, world.host_group)
+    saved = restore(engine, job.intent, world)
+    # Changes that were allowed after a rollback's checkpoint now take effect from it.
+    state, changes = job.first_state(saved, allow_change=bool(skips))
+    # A branch must not depend on a checkpoint that its parent may rotate away.
+    unsaved = bool(skips or (saved and saved.branch))
+    return saved, rollback.skipping(state, skips) if skips else state, changes, unsaved
+
+
+def _run(
+    job: Job,
+    rig: Rig,
+    reporter: Reporter,
+    state: RunState,
+    lock: RunLock | None,
+    stop_after: int | None,
+    *,
+    unsaved: bool,
+) -> RunState:
+    """Run the loop, and again after each rollback."""
+    world, together = rig.stepper.world, rig.stepper.engine.network.split.ranks
+    run = Path(job.recipe.output)
+    while True:
+        position, last_step = state.position, job.last_step(state.position)
+        data = batches(job.order(position), position, world.rank // together, world.size // together)
+        try:
+            with closing(data), collecting_by_hand():
+                loop = Loop(job, rig, reporter.metrics(position, last_step, rig.memory), state)
+                if unsaved:
+                    loop.save()
+                    rig.saver.wait()
+                    on_rank_zero(partial(rollback.conclude, run), world.host_group)
+                loop.run(data, last_step, stop_after)
+            return loop.state
+        except Diverged as diverged:
+            rig.supervision.begin("start")
+            rig.saver.wait()
+            on_rank_zero(
+                partial(rollback.decide, diverged, run, job.recipe.recovery.max_rollbacks), world.host_group
+            )
+            _, state, _, unsaved = _resume(job, rig.stepper.engine, world, lock)
+
+
+def _announce(recipe: Recipe, job: Job, world: World, saved: Saved | None, changes: list[Difference]) -> None:
+    train, parallel = recipe.train, recipe.parallel
+    log.info(
+        "Training %s parameters on %d x %s: %s stage %s%s, %s, micro-batch %s, activation checkpointing %s.",
+        f"{job.intent.shape.parameters:,}",
+        world.size,
+        world.device.type,
+        parallel.engine,
+        parallel.zero_stage,
+        "".join(
+            f", {name} {n}"
+            for name, n in (("tensor", parallel.tensor), ("context", parallel.context))
+            if n > 1
+        ),
+        train.precision,
+        train.micro_batch,
+        train.activation_checkpointing,
+    )
+    if saved:
+        log.info("%s from %s.", "Branching" if saved.branch else "Resuming", saved.folder)
+    for change in changes:
+        log.info("Changed %s%s", change, "" if change.effect > Effect.HARMLESS else " (harmless)")

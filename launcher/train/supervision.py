@@ -1,0 +1,17 @@
+"""A rank's link to the outside: requests to stop come in, and signs of life go out. Imports no torch."""
+
+from typing import Literal, Protocol
+
+Phase = Literal["prepare", "start", "compile", "step", "evaluate", "save", "export"]
+"""`compile` is the first step of a start."""
+
+
+class Supervision(Protocol):
+    """`launcher.launch.watch.Watch` is the one that workers use."""
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether this rank has been asked to save and stop. The other ranks may not have been."""
+
+    def begin(self, phase: Phase, step: int | None = None) -> None:
+        """Every rank announces each phase. One that lasts too long counts as a hang."""

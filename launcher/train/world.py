@@ -1,0 +1,130 @@
+"""This rank's device and its connection to the others: NCCL on GPUs, gloo on CPUs."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from launcher.errors import MissingGpu, SettingError
+from launcher.ranks import Ranks
+from launcher.recipe.schema import Train
+
+# Compiling, loading and saving can each keep one rank busy for long while the others wait.
+_LEAST_TIMEOUT_S = 3600
+_meetings = itertools.count()
+_LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    host_group: dist.ProcessGroup | None
+    """gloo, for the training thread's small agreements."""
+    saver_group: dist.ProcessGroup | None
+    """gloo, for the checkpoint writer's thread alone."""
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "World":
+        """One process that has joined no group."""
+        return cls(0, 1, device, None, None)
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start copying a tensor from the host to this rank's device."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+
+def choose_device(train: Train, ranks: Ranks) -> torch.device:
+    if train.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if train.device == "auto" and not _gpus_granted():
+            return torch.device("cpu")
+        asked = "train.device is cuda" if train.device == "cuda" else "This job was given GPUs"
+        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
+        message = (
+            f"{asked}, but torch {torch.__version__} ({build}) cannot use any. "
+            "Install a torch that matches the driver, or set train.device: cpu."
+        )
+        # One card that has fallen off the bus can keep CUDA from starting at all.
+        raise MissingGpu(message) if torch.version.cuda else SettingError("train.device", message)
+    if ranks.local_size > torch.cuda.device_count():
+        raise MissingGpu(
+            f"{ranks.local_size} ranks were started on a node with {torch.cuda.device_count()} visible GPUs. "
+            "Start one rank per GPU, and let each see all of the node's GPUs. "
+            "If one has gone missing, check nvidia-smi."
+        )
+    device = torch.device("cuda", ranks.local_rank)
+    capability = torch.cuda.get_device_capability(device)
+    if capability < _LEAST_CAPABILITY.get(train.precision, (0, 0)):
+        name, instead = torch.cuda.get_device_name(device), "bf16" if capability >= (8, 0) else "fp16"
+        raise SettingError(
+            "train.precision", f"train.precision is {train.precision}, which a {name} lacks. Use {instead}."
+        )
+    return device
+
+
+def _gpus_granted() -> bool:
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0" or os.environ.get("SLURM_JOB_GPUS"):
+        return True
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    # DeepSpeed's launcher, known by CROSS_RANK, sets this variable on machines without GPUs too.
+    if visible is None or "CROSS_RANK" in os.environ:
+        return any(Path("/dev").glob("nvidia[0-9]*"))
+    return visible not in ("", "-1")
+
+
+def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        # Otherwise every rank would start a thread for each of the machine's cores.
+        cores = min(torch.get_num_threads(), psutil.cpu_count() or 1)
+        torch.set_num_threads(max(1, cores // ranks.local_size))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+@cache
+def _store(ranks: Ranks, timeout: timedelta) -> Any:
+    if ranks.size == 1:
+        return dist.HashStore()  # type: ignore[attr-defined]
+    store, _, _ = next(rendezvous("env://", ranks.rank, ranks.size, timeout=timeout))
+    store.set_timeout(timeout)
+    return store
+
+
+@contextmanager
+def joined(device: torch.device, ranks: Ranks, timeout_s: float) -> Iterator[World]:
+    timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
+    on_gpu = device.type == "cuda"
+    # Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes.
+    dist.distributed_c10d.default_pg_nccl_timeout = dist.distributed_c10d.default_pg_timeout = timeout  # type: ignore[attr-defined]
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        # A script may train several times, and gloo would take up the addresses that it left before.
+        store=dist.PrefixStore(f"meeting-{next(_meetings)}", _store(ranks, timeout)),  # type: ignore[attr-defined]
+        rank=ranks.rank,
+        world_size=ranks.size,
+        timeout=timeout,
+        device_id=device if on_gpu else None,
+    )
+    host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+    yield World(ranks.rank, ranks.size, device, host, saver)
+    # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
+    dist.barrier(host)
+    dist.destroy_process_group()

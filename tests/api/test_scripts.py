@@ -1,0 +1,224 @@
+"""The Python API, and the commands that judge a checkpoint."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from launcher import api
+from launcher.data.own_dataset import DatasetCorpus
+from launcher.engines.own_optimizer import OwnOptimizer
+from tests.support.layouts import initial_weights
+from tests.support.ranks import on_ranks
+from tests.support.reference import reference_model
+
+RMSPROP = partial(torch.optim.RMSprop, momentum=0.5, eps=1e-4)
+
+
+def items(count=6):
+    """Of unequal lengths, each with a prompt that has no loss."""
+    rows = [np.random.default_rng(n).zipf(1.3, 17 - n).clip(max=255) for n in range(count)]
+    return [{"input_ids": row, "labels": np.where(np.arange(len(row)) < 4, -100, row)} for row in rows]
+
+
+def falling(tokens, total):
+    return 1e-3 * (2 - tokens / total)
+
+
+def recipe_of(runs, **more):
+    settings = {"output": runs.folder / "run", "train.global_batch": 6, "train.steps": 5, "log.report": False}
+    return api.load_recipe(runs.recipe, settings | {"data.validation": 0} | more)
+
+
+def train_with_own_parts(recipe):
+    """Three calls in one process, as in a notebook."""
+    seen = []
+    parts = {"dataset": items(), "validation": items(2), "optimizer": RMSPROP, "schedule": falling}
+    stop_on_last_rank = os.environ["RANK"] == str(int(os.environ["WORLD_SIZE"]) - 1)
+    first = api.train(
+        recipe, **parts, callbacks=[seen.append, lambda now: stop_on_last_rank and now.step == 2]
+    )
+    return first, api.train(recipe, **parts, callbacks=[seen.append]), api.train(recipe, **parts), seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 2), ("deepspeed", 2), ("deepspeed", 1)])
+def test_own_dataset_optimizer_schedule_and_callback_train_as_a_plain_loop(runs, engine, ranks):
+    recipe = recipe_of(runs, **{"parallel.engine": engine})
+    first, second, third, seen = on_ranks(ranks, train_with_own_parts, recipe)[0]
+    assert [(each.step, each.finished) for each in (first, second, third)] == [
+        (2, False),
+        (5, True),
+        (5, True),
+    ]
+
+    model, _ = reference_model(recipe.recipe, initial_weights(recipe.recipe))
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
+    optimizer = RMSPROP(groups)
+    batch = {
+        key: torch.nn.utils.rnn.pad_sequence([torch.tensor(item[key]) for item in items()], True, padding)
+        for key, padding in (("input_ids", 0), ("labels", -100))
+    }
+    for step, progress in enumerate(seen, start=1):
+        loss = model(**batch).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        assert (progress.step, progress.lr) == (step, falling(step, 5))
+        assert (progress.loss, progress.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=2e-5)
+        for group in optimizer.param_groups:
+            group["lr"] = progress.lr
+        optimizer.step()
+        optimizer.zero_grad()
+    held_out = model(**{key: rows[:2] for key, rows in batch.items()}).loss.item()
+    assert seen[-1].eval_loss == second.metrics()[-1]["eval_loss"] == pytest.approx(held_out, rel=2e-5)
+
+
+def interrupt_then_resume_wrongly(recipe):
+    def interrupt(now):
+        if now.step == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def fail(now):
+        raise ZeroDivisionError
+
+    handler = signal.getsignal(signal.SIGINT)
+    stopped = api.train(recipe, dataset=items(), optimizer=RMSPROP, callbacks=[interrupt])
+    assert signal.getsignal(signal.SIGINT) is handler
+    with pytest.raises(api.InputError, match=r"optimizer: RMSprop\(eps=0.0001, momentum=0.5\) -> not set"):
+        api.train(recipe, dataset=items())
+    with pytest.raises(api.InputError, match="new data needs a new source name"):
+        api.train(recipe, dataset=items()[::-1], optimizer=RMSPROP)
+    with pytest.raises(ZeroDivisionError):
+        api.train(recipe, dataset=items(), optimizer=RMSPROP, callbacks=[fail])
+    return stopped, api.train(recipe, dataset=items(), optimizer=RMSPROP)
+
+
+@pytest.mark.slow
+def test_an_interrupt_saves_and_an_error_leaves_the_process_usable(runs):
+    ((stopped, finished),) = on_ranks(1, interrupt_then_resume_wrongly, recipe_of(runs))
+    assert (stopped.step, stopped.finished, finished.finished) == (3, False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+def test_an_own_optimizer_skips_overflows_and_unscales(runs, engine):
+    from launcher.checkpoint.manifest import LossScale
+
+    def losses(name, **more):
+        recipe = recipe_of(runs, **{"output": runs.folder / name, "schedule.name": "constant"} | more)
+        on_ranks(2, with_first_scale, recipe, LossScale(scale=2.0**21, good_steps=0))
+        return [record["loss"] for record in runs.metrics(name) if not record.get("skipped")]
+
+    more = {"schedule.warmup_steps": 0, "train.steps": 9, "parallel.engine": engine}
+    halves = losses("fp16", **more, **{"train.precision": "fp16"})
+    assert 3 <= len(halves) < 9
+    assert halves == pytest.approx(losses("fp32", **more)[: len(halves)], abs=5e-3)
+
+
+def with_first_scale(recipe, scale):
+    from launcher.train import job
+
+    job.FIRST_LOSS_SCALE = scale
+    api.train(recipe, dataset=items(), optimizer=torch.optim.Adamax)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "said"),
+    [
+        (torch.optim.NAdam, "keeps mu_product"),
+        (torch.optim.Adafactor, "keeps row_var, col_var"),
+        (torch.optim.Muon, "treats each element alone"),
+        (torch.optim.Rprop, "its state starts at zero"),
+    ],
+)
+def test_an_optimizer_that_sharding_would_change_is_refused(optimizer, said):
+    with pytest.raises(api.InputError, match=said):
+        OwnOptimizer.examine(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "said"),
+    [
+        (iter([[1, 2]]), "no length or no index"),
+        ([], "none is left"),
+        ([{"text": "a"}], "has no input_ids, only text"),
+        ([[1] * 200], "has 200 tokens"),
+        ([[1, 999]], "ids from 1 to 999"),
+        ([[0.5, 1.0]], "one row of integers"),
+        ([{"input_ids": [1, 2, 3], "labels": [2, 3, 4]}], "do not shift them"),
+        ([{"input_ids": [0, 2, 3], "attention_mask": [0, 1, 1]}], "Pad on the right"),
+    ],
+)
+def test_a_wrong_dataset_is_explained(dataset, said):
+    data = api.load_recipe("tiny", {"data.validation": 0}).recipe.data
+    with pytest.raises(api.InputError, match=said):
+        DatasetCorpus(data, dataset, None, 257)
+
+
+def test_a_recipe_can_be_a_mapping_and_planning_it_imports_no_torch():
+    script = (
+        "import sys; from launcher import api\n"
+        "recipe = api.load_recipe({'extends': '7b', 'train': {'tokens': '1T'}}, {'optimizer.lr': 1e-4})\n"
+        "plan = api.plan(recipe, gpu='h100-sxm', gpus=64)\n"
+        "assert (recipe.recipe.optimizer.lr, plan.tokens, plan.fits) == (1e-4, 10**12, True)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def pretrain(*words):
+    from launcher.cli import main
+
+    sys.argv = ["pretrain", *map(str, words)]
+    main()
+
+
+@pytest.mark.slow
+def test_eval_and_generate_agree_with_the_run_and_with_transformers(runs):
+    from tests.support.ranks import start
+
+    def output(*words, status=0):
+        (ended,) = start(1, pretrain, *words)
+        assert ended.status == status and "Traceback" not in ended.output, ended.output
+        return ended.output
+
+    runs.start("run", "data.tokenizer=bytes", "eval.prompts=[def, x]", "log.report=false", ranks=2)
+    run = runs.folder / "run"
+    model = AutoModelForCausalLM.from_pretrained(run / "final")
+    scores = json.loads(output("eval", run, "--json"))
+    assert scores == pytest.approx(
+        {key: value for key, value in runs.metrics("run")[-1].items() if key in scores}
+    )
+
+    (text := runs.folder / "notes.txt").write_text("Twenty bytes and one.")
+    ids = torch.tensor([[*text.read_bytes(), 256]])
+    nats = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in (ids[:, :17], ids[:, 16:]))
+    found = api.load_model(run).evaluate(text)
+    assert (found["eval_loss"], found["eval_bits_per_byte"]) == pytest.approx(
+        (nats / 21, nats / math.log(2) / 20)
+    )
+    assert "--data" in output("eval", run, "--data", runs.folder / "absent.txt", status=2)
+
+    greedy = model.generate(torch.tensor([[*b"def"]]), max_new_tokens=8, do_sample=False)[0, 3:]
+    trained = api.load_model(run)
+    assert trained.generate("def", tokens=8, temperature=0) == trained.tokenizer.decode(greedy)
+    shown = output("generate", run, "--prompt", "def", "--tokens", 40)
+    assert shown.startswith("def") and "\\x01" in shown and "\x01" not in shown
+    # Two ranks with sharded weights wrote what one process writes.
+    samples = (run / "samples.jsonl").read_text()
+    from launcher.model.generate import Sampling
+    from launcher.train.objective import NextToken
+
+    written = trained._evaluator(NextToken(True)).write([[*b"def"], [*b"x"]], Sampling(32, top_k=50), 16)
+    assert all(json.dumps(text) in samples for text in written)

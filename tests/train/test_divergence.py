@@ -1,0 +1,144 @@
+"""Whole runs in which steps go wrong."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from launcher.model.decoder import Block
+from launcher.train import rollback
+from launcher.train.objective import NextToken
+from launcher.train.step import Stepper
+from tests.support.runs import assert_identical, write_tokens
+
+pytestmark = pytest.mark.slow
+
+ENGINES = ["fsdp", "deepspeed"]
+WATCHFUL = ["recovery.window_steps=4", "recovery.blow_up_steps=3", "recovery.max_skipped_steps=5"]
+
+
+def on_each_step(action):
+    """Call `action(stepper, inputs, count)` before each of this process's steps."""
+    train, steps = Stepper.train, []
+
+    def counted(self, inputs, *arguments):
+        steps.append(None)
+        action(self, inputs, len(steps))
+        return train(self, inputs, *arguments)
+
+    Stepper.train = counted
+
+
+def diverge_from_step_three():
+    forward, factor = Block.forward, [1]
+    Block.forward = lambda *inputs: forward(*inputs) * factor[-1]
+    on_each_step(lambda _, __, count: factor.append(math.nan if count >= 3 else 1))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_endless_skips_are_logged_and_end_the_run_after_its_rollbacks(runs, engine):
+    words = [f"parallel.engine={engine}", "train.precision=bf16", "checkpoint.every=2", *WATCHFUL]
+    output = runs.start(
+        "run", *words, "recovery.max_rollbacks=2", ranks=2, status=1, before=diverge_from_step_three
+    )
+    assert "Step 3 was skipped" in output and "5 steps in a row" in output and "Traceback" not in output
+    assert output.count("Rolling back to step 2") == 2 and "max_rollbacks is 2" in output
+    assert runs.curve("run", "grad_norm")[2:] == [None] * 5
+    torch.testing.assert_close(runs.saved("run")[1], runs.saved("run", 2)[1], atol=0, rtol=0)
+
+
+def test_a_divergence_before_any_checkpoint_ends_the_run(runs):
+    output = runs.start("run", *WATCHFUL, status=1, before=diverge_from_step_three)
+    assert "no checkpoint from before" in output and "Traceback" not in output
+
+
+def spike_on_rank_one():
+    readout, factor = NextToken.readout, [1]
+    NextToken.readout = lambda self, *given: readout(self, *given[:-1], factor[-1] * given[-1])
+    step = 8 - int(os.environ.get("DONE", "0"))
+    on_each_step(
+        lambda stepper, _, count: factor.append(500 if (count, stepper.world.rank) == (step, 1) else 1)
+    )
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_spike_on_one_rank_is_skipped_by_all_also_right_after_a_resume(runs, monkeypatch, engine):
+    words = [f"parallel.engine={engine}", "checkpoint.every=1", "checkpoint.keep_last=12", *WATCHFUL]
+    output = runs.start("run", *words, ranks=2, before=spike_on_rank_one)
+    assert "Step 8 was skipped: its gradient's norm spiked" in output
+    assert [record["step"] for record in runs.metrics("run") if record.get("skipped")] == [8]
+    torch.testing.assert_close(runs.saved("run", 8)[1], runs.saved("run", 7)[1], atol=0, rtol=0)
+    assert runs.saved("run")[0].optimizer_steps == 11
+
+    runs.start("resumed", *words, "--stop-after=7", ranks=2, status=75)
+    monkeypatch.setenv("DONE", "7")
+    runs.start("resumed", *words, ranks=2, before=spike_on_rank_one)
+    assert_identical(runs, "resumed", "run")
+
+
+def wreck_the_weights_at_the_poisoned_batch():
+    """Records each batch too. The poisoned one is the seventh that any run reads."""
+
+    def act(stepper, inputs, _):
+        path = Path(f"{os.environ['RUN']}-{stepper.world.rank}.txt")
+        with path.open("a") as file:
+            np.savetxt(file, inputs.flatten()[None].numpy(), fmt="%d")
+        if len(path.read_text().splitlines()) == 7:
+            stepper.engine.fill(lambda piece: piece.name == "norm.weight" and piece.data.mul_(30), 6)
+
+    on_each_step(act)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_blown_up_run_returns_to_a_good_checkpoint_and_goes_on_with_unseen_data(runs, monkeypatch, engine):
+    monkeypatch.chdir(runs.folder)
+    write_tokens("tokens.npy", samples=16 * 18)
+    words = [f"parallel.engine={engine}", "train.precision=bf16", "train.epochs=1", *WATCHFUL]
+    # Rotation alone would delete step 6 as soon as step 8 is saved.
+    words += ["checkpoint.every=2", "checkpoint.keep_last=1", "recovery.spike_factor=null"]
+    wrecked = {"ranks": 2, "before": wreck_the_weights_at_the_poisoned_batch}
+
+    monkeypatch.setenv("RUN", "run")
+    output = runs.start("run", *words, **wrecked)
+    assert "Rolling back to step 6" in output
+    assert (runs.folder / "run/checkpoints/diverged-step-000008/manifest.json").exists()
+    # Three steps' data is lost, and a run of one epoch ends that much sooner instead of repeating any.
+    assert runs.curve("run", "tokens") == [288 * step for step in range(1, 14)]
+    assert max(runs.curve("run")[6:]) < runs.curve("run")[0]
+    rows = np.concatenate([np.loadtxt(f"run-{rank}.txt", dtype=int).reshape(-1, 16) for rank in range(2)])
+    assert sorted(rows.tolist()) == sorted(np.load("tokens.npy")[:-1].reshape(-1, 16).tolist())
+    position = runs.saved("run")[0].position
+    assert [(skip.step, skip.from_step) for skip in position.skips] == [(6, 9)]
+    assert (position.anchor(5).samples, position.anchor(6).samples) == ({}, {"main": 9 * 18})
+
+    # Stopped while it is blown up, and again after the rollback.
+    monkeypatch.setenv("RUN", "resumed")
+    runs.start("resumed", *words, "--stop-after=8", status=75, **wrecked)
+    # And killed between setting its later checkpoints aside and saving the skip.
+    runs.start("resumed", *words, ranks=2, status=-9, before=die_in_a_rollback)
+    assert runs.saved_steps("resumed") == [6] and not runs.saved("resumed")[0].position.skips
+    runs.start("resumed", *words, "--stop-after=10", status=75, **wrecked)
+    runs.start("resumed", *words, **wrecked)
+    assert_identical(runs, "resumed", "run")
+
+
+def die_in_a_rollback():
+    wreck_the_weights_at_the_poisoned_batch()
+    rollback.skipping = lambda *_: os.kill(os.getpid(), 9)
+
+
+def slow_down_rank_one():
+    if os.environ["RANK"] == "1":
+        forward = Block.forward
+        Block.forward = lambda *inputs: time.sleep(0.05) or forward(*inputs)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_slow_rank_is_named_once(runs, engine):
+    words = [f"parallel.engine={engine}", "train.steps=60", "train.micro_batch=9"]
+    output = runs.start("run", *words, ranks=2, before=slow_down_rank_one)
+    assert output.count("is slowing the run down") == 1 and "warning: Rank 1 on " in output

@@ -1,0 +1,155 @@
+"""Runs of `model.hf` and `model.factory`."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from launcher.api import load_model
+from tests.support.foreign import assert_follows, logits_of, next_token_loss, plain_loop, save_model
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = Path(__file__).parents[2] / "examples/gated_conv.py"
+TOKENS = torch.arange(32).view(2, 16) * 7 % 257
+SHORT = ["train.steps=6", "log.report=false"]
+
+
+def move_between_engines(runs, *words):
+    runs.start("run", *words, *SHORT, "parallel.engine=deepspeed", "--stop-after=2", ranks=2, status=75)
+    recomputed = "train.activation_checkpointing=full"
+    runs.start("run", *words, *SHORT, recomputed, "train.micro_batch=2", "--stop-after=4", ranks=3, status=75)
+    return runs.start(
+        "run", *words, *SHORT, recomputed, "parallel.engine=deepspeed", "parallel.zero_stage=2", ranks=2
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral"])
+def test_a_transformers_model_trains_as_in_a_plain_loop_across_engines_and_is_exported(runs, kind):
+    source = runs.folder / kind
+    save_model(source, kind)
+    output = move_between_engines(runs, f"model.hf={source}")
+    assert ("not fused" in output) == (kind == "gemma2")
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+    with safe_open(source / "model.safetensors", "pt") as file:
+        published_names = set(file.keys())
+    shutil.rmtree(source)  # The run needs it no more.
+    assert_follows(runs, "run", plain_loop(runs, "run", model))
+    expected = model.eval()(TOKENS).logits
+    exported = AutoModelForCausalLM.from_pretrained(runs.folder / "run/final")
+    torch.testing.assert_close(exported(TOKENS).logits, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(load_model(runs.folder / "run")(TOKENS), expected, atol=1e-4, rtol=0)
+    with safe_open(runs.folder / "run/final/model.safetensors", "pt") as file:
+        assert set(file.keys()) == published_names
+
+
+def test_the_example_factory_trains_as_in_a_plain_loop_across_engines(runs):
+    name = f"{EXAMPLE}:GatedConv"
+    output = move_between_engines(
+        runs, f"model.factory={name}", "model.vocab=257", "model.options={width: 16, layers: 2}"
+    )
+    assert "not fused" not in output
+    torch.manual_seed(0)
+    model = runpy.run_path(str(EXAMPLE))["GatedConv"](257, width=16, layers=2)
+    assert_follows(runs, "run", plain_loop(runs, "run", model))
+    trained = load_model(runs.folder / "run", trust_code=[name])
+    torch.testing.assert_close(trained(TOKENS), logits_of(model, TOKENS), atol=1e-4, rtol=0)
+    assert json.loads((runs.folder / "run/final/config.json").read_text())["options"]["width"] == 16
+    with pytest.raises(Exception, match="If you trust it"):
+        load_model(runs.folder / "run")
+
+
+def test_published_weights_and_a_routers_balancing_loss_are_used(runs):
+    model = save_model(source := runs.folder / "mixtral", "mixtral", router_aux_loss_coef=0.5)
+    words = [f"model.hf={source}", f"model.init_from={source}", "model.options.output_router_logits=true"]
+    runs.start("run", *words, *SHORT, "train.micro_batch=18")
+
+    def with_balance(model, inputs, targets):
+        return (
+            next_token_loss(model, inputs, targets) + 0.5 * model(inputs, output_router_logits=True).aux_loss
+        )
+
+    assert_follows(runs, "run", plain_loop(runs, "run", model, with_balance))
+
+
+def check_that_frequencies_stay_exact():
+    from transformers.models.granite.modeling_granite import GraniteRotaryEmbedding as Rotary
+
+    forward = Rotary.forward
+
+    def checked(self, *inputs, **named):
+        if not torch._guards.detect_fake_mode():
+            assert torch.equal(self.inv_freq, Rotary(self.config).inv_freq)
+        return forward(self, *inputs, **named)
+
+    Rotary.forward = checked
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+def test_in_bf16_and_compiled_buffers_are_kept_and_scaled_logits_are_not_fused(runs, engine):
+    model = save_model(source := runs.folder / "granite", "granite")
+    words = [f"model.hf={source}", f"model.init_from={source}", f"parallel.engine={engine}"]
+    words += ["train.precision=bf16", "train.compile=true", "train.activation_checkpointing=selective"]
+    output = runs.start("run", *words, *SHORT, ranks=2, before=check_that_frequencies_stay_exact)
+    assert "not fused" in output and "recompile_limit" not in output
+    assert_follows(runs, "run", plain_loop(runs, "run", model), tolerance=2e-2)
+
+
+OWN_CODE = """
+from pathlib import Path
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+Path({marker!r}).touch()
+
+class Config(PretrainedConfig):
+    model_type = "bigram"
+
+class Bigram(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.table = torch.nn.Embedding(config.vocab_size, config.vocab_size)
+        self.register_buffer("offsets", torch.zeros(config.vocab_size))
+        self.post_init()
+
+    def forward(self, input_ids, **_):
+        return CausalLMOutput(logits=self.table(input_ids) + self.offsets)
+"""
+
+
+def test_a_models_own_code_runs_only_if_it_is_named_and_its_constants_travel(runs, monkeypatch):
+    from safetensors.torch import save_file
+
+    monkeypatch.setenv("HF_MODULES_CACHE", str(runs.folder / "modules"))
+    source, marker = runs.folder / "bigram", runs.folder / "it ran"
+    source.mkdir()
+    (source / "bigram.py").write_text(OWN_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "bigram.Config", "AutoModelForCausalLM": "bigram.Bigram"}
+    (source / "config.json").write_text(
+        json.dumps({"model_type": "bigram", "vocab_size": 257, "auto_map": classes})
+    )
+    offsets = torch.linspace(0, 3, 257)
+    save_file({"table.weight": torch.zeros(257, 257), "offsets": offsets}, source / "model.safetensors")
+
+    words = [f"model.hf={source}", f"model.init_from={source}", *SHORT]
+    assert f"trust_code: [{source}]" in runs.start("run", *words, "trust_code=[another]", status=2)
+    assert not marker.exists()
+    runs.start("run", *words, f"trust_code=[{source}]", "--stop-after=2", status=75)
+    shutil.rmtree(source)
+    runs.start("run", *words, f"trust_code=[{source}]")
+    exported = AutoModelForCausalLM.from_pretrained(runs.folder / "run/final", trust_remote_code=True)
+    assert torch.equal(exported.offsets, offsets)
+    held_out = torch.from_numpy(np.load(runs.folder / "held-out.npy").astype(int)).unfold(0, 17, 16)
+    loss = next_token_loss(exported, held_out[:, :-1], held_out[:, 1:])
+    assert runs.curve("run", "eval_loss") == [pytest.approx(loss.item())]
