@@ -1,0 +1,64 @@
+"""Commands: parse, call, print. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import typer
+
+# Each command's module and function.
+COMMANDS = {
+    "run": ("run", "run"),
+    "submit": ("submit", "submit"),
+    "stop": ("stop", "stop"),
+    "status": ("status", "status"),
+    "report": ("report", "report"),
+    "sweep": ("sweep", "sweep"),
+    "doctor": ("doctor", "doctor"),
+    "plan": ("plan", "plan"),
+    "prepare": ("prepare", "prepare"),
+    "samples": ("samples", "samples"),
+    "verify": ("checkpoints", "verify"),
+    "export": ("checkpoints", "export"),
+    "eval": ("judge", "evaluate"),
+    "generate": ("judge", "generate"),
+    "from-deepspeed": ("recipes", "from_deepspeed"),
+    "schema": ("recipes", "schema"),
+}
+
+
+def application(names: Iterable[str] = COMMANDS) -> "typer.Typer":
+    import typer
+
+    app = typer.Typer(
+        help="Pretrain language models from one YAML recipe.",
+        callback=lambda: None,  # Without one, typer would make a lone command the whole program.
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for name in names:
+        module, function = COMMANDS[name]
+        app.command(name)(getattr(importlib.import_module(f"launcher.cli.{module}"), function))
+    return app
+
+
+def main() -> None:
+    # Most of a quick command is imports, and a fifth of those would go to the collector and to a search
+    # of every installed package for pydantic's plugins.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
+    from launcher.errors import PretrainError
+    from launcher.monitor.logs import log_to_console
+
+    app = application([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)
+    log_to_console()
+    try:
+        app(prog_name="pretrain")
+    except PretrainError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

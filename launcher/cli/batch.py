@@ -1,0 +1,24 @@
+"""`python -m launcher.cli.batch`: what slurm/pretrain.sh runs, once, on the job's first node."""
+
+import os
+import sys
+
+from launcher.cli.supervise import supervise
+from launcher.cli.worker import parse_request
+from launcher.errors import PretrainError
+from launcher.launch.allocation import allocated_hosts
+from launcher.launch.submission import warn_if_changed
+from launcher.monitor.logs import log_to_console
+
+if __name__ == "__main__":
+    log_to_console()
+    request = parse_request(None, default_recipe="7b")
+    try:
+        # Only a batch job can be requeued, and salloc's shell or srun may run the script too.
+        batch_job = os.environ.get("SLURM_JOB_ID") if os.environ.get("ENVIRONMENT") == "BATCH" else None
+        hosts = allocated_hosts("train", batch_job)
+        warn_if_changed(request.recipe)
+        sys.exit(supervise(request, hosts, batch_job))
+    except PretrainError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,90 @@
+"""`pretrain eval` and `pretrain generate`."""
+
+import json
+import math
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.checkpoints import RunArgument
+from launcher.errors import InputError
+
+if TYPE_CHECKING:
+    from launcher.train.trained import TrainedModel
+
+TrustCode = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--trust-code", metavar="NAME", help="A factory, or a model with its own code, that may run."
+    ),
+]
+Precision = Annotated[
+    str | None, typer.Option(help="fp32, bf16 or fp16. Default: the run's on a GPU, and fp32 on a CPU.")
+]
+
+
+def evaluate(
+    run: RunArgument,
+    data: Annotated[
+        str | None, typer.Option(help="A file, folder or glob to score. Default: the run's validation data.")
+    ] = None,
+    text_field: Annotated[str, typer.Option(help="The field of --data that holds the text.")] = "text",
+    tokens: Annotated[
+        str | None, typer.Option(help="At most so many, such as 1M. Default: eval.tokens, or all of --data.")
+    ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(help="Also measure how closely the model follows this one.")
+    ] = None,
+    precision: Precision = None,
+    trust_code: TrustCode = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Score a checkpoint: loss, perplexity, bits per byte and accuracy.
+
+    Example: pretrain eval runs/tiny --data notes.txt
+    """
+    from launcher.recipe.values import MismatchError, whole
+
+    try:
+        most = None if tokens is None else int(str(whole(1).parse(tokens)))
+    except MismatchError:
+        raise InputError(f"--tokens is {tokens}, which is not a count. Write it as 50000 or 1M.") from None
+    model = _load(run, precision, trust_code)
+    scores = model.evaluate(data, text_field=text_field, tokens=most, teacher=teacher)
+    if as_json:
+        finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
+        typer.echo(json.dumps({"step": model.step, **finite}, indent=2))
+        return
+    typer.echo(f"{model.checkpoint}, on {data or 'its validation data'}")
+    for name, value in scores.items():
+        typer.echo(f"  {name:<{max(map(len, scores))}}  {value:.4f}")
+
+
+def generate(
+    run: RunArgument,
+    prompt: Annotated[str, typer.Option(help="The text to continue. Default: a document's start.")] = "",
+    tokens: Annotated[int, typer.Option(min=1, help="At most so many new tokens.")] = 100,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=0, help="Choose among so many tokens; 0 for all.")] = 50,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Decides the random choices.")] = 0,
+    precision: Precision = None,
+    trust_code: TrustCode = None,
+) -> None:
+    """Let a checkpoint continue a prompt.
+
+    Example: pretrain generate runs/tiny --prompt "def main("
+    """
+    model = _load(run, precision, trust_code)
+    text = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k or None, seed=seed)
+    # A model may write anything, and a terminal would obey its control codes.
+    typer.echo("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in prompt + text))
+
+
+def _load(run: RunArgument, precision: str | None, trust_code: list[str] | None) -> "TrainedModel":
+    from launcher.checkpoint.store import find_checkpoint
+
+    find_checkpoint(run)  # A mistyped folder should not have to wait for torch.
+
+    from launcher.train.trained import TrainedModel
+
+    return TrainedModel(run, precision=precision and precision.lower(), trust_code=trust_code or ())

@@ -1,0 +1,30 @@
+"""`python -m launcher.cli.node train|doctor`: a node's keeper. Supervisors start it, and users do not."""
+
+import gc
+import importlib
+import os
+import sys
+
+from launcher.launch.keeper import Entry, Keeper
+
+
+def _load_trainer() -> Entry:
+    from launcher.cli.worker import main
+
+    # Ranks are forked from here, so a restart pays for none of this. DeepSpeed is left out, because
+    # importing it initialises CUDA.
+    for module in ("launcher.train.session", "launcher.engines.fsdp", "torch._dynamo"):
+        importlib.import_module(module)
+    gc.freeze()
+    return main
+
+
+def _load_doctor() -> Entry:
+    from launcher.doctor.rank import main
+
+    return main
+
+
+if __name__ == "__main__":
+    Keeper().serve({"train": _load_trainer, "doctor": _load_doctor}[sys.argv[1]])
+    os._exit(0)  # Unloading torch takes a second, for which the supervisor would wait.

@@ -1,0 +1,53 @@
+"""`pretrain prepare`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from launcher.cli.options import Overrides, RecipeName
+
+
+def prepare(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    task: Annotated[
+        int | None,
+        typer.Option(metavar="I", help="Do share I of --tasks, counted from 0. Default: from Slurm."),
+    ] = None,
+    tasks: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many commands share the work and the cache.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Tokenising processes. Default: one for each core.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Start although the cache's disk seems too small.")
+    ] = False,
+) -> None:
+    """Tokenise a recipe's sources into the cache. It needs no GPU, and goes on where it was stopped.
+
+    In a Slurm array or under srun, each task does its own share.
+
+    Example: pretrain prepare --recipe tiny
+    """
+    from launcher.data.allowance import Allowance
+    from launcher.data.corpus import check_sources, prepare_share
+    from launcher.data.summary import describe_data
+    from launcher.data.tasks import choose_task
+    from launcher.recipe.load import load_recipe
+    from launcher.train.job import open_job, read_intent
+
+    own = choose_task(task, tasks, os.environ)
+    loaded = load_recipe(recipe, overrides or [])
+    allowance = Allowance(None, f"pretrain prepare {loaded.arguments()}", workers, ignore_room=force)
+    with loaded.locating():
+        check_sources(loaded.recipe.data)
+        intent = read_intent(loaded.recipe, allow_change=True)
+        data, vocab = intent.recipe.data, intent.shape.vocab
+        if own.count > 1 and not prepare_share(data, intent.tokenizer, vocab, allowance, own):
+            print(f"Task {own.index} of {own.count} has done its share. The data is ready once all have.")
+            return
+        job = open_job(intent, allowance)
+        position = job.first_state(intent.saved)[0].position
+        print(describe_data(job.order(position), position, job.last_step(position), data.eos_id))

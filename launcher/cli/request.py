@@ -1,0 +1,119 @@
+"""What `pretrain run` and a rank are both asked to do, and the checks that need no worker."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from launcher.data.corpus import check_sources
+from launcher.engines.deepspeed_config import deepspeed_config
+from launcher.errors import InputError, Untraceable
+from launcher.plan.advice import check_fits
+from launcher.plan.catalogue import load_catalogue
+from launcher.plan.estimate import make_plan
+from launcher.plan.hardware import Hardware, launch_hardware, slurm_hardware
+from launcher.plan.subject import shape_of
+from launcher.ranks import Ranks
+from launcher.recipe.batch import check_layout
+from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape, with_shape
+from launcher.train.resume import find_saved
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str
+    overrides: Sequence[str]
+    stop_after: int | None
+    allow_change: bool
+    dry_run: bool
+    force: bool = False
+
+    def arguments(self) -> list[str]:
+        """As a rank's command line."""
+        arguments = [f"--recipe={self.recipe}", *(f"--set={override}" for override in self.overrides)]
+        if self.stop_after is not None:
+            arguments.append(f"--stop-after={self.stop_after}")
+        flags = {"--allow-change": self.allow_change, "--dry-run": self.dry_run, "--force": self.force}
+        return arguments + [flag for flag, given in flags.items() if given]
+
+
+def check(request: Request, ranks: int) -> LoadedRecipe:
+    """Load the recipe, and refuse whatever can be refused without torch, a download or the data's content.
+
+    The ranks are taken to run on machines like this one. If they will not, use `check_elsewhere`.
+    """
+    loaded = _check_recipe(request, ranks)
+    _check_memory(loaded, request, launch_hardware(loaded.recipe.train.device, ranks))
+    return loaded
+
+
+def check_elsewhere(request: Request, ranks: int, gpu: str | None = None) -> LoadedRecipe:
+    """`check` for a login node, whose own memory and GPUs say nothing about the job's.
+
+    Memory is judged only if `gpu`, or the recipe's slurm section, names a card from the catalogue.
+    """
+    loaded = _check_recipe(request, ranks)
+    _check_memory(loaded, request, slurm_hardware(loaded.recipe, ranks, gpu))
+    return loaded
+
+
+def describe(loaded: LoadedRecipe, request: Request, ranks: int, hardware: Hardware | None = None) -> str:
+    """For --dry-run: the plan, by default on this machine, the resolved recipe and DeepSpeed's config."""
+    from launcher.plan.report import Report
+    from launcher.plan.terminal import render_report
+
+    recipe = loaded.recipe
+    hardware = hardware or launch_hardware(recipe.train.device, ranks) or _ask_torch(recipe, ranks)
+    shape = _shape(recipe, read_tokenizer=True)
+    plan = make_plan(with_shape(recipe, shape), shape, hardware)
+    sections = [
+        render_report(Report(plan, load_catalogue())),
+        f"# The recipe, as resolved\n{dump_recipe(plan.recipe).rstrip()}",
+    ]
+    if recipe.parallel.engine == "deepspeed":
+        config = deepspeed_config(
+            plan.recipe.parallel,
+            recipe.train.precision,
+            shape,
+            micro_batch=plan.work.micro_batch,
+            accumulation=plan.work.accumulation,
+            gpu=not hardware.is_cpu,
+        )
+        sections.append(f"# DeepSpeed's config\n{json.dumps(config, indent=2)}")
+    return "\n\n".join(sections)
+
+
+def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
+    if request.stop_after is not None and request.stop_after < 1:
+        raise InputError(f"--stop-after is {request.stop_after}, but the first step is 1.")
+    loaded = load_recipe(request.recipe, request.overrides)
+    with loaded.locating():
+        check_layout(loaded.recipe, ranks)
+        if not request.dry_run:
+            check_sources(loaded.recipe.data)
+    return loaded
+
+
+def _check_memory(loaded: LoadedRecipe, request: Request, hardware: Hardware | None) -> None:
+    if hardware is None or request.force or request.dry_run:
+        return
+    try:
+        shape = _shape(loaded.recipe, read_tokenizer=False)
+    except InputError:
+        return  # The model cannot be sized here. If it is at fault, building it says so.
+    with loaded.locating(), suppress(Untraceable):
+        check_fits(loaded.recipe, shape, hardware)
+
+
+def _shape(recipe: Recipe, *, read_tokenizer: bool) -> ModelShape:
+    saved = find_saved(recipe) if recipe.model.init_from or recipe.model.hf else None
+    return shape_of(recipe, saved, read_tokenizer=read_tokenizer)
+
+
+def _ask_torch(recipe: Recipe, ranks: int) -> Hardware:
+    from launcher.train.layout import device_hardware
+    from launcher.train.world import choose_device
+
+    return device_hardware(choose_device(recipe.train, Ranks()), ranks)

@@ -1,0 +1,118 @@
+"""`pretrain samples`."""
+
+import io
+import json
+import logging
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import Overrides
+from launcher.errors import InputError
+
+if TYPE_CHECKING:
+    from launcher.data.run_order import RunOrder
+    from launcher.position import Position
+    from launcher.train.job import Intent
+
+log = logging.getLogger(__name__)
+
+
+def samples(
+    step: Annotated[int, typer.Option(min=1, help="As in metrics.jsonl: the first update is 1.")],
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A run's folder.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="In place of RUN: a YAML file or a shipped recipe.")
+    ] = None,
+    overrides: Overrides = None,
+    rows: Annotated[
+        list[int] | None, typer.Option("--row", min=0, help="Only this row, counted from 0. May be repeated.")
+    ] = None,
+    before_rollback: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The step as it was taken before the Nth rollback.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One object for each row, with its ids.")] = False,
+) -> None:
+    """Print the decoded samples of a step, past or future, to see what caused a spike.
+
+    Example: pretrain samples runs/tiny --step 120
+    """
+    from launcher.data.decoding import decoded, for_terminal
+    from launcher.data.rows import ids_of
+    from launcher.recipe.load import load_recipe
+    from launcher.train.job import read_data_intent, read_intent
+
+    if (run is None) == (recipe is None):
+        raise InputError("Give either a run's folder or --recipe, as in: pretrain samples runs/tiny --step 1")
+    if run is not None:
+        if not (run / "recipe.yaml").is_file():
+            raise InputError(
+                f"{run} is not a run's folder: it has no recipe.yaml. For a recipe, use --recipe."
+            )
+        # The folder may have been moved since the run was in it.
+        overrides = [f"output={json.dumps(str(run), ensure_ascii=False)}", *(overrides or [])]
+    loaded = load_recipe(str(run / "recipe.yaml" if run else recipe), overrides or [])
+    with loaded.locating():
+        # A run's folder may be anyone's.
+        intent = read_data_intent(loaded.recipe) if run else read_intent(loaded.recipe, allow_change=True)
+        order, position = _seek(intent, step, before_rollback)
+    chosen = order.samples(position)
+    if rows and max(rows) >= len(chosen):
+        raise InputError(f"--row is {max(rows)}, but step {step} has rows 0 to {len(chosen) - 1}.")
+
+    tokenizer = intent.tokenizer
+    if tokenizer is None:
+        log.warning("The recipe has no tokenizer, so these are ids. For text, add --set data.tokenizer=...")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for row in rows or range(len(chosen)):
+        source, index = chosen[row]
+        stored = order.corpus.sample(source, index)
+        if as_json:
+            place = {"step": step, "row": row, "source": source, "sample": index}
+            content = {"text": tokenizer and decoded(stored, tokenizer), "ids": ids_of(stored).tolist()}
+            print(json.dumps(place | content | {"no_loss": (stored < 0).nonzero()[0].tolist()}))
+        else:
+            print(f"=== step {step}, row {row}: {source}, sample {index} ===")
+            print(for_terminal(stored, tokenizer), end="\n\n")
+
+
+def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[RunOrder, Position]":
+    """The order that holds at a step, and the position just before it."""
+    from launcher.data.history import as_before_step
+    from launcher.train.job import open_job
+
+    job = open_job(intent)
+    newest = job.first_state(intent.saved)[0].position
+    if before_rollback and before_rollback > len(newest.skips):
+        raise InputError(f"--before-rollback is {before_rollback}, but the run has had {len(newest.skips)}.")
+    for number, skip in enumerate(newest.skips, start=1):
+        if before_rollback == number and step > skip.from_step:
+            raise InputError(
+                f"Rollback {number} came after step {skip.from_step:,}, so before step {step:,}."
+            )
+        if (
+            before_rollback
+            and number >= before_rollback
+            and any(c.step == skip.step < step for c in newest.changes)
+        ):
+            log.warning(
+                "A change of recipe is recorded at step %d, to which the run went back. If it was first made "
+                "later, the undone steps held other samples than these.",
+                skip.step,
+            )
+        if before_rollback is None and skip.step < step <= skip.from_step:
+            log.warning(
+                "Step %d was undone once. For what it held then, add --before-rollback %d.", step, number
+            )
+
+    recipe, anchor = as_before_step(job.recipe, newest, step, before_rollback and before_rollback - 1)
+    if recipe != job.recipe:
+        job = open_job(replace(intent, recipe=recipe))
+    if step > (last := job.last_step(anchor)):
+        raise InputError(f"--step is {step:,}, but the run ends with step {last:,}.")
+    order = job.order(anchor)
+    return order, order.after(anchor, step - 1 - anchor.step)

@@ -1,0 +1,127 @@
+"""`pretrain submit`."""
+
+import logging
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import AllowChange, DryRun, Force, Overrides, RecipeName, StopAfter
+
+if TYPE_CHECKING:
+    from launcher.cli.request import Request
+    from launcher.launch.submission import Submission
+    from launcher.recipe.schema import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def submit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="The nodes' card, to check the fit. Default: from slurm.constraint.")
+    ] = None,
+    prepare: Annotated[
+        bool, typer.Option("--prepare", help="First tokenise the data, in enough jobs without GPUs.")
+    ] = False,
+    prepare_jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="As --prepare, in an array of N jobs.")
+    ] = None,
+    stop_after: StopAfter = None,
+    allow_change: AllowChange = False,
+    dry_run: DryRun = False,
+    force: Force = False,
+) -> None:
+    """Check a recipe, freeze it, and queue it on Slurm with the resources in its `slurm` section.
+
+    Example: pretrain submit --recipe 7b --set slurm.nodes=16 --set slurm.partition=gpu
+    """
+    import shlex
+    from dataclasses import replace
+
+    from launcher.cli.request import Request
+    from launcher.recipe.load import dump_recipe
+
+    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
+    submission = checked_submission(request, gpu, prepare_jobs or int(prepare))
+    if submission.prepare_jobs:
+        submission = replace(submission, prepare_jobs=array_size(submission.recipe, prepare_jobs))
+    elif not force:
+        check_cache(submission.recipe, dry_run=dry_run)
+    if dry_run:
+        print(dump_recipe(submission.recipe))
+        if submission.prepare_jobs:
+            print(shlex.join(submission.prepare_command()))
+        print(shlex.join(submission.train_command(after="PREPARE_JOB" if submission.prepare_jobs else None)))
+        return
+    job, preparing = submission.queue()
+    waiting = f", to start when job {preparing} has prepared the data" if preparing else ""
+    print(f"Submitted job {job}{waiting}. Its log will be {submission.recipe.output}/logs/slurm-{job}.out")
+
+
+def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs: int = 0) -> "Submission":
+    """Raises InputError for whatever a login node can tell would fail. `.queue()` submits the result."""
+    from dataclasses import replace
+
+    from launcher.cli.request import check_elsewhere
+    from launcher.launch.submission import RECIPE, Submission, gpus_per_node, next_folder
+    from launcher.plan.hardware import slurm_hardware
+    from launcher.recipe.load import load_recipe
+    from launcher.train.job import read_intent
+
+    wanted = load_recipe(request.recipe, request.overrides).recipe
+    ranks = wanted.slurm.nodes * max(gpus_per_node(wanted), 1)
+    loaded = check_elsewhere(request, ranks, gpu)
+    with loaded.locating():
+        read_intent(loaded.recipe, allow_change=request.allow_change)
+    on_gpus = gpus_per_node(wanted) and wanted.train.device != "cpu"
+    if on_gpus and not request.force and slurm_hardware(wanted, ranks, gpu) is None:
+        log.warning("Whether the run fits will be known when it starts. To know now, add --gpu NAME.")
+
+    folder = next_folder(loaded.recipe)
+    arguments = replace(request, recipe=str(folder / RECIPE), overrides=[]).arguments()
+    return Submission(loaded.recipe, folder, arguments, prepare_jobs)
+
+
+def array_size(recipe: "Recipe", asked: int | None) -> int:
+    """How many jobs prepare the data: as many as asked for, or else as should finish in time."""
+    from launcher.data.allowance import show_bytes
+    from launcher.data.corpus import estimate_text_bytes
+    from launcher.errors import PassingError
+    from launcher.launch.submission import prepare_jobs_for
+
+    try:
+        text_bytes = estimate_text_bytes(recipe.data, ask_hub=True)
+    except PassingError:
+        log.warning("The data's size cannot be found from here. If it is large, use --prepare-jobs N.")
+        return asked or 1
+    needed = prepare_jobs_for(recipe, text_bytes)
+    if needed > (asked or 1):
+        advice = " If yours run out of time, submit again: finished work is kept." if asked else ""
+        log.warning(
+            "Tokenising about %s of text in time takes %d jobs.%s", show_bytes(text_bytes), needed, advice
+        )
+    return asked or needed
+
+
+def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
+    """Refuse a job that would wait for its GPUs, only to find that its data must be prepared first."""
+    from launcher.data.allowance import Allowance
+    from launcher.data.corpus import check_prepared
+    from launcher.errors import InputError, PassingError
+    from launcher.launch.submission import gpus_per_node
+    from launcher.train.job import read_intent
+
+    limit_bytes = recipe.data.prepare_limit_bytes
+    waits = any(each.startswith("--dependency") for each in recipe.slurm.options)
+    if limit_bytes is None or waits or not gpus_per_node(recipe) or recipe.train.device == "cpu":
+        return
+    if (intent := read_intent(recipe, allow_change=True)).is_resuming:
+        return
+    allowance = Allowance(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
+    try:
+        check_prepared(intent.recipe.data, intent.tokenizer, intent.shape.vocab, allowance)
+    except (InputError, PassingError) as error:
+        if isinstance(error, InputError) and not dry_run:
+            raise
+        log.warning("The job may find its data unprepared, which --prepare would prevent:\n%s", error)

@@ -1,0 +1,70 @@
+"""From a request and its nodes to an exit status, for `pretrain run` and the Slurm script alike."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from launcher.cli.request import Request, check, check_elsewhere, describe
+from launcher.cli.worker import show
+from launcher.launch.allocation import granted_gpus
+from launcher.launch.hostfile import ssh_hosts
+from launcher.launch.nodes import Host, this_machine
+from launcher.launch.outcomes import this_host
+from launcher.launch.supervisor import Supervisor, working_nodes
+from launcher.monitor.timeline import TIMELINE
+from launcher.plan.hardware import local_hardware
+from launcher.recipe.load import load_recipe
+from launcher.recipe.schema import Recipe
+from launcher.slurm import exclude_node, requeue
+from launcher.train.job import read_intent
+
+
+def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str) -> list[Host]:
+    if nproc is None:
+        gpus = local_hardware() if device != "cpu" else None
+        nproc = gpus.count if gpus else 1
+    return ssh_hosts(hostfile, nproc, task) if hostfile else [this_machine(this_host(), nproc, task)]
+
+
+def supervise(request: Request, hosts: Sequence[Host], batch_job: str | None = None) -> int:
+    loaded = load_recipe(request.recipe, request.overrides)
+    with loaded.locating():
+        team = hosts[: working_nodes(loaded.recipe, len(hosts))]
+    slots = [host.slots or granted_gpus() or 1 for host in team]
+    ranks = sum(slots)
+    os.environ["LOCAL_WORLD_SIZE"] = str(slots[0])  # for the planner, which divides a node's RAM by it
+    # ssh may lead from a login node to machines of another kind, whose ranks judge their own memory.
+    checked = partial(check_elsewhere if hosts[0].address is None else check, request)
+    loaded = checked(ranks)
+    with loaded.locating():
+        if request.dry_run:
+            print(describe(loaded, request, ranks))
+            return 0
+        read_intent(loaded.recipe, allow_change=request.allow_change)
+
+    supervisor = Supervisor(loaded.recipe, request.arguments(), hosts, checked, batch_job)
+    outcome, again, avoid = supervisor.run()
+    show(outcome)
+    if again and batch_job:
+        _requeue(batch_job, avoid)
+    if not outcome.is_orderly:
+        _leave_results(loaded.recipe)
+    return outcome.status
+
+
+def _requeue(job: str, avoid: str | None) -> None:
+    print(f"Requeueing job {job}, which will resume it.", flush=True)
+    if not requeue(job):
+        print(f"`scontrol requeue {job}` failed. To resume, submit the job again.", file=sys.stderr)
+    elif avoid:  # Slurm's TERM has no effect here, which leaves its KillWait for this.
+        print(f"It {'will not' if exclude_node(job, avoid) else 'may'} get {avoid} again.", flush=True)
+
+
+def _leave_results(recipe: Recipe) -> None:
+    """Ranks that were killed have left none, or those of an earlier start."""
+    if (Path(recipe.output) / TIMELINE).exists():
+        from launcher.monitor.results import leave_results
+
+        leave_results(Path(recipe.output), report=recipe.log.report)

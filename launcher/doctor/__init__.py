@@ -1,0 +1,1 @@
+"""`pretrain doctor`: what would stop or slow a run on these nodes, and what to do about it."""

@@ -1,0 +1,117 @@
+"""What each rank of `pretrain doctor` measures. Keepers start these as they would a run's ranks."""
+
+import platform
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from launcher import __version__
+from launcher.checkpoint.agree import all_gather_json
+from launcher.doctor.findings import Finding, RankReport
+from launcher.doctor.gpus import gpu_health
+from launcher.doctor.limits import check_open_files
+from launcher.doctor.storage import check_data, check_output
+from launcher.errors import InputError
+from launcher.launch.outcomes import Kind, Outcome, outcome_of, report, this_host
+from launcher.launch.watchdog import DONE, Watchdog
+from launcher.monitor.flops import matmul_flops
+from launcher.ranks import Ranks, claim_rank
+from launcher.recipe.schema import Recipe, Train
+from launcher.train.world import World, choose_device, configure_torch, joined
+
+_LIMIT_S = 300
+_CPU = torch.device("cpu")
+
+
+def main(arguments: Sequence[str]) -> None:
+    """The arguments are the recipe as JSON and the marker file. Either may be empty."""
+    ranks = claim_rank()
+    watchdog = Watchdog(ranks.rank, Path(tempfile.gettempdir(), "pretrain-doctor"), _LIMIT_S)
+    watchdog.beat("probe", 0)
+    try:
+        recipe = Recipe.model_validate_json(arguments[0]) if arguments[0] else None
+        found = _examine(ranks, recipe, Path(arguments[1]) if arguments[1] else None)
+        report(Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=found.model_dump_json()))
+    except Exception as error:
+        report(outcome_of(error, ranks.rank))
+    watchdog.beat(DONE, 0)
+    threading.Event().wait()  # for the keeper, which ends all ranks together
+
+
+def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankReport:
+    findings, alike = _examine_node(recipe, marker) if ranks.local_rank == 0 else ([], {})
+    if ranks.local_rank == 0:
+        findings.append(check_open_files(ranks.size))
+    try:
+        device = choose_device(recipe.train if recipe else Train.model_construct(precision="fp16"), ranks)
+    except InputError as error:
+        problem, _, remedy = str(error).partition(". ")
+        findings.append(Finding.fail("device", problem, remedy))
+        device = _CPU
+    configure_torch(device, ranks, deterministic=False)
+    on_gpu = device.type == "cuda"
+    flops = matmul_flops(device, torch.float16 if on_gpu else torch.float32, seconds=2 if on_gpu else 0.5)
+    if on_gpu:
+        # Straight after the load, under which a badly cooled card throttles.
+        findings += gpu_health(f"GPU-{torch.cuda.get_device_properties(device).uuid}", ranks.local_rank)
+    if ranks.size > 1:
+        # gloo first: a rank whose GPU is unusable could not join NCCL, and the others would wait for it.
+        with joined(_CPU, ranks, _LIMIT_S) as world:
+            findings += [_all_reduce(world, device)][: ranks.rank == 0]
+    return RankReport(
+        rank=ranks.rank,
+        host=this_host(),
+        device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        on_gpu=on_gpu,
+        matmul_flops=flops,
+        findings=findings,
+        alike=alike,
+    )
+
+
+def _examine_node(recipe: Recipe | None, marker: Path | None) -> tuple[list[Finding], dict[str, str]]:
+    versions = (
+        f"pretrain-launcher {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
+        f"CUDA {torch.version.cuda or 'none'}, deepspeed {metadata.version('deepspeed')}"
+    )
+    findings, alike = [Finding.ok("versions", versions)], {"versions": versions}
+    if (recipe is None or recipe.train.compile) and not any(map(shutil.which, ("g++", "clang++", "c++"))):
+        remedy = "Install g++, or runs will go on without torch.compile, and more slowly."
+        findings.append(Finding.warn("compiler", "no C++ compiler is on the PATH", remedy))
+    if recipe:
+        of_data, sizes = check_data(recipe)
+        findings += [*of_data, *check_output(recipe, marker)]
+        alike |= sizes
+    return findings, alike
+
+
+def _all_reduce(world: World, device: torch.device) -> Finding:
+    on_gpus = all(all_gather_json(device.type == "cuda", world.host_group))
+    group = dist.new_group(backend="nccl") if on_gpus else world.host_group
+    values = torch.empty(2**26 if on_gpus else 2**21, device=device if on_gpus else _CPU)
+    fastest_s, right = float("inf"), True
+    for _ in range(5):
+        values.fill_(world.rank + 1)
+        dist.barrier(world.host_group)
+        started = time.perf_counter()
+        dist.all_reduce(values, group=group)
+        if on_gpus:
+            torch.cuda.synchronize(device)
+        fastest_s = min(fastest_s, time.perf_counter() - started)
+        right &= bool((values == world.size * (world.size + 1) // 2).all())
+    if wrong := [rank for rank, each in enumerate(all_gather_json(right, world.host_group)) if not each]:
+        return Finding.fail("all-reduce", f"wrong sums on ranks {wrong}", "Do not train here: report it.")
+    # What each link carries in a ring, which is comparable between world sizes.
+    bus_gb_s = values.nbytes * 2 * (world.size - 1) / world.size / fastest_s / 1e9
+    detail = f"{bus_gb_s:.3g} GB/s over {world.size} ranks ({'NCCL' if on_gpus else 'gloo'})"
+    if on_gpus and bus_gb_s < 5:
+        remedy = "NCCL may be using Ethernet. NCCL_DEBUG=INFO shows; set NCCL_SOCKET_IFNAME or NCCL_IB_HCA."
+        return Finding.warn("all-reduce", detail, remedy)
+    return Finding.ok("all-reduce", detail)

@@ -1,0 +1,50 @@
+"""RUN/events.jsonl: a line for each launch, fault, restart, requeue and ending. It only ever grows."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+log = logging.getLogger(__name__)
+
+EVENTS = "events.jsonl"
+Name = Literal["launch", "fault", "restart", "requeue", "stop", "finish", "give_up"]
+
+
+class Event(BaseModel):
+    time: float = Field(default_factory=time.time)
+    event: Name
+    job: str
+    """Slurm's id, which a requeue keeps. Elsewhere the supervisor's host, process id and start."""
+    step: int
+    """Of the newest checkpoint, or 0."""
+    host: str | None = None
+    rank: int | None = None
+    kind: str | None = None
+    message: str | None = None
+
+
+def read_events(run: Path) -> list[Event]:
+    events = []
+    with suppress(OSError):
+        for line in (run / EVENTS).read_bytes().splitlines():
+            with suppress(ValidationError):  # A line that a power cut or a full disk tore.
+                events.append(Event.model_validate_json(line))
+    return events
+
+
+def append_event(run: Path, event: Event) -> bool:
+    """Whether it was written. Never raises: a full disk must not hide the message that says so."""
+    try:
+        with (run / EVENTS).open("a+b") as file:
+            size = file.seek(0, os.SEEK_END)
+            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" * torn + event.model_dump_json(exclude_none=True).encode() + b"\n")
+    except OSError as error:
+        log.warning("Cannot write %s: %s.", run / EVENTS, error.strerror)
+        return False
+    return True

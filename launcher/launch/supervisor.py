@@ -1,0 +1,253 @@
+"""What to do when an attempt ends: restart it, on which nodes, requeue the job, or leave."""
+
+import itertools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.checkpoint import store
+from launcher.checkpoint.lock import lock_run
+from launcher.errors import InputError, PretrainError, SettingError
+from launcher.launch.attempt import Wishes, attempt, gather, pause
+from launcher.launch.events import Event, Name, append_event, read_events
+from launcher.launch.nodes import Host, Node, Nodes
+from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause, this_host, weightiest
+from launcher.launch.processes import raise_file_limit
+from launcher.launch.stops import listen_for_stops
+from launcher.monitor.liveness import SUPERVISOR_LOCK
+from launcher.recipe.schema import Recipe
+from launcher.slurm import job_state
+
+log = logging.getLogger(__name__)
+
+_RECONNECT_PAUSE_S = 20.0
+_BACK_OFF_S = (0.0, 10.0, 60.0, 300.0)
+"""Before each restart in a row after an exception, so that a file server or the hub has time to return."""
+_PREEMPTED = "pre-emption"
+_ONCE_MENDED = "Once the cause is mended, the same command resumes."
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    requeue: bool = False
+    avoid: str | None = None
+    """A node that the requeued job should not get again."""
+
+
+def working_nodes(recipe: Recipe, nodes: int) -> int:
+    """How many of the nodes train, while the others stand by."""
+    if (spare := recipe.recovery.spare_nodes) >= nodes:
+        raise SettingError(
+            "recovery.spare_nodes",
+            f"recovery.spare_nodes is {spare}, which leaves none of the {nodes} at hand to train. "
+            "Add nodes, or lower it.",
+        )
+    return nodes - spare
+
+
+@contextmanager
+def _holding(run: Path) -> Iterator[None]:
+    """Rank 0 locks the run, but only while it lives. This lock also covers the gaps between attempts."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock_run(run / SUPERVISOR_LOCK))
+        except InputError as error:
+            raise InputError(str(error).replace(str(run / SUPERVISOR_LOCK), str(run))) from None
+        with lock_run(run):
+            pass  # Ranks that another launcher started may hold that one.
+        yield
+
+
+class Supervisor:
+    def __init__(
+        self,
+        recipe: Recipe,
+        arguments: Sequence[str],
+        hosts: Sequence[Host],
+        check: Callable[[int], object],
+        batch_job: str | None = None,
+    ) -> None:
+        """`check` raises InputError if the recipe cannot run on that many ranks.
+
+        `batch_job` is the id of the Slurm job, if this process is its script and so may requeue it.
+        """
+        self._recipe, self._arguments, self._check, self._batch_job = recipe, arguments, check, batch_job
+        self._run = Path(recipe.output)
+        self._wanted = working_nodes(recipe, len(hosts))
+        self._nodes = Nodes(hosts, recipe.recovery)
+        self._wishes = Wishes()
+        self._job = batch_job or f"{this_host()}-{os.getpid()}-{int(time.time())}"
+        self._history: list[Event] = []
+        self._unfit: dict[str, Outcome] = {}
+
+    def run(self) -> Verdict:
+        """The last word, and whether to requeue the job. That is left to the caller, whom Slurm will kill."""
+        raise_file_limit()
+        wishes = self._wishes
+        wishes.catch_signals()
+        listen_for_stops(self._run, self._recipe.slurm.save_margin_s, wishes.stop, wishes.note_end_of_job)
+        with _holding(self._run):
+            self._history = [event for event in read_events(self._run) if event.job == self._job]
+            self._record("launch", host=this_host())
+            with closing(self._nodes):
+                outcome = self._train()
+            return self._conclude(outcome)
+
+    def _train(self) -> Outcome:
+        """Attempt after attempt, until one ends in something that a restart cannot or may not mend."""
+        lost = gather(self._nodes, self._wishes)
+        first = True
+        while not self._wishes.reason:
+            if team := self._team():
+                for outcome in lost:
+                    log.warning("%s", outcome.message)
+                outcomes = attempt(self._nodes, team, self._arguments, self._wishes)
+                cause = first_cause(outcomes)
+            else:
+                outcomes = [*lost, *self._unfit.values()]
+                message = "\n".join(each.message for each in outcomes)
+                cause = first_cause(outcomes).model_copy(update={"message": message})
+                if first and not self._batch_job:
+                    return cause.model_copy(update={"kind": Kind.REFUSED})
+            self._unfit |= {each.host: each for each in outcomes if each.kind == Kind.UNFIT}
+            # GPUs that were never there, with no other node to turn to, are a mistake in the command.
+            if first and cause.kind == Kind.UNFIT and not self._has_other_nodes():
+                return cause.model_copy(update={"kind": Kind.REFUSED})
+            first = False
+            if not cause.is_fault:
+                return cause.model_copy(update={"reason": weightiest(each.reason for each in outcomes)})
+            self._record("fault", **_about(cause))
+            if self._wishes.reason or self._repeats("restart") >= self._recipe.recovery.max_restarts:
+                return cause
+            if not team and self._batch_job:
+                return cause  # Only the scheduler has other nodes to give.
+            lost = self._regroup(cause, had_team=bool(team))
+        message = (
+            f"{self._run} was stopped by {self._wishes.reason} before training began, so nothing is lost. "
+            "To resume it, run the same command again."
+        )
+        return Outcome(kind=Kind.INTERRUPTED, message=message)
+
+    def _regroup(self, cause: Outcome, *, had_team: bool) -> list[Outcome]:
+        count, step = self._repeats("restart") + 1, self._saved_step()
+        log.warning("%s", cause.message)
+        wait_s = _BACK_OFF_S[min(count, len(_BACK_OFF_S)) - 1] if cause.raised else 0
+        wait_s = wait_s if had_team else _RECONNECT_PAUSE_S
+        log.info(
+            "Restarting from %s (%d of %d restarts without progress)%s.",
+            f"step {step}" if step else "the beginning",
+            count,
+            self._recipe.recovery.max_restarts,
+            f" in {wait_s:g} s" if wait_s else "",
+        )
+        self._record("restart")
+        if cause.suspect and len(self._nodes.all) > self._wanted:
+            self._nodes.all.sort(key=lambda node: node.host.name == cause.host)  # The suspect stands by.
+        pause(self._nodes, self._wishes, wait_s)
+        if not had_team:
+            self._unfit.clear()  # There are no others, and these may have been mended.
+        # With a full team at hand, no time goes to nodes that may be dead.
+        return [] if len(self._usable()) >= self._wanted else gather(self._nodes, self._wishes)
+
+    def _usable(self) -> list[Node]:
+        return [node for node in self._nodes.connected if node.host.name not in self._unfit]
+
+    def _has_other_nodes(self) -> bool:
+        if self._batch_job:
+            return len(self._nodes.all) > 1
+        return len(self._usable()) >= min(self._recipe.recovery.min_nodes or self._wanted, self._wanted)
+
+    def _team(self) -> list[Node]:
+        """As many nodes as wanted, or else the most that the user allows and the batch can be split over."""
+        ready = self._usable()[: self._wanted]
+        if len(ready) == self._wanted:
+            return ready
+        for count in range(len(ready), (self._recipe.recovery.min_nodes or self._wanted) - 1, -1):
+            with suppress(PretrainError):
+                self._check(sum(node.slots for node in ready[:count]))
+                log.warning("Going on with %d of %d nodes.", count, self._wanted)
+                return ready[:count]
+        return []
+
+    def _conclude(self, outcome: Outcome) -> Verdict:
+        if outcome.kind == Kind.FINISHED:
+            self._record("finish")
+            return Verdict(outcome)
+        if outcome.kind in (Kind.REFUSED, Kind.FAILED):
+            self._record("give_up", **_about(outcome))
+            return Verdict(outcome)
+
+        reason = weightiest([self._wishes.reason, outcome.reason])
+        limit, step = self._recipe.recovery.max_restarts, self._saved_step()
+        before = f"{outcome.message}\n" if outcome.is_fault else ""
+        if why := self._reason_to_requeue(outcome, reason):
+            for_fault = reason is None and why not in (_PREEMPTED, Reason.TIME_LIMIT)
+            if why != _PREEMPTED and self._repeats("requeue") >= max(limit, 1):
+                ending = (
+                    f"Giving up: job {self._job} was requeued {self._repeats('requeue')} times without a new "
+                    f"checkpoint, now because of {why}. "
+                ) + (_ONCE_MENDED if for_fault else "If start-up uses all of its time, raise the time limit.")
+            elif self._record("requeue", message=why) or not for_fault:
+                saved = f"saved at step {step}" if step else "has no checkpoint yet"
+                message = f"{before}{self._run} is stopped by {why}, and {saved}."
+                stopped = Outcome(kind=Kind.STOPPED, message=message)
+                return Verdict(stopped, requeue=True, avoid=outcome.suspect if for_fault else None)
+            else:
+                ending = f"Giving up: requeues that cannot be recorded would have no end. {_ONCE_MENDED}"
+        elif reason or not outcome.is_fault:
+            self._record("stop", message=reason or "--stop-after")
+            if outcome.kind == Kind.INTERRUPTED and step and not self._wishes.quit_now:
+                return Verdict(outcome.model_copy(update={"kind": Kind.STOPPED}))
+            return Verdict(outcome)
+        else:
+            ending = (
+                f"Giving up after {self._repeats('restart')} restarts without a new checkpoint "
+                f"(recovery.max_restarts is {limit}). {_ONCE_MENDED}"
+            )
+        self._record("give_up", **_about(outcome))
+        return Verdict(Outcome(kind=Kind.FAILED, message=before + ending))
+
+    def _reason_to_requeue(self, outcome: Outcome, reason: Reason | None) -> str | None:
+        if self._batch_job is None or reason in (Reason.REQUEST, Reason.SIGINT, Reason.ORPHANED):
+            return None
+        # TERM alone does not tell a cancel from a pre-emption, and a cancel may follow any other reason.
+        state = job_state(self._batch_job, insist=True)
+        if state and state.cancelled:
+            return None
+        if state and state.preempted:
+            return _PREEMPTED
+        if state and state.timed_out:
+            return Reason.TIME_LIMIT
+        if state and state.state != "RUNNING":
+            return None
+        if reason in (Reason.SIGUSR1, Reason.TIME_LIMIT):
+            return reason
+        if reason or not outcome.is_fault or not self._recipe.recovery.max_restarts:
+            return None
+        # A node can be sick and still answer, so any fault that restarts do not mend calls for new ones.
+        if outcome.kind == Kind.NODE_LOST:
+            return f"the loss of {outcome.host}"
+        return f"faults on {outcome.suspect}" if outcome.suspect else "repeated faults"
+
+    def _saved_step(self) -> int:
+        with suppress(PretrainError):
+            return max(map(store.step_of, store.committed(self._run)), default=0)
+        return 0
+
+    def _repeats(self, name: Name) -> int:
+        """How often this has happened since the newest checkpoint, which is the only progress that lasts."""
+        step = self._saved_step()
+        since = itertools.takewhile(lambda event: event.step == step, reversed(self._history))
+        return sum(event.event == name and event.message != _PREEMPTED for event in since)
+
+    def _record(self, name: Name, **details: Any) -> bool:
+        self._history.append(Event(event=name, job=self._job, step=self._saved_step(), **details))
+        return append_event(self._run, self._history[-1])
+
+
+def _about(outcome: Outcome) -> dict[str, Any]:
+    return outcome.model_dump(include={"host", "rank", "kind", "message"})

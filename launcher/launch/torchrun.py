@@ -1,0 +1,75 @@
+"""torchrun's agent for one attempt on one node. Only keepers import this, so supervisors need no torch."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from launcher.launch.messages import Start
+from launcher.launch.outcomes import Kind, Outcome, report, this_host
+from launcher.launch.processes import die_with_parent
+
+Entry = Callable[[Sequence[str]], None]
+
+_MEET_TIMEOUT_S = 120
+"""Every keeper is idle when an attempt starts, so only a firewall or a wrong address can use this up."""
+
+
+def choose_start_method() -> str:
+    """`fork` spares a restart the imports. It cannot be used if one of them has touched CUDA."""
+    if not torch.cuda.is_available():
+        return "fork"
+    if (pid := os.fork()) == 0:
+        try:
+            torch.cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return "fork" if os.waitpid(pid, 0)[1] == 0 else "spawn"
+
+
+def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> None:
+    config = LaunchConfig(
+        min_nodes=start.nodes,
+        max_nodes=start.nodes,
+        nproc_per_node=start.slots,
+        run_id="pretrain",
+        rdzv_backend="static",
+        rdzv_endpoint=f"[{start.head}]:{start.port}" if ":" in start.head else f"{start.head}:{start.port}",
+        rdzv_configs={"rank": start.node_rank, "timeout": _MEET_TIMEOUT_S},
+        # Its own restarts reuse the store, whose stale addresses make gloo hang.
+        max_restarts=0,
+        start_method=start_method,
+        logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchrun")),
+        # On the usual ones it would kill the ranks 30 s into their save.
+        signals_to_handle="SIGQUIT",
+        # Time for a dead rank's watchdog to report, before torchrun signals the survivors.
+        monitor_interval=1,
+    )
+    logging.disable(logging.CRITICAL)
+    try:
+        elastic_launch(config, _rank)(entry, start.arguments)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        message = f"Rank {rank} on {this_host()} ended with status {failure.exitcode}."
+        report(Outcome(kind=Kind.CRASHED, rank=rank, message=message))
+    except Exception as error:
+        detail = str(error).partition("\n")[0]
+        message = (
+            f"{this_host()} could not meet the other nodes at {start.head}, port {start.port}: {detail}\n"
+            "Check that the nodes can open TCP connections to each other."
+        )
+        report(Outcome(kind=Kind.CUT_OFF, message=message))
+
+
+def _rank(entry: Entry, arguments: Sequence[str]) -> None:
+    die_with_parent()
+    logging.disable(logging.NOTSET)
+    # The keeper's setting. With it, a rank would take cards that NVML lists for ones that CUDA can use.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    entry(arguments)

@@ -1,0 +1,194 @@
+"""A small process beside each rank, which notices when the rank hangs, freezes or dies.
+
+A thread would not do: it stops with a frozen rank, and waits behind a call that holds the GIL.
+The two share one page of memory, so a heartbeat costs no system call and no file.
+"""
+
+import faulthandler
+import mmap
+import os
+import select
+import signal
+import struct
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from launcher.launch.outcomes import Kind, Outcome, node_folder, report, this_host
+from launcher.launch.processes import STOP_SIGNALS, Stopwatch, descendants, is_frozen, kill_all
+
+EXIT = "exit"
+"""The phase after a rank has said how it ended."""
+EXIT_LIMIT_S = 30.0
+DONE = "done"
+"""The same for a supervised rank that ended in order. It stays until all have, and rank 0 may export."""
+STACKS_FILE = "stacks"
+"""In the node's folder: the keeper wants every rank's stacks."""
+
+_TICK_S = 0.2
+_BEAT = struct.Struct("16sqq")
+_QUIT_FLAG = _BEAT.size
+_DUMP_SIGNAL = signal.SIGUSR2
+_DOING = {
+    "load": "starting",
+    "prepare": "preparing the data",
+    "start": "meeting the other ranks and loading",
+    "compile": "compiling step {}",
+    "step": "in step {}",
+    "evaluate": "evaluating step {}",
+    "save": "saving step {}",
+    "export": "exporting",
+    EXIT: "exiting",
+    DONE: "waiting for the other ranks to end",
+    "probe": "examining its node and the network",
+}
+
+
+def limit_s(phase: str, hang_timeout_s: float) -> float:
+    """How long a phase may last. Raising `hang_timeout_s` above its default raises the other limits too."""
+    fixed = {"step": hang_timeout_s, "probe": hang_timeout_s, EXIT: EXIT_LIMIT_S}
+    fixed |= dict.fromkeys(("prepare", DONE), float("inf"))
+    return fixed.get(phase, max(3600, 6 * hang_timeout_s) * (12 if phase == "export" else 1))
+
+
+class Watchdog:
+    """The rank's handle. Make it before the rank has a model or threads, since it forks."""
+
+    def __init__(self, rank: int, run: Path, hang_timeout_s: float) -> None:
+        self._page = mmap.mmap(-1, mmap.PAGESIZE)
+        self._beats = 0
+        self.beat("load", 0)
+        self._stacks = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - for the process's whole life
+        faulthandler.register(_DUMP_SIGNAL, self._stacks, all_threads=True)
+        lifeline, held_end = os.pipe()
+        watched = psutil.Process()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                os.close(held_end)
+                for number in (*STOP_SIGNALS, _DUMP_SIGNAL, signal.SIGHUP):
+                    signal.signal(number, signal.SIG_IGN)
+                _Dog(watched, rank, run, self._page, self._stacks.fileno()).watch(lifeline, hang_timeout_s)
+            finally:
+                os._exit(0)
+        os.close(lifeline)
+
+    def beat(self, phase: str, step: int) -> None:
+        self._beats += 1
+        self._page[: _BEAT.size] = _BEAT.pack(phase.encode(), step, self._beats)
+
+    @property
+    def wants_exit(self) -> bool:
+        """A rank that can still exit by itself gives its launcher a plain status, and not a signal."""
+        return bool(self._page[_QUIT_FLAG])
+
+
+class _Dog:
+    def __init__(self, process: psutil.Process, rank: int, run: Path, page: mmap.mmap, stacks: int) -> None:
+        self._process, self._rank, self._page, self._stacks = process, rank, page, stacks
+        self._stacks_path = run / "logs" / f"stacks-{rank:05d}.txt"
+        self._who = f"Rank {rank} on {this_host()}"
+        self._lifeline = -1
+
+    def watch(self, lifeline: int, hang_timeout_s: float) -> None:
+        self._lifeline, folder = lifeline, node_folder()
+        last_beat, in_phase, frozen_for = self._beat(), Stopwatch(), Stopwatch()
+        while self._lives_for(_TICK_S):
+            if (beat := self._beat()) != last_beat:
+                last_beat = beat
+                in_phase.reset()
+            if not is_frozen(self._process):
+                frozen_for.reset()
+            limit = limit_s(beat[0], hang_timeout_s)
+            overdue = in_phase.read() > limit or frozen_for.read() > hang_timeout_s
+            if overdue or (folder and (folder / STACKS_FILE).exists()):
+                self._end_hang(limit if overdue else None)
+                return
+        if self._beat()[0] not in (EXIT, DONE):
+            self._tell(Kind.CRASHED, f"{self._who} {self._how_it_died()} while {self._doing()}.")
+
+    def _beat(self) -> tuple[str, int, int]:
+        phase, step, count = _BEAT.unpack(self._page[: _BEAT.size])
+        return phase.rstrip(b"\0").decode(), step, count
+
+    def _doing(self) -> str:
+        phase, step, _ = self._beat()
+        return _DOING.get(phase, f"in its phase `{phase}`").format(step)
+
+    def _lives_for(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        # The pipe closes at once, unless a child of the rank has inherited it.
+        while not select.select([self._lifeline], [], [], min(seconds, _TICK_S))[0]:
+            if os.getppid() != self._process.pid:
+                return False
+            if time.monotonic() >= deadline:
+                return True
+        return False
+
+    def _how_it_died(self) -> str:
+        # Only its parent is told, but Linux shows the status until the parent has asked.
+        with suppress(OSError, ValueError):
+            status = int(Path(f"/proc/{self._process.pid}/stat").read_text().split()[-1])
+            if os.WIFSIGNALED(status):
+                name = signal.Signals(os.WTERMSIG(status)).name
+                return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
+        return "died"
+
+    def _end_hang(self, exceeded_s: float | None) -> None:
+        frozen, doing, exiting = is_frozen(self._process), self._doing(), self._beat()[0] in (EXIT, DONE)
+        where = self._write_stacks(frozen, doing)
+        if exiting:
+            if exceeded_s is not None:
+                _say(f"{self._who} did not exit within {EXIT_LIMIT_S:.0f} s, and was ended. {where}")
+        elif frozen:
+            self._tell(Kind.CRASHED, f"{self._who} froze while {doing}. {where}")
+        # With no supervisor to choose among the reports, a frozen rank speaks first, and then rank 0.
+        elif exceeded_s is not None and (node_folder() or self._lives_for(2 if self._rank == 0 else 5)):
+            self._tell(
+                Kind.HUNG,
+                f"{self._who} hung: it was {doing} for more than {exceeded_s:g} s. {where} "
+                "If that is no fault, raise recovery.hang_timeout_s.",
+            )
+        # A keeper ends all ranks together, so that none reports the loss of another.
+        if node_folder() and not self._lives_for(EXIT_LIMIT_S):
+            return
+        self._page[_QUIT_FLAG] = 1
+        with suppress(psutil.Error):
+            self._process.resume()
+        if self._lives_for(3):
+            others = [each for each in descendants(self._process.pid) if each.pid != os.getpid()]
+            kill_all([*others, self._process])
+
+    def _write_stacks(self, frozen: bool, doing: str) -> str:
+        with suppress(psutil.Error):
+            self._process.send_signal(_DUMP_SIGNAL)
+            self._process.resume()  # A frozen rank has to run for a moment to write them.
+            for _ in range(100):
+                time.sleep(0.01)
+                if os.fstat(self._stacks).st_size:
+                    break
+            time.sleep(0.02)
+            if frozen:
+                self._process.suspend()
+        stacks = os.pread(self._stacks, 2**20, 0).decode(errors="replace")
+        stacks = stacks or "No stacks: it is blocked in the kernel, on a file system or a driver.\n"
+        try:
+            self._stacks_path.parent.mkdir(parents=True, exist_ok=True)
+            with self._stacks_path.open("a", encoding="utf-8") as file:
+                file.write(f"{time.strftime('%F %T')} {self._who}, {doing}:\n{stacks}\n")
+        except OSError:
+            return f"Its stacks:\n{stacks}"
+        return f"Python stacks are in {self._stacks_path.parent}/stacks-*.txt."
+
+    def _tell(self, kind: Kind, message: str) -> None:
+        if not report(Outcome(kind=kind, rank=self._rank, message=message)):
+            _say(message)
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,179 @@
+"""Starting, watching, pruning and judging trials, until the sweep has had as many as it asks for."""
+
+import itertools
+import logging
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+from launcher.errors import InputError
+from launcher.monitor.history import read_history
+from launcher.monitor.results import replace
+from launcher.monitor.summary import summarize
+from launcher.monitor.text import plain
+from launcher.recipe.load import dump_recipe
+from launcher.sweep.advice import is_hopeless, propose
+from launcher.sweep.file import Sweep
+from launcher.sweep.ledger import Trial, open_ledger
+from launcher.sweep.places import LOG, Place
+from launcher.sweep.progress import Progress
+
+log = logging.getLogger(__name__)
+
+BASE = "base.yaml"
+_POLL_S = 0.2
+_SLURM_POLL_S = 1.0
+_MOST_DROPPED_IN_A_ROW = 50
+_RESUBMIT_S = 60.0
+_MOST_REFUSALS = 5
+
+
+class Conductor:
+    """The caller holds the lock on the sweep's folder."""
+
+    def __init__(self, sweep: Sweep, place: Place) -> None:
+        self._sweep, self._place = sweep, place
+        self._ledger = open_ledger(sweep)
+        self.trials = self._ledger.trials
+        self._base = (sweep.output / BASE).absolute()
+        self._progress: dict[int, Progress] = {}
+        self._inherited = {trial.number for trial in self._open()}
+        self._exhausted = False
+        self._refusals = Counter[int]()
+        self._resubmit_at: dict[int, float] = {}
+
+    def run(self, stopping: threading.Event) -> bool:
+        """Whether the sweep is complete, and was not stopped."""
+        # Edits to the recipe while the sweep runs must not reach its later trials.
+        replace(self._base, dump_recipe(self._sweep.recipe))
+        self._save()
+        while not stopping.is_set():
+            for trial in self._open():
+                self._watch(trial)
+            while len(self._open()) < self._place.at_once and self._wants_more() and not stopping.is_set():
+                self._add_trial()
+            if not self._open() and not self._wants_more():
+                return True
+            time.sleep(_SLURM_POLL_S if self._place.outlives_sweep else _POLL_S)
+        for trial in [] if self._place.outlives_sweep else self._open():
+            self._place.stop(self._folder(trial))
+            while self._place.is_active(self._folder(trial)):
+                time.sleep(_POLL_S)
+        return False
+
+    def _open(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.is_open]
+
+    def _wants_more(self) -> bool:
+        """A dropped trial costs nothing, so it does not count."""
+        dropped = itertools.takewhile(lambda trial: trial.state == "dropped", reversed(self.trials))
+        in_vain = self._sweep.method != "grid" and len(list(dropped)) >= _MOST_DROPPED_IN_A_ROW
+        counted = sum(trial.state != "dropped" for trial in self.trials)
+        return counted < self._sweep.trials and not self._exhausted and not in_vain
+
+    def _add_trial(self) -> None:
+        if (values := propose(self._sweep, self.trials)) is None:
+            self._exhausted = True
+            return
+        trial = Trial(number=len(self.trials), values=values)
+        try:
+            self._place.check(self._base, trial.overrides(self._folder(trial)))
+        except InputError as error:
+            trial.state, trial.message = "dropped", str(error)
+        self.trials.append(trial)
+        self._save()
+        self._tell(trial, "starts" if trial.is_open else f"is dropped: {first_line(trial.message)}")
+        if trial.is_open:
+            self._start(trial)
+
+    def _start(self, trial: Trial) -> None:
+        self._inherited.discard(trial.number)
+        self._resubmit_at.pop(trial.number, None)
+        try:
+            self._place.start(self._folder(trial), self._base, trial.overrides(self._folder(trial)))
+        except InputError as error:
+            if all(other is trial or other.state == "dropped" for other in self.trials):
+                raise  # Nothing shows that any trial would be accepted.
+            self._put_off(trial, str(error))
+
+    def _put_off(self, trial: Trial, refusal: str) -> None:
+        """While other trials are queued, a limit on a user's jobs may be all that is in the way."""
+        alone = all(other is trial or other.number in self._resubmit_at for other in self._open())
+        self._refusals[trial.number] += alone
+        if self._refusals[trial.number] < _MOST_REFUSALS:
+            self._resubmit_at[trial.number] = time.monotonic() + _RESUBMIT_S
+            self._tell(
+                trial, f"will be tried again in {_RESUBMIT_S:g} s: {' '.join(refusal.splitlines()[:2])}"
+            )
+        else:
+            trial.state, trial.message = "failed", refusal
+            self._tell(trial, "has failed: it could not be started.")
+            self._save()
+
+    def _watch(self, trial: Trial) -> None:
+        if trial.number in self._resubmit_at:
+            if time.monotonic() >= self._resubmit_at[trial.number]:
+                self._start(trial)
+            return
+        run = self._folder(trial)
+        active = self._place.is_active(run)  # First, so that an ended trial's last lines are read.
+        if curve := self._progress.setdefault(trial.number, Progress(run)).news():
+            trial.curve = curve
+            if active and trial.state == "running" and self._sweep.prune and is_hopeless(trial, self.trials):
+                trial.state = "pruning"
+                self._place.stop(run)
+            self._save()
+        if not active:
+            self._judge(trial, run)
+        elif self._place.outlives_sweep:
+            self._inherited.discard(trial.number)  # If it is cancelled from now on, that is meant.
+
+    def _judge(self, trial: Trial, run: Path) -> None:
+        history = read_history(run)
+        summary = summarize(history, running=False)
+        gave_up = any(event.get("event") == "give_up" for event in history.events[-1:])
+        cut_short = summary.status != "finished" and not gave_up
+        if cut_short and trial.state == "running" and trial.number in self._inherited:
+            self._tell(trial, "resumes")
+            self._start(trial)
+            return
+        # The weights in final/ are the best after an early stop, and otherwise the last.
+        loss = summary.best_eval_loss if summary.stopped_early else summary.eval_loss
+        trial.step, trial.eval_loss = summary.step, loss
+        if summary.status == "finished" and loss is not None:
+            trial.state = "finished"
+            self._tell(trial, f"has finished, with a validation loss of {loss:.4f}")
+        elif trial.state == "pruning":
+            trial.state = "pruned"
+            self._tell(trial, f"is pruned at step {trial.step}")
+        else:
+            trial.state = "failed"
+            started = history.timeline or history.events
+            trial.message = (summary.message if started else _last_words(run)) or (
+                "It has no validation loss." if summary.status == "finished" else "It was stopped."
+            )
+            self._tell(trial, f"has failed: {first_line(trial.message)} See {run / 'logs'}")
+        self._save()
+
+    def _folder(self, trial: Trial) -> Path:
+        return (self._sweep.output / trial.name).absolute()
+
+    def _save(self) -> None:
+        self._ledger.save(self._sweep.output)
+
+    def _tell(self, trial: Trial, news: str) -> None:
+        values = ", ".join(f"{key}={value}" for key, value in trial.values.items())
+        log.info("%s", plain(f"{trial.name} ({values}) {news}"))
+
+
+def first_line(message: str | None) -> str:
+    """Of a traceback, the error itself."""
+    lines = (message or "").strip().splitlines() or [""]
+    return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
+
+
+def _last_words(run: Path) -> str:
+    """Of a trial that ended before it could record anything."""
+    logs = [path for path in (run / LOG, *sorted(run.glob("logs/slurm-*.out"))) if path.exists()]
+    return (logs[-1].read_text(errors="replace")[-2000:].strip() if logs else "") or "It never started."

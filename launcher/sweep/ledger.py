@@ -1,0 +1,82 @@
+"""sweep.json: every trial so far. It is all that a sweep needs to go on, with any release of Optuna."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from launcher.errors import InputError, SettingError
+from launcher.monitor.results import replace
+from launcher.recipe.changes import Effect, differences
+from launcher.recipe.schema import Recipe
+from launcher.sweep.file import Sweep
+from launcher.sweep.space import Dimension
+
+LEDGER = "sweep.json"
+FORMAT_VERSION = 1
+
+
+class Trial(BaseModel):
+    number: int
+    values: dict[str, str]
+    state: Literal["running", "pruning", "finished", "pruned", "failed", "dropped"] = "running"
+    """`pruning`: it has been told to stop. `dropped`: it was refused before it started."""
+    eval_loss: float | None = None
+    step: int = 0
+    curve: dict[int, float] = {}
+    """Validation loss by percent of the trial's length, on which trials of any batch can be compared."""
+    message: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("running", "pruning")
+
+    def overrides(self, output: Path) -> list[str]:
+        quoted = str(output).replace("'", "''")
+        return [*(f"{key}={value}" for key, value in self.values.items()), f"output='{quoted}'"]
+
+
+class Ledger(BaseModel):
+    format_version: int = FORMAT_VERSION
+    recipe: dict[str, JsonValue]
+    search: dict[str, Dimension]
+    trials: list[Trial] = []
+
+    def save(self, folder: Path) -> None:
+        replace(folder / LEDGER, self.model_dump_json(indent=1) + "\n")
+
+
+def open_ledger(sweep: Sweep) -> Ledger:
+    """The sweep's trials so far. Refuses a folder whose trials could not be compared with new ones."""
+    path = sweep.output / LEDGER
+    fresh = Ledger(recipe=sweep.recipe.model_dump(mode="json"), search=sweep.search)
+    if not path.exists():
+        if any(sweep.output.glob("trial-*")) or (sweep.output / "recipe.yaml").exists():
+            raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")
+        return fresh
+    try:
+        ledger = Ledger.model_validate_json(path.read_bytes())
+        recipe = Recipe.model_validate(ledger.recipe)
+    except (OSError, ValidationError, SettingError):
+        ledger = None
+    if ledger is None or ledger.format_version > FORMAT_VERSION:
+        raise InputError(f"{path} is damaged, or of a later release. Give the sweep another output.")
+    changes = [
+        str(change)
+        for change in differences(recipe, sweep.recipe)
+        if change.effect > Effect.HARMLESS or change.key in ("eval.tokens", "data.tokenizer")
+    ]
+    keys = {**ledger.search, **sweep.search}
+    changes += [f"the search over {key}" for key in keys if ledger.search.get(key) != sweep.search.get(key)]
+    # Trials that were all refused or failed leave nothing to compare with, and the change may be the cure.
+    if changes and any(trial.is_open or trial.eval_loss is not None for trial in ledger.trials):
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(f"{sweep.output} holds another sweep:{listed}\nUndo that, or choose another output.")
+    if changes and any(sweep.output.glob("trial-*")):
+        raise InputError(f"{sweep.output} holds the failed trials of another sweep. Delete it first.")
+    was_all_dropped = all(trial.state == "dropped" for trial in ledger.trials)
+    return fresh if was_all_dropped else fresh.model_copy(update={"trials": ledger.trials})

@@ -1,0 +1,120 @@
+"""Where trials run: on this machine, or as Slurm jobs."""
+
+import getpass
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from launcher.checkpoint.files import writing
+from launcher.launch.processes import die_with_parent
+from launcher.launch.submission import COMMAND, Submission
+from launcher.monitor.liveness import is_running
+from launcher.slurm import ask
+
+LOG = "logs/sweep.out"
+_LONGEST_PAUSE_S = 30.0
+
+
+class Place(Protocol):
+    at_once: int
+    outlives_sweep: bool
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        """Raises InputError if that is no recipe, or cannot run or fit here."""
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str]) -> None:
+        """Also resumes."""
+
+    def is_active(self, run: Path) -> bool: ...
+
+    def stop(self, run: Path) -> None:
+        """Ask it to save and end."""
+
+
+class ThisMachine:
+    at_once = 1
+    outlives_sweep = False
+
+    def __init__(self, nproc: int, check: Callable[[Path, Sequence[str]], object]) -> None:
+        self._nproc, self._check = nproc, check
+        self._processes: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        self._check(recipe, overrides)
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str]) -> None:
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "launcher",
+            "run",
+            f"--recipe={recipe}",
+            f"--nproc={self._nproc}",
+        ]
+        with writing(run):
+            (run / LOG).parent.mkdir(parents=True, exist_ok=True)
+            log = (run / LOG).open("ab")
+        with log:
+            self._processes[run] = subprocess.Popen(
+                [*command, *(f"--set={override}" for override in overrides)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the sweep, which must not take it for a trial's end.
+                preexec_fn=die_with_parent,
+            )
+
+    def is_active(self, run: Path) -> bool:
+        # The ranks of a killed sweep's trial take a moment to follow it.
+        return self._processes[run].poll() is None if run in self._processes else is_running(run)
+
+    def stop(self, run: Path) -> None:
+        if run in self._processes:
+            self._processes[run].terminate()
+
+
+class SlurmJobs:
+    outlives_sweep = True
+
+    def __init__(self, at_once: int, submission: Callable[[Path, Sequence[str]], Submission]) -> None:
+        self.at_once, self._submission = at_once, submission
+        self._queued: set[str] | None = None
+        self._asked_at = self._changed_at = time.monotonic()
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        self._submission(recipe, overrides)
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str]) -> None:
+        self._submission(recipe, overrides).queue()
+        self._queued, self._changed_at = None, time.monotonic()
+
+    def is_active(self, run: Path) -> bool:
+        if (job := _job_of(run)) is None:
+            return False
+        now = time.monotonic()
+        # Ever more rarely, since a sweep may wait for days on a scheduler that everyone shares.
+        if self._queued is None or now - self._asked_at > min(
+            (now - self._changed_at) / 20, _LONGEST_PAUSE_S
+        ):
+            listed = ask("squeue", "--noheader", "--all", "--format=%i", f"--user={getpass.getuser()}")
+            if listed is None:
+                return True  # A scheduler that does not answer has not ended the job.
+            self._queued, self._asked_at = set(listed.split()), now
+        return job in self._queued
+
+    def stop(self, run: Path) -> None:
+        if job := _job_of(run):
+            ask("scancel", job)
+            self._changed_at = time.monotonic()
+
+
+def _job_of(run: Path) -> str | None:
+    """From the submission's own record, which also a sweep that was killed just then has left."""
+    records = sorted(run.glob(f"submissions/*/{COMMAND}"))
+    match = re.match(r"# job (\d+)", records[-1].read_text(encoding="utf-8")) if records else None
+    return match[1] if match else None

@@ -1,0 +1,61 @@
+"""What a sweep leaves: its trials in order, and the best one's recipe."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.monitor.results import replace
+from launcher.monitor.text import table
+from launcher.recipe.load import dump_recipe, load_recipe
+from launcher.sweep.conductor import BASE, first_line
+from launcher.sweep.file import Sweep
+from launcher.sweep.ledger import Trial
+
+RANKING, BEST = "ranking.csv", "best.yaml"
+_ORDER = ("finished", "running", "pruning", "pruned", "failed", "dropped")
+_LONGEST_NOTE = 80
+
+
+def ranked(trials: Sequence[Trial]) -> list[Trial]:
+    """A trial that did not finish is never ahead of one that did."""
+    return sorted(
+        trials, key=lambda t: (_ORDER.index(t.state), math.inf if t.eval_loss is None else t.eval_loss)
+    )
+
+
+def ranking_table(sweep: Sweep, trials: Sequence[Trial]) -> str:
+    head, *rows = _rows(sweep, trials, digits=4)
+    for row in rows:
+        row[-1] = row[-1] if len(row[-1]) <= _LONGEST_NOTE else f"{row[-1][: _LONGEST_NOTE - 3]}..."
+    return table([[*head[:-1], ""], *rows])
+
+
+def write_ranking(sweep: Sweep, trials: Sequence[Trial]) -> Path | None:
+    """Returns the best recipe's file, if any trial has finished."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(_rows(sweep, trials, digits=8))
+    replace(sweep.output / RANKING, text.getvalue())
+    best = next((trial for trial in ranked(trials) if trial.state == "finished"), None)
+    if best is None:
+        return None
+    recipe = load_recipe(sweep.output / BASE, best.overrides(sweep.output / "best")).recipe
+    origin = f"# As {best.name}, which reached a validation loss of {best.eval_loss:.4f}, in a new output.\n"
+    replace(sweep.output / BEST, origin + dump_recipe(recipe))
+    return sweep.output / BEST
+
+
+def _rows(sweep: Sweep, trials: Sequence[Trial], digits: int) -> list[list[str]]:
+    rows = [["rank", "trial", "state", "eval_loss", "step", *sweep.search, "note"]]
+    for rank, trial in enumerate(ranked(trials), start=1):
+        loss = "" if trial.eval_loss is None else f"{trial.eval_loss:.{digits}f}"
+        standing = [
+            str(rank) * (trial.state == "finished"),
+            trial.name,
+            trial.state,
+            loss,
+            str(trial.step or ""),
+        ]
+        rows.append([*standing, *(trial.values[key] for key in sweep.search), first_line(trial.message)])
+    return rows

@@ -1,0 +1,81 @@
+"""The commands as users type them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.ranks import free_port
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+RUN_PY = ROOT / "launcher/run.py"
+
+
+def command(*words, status=0, **options):
+    done = subprocess.run(
+        [str(word) for word in words], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_one_run_passes_through_every_launcher_and_is_exported(runs):
+    arguments = runs.arguments("run")
+    deepspeed = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", RUN_PY]
+    command(*deepspeed, *arguments, "--set=parallel.engine=deepspeed", "--stop-after=3", status=75)
+    stopped = command(BIN / "pretrain", "run", *arguments, "--nproc=2", "--stop-after=6", status=75)
+    assert "saved at step 6" in stopped.stdout and "step 4/12" in stopped.stderr
+    command(sys.executable, RUN_PY, *arguments, "--stop-after=9", status=75)
+    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", RUN_PY]
+    assert command(*torchrun, *arguments).stdout.count("is finished") == 1
+
+    runs.start("whole")
+    assert runs.curve("run") == pytest.approx(runs.curve("whole"), abs=1e-5)
+    assert "step-000012" in command(BIN / "pretrain", "verify", runs.folder / "run").stdout
+    command(BIN / "pretrain", "export", runs.folder / "run", runs.folder / "model", "--dtype=bf16")
+    assert (runs.folder / "model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("program", [["-m", "launcher", "run", "--nproc=2"], [RUN_PY]])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optimizer:\n  learning_rat: 1e-4", "mine.yaml:3: "),
+        ("train:\n  micro_batch: 7", "cannot split"),
+        ("data:\n  sources: {mine: ./missing.jsonl}", "mine.yaml:3: "),
+    ],
+)
+def test_a_wrong_recipe_is_refused_before_torch_is_imported(tmp_path, program, text, message):
+    (tmp_path / "mine.yaml").write_text(f"extends: tiny\n{text}\n")
+    done = command(
+        sys.executable, "-X", "importtime", *program, "--recipe", "mine.yaml", status=2, cwd=tmp_path
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pydantic" in imported and "torch" not in imported
+    assert message in done.stderr and "Traceback" not in done.stderr and not done.stdout
+    assert not (tmp_path / "runs").exists()
+
+
+def test_run_py_does_not_let_our_packages_hide_others(tmp_path):
+    (tmp_path / "data.py").write_text("print('the right one')")
+    script = f"""
+import runpy, sys
+sys.path[0] = {str(RUN_PY.parent)!r}
+sys.path.append({str(tmp_path)!r})
+sys.argv = ['run.py', '--help']
+try:
+    runpy.run_path({str(RUN_PY)!r}, run_name='__main__')
+finally:
+    import data
+"""
+    assert "the right one" in command(sys.executable, "-c", script).stdout
+
+
+@pytest.mark.slow
+def test_token_files_on_fsdp_need_no_optional_library(runs):
+    done = command(sys.executable, "-X", "importtime", RUN_PY, *runs.arguments("run", "train.steps=1"))
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "torch" in imported and not imported & {"deepspeed", "datasets", "transformers", "wandb"}

@@ -1,0 +1,72 @@
+"""A trainer without a model. Its ranks meet, vote and save over gloo, in the phases of the real one."""
+
+import json
+import os
+import resource
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+from launcher.checkpoint.lock import lock_run
+from launcher.checkpoint.store import committed, step_of
+from launcher.launch.outcomes import this_host
+
+_FINISH = Path(os.environ["PRETRAIN_TEST_ORDERS"], "finish")
+_SHOWN = ("NCCL_DEBUG", "HF_TOKEN", "MY_SETTING", "MY_OTHER", "MASTER_ADDR", "FROM_THE_SITE")
+_SHOWN += ("PYTORCH_NVML_BASED_CUDA_CHECK",)
+
+
+def train(loaded, ranks, supervision, *, stop_after, **options):
+    import torch
+    import torch.distributed as dist
+
+    sys.modules.pop(
+        "torch._dynamo", None
+    )  # The keeper's was empty, and torch would take it for the real one.
+    recipe, run = loaded.recipe, Path(loaded.recipe.output)
+    with lock_run(run) if ranks.rank == 0 else nullcontext():
+        supervision.begin("prepare")
+        supervision.begin("start")
+        dist.init_process_group("gloo", store=dist.HashStore() if ranks.size == 1 else None, **_place(ranks))
+        first = step = max(map(step_of, committed(run)), default=0)
+        _introduce(ranks)
+        dist.barrier()
+        ending = False
+        while not ending:
+            supervision.begin("compile" if step == first else "step", step := step + 1)
+            time.sleep(0.05)
+            votes = torch.tensor([supervision.stop_requested, _FINISH.exists()], dtype=torch.float32)
+            dist.all_reduce(votes)
+            finished = bool(votes[1]) or step == recipe.train.steps
+            ending = finished or bool(votes[0]) or step == stop_after
+            if ranks.rank == 0:
+                with (run / "metrics.jsonl").open("a") as file:
+                    print(json.dumps({"step": step, "loss": 0, "time": time.time()}), file=file)
+            if ending or step % recipe.checkpoint.every == 0:
+                supervision.begin("save", step)
+                _save(run / f"checkpoints/step-{step:06d}", ranks, dist.barrier)
+        dist.destroy_process_group()
+        if finished and ranks.rank == 0:
+            supervision.begin("export", step)
+    return SimpleNamespace(step=step, finished=finished)
+
+
+def _place(ranks):
+    return {"rank": ranks.rank, "world_size": ranks.size}
+
+
+def _introduce(ranks):
+    about = {"host": this_host(), "size": ranks.size, "env": {n: os.environ.get(n) for n in _SHOWN}}
+    about["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)
+    Path(os.environ["PRETRAIN_TEST_ORDERS"], f"rank-{ranks.rank}.json").write_text(json.dumps(about))
+
+
+def _save(folder, ranks, barrier):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"part-{ranks.rank}").touch()
+    barrier()
+    if ranks.rank == 0:
+        (folder / "manifest.json").touch()
+    barrier()

@@ -1,0 +1,65 @@
+"""Python imports this at start-up in every process of a `Job`, on whichever node.
+
+It makes ranks obey the test's orders. With PRETRAIN_TEST_SCRIPTED it also puts `scripted.py` in the
+trainer's place, which spares each node most of its imports. Everything in launcher/launch stays real.
+"""
+
+import os
+import sys
+import threading
+import time
+import types
+from pathlib import Path
+
+from launcher.errors import InputError, MissingGpu, OutOfMemory
+from launcher.launch import stops, supervisor, watch, watchdog
+
+ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
+_begin = watch.Watch.begin
+
+
+def obey(order, supervision):
+    action = order.read_text()
+    order.with_suffix(".reached").touch()
+    match action:
+        case "wait for a stop" | "block":
+            while order.exists() and (action == "block" or not supervision.stop_requested):
+                time.sleep(0.02)
+        case "raise once":
+            order.unlink()
+            raise ZeroDivisionError("ordered by the test")
+        case "raise":
+            raise ZeroDivisionError("ordered by the test")
+        case "refuse":
+            raise InputError("The test refuses this.")
+        case "lose a GPU":
+            if os.environ["PRETRAIN_NODE_NAME"] == os.environ.get("PRETRAIN_TEST_SICK", "node2"):
+                raise MissingGpu("The test took one away.")
+        case "run out of memory once":
+            order.unlink()
+            raise OutOfMemory("The test took the memory.")
+        case "never exit":
+            threading.Thread(target=threading.Event().wait).start()
+
+
+def begin(self, phase, step=None):
+    _begin(self, phase, step)
+    for name in (f"{phase}-{os.environ['RANK']}-{step}", f"{phase}-{os.environ['RANK']}-any"):
+        if (ORDERS / name).exists():
+            obey(ORDERS / name, self)
+
+
+watch.Watch.begin = begin
+watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watchdog.EXIT_LIMIT_S))
+supervisor._BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
+stops._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", stops._ASK_SLURM_EVERY_S))
+
+if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
+    import scripted
+
+    from launcher.train import job
+
+    job.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
+    sys.modules["launcher.train.session"] = scripted
+    for name in ("launcher.engines.fsdp", "torch._dynamo"):
+        sys.modules[name] = types.ModuleType(name)

@@ -1,0 +1,93 @@
+"""Which errors a restart may mend, which of several is the cause, and when a rank is really gone."""
+
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from launcher.data.files import unreadable
+from launcher.launch import keeper
+from launcher.launch.nodes import Nodes
+from launcher.launch.outcomes import FOLDER_VARIABLE, Kind, Outcome, first_cause, outcome_of
+from launcher.launch.processes import is_alive
+from launcher.ranks import Ranks
+from launcher.recipe.load import load_recipe
+from launcher.train.world import choose_device
+from tests.launch.jobs import wait_for
+
+LINGERING = """
+import ctypes, sys, threading
+threading.Thread(target=sys.stdin.read).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("cards", "cuda", "kind"), [(7, "12", "unfit"), (0, "12", "unfit"), (0, None, "refused")]
+)
+def test_a_missing_gpu_is_a_supervised_nodes_fault(monkeypatch, cards, cuda, kind):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cards > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(Exception, match=r"visible GPUs|cannot use any") as caught:
+        choose_device(load_recipe("tiny", ["train.device=cuda"]).recipe.train, Ranks(0, 16, 0, 8))
+    assert outcome_of(caught.value, 0).kind == Kind.REFUSED
+    monkeypatch.setenv(FOLDER_VARIABLE, "folder")
+    assert outcome_of(caught.value, 0).kind == kind
+
+
+@pytest.mark.parametrize("name", ["EIO", "ESTALE", "ESHUTDOWN", "ENOTCONN", "ENOENT", "EACCES"])
+def test_a_file_system_that_is_away_is_a_fault_and_a_wrong_path_is_not(name):
+    code = getattr(errno, name)
+    outcome = outcome_of(unreadable(Path("a.npy"), OSError(code, os.strerror(code))), 0)
+    assert outcome.is_fault == (name not in ("ENOENT", "EACCES"))
+
+
+def test_a_tokenizer_that_cannot_be_downloaded_is_a_fault(monkeypatch):
+    from launcher.data.hub import tokenizer_files
+
+    def fail(*arguments):
+        raise ConnectionError("down")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(Exception, match="Cannot download") as caught:
+        tokenizer_files("acme/never-cached")
+    assert outcome_of(caught.value, 0).is_fault
+
+
+@pytest.mark.parametrize("how", ["was killed by SIGABRT while in step 3", "ended with status -6"])
+def test_a_traceback_explains_an_earlier_abort(how):
+    abort = Outcome(kind=Kind.CRASHED, message=f"Rank 0 on a {how}.", time=0)
+    assert first_cause([abort, outcome_of(RuntimeError("uncorrectable ECC error"), 9)]).rank == 9
+
+
+def test_the_limit_on_silence_can_be_raised():
+    recoveries = (
+        load_recipe("tiny", words).recipe.recovery for words in ([], ["recovery.silence_timeout_s=900"])
+    )
+    assert [Nodes([], recovery).silence_limit_s for recovery in recoveries] == [90, 900]
+
+
+def test_a_zombie_with_a_thread_left_is_alive():
+    with subprocess.Popen([sys.executable, "-c", LINGERING], stdin=subprocess.PIPE) as child:
+        process = psutil.Process(child.pid)
+        wait_for(lambda: process.status() == psutil.STATUS_ZOMBIE, "the first thread to end")
+        assert is_alive(process)
+        child.kill()
+        wait_for(lambda: not is_alive(process), "the last thread to end")
+
+
+@pytest.mark.parametrize(("bound_s", "beats"), [(300, 3), (0, 0)])
+def test_a_keeper_beats_while_killed_ranks_linger_but_not_for_ever(monkeypatch, tmp_path, bound_s, beats):
+    attempt, heard, answers = object.__new__(keeper._Attempt), [], iter([True, True, True, False])
+    attempt.folder, attempt.kill = tmp_path / "gone", lambda: ["a rank"]
+    attempt._torchrun = psutil.Process(os.posix_spawnp("true", ["true"], os.environ))
+    monkeypatch.setattr(keeper, "is_alive", lambda process: next(answers))
+    monkeypatch.setattr(keeper, "_RELEASE_S", bound_s)
+    attempt.clean_up(lambda: heard.append("beat"))
+    assert len(heard) == beats

@@ -1,0 +1,79 @@
+"""Requeueing when Slurm's commands fail, or their answers are ambiguous."""
+
+import os
+
+import pytest
+
+from launcher.launch import deputy
+from launcher.launch.nodes import this_machine
+from launcher.launch.outcomes import Kind, Outcome
+from launcher.launch.supervisor import Supervisor
+from launcher.recipe.load import load_recipe
+from launcher.slurm import exclude_node, job_state, requeue
+
+
+def test_a_busy_controller_is_asked_again(stand_in):
+    stand_in.command("scontrol", "[ $n -gt 2 ] && echo JobState=RUNNING")
+    assert job_state("7") is None and job_state("7", insist=True).state == "RUNNING"
+    assert requeue("7") and len(stand_in.calls("scontrol requeue")) == 3
+
+
+@pytest.mark.parametrize(("shown", "queued"), [("COMPLETING Restarts=1", True), ("CANCELLED", False)])
+def test_a_requeue_is_not_repeated_once_it_has_worked_or_the_job_is_cancelled(stand_in, shown, queued):
+    stand_in.command("scontrol", f"[ $1 != requeue ] && echo JobState={shown}")
+    assert requeue("7") == queued and len(stand_in.calls("scontrol requeue")) == 1
+
+
+@pytest.mark.parametrize(
+    ("job", "excluded"),
+    [
+        ("NumNodes=2 ExcNodeList=n4", "n1,n4"),
+        ("NumNodes=3-3 ExcNodeList=(null)", "n1"),
+        ("NumNodes=3 ExcNodeList=n4", None),
+        ("NumNodes=2 ReqNodeList=n[1-2]", None),
+    ],
+)
+def test_a_node_is_excluded_only_if_the_job_can_do_without(stand_in, job, excluded):
+    stand_in.command("scontrol", f"echo 'Partition=p {job}'")
+    stand_in.command("sinfo", "printf 'n%s gpu:8 h100\\n' 1 2 3 4; echo n5 gpu:8 a100")
+    assert exclude_node("7", "n1") == bool(excluded)
+    assert stand_in.calls("scontrol update") == [f"scontrol update JobId=7 ExcNodeList={excluded}"] * bool(
+        excluded
+    )
+
+
+@pytest.mark.parametrize(
+    ("shown", "recorded", "verdict"),
+    [
+        ("RUNNING", True, (True, "n2")),
+        ("RUNNING", False, (False, None)),
+        ("COMPLETING PreemptTime=100 EndTime=100", True, (True, None)),
+        ("COMPLETING PreemptTime=100 EndTime=110", True, (False, None)),
+        ("CANCELLED PreemptTime=100", True, (False, None)),
+    ],
+)
+def test_a_crash_is_requeued_unless_cancelled_or_uncounted(stand_in, tmp_path, shown, recorded, verdict):
+    stand_in.command("scontrol", f"echo JobState={shown}")
+    if not recorded:
+        (tmp_path / "events.jsonl").mkdir()
+    recipe = load_recipe("tiny", [f"output={tmp_path}"]).recipe
+    supervisor = Supervisor(recipe, [], [this_machine("n1", 1, "train")], print, batch_job="7")
+    assert supervisor._conclude(Outcome(kind=Kind.CRASHED, host="n2", message="ECC"))[1:] == verdict
+
+
+def test_a_deputy_stays_one_until_its_requeue_has_worked(stand_in, monkeypatch):
+    monkeypatch.setenv(deputy.DEPUTY_VARIABLE, "7")
+    stand_in.command(
+        "scontrol", "[ $1 = requeue ] && exit $((n < 5)); echo JobState=RUNNING BatchHost=a NodeList=b"
+    )
+    deputy.requeue_if_headless()
+    assert deputy.DEPUTY_VARIABLE in os.environ
+    deputy.requeue_if_headless()
+    assert deputy.DEPUTY_VARIABLE not in os.environ and len(stand_in.calls("scontrol requeue")) == 5
+
+
+def test_a_deputy_without_scontrol_says_so(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv(deputy.DEPUTY_VARIABLE, "7")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    deputy.warn_if_powerless()
+    assert "cannot requeue job 7" in capsys.readouterr().err

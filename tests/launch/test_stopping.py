@@ -1,0 +1,106 @@
+"""Every way of asking ends in one checkpoint, and says how to resume."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.launch.jobs import ENDLESS, PRETRAIN, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def run(job, runs, *words):
+    return job.start(*PRETRAIN, "run", "--nproc=2", *runs.arguments("run", ENDLESS, *words))
+
+
+def ctrl_c(job):
+    os.killpg(job.process.pid, signal.SIGINT)
+
+
+def pretrain_stop(job):
+    done = subprocess.run([*PRETRAIN, "stop", job.run], capture_output=True, text=True, check=True)
+    assert f"is stopped. Its newest checkpoint is of step {job.saved()[-1]}." in done.stdout
+
+
+WAYS = {
+    "Ctrl-C": (ctrl_c, "SIGINT"),
+    "USR1": (lambda job: job.process.send_signal(signal.SIGUSR1), "SIGUSR1"),
+    "a closed terminal": (lambda job: job.process.send_signal(signal.SIGHUP), "the end of its launcher"),
+    "TERM to one rank": (lambda job: job.ranks()[1].terminate(), "SIGTERM"),
+    "TERM to everything": (lambda job: [each.terminate() for each in job.processes()], "SIGTERM"),
+    "pretrain stop": (pretrain_stop, "pretrain stop"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_request_to_stop_ends_in_one_checkpoint(job, runs, way):
+    ask, reason = WAYS[way]
+    run(job, runs).next_step()
+    ask(job)
+    job.wait(75).assert_none_left()
+    (step,) = job.saved()
+    assert len(list(job.run.glob("checkpoints/*/part-*"))) == 2
+    assert (
+        job.out
+        == f"{job.run} is stopped, and saved at step {step}. To resume it, run the same command again.\n"
+    )
+    assert job.story() == ["launch", "stop"] and job.events("stop")[0]["message"] == reason
+
+
+def test_a_slow_save_is_given_longer_than_torchruns_30_seconds(job, runs):
+    saving = job.order("block", "save", rank=1)
+    run(job, runs, "recovery.hang_timeout_s=20").next_step()
+    for process in job.processes():
+        process.terminate()
+    job.reach(saving)
+    time.sleep(32)
+    saving.unlink()
+    assert len(job.wait(75).saved()) == 1 and job.story() == ["launch", "stop"]
+
+
+def test_a_second_ctrl_c_quits_at_once(job, runs):
+    saving = job.order("block", "save", rank=0)
+    run(job, runs).next_step()
+    ctrl_c(job)
+    job.reach(saving)
+    ctrl_c(job)
+    job.wait(1).assert_none_left()
+    assert "Press Ctrl-C again" in job.err and "Quit without saving" in job.err
+    assert not list(job.run.glob("checkpoints/*/manifest.json"))
+
+
+def test_a_stop_during_start_up_does_not_wait_for_it(job, runs):
+    preparing = job.order("block", "prepare", rank=0)
+    run(job, runs).reach(preparing)
+    ctrl_c(job)
+    job.wait(1).assert_none_left()
+    assert job.err.count("before training began, so nothing is lost") == 1
+
+
+def test_an_old_request_does_not_stop_a_new_start_and_a_second_launch_is_refused(job, new_job, runs):
+    job.run.mkdir()
+    (job.run / "stop").write_text("left by an earlier `pretrain stop --no-wait`")
+    run(job, runs).next_step()
+    assert "is in use by process" in run(new_job(), runs).wait(2).err
+    job.next_step()
+    assert job.finish().wait(0).story() == ["launch", "finish"]
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "keeper"])
+def test_ranks_never_outlive_their_launcher(job, runs, victim):
+    run(job, runs, "recovery.max_restarts=0").next_step()
+    ranks = job.ranks()
+    ranks[1].suspend()  # so that it cannot leave by itself
+    (job.keeper() if victim == "keeper" else job.process).kill()
+    wait_for(lambda: job.process.poll() is not None, "the supervisor to end", job.output)
+    job.assert_none_left()
+
+
+def test_stop_says_so_when_nothing_runs(tmp_path):
+    done = subprocess.run([*PRETRAIN, "stop", tmp_path], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"Nothing is running in {tmp_path}.\n")
+    done = subprocess.run([*PRETRAIN, "stop", tmp_path / "missing"], capture_output=True, text=True)
+    assert done.returncode == 2 and "missing is not a folder" in done.stderr

@@ -1,0 +1,91 @@
+from pathlib import Path
+
+import pytest
+
+from launcher.errors import InputError
+from launcher.recipe.load import load_recipe
+from launcher.sweep.advice import propose
+from launcher.sweep.file import load_sweep
+from launcher.sweep.ledger import Trial, open_ledger
+
+LR = "search: {optimizer.lr: [1e-3, 1e-2]}"
+
+
+def test_the_example_starts_from_its_poor_rate():
+    sweep = load_sweep(Path(__file__).parents[2] / "sweeps/tiny-lr.yaml")
+    assert (sweep.output, sweep.recipe.train.steps) == (Path("runs/tiny-lr"), 80)
+    assert propose(sweep, []) == {"optimizer.lr": "1e-05"}
+
+
+def test_any_kind_of_key_reaches_the_trials_recipe(load):
+    sweep = load("""
+        search:
+          optimizer.betas: [[0.8, 0.9]]
+          optimizer.clip: [null]
+          optimizer.weight_decay: {min: 0, max: 1}
+          train.tokens: {min: 1M, max: 2M, step: 1M}
+          model: [{layers: 3, qk_norm: yes}]
+          log.wandb: [{project: "none", name: 'a, b: #1'}]
+          data.sources.python.weight: [2]
+        """)
+    trial = Trial(number=0, values=propose(sweep, []))
+    recipe = load_recipe("tiny", trial.overrides(Path("[it's] #1"))).recipe
+    assert (recipe.optimizer.betas, recipe.optimizer.clip, recipe.output) == ((0.8, 0.9), None, "[it's] #1")
+    assert 0 < recipe.optimizer.weight_decay < 1 and recipe.train.tokens in (10**6, 2 * 10**6)
+    assert (recipe.model.layers, recipe.model.qk_norm, recipe.model.hidden) == (3, True, 128)
+    assert (recipe.log.wandb.project, recipe.log.wandb.name) == ("none", "a, b: #1")
+    assert recipe.data.sources["python"].weight == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("search: {optimizer.lrr: [1]}", ":2: optimizer.lrr is not a recipe key. Did you mean optimizer.lr?"),
+        ("search: {optimizer.lr: [1e-3, fast]}", ":2: optimizer.lr is fast, but must be a number"),
+        ("search: {optimizer.lr: 1e-3}", "belongs under `set`"),
+        ("search: {optimizer.lr: []}", "must have a list of values"),
+        ("search: {optimizer.lr: {min: 1, max: 0.1}}", "below its max"),
+        ("search: {optimizer.lr: {min: 0.1, max: 1, scale: log}}", "but no scale"),
+        ("search: {optimizer.weight_decay: {min: 0, max: 1, log: true}}", "min above 0"),
+        ("search: {model.layers: {min: 1, max: 4, step: 2}}", "steps of 2 from 1 miss 4"),
+        ("search: {train.precision: {min: fp16, max: fp32}}", "not both numbers"),
+        ("search: {output: [a, b]}", "chooses each trial's output"),
+        ("search: [optimizer.lr]", "must be `key: value` lines"),
+        ("method: grid\nsearch: {optimizer.lr: {min: 0.1, max: 1}}", ":3: a grid needs a list"),
+        ("trials: 3", "at least one recipe key"),
+        (f"{LR}\ntrails: 3", ":3: trails is not a key of a sweep. Did you mean trials?"),
+        (f"{LR}\nmethod: bayes", ":3: method is bayes, but must be grid, random or tpe"),
+        (f"{LR}\nset: {{train.steps: many}}", ":3: train.steps is many"),
+        (f"{LR}\nset: {{data.validation: 0}}", "judged on validation loss"),
+        (f"{LR}\nstart: {{optimizer.lr: 0.5}}", ":3: 0.5 is not among the values"),
+        (f"{LR}\nstart: {{seed: 1}}", ":3: seed is not under `search`"),
+        (f"{LR}\nnproc: 2\nslurm_jobs: 2", ":3: nproc is for this machine"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, text, said):
+    with pytest.raises(InputError) as caught:
+        load(text)
+    assert said in str(caught.value) and "search.yaml" in str(caught.value)
+
+
+def test_a_sweep_may_grow_but_not_become_another(load):
+    sweep = load(LR)
+    ledger = open_ledger(sweep)
+    ledger.trials.append(Trial(number=0, values={"optimizer.lr": "1e-3"}, state="finished", eval_loss=1))
+    ledger.save(sweep.output)
+    assert open_ledger(load(f"{LR}\ntrials: 99\nset: {{log.every: 1}}")).trials == ledger.trials
+    for text, said in (
+        (f"{LR}\nset: {{train.steps: 9}}", "train.steps: 200 -> 9"),
+        (f"{LR}\nset: {{eval.tokens: 9}}", "eval.tokens"),
+        ("search: {optimizer.lr: [1e-3]}", "the search over optimizer.lr"),
+    ):
+        with pytest.raises(InputError, match=said):
+            open_ledger(load(text))
+
+    (sweep.output / "sweep.json").write_text("{")
+    with pytest.raises(InputError, match="is damaged"):
+        open_ledger(sweep)
+    (sweep.output / "sweep.json").unlink()
+    (sweep.output / "trial-000").mkdir()
+    with pytest.raises(InputError, match="holds runs, but no"):
+        open_ledger(sweep)

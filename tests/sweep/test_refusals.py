@@ -1,0 +1,46 @@
+"""A scheduler that refuses some trials."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.errors import InputError
+from launcher.sweep import conductor
+from launcher.sweep.file import load_sweep
+
+
+def sweep(runs, monkeypatch, refusals):
+    """The trials, and those that were accepted. `refusals` says how often each is not."""
+    monkeypatch.chdir(runs.folder)
+    monkeypatch.setattr(conductor, "_RESUBMIT_S", 0)
+    monkeypatch.setattr(conductor, "_POLL_S", 0)
+    path, accepted = runs.folder / "search.yaml", []
+    path.write_text("{recipe: recipe.yaml, output: out, method: grid, search: {seed: [0, 1, 2, 3]}}")
+
+    def start(run, *arguments):
+        refusals[number] = refusals.get(number := int(run.name[-1]), 0) - 1
+        if refusals[number] >= 0:
+            raise InputError("Slurm refused the job")
+        run.mkdir()
+        accepted.append(number)
+
+    place = SimpleNamespace(
+        at_once=1, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
+    )
+    conducting = conductor.Conductor(load_sweep(path), place)
+    assert conducting.run(threading.Event())
+    return conducting.trials, accepted
+
+
+def test_a_refused_trial_is_tried_again_and_at_last_fails_alone(runs, monkeypatch):
+    trials, accepted = sweep(runs, monkeypatch, {1: 2, 2: 100})
+    assert accepted == [0, 1, 3] and (trials[2].state, trials[2].message) == (
+        "failed",
+        "Slurm refused the job",
+    )
+
+
+def test_a_refusal_of_the_first_trial_ends_the_sweep(runs, monkeypatch):
+    with pytest.raises(InputError, match="refused"):
+        sweep(runs, monkeypatch, {0: 1})
