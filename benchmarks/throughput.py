@@ -1,0 +1,199 @@
+"""Our trainer beside Hugging Face Trainer and litgpt, on the same model, batch and device.
+
+    python -m benchmarks.throughput
+    python -m benchmarks.throughput --shape 32k --shape 49k --shape 128k
+    python -m benchmarks.throughput --ranks 2
+    python -m benchmarks.throughput --shape 1b --shape 125m       # for a GPU
+
+Each contender runs in fresh processes. Its first steps compile, and are watched for the peak of live
+tensors; the later ones give the speed and the resident memory. Ours runs through its real entry point, so
+its figures include data loading, logging and the buffer for checkpoints.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from launcher.recipe.load import load_recipe
+from launcher.recipe.shape import resolve_shape
+
+RECIPE = Path(__file__).with_name("throughput.yaml")
+WARM_UP_STEPS = 3
+
+# layers, hidden, heads, kv_heads, ffn, vocab, tied; seq_len, batch; precision
+SHAPES = {
+    "tiny": (1, 32, 2, 1, 64, 512, True, 32, 2, "fp32"),
+    "32k": (4, 512, 8, 8, 1408, 32_000, False, 256, 8, "fp32"),
+    "49k": (6, 384, 6, 2, 1024, 49_152, True, 512, 4, "fp32"),
+    "128k": (4, 192, 3, 1, 512, 128_256, True, 1024, 2, "fp32"),
+    "125m": (12, 768, 12, 12, 2048, 49_152, True, 1024, 32, "bf16"),
+    "1b": (22, 2048, 32, 4, 5632, 32_000, False, 4096, 4, "bf16"),
+}
+_KEYS = [
+    f"model.{key}" for key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "tie_embeddings")
+]
+_KEYS += ["data.seq_len", "train.global_batch", "train.precision"]
+
+
+def _on(engine: str, stage: int) -> list[str]:
+    return [f"parallel.engine={engine}", f"parallel.zero_stage={stage}"]
+
+
+# The peer, or None for ours, and its overrides.
+ALONE = {
+    "pretrain, DeepSpeed stage 0": (None, _on("deepspeed", 0)),
+    "pretrain, FSDP2 stage 3": (None, _on("fsdp", 3)),
+    "Trainer, eager": ("trainer", ["train.compile=false"]),
+    "Trainer, compiled": ("trainer", []),
+    "litgpt": ("litgpt", []),
+}
+SHARDED = {
+    "pretrain, DeepSpeed stage 3": (None, _on("deepspeed", 3)),
+    "Trainer, DeepSpeed stage 3": ("trainer-deepspeed", [*_on("deepspeed", 3), "train.compile=false"]),
+    "pretrain, FSDP2 stage 3": (None, _on("fsdp", 3)),
+    "Trainer, FSDP2 stage 3": ("trainer-fsdp", [*_on("fsdp", 3), "train.compile=false"]),
+    "pretrain, FSDP2 stage 0": (None, _on("fsdp", 0)),
+    "Trainer, DDP": ("trainer", ["train.compile=false"]),
+}
+
+
+def step_ends(run: Path) -> list[float]:
+    text = (run / "metrics.jsonl").read_text() if (run / "metrics.jsonl").exists() else ""
+    return [json.loads(line)["time"] for line in text.split("\n")[:-1] if '"loss"' in line]
+
+
+def resident_peak(process: subprocess.Popen, run: Path, steps: int) -> int | None:
+    """Of the largest process, from the warm-up's end to the last step. Only Linux lets a peak be reset."""
+    peak, is_reset = None, False
+    while process.poll() is None and (done := len(step_ends(run))) < steps:
+        with suppress(OSError, psutil.Error):
+            family = [
+                process.pid,
+                *(child.pid for child in psutil.Process(process.pid).children(recursive=True)),
+            ]
+            for pid in family if done >= WARM_UP_STEPS else ():
+                if not is_reset:
+                    Path(f"/proc/{pid}/clear_refs").write_text("5")
+                elif found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+                    peak = max(peak or 0, int(found[1]) * 1024)
+            is_reset = done >= WARM_UP_STEPS
+        time.sleep(0.5)
+    return peak
+
+
+def measure(peer: str | None, overrides: list[str], run: Path, ranks: int) -> dict[str, Any]:
+    if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:
+        return {"skipped": "litgpt is not installed"}
+    command = [sys.executable]
+    if ranks > 1:
+        command += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command += ["-m", "benchmarks.peers", peer] if peer else ["-m", "launcher.run"]
+    command += [f"--recipe={RECIPE}", *(f"--set={each}" for each in (*overrides, f"output={run}"))]
+    # Alone, Trainer would spread over every GPU that it sees.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    env = os.environ | ({"CUDA_VISIBLE_DEVICES": visible} if peer and ranks == 1 else {})
+    steps = load_recipe(RECIPE, overrides).recipe.train.steps
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=RECIPE.parents[1])
+        resident_bytes = resident_peak(process, run, steps)
+        process.wait()
+        if len(ends := step_ends(run)) < steps:
+            output.seek(0)
+            lines = output.read().strip().splitlines()
+            print(*lines[-40:], sep="\n", file=sys.stderr)
+            return {
+                "failed": next(
+                    (line for line in lines if re.search(r"Error: |does not run", line)), lines[-1]
+                )
+            }
+    return {
+        "step_s": statistics.median(np.diff(ends[WARM_UP_STEPS:])),
+        "tensor_bytes": json.loads((run / "summary.json").read_text())["peak_tensor_bytes"],
+        "resident_bytes": resident_bytes,
+    }
+
+
+def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "") -> dict[str, Any]:
+    import torch
+
+    from launcher.engines.base import DTYPES
+    from launcher.monitor.flops import matmul_flops
+    from launcher.plan.catalogue import device_peak_flops
+
+    overrides = [
+        *(f"{key}={value}" for key, value in zip(_KEYS, SHAPES[shape_name], strict=True)),
+        *overrides,
+    ]
+    recipe = load_recipe(RECIPE, overrides).recipe
+    shape, seq_len = resolve_shape(recipe.model), recipe.data.seq_len
+    batch_tokens, results = recipe.train.global_batch * seq_len, {}
+    with tempfile.TemporaryDirectory() as folder:
+        tokens = np.random.default_rng(0).integers(shape.vocab, size=recipe.train.steps * batch_tokens + 1)
+        np.save(f"{folder}/tokens.npy", tokens.astype(np.uint32))
+        overrides += [f"data.sources.random.path={folder}/tokens.npy", f"data.cache={folder}/cache"]
+        for number, (name, (peer, own)) in enumerate((ALONE if ranks == 1 else SHARDED).items()):
+            if re.search(only, name):
+                print(f"Running {name} on {shape_name}", file=sys.stderr)
+                results[name] = measure(peer, [*overrides, *own], Path(folder, str(number)), ranks)
+
+    on_gpu = torch.cuda.is_available() and recipe.train.device != "cpu"
+    where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    rate = matmul_flops(torch.device("cuda" if on_gpu else "cpu"), DTYPES[recipe.train.precision], seconds=3)
+    rate *= ranks if on_gpu else 1
+    rated = device_peak_flops(where, recipe.train.precision) if on_gpu else None
+    for result in (each for each in results.values() if "step_s" in each):
+        tokens_per_s = result["tokens_per_s"] = batch_tokens / result["step_s"]
+        result["share_of_matmul_rate"] = (
+            tokens_per_s * shape.flops_per_token(seq_len, attention_share=0.5) / rate
+        )
+        result["mfu"] = tokens_per_s * shape.flops_per_token(seq_len) / (rated * ranks) if rated else None
+    title = (
+        f"{shape_name}: {shape.parameters:,} parameters, {recipe.train.precision}, {ranks} rank(s), {where}"
+    )
+    return {"title": title, "matmul_flops": rate, "contenders": results}
+
+
+def show(comparison: dict[str, Any]) -> None:
+    print(f"\n{comparison['title']}, matmul rate {comparison['matmul_flops'] / 1e9:,.0f} GFLOP/s\n")
+    print("| | Tokens/s | Of the matmul rate | Tensors, MiB | Process, MiB |\n|---|--:|--:|--:|--:|")
+    for name, result in comparison["contenders"].items():
+        if "step_s" not in result:
+            print(f"| {name} | {result.get('skipped') or result['failed']} | | | |")
+            continue
+        sizes = (
+            f"{result[key] / 2**20:,.0f}" if result[key] else "" for key in ("tensor_bytes", "resident_bytes")
+        )
+        share = f"{result['share_of_matmul_rate']:.0%}" + (
+            f", MFU {result['mfu']:.0%}" if result["mfu"] else ""
+        )
+        print(f"| {name} | {result['tokens_per_s']:,.0f} | {share} | {' | '.join(sizes)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: 49k")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override the recipe")
+    parser.add_argument("--only", default="", help="run the contenders whose name matches this pattern")
+    flags = parser.parse_args()
+    for shape in flags.shape or ["49k"]:
+        show(compare(shape, flags.set, flags.ranks, flags.only))
+
+
+if __name__ == "__main__":
+    main()
