@@ -1,6 +1,7 @@
-"""Which rank this process is, whoever started it."""
+"""Which rank this process is and on which node, whoever started it."""
 
 import os
+import socket
 from dataclasses import dataclass
 
 from launcher.errors import InputError
@@ -13,6 +14,11 @@ class Ranks:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+
+
+def this_host() -> str:
+    """The name by which the host file or Slurm knows this node, which need not be its own."""
+    return os.environ.get("PRETRAIN_NODE_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def claim_rank() -> Ranks:

@@ -11,10 +11,10 @@ from launcher.cli.worker import show
 from launcher.launch.allocation import granted_gpus
 from launcher.launch.hostfile import ssh_hosts
 from launcher.launch.nodes import Host, this_machine
-from launcher.launch.outcomes import this_host
 from launcher.launch.supervisor import Supervisor, working_nodes
 from launcher.monitor.timeline import TIMELINE
 from launcher.plan.hardware import local_hardware
+from launcher.ranks import this_host
 from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.slurm import exclude_node, requeue

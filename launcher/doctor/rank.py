@@ -19,10 +19,10 @@ from launcher.doctor.gpus import gpu_health
 from launcher.doctor.limits import check_open_files
 from launcher.doctor.storage import check_data, check_output
 from launcher.errors import InputError
-from launcher.launch.outcomes import Kind, Outcome, outcome_of, report, this_host
+from launcher.launch.outcomes import Kind, Outcome, outcome_of, report
 from launcher.launch.watchdog import DONE, Watchdog
 from launcher.monitor.flops import matmul_flops
-from launcher.ranks import Ranks, claim_rank
+from launcher.ranks import Ranks, claim_rank, this_host
 from launcher.recipe.schema import Recipe, Train
 from launcher.train.world import World, choose_device, configure_torch, joined
 

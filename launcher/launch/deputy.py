@@ -10,7 +10,7 @@ import shutil
 import sys
 import time
 
-from launcher.launch.outcomes import this_host
+from launcher.ranks import this_host
 from launcher.slurm import JobState, ask, job_state, requeue
 
 DEPUTY_VARIABLE = "PRETRAIN_DEPUTY_OF_JOB"

@@ -17,7 +17,7 @@ import psutil
 from launcher.launch.deputy import VERDICT_S, requeue_if_headless, warn_if_powerless
 from launcher.launch.messages import BEAT_S, ORDER, Beat, Ended, Idle, Kill, News, Setup, Start, Stop, encode
 from launcher.launch.network import free_port, interface_towards
-from launcher.launch.outcomes import FOLDER_VARIABLE, Kind, Outcome, Reason, collect, this_host
+from launcher.launch.outcomes import FOLDER_VARIABLE, Kind, Outcome, Reason, collect
 from launcher.launch.processes import (
     STOP_SIGNALS,
     Stopwatch,
@@ -30,6 +30,7 @@ from launcher.launch.processes import (
 )
 from launcher.launch.stops import STOP_FILE
 from launcher.launch.watchdog import STACKS_FILE
+from launcher.ranks import this_host
 
 Entry = Callable[[Sequence[str]], None]
 

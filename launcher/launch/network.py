@@ -10,8 +10,7 @@ from pathlib import Path
 import psutil
 
 from launcher.errors import InputError
-from launcher.launch.outcomes import this_host
-from launcher.ranks import Ranks
+from launcher.ranks import Ranks, this_host
 
 
 def free_port() -> int:

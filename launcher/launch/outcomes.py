@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import time
 import traceback
 from collections.abc import Iterable
@@ -22,6 +21,7 @@ from launcher.errors import (
     PassingError,
     PretrainError,
 )
+from launcher.ranks import this_host
 
 FOLDER_VARIABLE = "PRETRAIN_NODE_FOLDER"
 """Set for supervised ranks: a folder on the node's own disk that they share with their keeper."""
@@ -62,10 +62,6 @@ class Reason(StrEnum):
 
 def weightiest(reasons: Iterable[Reason | None]) -> Reason | None:
     return min(filter(None, reasons), key=list(Reason).index, default=None)
-
-
-def this_host() -> str:
-    return os.environ.get("PRETRAIN_NODE_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 class Outcome(BaseModel):

@@ -15,10 +15,11 @@ from launcher.errors import InputError, PretrainError, SettingError
 from launcher.launch.attempt import Wishes, attempt, gather, pause
 from launcher.launch.events import Event, Name, append_event, read_events
 from launcher.launch.nodes import Host, Node, Nodes
-from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause, this_host, weightiest
+from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause, weightiest
 from launcher.launch.processes import raise_file_limit
 from launcher.launch.stops import listen_for_stops
 from launcher.monitor.liveness import SUPERVISOR_LOCK
+from launcher.ranks import this_host
 from launcher.recipe.schema import Recipe
 from launcher.slurm import job_state
 

@@ -11,8 +11,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from launcher.launch.messages import Start
-from launcher.launch.outcomes import Kind, Outcome, report, this_host
+from launcher.launch.outcomes import Kind, Outcome, report
 from launcher.launch.processes import die_with_parent
+from launcher.ranks import this_host
 
 Entry = Callable[[Sequence[str]], None]
 

@@ -18,8 +18,9 @@ from pathlib import Path
 
 import psutil
 
-from launcher.launch.outcomes import Kind, Outcome, node_folder, report, this_host
+from launcher.launch.outcomes import Kind, Outcome, node_folder, report
 from launcher.launch.processes import STOP_SIGNALS, Stopwatch, descendants, is_frozen, kill_all
+from launcher.ranks import this_host
 
 EXIT = "exit"
 """The phase after a rank has said how it ended."""

@@ -1,7 +1,5 @@
 """What one start of a run tells the world: its metrics while it trains, and its results however it ends."""
 
-import os
-import socket
 import sys
 import time
 from pathlib import Path
@@ -23,7 +21,7 @@ from launcher.monitor.system import NodeReader
 from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
 from launcher.plan.catalogue import device_peak_flops
 from launcher.position import Position
-from launcher.ranks import Ranks
+from launcher.ranks import Ranks, this_host
 from launcher.recipe.schema import Recipe
 from launcher.train.job import Job
 from launcher.train.patience import is_exhausted
@@ -60,7 +58,7 @@ class Reporter:
             on_gpu = world.device.type == "cuda"
             start = Start(
                 time=_process_created(),
-                host=_host(),
+                host=this_host(),
                 ranks=world.size,
                 device=torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
                 parameters=job.intent.shape.parameters,
@@ -118,7 +116,7 @@ class Reporter:
         return NodeReader(
             self._run,
             rank=world.rank,
-            host=_host(),
+            host=this_host(),
             gpu_uuids=[str(torch.cuda.get_device_properties(index).uuid) for index in gpus],
             every_s=job.recipe.log.system_every_s,
             peak_tensor_bytes=lambda: memory.peak_bytes,
@@ -172,10 +170,6 @@ def _peak_flops(device: torch.device, precision: str) -> float:
         return matmul_flops(device, torch.float32, seconds=0.1, alone=True)
     listed = device_peak_flops(torch.cuda.get_device_name(device), precision)
     return listed or matmul_flops(device, DTYPES[precision], seconds=0.1)
-
-
-def _host() -> str:
-    return os.environ.get("PRETRAIN_NODE_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def _process_created() -> float:

@@ -5,7 +5,6 @@ collectives: in the blocks' own forward passes, and waiting for data.
 """
 
 import logging
-import socket
 import statistics
 import time
 from collections import Counter
@@ -17,6 +16,7 @@ import torch
 from torch import nn
 
 from launcher.checkpoint.agree import all_gather_json
+from launcher.ranks import this_host
 from launcher.train.world import World
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Stragglers:
             return
         own = [statistics.median(column) for column in zip(*self._recent, strict=True)]
         self._recent.clear()
-        gathered = all_gather_json([socket.gethostname(), own], self._world.host_group)
+        gathered = all_gather_json([this_host(), own], self._world.host_group)
         slow = slow_ranks([Times(*times) for _, times in gathered])
         self._strikes = Counter({rank: self._strikes[rank] + 1 for rank in slow})
         for rank, strikes in self._strikes.items():

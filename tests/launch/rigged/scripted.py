@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from launcher.checkpoint.lock import lock_run
 from launcher.checkpoint.store import committed, step_of
-from launcher.launch.outcomes import this_host
+from launcher.ranks import this_host
 
 _FINISH = Path(os.environ["PRETRAIN_TEST_ORDERS"], "finish")
 _SHOWN = ("NCCL_DEBUG", "HF_TOKEN", "MY_SETTING", "MY_OTHER", "MASTER_ADDR", "FROM_THE_SITE")
