@@ -12,7 +12,9 @@ from pydantic import (
     Field,
     JsonValue,
     NonNegativeInt,
+    PrivateAttr,
     StringConstraints,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -31,8 +33,6 @@ from launcher.checkpoint.files import (
 from launcher.checkpoint.index import Count, Dimensions, Holding
 from launcher.errors import InputError
 from launcher.position import Position
-
-__all__ = ["DamagedCheckpoint", "LossScale", "Manifest", "NewerFormat", "RunState", "read_manifest"]
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -131,6 +131,7 @@ class Manifest(RunState):
     files: dict[ShardName, ShardFile]
     extra_files: dict[FileName, ExtraFile] = {}
     """The files in the `tokenizer` subfolder, where a foreign model's config lies too."""
+    _stored_checksum: str | None = PrivateAttr(None)
 
     @property
     def parameters(self) -> int:
@@ -156,11 +157,15 @@ class Manifest(RunState):
 
     @property
     def checksum(self) -> str:
-        """Identifies the checkpoint: it depends on every header, and so on every saved byte."""
-        return checksum(compact_json(self.model_dump()))
+        """Identifies the checkpoint: it depends on every header, and so on every saved byte.
+
+        It is the file's own, since a release that knows more keys would compute another.
+        """
+        return self._stored_checksum or checksum(compact_json(self.model_dump()))
 
     def encode(self) -> bytes:
-        fields = {"checksum": self.checksum, **self.model_dump()}
+        content = self.model_dump()
+        fields = {"checksum": checksum(compact_json(content)), **content}
         lines = (b'"%s":%s' % (key.encode(), compact_json(value)) for key, value in fields.items())
         return b"{\n" + b",\n".join(lines) + b"\n}\n"
 
@@ -178,9 +183,24 @@ def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
                 f"{path} has format version {version}, and this release reads up to version "
                 f"{FORMAT_VERSION}. Upgrade pretrain-launcher to use it."
             )
-        if fields.pop("checksum", None) != checksum(compact_json(fields)):
+        if (stored := fields.pop("checksum", None)) != checksum(compact_json(fields)):
             raise DamagedCheckpoint(path, "its content does not match its checksum")
+        manifest = _validate(path, fields)
+    manifest._stored_checksum = stored
+    return manifest
+
+
+def _validate(path: Path, fields: dict[str, JsonValue]) -> Manifest:
+    try:
         return Manifest.model_validate(fields)
+    except ValidationError as error:
+        if any(problem["type"] != "extra_forbidden" for problem in error.errors()):
+            raise
+        # The checksum fits, so this is no accident. As damage, it would send a resume back to older steps.
+        key = ".".join(map(str, error.errors()[0]["loc"]))[:100]
+        raise NewerFormat(
+            f"{path} has the key {key!r}, which a later release added. Upgrade pretrain-launcher to use it."
+        ) from None
 
 
 def check_size(path: Path, descriptor: int, expected: int) -> None:

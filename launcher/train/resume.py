@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.checkpoint import store
-from launcher.checkpoint.manifest import DamagedCheckpoint, RunState, read_extra_files
+from launcher.checkpoint.files import DamagedCheckpoint
+from launcher.checkpoint.manifest import RunState, read_extra_files
 from launcher.checkpoint.saved import Saved, open_named
 from launcher.errors import InputError
 from launcher.position import Change, Position

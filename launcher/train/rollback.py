@@ -11,8 +11,16 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from launcher.checkpoint import store
-from launcher.checkpoint.files import parsing, read_small, remove_file, sync_folder, write_new, writing
-from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, DamagedCheckpoint, Manifest, RunState
+from launcher.checkpoint.files import (
+    DamagedCheckpoint,
+    parsing,
+    read_small,
+    remove_file,
+    sync_folder,
+    write_new,
+    writing,
+)
+from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, RunState
 from launcher.errors import PretrainError
 from launcher.position import Skip
 from launcher.train.guards import Diverged

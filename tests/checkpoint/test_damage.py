@@ -8,9 +8,9 @@ import tracemalloc
 
 import pytest
 
-from launcher.checkpoint.files import checksum
+from launcher.checkpoint.files import DamagedCheckpoint, checksum
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import DamagedCheckpoint, NewerFormat, read_manifest
+from launcher.checkpoint.manifest import NewerFormat, read_manifest
 from launcher.checkpoint.shard import frame_header
 from launcher.checkpoint.verify import verify
 from launcher.errors import InputError, PretrainError
@@ -133,14 +133,21 @@ def test_damage_at_one_step_twice_keeps_both_copies(tmp_path):
     assert names == ["damaged-step-000002", "damaged-step-000002.1", "step-000001"]
 
 
-def test_a_newer_format_is_refused_and_never_skipped_replaced_or_deleted(tmp_path):
+LATER_RELEASES = {
+    "version 2": lambda folder: (folder / "manifest.json").write_text('{"format_version": 2}'),
+    "position.laps": lambda folder: forge_manifest(folder, lambda fields: fields["position"].update(laps=1)),
+}
+
+
+@pytest.mark.parametrize("novelty", LATER_RELEASES)
+def test_a_newer_format_is_refused_and_never_skipped_replaced_or_deleted(tmp_path, novelty):
     save(tmp_path, 1)
     folder = save(tmp_path, 2)
-    (folder / "manifest.json").write_text('{"format_version": 2}')
+    LATER_RELEASES[novelty](folder)
     before = files_under(folder)
-    with pytest.raises(NewerFormat, match=r"version 2.*Upgrade"):
+    with pytest.raises(NewerFormat, match=f"{novelty}.*Upgrade"):
         resume(tmp_path)
-    with pytest.raises(PretrainError, match="version 2"):
+    with pytest.raises(PretrainError, match=novelty):
         save(tmp_path, 2)
     save(tmp_path, 3, Checkpoint(keep_last=1))
     assert steps(tmp_path) == [2, 3] and files_under(folder) == before

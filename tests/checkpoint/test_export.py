@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from launcher.checkpoint import export as exporting
 from launcher.checkpoint.export import export, is_export_of
-from launcher.checkpoint.manifest import DamagedCheckpoint
+from launcher.checkpoint.files import DamagedCheckpoint
 from launcher.cli import checkpoints as commands
 from launcher.errors import InputError
 from launcher.recipe.schema import Model

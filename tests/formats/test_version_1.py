@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from launcher.checkpoint.export import export
+from launcher.checkpoint.manifest import read_manifest
 from launcher.checkpoint.verify import verify
 from tests.support.runs import read_checkpoint
 
@@ -35,6 +36,12 @@ def test_it_resumes_with_the_same_samples_rates_and_losses(runs, monkeypatch):
     runs.start("run", "train.precision=fp32", "parallel.engine=fsdp", ranks=3)
     assert runs.curve("run", "lr") == pytest.approx(EXPECTED["lr"])
     assert runs.curve("run") == pytest.approx(EXPECTED["loss"], abs=1e-4)
+
+
+def test_it_keeps_its_identity_although_the_manifest_has_gained_keys():
+    """Or an upgrade would make each teacher another one, and each `final/` out of date."""
+    stored = json.loads((CHECKPOINT / "manifest.json").read_text())
+    assert "health" not in stored and read_manifest(CHECKPOINT).checksum == stored["checksum"]
 
 
 def test_it_exports(tmp_path):
