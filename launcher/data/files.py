@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
@@ -159,8 +160,12 @@ def _standard_library() -> list[Path]:
 
 
 def _distinct(paths: Iterable[Path]) -> list[File]:
-    """Sorted, and each name once, although `**` matches a folder as well as what is in it."""
-    return [File.of(path) for path in sorted(set(paths), key=lambda path: path.parts)]
+    """Sorted, and each once: `**` matches a folder and what is in it, and a link gives a folder two names."""
+    real_folder = functools.cache(os.path.realpath)
+    first: dict[tuple[str, str], Path] = {}
+    for path in sorted(paths, key=lambda path: path.parts):
+        first.setdefault((real_folder(path.parent), path.name), path)
+    return [File.of(path) for path in first.values()]
 
 
 def _status(path: Path) -> os.stat_result:

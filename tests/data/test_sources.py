@@ -111,6 +111,14 @@ def test_folders_and_globs_give_each_file_once_in_order(read):
     assert read(write("odd [1] é.txt", "odd")) == packed("odd")
 
 
+@pytest.mark.parametrize("path", ["d", "d/*", "d/*/*.txt", "d/**/*.txt"])
+def test_a_link_to_a_folder_does_not_repeat_its_files(read, path):
+    write("d/v1/a.txt", "old")
+    write("d/v2/a.txt", "new")
+    Path("d/working").symlink_to("v2")
+    assert read(path) == packed("old", "new")
+
+
 def test_max_tokens_cuts_a_source_exactly(read):
     assert read(write("a.jsonl", LINES), max_tokens=30) == packed(*TEXTS)[:30]
     np.save("a.npy", np.arange(10))
