@@ -72,9 +72,6 @@ class Best(_Record):
     loss: float
     evaluations_since: NonNegativeInt = 0
 
-    def has_outlasted(self, patience: int | None) -> bool:
-        return patience is not None and self.evaluations_since >= patience
-
 
 class RunState(_Record):
     """Everything but tensors that a run needs to go on. It is the same on every rank."""
@@ -93,7 +90,7 @@ class RunState(_Record):
     tokenizer: str | None = None
     """The tokenizer's fingerprint."""
     fingerprints: dict[str, str] = {}
-    """Of the `teacher`, and of an `optimizer` or a `schedule` that a script passed in."""
+    """Of the `validation` rows, the `teacher`, and an `optimizer` or a `schedule` that a script passed in."""
     eval_loss: float | None = None
     """The validation loss at this very step, if it was evaluated."""
 
@@ -101,6 +98,9 @@ class RunState(_Record):
     def is_troubled(self) -> bool:
         """Whether the last step went wrong, so that a rollback must not return to this state."""
         return bool(self.skipped_in_a_row or self.health.blown_up_in_a_row)
+
+    def has_stopped_early(self, patience: int | None) -> bool:
+        return bool(self.best and patience and self.best.evaluations_since >= patience)
 
     @field_validator("eval_loss")
     @classmethod

@@ -47,9 +47,8 @@ def open_final(path: Path) -> Saved:
     """The checkpoint at `path`; for a run, its newest, or its best after an early stop."""
     folder = store.find_checkpoint(path)
     saved = Saved(folder, read_manifest(folder))
-    best = saved.manifest.best
-    stopped_early = folder != path and best and best.has_outlasted(saved.recipe.eval.patience)
-    if best and stopped_early and (kept := store.step_folder(path, best.step)) in store.committed(path):
-        saved = Saved(kept, read_manifest(kept))
+    if folder != path and saved.manifest.best:
+        folder = store.final_checkpoint(path, saved.manifest, saved.recipe.eval.patience)
+        saved = Saved(folder, read_manifest(folder))
     check_files(saved.folder, saved.manifest)
     return saved

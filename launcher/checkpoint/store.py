@@ -87,6 +87,15 @@ def find_checkpoint(path: Path) -> Path:
     return find_checkpoints(path)[-1]
 
 
+def final_checkpoint(run: Path, state: RunState, patience: int | None) -> Path:
+    """What stands for a run that has reached `state`: that step, or the best after an early stop."""
+    if state.best and state.has_stopped_early(patience):
+        if (best := step_folder(run, state.best.step)) in committed(run):
+            return best
+        log.warning("%s is gone, so the last weights take its place.", best)
+    return step_folder(run, state.position.step)
+
+
 def read_own_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     if manifest.position.step != step_of(folder):

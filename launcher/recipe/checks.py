@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 LENGTH_KEYS = ("tokens", "steps", "epochs")
 _REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
+_ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "factory", "options")
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -44,7 +45,7 @@ def check_model(model: Model) -> None:
         raise SettingError("model.factory", "model.hf and model.factory each name a model. Keep one.")
     if model.is_foreign:
         kind = "model.hf" if model.hf else "model.factory"
-        for name in decoder_keys(model):
+        for name in decoder_keys(type(model)):
             if getattr(model, name) != type(model).model_fields[name].default:
                 raise SettingError(
                     f"model.{name}",
@@ -67,14 +68,9 @@ def check_model(model: Model) -> None:
     _check_heads(model)
 
 
-def decoder_keys(model: Model | type[Model]) -> list[str]:
+def decoder_keys(model: type[Model]) -> list[str]:
     """Those that mean nothing to a foreign model."""
-    section = model if isinstance(model, type) else type(model)
-    return [
-        name
-        for name in section.model_fields
-        if name not in ("vocab", "init_from", "hf", "factory", "options")
-    ]
+    return [name for name in model.model_fields if name not in _ANY_MODELS_KEYS]
 
 
 def check_whole_shape(model: Model) -> None:

@@ -16,10 +16,11 @@ FINAL = "final"
 
 
 def write_recipes(run: Path, loaded: LoadedRecipe, resolved: Recipe) -> None:
+    own, original = run / "recipe.yaml", run / "recipe.original.yaml"
     # Someone who resumes with the folder's own recipe.yaml must not lose the one that they wrote.
-    if loaded.path.resolve().parent != run.resolve():
-        replace(run / "recipe.original.yaml", loaded.text)
-    replace(run / "recipe.yaml", dump_recipe(resolved))
+    if loaded.path.resolve() != own.resolve() or not original.exists():
+        replace(original, loaded.text)
+    replace(own, dump_recipe(resolved))
 
 
 def is_complete(run: Path, checkpoint: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Whether a step went wrong, judged against the steps before it. Imports no torch.
+"""Steps and evaluations, judged against those before them. Imports no torch.
 
 Every input is the same on all ranks and every result is stored in checkpoints, so the ranks agree
 without a word, and a resumed run decides as an uninterrupted one would.
@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from launcher.checkpoint.manifest import Health, LossScale, RunState
+from launcher.checkpoint.manifest import Best, Health, LossScale, RunState
 from launcher.errors import PretrainError
 from launcher.recipe.schema import Recipe, Recovery
 
@@ -59,6 +59,16 @@ def after_step(state: RunState, settings: Recovery, *, loss: float, norm: float,
             "health": _next_health(state.health, settings, loss, norm),
         }
     )
+
+
+def after_evaluation(state: RunState, loss: float | None) -> RunState:
+    """Keep the best validation loss, and count the evaluations that have not beaten it."""
+    best = state.best
+    if loss is not None and (best is None or loss < best.loss):
+        best = Best(step=state.position.step, loss=loss)
+    elif best:
+        best = best.model_copy(update={"evaluations_since": best.evaluations_since + 1})
+    return state.model_copy(update={"eval_loss": loss, "best": best})
 
 
 def check_health(state: RunState, settings: Recovery) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from launcher.checkpoint.files import checksum, compact_json
 from launcher.checkpoint.hf_import import download_weights
 from launcher.checkpoint.manifest import Health, RunState
 from launcher.checkpoint.saved import Saved
@@ -23,12 +24,14 @@ from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.checks import document_end
 from launcher.recipe.degrees import check_loss
 from launcher.recipe.pace import Pace
-from launcher.recipe.schema import Recipe, Source
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 from launcher.train.custom import Custom
 from launcher.train.guards import FIRST_LOSS_SCALE
 from launcher.train.resume import check_changes, continued, find_saved
 from launcher.train.schedule import Schedule, default_warmup_steps, last_step, run_tokens
+
+_FINGERPRINTED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,16 @@ class Job:
     """With the warm-up filled in too."""
     corpus: Corpus
 
+    @cached_property
+    def scored_on(self) -> str:
+        """A fingerprint of what an evaluation scores, from a few rows of each source."""
+        data = self.recipe.data
+        parts = [compact_json(data.eos_id if data.mask_documents else None)]
+        for rows in self.corpus.validation(self.recipe.eval.tokens).values():
+            some = range(0, len(rows), len(rows) // _FINGERPRINTED_ROWS + 1)
+            parts += [compact_json(len(rows)), *(rows[number].astype("<i8").tobytes() for number in some)]
+        return checksum(b" ".join(parts))
+
     def first_state(
         self, saved: Saved | None, *, allow_change: bool = False
     ) -> tuple[RunState, list[Difference]]:
@@ -89,7 +102,7 @@ class Job:
                 allow_change=allow_change or intent.allow_change,
             )
         # Losses can be compared only if they come from the same tokens, and a branch has no earlier steps.
-        rescored = saved and (saved.branch or _scored_on(saved.recipe) != _scored_on(self.recipe))
+        rescored = saved and (saved.branch or before.fingerprints.get("validation") != self.scored_on)
         altered = any(change.effect > Effect.HARMLESS for change in found)
         state = RunState(
             recipe=self.recipe.model_dump(mode="json"),
@@ -104,13 +117,23 @@ class Job:
             # A source that was dropped stays known, so that its name cannot come back with other tokens.
             sources=before.sources | sources,
             tokenizer=intent.tokenizer_id,
-            fingerprints=intent.fingerprints,
+            fingerprints=intent.fingerprints | {"validation": self.scored_on},
             eval_loss=None if rescored else before.eval_loss,
         )
         return state, found
 
     def last_step(self, position: Position) -> int:
         return last_step(self.recipe, position, self.corpus.epoch_samples)
+
+    def is_finished(self, state: RunState) -> bool:
+        """Refuses a recipe that ends before the step at which the run stands."""
+        step, last = state.position.step, self.last_step(state.position)
+        if last < step:
+            raise InputError(
+                f"The recipe ends at step {last}, but the run is already at step {step}. "
+                "Make it longer, or start anew with --set output=..."
+            )
+        return last == step or state.has_stopped_early(self.recipe.eval.patience)
 
     def rate(self, position: Position, last_step: int) -> Callable[[int], float]:
         """The learning rate of the step that brings the run to so many tokens."""
@@ -127,12 +150,6 @@ class Job:
             position=position,
             run_tokens=run_tokens(recipe, position, self.last_step(position)),
         )
-
-
-def _scored_on(recipe: Recipe) -> list[object]:
-    data = recipe.data
-    held_out = data.validation if isinstance(data.validation, Source) else {*filter(data.uses, data.sources)}
-    return [recipe.eval.tokens, data.mask_documents, held_out]
 
 
 def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = None) -> Intent:

@@ -19,7 +19,6 @@ from launcher.position import Position
 from launcher.train import guards
 from launcher.train.custom import Progress
 from launcher.train.job import Job
-from launcher.train.patience import after_evaluation, is_exhausted
 from launcher.train.rig import Rig
 from launcher.train.step import StepResult, seed_step
 
@@ -53,24 +52,23 @@ class Loop:
         """Train up to `last_step`, or until told to stop. Either way the last step is saved."""
         recipe, first = self.job.recipe, self.state.position
         rate, stages = self.job.rate(first, last_step), self.job.order(first).stage_tokens
-        ending = first.step >= min(last_step, stop_after or last_step) or is_exhausted(
-            self.state, recipe.eval
-        )
+        stop_step = min(last_step, stop_after or last_step)
+        ending = self._is_over(stop_step)
         while not ending:
             before = self.state.position
             self.rig.supervision.begin("compile" if before is first else "step", before.step + 1)
             result, lr = self._step(batches, rate, stages)
             told_to_stop, time_to_save, saving_failed = result.votes
-            step = self.state.position.step
+
             if before is first:
                 self._keep_what_was_compiled()
             if saving_failed:
                 self.rig.saver.wait()
             guards.check_health(self.state, recipe.recovery)
-            if step == last_step or self._is_due(recipe.eval.every, before):
+            if self.state.position.step == last_step or self._is_due(recipe.eval.every, before):
                 self._evaluate()
             told_to_stop |= self._call_back(result, lr)
-            ending = told_to_stop or step in (last_step, stop_after) or is_exhausted(self.state, recipe.eval)
+            ending = told_to_stop or self._is_over(stop_step)
             if ending or time_to_save or self._is_due(recipe.checkpoint.every, before) or self._is_kept():
                 self.save()
         self.rig.saver.wait()
@@ -139,7 +137,7 @@ class Loop:
             self.metrics.evaluation(step, scores, eval_s=time.perf_counter() - started)
             # Held-out rows that are all prompt have no loss.
             loss = scores["eval_loss"] if math.isfinite(scores["eval_loss"]) else None
-            self.state = after_evaluation(self.state, loss)
+            self.state = guards.after_evaluation(self.state, loss)
 
     def _keep_what_was_compiled(self) -> None:
         gc.collect()
@@ -165,6 +163,10 @@ class Loop:
         # NumPy's and torch's truths count, but not whatever else a logging call may return.
         answers = [getattr(answer, "item", lambda answer=answer: answer)() is True for answer in answers]
         return any(all_gather_json(any(answers), self.rig.stepper.world.host_group))
+
+    def _is_over(self, stop_step: int) -> bool:
+        state = self.state
+        return state.position.step >= stop_step or state.has_stopped_early(self.job.recipe.eval.patience)
 
     def _is_due(self, every: int | str | None, before: Position) -> bool:
         now, corpus = self.state.position, self.job.corpus

@@ -24,7 +24,6 @@ from launcher.position import Position
 from launcher.ranks import Ranks, this_host
 from launcher.recipe.schema import Recipe
 from launcher.train.job import Job
-from launcher.train.patience import is_exhausted
 from launcher.train.supervision import Supervision
 from launcher.train.world import World
 
@@ -89,7 +88,7 @@ class Reporter:
             skipped_steps=state.position.step - state.optimizer_steps,
             best_step=state.best.step if state.best else None,
             best_eval_loss=state.best.loss if state.best else None,
-            stopped_early=is_exhausted(state, self._begun[0].recipe.eval),
+            stopped_early=state.has_stopped_early(self._begun[0].recipe.eval.patience),
             peak_tensor_bytes=peak_bytes,
         )
         if finished:

@@ -13,7 +13,7 @@ from launcher.checkpoint.files import checksum
 from launcher.checkpoint.lock import RunLock, lock_run
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.saved import Saved
-from launcher.checkpoint.store import sweep_leftovers
+from launcher.checkpoint.store import final_checkpoint, sweep_leftovers
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.loader import batches
 from launcher.data.summary import describe_data
@@ -22,7 +22,6 @@ from launcher.engines.build import build_engine
 from launcher.errors import InputError
 from launcher.monitor.logs import log_to_file
 from launcher.monitor.memory import PeakMemory
-from launcher.position import Position
 from launcher.ranks import Ranks
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.load import LoadedRecipe
@@ -33,7 +32,6 @@ from launcher.train.guards import Diverged
 from launcher.train.job import Job, open_job, read_intent
 from launcher.train.layout import explaining_out_of_memory, log_peak, settle_layout
 from launcher.train.loop import Loop, collecting_by_hand
-from launcher.train.patience import final_checkpoint, is_exhausted
 from launcher.train.reporting import Reporter
 from launcher.train.restore import restore
 from launcher.train.rig import Rig, build_stepper
@@ -102,6 +100,7 @@ def _check_same_job(job: Job, world: World) -> None:
         "recipe": checksum(job.recipe.model_dump_json(exclude={"data": {"cache"}}).encode()),
         "tokenizer": job.intent.tokenizer_id,
         "data": job.corpus.fingerprints,
+        "validation data": job.scored_on,
         "teacher, optimizer or schedule": job.intent.fingerprints,
     }
     first, *others = all_gather_json(own, world.host_group)
@@ -116,29 +115,29 @@ def _check_same_job(job: Job, world: World) -> None:
 def _nothing_left(job: Job, saved: Saved, world: World) -> bool:
     """Whether the run is finished and exported, so that the model need not even be built."""
     run, state = Path(job.recipe.output), job.first_state(saved)[0]
-    if saved.branch or not _is_finished(job, state):
+    if not job.is_finished(state) or saved.branch or _ends_otherwise(job, saved, state):
         return False
-    return bool(
-        on_rank_zero(
-            lambda: folder.is_complete(run, final_checkpoint(run, state, job.recipe.eval)), world.host_group
+    return bool(on_rank_zero(lambda: folder.is_complete(run, _final(job, state)), world.host_group))
+
+
+def _ends_otherwise(job: Job, saved: Saved, state: RunState) -> bool:
+    """Whether a new `eval` section changes which step is final. Other commands go by the saved one."""
+    stopped_early = saved.manifest.has_stopped_early(saved.recipe.eval.patience)
+    return job.is_finished(state) and state.has_stopped_early(job.recipe.eval.patience) != stopped_early
+
+
+def _final(job: Job, state: RunState) -> Path:
+    final = final_checkpoint(Path(job.recipe.output), state, job.recipe.eval.patience)
+    if state.best and state.has_stopped_early(job.recipe.eval.patience):
+        log.info(
+            "Stopped early: %d evaluations in a row have not beaten the validation loss of %.4f, at step %d. "
+            "The final weights are those of %s.",
+            state.best.evaluations_since,
+            state.best.loss,
+            state.best.step,
+            final,
         )
-    )
-
-
-def _is_finished(job: Job, state: RunState) -> bool:
-    return _checked_last_step(job, state.position) == state.position.step or is_exhausted(
-        state, job.recipe.eval
-    )
-
-
-def _checked_last_step(job: Job, position: Position) -> int:
-    last_step = job.last_step(position)
-    if last_step < position.step:
-        raise InputError(
-            f"The recipe ends at step {last_step}, but the run is already at step {position.step}. "
-            "Make it longer, or start anew with --set output=..."
-        )
-    return last_step
+    return final
 
 
 def _train(
@@ -158,7 +157,7 @@ def _train(
         engine = build_engine(recipe, shape, world.device, job.intent.custom.optimizer)
         saved, state, changes, unsaved = _resume(job, engine, world, lock)
         stepper = build_stepper(job.intent, recipe, engine, world)
-    first_step, last_step = state.position.step + 1, _checked_last_step(job, state.position)
+    first_step, last_step = state.position.step + 1, job.last_step(state.position)
     _announce(recipe, job, world, saved, changes)
     if world.rank == 0:
         log.info(
@@ -171,7 +170,7 @@ def _train(
     state = _run(job, rig, reporter, state, lock, stop_after, unsaved=unsaved)
     engine.close()
 
-    step, finished = state.position.step, _is_finished(job, state)
+    step, finished = state.position.step, job.is_finished(state)
     if finished and state.health.blown_up_in_a_row:
         log.warning(
             "The loss was blown up in the last %d steps, which is too few for a rollback. Judge final/ "
@@ -183,7 +182,7 @@ def _train(
     reporter.end(state, finished=finished, peak_bytes=peak_bytes)
     if world.rank == 0:
         log_peak(recipe, shape, world, peak_bytes)
-    return Ending(step, finished, final_checkpoint(run, state, recipe.eval) if finished else None)
+    return Ending(step, finished, _final(job, state) if finished else None)
 
 
 def _resume(
@@ -201,7 +200,7 @@ def _resume(
     # Changes that were allowed after a rollback's checkpoint now take effect from it.
     state, changes = job.first_state(saved, allow_change=bool(skips))
     # A branch must not depend on a checkpoint that its parent may rotate away.
-    unsaved = bool(skips or (saved and saved.branch))
+    unsaved = bool(skips or (saved and (saved.branch or _ends_otherwise(job, saved, state))))
     return saved, rollback.skipping(state, skips) if skips else state, changes, unsaved
 
 

@@ -12,11 +12,13 @@ import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from launcher.checkpoint.export_folder import read_record
 from launcher.checkpoint.lock import lock_run
+from launcher.checkpoint.saved import open_final
 from launcher.recipe.load import load_recipe
 from launcher.train.evaluation import Evaluator
 from launcher.train.step import Stepper, seed_step
-from tests.support.runs import SAMPLES
+from tests.support.runs import SAMPLES, write_tokens
 
 pytestmark = pytest.mark.slow
 
@@ -140,23 +142,34 @@ def test_patience_ends_the_run_across_a_resume_and_the_best_weights_are_exported
     words = ["eval.every=2", "eval.patience=3", "checkpoint.keep_best=false", "checkpoint.keep_last=1"]
     runs.start("run", *words, "--stop-after=7", status=75, before=make_step_four_the_best)
     monkeypatch.setenv("DONE", "3")
+    words.append(f"data.validation={(runs.folder / 'held-out.npy').rename(runs.folder / 'moved.npy')}")
     output = runs.start("run", *words, ranks=2, before=make_step_four_the_best)
     assert "Stopped early" in output and "step-000004" in output
     assert runs.saved_steps("run") == [4, 10]
     exported = load_file(runs.folder / "run/final/model.safetensors")["model.norm.weight"]
     assert torch.equal(exported, runs.saved("run", 4)[1]["norm.weight", "weight"])
     assert "Training" not in runs.start("run", *words)
+    assert open_final(runs.folder / "run").manifest.position.step == 4
 
     runs.start("run", *words, "eval.patience=null")
     assert runs.saved_steps("run") == [12]
     assert "never evaluated" in runs.start("other", "eval.patience=1", "data.validation=0", status=2)
 
 
+def test_patience_that_is_set_afterwards_gives_every_command_the_best_weights(runs):
+    runs.start("run", "eval.every=2", before=make_step_four_the_best)
+    assert open_final(runs.folder / "run").manifest.position.step == 12
+    runs.start("run", "eval.every=2", "eval.patience=3")
+    assert read_record(runs.folder / "run/final").step == 4
+    assert open_final(runs.folder / "run").manifest.position.step == 4
+
+
 def test_losses_on_other_validation_tokens_neither_stop_the_run_nor_keep_a_checkpoint(runs, monkeypatch):
     words = ["eval.every=2", "eval.patience=3", "checkpoint.keep_last=1", "log.report=false"]
     runs.start("run", *words, "--stop-after=6", status=75, before=make_step_four_the_best)
     monkeypatch.setenv("DONE", "3")
-    assert "Stopped early" not in runs.start("run", *words, "eval.tokens=32", before=make_step_four_the_best)
+    write_tokens(runs.folder / "held-out.npy", seed=98, samples=7)
+    assert "Stopped early" not in runs.start("run", *words, before=make_step_four_the_best)
     assert runs.saved_steps("run") == [10, 12]
 
 

@@ -1,0 +1,42 @@
+"""What a start decides and writes before it builds a model."""
+
+import pytest
+
+from launcher.recipe.load import load_recipe
+from launcher.train.folder import write_recipes
+from launcher.train.job import open_job, read_intent
+from tests.support.runs import write_tokens
+
+
+def scored_on(runs, *overrides):
+    recipe = load_recipe(runs.recipe, [f"output={runs.folder}/run", *overrides]).recipe
+    return open_job(read_intent(recipe, allow_change=False)).scored_on
+
+
+@pytest.mark.parametrize(
+    ("overrides", "same"),
+    [
+        (["eval.tokens=1M"], True),  # Still all of them.
+        (["seed=1", "data.eos_id=2"], True),
+        (["eval.tokens=32"], False),
+        (["data.mask_documents=true", "data.eos_id=2"], False),
+    ],
+)
+def test_validation_losses_are_comparable_if_they_score_the_same_rows_alike(runs, overrides, same):
+    assert (scored_on(runs, *overrides) == scored_on(runs)) == same
+
+
+def test_a_source_that_joins_the_held_out_share_changes_what_is_scored(runs):
+    more = write_tokens(runs.folder / "more.npy", seed=1)
+    share = ["data.validation=0.1", "data.sources.main.weight=1"]
+    unused, used = (f"data.sources.more={{path: {more}, weight: {weight}}}" for weight in (0, 1))
+    assert scored_on(runs, *share, unused) == scored_on(runs, *share) != scored_on(runs, *share, used)
+
+
+def test_a_recipe_that_was_written_in_the_runs_folder_is_kept_through_resumes(runs):
+    written = f"# Why this rate: see the sweep.\n{runs.recipe.read_text()}"
+    runs.recipe.write_text(written)
+    for _ in range(2):
+        loaded = load_recipe(runs.recipe)
+        write_recipes(runs.folder, loaded, loaded.recipe)
+        assert (runs.folder / "recipe.original.yaml").read_text() == written != runs.recipe.read_text()
