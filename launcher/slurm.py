@@ -40,6 +40,11 @@ def _tries() -> Iterator[None]:
         yield
 
 
+def granted_gpus() -> int:
+    """On this node."""
+    return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+
+
 def node_names(nodes: str) -> list[str]:
     """Expand a list such as `gpu[08-10,15],login`. Not through scontrol, which containers often lack."""
     names: list[str] = []

@@ -5,7 +5,9 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from launcher import __version__
 
 if TYPE_CHECKING:
     import typer
@@ -26,6 +28,7 @@ COMMANDS = {
     "export": ("checkpoints", "export"),
     "eval": ("judge", "evaluate"),
     "generate": ("judge", "generate"),
+    "show": ("recipes", "show"),
     "from-deepspeed": ("recipes", "from_deepspeed"),
     "schema": ("recipes", "schema"),
 }
@@ -34,9 +37,21 @@ COMMANDS = {
 def application(names: Iterable[str] = COMMANDS) -> "typer.Typer":
     import typer
 
+    def print_version(is_asked: bool) -> None:
+        if is_asked:
+            print(f"pretrain-launcher {__version__}")
+            raise typer.Exit
+
+    # Without a callback, typer would also make a lone command the whole program.
+    def own_options(
+        version: Annotated[
+            bool, typer.Option("--version", callback=print_version, help="Print the version.")
+        ] = False,
+    ) -> None: ...
+
     app = typer.Typer(
         help="Pretrain language models from one YAML recipe.",
-        callback=lambda: None,  # Without one, typer would make a lone command the whole program.
+        callback=own_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

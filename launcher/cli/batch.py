@@ -7,7 +7,7 @@ from launcher.cli.supervise import supervise
 from launcher.cli.worker import parse_request
 from launcher.errors import PretrainError
 from launcher.launch.allocation import allocated_hosts
-from launcher.launch.submission import warn_if_changed
+from launcher.launch.frozen import warn_if_changed
 from launcher.monitor.logs import log_to_console
 
 if __name__ == "__main__":

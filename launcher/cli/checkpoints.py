@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from launcher.cli.options import RunOrCheckpoint
 from launcher.errors import InputError
 
 _UNITS = {
@@ -21,17 +22,13 @@ _UNITS = {
     "ti": 2**40,
 }
 
-RunArgument = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
-]
-
 
 class ExportDtype(StrEnum):
     FP32 = "fp32"
     BF16 = "bf16"
 
 
-def verify(run: RunArgument) -> None:
+def verify(run: RunOrCheckpoint) -> None:
     """Check the checksums and coverage of checkpoints, and show what each holds.
 
     Example: pretrain verify runs/tiny
@@ -42,7 +39,7 @@ def verify(run: RunArgument) -> None:
 
 
 def export(
-    run: RunArgument,
+    run: RunOrCheckpoint,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder, or an earlier export.")],
     dtype: Annotated[
         ExportDtype | None,

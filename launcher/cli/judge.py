@@ -2,11 +2,12 @@
 
 import json
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.checkpoints import RunArgument
+from launcher.cli.options import RunOrCheckpoint
 from launcher.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ Precision = Annotated[
 
 
 def evaluate(
-    run: RunArgument,
+    run: RunOrCheckpoint,
     data: Annotated[
         str | None, typer.Option(help="A file, folder or glob to score. Default: the run's validation data.")
     ] = None,
@@ -61,7 +62,7 @@ def evaluate(
 
 
 def generate(
-    run: RunArgument,
+    run: RunOrCheckpoint,
     prompt: Annotated[str, typer.Option(help="The text to continue. Default: a document's start.")] = "",
     tokens: Annotated[int, typer.Option(min=1, help="At most so many new tokens.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
@@ -80,7 +81,7 @@ def generate(
     typer.echo("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in prompt + text))
 
 
-def _load(run: RunArgument, precision: str | None, trust_code: list[str] | None) -> "TrainedModel":
+def _load(run: Path, precision: str | None, trust_code: list[str] | None) -> "TrainedModel":
     from launcher.checkpoint.store import find_checkpoint
 
     find_checkpoint(run)  # A mistyped folder should not have to wait for torch.

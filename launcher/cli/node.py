@@ -5,7 +5,8 @@ import importlib
 import os
 import sys
 
-from launcher.launch.keeper import Entry, Keeper
+from launcher.launch.keeper import Keeper
+from launcher.launch.messages import Entry
 
 
 def _load_trainer() -> Entry:

@@ -1,20 +1,29 @@
-"""The options that `run`, `submit` and `doctor` share."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-RecipeName = Annotated[str, typer.Option("--recipe", help="A YAML file, or the name of a shipped recipe.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+RunOrCheckpoint = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
+]
+RecipeName = Annotated[
+    str, typer.Option("--recipe", metavar="R", help="A YAML file, or the name of a shipped recipe.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
 ]
 Nproc = Annotated[
     int | None,
-    typer.Option("--nproc", min=1, help="Ranks on each node. Default: one per GPU, or one without any."),
+    typer.Option(
+        "--nproc", metavar="N", min=1, help="Ranks on each node. Default: one per GPU, or one without any."
+    ),
 ]
 Hostfile = Annotated[
-    Path | None, typer.Option("--hostfile", help="Nodes to reach over ssh, as lines of `node1 slots=8`.")
+    Path | None,
+    typer.Option("--hostfile", metavar="FILE", help="Nodes to reach over ssh, as lines of `node1 slots=8`."),
 ]
 StopAfter = Annotated[
     int | None, typer.Option("--stop-after", metavar="STEP", help="Save and stop after this step.")

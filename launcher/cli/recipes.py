@@ -1,19 +1,46 @@
-"""`pretrain from-deepspeed` and `pretrain schema`."""
+"""`pretrain show`, `pretrain from-deepspeed` and `pretrain schema`."""
 
 import json
+import logging
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from launcher.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def show(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Left out: list what ships with the package.")
+    ] = None,
+) -> None:
+    """Print a shipped recipe or sweep, or the Slurm script, to read it or to start your own from it.
+
+    Example: pretrain show 1b > mine.yaml
+    """
+    from launcher.recipe.lookup import shipped_files
+
+    files = shipped_files()
+    if name is None:
+        for each, path in files.items():
+            about = next(line for line in path.read_text(encoding="utf-8").splitlines() if line[:2] == "# ")
+            typer.echo(f"{each:<{max(map(len, files))}}  {about[2:].partition('. ')[0].rstrip('.')}")
+    elif found := files.get(Path(name).name.lower().removesuffix(".yaml")):
+        typer.echo(found.read_text(encoding="utf-8"), nl=False)
+    else:
+        raise InputError(f"{name} does not ship with the package. These do: {', '.join(files)}.")
 
 
 def from_deepspeed(
     config: Annotated[Path, typer.Argument(metavar="CONFIG", help="DeepSpeed's JSON config.")],
     extends: Annotated[str, typer.Option(help="The recipe that supplies the model and the data.")] = "125m",
     gpus: Annotated[
-        int | None, typer.Option(min=1, help="Needed if the config has no train_batch_size.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="In all. Needed if the config has no train_batch_size."),
     ] = None,
 ) -> None:
     """Print a recipe with a DeepSpeed config's settings, and name every key that has no counterpart.
@@ -22,29 +49,23 @@ def from_deepspeed(
     """
     import yaml
 
-    from launcher.recipe.document import read_text
-    from launcher.recipe.from_deepspeed import translate
+    from launcher.recipe.batch import check_layout
+    from launcher.recipe.from_deepspeed import read_config, translate
     from launcher.recipe.load import recipe_from_text
 
-    try:
-        content = json.loads(read_text(config))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{config} is not JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{config} is not a DeepSpeed config, which is a JSON object.")
-    found = translate(content, gpus)
-    recipe: dict[str, Any] = {"extends": extends}
-    for key, value in found.settings.items():
-        *sections, name = key.split(".")
-        place = recipe
-        for section in sections:
-            place = place.setdefault(section, {})
-        place[name] = value
-    text = yaml.safe_dump(recipe, sort_keys=False)
-    notes = [f"# {json.dumps(key)[1:-1]} {why}." for key, why in found.left_over.items()]
-    typer.echo("\n".join([text, *["# Not carried over:"] * bool(notes), *notes]).rstrip())
+    found = translate(read_config(config), gpus)
+    text = yaml.safe_dump({"extends": extends, **found.nested()}, sort_keys=False)
+    notes = [f"{json.dumps(key)[1:-1]} {why}." for key, why in found.left_over.items()]
+    if notes:
+        text += "\n# Not carried over:\n" + "".join(f"# {note}\n" for note in notes)
+    typer.echo(text, nl=False)
+    if notes and not sys.stdout.isatty():
+        log.warning("Not carried over:\n  %s", "\n  ".join(notes))
     # After printing, so that a setting which we refuse can be mended in the file.
-    recipe_from_text(text, Path("the printed recipe"))
+    loaded = recipe_from_text(text, Path("the printed recipe"))
+    if gpus:
+        with loaded.locating():
+            check_layout(loaded.recipe, gpus)
 
 
 def schema() -> None:

@@ -59,13 +59,13 @@ def check_elsewhere(request: Request, ranks: int, gpu: str | None = None) -> Loa
     return loaded
 
 
-def describe(loaded: LoadedRecipe, request: Request, ranks: int, hardware: Hardware | None = None) -> str:
-    """For --dry-run: the plan, by default on this machine, the resolved recipe and DeepSpeed's config."""
+def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
+    """For --dry-run: the plan on this machine, the resolved recipe and DeepSpeed's config."""
     from launcher.plan.report import Report
     from launcher.plan.terminal import render_report
 
     recipe = loaded.recipe
-    hardware = hardware or launch_hardware(recipe.train.device, ranks) or _ask_torch(recipe, ranks)
+    hardware = launch_hardware(recipe.train.device, ranks) or _ask_torch(recipe, ranks)
     shape = _shape(recipe, read_tokenizer=True)
     plan = make_plan(with_shape(recipe, shape), shape, hardware)
     sections = [

@@ -1,21 +1,23 @@
 """`pretrain status`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from launcher.cli.options import RunFolder
+
 
 def status(
-    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    run: RunFolder,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the keys of summary.json, as of now.")
     ] = False,
 ) -> None:
-    """Say whether a run is running, stopped, failed or finished, and how far it has come.
+    """Say whether a run is queued, running, stopped, failed or finished, and how far it has come.
 
     Example: pretrain status runs/7b
     """
+    from launcher.launch.queue import submitted_job
     from launcher.monitor.facts import facts
     from launcher.monitor.history import check_is_run, read_history
     from launcher.monitor.liveness import is_running
@@ -28,7 +30,13 @@ def status(
     if as_json:
         show(summary.model_dump_json(indent=2))
         return
-    show(f"{plain(run)} is {summary.status}." if summary.status != "failed" else f"{plain(run)} has failed.")
-    if summary.message:
-        show(plain(summary.message, keep="\n"))
+    state = "has failed" if summary.status == "failed" else f"is {summary.status}"
+    notes = [summary.message] if summary.message else []
+    if not running and (job := submitted_job(run)):
+        if job.is_active:
+            state = f"is {'queued' if job.waits_for else 'starting'}, as job {job.id}"
+            state += f" ({job.waits_for})" if job.waits_for not in (None, "None") else ""
+        elif not job.has_launched:
+            notes.append(f"Job {job.id} was cancelled, or ended before it could train. See {run / 'logs'}.")
+    show(plain("\n".join([f"{run} {state}.", *notes]), keep="\n"))
     show("\n" + table(list(facts(summary).items())))

@@ -1,6 +1,7 @@
 """`pretrain submit`."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -44,6 +45,9 @@ def submit(
 
     request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
     submission = checked_submission(request, gpu, prepare_jobs or int(prepare))
+    if not dry_run and (reason := nothing_to_submit(submission.recipe)):
+        print(reason)
+        return
     if submission.prepare_jobs:
         submission = replace(submission, prepare_jobs=array_size(submission.recipe, prepare_jobs))
     elif not force:
@@ -64,7 +68,8 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from dataclasses import replace
 
     from launcher.cli.request import check_elsewhere
-    from launcher.launch.submission import RECIPE, Submission, gpus_per_node, next_folder
+    from launcher.launch.frozen import RECIPE, next_folder
+    from launcher.launch.submission import Submission, gpus_per_node
     from launcher.plan.hardware import slurm_hardware
     from launcher.recipe.load import load_recipe
     from launcher.train.job import read_intent
@@ -81,6 +86,50 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     folder = next_folder(loaded.recipe)
     arguments = replace(request, recipe=str(folder / RECIPE), overrides=[]).arguments()
     return Submission(loaded.recipe, folder, arguments, prepare_jobs)
+
+
+def nothing_to_submit(recipe: "Recipe") -> str | None:
+    """Why not, if the job would wait for its GPUs only to find the run taken, or finished."""
+    from launcher.errors import InputError
+    from launcher.launch.frozen import RECIPE
+    from launcher.launch.queue import submitted_job
+    from launcher.recipe.changes import differences
+    from launcher.recipe.load import load_recipe
+
+    run = Path(recipe.output)
+    if not _has_dependency(recipe) and (job := submitted_job(run)) and job.is_active:
+        taken = f"{run} already has job {job.id}, which is {'queued' if job.waits_for else 'running'}"
+        found = differences(load_recipe(job.folder / RECIPE).recipe, recipe)
+        if changes := "".join(f"\n  {change}" for change in found if change.key != "output"):
+            raise InputError(
+                f"{taken}, and the recipe has changed:{changes}\n"
+                f"End that job first with `pretrain stop {run}`, or choose a new folder with --set output=..."
+            )
+        return f"{taken}. Nothing was submitted."
+    return f"{run} is finished. Its model is in {run}/final." if _is_finished(recipe) else None
+
+
+def _is_finished(recipe: "Recipe") -> bool:
+    """False where only the data could tell."""
+    from launcher.monitor.results import finished_step
+    from launcher.recipe.changes import Effect, differences
+    from launcher.train.job import read_intent
+
+    run = Path(recipe.output)
+    if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
+        return False
+    intent = read_intent(recipe, allow_change=True)
+    if intent.saved is None or intent.saved.branch or intent.saved.manifest.position.step != step:
+        return False
+    # Another way to evaluate may undo an early stop.
+    return all(
+        change.effect == Effect.HARMLESS and not change.key.startswith(("eval.", "data.validation"))
+        for change in differences(intent.saved.recipe, intent.recipe)
+    )
+
+
+def _has_dependency(recipe: "Recipe") -> bool:
+    return any(each.startswith("--dependency") for each in recipe.slurm.options)
 
 
 def array_size(recipe: "Recipe", asked: int | None) -> int:
@@ -113,7 +162,7 @@ def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     from launcher.train.job import read_intent
 
     limit_bytes = recipe.data.prepare_limit_bytes
-    waits = any(each.startswith("--dependency") for each in recipe.slurm.options)
+    waits = _has_dependency(recipe)
     if limit_bytes is None or waits or not gpus_per_node(recipe) or recipe.train.device == "cpu":
         return
     if (intent := read_intent(recipe, allow_change=True)).is_resuming:

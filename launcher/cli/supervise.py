@@ -8,7 +8,6 @@ from pathlib import Path
 
 from launcher.cli.request import Request, check, check_elsewhere, describe
 from launcher.cli.worker import show
-from launcher.launch.allocation import granted_gpus
 from launcher.launch.hostfile import ssh_hosts
 from launcher.launch.nodes import Host, this_machine
 from launcher.launch.supervisor import Supervisor, working_nodes
@@ -17,7 +16,7 @@ from launcher.plan.hardware import local_hardware
 from launcher.ranks import this_host
 from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
-from launcher.slurm import exclude_node, requeue
+from launcher.slurm import exclude_node, granted_gpus, requeue
 from launcher.train.job import read_intent
 
 

@@ -17,7 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def sweep(
-    file: Annotated[Path, typer.Argument(metavar="SWEEP_FILE", help="See sweeps/tiny-lr.yaml.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="SWEEP_FILE", help="A YAML file. `pretrain show tiny-lr` prints the shipped one."
+        ),
+    ],
     output: Annotated[Path | None, typer.Option(help="The sweep's folder, in place of the file's.")] = None,
     slurm_jobs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run the trials on Slurm, N at a time.")
@@ -25,7 +30,7 @@ def sweep(
 ) -> None:
     """Search over recipe keys for the lowest validation loss. The same command resumes.
 
-    Example: pretrain sweep sweeps/tiny-lr.yaml
+    Example: pretrain sweep tiny-lr
     """
     from dataclasses import replace
     from importlib.util import find_spec
@@ -37,7 +42,7 @@ def sweep(
     wanted = load_sweep(file)
     wanted = replace(wanted, output=output or wanted.output, slurm_jobs=slurm_jobs or wanted.slurm_jobs)
     if find_spec("optuna") is None:
-        raise InputError("Sweeps need Optuna. Install it with: pip install 'pretrain-launcher[sweep]'")
+        raise InputError("Sweeps need Optuna. Install it with: pip install optuna")
 
     from launcher.monitor.text import plain, show
     from launcher.sweep.conductor import Conductor

@@ -46,9 +46,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankReport:
-    findings, alike = _examine_node(recipe, marker) if ranks.local_rank == 0 else ([], {})
-    if ranks.local_rank == 0:
-        findings.append(check_open_files(ranks.size))
+    findings, alike = _examine_node(ranks, recipe, marker) if ranks.local_rank == 0 else ([], {})
     try:
         device = choose_device(recipe.train if recipe else Train.model_construct(precision="fp16"), ranks)
     except InputError as error:
@@ -64,7 +62,9 @@ def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankRe
     if ranks.size > 1:
         # gloo first: a rank whose GPU is unusable could not join NCCL, and the others would wait for it.
         with joined(_CPU, ranks, _LIMIT_S) as world:
-            findings += [_all_reduce(world, device)][: ranks.rank == 0]
+            summed = _all_reduce(world, device)
+        if ranks.rank == 0:
+            findings.append(summed)
     return RankReport(
         rank=ranks.rank,
         host=this_host(),
@@ -76,7 +76,9 @@ def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankRe
     )
 
 
-def _examine_node(recipe: Recipe | None, marker: Path | None) -> tuple[list[Finding], dict[str, str]]:
+def _examine_node(
+    ranks: Ranks, recipe: Recipe | None, marker: Path | None
+) -> tuple[list[Finding], dict[str, str]]:
     versions = (
         f"pretrain-launcher {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
         f"CUDA {torch.version.cuda or 'none'}, deepspeed {metadata.version('deepspeed')}"
@@ -89,7 +91,7 @@ def _examine_node(recipe: Recipe | None, marker: Path | None) -> tuple[list[Find
         of_data, sizes = check_data(recipe)
         findings += [*of_data, *check_output(recipe, marker)]
         alike |= sizes
-    return findings, alike
+    return [*findings, check_open_files(ranks.size)], alike
 
 
 def _all_reduce(world: World, device: torch.device) -> Finding:

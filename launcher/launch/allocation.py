@@ -28,11 +28,6 @@ def in_allocation() -> bool:
     return "SLURM_JOB_NODELIST" in os.environ
 
 
-def granted_gpus() -> int:
-    """On the node that runs the job's script."""
-    return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
-
-
 def allocated_hosts(task: str, batch_job: str | None = None) -> list[Host]:
     """One step for each node, so that losing a node leaves the others' keepers alive.
 

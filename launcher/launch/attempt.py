@@ -9,7 +9,7 @@ from types import FrameType
 from launcher.launch.messages import Kill, Start, Stop
 from launcher.launch.network import is_loopback
 from launcher.launch.nodes import Node, Nodes
-from launcher.launch.outcomes import Kind, Outcome, Reason, weightiest
+from launcher.launch.outcomes import QUIT_MESSAGE, Kind, Outcome, Reason, weightiest
 from launcher.launch.processes import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
@@ -73,8 +73,7 @@ def attempt(nodes: Nodes, team: Sequence[Node], arguments: Sequence[str], wishes
     told, deadline = None, float("inf")
     while time.monotonic() < deadline and len({o.rank for o in outcomes if o.is_orderly}) < ranks:
         if wishes.quit_now:
-            message = "Quit without saving. The same command resumes from the last checkpoint."
-            outcomes.append(Outcome(kind=Kind.INTERRUPTED, message=message))
+            outcomes.append(Outcome(kind=Kind.INTERRUPTED, message=QUIT_MESSAGE))
             break
         if wishes.out_of_time:
             message = "The job's time ran out before the ranks had saved. Raise slurm.save_margin_s."

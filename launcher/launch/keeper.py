@@ -15,7 +15,20 @@ from pathlib import Path
 import psutil
 
 from launcher.launch.deputy import VERDICT_S, requeue_if_headless, warn_if_powerless
-from launcher.launch.messages import BEAT_S, ORDER, Beat, Ended, Idle, Kill, News, Setup, Start, Stop, encode
+from launcher.launch.messages import (
+    BEAT_S,
+    ORDER,
+    Beat,
+    Ended,
+    Entry,
+    Idle,
+    Kill,
+    News,
+    Setup,
+    Start,
+    Stop,
+    encode,
+)
 from launcher.launch.network import free_port, interface_towards
 from launcher.launch.outcomes import FOLDER_VARIABLE, Kind, Outcome, Reason, collect
 from launcher.launch.processes import (
@@ -31,8 +44,7 @@ from launcher.launch.processes import (
 from launcher.launch.stops import STOP_FILE
 from launcher.launch.watchdog import STACKS_FILE
 from launcher.ranks import this_host
-
-Entry = Callable[[Sequence[str]], None]
+from launcher.slurm import granted_gpus
 
 _TICK_S = 0.05
 _STACKS_S = 2.0
@@ -204,8 +216,7 @@ class Keeper:
 
     def _say_idle(self) -> None:
         client, _, server, _ = os.environ.get("SSH_CONNECTION", "").split() or [""] * 4
-        gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) or None
-        self._say(Idle(port=free_port(), gpus=gpus, ssh_client=client, ssh_server=server))
+        self._say(Idle(port=free_port(), gpus=granted_gpus() or None, ssh_client=client, ssh_server=server))
 
     def _say(self, news: News) -> None:
         # On a line of its own, whatever a login script may have printed before.

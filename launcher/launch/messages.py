@@ -3,6 +3,7 @@
 A pipe, ssh and srun all carry these. They need no port, and their end tells each side that the other is gone.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
@@ -10,6 +11,8 @@ from pydantic import BaseModel, Field, TypeAdapter
 from launcher.launch.outcomes import Outcome, Reason
 
 BEAT_S = 1.0
+Entry = Callable[[Sequence[str]], None]
+"""What each rank runs, given the arguments of Start."""
 
 
 class Setup(BaseModel):

@@ -25,6 +25,7 @@ from launcher.ranks import this_host
 
 FOLDER_VARIABLE = "PRETRAIN_NODE_FOLDER"
 """Set for supervised ranks: a folder on the node's own disk that they share with their keeper."""
+QUIT_MESSAGE = "Quit without saving. The same command resumes from the last checkpoint."
 
 
 class Kind(StrEnum):
@@ -62,6 +63,13 @@ class Reason(StrEnum):
 
 def weightiest(reasons: Iterable[Reason | None]) -> Reason | None:
     return min(filter(None, reasons), key=list(Reason).index, default=None)
+
+
+def early_stop_message(run: Path, reason: Reason | None) -> str:
+    return (
+        f"{run} was stopped by {reason} before training began, so nothing is lost. "
+        "To resume it, run the same command again."
+    )
 
 
 class Outcome(BaseModel):

@@ -15,7 +15,7 @@ from launcher.errors import InputError, PretrainError, SettingError
 from launcher.launch.attempt import Wishes, attempt, gather, pause
 from launcher.launch.events import Event, Name, append_event, read_events
 from launcher.launch.nodes import Host, Node, Nodes
-from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause, weightiest
+from launcher.launch.outcomes import Kind, Outcome, Reason, early_stop_message, first_cause, weightiest
 from launcher.launch.processes import raise_file_limit
 from launcher.launch.stops import listen_for_stops
 from launcher.monitor.liveness import SUPERVISOR_LOCK
@@ -127,11 +127,7 @@ class Supervisor:
             if not team and self._batch_job:
                 return cause  # Only the scheduler has other nodes to give.
             lost = self._regroup(cause, had_team=bool(team))
-        message = (
-            f"{self._run} was stopped by {self._wishes.reason} before training began, so nothing is lost. "
-            "To resume it, run the same command again."
-        )
-        return Outcome(kind=Kind.INTERRUPTED, message=message)
+        return Outcome(kind=Kind.INTERRUPTED, message=early_stop_message(self._run, self._wishes.reason))
 
     def _regroup(self, cause: Outcome, *, had_team: bool) -> list[Outcome]:
         count, step = self._repeats("restart") + 1, self._saved_step()

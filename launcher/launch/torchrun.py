@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,12 +10,10 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from launcher.launch.messages import Start
+from launcher.launch.messages import Entry, Start
 from launcher.launch.outcomes import Kind, Outcome, report
 from launcher.launch.processes import die_with_parent
 from launcher.ranks import this_host
-
-Entry = Callable[[Sequence[str]], None]
 
 _MEET_TIMEOUT_S = 120
 """Every keeper is idle when an attempt starts, so only a firewall or a wrong address can use this up."""

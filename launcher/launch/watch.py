@@ -11,7 +11,15 @@ from types import FrameType
 from typing import NoReturn
 
 from launcher.errors import EXIT_FAILED
-from launcher.launch.outcomes import Kind, Outcome, Reason, node_folder, weightiest
+from launcher.launch.outcomes import (
+    QUIT_MESSAGE,
+    Kind,
+    Outcome,
+    Reason,
+    early_stop_message,
+    node_folder,
+    weightiest,
+)
 from launcher.launch.processes import STOP_SIGNALS, descendants, is_alive, kill_all, launchers
 from launcher.launch.stops import STOP_FILE, listen_for_stops
 from launcher.launch.watchdog import DONE, EXIT, Watchdog
@@ -99,12 +107,9 @@ class Watch:
             if self._watchdog.wants_exit:
                 self.exit_now(EXIT_FAILED if self._status is None else self._status)
             if self._status is None and interrupts > 1:
-                self._interrupt("Quit without saving. The same command resumes from the last checkpoint.")
+                self._interrupt(QUIT_MESSAGE)
             if self._status is None and self.stop_requested and not self._training:
-                self._interrupt(
-                    f"{self._run} was stopped by {self.reason} before training began, so nothing is lost. "
-                    "To resume it, run the same command again."
-                )
+                self._interrupt(early_stop_message(self._run, self.reason))
 
     def _interrupt(self, message: str) -> NoReturn:
         self._leave(Outcome(kind=Kind.INTERRUPTED, rank=self._rank, reason=self.reason, message=message))

@@ -1,11 +1,15 @@
 """Turning a DeepSpeed JSON config into recipe settings. Every key is accounted for."""
 
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from launcher.errors import InputError
+from launcher.recipe.document import read_text
 
 _OPTIMIZERS = {"adam": "adamw", "fusedadam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 _SCHEDULES = {
@@ -27,7 +31,10 @@ _REASONS = {
     "fp16.*": "is fixed: the loss scale starts at 65,536 and adapts",
     "activation_checkpointing.*": "has none; see train.activation_checkpointing",
     "scheduler.params.warmup_min_*": "is fixed: the warm-up starts at zero",
-    "scheduler.params.warmup_type": "is fixed: the warm-up is linear",
+    "scheduler.params.warmup_type": "is logarithmic, as given or by default, but here the warm-up is linear",
+    "scheduler.params.cos_min_ratio": "is a share of a rate that the config leaves open; set schedule.min_lr",
+    "optimizer.type": "is an optimizer that recipes lack, so that of the extended recipe applies",
+    "scheduler.type": "is a schedule that recipes lack, so that of the extended recipe applies",
     "*": "has no counterpart",
 }
 
@@ -38,6 +45,32 @@ class Translation:
     """By dotted recipe key."""
     left_over: dict[str, str] = field(default_factory=dict)
     """DeepSpeed's dotted keys that became no setting, each with why."""
+
+    def nested(self) -> dict[str, Any]:
+        """The settings as a recipe's sections."""
+        recipe: dict[str, Any] = {}
+        for key, value in self.settings.items():
+            *sections, name = key.split(".")
+            place = recipe
+            for section in sections:
+                place = place.setdefault(section, {})
+            place[name] = value
+        return recipe
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """DeepSpeed reads Hjson, so configs in use have comments and trailing commas."""
+    text = read_text(path)
+    for extra in (r"(?://|#)[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
+        pattern = re.compile(rf'("(?:[^"\\]|\\.)*")|{extra}', re.DOTALL)
+        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a DeepSpeed config, which is a JSON object.")
+    return content
 
 
 def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:
@@ -56,6 +89,7 @@ def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:
 class _Reader:
     unread: dict[str, Any]
     result: Translation = field(default_factory=Translation)
+    assumed: set[str] = field(default_factory=set)
 
     def take(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
         if self.unread.get(key, "auto") == "auto":
@@ -69,6 +103,12 @@ class _Reader:
     ) -> None:
         if (value := self.take(key, kind)) is not None:
             self.result.settings[ours] = convert(value)
+
+    def assume(self, key: str, default: object) -> None:
+        """DeepSpeed's value for a key that the config leaves out."""
+        if key not in self.unread:
+            self.unread[key] = default
+            self.assumed.add(key)
 
     def named(self, key: str, names: dict[str, str], ours: str) -> str | None:
         """A type that we lack stays unread, with all of its parameters."""
@@ -84,20 +124,28 @@ _NUMBER = (int, float)
 def _precision(config: _Reader) -> None:
     is_open = "auto" in (config.unread.get(f"{name}.enabled") for name in ("bf16", "bfloat16", "fp16"))
     enabled = [name for name in ("bf16", "bfloat16", "fp16") if config.take(f"{name}.enabled", bool)]
+    if config.take("torch_autocast.enabled", bool):
+        enabled.append("bf16" if config.take("torch_autocast.dtype", str, "").startswith("bf") else "fp16")
     if enabled or not is_open:
         config.result.settings["train.precision"] = enabled[0].replace("bfloat", "bf") if enabled else "fp32"
 
 
 def _sharding(config: _Reader) -> None:
     settings = config.result.settings
+    is_on = config.take("zero_optimization", bool, False)  # the oldest spelling of stage 1
     settings |= {
         "parallel.engine": "deepspeed",
-        "parallel.zero_stage": config.take("zero_optimization.stage", int, 0),
+        "parallel.zero_stage": config.take("zero_optimization.stage", int, int(is_on)),
     }
     parts = [f"zero_optimization.offload_{part}" for part in ("optimizer", "param")]
     optimizer, weights = (config.take(f"{part}.device", str, "none") for part in parts)
     if config.take("zero_optimization.cpu_offload", bool):
         optimizer = "cpu"
+    if config.take("zero_optimization.cpu_offload_param", bool):
+        weights = "cpu"
+    if weights != "none" and settings["parallel.zero_stage"] < 3:
+        weights = "none"
+        config.result.left_over[f"{parts[1]}.device"] = "has no effect below stage 3, in DeepSpeed either"
     if "nvme" in (optimizer, weights):
         paths = [config.take(f"{part}.nvme_path", str) for part in parts]
         settings |= {"parallel.offload": "nvme", "parallel.nvme_path": paths[0] or paths[1]}
@@ -111,12 +159,14 @@ def _sharding(config: _Reader) -> None:
 
 def _optimizer(config: _Reader) -> None:
     config.move("gradient_clipping", _NUMBER, "optimizer.clip")
+    is_adam = str(config.unread.get("optimizer.type")).lower() in ("adam", "fusedadam")
     if (name := config.named("optimizer.type", _OPTIMIZERS, "optimizer.name")) is None:
         return
     # DeepSpeed's Adam is AdamW unless told otherwise. Its defaults are torch's, which ours are not.
     settings = config.result.settings
-    if config.take("optimizer.params.adam_w_mode", bool) is False:
+    if config.take("optimizer.params.adam_w_mode", bool) is False and is_adam:
         settings["optimizer.name"] = "adam"
+    config.assume("optimizer.params.lr", 1e-3)
     defaults = {"weight_decay": 0.0} | (
         {"momentum": 0.0} if name == "sgd" else {"betas": [0.9, 0.999], "eps": 1e-8}
     )
@@ -135,7 +185,22 @@ def _schedule(config: _Reader) -> None:
         if name == "one_cycle"
         else ("warmup_max_lr", "warmup_num_steps")
     )
+    config.assume(f"scheduler.params.{rise}", 2000 if name == "one_cycle" else 1000)
+    if name != "one_cycle":
+        config.assume("scheduler.params.warmup_type", "log")
+        if config.unread["scheduler.params.warmup_type"] == "linear":
+            del config.unread["scheduler.params.warmup_type"]
+        for start in ("warmup_min_lr", "warmup_min_ratio"):
+            if config.unread.get(f"scheduler.params.{start}") == 0:
+                del config.unread[f"scheduler.params.{start}"]
+    if name == "linear":  # Unlike WarmupLR, it does not fall back on the optimizer's rate.
+        config.assume(f"scheduler.params.{peak}", 1e-3)
+    own_lr = settings.get("optimizer.lr")
     config.move(f"scheduler.params.{peak}", _NUMBER, "optimizer.lr")
+    if own_lr not in (None, settings.get("optimizer.lr")) and "optimizer.params.lr" not in config.assumed:
+        config.result.left_over["optimizer.params.lr"] = (
+            f"({own_lr:g}) gives way to the schedule's {peak}, as in DeepSpeed"
+        )
     config.move(f"scheduler.params.{rise}", _NUMBER, "schedule.warmup_steps", int)
     config.move("scheduler.params.total_num_steps", _NUMBER, "train.steps", int)
     config.move("scheduler.params.cycle_min_lr", _NUMBER, "schedule.min_lr")

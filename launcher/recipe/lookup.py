@@ -3,17 +3,24 @@
 import difflib
 import os
 from pathlib import Path
+from typing import Literal
 
 from launcher.errors import InputError
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 _SHARED_BASE = "base"
 
 
-def shipped_folder() -> Path:
-    """A wheel carries the recipes inside this package; a checkout has them at its top."""
+def shipped_folder(name: Literal["recipes", "slurm", "sweeps"] = "recipes") -> Path:
+    """A wheel carries these folders inside the package; a checkout has them at its top."""
     packaged = _PACKAGE / "shipped"
-    return packaged if packaged.is_dir() else _PACKAGE.parents[1] / "recipes"
+    return (packaged if packaged.is_dir() else _PACKAGE.parent) / name
+
+
+def shipped_files() -> dict[str, Path]:
+    """Recipes and sweeps by their names, and the Slurm script by its file's."""
+    found = [*sorted(shipped_folder().glob("*.yaml")), *sorted(shipped_folder("sweeps").glob("*.yaml"))]
+    return {path.stem: path for path in found} | {"pretrain.sh": shipped_folder("slurm") / "pretrain.sh"}
 
 
 def shipped_names() -> list[str]:

@@ -15,13 +15,12 @@ from launcher.monitor.text import plain
 from launcher.recipe.load import dump_recipe
 from launcher.sweep.advice import is_hopeless, propose
 from launcher.sweep.file import Sweep
-from launcher.sweep.ledger import Trial, open_ledger
+from launcher.sweep.ledger import BASE, Trial, open_ledger
 from launcher.sweep.places import LOG, Place
 from launcher.sweep.progress import Progress
 
 log = logging.getLogger(__name__)
 
-BASE = "base.yaml"
 _POLL_S = 0.2
 _SLURM_POLL_S = 1.0
 _MOST_DROPPED_IN_A_ROW = 50
@@ -83,7 +82,7 @@ class Conductor:
             trial.state, trial.message = "dropped", str(error)
         self.trials.append(trial)
         self._save()
-        self._tell(trial, "starts" if trial.is_open else f"is dropped: {first_line(trial.message)}")
+        self._tell(trial, "starts" if trial.is_open else f"is dropped: {trial.note}")
         if trial.is_open:
             self._start(trial)
 
@@ -153,7 +152,7 @@ class Conductor:
             trial.message = (summary.message if started else _last_words(run)) or (
                 "It has no validation loss." if summary.status == "finished" else "It was stopped."
             )
-            self._tell(trial, f"has failed: {first_line(trial.message)} See {run / 'logs'}")
+            self._tell(trial, f"has failed: {trial.note} See {run / 'logs'}")
         self._save()
 
     def _folder(self, trial: Trial) -> Path:
@@ -165,12 +164,6 @@ class Conductor:
     def _tell(self, trial: Trial, news: str) -> None:
         values = ", ".join(f"{key}={value}" for key, value in trial.values.items())
         log.info("%s", plain(f"{trial.name} ({values}) {news}"))
-
-
-def first_line(message: str | None) -> str:
-    """Of a traceback, the error itself."""
-    lines = (message or "").strip().splitlines() or [""]
-    return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
 
 
 def _last_words(run: Path) -> str:

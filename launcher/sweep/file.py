@@ -10,7 +10,7 @@ from launcher.errors import InputError
 from launcher.recipe import values
 from launcher.recipe.document import Node, parse, read_text
 from launcher.recipe.load import load_recipe
-from launcher.recipe.lookup import find_recipe
+from launcher.recipe.lookup import find_recipe, shipped_folder
 from launcher.recipe.schema import Recipe
 from launcher.sweep.space import Choices, Dimension, read, read_dimension, read_value, spelled
 
@@ -47,6 +47,10 @@ class Sweep:
 
 
 def load_sweep(path: Path) -> Sweep:
+    """`path` may also be the name of a shipped sweep."""
+    shipped = {each.stem: each for each in shipped_folder("sweeps").glob("*.yaml")}
+    if str(path) in shipped and not path.is_file():
+        path = shipped[str(path)]
     root = parse(read_text(path), str(path))
     nodes = _mapping("a sweep", root)
     for name, node in nodes.items():

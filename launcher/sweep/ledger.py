@@ -12,7 +12,7 @@ from launcher.recipe.schema import Recipe
 from launcher.sweep.file import Sweep
 from launcher.sweep.space import Dimension
 
-LEDGER = "sweep.json"
+LEDGER, BASE = "sweep.json", "base.yaml"
 FORMAT_VERSION = 1
 
 
@@ -34,6 +34,12 @@ class Trial(BaseModel):
     @property
     def is_open(self) -> bool:
         return self.state in ("running", "pruning")
+
+    @property
+    def note(self) -> str:
+        """One line of the message. Of a traceback, the error itself."""
+        lines = (self.message or "").strip().splitlines() or [""]
+        return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
 
     def overrides(self, output: Path) -> list[str]:
         quoted = str(output).replace("'", "''")

@@ -1,7 +1,6 @@
 """Where trials run: on this machine, or as Slurm jobs."""
 
 import getpass
-import re
 import subprocess
 import sys
 import time
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.checkpoint.files import writing
+from launcher.launch.frozen import latest_job
 from launcher.launch.processes import die_with_parent
-from launcher.launch.submission import COMMAND, Submission
+from launcher.launch.submission import Submission
 from launcher.monitor.liveness import is_running
 from launcher.slurm import ask
 
@@ -94,7 +94,8 @@ class SlurmJobs:
         self._queued, self._changed_at = None, time.monotonic()
 
     def is_active(self, run: Path) -> bool:
-        if (job := _job_of(run)) is None:
+        # From the submission's own record, which also a sweep that was killed just then has left.
+        if (latest := latest_job(run)) is None:
             return False
         now = time.monotonic()
         # Ever more rarely, since a sweep may wait for days on a scheduler that everyone shares.
@@ -105,16 +106,9 @@ class SlurmJobs:
             if listed is None:
                 return True  # A scheduler that does not answer has not ended the job.
             self._queued, self._asked_at = set(listed.split()), now
-        return job in self._queued
+        return latest[0] in self._queued
 
     def stop(self, run: Path) -> None:
-        if job := _job_of(run):
-            ask("scancel", job)
+        if latest := latest_job(run):
+            ask("scancel", latest[0])
             self._changed_at = time.monotonic()
-
-
-def _job_of(run: Path) -> str | None:
-    """From the submission's own record, which also a sweep that was killed just then has left."""
-    records = sorted(run.glob(f"submissions/*/{COMMAND}"))
-    match = re.match(r"# job (\d+)", records[-1].read_text(encoding="utf-8")) if records else None
-    return match[1] if match else None

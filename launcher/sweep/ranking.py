@@ -9,9 +9,8 @@ from pathlib import Path
 from launcher.monitor.results import replace
 from launcher.monitor.text import table
 from launcher.recipe.load import dump_recipe, load_recipe
-from launcher.sweep.conductor import BASE, first_line
 from launcher.sweep.file import Sweep
-from launcher.sweep.ledger import Trial
+from launcher.sweep.ledger import BASE, Trial
 
 RANKING, BEST = "ranking.csv", "best.yaml"
 _ORDER = ("finished", "running", "pruning", "pruned", "failed", "dropped")
@@ -57,5 +56,5 @@ def _rows(sweep: Sweep, trials: Sequence[Trial], digits: int) -> list[list[str]]
             loss,
             str(trial.step or ""),
         ]
-        rows.append([*standing, *(trial.values[key] for key in sweep.search), first_line(trial.message)])
+        rows.append([*standing, *(trial.values[key] for key in sweep.search), trial.note])
     return rows

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from importlib import metadata
 
 import pytest
@@ -71,6 +72,16 @@ def test_large_text_gets_an_array_and_is_refused_unprepared(runs, caplog):
     check_cache(recipe(), dry_run=False)
     with pytest.raises(InputError, match=r"(?s)must be tokenised.*--prepare"):
         check_cache(recipe("data.prepare_limit_bytes=500"), dry_run=False)
+
+
+def test_the_prepare_job_has_the_sites_set_up(stand_in, monkeypatch, tmp_path):
+    stand_in.command("python", 'echo "$HF_HOME $4"')
+    (tmp_path / "site.sh").write_text("export HF_HOME=/the/sites")
+    monkeypatch.setenv("PRETRAIN_SITE", str(tmp_path / "site.sh"))
+    made = submission(prepare_jobs=1)
+    monkeypatch.setattr("sys.executable", str(stand_in.folder / "python"))
+    script = made.prepare_command()[-1].removeprefix("--wrap=")
+    assert subprocess.check_output(["sh", "-c", script], text=True) == "/the/sites prepare\n"
 
 
 def test_a_dry_run_shows_both_calls_and_writes_nothing(stand_in, job, tmp_path):

@@ -57,9 +57,56 @@ def test_a_config_becomes_a_recipe_and_what_is_left_is_named(tmp_path, capsys):
     assert recipe.log.wandb.project == "llm"
     left = [line.split()[1] for line in text.splitlines() if line.startswith("#")][1:]
     assert left == [
+        "optimizer.params.lr",
         "fp16.hysteresis",
         *(f"zero_optimization.{k}" for k in ("reduce_bucket_size", "zero_hpz_partition_size")),
+        "scheduler.params.warmup_type",
     ]
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "left"),
+    [
+        (
+            {"optimizer": {"type": "AdamW", "params": {"adam_w_mode": False}}},
+            {"optimizer.name": "adamw", "optimizer.lr": 1e-3},
+            [],
+        ),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, {"optimizer.name": "adam"}, []),
+        (
+            {
+                "optimizer": {"type": "Adam", "params": {"lr": 0.5}},
+                "scheduler": {
+                    "type": "WarmupDecayLR",
+                    "params": {"warmup_type": "linear", "warmup_min_lr": 0},
+                },
+            },
+            {"optimizer.lr": 1e-3, "schedule.warmup_steps": 1000},
+            ["optimizer.params.lr"],
+        ),
+        ({"zero_optimization": True}, {"parallel.zero_stage": 1}, []),
+        ({"zero_optimization": {"stage": 3, "cpu_offload_param": True}}, {"parallel.offload": "all"}, []),
+        (
+            {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
+            {"parallel.offload": "none"},
+            ["zero_optimization.offload_param.device"],
+        ),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, {"train.precision": "bf16"}, []),
+    ],
+)
+def test_a_config_means_what_it_does_to_deepspeed(config, settings, left):
+    found = translate(config)
+    assert found.settings.items() >= settings.items() and list(found.left_over) == left
+
+
+def test_comments_and_trailing_commas_are_read_but_not_inside_text(tmp_path, capsys):
+    config = '{/* a "b */ "wandb": {"enabled": true, "project": "a//b#c,}",}, // why\n # more\n}'
+    assert converted(tmp_path, capsys, config)[0].log.wandb.project == "a//b#c,}"
+
+
+def test_a_batch_that_the_gpus_cannot_split_is_refused(tmp_path, capsys):
+    with pytest.raises(InputError, match="3 ranks"):
+        converted(tmp_path, capsys, {"train_batch_size": 64}, gpus=3)
 
 
 def test_an_optimizer_that_we_lack_is_not_replaced_in_silence():

@@ -1,0 +1,98 @@
+"""RUN/submissions/NNN: the recipe, the script and the versions as they were when a job was submitted."""
+
+import hashlib
+import json
+import logging
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from launcher import __version__
+from launcher.checkpoint.files import writing
+from launcher.recipe.load import dump_recipe
+from launcher.recipe.lookup import shipped_folder
+from launcher.recipe.schema import Recipe
+from launcher.slurm import ask
+
+log = logging.getLogger(__name__)
+
+RECIPE, SCRIPT, VERSIONS, COMMAND = "recipe.yaml", "pretrain.sh", "versions.json", "command.txt"
+_PACKAGE = Path(__file__).resolve().parents[1]
+_RESOURCE_LINE = re.compile(r"^#SBATCH --(nodes|gpus-per-node|cpus-per-task|mem)\b.*\n", re.MULTILINE)
+
+
+def next_folder(recipe: Recipe) -> Path:
+    root = Path(recipe.output).absolute() / "submissions"
+    taken = [int(path.name) for path in root.glob("[0-9]*") if path.name.isdecimal()]
+    return root / f"{max(taken, default=0) + 1:03d}"
+
+
+def freeze(recipe: Recipe, folder: Path) -> None:
+    """A job may wait for days, and is requeued for weeks. Edits made meanwhile must not reach it."""
+    with writing(folder):
+        folder.mkdir(parents=True)
+        # sbatch accepts a log in a missing folder, and the job then fails without a word.
+        (Path(recipe.output) / "logs").mkdir(exist_ok=True)
+        (folder / RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")
+        # The recipe decides the resources, and the script's own would clash with some of its flags.
+        (folder / SCRIPT).write_text(_RESOURCE_LINE.sub("", (shipped_folder("slurm") / SCRIPT).read_text()))
+        (folder / VERSIONS).write_text(json.dumps(_versions() | {"git": _git()}, indent=2) + "\n")
+
+
+def record_job(folder: Path, job: str, command: Sequence[str]) -> None:
+    with suppress(OSError):
+        (folder / COMMAND).write_text(f"# job {job}\n{shlex.join(command)}\n", encoding="utf-8")
+
+
+def latest_job(run: Path) -> tuple[str, Path] | None:
+    """The id of the job that was submitted last, and its folder."""
+    records = run.glob(f"submissions/*/{COMMAND}")
+    with suppress(OSError):
+        if record := max(records, key=lambda path: path.parent.name.zfill(9), default=None):
+            match = re.match(rb"# job (\d+)", record.read_bytes())
+            return (match[1].decode(), record.parent) if match else None
+    return None
+
+
+def _versions() -> dict[str, Any]:
+    code = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        code.update(path.read_bytes())
+    packages = {each.name: each.version for each in metadata.distributions() if each.name}
+    return {
+        "pretrain-launcher": __version__,
+        "code_sha256": code.hexdigest(),
+        "python": sys.version.split()[0],
+        "packages": dict(sorted(packages.items())),
+    }
+
+
+def _git() -> dict[str, Any] | None:
+    checkout = str(_PACKAGE.parent)
+    if not Path(checkout, ".git").exists() or not (commit := ask("git", "-C", checkout, "rev-parse", "HEAD")):
+        return None
+    changed = ask("git", "--no-optional-locks", "-C", checkout, "diff", "--name-only", "HEAD") or ""
+    return {"commit": commit.strip(), "uncommitted": changed.splitlines()}
+
+
+def warn_if_changed(recipe: str) -> None:
+    """For a frozen recipe: say what differs between the environment then and now."""
+    try:
+        then = json.loads(Path(recipe).with_name(VERSIONS).read_text())
+        packages, code = dict(then["packages"]), then["code_sha256"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    now = _versions()
+    changes = ["the launcher's code"] * (code != now["code_sha256"])
+    changes += [
+        f"{name} {version} -> {now['packages'].get(name, 'none')}"
+        for name, version in packages.items()
+        if now["packages"].get(name) != version
+    ]
+    if changes:
+        log.warning("Changed since this job was submitted: %s.", ", ".join(changes))
