@@ -1,7 +1,9 @@
-"""Format version 1, as first released. `version-1/` is never regenerated: every later release must load it.
+"""Format version 1. The stored runs are never regenerated: every later release must load them.
 
-It is a run that was saved by ZeRO-3 on two ranks in fp16, after one change of batch size. `expected.json`
-holds what that release then computed.
+`version-1/` was saved by ZeRO-3 on two ranks in fp16, after one change of batch size.
+`version-1-tensor/` was saved by two tensor-parallel ranks in fp16. It is a branch to another sequence
+length, and has had an overflow, a rollback and evaluations. A stage of its data is yet to begin.
+Each `expected.json` holds what the release that saved the run then computed.
 """
 
 import json
@@ -13,42 +15,81 @@ import torch
 
 from launcher.checkpoint.export import export
 from launcher.checkpoint.manifest import read_manifest
+from launcher.checkpoint.store import find_checkpoint
 from launcher.checkpoint.verify import verify
+from launcher.recipe.load import load_recipe
+from launcher.train.job import open_job, read_intent
 from tests.support.runs import read_checkpoint
 
-FIXTURE = Path(__file__).with_name("version-1")
-CHECKPOINT = FIXTURE / "run/checkpoints/step-000004"
-EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+ZERO, TENSOR = (Path(__file__).with_name(name) for name in ("version-1", "version-1-tensor"))
 
 
-def test_it_verifies_and_holds_what_was_saved():
-    verify(FIXTURE / "run", print)
-    manifest, state = read_checkpoint(CHECKPOINT)
-    assert (manifest.format_version, manifest.position.step, len(manifest.position.changes)) == (1, 4, 1)
+def checkpoint(fixture):
+    return find_checkpoint(fixture / "run")
+
+
+def expected(fixture):
+    return json.loads((fixture / "expected.json").read_text())
+
+
+@pytest.mark.parametrize(("fixture", "step"), [(ZERO, 4), (TENSOR, 6)], ids=["zero", "tensor"])
+def test_it_verifies_and_holds_what_was_saved(fixture, step):
+    verify(fixture / "run", print)
+    manifest, state = read_checkpoint(checkpoint(fixture))
+    assert (manifest.format_version, manifest.position.step, len(manifest.position.changes)) == (1, step, 1)
     sums = {f"{name}/{kind}": tensor.double().sum().item() for (name, kind), tensor in state.items()}
-    assert sums == pytest.approx(EXPECTED["sums"], rel=1e-12)
-
-
-@pytest.mark.slow
-def test_it_resumes_with_the_same_samples_rates_and_losses(runs, monkeypatch):
-    shutil.copytree(FIXTURE, runs.folder, dirs_exist_ok=True)
-    monkeypatch.chdir(runs.folder)
-    runs.start("run", "train.precision=fp32", "parallel.engine=fsdp", ranks=3)
-    assert runs.curve("run", "lr") == pytest.approx(EXPECTED["lr"])
-    assert runs.curve("run") == pytest.approx(EXPECTED["loss"], abs=1e-4)
+    assert sums == pytest.approx(expected(fixture)["sums"], rel=1e-12)
 
 
 def test_it_keeps_its_identity_although_the_manifest_has_gained_keys():
     """Or an upgrade would make each teacher another one, and each `final/` out of date."""
-    stored = json.loads((CHECKPOINT / "manifest.json").read_text())
-    assert "health" not in stored and read_manifest(CHECKPOINT).checksum == stored["checksum"]
+    stored = json.loads((checkpoint(ZERO) / "manifest.json").read_text())
+    assert "health" not in stored and read_manifest(checkpoint(ZERO)).checksum == stored["checksum"]
 
 
-def test_it_exports(tmp_path):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def test_it_goes_on_with_its_best_loss_and_what_is_usual_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(TENSOR, tmp_path / "copy"))
+    intent = read_intent(load_recipe("recipe.yaml", ["output=run"]).recipe, allow_change=False)
+    state, changes = open_job(intent).first_state(intent.saved)
+    assert changes == [] and (state.best.step, state.optimizer_steps, len(state.health.losses)) == (6, 5, 3)
 
-    export(CHECKPOINT, tmp_path / "model", "fp32")
-    tokens = AutoTokenizer.from_pretrained(tmp_path / "model")("def f():", return_tensors="pt").input_ids
-    assert tokens.tolist() == [list(b"def f():")]
-    logits = AutoModelForCausalLM.from_pretrained(tmp_path / "model")(tokens).logits[0, -1, :8]
-    torch.testing.assert_close(logits, torch.tensor(EXPECTED["logits"]), atol=1e-5, rtol=0)
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fixture", "layout", "ranks", "tolerance"),
+    [
+        (ZERO, ["train.precision=fp32", "parallel.engine=fsdp"], 3, 1e-4),
+        (TENSOR, ["parallel.tensor=1", "parallel.engine=deepspeed"], 1, 2e-3),
+    ],
+    ids=["zero", "tensor"],
+)
+def test_it_resumes_with_the_same_samples_rates_and_losses(
+    runs, monkeypatch, fixture, layout, ranks, tolerance
+):
+    shutil.copytree(fixture, runs.folder, dirs_exist_ok=True)
+    monkeypatch.chdir(runs.folder)
+    runs.start("run", *layout, ranks=ranks)
+    then = expected(fixture)
+    assert runs.curve("run", "lr") == pytest.approx(then["lr"])
+    for name in then.keys() & {"loss", "eval_loss", "loss_scale"}:
+        assert runs.curve("run", name) == pytest.approx(then[name], abs=tolerance)
+
+
+def exported_logits(fixture, out, tokens):
+    from transformers import AutoModelForCausalLM
+
+    export(checkpoint(fixture), out, "fp32")
+    return AutoModelForCausalLM.from_pretrained(out)(torch.tensor([tokens])).logits[0, -1].tolist()
+
+
+def test_it_exports_with_its_tokenizer(tmp_path):
+    from transformers import AutoTokenizer
+
+    logits = exported_logits(ZERO, tmp_path, list(b"def f():"))
+    assert logits[:8] == pytest.approx(expected(ZERO)["logits"], abs=1e-5)
+    assert AutoTokenizer.from_pretrained(tmp_path)("def f():").input_ids == list(b"def f():")
+
+
+def test_its_tensor_parallel_boxes_export_as_whole_matrices(tmp_path):
+    logits = exported_logits(TENSOR, tmp_path, list(range(8)))
+    assert logits == pytest.approx(expected(TENSOR)["logits"], abs=1e-5)
