@@ -65,12 +65,12 @@ def diverge_in_steps_five_and_six():
 
 
 def test_tensorboard_and_wandb_hold_one_run_across_a_rollback_and_a_resume(runs, silent_wandb):
-    words = ["log.tensorboard=true", "log.every=1", "log.wandb={project: p, offline: true}"]
+    words = ["log.tensorboard=true", "log.every=1", "log.wandb={project: p, entity: e, offline: true}"]
     words += ["checkpoint.every=4", "eval.every=4", "recovery.max_skipped_steps=2", "data.tokenizer=bytes"]
     words += ["eval.prompts=['<b>']", "eval.sample_tokens=2"]
     output = runs.start("run", *words, "--stop-after=7", status=75, before=diverge_in_steps_five_and_six)
     assert "Rolling back to step 4" in output
-    assert "warning: " not in runs.start("run", *words, ranks=2)
+    assert "warning: " not in runs.start("run", *words, "log.wandb.name=renamed", ranks=2)
     run, steps = runs.folder / "run", [line for line in runs.metrics("run") if "loss" in line]
     assert [line["step"] for line in steps] == list(range(1, 13))
 
@@ -87,6 +87,7 @@ def test_tensorboard_and_wandb_hold_one_run_across_a_rollback_and_a_resume(runs,
 
     (first, axes, early), (second, _, late) = wandb_starts(run)
     assert first.run_id == second.run_id and (first.project, first.display_name) == ("p", "run")
+    assert (second.entity, second.display_name) == ("e", "renamed")
     config = {item.key: json.loads(item.value_json) for item in second.config.update}
     assert (config["optimizer"]["lr"], config["model"]["head_dim"]) == (3e-3, 8)
     assert [axis.step_metric for axis in axes if axis.glob_name == "*"] == ["step"]

@@ -7,6 +7,7 @@ import pytest
 
 from launcher.checkpoint.manifest import RunState
 from launcher.position import Position
+from launcher.recipe.schema import Recovery
 from launcher.train import guards
 from launcher.train.stragglers import Times, slow_ranks
 from tests.support.layouts import recipe_for
@@ -14,15 +15,15 @@ from tests.support.layouts import recipe_for
 RECIPE = recipe_for(optimizer={"clip": 1.0})
 
 
-def follow(losses, norms, **state):
+def follow(losses, norms, recipe=RECIPE, **state):
     """The steps that are skipped, and the last state."""
     state, skips = RunState(recipe={}, position=Position(), optimizer_steps=0, **state), []
     for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), start=1):
-        skipped = not norm < guards.spike_norm(state.health, RECIPE)
+        skipped = not norm < guards.spike_norm(state.health, recipe)
         skips += [step] * skipped
         state = state.model_copy(update={"position": Position(step=step)})
-        state = guards.after_step(state, RECIPE.recovery, loss=loss, norm=norm, skipped=skipped)
-        guards.check_health(state, RECIPE.recovery)
+        state = guards.after_step(state, recipe.recovery, loss=loss, norm=norm, skipped=skipped)
+        guards.check_health(state, recipe.recovery)
     return skips, state
 
 
@@ -65,6 +66,19 @@ def test_a_loss_that_stays_up_is_a_divergence(rise):
     losses = [3.0] * 200 + [3.0 + rise(step) for step in range(800)]
     with pytest.raises(guards.Diverged, match=r"above 4\.5 for 100 steps in a row"):
         follow(losses, [1.0] * 1000)
+
+
+def watching(**recovery):
+    return RECIPE.model_copy(update={"recovery": Recovery(**recovery)})
+
+
+def test_the_recipe_says_how_high_a_spike_and_a_blown_up_loss_are():
+    losses, norms = [3.0] * 200 + [4.0] * 200, [1.0] * 200 + [3.0] + [1.0] * 199
+    assert follow(losses, norms)[0] == []
+    assert follow(losses, norms, watching(spike_factor=2))[0] == [201]
+    with pytest.raises(guards.Diverged, match=r"above 3\.6 for 100 steps"):
+        follow(losses, norms, watching(blow_up_factor=1.2))
+    assert not follow([3.0] * 200 + [9.0] * 200, norms, watching(blow_up_factor=None))[1].is_troubled
 
 
 def test_gradients_that_stay_infinite_are_a_divergence_from_the_first_step():

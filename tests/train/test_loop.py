@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launcher.checkpoint.export_folder import read_record
 from launcher.checkpoint.lock import lock_run
 from launcher.checkpoint.saved import open_final
+from launcher.model.decoder import Block
 from launcher.recipe.load import load_recipe
 from launcher.train.evaluation import Evaluator
 from launcher.train.step import Stepper, seed_step
@@ -45,6 +47,7 @@ def test_a_resumed_run_is_a_plain_loop_over_the_samples_at_the_closed_form_rates
 
     monkeypatch.chdir(runs.folder)
     words = [f"parallel.engine={engine}", "train.micro_batch=2"]
+    words += ["optimizer.betas=[0.7, 0.8]", "optimizer.eps=1e-4", "optimizer.weight_decay=0.5"]
     runs.start("run", *words, "--stop-after=5", ranks=3, status=75, before=spy_on_batches_and_rates)
     runs.start("run", *words, ranks=3, before=spy_on_batches_and_rates)
 
@@ -61,7 +64,7 @@ def test_a_resumed_run_is_a_plain_loop_over_the_samples_at_the_closed_form_rates
     assert sorted(rows.reshape(-1, 32)[:SAMPLES].tolist()) == sorted(samples)
 
     batches = [torch.from_numpy(step).split(16, dim=1) for step in rows]
-    expected = reference_curve(load_recipe(runs.recipe).recipe, batches, rates)
+    expected = reference_curve(load_recipe(runs.recipe, words).recipe, batches, rates)
     assert runs.curve("run") == pytest.approx(expected.losses, abs=1e-5)
     assert runs.curve("run", "grad_norm") == pytest.approx(expected.norms, rel=1e-5)
 
@@ -209,7 +212,27 @@ def test_granted_gpus_that_torch_cannot_use_are_an_error(runs, monkeypatch):
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "set train.device: cpu" in runs.start("run", status=2)
-    runs.start("run", "train.device=cpu", "train.steps=1", "train.deterministic=true")
+    runs.start("run", "train.device=cpu", "train.steps=1")
+
+
+def tell_what_torch_was_asked_for():
+    forward = Block.forward
+
+    def telling(*inputs):
+        first = SDPBackend(torch._C._get_sdp_priority_order()[0]).name
+        print(first, "deterministic" if torch.are_deterministic_algorithms_enabled() else "")
+        return forward(*inputs)
+
+    Block.forward = telling
+
+
+def test_a_step_runs_with_the_chosen_kernels_and_is_profiled_on_the_chosen_ranks(runs):
+    words = ["train.attention=efficient", "train.deterministic=true", "train.steps=1"]
+    words += ["log.profile_steps=[1]", "log.profile_ranks=[1]"]
+    output = runs.start("run", *words, ranks=2, before=tell_what_torch_was_asked_for)
+    assert "EFFICIENT_ATTENTION deterministic" in output
+    profiled = {path.name.partition(".")[0] for path in (runs.folder / "run/profiles").iterdir()}
+    assert profiled == {"step-000001-rank-00001"}
 
 
 def test_each_step_and_rank_has_its_own_dropout():
