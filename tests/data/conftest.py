@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from launcher.data.corpus import open_corpus
-from launcher.data.tokenizer import load_tokenizer
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.recipe.schema import Data
 
 
@@ -37,3 +37,13 @@ def counting(tmp_path):
         return str(path)
 
     return counting
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The texts that this process has tokenised."""
+    texts, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, *batch: texts.extend(batch[0]) or encode(self, *batch)
+    )
+    return texts

@@ -16,9 +16,10 @@ from launcher.data.stream import Digest
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import PassingError, PretrainError, SettingError
 from launcher.recipe.schema import Data
+from tests.data.sources import packed
 
 TEXTS = [f"document number {number}" for number in range(200)]
-TOKENS = [token for text in TEXTS for token in (*text.encode(), 256)]
+TOKENS = packed(*TEXTS)
 
 # Opens a.jsonl, notes each batch that it tokenises, and waits for input before the batch numbered argv[1].
 WORKER = """
@@ -45,16 +46,6 @@ def _source(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1500)
     monkeypatch.setattr(prepare, "BATCH_CHARS", 100)
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The texts that this process has tokenised."""
-    texts, encode = [], Tokenizer.encode
-    monkeypatch.setattr(
-        Tokenizer, "encode", lambda self, *batch: texts.extend(batch[0]) or encode(self, *batch)
-    )
-    return texts
 
 
 @pytest.fixture

@@ -19,20 +19,10 @@ from launcher.data import json_records
 from launcher.data.corpus import check_sources, needs_tokenizer
 from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Data
+from tests.data.sources import packed, write
 
 TEXTS = ['One, "two";\n\nthree\t|', "naïve 日本語 🙂", "007", "NA", " spaced "]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
-
-
-def packed(*texts):
-    return [token for text in texts for token in (*text.encode(), 256)]
-
-
-def write(name, content):
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def lines(rows=ROWS):

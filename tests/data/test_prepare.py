@@ -25,13 +25,14 @@ from launcher.data import cache, local, prepare, progress, workers
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.corpus import open_corpus, prepare_share
 from launcher.data.tasks import Task, choose_task
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import InputError, PretrainError, SettingError
 from launcher.recipe.schema import Data
+from tests.data.sources import packed
 
 BYTES = load_tokenizer("bytes")
 TEXTS = [f"{number} é " * (1 + number % 7) for number in range(240)]
-TOKENS = [token for text in TEXTS for token in (*text.encode(), 256)]
+TOKENS = packed(*TEXTS)
 
 
 def lines(texts, end="\n"):
@@ -51,16 +52,6 @@ def _sources(_private_cache, monkeypatch):
     Path("d/3.json").write_text(json.dumps([{"text": text} for text in TEXTS[121:150]], indent=1))
     pq.write_table(pa.table({"text": TEXTS[150:200]}), "d/4.parquet", row_group_size=7)
     Path("d/5.jsonl").write_bytes(lines(TEXTS[200:]).decode().encode("utf-16"))
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The texts that this process has tokenised."""
-    texts, encode = [], Tokenizer.encode
-    monkeypatch.setattr(
-        Tokenizer, "encode", lambda self, *batch: texts.extend(batch[0]) or encode(self, *batch)
-    )
-    return texts
 
 
 def data_of(path, cache=None, **source):

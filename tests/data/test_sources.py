@@ -14,6 +14,7 @@ from launcher.data.corpus import check_sources, needs_tokenizer, open_corpus
 from launcher.data.files import is_hub_dataset, list_files
 from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Data
+from tests.data.sources import packed, write
 
 TEXTS = ["First line\nsecond line\n", "naïve 日本語 🙂 \u2028 <|endoftext|>", "third"]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -25,17 +26,6 @@ SAVED_AS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
-
-
-def packed(*texts):
-    return [token for text in texts for token in (*text.encode(), 256)]
-
-
-def write(name, content):
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def data_of(path, **settings):
