@@ -89,6 +89,7 @@ def test_a_node_that_loses_a_gpu_is_left_out(job, runs, ssh):
 
 @pytest.mark.slow
 def test_nodes_that_refuse_or_never_answer_are_named(job, runs, ssh):
+    job.env["PRETRAIN_TEST_CONNECT_S"] = "5"
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
         closed.bind(("127.0.0.1", 0))
         ssh.name("closed", *closed.getsockname())

@@ -50,13 +50,14 @@ def test_a_request_to_stop_ends_in_one_checkpoint(job, runs, way):
     assert job.story() == ["launch", "stop"] and job.events("stop")[0]["message"] == reason
 
 
-def test_a_slow_save_is_given_longer_than_torchruns_30_seconds(job, runs):
+def test_a_slow_save_is_given_longer_than_torchrun_would_allow(job, runs):
+    job.env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"  # 30 s by default
     saving = job.order("block", "save", rank=1)
-    run(job, runs, "recovery.hang_timeout_s=20").next_step()
+    run(job, runs, "recovery.hang_timeout_s=3").next_step()
     for process in job.processes():
         process.terminate()
     job.reach(saving)
-    time.sleep(32)
+    time.sleep(5)
     saving.unlink()
     assert len(job.wait(75).saved()) == 1 and job.story() == ["launch", "stop"]
 

@@ -12,7 +12,7 @@ import types
 from pathlib import Path
 
 from launcher.errors import InputError, MissingGpu, OutOfMemory
-from launcher.launch import stops, supervisor, watch, watchdog
+from launcher.launch import hostfile, stops, supervisor, watch, watchdog
 
 ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
 _begin = watch.Watch.begin
@@ -53,6 +53,7 @@ watch.Watch.begin = begin
 watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watchdog.EXIT_LIMIT_S))
 supervisor._BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 stops._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", stops._ASK_SLURM_EVERY_S))
+hostfile.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hostfile.CONNECT_TIMEOUT_S))
 
 if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
     import scripted
