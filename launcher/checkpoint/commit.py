@@ -17,6 +17,8 @@ from launcher.checkpoint.manifest import (
     RunState,
     ShardFile,
     check_files,
+    read_extra_files,
+    read_manifest,
 )
 from launcher.errors import PretrainError
 from launcher.slices import WEIGHT, Shape
@@ -35,7 +37,7 @@ def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, b
     folder = store.step_folder(run, step)
     with writing(folder):
         store.sweep_leftovers(run)
-        earlier = _earlier_save(folder, extra_files)
+        earlier = _earlier_save(folder)
         make_folder(folder)
         taken = {path.name for path in folder.iterdir()}
         generation = next(
@@ -43,15 +45,15 @@ def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, b
         )
         shards = [shard_name(rank, generation) for rank in range(ranks)]
         journal.begin(folder, [*shards, *(earlier.files if earlier else ())], list(extra_files))
-        if extra_files and not earlier:
+        if lacking := [name for name in extra_files if not earlier or name not in earlier.extra_files]:
             make_folder(folder / TOKENIZER)
-            for name, content in extra_files.items():
-                write_new(folder / TOKENIZER / name, content)
+            for name in lacking:
+                write_new(folder / TOKENIZER / name, extra_files[name])
             sync_folder(folder / TOKENIZER)
     return generation
 
 
-def _earlier_save(folder: Path, extra_files: Mapping[str, bytes]) -> Manifest | None:
+def _earlier_save(folder: Path) -> Manifest | None:
     """The whole checkpoint that this save replaces. Anything else in the way is set aside."""
     if not os.path.lexists(folder):
         return None
@@ -65,13 +67,20 @@ def _earlier_save(folder: Path, extra_files: Mapping[str, bytes]) -> Manifest | 
         return None
     if folder.is_symlink():
         raise PretrainError(f"{folder} links to a checkpoint elsewhere. Remove the link to save this step.")
-    if earlier.extra_files != _describe(extra_files):
-        raise PretrainError(f"{folder} was saved with other tokenizer files. Move it away to save this step.")
     return earlier
 
 
-def _describe(extra_files: Mapping[str, bytes]) -> dict[str, ExtraFile]:
-    return {name: ExtraFile.of(content) for name, content in extra_files.items()}
+def inherited_files(folder: Path, tokenizer: str | None) -> dict[str, bytes]:
+    """The extra files of a step that is saved again, as after a rollback. They stay as they are.
+
+    They may be spelled otherwise than ours, by another release of a library or with another chat template.
+    """
+    if not (folder / MANIFEST).exists():
+        return {}
+    earlier = read_manifest(folder)
+    if earlier.tokenizer not in (None, tokenizer):
+        raise PretrainError(f"{folder} was saved with another tokenizer. Move it away to save this step.")
+    return read_extra_files(folder, earlier)
 
 
 def build_manifest(
@@ -93,7 +102,7 @@ def build_manifest(
         tensors=dict(tensors),
         kinds=kinds,
         files=files,
-        extra_files=_describe(extra_files),
+        extra_files={name: ExtraFile.of(content) for name, content in extra_files.items()},
     )
 
 

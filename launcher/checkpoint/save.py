@@ -165,7 +165,8 @@ class Saver:
             commit.shard_name(rank, generation): ShardFile.model_validate(file)
             for rank, file in enumerate(written)
         }
-        manifest = commit.build_manifest(state, self._tensors, files, self._extra_files)
+        extra_files = self._extra_files | commit.inherited_files(folder, state.tokenizer)
+        manifest = commit.build_manifest(state, self._tensors, files, extra_files)
         commit.check_visible(folder, manifest)
         commit.write_draft(folder, manifest)
         # Older checkpoints are about to be deleted on the strength of this one.

@@ -12,7 +12,7 @@ import torch
 
 from launcher.checkpoint import save as saving
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import LossScale, RunState, read_manifest
+from launcher.checkpoint.manifest import LossScale, RunState, read_extra_files, read_manifest
 from launcher.errors import PretrainError
 from launcher.position import Change, Position
 from launcher.recipe.schema import Checkpoint
@@ -155,10 +155,9 @@ def test_saving_a_step_again_replaces_it(tmp_path):
 def test_failing_to_save_a_step_again_leaves_the_first_save(tmp_path):
     save(tmp_path, 1)
     before = files_under(tmp_path)
-    for options, slices in [({}, whole(values(2))[1:]), ({"extra_files": {}}, whole(values(2)))]:
-        with pytest.raises(PretrainError):
-            make_saver(tmp_path, stream=True, **options).save(run_state(1), slices.copy)
-        assert files_under(tmp_path) == before
+    with pytest.raises(PretrainError, match="do not make up the model"):
+        make_saver(tmp_path, stream=True).save(run_state(1), whole(values(2))[1:].copy)
+    assert files_under(tmp_path) == before
     assert same(resume(tmp_path)[1], values(1))
 
 
@@ -215,3 +214,26 @@ def test_memory_is_one_copy_of_the_share_and_that_is_reused(tmp_path):
             reader.fill(Slice("w", "weight", (0, 1), data[:, 1:]))
 
     assert peak_mib(load_columns) < 16 + 4
+
+
+def save_step_one(run, seed, tokenizer, extra_files):
+    saver = make_saver(run, extra_files=extra_files)
+    saver.save(run_state(1, tokenizer=tokenizer), lambda: whole(values(seed)))
+    saver.wait()
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "first"), [(None, {}), ("same", {"tokenizer.json": b"{ }"})], ids=["added", "respelled"]
+)
+def test_a_step_is_saved_again_although_the_tokenizers_files_have_changed_since(tmp_path, tokenizer, first):
+    """A rollback does that, and would otherwise end the run."""
+    save_step_one(tmp_path, 1, tokenizer, first)
+    save_step_one(tmp_path, 2, "same", TOKENIZER_FILES)
+    before = files_under(tmp_path)
+    with pytest.raises(PretrainError, match="another tokenizer"):
+        save_step_one(tmp_path, 3, "other", TOKENIZER_FILES | {"more.json": b"{}"})
+    assert files_under(tmp_path) == before
+
+    folder = tmp_path / "checkpoints/step-000001"
+    assert read_extra_files(folder, read_manifest(folder)) == TOKENIZER_FILES | first
+    assert same(resume(tmp_path)[1], values(2))
