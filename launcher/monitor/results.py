@@ -10,6 +10,7 @@ from launcher.checkpoint.files import writing
 from launcher.monitor.history import History, read_history
 from launcher.monitor.readme import SIGNATURE, readme
 from launcher.monitor.summary import SUMMARY, Summary, summarize
+from launcher.monitor.timeline import End
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,19 @@ def leave_results(run: Path, *, report: bool) -> None:
 
 def finished_step(run: Path) -> int | None:
     """The step at which summary.json says that the run has finished."""
+    return ending[0] if (ending := _ending(run)) else None
+
+
+def says_finished(run: Path, end: End) -> bool:
+    """Whether summary.json says that the run has finished in this way."""
+    return _ending(run) == (end.step, end.stopped_early)
+
+
+def _ending(run: Path) -> tuple[int, bool] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         summary = json.loads((run / SUMMARY).read_bytes())
-        return int(summary["step"]) if summary["status"] == "finished" else None
+        if summary["status"] == "finished":
+            return int(summary["step"]), bool(summary.get("stopped_early"))
     return None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.checkpoint.export import default_dtype, export, is_export_of
 from launcher.checkpoint.manifest import read_manifest
-from launcher.monitor.results import finished_step, replace
+from launcher.monitor.results import replace, says_finished
 from launcher.monitor.timeline import End, read_timeline
 from launcher.recipe.load import LoadedRecipe, dump_recipe
 from launcher.recipe.schema import Recipe
@@ -26,7 +26,7 @@ def write_recipes(run: Path, loaded: LoadedRecipe, resolved: Recipe) -> None:
 def is_complete(run: Path, checkpoint: Path) -> bool:
     """Whether all that follows the last step was done for this checkpoint."""
     last = next(reversed(read_timeline(run)), None)
-    ended = isinstance(last, End) and last.status == "finished" and finished_step(run) == last.step
+    ended = isinstance(last, End) and last.status == "finished" and says_finished(run, last)
     return ended and is_export_of(run / FINAL, checkpoint)
 
 

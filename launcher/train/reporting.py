@@ -16,7 +16,7 @@ from launcher.monitor.flops import matmul_flops
 from launcher.monitor.jsonl import JsonlSink
 from launcher.monitor.memory import PeakMemory
 from launcher.monitor.metrics import Metrics, Sink
-from launcher.monitor.results import finished_step, leave_results
+from launcher.monitor.results import leave_results, says_finished
 from launcher.monitor.system import NodeReader
 from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
 from launcher.plan.catalogue import device_peak_flops
@@ -135,7 +135,7 @@ class Reporter:
             return
         self._supervision.begin("export", end.step)
         # Writing the model of a finished run again changes nothing that its results say.
-        is_repeat = end.status == "finished" and finished_step(self._run) == end.step
+        is_repeat = end.status == "finished" and says_finished(self._run, end)
         self._timeline.add(end)
         self._timeline.sync()
         if not is_repeat:

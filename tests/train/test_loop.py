@@ -164,6 +164,7 @@ def test_patience_that_is_set_afterwards_gives_every_command_the_best_weights(ru
     assert open_final(runs.folder / "run").manifest.position.step == 12
     runs.start("run", "eval.every=2", "eval.patience=3")
     assert read_record(runs.folder / "run/final").step == 4
+    assert json.loads((runs.folder / "run/summary.json").read_text())["stopped_early"]
     assert open_final(runs.folder / "run").manifest.position.step == 4
 
 
