@@ -10,6 +10,8 @@ import typer
 
 from launcher import api
 from launcher.cli import application
+from launcher.monitor.goodput import Goodput
+from launcher.monitor.summary import Summary
 from launcher.recipe.keys import all_keys
 from launcher.train.trained import TrainedModel
 
@@ -25,27 +27,34 @@ def offered():
             f"flag {name} {flag}" for each in command.params for flag in each.opts if flag.startswith("-")
         )
     yield from (f"key {'.'.join(key)}" for key, _ in all_keys())
+    yield from (f"summary {name}" for name in Summary.model_fields)
+    yield from (f"summary goodput.{name}" for name in Goodput.model_fields)
     functions = {name: getattr(api, name) for name in api.__all__}
     functions |= {f"model.{name}": getattr(TrainedModel, name) for name in ("generate", "evaluate")}
     for name, value in functions.items():
         yield f"api {name}"
         if inspect.isfunction(value):
-            yield from (f"api {name} {argument}" for argument in inspect.signature(value).parameters)
+            arguments = inspect.signature(value).parameters.keys() - {"self"}
+            yield from (f"api {name} {argument}" for argument in arguments)
     yield from (
         f"api {kind.__name__} {field.name}" for kind in (api.Result, api.Progress) for field in fields(kind)
     )
 
 
-def test_commands_flags_keys_and_the_api_are_those_recorded():
+def test_commands_flags_keys_the_summary_and_the_api_are_those_recorded():
     assert set(offered()) == {line for line in RECORDED if not line.startswith("metric ")}
 
 
 @pytest.mark.slow
 def test_every_recorded_metric_is_written(runs):
     from tests.train.test_distillation import SHORT, save_teacher
+    from tests.train.test_resume import start_with_a_loss_scale_that_overflows
 
-    runs.start("run", save_teacher(runs)[1], *SHORT, "train.precision=fp16")
-    written = {f"metric {name}" for record in runs.metrics("run") for name in record}
+    words = [*SHORT, "train.precision=fp16", "log.track_memory=true", "data.validation=0.1"]
+    runs.start("run", save_teacher(runs)[1], *words, before=start_with_a_loss_scale_that_overflows)
+    written = {
+        f"metric {name.replace('/main', '/NAME')}" for record in runs.metrics("run") for name in record
+    }
     assert written >= {line for line in RECORDED if line.startswith("metric ")}
 
 
