@@ -1,6 +1,6 @@
 """The planner's peak of live tensors against what the trainer measures.
 
-    python -m benchmarks.planner_memory [--seed N --count N] [--device cuda] [--cache FILE]
+    python -m benchmarks.planner_memory [--seed N --count N [--split]] [--device cuda] [--cache FILE]
 
 Each configuration is a real run of two steps, in processes of its own. Without --seed they are those that
 the formulas were written against; with it, they are drawn at random. To cover a new setting, add it to
@@ -127,6 +127,13 @@ activations fsdp 3 2 fp32 2 tensor full
 activations fsdp 1 2 bf16 1 context selective
 balanced fsdp 3 4 fp32 1 tensor context selective
 balanced fsdp 3 4 fp32 1 context masked
+activations fsdp 3 2 fp32 1 tensor selective
+activations fsdp 3 2 fp32 1 tensor compile
+activations fsdp 3 2 fp32 1 tensor compile selective
+activations fsdp 3 2 bf16 1 tensor compile full
+activations fsdp 3 2 fp32 1 context compile
+activations fsdp 3 2 bf16 1 context compile selective
+activations fsdp 3 2 fp32 1 context compile full
 balanced fsdp 3 1 fp32 1 teacher
 weights deepspeed 3 2 fp32 2 sharded-teacher
 activations fsdp 3 1 fp32 1 gpt2
@@ -237,6 +244,18 @@ def random_case(draw: random.Random) -> Case:
     return Case(shape, ranks, engine, stage, precision, accumulation, tuple(options))
 
 
+def random_split_case(draw: random.Random) -> Case:
+    """With tensor or context parallelism, or both."""
+    while True:
+        whole, degrees = random_case(draw), draw.choice((["tensor"], ["context"], ["tensor", "context"]))
+        _, _, heads, kv_heads, *_ = whole.shape
+        together = 2 ** len(degrees)
+        divides = whole.ranks % together == heads % together == 0
+        refused = "tensor" in degrees and (kv_heads % 2 or "plain" in whole.options)
+        if whole.engine == "fsdp" and divides and not refused:
+            return replace(whole, options=(*degrees, *whole.options))
+
+
 def write_recipe(case: Case, folder: Path) -> str:
     np.save(folder / "tokens.npy", np.random.default_rng(0).integers(0, 257, 100_000, dtype=np.uint16))
     (folder / "recipe.yaml").write_text(yaml.safe_dump(case.recipe(folder)))
@@ -268,6 +287,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, help="draw configurations at random")
     parser.add_argument("--count", type=int, default=30, help="how many to draw")
+    parser.add_argument("--split", action="store_true", help="draw tensor and context parallelism")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--cache", type=Path, help="keep measurements in this file, and reuse them")
     parser.add_argument("--only", default="", help="the configurations whose row matches this pattern")
@@ -275,7 +295,7 @@ def main() -> None:
     cases = [case(line) for line in CHECKED.strip().splitlines()]
     if flags.seed is not None:
         draw = random.Random(flags.seed)
-        cases = [random_case(draw) for _ in range(flags.count)]
+        cases = [(random_split_case if flags.split else random_case)(draw) for _ in range(flags.count)]
     cases = [each for each in cases if re.search(flags.only, str(each))]
     if flags.device == "cuda":
         if (gpus := local_hardware()) is None:

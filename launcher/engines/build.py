@@ -59,7 +59,7 @@ def build_engine(
             )
         assert isinstance(train.micro_batch, int)
         use_fp8(network.blocks, train.micro_batch * recipe.data.seq_len // recipe.parallel.context, device)
-    recompute(network.blocks, train.activation_checkpointing)
+    recompute(network.blocks, train.activation_checkpointing, keep_last_product=not network.split.tensor)
     if train.compile:
         compile_blocks(network.blocks, whole=network.is_ours)
     optimizer_for = partial(build_optimizer, settings=recipe.optimizer, own=own_optimizer)

@@ -20,11 +20,17 @@ _ATTENTION = {
 }
 
 
-def recompute(blocks: Sequence[nn.Module], mode: str | float) -> None:
-    """`mode` is `none`, `selective`, `full`, or the share of the blocks to recompute in full."""
+def recompute(blocks: Sequence[nn.Module], mode: str | float, *, keep_last_product: bool = True) -> None:
+    """`mode` is `none`, `selective`, `full`, or the share of the blocks to recompute in full.
+
+    Recomputing ends before a decoder block's last product, unless that is a custom autograd function, as
+    under ZeRO-3. Tensor parallelism does not keep it, since it has the whole sequence there.
+    """
     if mode == "selective":
         for block in blocks:
-            block.forward = _checkpointed(block.forward, context_fn=_selective_contexts)
+            products = sum(isinstance(module, nn.Linear) for module in block.modules())
+            contexts = partial(_selective_contexts, None if keep_last_product else products)
+            block.forward = _checkpointed(block.forward, context_fn=contexts)
         return
     share = {"none": 0.0, "full": 1.0}[mode] if isinstance(mode, str) else mode
     # The first blocks: they are recomputed last, when the others' activations have been freed.
@@ -40,14 +46,16 @@ def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..
     return run
 
 
-def _selective_contexts() -> Any:
-    return create_selective_checkpoint_contexts(partial(_keep_or_recompute, {True: 0, False: 0}))
+def _selective_contexts(spared: int | None) -> Any:
+    return create_selective_checkpoint_contexts(partial(_keep_or_recompute, {True: 0, False: 0}, spared))
 
 
-def _keep_or_recompute(products: dict[bool, int], ctx: Any, op: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-    """Keep attention's output and every second matrix product. `products` counts them in each pass."""
+def _keep_or_recompute(
+    products: dict[bool, int], spared: int | None, ctx: Any, op: Any, *_: Any, **__: Any
+) -> CheckpointPolicy:
+    """Keep attention's output and every second matrix product but `spared`. `products` counts each pass's."""
     keep = op in _ATTENTION
     if op in _PRODUCTS:
         products[ctx.is_recompute] += 1
-        keep = products[ctx.is_recompute] % 2 == 1
+        keep = products[ctx.is_recompute] % 2 == 1 and products[ctx.is_recompute] != spared
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

@@ -134,10 +134,10 @@ def _of_decoder(work: Workload) -> Activations:
     )
 
     selective = work.recompute == "selective"
-    kept = stream
+    kept, down_output = stream, stream * (selective and not work.compile and work.tensor == 1)
     if selective:
-        # The input, q, v, the gate, and a fused kernel's output. Eager mode keeps down's output too.
-        kept += q + kv + ffn + (0 if work.compile else gathered) + (0 if _has_scores(work) else q + logsumexp)
+        # The input, q, v, the gate, and a fused kernel's output.
+        kept += q + kv + ffn + down_output + (0 if _has_scores(work) else q + logsumexp)
     if work.compile:
         # One kernel recomputes the product and gives both gradients, so none is written over another.
         # With q, v and attention's output at hand, the first norm and k are recomputed only later.
@@ -145,13 +145,13 @@ def _of_decoder(work: Workload) -> Activations:
         recomputed_crests = (Crest(crests[0].live_bytes + more, 0), *crests[1:])
     else:
         # The input, if the norm has made an fp32 copy of it, and down's output, which is never asked for.
-        more = stream * (width < FP32 and norm > 1) + gathered * selective
+        more = stream * (width < FP32 and norm > 1) + down_output
         recomputed_crests = tuple(Crest(live + more, gradients) for live, gradients in crests)
 
     masks = work.seq_len**2 * work.micro_batch * (work.mask_documents and work.device == "cpu")
     return Activations(
         layers=shape.layers,
-        recomputed=shape.layers if selective else work.recomputed_blocks,
+        recomputed=work.rerun_blocks,
         stream_bytes=stream,
         block_bytes=block,
         kept_bytes=kept,

@@ -103,6 +103,11 @@ class Workload:
             return self.shape.layers if self.recompute == "full" else 0
         return round(self.recompute * self.shape.layers)
 
+    @property
+    def rerun_blocks(self) -> int:
+        """Those recomputed in any way."""
+        return self.shape.layers if self.recompute == "selective" else self.recomputed_blocks
+
     @cached_property
     def sizes(self) -> Sizes:
         return _sizes(self.shape, self.traits.gated_mlp)
