@@ -76,7 +76,6 @@ class FsdpEngine:
         # The optimizer gets plain views of this rank's rows: DTensor is slower, and lacks fused SGD.
         self._rows = {name: _local(master) for name, master in self._masters.items()}
         self.optimizer = optimizer_for(self._rows.values())
-        self._shard_group = mesh.get_group("shard")
         self._device = device
         self._keeps_gradients = parallel.zero_stage in (0, 1)
 
@@ -100,10 +99,9 @@ class FsdpEngine:
         self._add_up_within_tensor_group()
         gradients = (rows.grad for name, rows in self._rows.items() if self._answers_for(name))
         total = squared_norm(each for each in gradients if each is not None).to(self._device)
-        dist.all_reduce(total, group=self._shard_group)
-        if self._tensor:
-            dist.all_reduce(total, group=self._tensor.get_group())
-        norm = total.sqrt() / loss_scale
+        # Over all ranks: NCCL may add in another order in each group, and replicas must decide alike.
+        dist.all_reduce(total)
+        norm = (total / self.replica[1]).sqrt() / loss_scale
         set_lr(self.optimizer, lr)
         condition_step(self.optimizer, norm.to(self._masters_device), clip, loss_scale, spike)
         self.optimizer.step()
