@@ -1,15 +1,16 @@
 """When a run does not fit: what it needs, and the smallest changes that would make it fit."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from launcher.errors import InputError, SettingError
 from launcher.plan import units
 from launcher.plan.catalogue import Catalogue, load_catalogue
 from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.grouping import split_plans
 from launcher.plan.hardware import Hardware, cluster
-from launcher.plan.layouts import Changes, changed
+from launcher.plan.layouts import ALL_AUTO, Changes, changed
 from launcher.plan.search import gpu_counts
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
@@ -113,8 +114,25 @@ def smallest_changes(plan: Plan) -> list[Fix]:
             if fix := _try(recipe, changes, shape, plan.hardware):
                 fixes[fix.flags] = fix
         if fixes:
-            return sorted(fixes.values(), key=lambda fix: fix.plan.speed.step_s)[:MOST_FIXES]
-    return []
+            return _fastest(fixes.values())
+    return _fastest(_by_splitting(plan, required))
+
+
+def _fastest(fixes: Iterable[Fix]) -> list[Fix]:
+    return sorted(fixes, key=lambda fix: fix.plan.speed.step_s)[:MOST_FIXES]
+
+
+def _by_splitting(plan: Plan, required: Changes) -> Iterator[Fix]:
+    """With tensor or context parallelism, where a block or a sequence outgrows one GPU."""
+    if plan.work.offload == "nvme":  # FSDP2 lacks it.
+        return
+    opened = required | ALL_AUTO | {"parallel.engine": "fsdp", "parallel.shard_size": None}
+    for split in split_plans(changed(plan.recipe, opened), plan.work.shape, plan.hardware):
+        degrees = {"parallel.tensor": split.work.tensor, "parallel.context": split.work.context}
+        if fix := _try(
+            plan.recipe, opened | degrees | {"parallel.zero_stage": 3}, plan.work.shape, plan.hardware
+        ):
+            yield fix
 
 
 def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:

@@ -42,10 +42,11 @@ def layout_changes(work: Workload) -> Changes:
 
 def changed(recipe: Recipe, changes: Changes) -> Recipe:
     """Without validation, which a search cannot afford: the caller makes only valid changes."""
-    sections: dict[str, Any] = {}
+    updates: dict[str, Changes] = {}
     for key, value in changes.items():
         section, name = key.split(".")
-        sections[section] = sections.get(section, getattr(recipe, section)).model_copy(update={name: value})
+        updates.setdefault(section, {})[name] = value
+    sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in updates.items()}
     return recipe.model_copy(update=sections)
 
 
@@ -67,13 +68,21 @@ def choose_auto(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Recipe
 def best_layout(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Layout:
     ladders = list(_ladders(recipe, shape, hardware))
     for share in (COMFORTABLE_SHARE["cpu" if hardware.is_cpu else "cuda"], 1.0):
-        fitting = [layout for ladder in ladders for layout in _climb(ladder, hardware, share)]
-        if fitting:
-            times = [estimate_speed(layout.work, hardware).step_s for layout in fitting]
-            fast = (layout for layout, s in zip(fitting, times, strict=True) if s * AS_FAST <= min(times))
-            return min(fast, key=lambda layout: layout.memory.required_bytes)
+        climbs = (list(_climb(ladder, hardware, share)) for ladder in ladders)
+        if fitting := [rungs for rungs in climbs if rungs]:
+            return min(_fastest(fitting, hardware), key=lambda layout: layout.memory.required_bytes)
     ends = (Layout(work, estimate_memory(work)) for ladder in ladders for work in (ladder[0], ladder[-1]))
     return min(ends, key=lambda layout: layout.memory.required_bytes)
+
+
+def _fastest(fitting: list[list[Layout]], hardware: Hardware) -> Iterator[Layout]:
+    """Those about as fast as any. A smaller micro-batch is slower, so each ladder is timed from its top."""
+    tops_s = [estimate_speed(rungs[-1].work, hardware).step_s for rungs in fitting]
+    most_s = min(tops_s) / AS_FAST
+    for (*lower, top), top_s in zip(fitting, tops_s, strict=True):
+        if top_s <= most_s:
+            yield from [each for each in lower if estimate_speed(each.work, hardware).step_s <= most_s]
+            yield top
 
 
 def _climb(ladder: list[Workload], hardware: Hardware, share: float) -> Iterator[Layout]:

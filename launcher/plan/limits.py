@@ -6,7 +6,8 @@ from collections.abc import Callable
 from launcher.errors import InputError
 from launcher.plan import units
 from launcher.plan.advice import shortfall
-from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.estimate import Plan
+from launcher.plan.grouping import best_grouping
 from launcher.plan.hardware import Hardware
 from launcher.plan.layouts import ALL_AUTO, changed
 from launcher.plan.search import search
@@ -25,7 +26,7 @@ RecipeFor = Callable[[ModelShape], Recipe]
 def largest_model(recipe_for: RecipeFor, hardware: Hardware, vocab: int) -> Plan:
     def plan(index: int) -> Plan:
         shape = shape_of_size(_SIZES[index], vocab)
-        return make_plan(recipe_for(shape), shape, hardware)
+        return best_grouping(recipe_for(shape), shape, hardware)
 
     if not (smallest := plan(0)).fits:
         raise InputError(f"Not even the smallest model fits. {shortfall(smallest)}")
@@ -34,15 +35,17 @@ def largest_model(recipe_for: RecipeFor, hardware: Hardware, vocab: int) -> Plan
 
 def longest_context(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     """With the leanest layout, whatever the recipe's. The batch keeps its number of sequences."""
+    # Any degrees that divide the heads and the ranks divide each length.
+    step = math.lcm(CONTEXT_STEP, math.gcd(shape.heads, hardware.count))
 
     def plan(index: int) -> Plan:
-        return make_plan(
-            changed(recipe, ALL_AUTO | {"data.seq_len": (index + 1) * CONTEXT_STEP}), shape, hardware
+        return best_grouping(
+            changed(recipe, ALL_AUTO | {"data.seq_len": (index + 1) * step}), shape, hardware
         )
 
     if not (shortest := plan(0)).fits:
-        raise InputError(f"Not even a context of {CONTEXT_STEP} tokens fits. {shortfall(shortest)}")
-    steps = max(1, (shape.sliding_window or LONGEST_CONTEXT) // CONTEXT_STEP)
+        raise InputError(f"Not even a context of {step} tokens fits. {shortfall(shortest)}")
+    steps = max(1, (shape.sliding_window or LONGEST_CONTEXT) // step)
     return plan(_last_true(steps, lambda index: plan(index).fits))
 
 

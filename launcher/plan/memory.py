@@ -1,7 +1,7 @@
 """Memory of the fullest rank: live tensors, the allocator's slack, and what the process needs besides."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from launcher.plan import teacher
 from launcher.plan.activations import FP32, Activations, activations
@@ -42,7 +42,7 @@ class Memory:
     def reserved_bytes(self) -> int:
         return self.peak_bytes + self.slack_bytes
 
-    @property
+    @cached_property
     def required_bytes(self) -> int:
         return self.reserved_bytes + self.runtime_bytes
 
@@ -127,7 +127,7 @@ def _reserved_bytes(work: Workload, held: Activations, moments: list[Moment], fi
 
 def _gloo_bytes(work: Workload) -> float:
     """Inside a gather or a reduce-scatter, gloo makes a copy of the whole message."""
-    return max(work.sizes.block, work.sizes.embedding) * FP32 * (work.shards > 1)
+    return max(work.sizes.block, work.sizes.embedding) / work.tensor * FP32 * (work.shards > 1)
 
 
 def _offloaded_bytes(work: Workload) -> float:

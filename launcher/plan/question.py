@@ -7,6 +7,7 @@ from launcher.errors import InputError, SettingError
 from launcher.plan import units
 from launcher.plan.catalogue import Catalogue, find_gpu
 from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.grouping import best_grouping
 from launcher.plan.hardware import Hardware, cluster, cpu_hardware, local_hardware
 from launcher.plan.layouts import changed
 from launcher.plan.limits import compute_optimal, largest_model, longest_context
@@ -59,7 +60,8 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         if question.reverse:
             report = _reverse(question, loaded.recipe, shape, kinds, count, catalogue)
         elif count and len(kinds) == 1 and not (question.deadline_days or question.budget_usd):
-            report = Report(make_plan(loaded.recipe, shape, replace(kinds[0], count=count)), catalogue)
+            planner = best_grouping if question.recipe is None else make_plan
+            report = Report(planner(loaded.recipe, shape, replace(kinds[0], count=count)), catalogue)
         else:
             found = search(loaded.recipe, shape, kinds, count, question.deadline_days, question.budget_usd)
             report = Report(_picked(found, question.pick), catalogue, found)
@@ -168,6 +170,16 @@ def _reverse(
             return with_shape(changed(recipe, {"model.init_from": None}), other)
         return recipe_for_shape(other, question.overrides, count).recipe
 
+    for key, degree in (
+        ("parallel.tensor", recipe.parallel.tensor),
+        ("parallel.context", recipe.parallel.context),
+    ):
+        if degree > 1 and question.reverse != "longest-context":
+            raise SettingError(
+                key,
+                f"{key} is {degree}, but --{question.reverse} chooses the heads that it must divide. Add "
+                f"--set {key}=1, and --set parallel.zero_stage=auto to have the planner choose the degrees.",
+            )
     if question.reverse == "compute-optimal":
         assert question.budget_usd is not None
         plan = compute_optimal(

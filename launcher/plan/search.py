@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.errors import InputError, SettingError
-from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.estimate import Plan
+from launcher.plan.grouping import best_grouping, is_open
 from launcher.plan.hardware import Hardware
-from launcher.plan.layouts import changed
-from launcher.plan.memory import checkpoint_bytes
-from launcher.recipe.degrees import context_degrees, divisors, tensor_degrees
+from launcher.recipe.degrees import divisors
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
@@ -18,9 +17,6 @@ PATIENCE_DAYS = 90
 """With no deadline, `cheapest` is taken among runs this short, if there are any. Else it takes years."""
 AS_CHEAP = 1.03
 """Costs this close are the same within the estimate's error, so the sooner run is the better one."""
-WAITING_SHARE = 0.25
-"""With more of a step than this spent on communication, splitting the model is tried."""
-LONG_SEQUENCE = 16_384
 WORTH_ADDING = 1.15
 """More GPUs are tried while they still make the run this much faster."""
 
@@ -42,7 +38,7 @@ def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
     parallel, batch = recipe.parallel, recipe.train.global_batch
     replica = parallel.tensor * parallel.context
     counts = [replica * ranks for ranks in divisors(batch) if replica * ranks <= MOST_GPUS]
-    if _is_open(recipe):  # With more GPUs than sequences, several share one.
+    if is_open(recipe):  # With more GPUs than sequences, several share one.
         counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
     whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
     return [n for n in whole if n % (parallel.shard_size or 1) == 0]
@@ -107,12 +103,12 @@ def _picks(plans: list[Plan], kinds: int, most_days: float) -> dict[str, Plan]:
 
 def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | None) -> Iterator[Plan]:
     if count is not None:
-        yield _best_sharding(recipe, shape, replace(kind, count=count))
+        yield best_grouping(recipe, shape, replace(kind, count=count))
         return
     last: Plan | None = None
     for n in gpu_counts(recipe, kind.gpus_per_node):
         try:
-            plan = _best_sharding(recipe, shape, replace(kind, count=n))
+            plan = best_grouping(recipe, shape, replace(kind, count=n))
         except SettingError:
             continue  # A fixed micro-batch that this count cannot use.
         # The first step onto the network may lose speed that further nodes win back.
@@ -123,60 +119,3 @@ def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | No
         if plan.lacks_precision:
             return
         last = plan
-
-
-def _is_open(recipe: Recipe) -> bool:
-    """Whether the recipe leaves it to the search how ranks are grouped."""
-    parallel = recipe.parallel
-    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == 1
-    return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
-
-
-def _best_sharding(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """Also tries sharding within each node, and splitting matrices or sequences where that can help."""
-    if not _is_open(recipe):
-        return make_plan(recipe, shape, hardware)
-    node, count = hardware.gpus_per_node, hardware.count
-    if count > recipe.train.global_batch:
-        plans = list(_split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]
-    else:
-        plans = [plain := make_plan(recipe, shape, hardware)]
-        state_bytes, room = checkpoint_bytes(plain.work), hardware.gpu.memory_bytes
-        if hardware.nodes > 1 and count % node == 0 and state_bytes / node <= room:
-            plans.append(make_plan(changed(recipe, {"parallel.shard_size": node}), shape, hardware))
-        best = min(plans, key=_merit)
-        is_waiting = best.speed.parts_s["communication"] > WAITING_SHARE * best.speed.step_s
-        is_cramped = best.is_tight or best.work.recompute == "full"
-        # Splitting saves activations and gathers, but not masters, moments or their gradients.
-        if (is_waiting or is_cramped) and state_bytes * 4 / 3 / count < room and not plain.lacks_precision:
-            plans += _split_plans(recipe, shape, hardware)
-    return min(plans, key=_merit)
-
-
-def _merit(plan: Plan) -> tuple[bool, bool, float]:
-    return not plan.fits, plan.is_tight, plan.speed.step_s if plan.fits else plan.memory.required_bytes
-
-
-def _split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:
-    """The lowest degree of each kind that has room. Beyond that, splitting only adds messages."""
-    if recipe.model.is_foreign or recipe.distill or recipe.train.loss == "plain":
-        return
-    count, seq_len = hardware.count, recipe.data.seq_len
-    tensors = [n for n in tensor_degrees(shape.kv_heads, seq_len) if hardware.ranks_per_node % n == 0]
-    by_tensor = [(n, 1) for n in tensors] + [
-        (tensors[-1], n) for n in context_degrees(shape.heads, seq_len, tensors[-1])
-    ]
-    by_context = [(1, n) for n in context_degrees(shape.heads, seq_len, 1)]
-    # Context parallelism gathers as many weights for fewer tokens, which only long sequences can afford.
-    for degrees in (by_tensor, by_context)[: 1 + (seq_len >= LONG_SEQUENCE)]:
-        for tensor, context in dict.fromkeys(degrees):
-            together = tensor * context
-            if together == 1 or count % together or recipe.train.global_batch % (count // together):
-                continue
-            changes = {"parallel.tensor": tensor, "parallel.context": context, "parallel.zero_stage": 3}
-            try:
-                yield (plan := make_plan(changed(recipe, changes), shape, hardware))
-            except SettingError:
-                continue  # A fixed micro-batch, or a ramp, that these ranks cannot split.
-            if not plan.is_tight and plan.work.recompute != "full":
-                break

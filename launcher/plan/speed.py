@@ -120,7 +120,7 @@ def _traffic_bytes(work: Workload, fit: Calibration) -> float:
     # Reads and writes of two norms with their residual sums, of the rotations, and of the activation.
     forward = 8 * shape.hidden + 2 * rotated + mlp_forward * shape.ffn
     backward = 10 * shape.hidden + 2 * rotated + mlp_backward * shape.ffn
-    again = shape.layers if work.recompute == "selective" else work.recomputed_blocks
+    again = work.rerun_blocks
     elements = ((shape.layers + again) * forward + shape.layers * backward) * tokens
     blocks = elements * width * (1 if work.compile else fit.eager_traffic)
     if not work.traits.flash_attention:
@@ -132,7 +132,9 @@ def _traffic_bytes(work: Workload, fit: Calibration) -> float:
     compiled = work.traits.compiled_loss or (work.fused_loss and work.compile)
     loss = tokens * shape.vocab * (3 * width if compiled else 2 * width + 9 * FP32)
     if work.fused_loss:  # Each chunk adds to the head's fp32 gradient.
-        loss += tokens / chunk_tokens(round(tokens), work.device) * work.sizes.embedding * (width + 2 * FP32)
+        rows = tokens * work.tensor
+        chunks = rows / chunk_tokens(round(rows), work.device)
+        loss += chunks * work.sizes.embedding / work.tensor * (width + 2 * FP32)
 
     parameters = work.sizes.total / work.tensor
     # Gradients are read and added to those accumulated, or copied into a reduction's input.
@@ -148,13 +150,14 @@ def _gathers(work: Workload) -> int:
 def _model_parallel_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
     """For one micro-batch. The next kernel needs each result, so none of this overlaps."""
     shape, seconds = work.shape, 0.0
-    passes = 2 * shape.layers + work.recomputed_blocks + shape.layers / 2 * (work.recompute == "selective")
-    if work.tensor > 1:  # After attention and after the MLP.
+    passes, again = 2 * shape.layers, work.rerun_blocks
+    if work.tensor > 1:
+        # A gather before attention and the MLP, and a scatter after. Recomputing stops before the last.
         stream = work.rank_tokens * work.tensor * shape.hidden * work.width
-        seconds += passes * 2 * group(work.tensor, 1, hardware, fit).all_reduce_s(stream)
+        seconds += (2 * passes + 1.5 * again) * group(work.tensor, 1, hardware, fit).all_reduce_s(stream)
     if work.context > 1:  # q, k, v and the output trade sequence for heads.
         traded = work.rank_tokens * 2 * (shape.heads + shape.kv_heads) * shape.head_dim * work.width
-        seconds += passes * group(work.context, work.tensor, hardware, fit).gather_s(traded)
+        seconds += (passes + again) * group(work.context, work.tensor, hardware, fit).gather_s(traded)
     return seconds
 
 

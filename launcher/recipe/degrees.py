@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from launcher.errors import SettingError
 
 if TYPE_CHECKING:
-    from launcher.recipe.schema import Recipe
+    from launcher.recipe.schema import Recipe, Train
 
 
 def tensor_degrees(kv_heads: int, seq_len: int) -> list[int]:
@@ -50,10 +50,21 @@ def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> No
 
 def check_loss(recipe: Recipe) -> None:
     """For training alone: other people's runs of this kind can be planned."""
-    if recipe.parallel.tensor > 1 and recipe.train.loss == "plain":
-        raise SettingError(
-            "train.loss", "train.loss is plain, but with parallel.tensor no rank has whole logits. Use fused."
+    if recipe.parallel.tensor > 1 and (conflict := tensor_conflict(recipe.train)):
+        raise conflict
+
+
+def tensor_conflict(train: Train) -> SettingError | None:
+    """Why the recipe's loss cannot run on a split vocabulary, if it cannot."""
+    problem = "but with parallel.tensor no rank has whole logits"
+    if train.loss == "plain":
+        return SettingError("train.loss", f"train.loss is plain, {problem}. Use fused.")
+    if train.kernels == "triton" and train.compile:
+        return SettingError(
+            "train.kernels",
+            f"train.kernels is triton, which in a compiled run computes only the loss, {problem}. Use torch.",
         )
+    return None
 
 
 def check_within_node(tensor: int, node_ranks: int) -> None:

@@ -1,0 +1,85 @@
+"""Where the planner reaches for tensor and context parallelism."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from launcher.errors import InputError, SettingError
+from launcher.plan.advice import check_fits
+from launcher.plan.catalogue import load_catalogue
+from launcher.plan.layouts import changed
+from launcher.plan.question import Question, answer
+from launcher.plan.speed import estimate_speed
+from launcher.recipe.degrees import check_loss
+from tests.plan.test_fitting import offered_overrides
+from tests.plan.test_laws import LLAMA_7B
+
+LONG = ("data.seq_len=524288", "train.global_batch=32")
+
+
+def ask(*overrides, gpus=32, **question):
+    return answer(Question(overrides=overrides, gpu="H100-SXM", gpus=gpus, **question), load_catalogue()).plan
+
+
+def test_a_model_on_given_gpus_is_split_but_a_recipe_is_planned_as_written():
+    split = ask(*LONG, model="7b")
+    assert split.fits and split.work.tensor * split.work.context > 1
+    assert not ask(*LONG, "parallel.engine=fsdp", "parallel.zero_stage=auto", recipe="7b").fits
+
+
+def test_a_sequence_that_no_gpu_holds_is_refused_with_degrees_that_fit_as_typed(job, gpus):
+    with pytest.raises(InputError) as refusal:
+        check_fits(*job("7b", *LONG), gpus("H100-SXM", 32))
+    offers = offered_overrides(str(refusal.value))
+    assert offers
+    for offer in offers:
+        assert re.search(r"parallel\.(tensor|context)", " ".join(offer))
+        check_fits(*job("7b", *LONG, *offer), gpus("H100-SXM", 32))
+
+
+@pytest.mark.parametrize(
+    ("setting", "key"), [("loss=plain", "train.loss"), ("kernels=triton", "train.kernels")]
+)
+def test_a_loss_that_needs_the_whole_vocabulary_gets_context_parallelism_alone(setting, key):
+    plan = ask(*LONG, f"train.{setting}", model="7b")
+    assert plan.fits and plan.work.tensor == 1 < plan.work.context
+    with pytest.raises(SettingError, match=key):
+        check_loss(changed(plan.recipe, {"parallel.tensor": 2}))
+
+
+def test_the_longest_context_is_spread_over_the_gpus():
+    split, whole = (
+        ask(f"parallel.engine={engine}", model="7b", gpus=8, reverse="longest-context").work.seq_len
+        for engine in ("fsdp", "deepspeed")
+    )
+    assert 6 * whole < split < 10 * whole
+
+
+def test_the_longest_context_is_one_that_the_recipes_degrees_divide():
+    plan = ask("parallel.context=3", "data.seq_len=768", model="125m", gpus=6, reverse="longest-context")
+    assert plan.fits and plan.work.seq_len % 3 == 0
+
+
+def test_a_question_that_chooses_the_model_refuses_fixed_degrees():
+    with pytest.raises(InputError, match=r"--set parallel\.tensor=1"):
+        ask(recipe="70b-tensor", reverse="largest-model")
+
+
+def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
+    alone, shared = (
+        estimate_speed(replace(LLAMA_7B, tensor=n), gpus("H100-SXM", 8)).parts_s["memory_traffic"]
+        for n in (1, 8)
+    )
+    assert 8 * shared == pytest.approx(alone)
+
+
+@pytest.mark.parametrize("degree", ["tensor", "context"])
+def test_selective_recomputation_repeats_the_same_exchanges_as_full(degree, gpus):
+    # The weights and their gradients travel once in a long step, and so count for nothing.
+    work = replace(LLAMA_7B, stage=1, accumulation=10_000, **{degree: 8})
+    none, selective, full = (
+        estimate_speed(replace(work, recompute=mode), gpus("H100-SXM", 8)).parts_s["communication"]
+        for mode in ("none", "selective", "full")
+    )
+    assert none < selective == pytest.approx(full, rel=0.01)
