@@ -45,6 +45,9 @@ class Cluster:
         return next(word.partition("=")[2] for word in words if word.startswith(f"{name}="))
 
     def wait_until_idle(self):
+        """Also mends the nodes that an earlier test left down, so that one failure stays one."""
+        if broken := self.call("sinfo", "--noheader", "--Node", "--states=down,drain", "--format=%N").split():
+            self.call("scontrol", "update", f"NodeName={','.join(set(broken))}", "State=RESUME")
         states = partial(self.call, "sinfo", "--noheader", "--Node", "--format=%t")
         wait_for(lambda: set(states().split()) == {"idle"}, "idle nodes", states)
 

@@ -119,9 +119,9 @@ def test_a_job_whose_first_node_fails_is_requeued_and_resumes(cluster, job, runs
         job.until(lambda: not any(map(is_alive, others)), "the other node to give up")
     cluster.call("scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=test")
     kill_all(first)
-    job.until(lambda: cluster.field(number, "Restarts") == "1", "a requeue")
-    cluster.call("scontrol", "update", "NodeName=node1", "State=RESUME")
+    # It stays down: its slurmd was never told that the job ended, and would refuse it as a duplicate.
     job.says("is finished")
+    assert cluster.field(number, "Restarts") == "1"
     assert [(event["event"], event["step"]) for event in job.events()] == [
         ("launch", 0),
         ("launch", 4),
