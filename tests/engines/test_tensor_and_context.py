@@ -10,6 +10,7 @@ from launcher.train.evaluation import Evaluator
 from tests.engines.test_agreement import check
 from tests.support.layouts import own_world, recipe_for, stepper_for, take_step
 from tests.support.ranks import on_ranks
+from tests.train.test_documents import take_the_gpus_path
 
 pytestmark = pytest.mark.slow
 
@@ -34,8 +35,9 @@ def test_each_pair_of_parallelisms_matches_one_process_on_four_ranks():
 
 
 def test_they_compose_with_stages_hybrid_sharding_recomputation_offload_and_precision():
-    both, selective = DEGREES[2], {"activation_checkpointing": "selective"}
-    full = {"activation_checkpointing": "full"}
+    both, full = DEGREES[2], {"activation_checkpointing": "full"}
+    # With one sequence at a time, what a collective returns is viewed and not copied.
+    selective = {"activation_checkpointing": "selective", "micro_batch": 1, "global_batch": 6}
     check(
         4,
         [
@@ -56,6 +58,8 @@ def judge_and_step(recipes):
     rows[1][[3, 9]] = 256
     with own_world() as world:
         for recipe in recipes:
+            if recipe.train.compile:
+                take_the_gpus_path()
             torch.compiler.reset()
             torch._dynamo.utils.counters.clear()
             stepper = stepper_for(recipe, world)
