@@ -14,6 +14,8 @@ from launcher.engines.materialise import keeping_buffers, local_rows, materialis
 from launcher.model.network import Network
 from launcher.slices import WEIGHT, Slice
 
+_PASSES_REMEMBERED = 1000
+
 
 class Frozen:
     def __init__(
@@ -29,6 +31,7 @@ class Frozen:
         FSDP2 shards it beside either engine: it has no optimizer, which is all that tells the engines apart.
         """
         self.module = module = network.module.eval().requires_grad_(False)
+        self._passes = 0
         with keeping_buffers(module, device):
             if shards > 1:
                 materialise(module, dtype, torch.device("meta"))
@@ -47,6 +50,12 @@ class Frozen:
             network.inspect(lambda tokens, readout: model(tokens.to(device), readout), True)
 
     def __call__(self, *inputs: Any) -> Any:
+        self._passes += 1
+        # FSDP2 lists each block that it runs until a backward pass, and none comes. Old ones lack the reset.
+        if self._passes % _PASSES_REMEMBERED == 0 and (
+            reset := getattr(self.module, "reset_iter_state", None)
+        ):
+            reset()
         with torch.no_grad():
             return self.module(*inputs)
 

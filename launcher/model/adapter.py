@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
 from launcher.errors import SettingError
+from launcher.model.lockstep import Route, may_choose, use_every_parameter
 from launcher.model.network import Network, Readout
 
 log = logging.getLogger(__name__)
@@ -23,18 +23,26 @@ class Adapter:
 
     def __init__(self, module: nn.Module, forward: Forward, *, key: str, vocab: int, context: int) -> None:
         self._forward, self._key, self._vocab, self._context = forward, key, vocab, context
-        self._head = _likely_head(module, vocab)
+        blocks = find_blocks(module)
+        self._head = _likely_head(module, blocks, vocab)
         self._in_head: Callable[[Tensor], Tensor] | None = None
-        self._has_further = self.fused = False
+        self._has_further = False
+        self.fused = False
         """Whether the logits are known to be the head's product and nothing more."""
         if head := self._head:
             own = head.forward
             head.forward = lambda hidden: (self._in_head or own)(hidden)  # type: ignore[assignment, method-assign]
+        for block in blocks:
+            # It costs a pass over the gradient, which transformers' blocks need only for listed experts.
+            if key == "model.factory" or may_choose(block):
+                use_every_parameter(block)
+        self._route = Route(module, blocks, key)
         module.forward = self._run
-        self.network = Network(module, find_blocks(module), is_ours=False, inspect=self._inspect)
+        self.network = Network(module, blocks, is_ours=False, inspect=self._inspect)
 
     def _run(self, tokens: Tensor, readout: Readout, weight_of_mean: Tensor | None = None) -> Tensor:
         head = self._head
+        self._route.begin()
         if not (self.fused and head):
             logits, further = self._forward(tokens)
             out = readout(logits, None)
@@ -48,7 +56,10 @@ class Adapter:
                     f"In training, the model of {self._key} uses its logits for more than it does otherwise, "
                     "so its loss cannot be fused. Set train.loss: plain.",
                 )
-        return out if further is None or weight_of_mean is None else out + weight_of_mean * further
+        if weight_of_mean is None:
+            return out
+        self._route.check()
+        return out if further is None else out + weight_of_mean * further
 
     def _with_head(
         self, tokens: Tensor, instead: Callable[[Tensor], Tensor]
@@ -78,18 +89,38 @@ class Adapter:
 
     def _check_logits(self, model: Callable[..., Tensor]) -> None:
         tokens = self._probe()
-        logits = model(tokens, lambda out, _: self._checked(out, tokens))
-        changed = torch.cat([tokens[:, :-1], (tokens[:, -1:] + 1) % self._vocab], dim=1)
-        moved = (model(changed, lambda out, _: out).float() - logits.float())[:, :-1].abs()
-        # Experts round differently when other tokens join their batch.
-        if moved.numel() and moved.max() > 8 * max(torch.finfo(logits.dtype).eps, 1e-5) * logits.abs().max():
+        half, changed = tokens.shape[1] // 2, tokens.clone()
+        changed[1, half:] = (changed[1, half:] + 1) % self._vocab
+        types: set[torch.dtype] = set()
+
+        def read(out: Any, _: object) -> Tensor:
+            # In here, engines show the working weights. The logits may have been cast to fp32.
+            types.update(each.dtype for each in self.network.module.parameters())
+            return self._checked(out, tokens).float()
+
+        logits = model(tokens, read)
+        moved = (model(changed, read) - logits).abs()
+        if not half:
+            return
+        # The first row is as it was, but experts round differently when other tokens join their batch.
+        is_exact, leak = not moved[0].any(), moved[1, :half].max()
+        is_coarse = bool(types & {torch.bfloat16, torch.float16})
+        is_large = leak > 8 * max(1e-5, *(torch.finfo(each).eps for each in types)) * logits.abs().max()
+        # In 16 bits, such rounding can send a token to another expert, and hides a faint leak.
+        if is_large and (is_exact or not is_coarse):
             raise SettingError(
                 self._key,
-                f"The model of {self._key} is not causal: changing the last token changed the logits before "
-                "it, so it would learn to read its targets. Mask each token's later ones.",
+                f"The model of {self._key} is not causal: changing later tokens changed the logits before "
+                "them, so it would learn to read its targets. Mask each token's later ones.",
+            )
+        if is_large or (is_coarse and is_exact and leak > 0):
+            log.warning(
+                "The model of %s may not be causal: changing later tokens changed the logits before them. In "
+                "16 bits that can be rounding. One step with train.precision: fp32 would tell.",
+                self._key,
             )
 
-    def try_fusing(self, run: Callable[[], Tensor]) -> bool:
+    def try_fusing(self, run: Callable[[], Tensor], *, has_values: bool = True) -> bool:
         """`run` calls the model once, through whatever has sharded it."""
         if (head := self._head) is None:
             return False
@@ -103,9 +134,7 @@ class Adapter:
             out, further, is_untouched = self._with_head(tokens, not_numbers)
             self._has_further = further is not None
             # A further loss that is computed from the logits, such as a z-loss, needs the real ones.
-            verdicts.append(
-                is_untouched and (further is None or is_fake(further) or not further.isnan().item())
-            )
+            verdicts.append(is_untouched and not (has_values and further is not None and further.isnan()))
             return out
 
         self.network.module.forward = watch
@@ -147,8 +176,8 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     return [block for block in largest if stands_alone(block)]
 
 
-def _likely_head(module: nn.Module, vocab: int) -> nn.Linear | None:
-    in_blocks = {each for block in find_blocks(module) for each in block.modules()}
+def _likely_head(module: nn.Module, blocks: list[nn.Module], vocab: int) -> nn.Linear | None:
+    in_blocks = {each for block in blocks for each in block.modules()}
     heads = [
         each
         for each in module.modules()

@@ -1,13 +1,15 @@
 """`model.factory`: the user's own module. docs/models.md states the contract that this checks."""
 
 import importlib
-import importlib.util
 import inspect
+import re
 import sys
 import traceback
+import zlib
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,10 +19,11 @@ from launcher.model.adapter import Forward
 from launcher.model.foreign import Foreign
 
 _KEY = "model.factory"
+_MIXED_TYPES = re.compile(r"same (dtype|device)|mixed dtype|expected scalar type|type .* should be the same")
 
 
 def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> Foreign:
-    function = _find(name, Path.cwd())
+    function = _find(name)
     signature = inspect.signature(function)
     offered = {"vocab": vocab, "seq_len": seq_len}
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | dict(options)
@@ -54,7 +57,17 @@ def _forward_of(module: nn.Module) -> Forward:
         ) from None
 
     def run(tokens: Tensor) -> tuple[Any, Tensor | None]:
-        out = forward(tokens)
+        try:
+            out = forward(tokens)
+        except (RuntimeError, TypeError) as error:
+            if _MIXED_TYPES.search(str(error)):
+                raise SettingError(
+                    _KEY,
+                    f"{type(module).__name__}.forward mixes types or devices: {error!r}. Parameters are in "
+                    "train.precision and on the tokens' device. Buffers keep their type, and new tensors are "
+                    "fp32 on the CPU: convert them where they are used, as in `table.to(x)`.",
+                ) from error
+            raise
         if isinstance(out, tuple) and len(out) == 2 and isinstance(out[1], Tensor) and not out[1].ndim:
             return out
         return getattr(out, "logits", out), None
@@ -62,10 +75,9 @@ def _forward_of(module: nn.Module) -> Forward:
     return run
 
 
-@cache
-def _find(name: str, folder: Path) -> Callable[..., object]:
+def _find(name: str) -> Callable[..., object]:
     source, _, attribute = name.rpartition(":")
-    module = _running(f"Importing {source} failed", lambda: _import(source, folder))
+    module = _running(f"Importing {source} failed", lambda: _import(source, Path.cwd()))
     function = getattr(module, attribute, None)
     if not callable(function):
         raise SettingError(_KEY, f"{source} has no function or class named {attribute}.")
@@ -74,15 +86,11 @@ def _find(name: str, folder: Path) -> Callable[..., object]:
 
 def _import(source: str, folder: Path) -> object:
     """A module's name is also looked for in the working folder, as a recipe's paths are."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    _search(folder)
     if source.endswith(".py"):
         path = Path(source).expanduser().resolve()
-        spec = importlib.util.spec_from_file_location(f"pretrain_factory_{path.stem}", path)
-        if spec and spec.loader and path.is_file():
-            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            return module
+        if path.is_file():
+            return _import_file(path, path.read_bytes())
     else:
         try:
             return importlib.import_module(source)
@@ -93,6 +101,21 @@ def _import(source: str, folder: Path) -> object:
         _KEY,
         f"{source} is neither installed nor in {folder}. Give a module or a .py file, as in net.py:build.",
     )
+
+
+@cache
+def _import_file(path: Path, code: bytes) -> ModuleType:
+    """Once for each content, since a notebook's user may edit the file between two runs."""
+    _search(path.parent)
+    module = ModuleType(f"pretrain_factory_{zlib.crc32(code):08x}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _running(what: str, action: Callable[[], object]) -> object:

@@ -28,6 +28,9 @@ def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool
     import transformers
 
     written = read_config(source)
+    # Its weights would be taken without their scales, and an export would claim to be quantised.
+    if written.get("quantization_config"):
+        raise SettingError(key, f"{source} has a quantization_config. Use the model's unquantised release.")
     remote = needs_own_code(written)
     if remote and not trusted:
         raise own_code_refused(source, key)
@@ -73,7 +76,7 @@ def own_code_refused(source: str, key: str) -> SettingError:
     return SettingError(
         key,
         f"{source} needs its own Python code, which would run with your rights. If you trust it, "
-        f"add `trust_code: [{source}]` to the recipe.",
+        f"add `trust_code: [{source}]` to the recipe, or --trust-code to the command.",
     )
 
 

@@ -1,10 +1,12 @@
 """Running someone else's constructor without holding its weights."""
 
 import math
+import random
 import zlib
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -83,6 +85,20 @@ def _only(real: Container[int], seed: int) -> Iterator[list[nn.Parameter]]:
         created.append(parameter)
         kept[id(parameter)] = parameter
 
-    with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(divert):
-        torch.default_generator.manual_seed(seed)
+    with _seeded(seed), register_module_parameter_registration_hook(divert):
         yield created
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """All three global generators, or ranks that hold the same weight could start with other values."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)

@@ -74,7 +74,7 @@ def _try_tracing(model: Foreign, seq_len: int, precision: str) -> Traced | str:
 def _measure(adapter: Adapter, tokens: Tensor, hidden: int) -> Traced:
     module, blocks = adapter.network.module, adapter.network.blocks
     with torch.no_grad():
-        adapter.try_fusing(lambda: module(tokens, lambda out, _: out))
+        adapter.try_fusing(lambda: module(tokens, lambda out, _: out), has_values=False)
     weights = {parameter.untyped_storage()._cdata for parameter in module.parameters()}
     kept: dict[int, tuple[int | None, Tensor]] = {}
     inside: list[int | None] = [None]

@@ -5,7 +5,7 @@ from launcher.checkpoint.saved import Saved
 from launcher.errors import SettingError
 from launcher.model.blueprint import Blueprint, foreign_model
 from launcher.origins.origin import Origin, tokenizer_beside
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import Model, Recipe
 from launcher.recipe.shape import resolve_shape
 
 _FIRST = "model.init_from"
@@ -43,11 +43,17 @@ def choose_model(
         return resolve_shape(model, first.decoder_shape() if first else None, ids)
     # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
     runs = (run for run in (saved, first and first.run) if run)
-    same = (
-        run for run in runs if (run.recipe.model.hf, run.recipe.model.options) == (model.hf, model.options)
-    )
-    carried = next((run.folder / TOKENIZER for run in same), None)
+    same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
     foreign = foreign_model(
-        model, seq_len=recipe.data.seq_len, vocab=ids, trusted=recipe.trust_code, carried=carried
+        model,
+        seq_len=recipe.data.seq_len,
+        vocab=same.recipe.model.vocab if same else ids,
+        trusted=recipe.trust_code,
+        carried=same.folder / TOKENIZER if same else None,
     )
     return first.with_constants(foreign) if first else foreign
+
+
+def _is_same(model: Model, trained: Model) -> bool:
+    is_named = (model.hf, model.factory, model.options) == (trained.hf, trained.factory, trained.options)
+    return is_named and model.vocab in (None, trained.vocab)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,8 @@ class Origin:
     """The recipe key or the flag that names it."""
     source: str
     run: Saved | None
+    gets_bos: bool = True
+    """Whether it is given the first token that its tokenizer adds."""
 
     @classmethod
     def open(cls, key: str, source: str) -> Origin:
@@ -61,7 +63,7 @@ class Origin:
 
     def bos_id(self) -> int | None:
         """The token with which the model expects every text to begin. Our own runs have none."""
-        return first_token(spec) if not self.run and (spec := self.tokenizer) else None
+        return first_token(spec) if self.gets_bos and not self.run and (spec := self.tokenizer) else None
 
     def fingerprint(self) -> str:
         """Of the weights. Other people's files are sampled, since a thousand ranks would each read them."""
@@ -78,15 +80,15 @@ class Origin:
     def blueprint(self, trusted: Collection[str]) -> Blueprint:
         """Our decoder wherever that computes the same function."""
         if self.run:
-            return blueprint_of_run(self.run, trusted, self.key)
-        try:
-            return self.decoder_shape()
-        except InputError:
-            from launcher.model.hugging_face import hf_model
+            return _blueprint_of_run(self.run, trusted, self.key)
+        with suppress(InputError):
+            shape = self.decoder_shape()
+            # Our attention has no window.
+            if shape.sliding_window is None or shape.sliding_window > self.context:
+                return shape
+        from launcher.model.hugging_face import hf_model
 
-            return self.with_constants(
-                hf_model(self.source, {}, key=self.key, trusted=self.source in trusted)
-            )
+        return self.with_constants(hf_model(self.source, {}, key=self.key, trusted=self.source in trusted))
 
     def decoder_shape(self) -> ModelShape:
         if self.run:
@@ -131,7 +133,7 @@ def tokenizer_beside(source: str) -> str | None:
     return source if not path.exists() or (path / "tokenizer.json").exists() else None
 
 
-def blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Blueprint:
+def _blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Blueprint:
     model = run.recipe.model
     if not model.is_foreign:
         return resolve_shape(model)

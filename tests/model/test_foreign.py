@@ -1,17 +1,26 @@
 """The contract of a factory, building without weights, and sizing by tracing."""
 
 import json
+import logging
+import random
+import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from launcher.api import InputError, load_recipe, plan
+from launcher.checkpoint.manifest import TOKENIZER
 from launcher.engines.build import network_of
 from launcher.engines.frozen import Frozen
 from launcher.model import skeleton
 from launcher.model.factory import factory_model
 from launcher.model.hugging_face import hf_model, pretrained
+from launcher.model.network import logits_of
+from launcher.origins.choice import choose_model
+from launcher.origins.origin import Origin
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.slices import WEIGHT, Slice
 from tests.support.foreign import save_model
@@ -37,11 +46,11 @@ def write(folder, more="", arguments="tokens", result="self.head(x)", name="Net"
     return f"{folder / 'net.py'}:{name}"
 
 
-def examined(name, **options):
+def examined(name, dtype=torch.float32, **options):
     model = factory_model(name, options, vocab=50, seq_len=16)
     model.tensors()
     adapter = model.adapted()
-    Frozen(adapter.network, skeleton.OwnWeights(model.construct, 0).fill, torch.float32, torch.device("cpu"))
+    Frozen(adapter.network, skeleton.OwnWeights(model.construct, 0).fill, dtype, torch.device("cpu"))
     return adapter
 
 
@@ -63,6 +72,84 @@ def examined(name, **options):
 def test_a_factory_that_breaks_the_contract_is_told_which_part(tmp_path, change, said):
     with pytest.raises(InputError, match=said):
         examined(write(tmp_path, **change))
+
+
+def test_in_16_bits_a_faint_leak_is_warned_of_and_a_buffer_in_fp32_is_explained(
+    tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("launcher"), "propagate", True)
+    examined(write(tmp_path), torch.bfloat16)
+    assert "causal" not in caplog.text
+    # Logits that are cast to fp32 are no more exact for it.
+    examined(write(tmp_path, result="self.head(x + x.mean(1, keepdim=True) / 50).float()"), torch.bfloat16)
+    assert "may not be causal" in caplog.text
+    name = write(tmp_path, "self.register_buffer('table', torch.ones(8))", result="self.head(x + self.table)")
+    with pytest.raises(InputError, match=r"mixes types or devices.*table\.to\(x\)"):
+        examined(name, torch.bfloat16)
+
+
+def test_a_layer_outside_the_blocks_must_run_in_every_pass_if_there_are_other_ranks(tmp_path, monkeypatch):
+    name = write(
+        tmp_path, "self.extra = nn.Linear(8, 8)", result="self.head(self.extra(x) if tokens[0, 0] else x)"
+    )
+    module = examined(name).network.module.train()
+
+    def step(token):
+        module(torch.full((1, 4), token), lambda hidden, _: hidden.sum(), torch.ones(()))
+
+    step(0), step(1)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    step(0)
+    with pytest.raises(InputError, match="runs extra in only some passes"):
+        step(1)
+
+
+def test_a_factory_is_read_again_when_it_has_changed_and_finds_the_files_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "sizes_beside_the_net.py").write_text("WIDTH = 3")
+    more = "from sizes_beside_the_net import WIDTH; self.gain = nn.Parameter(torch.ones(WIDTH))"
+    counts = [
+        factory_model(write(tmp_path, each), {}, vocab=50, seq_len=16).parameters for each in ("", more)
+    ]
+    assert counts == [800, 803]
+
+
+def test_weights_from_numpy_and_random_are_the_same_on_every_rank():
+    def construct():
+        return nn.ParameterList([torch.tensor([np.random.rand(), random.random()])])
+
+    def first_weights(seed):
+        skeleton.OwnWeights(construct, seed).fill(Slice("0", WEIGHT, (0,), data := torch.empty(2)))
+        return data
+
+    assert torch.equal(first_weights(1), first_weights(1)) and (first_weights(1) != first_weights(2)).all()
+
+
+def test_a_model_that_follows_a_run_takes_its_vocabulary_unless_it_names_another(tmp_path):
+    def vocab(source, **more):
+        trained = load_recipe("tiny", source | {"model.vocab": 272}).recipe
+        recipe = load_recipe("tiny", source | more).recipe
+        return choose_model(recipe, SimpleNamespace(recipe=trained, folder=tmp_path), None, None, 257).vocab
+
+    assert vocab({"model.factory": write(tmp_path)}) == 272
+    save_model(tmp_path / "gpt2", "gpt2")
+    save_model(tmp_path / TOKENIZER, "gpt2", vocab_size=272)
+    source = {"model.hf": str(tmp_path / "gpt2")}
+    assert (vocab(source), vocab(source, **{"model.vocab": 320})) == (272, 320)
+
+
+def test_a_teacher_keeps_its_sliding_window_and_a_quantised_one_is_refused(tmp_path):
+    model, tokens = save_model(tmp_path, "mistral").eval(), torch.arange(16)[None]
+    origin = Origin.open("distill.teacher", str(tmp_path))
+    with origin.weights(blueprint := origin.blueprint(())) as fill:
+        teacher = Frozen(network_of(blueprint), fill, torch.float32, torch.device("cpu"))
+    torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
+
+    config = read_config(str(tmp_path)) | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="unquantised release"):
+        origin.blueprint(())
 
 
 def test_wrong_names_options_and_results_are_explained(tmp_path):

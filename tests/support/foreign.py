@@ -28,6 +28,7 @@ CONFIGS = {
     | {"bos_token_id": 256, "eos_token_id": 256},
     "gemma2": _LLAMA | {"final_logit_softcapping": 1.5, "sliding_window": 8},
     "granite": _LLAMA | {"logits_scaling": 4.0},
+    "mistral": _LLAMA | {"sliding_window": 8},
     "mixtral": _LLAMA | {"num_local_experts": 4},
 }
 

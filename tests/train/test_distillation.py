@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM
 
 from launcher.api import load_model
 from launcher.data.tokenizer import load_tokenizer
+from launcher.engines import frozen
 from launcher.errors import InputError
 from launcher.recipe.load import load_recipe
 from launcher.train.job import read_intent
 from tests.support.foreign import assert_follows, plain_loop, save_model
 from tests.support.layouts import initial_weights
 from tests.support.reference import reference_model
-
-pytestmark = pytest.mark.slow
 
 SHORT = ["train.steps=4", "log.report=false", "eval.sample_tokens=3"]
 
@@ -49,6 +49,20 @@ def blended(teacher, alpha, t, seen):
     return loss
 
 
+def remember_few_passes():
+    """Left alone, FSDP2's list of the blocks that it has run would grow for as long as the run lasts."""
+    frozen._PASSES_REMEMBERED, call = 3, frozen.Frozen.__call__
+
+    def checked(self, *inputs):
+        out = call(self, *inputs)
+        assert len(self.module._get_fsdp_state()._comm_ctx.post_forward_order) <= 3 * 4
+        return out
+
+    if hasattr(FSDPModule, "reset_iter_state"):
+        frozen.Frozen.__call__ = checked
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "kind", "loss"),
     [
@@ -69,7 +83,7 @@ def test_a_sharded_teacher_with_other_padding_teaches_as_in_plain_autograd(runs,
         *SHORT,
     ]
     words += [f"parallel.engine={engine}", f"train.loss={loss}", "train.micro_batch=2"]
-    assert "sharded over 3 ranks" in runs.start("run", *words, ranks=3)
+    assert "sharded over 3 ranks" in runs.start("run", *words, ranks=3, before=remember_few_passes)
 
     student, seen = student_of(runs), []
     assert_follows(runs, "run", plain_loop(runs, "run", student, blended(teacher, 0.7, 2, seen)))
@@ -83,6 +97,7 @@ def test_a_sharded_teacher_with_other_padding_teaches_as_in_plain_autograd(runs,
     assert '"teacher"' in (runs.folder / "run/samples.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_student_takes_the_teachers_tokenizer_and_padding_and_can_assist_it(runs):
     teacher, word = save_teacher(runs, vocab_size=272)
     runs.start("run", word, "model.vocab=null", "distill.precision=bf16", *SHORT)
@@ -94,6 +109,7 @@ def test_a_student_takes_the_teachers_tokenizer_and_padding_and_can_assist_it(ru
     )
 
 
+@pytest.mark.slow
 def test_a_run_can_teach_and_is_known_by_its_weights(runs):
     runs.start("first", *SHORT, "data.tokenizer=bytes", "model.hidden=48")
     words = [*SHORT, "distill.alpha=1"]
@@ -109,15 +125,30 @@ def test_a_run_can_teach_and_is_known_by_its_weights(runs):
     assert scores["eval_acceptance_rate"] == pytest.approx(runs.curve("run", "eval_acceptance_rate")[-1])
 
 
-def test_a_teacher_whose_tokenizer_adds_a_first_token_gets_it(runs):
+def add_first_token(runs):
     from tokenizers import Tokenizer, processors
 
-    teacher, word = save_teacher(runs)
     tokenizer = Tokenizer.from_file(path := str(runs.folder / "teacher/tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing(
         "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)]
     )
     tokenizer.save(path)
+
+
+def test_a_teachers_first_token_needs_a_position_unless_it_is_turned_off(runs):
+    _, word = save_teacher(runs, "gpt2", n_positions=16)
+    add_first_token(runs)
+    with pytest.raises(InputError, match=r"Use 15, or set distill\.bos: false"):
+        read_intent(load_recipe(runs.recipe, [word]).recipe, allow_change=False)
+    assert read_intent(
+        load_recipe(runs.recipe, [word, "distill.bos=false"]).recipe, allow_change=False
+    ).teacher
+
+
+@pytest.mark.slow
+def test_a_teacher_whose_tokenizer_adds_a_first_token_gets_it(runs):
+    teacher, word = save_teacher(runs)
+    add_first_token(runs)
     runs.start("run", word, *SHORT)
 
     def prompted(inputs):
@@ -140,6 +171,7 @@ def other_tokenizer(folder):
         ({"tokenizer": other_tokenizer}, "another tokenizer"),
         ({"max_position_embeddings": 8}, "a context of 8"),
         ({"tokenizer": None, "vocab_size": 272}, "has 272 ids and the student 257"),
+        ({"tokenizer": None, "vocab_size": 2000}, "tokenizer has 257, so it is another one"),
     ],
 )
 def test_an_unsuitable_teacher_is_refused_before_launch(runs, teacher, said):

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,50 @@ def test_the_example_factory_trains_as_in_a_plain_loop_across_engines(runs):
     assert json.loads((runs.folder / "run/final/config.json").read_text())["options"]["width"] == 16
     with pytest.raises(Exception, match="If you trust it"):
         load_model(runs.folder / "run")
+
+
+EXPERTS = """
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x, tokens):
+        return x + self.experts[int(tokens.sum()) % 4](x)
+
+class Net(nn.Module):
+    def __init__(self, vocab):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab, 8), nn.Linear(8, vocab, bias=False)
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x=x, tokens=tokens[0, :4])
+        return self.head(x)
+"""
+
+
+def compile_without_a_compiler():
+    torch.compile = partial(torch.compile, backend="aot_eager")
+
+
+def test_ranks_that_use_different_experts_do_not_mix_their_gradients(runs):
+    (file := runs.folder / "experts.py").write_text(EXPERTS)
+    words = [f"model.factory={file}:Net", "model.vocab=257", "train.global_batch=2", "train.micro_batch=1"]
+    compiled = ["train.compile=true", "train.activation_checkpointing=selective", "--stop-after=3"]
+    runs.start("run", *words, *SHORT, *compiled, ranks=2, status=75, before=compile_without_a_compiler)
+    runs.start("run", *words, *SHORT, "parallel.engine=deepspeed", "parallel.zero_stage=2", ranks=2)
+
+    def row_by_row(model, inputs, targets):
+        losses = map(partial(next_token_loss, model), inputs.split(1), targets.split(1))
+        return sum(losses) / 2 + 0 * sum(each.sum() for each in model.parameters())
+
+    torch.manual_seed(0)
+    assert_follows(runs, "run", plain_loop(runs, "run", runpy.run_path(file)["Net"](257), row_by_row))
 
 
 def test_published_weights_and_a_routers_balancing_loss_are_used(runs):
