@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from launcher.data.own_dataset import NAME, SOURCE, Dataset
 from launcher.errors import InputError, PretrainError
 from launcher.recipe import load
@@ -104,14 +106,15 @@ def train(
     if stop_after is not None and stop_after < 1:
         raise InputError(f"stop_after is {stop_after}, but the first step is 1.")
     own_data = {"data.sources": {NAME: SOURCE.path}, "data.stages": []}
-    loaded, ranks = load_recipe(recipe, None if dataset is None else own_data), claim_rank()
-    if not logging.getLogger("launcher").handlers:
-        log_to_console(ranks.rank)
-    with loaded.locating(), InProcess() as supervision:
+    loaded = load_recipe(recipe, None if dataset is None else own_data)
+    custom = Custom.checked(dataset, validation, optimizer, schedule, callbacks)
+    with loaded.locating(), InProcess(compiles=loaded.recipe.train.compile) as supervision:
+        ranks = claim_rank()
+        if not logging.getLogger("launcher").handlers:
+            log_to_console(ranks.rank)
         check_layout(loaded.recipe, ranks.size)
         if dataset is None:
             check_sources(loaded.recipe.data)
-        custom = Custom(dataset, validation, optimizer, schedule, tuple(callbacks))
         ending = session.train(
             loaded,
             ranks,
@@ -141,14 +144,16 @@ def load_model(
 def _yaml(value: object) -> str:
     """JSON is YAML too."""
     try:
-        return json.dumps(value, default=_as_text, ensure_ascii=False)
+        return json.dumps(value, default=_plain, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"A recipe holds only numbers, text, lists and mappings: {error}.") from None
 
 
-def _as_text(value: object) -> object:
+def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Path):
         return str(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     raise TypeError(f"{value!r} is none of these")

@@ -20,6 +20,7 @@ SOURCE = Source(path="python:dataset")
 """How the recipe of such a run names it."""
 
 _FINGERPRINTED_ITEMS = 256
+_ITEMS_READ_TWICE = 16
 _ONE_READER = threading.Lock()
 """Batches are read ahead by a thread, also during an evaluation, and a dataset may have one open file."""
 
@@ -63,14 +64,15 @@ class DatasetCorpus(Corpus):
 class _Rows(Sequence[NDArray[np.int64]]):
     """Items as samples are stored: padded to full length, with `~id` for a token that is no target."""
 
-    def __init__(self, dataset: Dataset, items: range, seq_len: int, vocab: int) -> None:
+    def __init__(self, dataset: Dataset, items: Sequence[int], seq_len: int, vocab: int) -> None:
         self._dataset, self._items, self.seq_len, self._vocab = dataset, items, seq_len, vocab
 
     def __len__(self) -> int:
         return len(self._items)
 
     def spread(self, most: int) -> "_Rows":
-        items = self._items[:: max(len(self) // most, 1)][:most]
+        count = min(most, len(self))
+        items = [self._items[row * len(self) // count] for row in range(count)]
         return _Rows(self._dataset, items, self.seq_len, self._vocab)
 
     def __getitem__(self, row: Any) -> Any:
@@ -116,7 +118,15 @@ class _Outline(TokenStream):
     def __init__(self, rows: _Rows) -> None:
         self._tokens = len(rows) * rows.seq_len + 1
         digest = hashlib.sha256(str(len(rows)).encode())
-        for row in rows.spread(_FINGERPRINTED_ITEMS):
+        chosen = rows.spread(_FINGERPRINTED_ITEMS)
+        for number in range(len(chosen)):
+            row = chosen[number]
+            # Otherwise this would come to light only when the run cannot be resumed.
+            if number < _ITEMS_READ_TWICE and not np.array_equal(row, chosen[number]):
+                raise InputError(
+                    "The dataset gives other tokens each time that an item is read, so the run could not "
+                    "resume. Make an item's random choices with a generator that is seeded by its index."
+                )
             digest.update(row.tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
@@ -145,6 +155,11 @@ def _ids(values: Any, name: str) -> NDArray[np.int64]:
 
 
 def _length(dataset: Dataset) -> int:
+    if isinstance(dataset, Mapping | str):
+        raise InputError(
+            f"The dataset is a {type(dataset).__name__}, not a sequence of samples. Of a DatasetDict, "
+            "pass one split. A path belongs in data.sources."
+        )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"A {type(dataset).__name__} has no length or no index, and without those a run cannot resume at "

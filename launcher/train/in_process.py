@@ -1,6 +1,8 @@
 """Supervising a run inside someone's script, which must find its process as it was afterwards."""
 
+import gc
 import logging
+import os
 import signal
 import threading
 from contextlib import ExitStack
@@ -15,12 +17,16 @@ from launcher.train.supervision import Phase
 
 log = logging.getLogger(__name__)
 
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+"""Left set, they would tell other libraries, and `pretrain` itself, that a launcher had started them."""
+
 
 class InProcess:
     """An interrupt saves and stops, and a second one raises. Nothing watches for hangs or restarts."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, compiles: bool) -> None:
         self.stop_requested = False
+        self._compiles = compiles
         self._is_training = False
         self._undo = ExitStack()
 
@@ -30,14 +36,28 @@ class InProcess:
     def __enter__(self) -> Self:
         if dist.is_initialized():
             raise InputError("train() joins the ranks itself. Do not call init_process_group before it.")
+        self._undo.callback(_free_memory)
+        if self._compiles:
+            # Graphs pile up on a block's code, and the ninth run of another size would be refused one.
+            self._undo.callback(torch.compiler.reset)
+        for name in _RANK_VARIABLES:
+            if name not in os.environ:
+                self._undo.callback(os.environ.pop, name, None)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
                 self._undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-        self._undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-        self._undo.enter_context(torch.random.fork_rng(devices=[]))
+        self._undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        self._undo.enter_context(torch.random.fork_rng(devices=gpus))
         ours = logging.getLogger("launcher")
         self._undo.callback(_drop_handlers, ours, list(ours.handlers))
+        self._undo.callback(ours.setLevel, ours.level)
+        self._undo.callback(setattr, ours, "propagate", ours.propagate)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -54,6 +74,12 @@ class InProcess:
             raise KeyboardInterrupt
         self.stop_requested = True
         log.warning("Saving and stopping. Interrupt again to quit at once.")
+
+
+def _free_memory() -> None:
+    """An engine's hooks tie the model into cycles, which would hold the GPU's memory during the next run."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _drop_handlers(logger: logging.Logger, kept: list[logging.Handler]) -> None:

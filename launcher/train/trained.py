@@ -1,7 +1,8 @@
 """A trained model in one process: to score it, to sample from it, or to use it in a script."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from launcher.checkpoint.saved import open_final
 from launcher.data.corpus import open_corpus
+from launcher.data.own_dataset import NAME, SOURCE
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.data.whole_source import KEY, WholeSource
 from launcher.engines.base import DTYPES
@@ -46,7 +48,11 @@ class TrainedModel:
         saved = open_final(Path(run).expanduser())
         self.checkpoint, self.step, self.recipe = saved.folder, saved.manifest.position.step, saved.recipe
         self._origin, self._trusted = Origin("RUN", str(run), saved), trust_code
+        assert self.recipe.model.vocab is not None, "a saved recipe has it"
+        self._vocab = self.recipe.model.vocab
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise InputError(f"The device is {self.device}, but torch can use no GPU here. Use cpu.")
         precision = precision or ("fp32" if self.device.type == "cpu" else self.recipe.train.precision)
         if precision not in DTYPES:
             raise InputError(f"The precision is {precision}, but must be fp32, bf16 or fp16.")
@@ -59,8 +65,19 @@ class TrainedModel:
         """It holds the weights, under their names in the checkpoint."""
         return self._model.module
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self._model(tokens.to(self.device), logits_of)
+    def __call__(self, tokens: Tensor | Sequence[Sequence[int]]) -> Tensor:
+        tokens = torch.as_tensor(tokens)
+        if tokens.ndim != 2 or tokens.is_floating_point() or not tokens.numel():
+            raise InputError(
+                f"The tokens are {tokens.dtype} of shape {list(tokens.shape)}. Give integers [rows, length]."
+            )
+        tokens = tokens.to(self.device, torch.int64)
+        # On a GPU, an id without a row would leave the process unable to use the device.
+        if not 0 <= (low := int(tokens.min())) <= (high := int(tokens.max())) < self._vocab:
+            raise InputError(
+                f"The tokens run from {low} to {high}, but the model has 0 to {self._vocab - 1}."
+            )
+        logits: Tensor = self._model(tokens, logits_of)
         return logits
 
     def generate(
@@ -73,6 +90,8 @@ class TrainedModel:
         seed: int = 0,
     ) -> str:
         """What follows the prompt, up to the end of the document. Temperature 0 is greedy."""
+        if tokens < 1 or not temperature >= 0 or (top_k or 0) < 0:
+            raise InputError("tokens must be at least 1, and temperature and top_k at least 0.")
         encoded = [ids.tolist() for ids in self._needed_tokenizer().encode([prompt])]
         sampling = Sampling(tokens, temperature, top_k, seed)
         return self._evaluator(NextToken(fused=True)).write(encoded, sampling, self.recipe.data.seq_len)[0]
@@ -83,37 +102,32 @@ class TrainedModel:
         *,
         text_field: str = "text",
         tokens: int | None = None,
-        teacher: str | None = None,
+        teacher: str | Path | None = None,
     ) -> dict[str, float]:
         """Scores on the run's validation data, or on all of `data`. With a teacher, how alike the two are."""
-        recipe, vocab = self.recipe, self._origin.vocab
-        assert vocab is not None, "a saved recipe has it"
         rows: Mapping[str, Rows]
         with _without_keys():
             if data:
-                rows = {
-                    "": WholeSource(
-                        recipe.data,
-                        Source(path=str(data), text_field=text_field),
-                        self.tokenizer,
-                        vocab,
-                        tokens,
-                    )
-                }
+                source = Source(path=str(data), text_field=text_field)
+                rows = {"": WholeSource(self.recipe.data, source, self.tokenizer, self._vocab, tokens)}
             else:
-                rows = open_corpus(recipe.data, self.tokenizer, vocab).validation(
-                    tokens or recipe.eval.tokens
-                )
-            if not rows:
-                raise InputError(f"{recipe.output} holds no data out. Give a file to score with --data.")
-            objective: Objective = NextToken(fused=True)
-            if teacher:
-                other = Origin.open("--teacher", teacher)
-                blend = Blend(1.0, 1.0, shared_vocab(other, self.tokenizer, vocab, recipe.data.seq_len))
-                objective = Distillation(
-                    with_first_token(self._load(other), other.bos_id()), blend, fused=True
-                )
+                rows = self._held_out(tokens or self.recipe.eval.tokens)
+            objective = self._taught_by(str(teacher)) if teacher else NextToken(fused=True)
         return self._evaluator(objective).scores(rows)
+
+    def _held_out(self, tokens: int) -> Mapping[str, Rows]:
+        data, advice = self.recipe.data, "Give a file to score with --data."
+        if data.sources.get(NAME) == SOURCE:
+            raise InputError(f"{self.recipe.output} was trained on a script's own dataset. {advice}")
+        if not (rows := open_corpus(data, self.tokenizer, self._vocab).validation(tokens)):
+            raise InputError(f"{self.recipe.output} holds no data out. {advice}")
+        return rows
+
+    def _taught_by(self, source: str) -> Objective:
+        distill = self.recipe.distill
+        teacher = replace(Origin.open("--teacher", source), gets_bos=distill is None or distill.bos)
+        blend = Blend(1.0, 1.0, shared_vocab(teacher, self.tokenizer, self._vocab, self.recipe.data.seq_len))
+        return Distillation(with_first_token(self._load(teacher), teacher.bos_id()), blend, fused=True)
 
     def _load(self, origin: Origin) -> Frozen:
         blueprint, data = origin.blueprint(self._trusted), self.recipe.data

@@ -1,5 +1,6 @@
 """The Python API, and the commands that judge a checkpoint."""
 
+import gc
 import json
 import math
 import os
@@ -14,8 +15,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from launcher import api
-from launcher.data.own_dataset import DatasetCorpus
+from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.engines.own_optimizer import OwnOptimizer
+from launcher.model.decoder import Decoder
+from launcher.train.custom import Custom
 from tests.support.layouts import initial_weights
 from tests.support.ranks import on_ranks
 from tests.support.reference import reference_model
@@ -92,16 +95,38 @@ def interrupt_then_resume_wrongly(recipe):
     def fail(now):
         raise ZeroDivisionError
 
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
     handler = signal.getsignal(signal.SIGINT)
     stopped = api.train(recipe, dataset=items(), optimizer=RMSPROP, callbacks=[interrupt])
     assert signal.getsignal(signal.SIGINT) is handler
+    assert not {"RANK", "WORLD_SIZE", "LOCAL_RANK"} & os.environ.keys()
+    assert not any(type(each) is Decoder for each in gc.get_objects())
     with pytest.raises(api.InputError, match=r"optimizer: RMSprop\(eps=0.0001, momentum=0.5\) -> not set"):
         api.train(recipe, dataset=items())
     with pytest.raises(api.InputError, match="new data needs a new source name"):
         api.train(recipe, dataset=items()[::-1], optimizer=RMSPROP)
     with pytest.raises(ZeroDivisionError):
         api.train(recipe, dataset=items(), optimizer=RMSPROP, callbacks=[fail])
-    return stopped, api.train(recipe, dataset=items(), optimizer=RMSPROP)
+    finished = api.train(recipe, dataset=items(), optimizer=RMSPROP)
+
+    model = api.load_model(finished)
+    assert model([[1, 2]]).shape == (1, 2, 257)
+    for wrong, said in (
+        (model.evaluate, "a script's own dataset"),
+        (partial(model, [1, 2]), r"Give integers \[rows, length\]"),
+        (partial(model, [[1, 257]]), "the model has 0 to 256"),
+        (partial(model.generate, "a", temperature=-1), "at least 0"),
+    ):
+        with pytest.raises(api.InputError, match=said):
+            wrong()
+
+    # A sweep in a notebook: each size needs a graph of its own.
+    torch.compile, torch._dynamo.config.recompile_limit = partial(torch.compile, backend="eager"), 1
+    for length in (16, 20):
+        more = {"output": f"{finished.run}-{length}", "data.seq_len": length, "train.compile": True}
+        api.train(api.load_recipe(recipe, more), dataset=items(), stop_after=1)
+    return stopped, finished
 
 
 @pytest.mark.slow
@@ -126,11 +151,17 @@ def test_an_own_optimizer_skips_overflows_and_unscales(runs, engine):
     assert halves == pytest.approx(losses("fp32", **more)[: len(halves)], abs=5e-3)
 
 
+class Subclass(torch.optim.Adamax):
+    def step(self):
+        super().step()
+
+
 def with_first_scale(recipe, scale):
     from launcher.train import job
 
     job.FIRST_LOSS_SCALE = scale
-    api.train(recipe, dataset=items(), optimizer=torch.optim.Adamax)
+    torch.optim.Adamax([torch.zeros(1)])  # From now on its step runs the hooks too.
+    api.train(recipe, dataset=items(), optimizer=Subclass)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +171,8 @@ def with_first_scale(recipe, scale):
         (torch.optim.Adafactor, "keeps row_var, col_var"),
         (torch.optim.Muon, "treats each element alone"),
         (torch.optim.Rprop, "its state starts at zero"),
+        (lambda groups, lr: torch.optim.SGD([groups[0], groups[1] | {"lr": 2 * lr}], lr), "rate of its own"),
+        (lambda groups, lr: None, "gave a NoneType"),
     ],
 )
 def test_an_optimizer_that_sharding_would_change_is_refused(optimizer, said):
@@ -148,8 +181,46 @@ def test_an_optimizer_that_sharding_would_change_is_refused(optimizer, said):
 
 
 @pytest.mark.parametrize(
+    ("parts", "said"),
+    [
+        ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "Pass a class"),
+        ({"optimizer": partial(torch.optim.AdamW, weight_decay=0)}, r"Set optimizer\.weight_decay"),
+        ({"schedule": torch.optim.lr_scheduler.StepLR}, "must be a function"),
+        ({"callbacks": print}, "a list of functions"),
+    ],
+)
+def test_a_part_that_would_fail_late_or_be_ignored_is_refused_at_once(runs, parts, said):
+    with pytest.raises(api.InputError, match=said):
+        api.train(recipe_of(runs), **parts)
+
+
+def test_a_schedule_is_known_by_its_arguments_and_must_give_a_rate():
+    def scaled(peak, tokens, total):
+        return peak * (1 - tokens / total)
+
+    one, other = (Custom.checked(None, None, None, partial(scaled, peak), ()) for peak in (1.0, 2.0))
+    assert one.fingerprints() != other.fingerprints()
+    assert other.schedule(1, 4) == 1.5
+    with pytest.raises(api.InputError, match=r"gives -0\.25 at 5 tokens"):
+        one.schedule(5, 4)
+
+
+def test_scored_items_are_spread_over_the_whole_of_a_validation_set():
+    data = api.load_recipe("tiny", {"data.sources": {NAME: SOURCE.path}}).recipe.data
+    corpus = DatasetCorpus(data, items(), [[number, 0] for number in range(7)], 257)
+    assert [row[0] for row in corpus.validation(4 * data.seq_len)[""]] == [0, 1, 3, 5]
+
+
+class RandomCrops(list):
+    def __getitem__(self, index):
+        return np.random.default_rng().integers(256, size=8)
+
+
+@pytest.mark.parametrize(
     ("dataset", "said"),
     [
+        (RandomCrops([None]), "other tokens each time"),
+        ({"train": [[1, 2]]}, "pass one split"),
         (iter([[1, 2]]), "no length or no index"),
         ([], "none is left"),
         ([{"text": "a"}], "has no input_ids, only text"),
@@ -168,8 +239,9 @@ def test_a_wrong_dataset_is_explained(dataset, said):
 
 def test_a_recipe_can_be_a_mapping_and_planning_it_imports_no_torch():
     script = (
-        "import sys; from launcher import api\n"
+        "import sys, numpy; from launcher import api\n"
         "recipe = api.load_recipe({'extends': '7b', 'train': {'tokens': '1T'}}, {'optimizer.lr': 1e-4})\n"
+        "assert api.load_recipe(recipe, {'seed': numpy.int64(3)}).recipe.seed == 3\n"
         "plan = api.plan(recipe, gpu='h100-sxm', gpus=64)\n"
         "assert (recipe.recipe.optimizer.lr, plan.tokens, plan.fits) == (1e-4, 10**12, True)\n"
         "assert 'torch' not in sys.modules"
