@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from launcher.model.decoder import Block
-from launcher.train import rollback
+from launcher.train import rollback, stragglers
 from launcher.train.objective import NextToken
 from launcher.train.step import Stepper
 from tests.support.runs import assert_identical, write_tokens
@@ -132,6 +132,7 @@ def die_in_a_rollback():
 
 
 def slow_down_rank_one():
+    stragglers._STEPS_BETWEEN_COMPARISONS = 5
     if os.environ["RANK"] == "1":
         forward = Block.forward
         Block.forward = lambda *inputs: time.sleep(0.05) or forward(*inputs)
@@ -139,6 +140,6 @@ def slow_down_rank_one():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_slow_rank_is_named_once(runs, engine):
-    words = [f"parallel.engine={engine}", "train.steps=60", "train.micro_batch=9"]
+    words = [f"parallel.engine={engine}", "train.steps=20", "train.micro_batch=9"]
     output = runs.start("run", *words, ranks=2, before=slow_down_rank_one)
     assert output.count("is slowing the run down") == 1 and "warning: Rank 1 on " in output
