@@ -36,7 +36,9 @@ def status(
         if job.is_active:
             state = f"is {'queued' if job.waits_for else 'starting'}, as job {job.id}"
             state += f" ({job.waits_for})" if job.waits_for not in (None, "None") else ""
-        elif not job.has_launched:
+        elif job.last_event == "requeue":
+            notes.append(f"Job {job.id} has since left the queue. To resume the run, submit it again.")
+        elif job.last_event is None:
             notes.append(f"Job {job.id} was cancelled, or ended before it could train. See {run / 'logs'}.")
     show(plain("\n".join([f"{run} {state}.", *notes]), keep="\n"))
     show("\n" + table(list(facts(summary).items())))

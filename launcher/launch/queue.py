@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.launch.events import read_events
+from launcher.launch.events import Name, read_events
 from launcher.launch.frozen import SCRIPT, latest_job
 from launcher.slurm import ask
 
@@ -15,7 +15,8 @@ class SubmittedJob(NamedTuple):
     """Of its frozen recipe."""
     is_active: bool
     """It trains, or has yet to."""
-    has_launched: bool
+    last_event: Name | None
+    """None until it has launched."""
     waits_for: str | None = None
     """Slurm's reason, while the job is pending."""
 
@@ -28,17 +29,17 @@ def submitted_job(run: Path) -> SubmittedJob | None:
     listed = ask("squeue", "--noheader", "--all", f"--user={folder.stat().st_uid}", "--format=%i|%T|%r|%o")
     if listed is None:
         return None
-    events = [each.event for each in read_events(run) if each.job == job]
+    last = next((each.event for each in reversed(read_events(run)) if each.job == job), None)
     for line in listed.splitlines():
         fields = line.split("|", 3)
         if fields[0] != job or not _runs_script(fields[-1], folder / SCRIPT):
             continue
         if fields[1] == "PENDING":
-            return SubmittedJob(job, folder, True, bool(events), waits_for=fields[2])
+            return SubmittedJob(job, folder, True, last, waits_for=fields[2])
         # Slurm lists a job for a while after its last word.
-        if not events or events[-1] not in ("stop", "finish", "give_up"):
-            return SubmittedJob(job, folder, True, bool(events))
-    return SubmittedJob(job, folder, False, bool(events))
+        if last not in ("stop", "finish", "give_up"):
+            return SubmittedJob(job, folder, True, last)
+    return SubmittedJob(job, folder, False, last)
 
 
 def _runs_script(command: str, script: Path) -> bool:

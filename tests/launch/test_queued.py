@@ -75,3 +75,14 @@ def test_a_finished_run_is_submitted_only_to_go_further(stand_in, runs, capsys):
     assert "run is finished" in capsys.readouterr().out
     submit(str(runs.recipe), [*words, "train.steps=2"], allow_change=True)
     assert "Submitted job 7" in capsys.readouterr().out and len(stand_in.calls("sbatch")) == 1
+
+
+def test_status_does_not_leave_one_waiting_for_a_requeued_job_that_is_gone(stand_in, capsys):
+    stand_in.command("sbatch", "echo 7")
+    submit("tiny", HELD)
+    append_event(RUN, Event(event="requeue", job="7", step=0))
+    status(RUN)
+    assert "left the queue" not in capsys.readouterr().out, "Slurm has not answered"
+    stand_in.command("squeue", "true")
+    status(RUN)
+    assert "Job 7 has since left the queue" in capsys.readouterr().out
