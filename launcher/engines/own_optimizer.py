@@ -36,7 +36,8 @@ class OwnOptimizer:
         random = torch.Generator().manual_seed(0)
         start, *gradients = torch.randn(4, 4, 6, generator=random, dtype=torch.float32)
         whole = start.clone()
-        optimizer, hooked = _build(factory, [whole]), []
+        optimizer = _build(factory, [whole])
+        hooked: list[None] = []
         optimizer.register_step_post_hook(lambda *_: hooked.append(None))
         for whole.grad in gradients:
             optimizer.step()
