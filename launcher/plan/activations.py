@@ -240,6 +240,7 @@ def _loss_bytes(work: Workload, chunk_rows: float) -> float:
     if width == FP32:
         return held
     # In turn: the eager softmax's fp32 copy of the chunk, and a 16-bit product to add to the gradient.
-    # A CPU never compiles the softmax, and makes an fp32 copy of whatever it adds to fp32.
-    on_cpu = work.device == "cpu"
-    return held + max(chunk * FP32 * (on_cpu or not work.compile), head * (width + FP32 * on_cpu))
+    # A CPU never compiles the softmax, and makes an fp32 copy of whatever it adds to fp32. The first
+    # chunk's product is not added.
+    on_cpu, adds = work.device == "cpu", tokens * work.tensor > chunk_rows
+    return held + max(chunk * FP32 * (on_cpu or not work.compile), head * (width + FP32 * (on_cpu and adds)))

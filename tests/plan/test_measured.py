@@ -51,6 +51,7 @@ def test_the_peak_counts_what_lives_across_steps_but_not_gloos_copies():
     [
         "weights fsdp 3 2 bf16 2",
         "vocabulary fsdp 1 1 fp32 2 tied plain",
+        "1,96,2,1,216,3000,16,2 fsdp 0 1 bf16 2",
         "weights deepspeed 3 2 fp32 2",
         "weights deepspeed 2 2 bf16 1",
         "balanced deepspeed 1 1 bf16 2 selective",
