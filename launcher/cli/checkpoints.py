@@ -49,25 +49,23 @@ def export(
         str, typer.Option(help="The largest weights file, such as 500MB or 2GiB.")
     ] = "5GB",
 ) -> None:
-    """Write the newest checkpoint's weights as a Hugging Face model folder.
+    """Write a Hugging Face model folder: the newest weights, or the best after an early stop.
 
     Example: pretrain export runs/tiny models/tiny --dtype bf16
     """
-    from launcher.checkpoint.manifest import read_manifest
-    from launcher.checkpoint.store import find_checkpoint
+    from launcher.checkpoint.saved import open_final
 
     max_shard_bytes = _parse_size(max_shard_size)
-    checkpoint = find_checkpoint(run)
-    manifest = read_manifest(checkpoint)
+    saved = open_final(run)
 
     # Imports torch, which a mistyped argument should not have to wait for.
     from launcher.checkpoint import export as exporter
 
-    chosen = exporter.default_dtype(manifest)
+    chosen = exporter.default_dtype(saved.manifest)
     if dtype is not None:
         chosen = "fp32" if dtype is ExportDtype.FP32 else "bf16"
-    exporter.export(checkpoint, out, chosen, max_shard_bytes)
-    typer.echo(f"Exported step {manifest.position.step:,} of {run} to {out}, in {chosen}.")
+    exporter.export(saved.folder, out, chosen, max_shard_bytes)
+    typer.echo(f"Exported step {saved.manifest.position.step:,} of {run} to {out}, in {chosen}.")
 
 
 def _parse_size(text: str) -> int:

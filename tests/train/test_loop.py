@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from launcher.checkpoint.export_folder import read_record
 from launcher.checkpoint.lock import lock_run
 from launcher.checkpoint.saved import open_final
+from launcher.cli.checkpoints import export
 from launcher.model.decoder import Block
 from launcher.recipe.load import load_recipe
 from launcher.train.evaluation import Evaluator
@@ -173,6 +174,8 @@ def test_patience_that_is_set_afterwards_gives_every_command_the_best_weights(ru
     assert read_record(runs.folder / "run/final").step == 4
     assert json.loads((runs.folder / "run/summary.json").read_text())["stopped_early"]
     assert open_final(runs.folder / "run").manifest.position.step == 4
+    export(runs.folder / "run", runs.folder / "exported")
+    assert read_record(runs.folder / "exported").step == 4
 
 
 def test_losses_on_other_validation_tokens_neither_stop_the_run_nor_keep_a_checkpoint(runs, monkeypatch):
