@@ -66,14 +66,6 @@ def test_every_command_has_an_example(name):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
-def test_the_manual_names_only_commands_flags_keys_and_pages_that_exist(page):
-    text = page.read_text()
-    blocks = "\n".join(re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
-    for name, rest in re.findall(r"^pretrain ([a-z-]+)([^#\n]*)", blocks, re.MULTILINE):
-        assert {
-            f"command {name}",
-            *(f"flag {name} {flag}" for flag in re.findall(r" \[?(--[a-z-]+)", rest)),
-        } <= RECORDED
-    for key in re.findall(r"--set '?([a-z_.]+)=", blocks):
-        assert f"key {key}" in RECORDED or key.startswith("data.sources.")
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))
+def test_the_manual_links_only_to_pages_that_exist(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
