@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -152,14 +153,18 @@ class Loop:
             return profiling(Path(recipe.output), step, world.rank, world.device)
         return nullcontext()
 
+    @cached_property
+    def _any_rank_calls_back(self) -> bool:
+        return any(all_gather_json(bool(self.job.intent.custom.callbacks), self.rig.stepper.world.host_group))
+
     def _call_back(self, result: StepResult, lr: float) -> bool:
-        if not (callbacks := self.job.intent.custom.callbacks):
+        if not self._any_rank_calls_back:
             return False
         position = self.state.position
         progress = Progress(
             position.step, position.tokens, result.loss, result.grad_norm, lr, self.state.eval_loss
         )
-        answers = [callback(progress) for callback in callbacks]
+        answers = [callback(progress) for callback in self.job.intent.custom.callbacks]
         # NumPy's and torch's truths count, but not whatever else a logging call may return.
         answers = [getattr(answer, "item", lambda answer=answer: answer)() is True for answer in answers]
         return any(all_gather_json(any(answers), self.rig.stepper.world.host_group))

@@ -49,7 +49,8 @@ def train_with_own_parts(recipe):
     first = api.train(
         recipe, **parts, callbacks=[seen.append, lambda now: stop_on_last_rank and now.step == 2]
     )
-    return first, api.train(recipe, **parts, callbacks=[seen.append]), api.train(recipe, **parts), seen
+    second = api.train(recipe, **parts, callbacks=[seen.append] if os.environ["RANK"] == "0" else [])
+    return first, second, api.train(recipe, **parts), seen
 
 
 @pytest.mark.slow
