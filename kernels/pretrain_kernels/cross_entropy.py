@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens
 from pretrain_kernels.head import Rule, Way, head_loss
+from pretrain_kernels.tiles import TiledCrossEntropy
 
 IGNORE = -100
 """A target that counts for nothing."""
@@ -29,15 +30,15 @@ def linear_cross_entropy(
     """
     hidden = hidden.flatten(0, -2)
     columns, row_scales = columns_and_scales(targets, scale)
+    chunk = chunk or chunk_tokens(len(hidden), hidden.device.type)
+    if hidden.is_cpu and hidden.dtype == torch.float32 and way != "triton":
+        return head_loss(hidden, weight, TiledCrossEntropy(columns, row_scales, chunk))
     gradient_ = gradient_by("eager" if way == "compiled" and hidden.is_cpu else way)
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
         return (gradient_(logits, columns[rows], row_scales[rows]) * row_scales[rows]).sum()
 
-    # A CPU's BLAS fills so wide a matrix a sixth faster column by column.
-    by_columns = hidden.is_cpu and way != "triton"
-    rule = Rule(apply, chunk or chunk_tokens(len(hidden), hidden.device.type), by_columns)
-    return head_loss(hidden, weight, rule)
+    return head_loss(hidden, weight, Rule(apply, chunk))
 
 
 def columns_and_scales(targets: Tensor, scale: Tensor | float) -> tuple[Tensor, Tensor]:

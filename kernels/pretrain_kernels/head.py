@@ -9,57 +9,56 @@ from torch import Tensor
 
 Way = Literal["eager", "compiled", "triton"]
 """What turns a chunk of logits into its gradient. A CPU runs `compiled` eagerly, which is faster there."""
+Gradients = tuple[Tensor, Tensor]
+Sweep = Callable[[Tensor, Tensor, Gradients | None], Tensor]
+"""Given `hidden` and `weight`, returns the loss. Given a place for their gradients, also overwrites that."""
 
 
-@dataclass(frozen=True)
-class Rule:
-    apply: Callable[[slice, Tensor], Tensor]
-    """Given some rows and their logits, returns their loss in fp32, and leaves its gradient in the logits."""
-    chunk: int
-    """Rows at a time."""
-    by_columns: bool = False
-    """How a chunk of logits lies in memory."""
-
-
-def head_loss(hidden: Tensor, weight: Tensor, rule: Rule) -> Tensor:
-    """The sum of the rule's losses over `hidden @ weight.T`, where `hidden` is [rows, width].
+def head_loss(hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
+    """A loss on `hidden @ weight.T`, where `hidden` is [rows, width].
 
     Both gradients are computed chunk by chunk in the forward pass, so no logits are kept or recomputed.
     """
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        loss: Tensor = _HeadLoss.apply(hidden, weight, rule)
+        loss: Tensor = _HeadLoss.apply(hidden, weight, sweep)
         return loss
-    return _by_chunks(hidden, weight, rule, gradients=None)
+    return sweep(hidden, weight, None)
 
 
-def _by_chunks(hidden: Tensor, weight: Tensor, rule: Rule, gradients: tuple[Tensor, Tensor] | None) -> Tensor:
-    """Return the loss. Given `gradients`, also overwrite them with those of `hidden` and `weight`."""
-    size = (min(rule.chunk, len(hidden)), len(weight))
-    buffer = hidden.new_empty(size[::-1]).T if rule.by_columns else hidden.new_empty(size)
-    losses = []
-    for start in range(0, len(hidden), rule.chunk):
-        rows = slice(start, start + rule.chunk)
-        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
-        losses.append(rule.apply(rows, logits))
-        if gradients is None:
-            continue
-        grad_hidden, grad_weight = gradients
-        torch.mm(logits, weight, out=grad_hidden[rows])
-        if weight.dtype == grad_weight.dtype:
-            grad_weight.addmm_(logits.T, hidden[rows], beta=1 if start else 0)
-        elif start:
-            grad_weight.add_(logits.T @ hidden[rows])
-        else:
-            grad_weight.copy_(logits.T @ hidden[rows])
-    return torch.stack(losses).sum()
+@dataclass(frozen=True)
+class Rule:
+    """The sweep for any loss that is a sum over rows."""
+
+    apply: Callable[[slice, Tensor], Tensor]
+    """Given some rows and their logits, returns their loss in fp32, and leaves its gradient in the logits."""
+    chunk: int
+    """Rows at a time."""
+
+    def __call__(self, hidden: Tensor, weight: Tensor, gradients: Gradients | None) -> Tensor:
+        buffer, losses = hidden.new_empty(min(self.chunk, len(hidden)), len(weight)), []
+        for start in range(0, len(hidden), self.chunk):
+            rows = slice(start, start + self.chunk)
+            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+            losses.append(self.apply(rows, logits))
+            if gradients is None:
+                continue
+            grad_hidden, grad_weight = gradients
+            torch.mm(logits, weight, out=grad_hidden[rows])
+            if weight.dtype == grad_weight.dtype:
+                grad_weight.addmm_(logits.T, hidden[rows], beta=1 if start else 0)
+            elif start:
+                grad_weight.add_(logits.T @ hidden[rows])
+            else:
+                grad_weight.copy_(logits.T @ hidden[rows])
+        return torch.stack(losses).sum()
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rule: Rule) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
         grad_hidden = hidden.new_empty(hidden.shape)
         grad_weight = weight.new_empty(weight.shape, dtype=torch.float32)
-        loss = _by_chunks(hidden.detach(), weight.detach(), rule, (grad_hidden, grad_weight))
+        loss = sweep(hidden.detach(), weight.detach(), (grad_hidden, grad_weight))
         ctx.gradients = grad_hidden, grad_weight.to(weight.dtype)
         return loss
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from pretrain_kernels.chunks import chunk_tokens
 from pretrain_kernels.cross_entropy import gradient_by, linear_cross_entropy
+from pretrain_kernels.tiles import TILE
+from tests.kernels.watch import LargestTensor
 
 
 def problem(tokens=37, hidden=24, vocab=257, dtype=torch.float32, spread=1.0):
@@ -40,8 +40,28 @@ def test_loss_and_gradients_match_float64_autograd(chunk, dtype, bound):
         assert error(value, expected) < bound
 
 
+@pytest.mark.parametrize("vocab", [TILE - 1, TILE, TILE + 1, 2 * TILE + 77])
+def test_a_cpus_tiles_join_up(vocab):
+    x, weight, targets = problem(vocab=vocab, spread=3)
+    targets[0, 1:5] = torch.tensor([0, vocab - 1, vocab - 1, min(TILE, vocab) - 1])
+    loss = linear_cross_entropy(x, weight, targets, 0.5, chunk=16)
+    loss.backward()
+    for value, expected in zip((loss, x.grad, weight.grad), exact(x, weight, targets, 0.5), strict=True):
+        assert error(value, expected) < 1e-6
+
+
+def test_the_eager_rule_that_gpus_run_in_fp32_matches_autograd():
+    logits = 5 * problem()[0][0].detach()
+    targets, scales = torch.arange(37) % 24, torch.linspace(0, 2, 37)
+    wide = logits.double().requires_grad_()
+    expected = F.cross_entropy(wide, targets, reduction="none")
+    losses = gradient_by("eager")(logits, targets[:, None], scales[:, None])
+    assert error(losses[:, 0], expected) < 1e-6
+    assert error(logits, torch.autograd.grad(expected @ scales.double(), wide)[0]) < 1e-6
+
+
 def test_huge_logits_do_not_overflow():
-    x, weight, targets = problem(spread=300)
+    x, weight, targets = problem(vocab=2 * TILE + 1, spread=300)
     loss = linear_cross_entropy(x, weight, targets)
     loss.backward()
     for value, expected in zip((loss, x.grad, weight.grad), exact(x, weight, targets, 1), strict=True):
@@ -72,18 +92,10 @@ def test_the_loss_is_the_same_without_gradients():
 
 
 def test_no_tensor_is_as_large_as_the_logits():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            out = function(*args, **(kwargs or {}))
-            sizes.extend(each.numel() for each in tree_leaves(out))
-            return out
-
     x, weight, targets = problem(tokens=2048, hidden=8, vocab=1000)
-    with Watch():
+    with LargestTensor() as largest:
         linear_cross_entropy(x, weight, targets).backward()
-    assert max(sizes) == 256 * 1000
+    assert largest.elements == 256 * 1000
 
 
 def test_a_second_backward_is_an_error_not_a_wrong_gradient():

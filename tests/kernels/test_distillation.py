@@ -1,8 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from pretrain_kernels.distillation import (
     Blend,
@@ -12,6 +10,7 @@ from pretrain_kernels.distillation import (
     plain_distillation,
 )
 from tests.kernels.test_cross_entropy import error, problem
+from tests.kernels.watch import LargestTensor
 
 
 def lesson(dtype=torch.float32, tokens=37, vocab=257):
@@ -78,18 +77,10 @@ def test_16_bits_stay_close(dtype, bound):
 
 
 def test_no_tensor_is_as_large_as_either_models_logits():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            out = function(*args, **(kwargs or {}))
-            sizes.extend(each.numel() for each in tree_leaves(out))
-            return out
-
     given = lesson(tokens=2048, vocab=997)
-    with Watch():
+    with LargestTensor() as largest:
         linear_distillation(*given, Blend(0.5, 2, 997))[0].backward()
-    assert max(sizes) == 256 * 1004
+    assert largest.elements == 256 * 1004
 
 
 @pytest.mark.slow
