@@ -57,11 +57,6 @@ def samples(recipe: Recipe, length: int) -> torch.Tensor:
     return tokens.unfold(0, length, recipe.data.seq_len)
 
 
-def micro_batch(recipe: Recipe) -> int:
-    train = recipe.train
-    return train.global_batch // RANKS if train.micro_batch == "auto" else train.micro_batch
-
-
 def trainer(recipe: Recipe, engine: str | None) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
@@ -83,8 +78,8 @@ def trainer(recipe: Recipe, engine: str | None) -> None:
     arguments = TrainingArguments(
         output_dir=recipe.output,
         max_steps=train.steps,
-        per_device_train_batch_size=micro_batch(recipe),
-        gradient_accumulation_steps=train.global_batch // micro_batch(recipe) // RANKS,
+        per_device_train_batch_size=train.micro_batch,
+        gradient_accumulation_steps=train.global_batch // train.micro_batch // RANKS,
         learning_rate=recipe.optimizer.lr,
         weight_decay=recipe.optimizer.weight_decay,
         bf16=train.precision == "bf16",
@@ -121,7 +116,7 @@ def litgpt(recipe: Recipe) -> None:
             """The batch and the length are the recipe's already."""
 
         def train_dataloader(self) -> torch.utils.data.DataLoader:
-            return torch.utils.data.DataLoader(samples(recipe, seq_len + 1), batch_size=micro_batch(recipe))
+            return torch.utils.data.DataLoader(samples(recipe, seq_len + 1), batch_size=train.micro_batch)
 
         def val_dataloader(self) -> torch.utils.data.DataLoader:
             return torch.utils.data.DataLoader([])
@@ -142,7 +137,7 @@ def litgpt(recipe: Recipe) -> None:
     )
     arguments = TrainArgs(
         global_batch_size=train.global_batch,
-        micro_batch_size=micro_batch(recipe),
+        micro_batch_size=train.micro_batch,
         max_tokens=train.steps * train.global_batch * seq_len,
         max_norm=1.0,
         tie_embeddings=shape.tie_embeddings,

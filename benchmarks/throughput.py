@@ -133,10 +133,10 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     from launcher.monitor.flops import matmul_flops
     from launcher.plan.catalogue import device_peak_flops
 
-    overrides = [
-        *(f"{key}={value}" for key, value in zip(_KEYS, SHAPES[shape_name], strict=True)),
-        *overrides,
-    ]
+    settings = dict(zip(_KEYS, SHAPES[shape_name], strict=True))
+    # Left to itself ours might accumulate, and so need less memory for a reason that any trainer has.
+    settings["train.micro_batch"] = settings["train.global_batch"] // ranks
+    overrides = [*(f"{key}={value}" for key, value in settings.items()), *overrides]
     recipe = load_recipe(RECIPE, overrides).recipe
     shape, seq_len = resolve_shape(recipe.model), recipe.data.seq_len
     batch_tokens, results = recipe.train.global_batch * seq_len, {}
@@ -151,8 +151,9 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
 
     on_gpu = torch.cuda.is_available() and recipe.train.device != "cpu"
     where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    rate = matmul_flops(torch.device("cuda" if on_gpu else "cpu"), DTYPES[recipe.train.precision], seconds=3)
-    rate *= ranks if on_gpu else 1
+    device, dtype = torch.device("cuda" if on_gpu else "cpu"), DTYPES[recipe.train.precision]
+    rates = [matmul_flops(device, dtype, seconds=0) * (ranks if on_gpu else 1) for _ in range(100)]
+    rate = max(rates)
     rated = device_peak_flops(where, recipe.train.precision) if on_gpu else None
     for result in (each for each in results.values() if "step_s" in each):
         tokens_per_s = result["tokens_per_s"] = batch_tokens / result["step_s"]
@@ -163,11 +164,17 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     title = (
         f"{shape_name}: {shape.parameters:,} parameters, {recipe.train.precision}, {ranks} rank(s), {where}"
     )
-    return {"title": title, "matmul_flops": rate, "contenders": results}
+    return {
+        "title": title,
+        "matmul_flops": rate,
+        "median_matmul_flops": statistics.median(rates),
+        "contenders": results,
+    }
 
 
 def show(comparison: dict[str, Any]) -> None:
-    print(f"\n{comparison['title']}, matmul rate {comparison['matmul_flops'] / 1e9:,.0f} GFLOP/s\n")
+    best, median = (comparison[key] / 1e9 for key in ("matmul_flops", "median_matmul_flops"))
+    print(f"\n{comparison['title']}, matmul rate {best:,.0f} GFLOP/s (median {median:,.0f})\n")
     print("| | Tokens/s | Of the matmul rate | Tensors, MiB | Process, MiB |\n|---|--:|--:|--:|--:|")
     for name, result in comparison["contenders"].items():
         if "step_s" not in result:
