@@ -40,7 +40,13 @@ def recompute(blocks: Sequence[nn.Module], mode: str | float, *, keep_last_produ
 
 def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
     def run(*inputs: Any, **named: Any) -> Tensor:
-        out: Tensor = checkpoint(partial(forward, **named), *inputs, use_reentrant=False, **options)
+        # torch replays dropout's random numbers only on the devices of the tensors that it is passed.
+        tensors = [value for value in named.values() if isinstance(value, Tensor)]
+
+        def call(*given: Any) -> Tensor:
+            return forward(*given[: len(inputs)], **named)
+
+        out: Tensor = checkpoint(call, *inputs, *tensors, use_reentrant=False, **options)
         return out
 
     return run

@@ -87,6 +87,16 @@ def test_a_share_recomputes_that_share_of_the_blocks():
     assert hidden_states_kept_per_block(0.5) == pytest.approx((none + 1) / 2, abs=0.1)
 
 
+def test_recomputing_finds_the_device_of_a_block_that_is_called_by_keywords(monkeypatch):
+    """Or dropout would draw another mask on a GPU, whose random state torch would not have kept."""
+    block, x, seen = torch.nn.Dropout(0.5), torch.ones(100, requires_grad=True), []
+    monkeypatch.setattr("torch.utils.checkpoint._infer_device_type", lambda *args: seen.extend(args) or "cpu")
+    recompute([block], "full")
+    out = block(input=x)
+    out.sum().backward()
+    assert torch.equal(x.grad, out) and any(each is x for each in seen)
+
+
 WIDE = ModelShape(layers=8, hidden=300, heads=2, kv_heads=2, head_dim=150, ffn=500, vocab=1000)
 
 
