@@ -140,7 +140,7 @@ def plan(
     if write is not None:
         if not report.is_feasible:
             raise InputError(f"{write} was not written. {report.verdict}")
-        _save(write, report.as_recipe(), "x")
+        _save(write, report.as_recipe(write.stem), "x")
 
 
 def _amount(flag: str, text: str | None, scales: dict[str, float], example: str) -> float | None:

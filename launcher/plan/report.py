@@ -143,10 +143,10 @@ class Report:
             document["trace"] = asdict(self.trace)
         return document
 
-    def as_recipe(self) -> str:
+    def as_recipe(self, name: str) -> str:
         """The shown plan as a file that `pretrain run` and `pretrain submit` take."""
         plan, hardware = self.plan, self.plan.hardware
-        recipe = with_shape(plan.recipe, plan.work.shape)
+        recipe = changed(with_shape(plan.recipe, plan.work.shape), {"output": f"runs/{name}"})
         if not hardware.is_cpu:
             recipe = changed(
                 recipe, {"slurm.nodes": hardware.nodes, "slurm.gpus_per_node": hardware.ranks_per_node}

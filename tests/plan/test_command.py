@@ -81,6 +81,7 @@ def test_a_search_keeps_to_its_limits_and_writes_what_it_picked(tmp_path):
 
     written = load_recipe(tmp_path / "r.yaml").recipe
     assert written.slurm.nodes * written.slurm.gpus_per_node == found["gpus"]
+    assert written.output == "runs/r"
     assert (
         ask(f"--recipe {tmp_path}/r.yaml --gpu {found['gpu']} --gpus {found['gpus']}")["days"]
         == found["days"]
