@@ -146,7 +146,7 @@ class Report:
     def as_recipe(self, name: str) -> str:
         """The shown plan as a file that `pretrain run` and `pretrain submit` take."""
         plan, hardware = self.plan, self.plan.hardware
-        recipe = changed(with_shape(plan.recipe, plan.work.shape), {"output": f"runs/{name}"})
+        recipe = with_shape(plan.recipe, plan.work.shape).model_copy(update={"output": f"runs/{name}"})
         if not hardware.is_cpu:
             recipe = changed(
                 recipe, {"slurm.nodes": hardware.nodes, "slurm.gpus_per_node": hardware.ranks_per_node}

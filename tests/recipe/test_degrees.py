@@ -49,5 +49,5 @@ def test_the_search_splits_a_sequence_that_no_gpu_could_hold():
     found = answer(Question(model="7b", overrides=long, gpu="H100-SXM"), load_catalogue())
     work = found.plan.work
     assert found.plan.fits and work.tensor * work.context > 1
-    assert f"tensor: {work.tensor}\n  context: {work.context}" in found.as_recipe()
+    assert f"tensor: {work.tensor}\n  context: {work.context}" in found.as_recipe("long")
     assert max(each.hardware.count for each in found.search.plans) > 8
