@@ -37,7 +37,7 @@ class Clock:
         self._watch.close()
         self._watch.enter_context(self._memory.watching())
 
-    def end_step(self, *_: object) -> None:
+    def end_step(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize()
         self.watch_anew()
@@ -107,7 +107,6 @@ def litgpt(recipe: Recipe) -> None:
     from litgpt import Config, pretrain
     from litgpt.args import TrainArgs
     from litgpt.data import DataModule
-    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     shape, train, seq_len = resolve_shape(recipe.model), recipe.train, recipe.data.seq_len
 
@@ -145,7 +144,9 @@ def litgpt(recipe: Recipe) -> None:
     # Its check of the settings compiles and runs a validation step, which is no part of training.
     pretrain.validate = lambda *_, **__: clock.watch_anew()
     clock = Clock(recipe)
-    register_optimizer_step_post_hook(clock.end_step)
+    # Not a hook of the optimizer's step: torch's profiler corrupts the heap if it is restarted in there.
+    zero_grad = torch.optim.AdamW.zero_grad
+    torch.optim.AdamW.zero_grad = lambda optimizer: (zero_grad(optimizer), clock.end_step())
     precision = {"fp32": "32-true", "bf16": "bf16-mixed"}[train.precision]
     pretrain.setup("own", config, Path(recipe.output), precision, data=Tokens(), train=arguments, devices=1)
 
