@@ -26,9 +26,11 @@ def _section(key: Key) -> dict[str, Any]:
         return {"additionalProperties": _section((*SOURCES, ANY_SOURCE))}
     if (section := section_at(key)) is None:
         return {}
-    properties = {
-        name: _about(field) | _section((*key, name)) for name, field in section.model_fields.items()
-    }
+    properties = {}
+    for name, field in section.model_fields.items():
+        inner = _section((*key, name))
+        is_list = inner and get_origin(field.annotation) is tuple
+        properties[name] = _about(field) | ({"items": inner} if is_list else inner)
     # No `type`, since a section may also be null, and a source a bare path.
     return {"properties": properties, "additionalProperties": False}
 

@@ -132,6 +132,7 @@ def test_a_wrong_config_is_explained(tmp_path, capsys, content, said):
 
 def test_the_json_schema_has_every_key_and_no_other():
     def keys(schema, prefix=()):
+        schema = schema.get("items", schema)
         more = schema.get("additionalProperties")
         yield from keys(more, (*prefix, ANY_SOURCE)) if more else ()
         for name, inner in schema.get("properties", {}).items():
@@ -140,6 +141,8 @@ def test_the_json_schema_has_every_key_and_no_other():
 
     schema = json.loads(json.dumps(json_schema()))
     assert set(keys(schema)) == {("extends",), *(key for key, _ in all_keys())}
+    stage = schema["properties"]["data"]["properties"]["stages"]["items"]
+    assert (set(stage["properties"]), stage["additionalProperties"]) == ({"after", "weights"}, False)
     assert schema["properties"]["train"]["properties"]["precision"]["examples"] == [
         "fp32",
         "bf16",

@@ -101,7 +101,7 @@ class Schedule(Section):
     warmup_steps: Annotated[int | None, whole(0) | values.NULL_ONLY] = None
     """Full batches to reach the peak rate. Null: 1% of the run, at most 2,000; one_cycle: half its cycle."""
     min_lr: Annotated[float | None, real(at_least=0) | values.NULL_ONLY] = None
-    """The rate at the end. Null: a tenth of `optimizer.lr`."""
+    """The rate at the end, unless it is `constant`. Null: a tenth of `optimizer.lr`."""
     decay_share: Annotated[float, real(above=0, at_most=1)] = 0.1
     """wsd and one_cycle: the share of the run spent in the last decay."""
 
