@@ -36,7 +36,8 @@ def prepare(
     from launcher.data.summary import describe_data
     from launcher.data.tasks import choose_task
     from launcher.recipe.load import load_recipe
-    from launcher.train.job import open_job, read_intent
+    from launcher.train.intent import read_intent
+    from launcher.train.job import open_job
 
     own = choose_task(task, tasks, os.environ)
     loaded = load_recipe(recipe, overrides or [])

@@ -16,7 +16,7 @@ from launcher.errors import InputError
 if TYPE_CHECKING:
     from launcher.data.run_order import RunOrder
     from launcher.position import Position
-    from launcher.train.job import Intent
+    from launcher.train.intent import Intent
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def samples(
     from launcher.data.decoding import decoded, for_terminal
     from launcher.data.rows import ids_of
     from launcher.recipe.load import load_recipe
-    from launcher.train.job import read_data_intent, read_intent
+    from launcher.train.intent import read_data_intent, read_intent
 
     if (run is None) == (recipe is None):
         raise InputError("Give either a run's folder or --recipe, as in: pretrain samples runs/tiny --step 1")

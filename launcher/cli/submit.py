@@ -72,7 +72,7 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from launcher.launch.submission import Submission, gpus_per_node
     from launcher.plan.hardware import slurm_hardware
     from launcher.recipe.load import load_recipe
-    from launcher.train.job import read_intent
+    from launcher.train.intent import read_intent
 
     wanted = load_recipe(request.recipe, request.overrides).recipe
     ranks = wanted.slurm.nodes * max(gpus_per_node(wanted), 1)
@@ -113,7 +113,7 @@ def _is_finished(recipe: "Recipe") -> bool:
     """False where only the data could tell."""
     from launcher.monitor.results import finished_step
     from launcher.recipe.changes import Effect, differences
-    from launcher.train.job import read_intent
+    from launcher.train.intent import read_intent
 
     run = Path(recipe.output)
     if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
@@ -159,7 +159,7 @@ def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     from launcher.data.corpus import check_prepared
     from launcher.errors import InputError, PassingError
     from launcher.launch.submission import gpus_per_node
-    from launcher.train.job import read_intent
+    from launcher.train.intent import read_intent
 
     limit_bytes = recipe.data.prepare_limit_bytes
     waits = _has_dependency(recipe)

@@ -17,7 +17,7 @@ from launcher.ranks import this_host
 from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.slurm import exclude_node, granted_gpus, requeue
-from launcher.train.job import read_intent
+from launcher.train.intent import read_intent
 
 
 def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str) -> list[Host]:

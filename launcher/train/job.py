@@ -1,71 +1,29 @@
-"""From a recipe as written to what it trains: shape, tokenizer, data and first state. Imports no torch."""
+"""An intent with its data: the first state, the last step, the rates and the order. Imports no torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from launcher.checkpoint.files import checksum, compact_json
 from launcher.checkpoint.hf_import import download_weights
 from launcher.checkpoint.manifest import Health, RunState
 from launcher.checkpoint.saved import Saved
 from launcher.data.allowance import UNLIMITED, Allowance
-from launcher.data.corpus import Corpus, needs_tokenizer, open_corpus
+from launcher.data.corpus import Corpus, open_corpus
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.data.run_order import RunOrder
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import InputError, SettingError
-from launcher.model.blueprint import Blueprint, fitted
-from launcher.origins.choice import choose_model, default_tokenizer, first_weights
-from launcher.origins.origin import Origin
-from launcher.origins.teacher import Teacher, open_teacher, shared_vocab
+from launcher.origins.choice import first_weights
 from launcher.position import Position
 from launcher.recipe.changes import Difference, Effect
-from launcher.recipe.checks import document_end
-from launcher.recipe.degrees import check_loss
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
-from launcher.recipe.shape import ModelShape
-from launcher.train.custom import Custom
 from launcher.train.guards import FIRST_LOSS_SCALE
-from launcher.train.resume import check_changes, continued, find_saved
+from launcher.train.intent import Intent, with_warmup
+from launcher.train.resume import check_changes, continued
 from launcher.train.schedule import Schedule, default_warmup_steps, last_step, run_tokens
 
 _FINGERPRINTED_ROWS = 16
-
-
-@dataclass(frozen=True)
-class Intent:
-    """What can be known without reading the data."""
-
-    recipe: Recipe
-    """With the model's shape filled in, and `data.eos_id` if documents are masked."""
-    shape: Blueprint
-    tokenizer: Tokenizer | None
-    saved: Saved | None
-    allow_change: bool
-    teacher: Teacher | None = None
-    custom: Custom = field(default_factory=Custom)
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        """What every checkpoint carries."""
-        own = {} if isinstance(self.shape, ModelShape) else self.shape.files
-        return {**own, **(self.tokenizer.files() if self.tokenizer else {})}
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        """A teacher's weights are downloaded for this."""
-        teacher = {"teacher": self.teacher.origin.fingerprint()} if self.teacher else {}
-        return teacher | self.custom.fingerprints()
-
-    @property
-    def is_resuming(self) -> bool:
-        return self.saved is not None and not self.saved.branch
-
-    @property
-    def tokenizer_id(self) -> str | None:
-        return self.tokenizer.fingerprint if self.tokenizer else None
 
 
 @dataclass(frozen=True)
@@ -152,52 +110,6 @@ class Job:
         )
 
 
-def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = None) -> Intent:
-    """Refuses a recipe that does not match the run in its folder, before any data is tokenised."""
-    check_loss(recipe)
-    saved, teacher, custom = find_saved(recipe), open_teacher(recipe), custom or Custom()
-    first = first_weights(recipe, saved)
-    tokenizer = _tokenizer(recipe, saved, first, teacher, is_needed=custom.dataset is None)
-    is_given = first or teacher or recipe.model.hf
-    ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
-    shape = choose_model(recipe, saved, first, teacher, ids)
-    recipe = fitted(recipe, shape, ids)
-    recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
-    if saved and recipe.schedule.warmup_steps is None:
-        recipe = _with_warmup(recipe, saved.recipe.schedule.warmup_steps)
-    taught = None
-    if teacher:
-        taught = Teacher(teacher, shared_vocab(teacher, tokenizer, shape.vocab, recipe.data.seq_len))
-    intent = Intent(recipe, shape, tokenizer, saved, allow_change, taught, custom)
-    if saved:
-        check_changes(
-            saved,
-            recipe,
-            tokenizer=intent.tokenizer_id,
-            sources={},
-            fingerprints=None,
-            allow_change=allow_change,
-        )
-    return intent
-
-
-class _DataIntent(Intent):
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        return self.saved.manifest.fingerprints if self.saved else {}
-
-
-def read_data_intent(recipe: Recipe) -> Intent:
-    """For a run's resolved recipe, when only its data matters. It runs no code that the recipe names."""
-    if recipe.model.vocab is None:
-        raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
-    saved = find_saved(recipe)
-    first, teacher = (None, None) if saved else (first_weights(recipe), open_teacher(recipe))
-    tokenizer = _tokenizer(recipe, saved, first, teacher, is_needed=True)
-    only_vocab = ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
-    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True)
-
-
 def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
     """Tokenises whatever the cache lacks, and downloads the weights that will be needed."""
     recipe = intent.recipe
@@ -221,46 +133,5 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
         )
     if recipe.schedule.warmup_steps is None:
         steps = last_step(recipe, Position(), corpus.epoch_samples)
-        recipe = _with_warmup(recipe, default_warmup_steps(recipe, steps))
+        recipe = with_warmup(recipe, default_warmup_steps(recipe, steps))
     return Job(intent, recipe, corpus)
-
-
-def _tokenizer(
-    recipe: Recipe, saved: Saved | None, first: Origin | None, teacher: Origin | None, *, is_needed: bool
-) -> Tokenizer | None:
-    spec = recipe.data.tokenizer
-    if saved and spec == saved.recipe.data.tokenizer and not (spec and Path(spec).expanduser().exists()):
-        # The run's own copy: the hub may be out of reach or have changed, and a folder may be gone.
-        spec = Origin("output", recipe.output, saved).tokenizer
-        if spec is None and saved.recipe.data.sources == recipe.data.sources:
-            return None
-    spec = spec or default_tokenizer(recipe, first, teacher)
-    if not spec and is_needed and needs_tokenizer(recipe.data):
-        # Bytes would mean nothing to trained weights, so there the missing file is the error to show.
-        spec = first.source if first and not first.run else "bytes"
-    return load_tokenizer(spec) if spec else None
-
-
-def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:
-    data = recipe.data
-    if not data.mask_documents:
-        return recipe
-    if tokenizer and data.eos_id is None:
-        data = data.model_copy(update={"eos_id": tokenizer.eos_id})
-    if (eos_id := document_end(data)) >= vocab:
-        raise SettingError(
-            "data.eos_id",
-            f"data.eos_id is {eos_id}, but the vocabulary has ids 0 to {vocab - 1}. Correct it.",
-        )
-    if tokenizer and eos_id != tokenizer.eos_id and needs_tokenizer(data):
-        raise SettingError(
-            "data.eos_id",
-            f"data.eos_id is {eos_id}, but the tokenizer ends the documents of text sources with "
-            f"{tokenizer.eos_id}. Remove data.eos_id.",
-        )
-    return recipe.model_copy(update={"data": data})
-
-
-def _with_warmup(recipe: Recipe, steps: int | None) -> Recipe:
-    """A default is fixed when the run starts, so that making the run longer does not warm it up again."""
-    return recipe.model_copy(update={"schedule": recipe.schedule.model_copy(update={"warmup_steps": steps})})

@@ -12,7 +12,7 @@ from launcher.model.skeleton import OwnWeights
 from launcher.origins.choice import first_weights
 from launcher.recipe.shape import ModelShape
 from launcher.slices import WEIGHT, Slice
-from launcher.train.job import Intent
+from launcher.train.intent import Intent
 from launcher.train.world import World
 
 

@@ -20,7 +20,7 @@ from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 from launcher.train.compile_cache import CompileCache
 from launcher.train.evaluation import Evaluator
-from launcher.train.job import Intent
+from launcher.train.intent import Intent
 from launcher.train.objective import Distillation, Objective, next_token, way_of, with_first_token
 from launcher.train.step import Stepper
 from launcher.train.stragglers import Stragglers

@@ -29,7 +29,8 @@ from launcher.recipe.schema import Recipe
 from launcher.train import folder, rollback
 from launcher.train.custom import Custom
 from launcher.train.guards import Diverged
-from launcher.train.job import Job, open_job, read_intent
+from launcher.train.intent import read_intent
+from launcher.train.job import Job, open_job
 from launcher.train.layout import explaining_out_of_memory, log_peak, settle_layout
 from launcher.train.loop import Loop, collecting_by_hand
 from launcher.train.reporting import Reporter

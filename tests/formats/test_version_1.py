@@ -18,7 +18,8 @@ from launcher.checkpoint.manifest import read_manifest
 from launcher.checkpoint.store import find_checkpoint
 from launcher.checkpoint.verify import verify
 from launcher.recipe.load import load_recipe
-from launcher.train.job import open_job, read_intent
+from launcher.train.intent import read_intent
+from launcher.train.job import open_job
 from tests.support.runs import read_checkpoint
 
 ZERO, TENSOR = (Path(__file__).with_name(name) for name in ("version-1", "version-1-tensor"))

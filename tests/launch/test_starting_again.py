@@ -11,7 +11,8 @@ from launcher.data.allowance import Allowance
 from launcher.errors import SettingError
 from launcher.plan import hardware
 from launcher.recipe.load import load_recipe
-from launcher.train.job import open_job, read_intent
+from launcher.train.intent import read_intent
+from launcher.train.job import open_job
 
 SAVED = Path(__file__).parents[1] / "formats/version-1"
 

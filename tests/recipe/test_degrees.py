@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.api import InputError, load_recipe, plan
-from launcher.train.job import read_intent
+from launcher.train.intent import read_intent
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from launcher.data.loader import read_batch
 from launcher.position import Position
 from launcher.recipe.load import load_recipe
-from launcher.train.job import open_job, read_intent
+from launcher.train.intent import read_intent
+from launcher.train.job import open_job
 
 _LLAMA = {
     "num_hidden_layers": 2,

@@ -15,7 +15,7 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.engines import frozen
 from launcher.errors import InputError
 from launcher.recipe.load import load_recipe
-from launcher.train.job import read_intent
+from launcher.train.intent import read_intent
 from tests.support.foreign import assert_follows, plain_loop, save_model
 from tests.support.layouts import initial_weights
 from tests.support.reference import reference_model

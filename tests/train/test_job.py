@@ -4,7 +4,8 @@ import pytest
 
 from launcher.recipe.load import load_recipe
 from launcher.train.folder import write_recipes
-from launcher.train.job import open_job, read_intent
+from launcher.train.intent import read_intent
+from launcher.train.job import open_job
 from tests.support.runs import write_tokens
 
 

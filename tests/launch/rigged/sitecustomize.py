@@ -58,9 +58,9 @@ hostfile.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hostf
 if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
     import scripted
 
-    from launcher.train import job
+    from launcher.train import intent
 
-    job.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
+    intent.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
     sys.modules["launcher.train.session"] = scripted
     for name in ("launcher.engines.fsdp", "torch._dynamo"):
         sys.modules[name] = types.ModuleType(name)
