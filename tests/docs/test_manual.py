@@ -112,9 +112,9 @@ def test_the_commands_on_a_runs_folder_run(runs, capsys):
     Path("text.txt").write_text("".join(f"def f{n}(): return {n * n}\n" for n in range(500)))
     words = ["data.sources.main=text.txt", "data.tokenizer=bytes", "data.validation=0.1", "train.steps=2"]
     runs.start("runs/tiny", *words, "train.micro_batch=auto")
-    # The pages speak of long runs, and of a rollback.
+    # The pages speak of long runs, of a rollback, and of a teacher with another tokenizer.
     asked = [each for each in CALLS.values() if each[0] in NEED_A_RUN]
-    asked = [each for each in asked if not {"--recipe", "--before-rollback"} & set(each)]
+    asked = [each for each in asked if not {"--recipe", "--before-rollback", "--teacher"} & set(each)]
     for name in {name for each in asked for name in re.findall(r"runs/[\w-]+", " ".join(each))}:
         if name != "runs/tiny":
             shutil.copytree("runs/tiny", name)

@@ -102,4 +102,7 @@ def test_a_run_moves_between_these_layouts_and_zero_3(runs):
     runs.start("plain", "log.report=false")
     for key in ("loss", "grad_norm", "eval_loss"):
         assert runs.curve("run", key) == pytest.approx(runs.curve("plain", key), rel=1e-5)
-    torch.testing.assert_close(runs.saved("run")[1], runs.saved("plain")[1], atol=1e-5, rtol=1e-3)
+    # Adam magnifies the rounding of a gradient that is nearly 0. One update moves a weight by about 3e-3.
+    state, expected = runs.saved("run")[1], runs.saved("plain")[1]
+    errors = torch.cat([(state[key] - expected[key]).abs().flatten() for key in expected])
+    assert errors.max() < 1e-4 and errors.quantile(0.999) < 1e-5
