@@ -5,6 +5,7 @@ to its own maximum, as soon as it exists. What is left of the softmax is one fac
 and that goes into the narrow side of the gradients' products. It needs fp32's range.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -55,7 +56,8 @@ def _exponentiate(x: Tensor, weight: Tensor, targets: Tensor, out: Tensor) -> tu
         torch.mm(x, part.T, out=tile)
         picks.append(tile.gather(1, places.clamp(max=len(part) - 1)))
         peaks.append(tile.amax(1, keepdim=True))
-        totals.append(tile.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
+        # torch takes exp from MKL, which on an AMD CPU is three times slower than its own exp2.
+        totals.append(tile.sub_(peaks[-1]).mul_(math.log2(math.e)).exp2_().sum(1, keepdim=True))
     picked = torch.cat(picks, 1).gather(1, targets // TILE)
     top = torch.stack(peaks).amax(0)
     shares = (torch.stack(peaks) - top).exp()
