@@ -18,6 +18,7 @@ from torch.distributed.rendezvous import rendezvous
 from launcher.errors import MissingGpu, SettingError
 from launcher.ranks import Ranks
 from launcher.recipe.schema import Train
+from launcher.train.onednn import prefer_onednn
 
 # Compiling, loading and saving can each keep one rank busy for long while the others wait.
 _LEAST_TIMEOUT_S = 3600
@@ -94,6 +95,8 @@ def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) 
         torch.set_num_threads(max(1, cores // ranks.local_size))
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        prefer_onednn()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

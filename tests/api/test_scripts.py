@@ -110,6 +110,7 @@ def interrupt_then_resume_wrongly(recipe):
     with pytest.raises(ZeroDivisionError):
         api.train(recipe, dataset=items(), optimizer=RMSPROP, callbacks=[fail])
     finished = api.train(recipe, dataset=items(), optimizer=RMSPROP)
+    assert torch.get_float32_matmul_precision() == "highest"
 
     model = api.load_model(finished)
     assert model([[1, 2]]).shape == (1, 2, 257)
