@@ -84,7 +84,7 @@ def throughput(rehearsal: bool) -> Results:
     from benchmarks.throughput import compare
 
     if rehearsal:
-        yield "tiny", compare("tiny", ["train.compile=false", "train.steps=5"], only="FSDP2|litgpt")
+        yield "tiny", compare("tiny", ["train.compile=false", "train.steps=6"], only="FSDP2|litgpt")
         return
     for shape in ("1b", "125m"):
         yield shape, compare(shape, [], only="stage 0|compiled")

@@ -18,6 +18,7 @@ from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape
+from launcher.train.onednn import prefer_onednn
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -154,10 +155,13 @@ def litgpt(recipe: Recipe) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=("trainer", "trainer-deepspeed", "trainer-fsdp", "litgpt"))
+    parser.add_argument("--onednn", action="store_true", help="multiply as our trainer does on this CPU")
     parser.add_argument("--recipe", required=True)
     parser.add_argument("--set", action="append", default=[])
     flags = parser.parse_args()
     recipe = load_recipe(flags.recipe, flags.set).recipe
+    if flags.onednn:
+        prefer_onednn()
     if flags.peer == "litgpt":
         litgpt(recipe)
     else:

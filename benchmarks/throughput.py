@@ -7,7 +7,7 @@
 
 Each contender runs in fresh processes. Its first steps compile, and are watched for the peak of live
 tensors; the later ones give the speed and the resident memory. Ours runs through its real entry point, so
-its figures include data loading, logging and the buffer for checkpoints.
+its figures include data loading, logging and the buffer for checkpoints. On a CPU they take turns.
 """
 
 import argparse
@@ -16,22 +16,19 @@ import json
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
+from benchmarks.turns import Contender
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import resolve_shape
 
 RECIPE = Path(__file__).with_name("throughput.yaml")
-WARM_UP_STEPS = 3
 
 # layers, hidden, heads, kv_heads, ffn, vocab, tied; seq_len, batch; precision
 SHAPES = {
@@ -59,6 +56,7 @@ ALONE = {
     "Trainer, eager": ("trainer", ["train.compile=false"]),
     "Trainer, compiled": ("trainer", []),
     "litgpt": ("litgpt", []),
+    "Trainer, compiled, given our oneDNN setting": ("trainer --onednn", []),
 }
 SHARDED = {
     "pretrain, DeepSpeed stage 3": (None, _on("deepspeed", 3)),
@@ -70,59 +68,42 @@ SHARDED = {
 }
 
 
-def step_ends(run: Path) -> list[float]:
-    text = (run / "metrics.jsonl").read_text() if (run / "metrics.jsonl").exists() else ""
-    return [json.loads(line)["time"] for line in text.split("\n")[:-1] if '"loss"' in line]
-
-
-def resident_peak(process: subprocess.Popen, run: Path, steps: int) -> int | None:
-    """Of the largest process, from the warm-up's end to the last step. Only Linux lets a peak be reset."""
-    peak, is_reset = None, False
-    while process.poll() is None and (done := len(step_ends(run))) < steps:
-        with suppress(OSError, psutil.Error):
-            family = [
-                process.pid,
-                *(child.pid for child in psutil.Process(process.pid).children(recursive=True)),
-            ]
-            for pid in family if done >= WARM_UP_STEPS else ():
-                if not is_reset:
-                    Path(f"/proc/{pid}/clear_refs").write_text("5")
-                elif found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
-                    peak = max(peak or 0, int(found[1]) * 1024)
-            is_reset = done >= WARM_UP_STEPS
-        time.sleep(0.5)
-    return peak
-
-
-def measure(peer: str | None, overrides: list[str], run: Path, ranks: int) -> dict[str, Any]:
-    if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:
-        return {"skipped": "litgpt is not installed"}
+def contender(peer: str | None, overrides: list[str], run: Path, ranks: int) -> Contender:
     command = [sys.executable]
     if ranks > 1:
         command += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    command += ["-m", "benchmarks.peers", peer] if peer else ["-m", "launcher.run"]
+    command += ["-m", "benchmarks.peers", *peer.split()] if peer else ["-m", "launcher.run"]
     command += [f"--recipe={RECIPE}", *(f"--set={each}" for each in (*overrides, f"output={run}"))]
     # Alone, Trainer would spread over every GPU that it sees.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": visible} if peer and ranks == 1 else {})
-    steps = load_recipe(RECIPE, overrides).recipe.train.steps
-    with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=RECIPE.parents[1])
-        resident_bytes = resident_peak(process, run, steps)
-        process.wait()
-        if len(ends := step_ends(run)) < steps:
-            output.seek(0)
-            lines = output.read().strip().splitlines()
-            print(*lines[-40:], sep="\n", file=sys.stderr)
-            return {
-                "failed": next(
-                    (line for line in lines if re.search(r"Error: |does not run", line)), lines[-1]
-                )
-            }
+    return Contender(command, env, run, load_recipe(RECIPE, overrides).recipe.train.steps)
+
+
+def race(contenders: dict[str, Contender], steps_in_a_turn: int, between_turns: Callable[[], None]) -> None:
+    try:
+        for name, each in contenders.items():
+            print(f"Warming up {name}", file=sys.stderr)
+            each.take_turn()
+        while left := [each for each in contenders.values() if not each.has_ended]:
+            for each in left:
+                each.take_turn(steps_in_a_turn)
+                between_turns()
+    finally:
+        for each in contenders.values():
+            each.kill()
+
+
+def result_of(ended: Contender) -> dict[str, Any]:
+    if not (times := ended.step_times()):
+        lines = ended.output.read_text().strip().splitlines() or ["no output"]
+        print(*lines[-40:], sep="\n", file=sys.stderr)
+        errors = (line for line in lines if re.search("Error: |does not run", line))
+        return {"failed": next(errors, lines[-1])}
     return {
-        "step_s": statistics.median(np.diff(ends[WARM_UP_STEPS:])),
-        "tensor_bytes": json.loads((run / "summary.json").read_text())["peak_tensor_bytes"],
-        "resident_bytes": resident_bytes,
+        "step_s": statistics.median(times),
+        "tensor_bytes": json.loads((ended.run / "summary.json").read_text())["peak_tensor_bytes"],
+        "resident_bytes": ended.resident_bytes,
     }
 
 
@@ -132,6 +113,7 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     from launcher.engines.base import DTYPES
     from launcher.monitor.flops import matmul_flops
     from launcher.plan.catalogue import device_peak_flops
+    from launcher.train.onednn import prefer_onednn
 
     settings = dict(zip(_KEYS, SHAPES[shape_name], strict=True))
     # Left to itself ours might accumulate, and so need less memory for a reason that any trainer has.
@@ -139,20 +121,37 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     overrides = [*(f"{key}={value}" for key, value in settings.items()), *overrides]
     recipe = load_recipe(RECIPE, overrides).recipe
     shape, seq_len = resolve_shape(recipe.model), recipe.data.seq_len
-    batch_tokens, results = recipe.train.global_batch * seq_len, {}
+    batch_tokens = recipe.train.global_batch * seq_len
+    on_gpu = torch.cuda.is_available() and recipe.train.device != "cpu"
+    device, dtype = torch.device("cuda" if on_gpu else "cpu"), DTYPES[recipe.train.precision]
+    results: dict[str, dict[str, Any]] = {}
+    rates: list[float] = []
+
+    def time_products() -> None:
+        rates.extend(matmul_flops(device, dtype, seconds=0) * (ranks if on_gpu else 1) for _ in range(10))
+
     with tempfile.TemporaryDirectory() as folder:
         tokens = np.random.default_rng(0).integers(shape.vocab, size=recipe.train.steps * batch_tokens + 1)
         np.save(f"{folder}/tokens.npy", tokens.astype(np.uint32))
         overrides += [f"data.sources.random.path={folder}/tokens.npy", f"data.cache={folder}/cache"]
+        contenders = {}
         for number, (name, (peer, own)) in enumerate((ALONE if ranks == 1 else SHARDED).items()):
-            if re.search(only, name):
-                print(f"Running {name} on {shape_name}", file=sys.stderr)
-                results[name] = measure(peer, [*overrides, *own], Path(folder, str(number)), ranks)
+            if not re.search(only, name) or (on_gpu and "oneDNN" in name):
+                continue
+            if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:
+                results[name] = {"skipped": "litgpt is not installed"}
+            else:
+                contenders[name] = contender(peer, [*overrides, *own], Path(folder, str(number)), ranks)
+        if on_gpu:  # It has memory for one at a time.
+            for name, each in contenders.items():
+                race({name: each}, recipe.train.steps, lambda: None)
+        else:
+            prefer_onednn()
+            race(contenders, 1, time_products)
+        results = {name: result_of(each) for name, each in contenders.items()} | results
 
-    on_gpu = torch.cuda.is_available() and recipe.train.device != "cpu"
+    time_products()
     where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    device, dtype = torch.device("cuda" if on_gpu else "cpu"), DTYPES[recipe.train.precision]
-    rates = [matmul_flops(device, dtype, seconds=0) * (ranks if on_gpu else 1) for _ in range(100)]
     rate = max(rates)
     rated = device_peak_flops(where, recipe.train.precision) if on_gpu else None
     for result in (each for each in results.values() if "step_s" in each):
