@@ -15,6 +15,7 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import statistics
 import sys
 import tempfile
@@ -197,6 +198,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override the recipe")
     parser.add_argument("--only", default="", help="run the contenders whose name matches this pattern")
     flags = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or suspended contenders would stay behind.
     for shape in flags.shape or ["49k"]:
         show(compare(shape, flags.set, flags.ranks, flags.only))
 

@@ -2,6 +2,6 @@
 data:
   sources: {random: written-by-the-benchmark.npy}
   validation: 0
-train: {steps: 14}
+train: {steps: 12}
 recovery: {hang_timeout_s: 3600}   # A contender is suspended while the others warm up.
 log: {track_memory: true, report: false}

@@ -66,7 +66,7 @@ class _Ledger:
     What gloo allocates for itself inside a collective is left out, as NCCL's buffers are on a GPU.
     And gloo's thread may be the last to let go of a collective's tensors. That free has no event, and
     comes as late as the scheduler likes: it shows in the allocator's total, and is dated to the
-    collective's end.
+    collective's end. Other threads' own tensors, such as oneDNN's scratch space, count while they show.
     """
 
     def __init__(self) -> None:
@@ -74,6 +74,8 @@ class _Ledger:
         self._total_bytes: int | None = None
         """What the allocator's total should be, going by the events."""
         self._gloo_blocks: dict[int, int] = {}
+        self._others_bytes = 0
+        """What other threads have allocated without an event, and not freed."""
         self._earlier_peak = self._recent_peak = 0
         """Before and since the last collective's end."""
 
@@ -104,11 +106,15 @@ class _Ledger:
     def _free_unseen(self, size: int) -> None:
         assert self._total_bytes is not None
         self._total_bytes -= size
+        others = min(size, self._others_bytes)
+        self._others_bytes -= others
+        self._live_bytes -= others
+        size -= others
         for address, own in sorted(self._gloo_blocks.items(), key=lambda block: -block[1]):
             if own <= size:
                 size -= self._gloo_blocks.pop(address)
         self._live_bytes -= size
-        self._recent_peak -= max(size, 0)
+        self._recent_peak -= size
 
 
 def _moments(events: Sequence[Any], by_gloo: bool = False) -> Iterator[tuple[int, int, Any, bool]]:

@@ -1,6 +1,7 @@
 """The trainer's measurement against known allocations, and the formulas against that measurement."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -43,6 +44,23 @@ def watch_known_allocations():
 @pytest.mark.slow
 def test_the_peak_counts_what_lives_across_steps_but_not_gloos_copies():
     assert on_ranks(2, watch_known_allocations) == [[7 * MIB, 9 * MIB, 10 * MIB]] * 2
+
+
+def watch_beside_a_thread():
+    memory, held = PeakMemory(torch.device("cpu"), track_on_cpu=True), []
+    with memory.watching(), ThreadPoolExecutor(1) as thread:
+        mib(8)
+        for _ in range(3):
+            thread.submit(lambda: held.append(mib(2))).result()
+            mib(1)
+            thread.submit(held.clear).result()
+            mib(1)
+    return memory.peak_bytes
+
+
+@pytest.mark.slow
+def test_another_threads_scratch_space_does_not_lower_the_peak():
+    assert on_ranks(1, watch_beside_a_thread) == [8 * MIB]
 
 
 @pytest.mark.slow
