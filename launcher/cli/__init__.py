@@ -1,5 +1,6 @@
 """Commands: parse, call, print. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -67,6 +68,8 @@ def main() -> None:
     # of every installed package for pydantic's plugins.
     gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
+    if sys.argv[1:2] == ["plan"]:
+        atexit.register(gc.freeze)  # It leaves nothing open, so the collections at exit would only cost time.
     from launcher.errors import PretrainError
     from launcher.monitor.logs import log_to_console
 
