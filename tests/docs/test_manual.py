@@ -99,7 +99,14 @@ def test_a_command_parses_and_its_recipe_loads(line):
         load_recipe("1b" if is_readers else recipe, overrides)
 
 
-@pytest.mark.parametrize("line", [line for line, arguments in CALLS.items() if arguments[0] in NEED_NOTHING])
+@pytest.mark.parametrize(
+    "line",
+    [
+        pytest.param(line, marks=[pytest.mark.slow] * ("--trace" in arguments))
+        for line, arguments in CALLS.items()
+        if arguments[0] in NEED_NOTHING
+    ],
+)
 def test_a_command_that_needs_nothing_runs(line, capsys):
     if "--recipe mine.yaml" in line:
         Path("mine.yaml").write_text("extends: 1b")
