@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 # Building the model, then three steps: every later step allocates what the second and third did.
 _WATCHED_ON_CPU = 4
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
 
 
 class PeakMemory:
@@ -125,4 +126,17 @@ def _moments(events: Sequence[Any], by_gloo: bool = False) -> Iterator[tuple[int
         elif event.name.startswith("gloo:"):
             yield event.start_time_ns, 1, None, True
             yield event.end_time_ns, -1, None, True
-        yield from _moments(event.children, by_gloo or event.name.startswith(("c10d::", "gloo:")))
+        inner = _without_scratch(event.children) if event.name in _PRODUCTS else event.children
+        yield from _moments(inner, by_gloo or event.name.startswith(("c10d::", "gloo:")))
+
+
+def _without_scratch(events: Sequence[Any]) -> list[Any]:
+    """Less the blocks that are freed at once. They are oneDNN's workspace, and MKL's never shows."""
+    kept: list[Any] = []
+    for event in events:
+        blocks = [each.extra_fields for each in (*kept[-1:], event) if each.name == "[memory]"]
+        if len(blocks) == 2 and blocks[0].ptr == blocks[1].ptr and blocks[1].alloc_size < 0:
+            kept.pop()
+        else:
+            kept.append(event)
+    return kept

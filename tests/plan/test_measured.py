@@ -63,6 +63,20 @@ def test_another_threads_scratch_space_does_not_lower_the_peak():
     assert on_ranks(1, watch_beside_a_thread) == [8 * MIB]
 
 
+def watch_a_product():
+    torch.set_float32_matmul_precision("medium")  # Through oneDNN, on a CPU with AVX-512.
+    memory = PeakMemory(torch.device("cpu"), track_on_cpu=True)
+    with memory.watching():
+        square = torch.ones(512, 512)
+        square.T @ square
+    return memory.peak_bytes
+
+
+@pytest.mark.slow
+def test_a_products_workspace_is_not_counted():
+    assert on_ranks(1, watch_a_product) == [2 * MIB]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
