@@ -1,6 +1,5 @@
 """Training processes that take turns, a step each, so that all meet the same load on a shared machine."""
 
-import json
 import re
 import subprocess
 import time
@@ -8,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from launcher.launch.processes import descendants
+from launcher.monitor.lines import read_lines
 
 WARM_UP_STEPS = 4
 
@@ -67,15 +69,12 @@ class Contender:
         self._signal("kill")
 
     def _step_ends(self) -> list[float]:
-        metrics = self.run / "metrics.jsonl"
-        lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        return [json.loads(line)["time"] for line in lines if '"loss"' in line]
+        return [line["time"] for line in read_lines(self.run / "metrics.jsonl") if "loss" in line]
 
     def _family(self) -> list[psutil.Process]:
         if self._process is not None and not self.has_ended:
             with suppress(psutil.Error):
-                parent = psutil.Process(self._process.pid)
-                return [parent, *parent.children(recursive=True)]
+                return [psutil.Process(self._process.pid), *descendants(self._process.pid)]
         return []
 
     def _signal(self, method: str) -> None:
