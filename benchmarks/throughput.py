@@ -27,6 +27,7 @@ import numpy as np
 
 from benchmarks.turns import Contender
 from launcher.recipe.load import load_recipe
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape
 
 RECIPE = Path(__file__).with_name("throughput.yaml")
@@ -108,6 +109,54 @@ def result_of(ended: Contender) -> dict[str, Any]:
     }
 
 
+def shape_overrides(shape_name: str, ranks: int) -> list[str]:
+    settings = dict(zip(_KEYS, SHAPES[shape_name], strict=True))
+    # Left to itself ours might accumulate, and so need less memory for a reason that any trainer has.
+    settings["train.micro_batch"] = settings["train.global_batch"] // ranks
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def random_data(recipe: Recipe, folder: str) -> list[str]:
+    """Writes a run's worth of tokens, and returns the overrides that name them."""
+    count = recipe.train.steps * recipe.train.global_batch * recipe.data.seq_len + 1
+    tokens = np.random.default_rng(0).integers(recipe.model.vocab, size=count)
+    np.save(f"{folder}/tokens.npy", tokens.astype(np.uint32))
+    return [f"data.sources.random.path={folder}/tokens.npy", f"data.cache={folder}/cache"]
+
+
+def run_contenders(
+    overrides: list[str], ranks: int, only: str, *, on_gpu: bool, between_turns: Callable[[], None]
+) -> dict[str, dict[str, Any]]:
+    recipe, contenders, skipped = load_recipe(RECIPE, overrides).recipe, {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = [*overrides, *random_data(recipe, folder)]
+        for number, (name, (peer, own)) in enumerate((ALONE if ranks == 1 else SHARDED).items()):
+            if not re.search(only, name) or (on_gpu and "oneDNN" in name):
+                continue
+            if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:
+                skipped[name] = {"skipped": "litgpt is not installed"}
+            else:
+                contenders[name] = contender(peer, [*overrides, *own], Path(folder, str(number)), ranks)
+        if on_gpu:  # It has memory for one at a time.
+            for name, each in contenders.items():
+                race({name: each}, recipe.train.steps, lambda: None)
+        else:
+            race(contenders, 1, between_turns)
+        return {name: result_of(each) for name, each in contenders.items()} | skipped
+
+
+def speeds(recipe: Recipe, step_s: float, matmul_rate: float, rated: float | None) -> dict[str, Any]:
+    """Both rates are in FLOP/s, over all ranks."""
+    shape, seq_len = resolve_shape(recipe.model), recipe.data.seq_len
+    tokens_per_s = recipe.train.global_batch * seq_len / step_s
+    causal_flops = tokens_per_s * shape.flops_per_token(seq_len, attention_share=0.5)
+    return {
+        "tokens_per_s": tokens_per_s,
+        "share_of_matmul_rate": causal_flops / matmul_rate,
+        "mfu": tokens_per_s * shape.flops_per_token(seq_len) / rated if rated else None,
+    }
+
+
 def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "") -> dict[str, Any]:
     import torch
 
@@ -116,57 +165,27 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     from launcher.plan.catalogue import device_peak_flops
     from launcher.train.onednn import prefer_onednn
 
-    settings = dict(zip(_KEYS, SHAPES[shape_name], strict=True))
-    # Left to itself ours might accumulate, and so need less memory for a reason that any trainer has.
-    settings["train.micro_batch"] = settings["train.global_batch"] // ranks
-    overrides = [*(f"{key}={value}" for key, value in settings.items()), *overrides]
+    overrides = [*shape_overrides(shape_name, ranks), *overrides]
     recipe = load_recipe(RECIPE, overrides).recipe
-    shape, seq_len = resolve_shape(recipe.model), recipe.data.seq_len
-    batch_tokens = recipe.train.global_batch * seq_len
-    on_gpu = torch.cuda.is_available() and recipe.train.device != "cpu"
-    device, dtype = torch.device("cuda" if on_gpu else "cpu"), DTYPES[recipe.train.precision]
-    results: dict[str, dict[str, Any]] = {}
+    on_gpu, precision = torch.cuda.is_available() and recipe.train.device != "cpu", recipe.train.precision
+    device, dtype = torch.device("cuda" if on_gpu else "cpu"), DTYPES[precision]
     rates: list[float] = []
 
     def time_products() -> None:
         rates.extend(matmul_flops(device, dtype, seconds=0) * (ranks if on_gpu else 1) for _ in range(10))
 
-    with tempfile.TemporaryDirectory() as folder:
-        tokens = np.random.default_rng(0).integers(shape.vocab, size=recipe.train.steps * batch_tokens + 1)
-        np.save(f"{folder}/tokens.npy", tokens.astype(np.uint32))
-        overrides += [f"data.sources.random.path={folder}/tokens.npy", f"data.cache={folder}/cache"]
-        contenders = {}
-        for number, (name, (peer, own)) in enumerate((ALONE if ranks == 1 else SHARDED).items()):
-            if not re.search(only, name) or (on_gpu and "oneDNN" in name):
-                continue
-            if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:
-                results[name] = {"skipped": "litgpt is not installed"}
-            else:
-                contenders[name] = contender(peer, [*overrides, *own], Path(folder, str(number)), ranks)
-        if on_gpu:  # It has memory for one at a time.
-            for name, each in contenders.items():
-                race({name: each}, recipe.train.steps, lambda: None)
-        else:
-            prefer_onednn()
-            race(contenders, 1, time_products)
-        results = {name: result_of(each) for name, each in contenders.items()} | results
-
+    if not on_gpu:
+        prefer_onednn()
+    results = run_contenders(overrides, ranks, only, on_gpu=on_gpu, between_turns=time_products)
     time_products()
     where = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    rate = max(rates)
-    rated = device_peak_flops(where, recipe.train.precision) if on_gpu else None
+    rated = device_peak_flops(where, precision) if on_gpu else None
     for result in (each for each in results.values() if "step_s" in each):
-        tokens_per_s = result["tokens_per_s"] = batch_tokens / result["step_s"]
-        result["share_of_matmul_rate"] = (
-            tokens_per_s * shape.flops_per_token(seq_len, attention_share=0.5) / rate
-        )
-        result["mfu"] = tokens_per_s * shape.flops_per_token(seq_len) / (rated * ranks) if rated else None
-    title = (
-        f"{shape_name}: {shape.parameters:,} parameters, {recipe.train.precision}, {ranks} rank(s), {where}"
-    )
+        result |= speeds(recipe, result["step_s"], max(rates), rated and rated * ranks)
+    parameters = resolve_shape(recipe.model).parameters
     return {
-        "title": title,
-        "matmul_flops": rate,
+        "title": f"{shape_name}: {parameters:,} parameters, {precision}, {ranks} rank(s), {where}",
+        "matmul_flops": max(rates),
         "median_matmul_flops": statistics.median(rates),
         "contenders": results,
     }
