@@ -18,6 +18,7 @@ from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import Hardware, cluster, cpu_hardware, device_gpu, host_ram_bytes, node_ranks
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
 from launcher.plan.stand_in import plannable
+from launcher.recipe.degrees import check_within_node
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape
 from launcher.train.world import World
@@ -40,6 +41,8 @@ def settle_layout(
         works = all(all_gather_json(can_compile(world.device), world.host_group))
         recipe = changed(recipe, {"train.compile": works})
     everyones = all_gather_json(_readings(world.device, world.size), world.host_group)
+    for readings in everyones:  # A host file may give nodes different numbers of ranks.
+        check_within_node(recipe.parallel.tensor, readings["node_ranks"])
 
     def choose() -> Changes:
         planner = check_fits if must_fit else make_plan

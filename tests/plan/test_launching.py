@@ -153,3 +153,15 @@ def test_7b_under_deepspeed_without_a_gpu_says_what_it_needs_and_fetches_nothing
     assert re.search(r"each rank needs [\d.]+ GiB", done.stderr)
     assert re.search(r"It would fit on:\n  \d+ x ", done.stderr)
     assert not list(tmp_path.iterdir())
+
+
+def settle_on_uneven_nodes(recipe_file, folder):
+    # The node of two has the least RAM for each rank, so it is the one that the plan is made for.
+    os.environ["LOCAL_WORLD_SIZE"] = "2" if int(os.environ["RANK"]) < 2 else "1"
+    return settle_in_turn(recipe_file, folder, [(["parallel.tensor=2"], {})])
+
+
+@pytest.mark.slow
+def test_a_tensor_group_may_not_span_the_smaller_nodes_either(runs):
+    for (refusal,) in on_ranks(4, settle_on_uneven_nodes, runs.recipe, runs.folder):
+        assert "a node has 1 ranks" in refusal
