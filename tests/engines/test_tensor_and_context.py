@@ -7,9 +7,11 @@ import torch
 from launcher.data.tokenizer import load_tokenizer
 from launcher.model.generate import Sampling
 from launcher.train.evaluation import Evaluator
-from tests.engines.test_agreement import check
-from tests.support.layouts import own_world, recipe_for, stepper_for, take_step
+from tests.engines.test_agreement import assert_matches_reference, check, reference
+from tests.kernels.triton_checks import ENV
+from tests.support.layouts import assemble, own_world, recipe_for, stepper_for, take_step, train_each
 from tests.support.ranks import on_ranks
+from tests.support.system import require_module
 from tests.train.test_documents import take_the_gpus_path
 
 pytestmark = pytest.mark.slow
@@ -106,3 +108,20 @@ def test_a_run_moves_between_these_layouts_and_zero_3(runs):
     state, expected = runs.saved("run")[1], runs.saved("plain")[1]
     errors = torch.cat([(state[key] - expected[key]).abs().flatten() for key in expected])
     assert errors.max() < 1e-4 and errors.quantile(0.999) < 1e-5
+
+
+def test_fp8_and_triton_kernels_work_on_split_tensors():
+    require_module("torchao")
+    require_module("triton")
+    small = {"model": {"qk_norm": True, "layers": 1}, "data": {"seq_len": 4}}
+    triton = split(DEGREES[0], train={"kernels": "triton", "steps": 2, "global_batch": 6}, **small)
+    fp8, bf16 = (
+        split(DEGREES[0], model={"ffn": 64, "head_dim": 16}, train={"precision": p}) for p in ("fp8", "bf16")
+    )
+    per_rank = on_ranks(2, train_each, [triton, fp8, bf16], env=ENV)
+    by_triton, in_fp8, in_bf16 = per_rank[0]
+    by_triton.state = assemble(triton, [curves[0].state for curves in per_rank])
+    assert_matches_reference(triton, by_triton)
+    expected = reference(fp8)
+    assert in_fp8.losses == pytest.approx(expected.losses, abs=0.05) and in_fp8.losses[0] != in_bf16.losses[0]
+    assert in_fp8.norms == pytest.approx(expected.norms, rel=0.1)
