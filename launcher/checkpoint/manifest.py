@@ -90,7 +90,7 @@ class RunState(_Record):
     tokenizer: str | None = None
     """The tokenizer's fingerprint."""
     fingerprints: dict[str, str] = {}
-    """Of the `validation` rows, the `teacher`, and an `optimizer` or a `schedule` that a script passed in."""
+    """Of `validation` rows, `teacher`, a factory's `model_code`, and a script's `optimizer` or `schedule`."""
     eval_loss: float | None = None
     """The validation loss at this very step, if it was evaluated."""
 

@@ -7,7 +7,7 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from launcher.errors import PretrainError, SettingError
 from launcher.model.adapter import Forward
+from launcher.model.factory_code import code_fingerprint
 from launcher.model.foreign import Foreign
 
 _KEY = "model.factory"
@@ -44,7 +45,8 @@ def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len:
             )
         return module
 
-    return Foreign(_KEY, construct, _forward_of, vocab, context=seq_len)
+    fingerprint = partial(code_fingerprint, function)
+    return Foreign(_KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprint=fingerprint)
 
 
 def _forward_of(module: nn.Module) -> Forward:

@@ -29,6 +29,8 @@ class Foreign:
     """The longest sequence that it takes."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """What a checkpoint must carry, so that the model can be built again from it alone."""
+    code_fingerprint: Callable[[nn.Module], str] | None = None
+    """From the outline, if the code is the user's own."""
 
     def skeleton(self) -> nn.Module:
         module = skeleton(self.construct)
@@ -85,11 +87,6 @@ class Foreign:
             return trace_model(self, seq_len, "bf16").flops / seq_len or 6.0 * self.parameters
         except Untraceable:
             return 6.0 * self.parameters
-
-
-def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
-    saved = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in saved}
 
 
 def _count(module: nn.Module) -> int:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from launcher.errors import InputError, PretrainError, SettingError
 from launcher.model.adapter import Forward
-from launcher.model.foreign import Foreign, persistent_buffers
+from launcher.model.buffers import persistent_buffers
+from launcher.model.foreign import Foreign
 from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, config_path, context_of, read_config
 
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")

@@ -29,7 +29,7 @@ def default_tokenizer(recipe: Recipe, first: Origin | None, teacher: Origin | No
 def choose_model(
     recipe: Recipe, saved: Saved | None, first: Origin | None, teacher: Origin | None, ids: int | None
 ) -> Blueprint:
-    """`ids` is the size of the tokenizer."""
+    """`ids` is the size of the tokenizer. No weights are read, so the constants of `first` are missing."""
     model = recipe.model
     if teacher and not (model.vocab or model.hf or first):
         # Padded as the teacher is, or transformers would not take the student as its assistant.
@@ -44,14 +44,15 @@ def choose_model(
     # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
     runs = (run for run in (saved, first and first.run) if run)
     same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
-    foreign = foreign_model(
+    if model.factory and first and not first.run:
+        raise SettingError(_FIRST, f"{_FIRST} must be one of your runs, for a model from model.factory.")
+    return foreign_model(
         model,
         seq_len=recipe.data.seq_len,
         vocab=same.recipe.model.vocab if same else ids,
         trusted=recipe.trust_code,
         carried=same.folder / TOKENIZER if same else None,
     )
-    return first.with_constants(foreign) if first else foreign
 
 
 def _is_same(model: Model, trained: Model) -> bool:

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from launcher.checkpoint.files import checksum
 from launcher.checkpoint.hf_import import HubWeights, download_weights, weight_files
@@ -20,9 +19,6 @@ from launcher.model.blueprint import Blueprint, foreign_model
 from launcher.recipe.hf_config import BUFFERS_FILE, context_of, read_config, shape_from_config, vocab_of
 from launcher.recipe.shape import ModelShape, resolve_shape
 from launcher.slices import Slice
-
-if TYPE_CHECKING:
-    from launcher.model.foreign import Foreign
 
 _SAMPLED_BYTES = 1 << 16
 
@@ -78,7 +74,11 @@ class Origin:
         return checksum(b"".join(samples))
 
     def blueprint(self, trusted: Collection[str]) -> Blueprint:
-        """Our decoder wherever that computes the same function."""
+        architecture = self.architecture(trusted)
+        return architecture if self.run else self.with_constants(architecture)
+
+    def architecture(self, trusted: Collection[str]) -> Blueprint:
+        """Our decoder wherever that computes the same function. It needs no weights."""
         if self.run:
             return _blueprint_of_run(self.run, trusted, self.key)
         with suppress(InputError):
@@ -88,24 +88,22 @@ class Origin:
                 return shape
         from launcher.model.hugging_face import hf_model
 
-        return self.with_constants(hf_model(self.source, {}, key=self.key, trusted=self.source in trusted))
+        return hf_model(self.source, {}, key=self.key, trusted=self.source in trusted)
 
     def decoder_shape(self) -> ModelShape:
         if self.run:
             return resolve_shape(self.run.recipe.model)
         return shape_from_config(read_config(self.source), self.source)
 
-    def with_constants(self, model: Foreign) -> Foreign:
+    def with_constants(self, model: Blueprint) -> Blueprint:
+        if isinstance(model, ModelShape):
+            return model
         from launcher.model.hugging_face import with_buffers_of
 
         if self.run:
             carried = self.run.folder / TOKENIZER / BUFFERS_FILE
             constants = {BUFFERS_FILE: carried.read_bytes()} if carried.is_file() else {}
             return replace(model, files={**model.files, **constants})
-        if model.key == "model.factory":
-            raise SettingError(
-                self.key, f"{self.key} must be one of your runs, for a model from model.factory."
-            )
         return with_buffers_of(partial(download_weights, self.source), model)
 
     @contextmanager

@@ -150,7 +150,8 @@ def _teacher(distill: Distill, trusted: tuple[str, ...], seq_len: int, students_
     from launcher.origins.origin import Origin
 
     precision = distill.teacher_precision(students_precision)
-    shape = plannable(Origin.open("distill.teacher", distill.teacher).blueprint(trusted), seq_len, precision)
+    model = Origin.open("distill.teacher", distill.teacher).architecture(trusted)
+    shape = plannable(model, seq_len, precision)
     is_sharded = distill.shards_teacher(shape.parameters, students_precision)
     return Teacher(shape, 4 if precision == "fp32" else 2, is_sharded)
 

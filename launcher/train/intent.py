@@ -42,8 +42,12 @@ class Intent:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """A teacher's weights are downloaded for this."""
-        teacher = {"teacher": self.teacher.origin.fingerprint()} if self.teacher else {}
-        return teacher | self.custom.fingerprints()
+        found, shape = self.custom.fingerprints(), self.shape
+        if self.teacher:
+            found["teacher"] = self.teacher.origin.fingerprint()
+        if not isinstance(shape, ModelShape) and shape.code_fingerprint:
+            found["model_code"] = shape.code_fingerprint(shape.outline)
+        return found
 
     @property
     def is_resuming(self) -> bool:
@@ -63,6 +67,7 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
     shape = choose_model(recipe, saved, first, teacher, ids)
+    shape = first.with_constants(shape) if first else shape
     recipe = fitted(recipe, shape, ids)
     recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
     if saved and recipe.schedule.warmup_steps is None:

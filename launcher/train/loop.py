@@ -62,6 +62,7 @@ class Loop:
             told_to_stop, time_to_save, saving_failed = result.votes
 
             if before is first:
+                self.rig.buffers.refuse_changes()
                 self._keep_what_was_compiled()
             if saving_failed:
                 self.rig.saver.wait()
@@ -79,6 +80,7 @@ class Loop:
         self.rig.supervision.begin("save", step)
         self.metrics.sync()
         self.rig.saver.save(self.state, self.rig.stepper.engine.slices)
+        self.rig.buffers.warn_of_changes()
         gc.collect()
         self._saved_at = time.monotonic()
         self.metrics.saved(step, stall_s=time.perf_counter() - started)

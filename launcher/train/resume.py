@@ -89,8 +89,10 @@ def _content_differences(
 
 
 def _part_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[Difference]:
-    # Another optimizer's state may have the same names, and mean something else.
-    effects = {"teacher": Effect.TRAINING, "schedule": Effect.TRAINING, "optimizer": Effect.IDENTITY}
+    effects = dict.fromkeys(("model_code", "teacher", "schedule"), Effect.TRAINING)
+    effects["optimizer"] = (
+        Effect.IDENTITY
+    )  # Another's state may have the same names, and mean something else.
     return [
         Difference(part, before.get(part), now.get(part), effect)
         for part, effect in effects.items()

@@ -13,6 +13,7 @@ from launcher.engines.base import DTYPES, Engine
 from launcher.engines.build import build_network
 from launcher.engines.frozen import Frozen
 from launcher.model.attention import fastest, prepare_to_prefer, time_backends
+from launcher.model.buffers import BufferWatch, persistent_buffers
 from launcher.model.compile import compile_blocks
 from launcher.model.split import Split
 from launcher.monitor.memory import PeakMemory
@@ -40,6 +41,7 @@ class Rig:
     memory: PeakMemory
     supervision: Supervision
     compiled: CompileCache | None
+    buffers: BufferWatch
 
     @classmethod
     def of(
@@ -77,9 +79,15 @@ class Rig:
         compiled = CompileCache(recipe, world.device) if recipe.train.compile else None
         if compiled:
             compiled.load()
-        return cls(
-            stepper, evaluator, saver, Stragglers(engine.network.blocks, world), memory, supervision, compiled
-        )
+        stragglers, buffers = Stragglers(engine.network.blocks, world), _buffer_watch(intent, engine)
+        return cls(stepper, evaluator, saver, stragglers, memory, supervision, compiled, buffers)
+
+
+def _buffer_watch(intent: Intent, engine: Engine) -> BufferWatch:
+    shape, module = intent.shape, engine.network.module
+    if isinstance(shape, ModelShape):
+        return BufferWatch(module, (), "model")
+    return BufferWatch(module, persistent_buffers(shape.outline), shape.key)
 
 
 def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) -> Stepper:

@@ -102,7 +102,7 @@ def _check_same_job(job: Job, world: World) -> None:
         "tokenizer": job.intent.tokenizer_id,
         "data": job.corpus.fingerprints,
         "validation data": job.scored_on,
-        "teacher, optimizer or schedule": job.intent.fingerprints,
+        "model code, teacher, optimizer or schedule": job.intent.fingerprints,
     }
     first, *others = all_gather_json(own, world.host_group)
     for rank, theirs in enumerate(others, start=1):

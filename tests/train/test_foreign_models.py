@@ -190,6 +190,9 @@ def test_a_models_own_code_runs_only_if_it_is_named_and_its_constants_travel(run
     words = [f"model.hf={source}", f"model.init_from={source}", *SHORT]
     assert f"trust_code: [{source}]" in runs.start("run", *words, "trust_code=[another]", status=2)
     assert not marker.exists()
+    (source / "model.safetensors").rename(aside := runs.folder / "weights")  # A plan needs none.
+    runs.start("run", *words, f"trust_code=[{source}]", "--dry-run")
+    aside.rename(source / "model.safetensors")
     runs.start("run", *words, f"trust_code=[{source}]", "--stop-after=2", status=75)
     shutil.rmtree(source)
     runs.start("run", *words, f"trust_code=[{source}]")
@@ -198,3 +201,50 @@ def test_a_models_own_code_runs_only_if_it_is_named_and_its_constants_travel(run
     held_out = torch.from_numpy(np.load(runs.folder / "held-out.npy").astype(int)).unfold(0, 17, 16)
     loss = next_token_loss(exported, held_out[:, :-1], held_out[:, 1:])
     assert runs.curve("run", "eval_loss") == [pytest.approx(loss.item())]
+
+
+COUNTING = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, vocab, from_pass, persistent=True):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab, 8), nn.Linear(8, vocab, bias=False)
+        self.register_buffer("mask", torch.ones(8, 3, dtype=torch.bool).T)
+        self.head.register_buffer("seen", torch.zeros((), dtype=torch.bfloat16), persistent=persistent)
+        self.passes, self.from_pass = 0, from_pass
+
+    def forward(self, tokens):
+        self.passes += torch.is_grad_enabled()
+        if self.passes >= self.from_pass:
+            self.head.seen.data += 1
+        return self.head(self.embedding(tokens).relu())
+"""
+
+
+def counting(runs):
+    (file := runs.folder / "net.py").write_text(COUNTING)
+    return file, [f"model.factory={file}:Net", "model.vocab=257", "train.micro_batch=18", *SHORT]
+
+
+def test_a_buffer_that_training_changes_is_refused_or_warned_of_unless_it_is_a_cache(runs):
+    words, said = [*counting(runs)[1], "checkpoint.every=2"], "Training changed the buffer head.seen"
+    at_once = ["model.options={from_pass: 1}", "parallel.engine=deepspeed"]
+    assert said in runs.start("refused", *words, *at_once, status=2)
+    assert runs.start("late", *words, "model.options={from_pass: 3}").count(said) == 1
+    assert said not in runs.start("cache", *words, "model.options={from_pass: 1, persistent: false}")
+
+
+def test_an_edit_to_the_factorys_code_needs_allow_change_and_a_comment_does_not(runs):
+    file, words = counting(runs)
+    words.append("model.options={from_pass: 99}")
+    runs.start("run", *words, "--stop-after=2", status=75)
+    file.write_text(COUNTING.replace(".relu()", ".tanh()"))
+    refusal = runs.start("run", *words, status=2)
+    assert "model_code" in refusal and "--allow-change" in refusal
+    runs.start("run", *words, "--allow-change", "--stop-after=4", status=75)
+    file.write_text(file.read_text() + "\n# It trains better.\n")
+    runs.start("run", *words)
+    (change,) = runs.saved("run")[0].position.changes
+    assert (change.step, list(change.after)) == (2, ["model_code"])
