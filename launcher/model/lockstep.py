@@ -56,7 +56,7 @@ class Route:
     def check(self) -> None:
         """After a forward pass in training."""
         if self._first is None:
-            self._first = self._taken
+            self._first = list(self._taken)  # A model that recomputes blocks itself will run them again.
         if self._taken != self._first and dist.is_initialized() and dist.get_world_size() > 1:
             differing = sorted(set(self._taken) ^ set(self._first))
             what = f"{differing[0]} in only some passes" if differing else "its layers in a changing order"

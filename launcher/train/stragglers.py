@@ -48,7 +48,8 @@ class Stragglers:
         with ExitStack() as hooks:
             for block in self._blocks:
                 hooks.enter_context(block.register_forward_pre_hook(self._mark))
-                hooks.enter_context(block.register_forward_hook(self._mark, prepend=True))
+                # A model's own recomputation leaves a block early, by raising.
+                hooks.enter_context(block.register_forward_hook(self._mark, prepend=True, always_call=True))
             yield
 
     def after_step(self, *, data_wait_s: float, step_s: float) -> None:

@@ -112,6 +112,19 @@ def test_ranks_that_use_different_experts_do_not_mix_their_gradients(runs):
     assert_follows(runs, "run", plain_loop(runs, "run", runpy.run_path(file)["Net"](257), row_by_row))
 
 
+def test_a_model_that_recomputes_its_own_blocks_trains_on_several_ranks(runs):
+    own = "torch.utils.checkpoint.checkpoint(block, x, tokens[0, :0], use_reentrant=False)"
+    code = EXPERTS.replace("block(x=x, tokens=tokens[0, :4])", own).replace("range(2)", "range(3)")
+    (file := runs.folder / "net.py").write_text(f"import torch.utils.checkpoint{code}")
+    runs.start("run", f"model.factory={file}:Net", "model.vocab=257", *SHORT, ranks=2)
+
+    def with_every_expert(model, inputs, targets):
+        return next_token_loss(model, inputs, targets) + 0 * sum(each.sum() for each in model.parameters())
+
+    torch.manual_seed(0)
+    assert_follows(runs, "run", plain_loop(runs, "run", runpy.run_path(file)["Net"](257), with_every_expert))
+
+
 def test_published_weights_and_a_routers_balancing_loss_are_used(runs):
     model = save_model(source := runs.folder / "mixtral", "mixtral", router_aux_loss_coef=0.5)
     words = [f"model.hf={source}", f"model.init_from={source}", "model.options.output_router_logits=true"]
