@@ -27,6 +27,17 @@ def has_one_per_line(path: Path) -> bool:
         return not spread.match(text.read(1 << 12))
 
 
+def may_be_wrapped(path: Path) -> bool:
+    """Whether it is a `.json` file of one line, which only a reader of the whole file can unwrap."""
+    if suffix_of(path) != ".json":
+        return False
+    with open_text(path) as text:
+        for piece in iter(lambda: text.readline(_READ_CHARS), ""):
+            if piece.endswith("\n") and piece != "\n":
+                break
+        return not text.read(_READ_CHARS).strip()
+
+
 def json_records(span: Span, fields: Fields) -> Iterator[Record]:
     path = span.file.path
     max_chars = max(MAX_LINE_CHARS, 2 * fields.max_chars)

@@ -15,7 +15,7 @@ from launcher.data.documents import Item, record_items, text_file_items
 from launcher.data.fields import Fields
 from launcher.data.files import File, unreadable
 from launcher.data.formats import Kind, text_bytes
-from launcher.data.json_records import has_one_per_line, json_records
+from launcher.data.json_records import has_one_per_line, json_records, may_be_wrapped
 from launcher.data.opening import Span, encoding_of, first_bytes, is_compressed, lines_before
 from launcher.data.progress import Progress
 from launcher.data.text import MOST_PARTS, Part
@@ -120,7 +120,8 @@ def _read(span: Span, kind: Kind, fields: Fields) -> Iterator[Item]:
 def _can_be_cut(path: Path, kind: Kind) -> bool:
     start = first_bytes(path)
     if kind is Kind.JSON:
-        return not is_compressed(start) and encoding_of(start) == "utf-8-sig" and has_one_per_line(path)
+        is_plain = not is_compressed(start) and encoding_of(start) == "utf-8-sig"
+        return is_plain and has_one_per_line(path) and not may_be_wrapped(path)
     return kind is Kind.PARQUET and start.startswith(PARQUET_MARK)
 
 

@@ -271,3 +271,10 @@ def test_an_array_of_commands_with_one_killed_and_run_again():
     expected = [np.append(ids, tokenizer.eos_id) for ids in tokenizer.encode(texts)]
     stream = stream_of(data_of("a.jsonl"), tokenizer, Allowance(200_000))
     assert np.array_equal(stream.read(0, len(stream)), np.concatenate(expected))
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_wrapped_list_on_one_line_is_read_whole_however_large(end):
+    Path("wrapped.json").write_text(json.dumps({"data": [{"text": text} for text in TEXTS]}) + end)
+    assert Path("wrapped.json").stat().st_size > 3 * local.SMALLEST_PART_BYTES
+    assert tokens_of(data_of("wrapped.json")) == TOKENS
