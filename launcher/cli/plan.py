@@ -123,6 +123,8 @@ def plan(
         usd_per_kwh=_amount("--power-cost", power_cost, {"": 1}, "0.12"),
         trace=trace,
     )
+    if write is not None and write.exists():  # Now, or a new page would stand beside the old recipe.
+        raise InputError(f"{write} exists, so nothing was written. Choose another name, or remove it.")
     if trace:
         typer.echo("Tracing a step, which can take minutes for a deep model.", err=True)
     report = answer(question, cards)

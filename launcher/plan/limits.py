@@ -80,6 +80,10 @@ def compute_optimal(
     return plan
 
 
+def is_at_ceiling(shape: ModelShape) -> bool:
+    return shape.parameters >= shape_of_size(_SIZES[-1], shape.vocab).parameters
+
+
 def _last_true(length: int, holds: Callable[[int], bool]) -> int:
     """By bisection. 0 if it holds nowhere."""
     low, high = 0, length

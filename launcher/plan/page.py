@@ -60,6 +60,7 @@ def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
     required, capacity = plan.memory.required_bytes, plan.hardware.gpu.memory_bytes
     colours = (*COLOURS[: len(parts) - len(GREYS)], *GREYS)
     picks = report.search.picks if report.search else {}
+    others = report.alternatives if len(report.alternatives) > 1 else []
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         report=report,
@@ -72,9 +73,18 @@ def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
         capacity=capacity,
         scale=max(required, capacity),
         picks={PICK_NAMES[name]: summary(pick) for name, pick in picks.items()},
-        alternatives=[summary(each) for each in report.alternatives] if len(report.alternatives) > 1 else [],
+        hardware=summary(plan)["GPUs"],
+        alternatives=[_row(each, report.search.budget_usd if report.search else None) for each in others],
+        notes=report.notes(others),
         chart=_chart(report, report.search.plans if report.search else same_card),
     )
+
+
+def _row(plan: Plan, budget_usd: float | None) -> dict[str, str]:
+    row = summary(plan)
+    if budget_usd and (plan.cost_usd or 0) > budget_usd:
+        row["Cost"] += ", over budget"
+    return row
 
 
 def _chart(report: Report, plans: Sequence[Plan]) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.grouping import best_grouping
 from launcher.plan.hardware import Hardware, cluster, cpu_hardware, local_hardware
 from launcher.plan.layouts import changed
-from launcher.plan.limits import compute_optimal, largest_model, longest_context
+from launcher.plan.limits import compute_optimal, is_at_ceiling, largest_model, longest_context
 from launcher.plan.ownership import buy_or_rent
 from launcher.plan.report import Report
 from launcher.plan.search import Search, search
@@ -185,15 +185,20 @@ def _reverse(
         plan = compute_optimal(
             recipe_for, kinds[0], shape.vocab, question.budget_usd, count, question.deadline_days
         )
-        found = f"The compute-optimal size for {units.dollars(question.budget_usd)} is"
-        return Report(plan, catalogue, answer=f"{found} {units.count(plan.work.sizes.total)} parameters.")
+        found = f"The compute-optimal size for {units.dollars(question.budget_usd)} is {_size(plan)}."
+        return Report(plan, catalogue, answer=found)
     if count is None or len(kinds) > 1:
         raise InputError(f"--{question.reverse} needs to know the hardware. Give --gpu and --gpus.")
     hardware = replace(kinds[0], count=count)
     if question.reverse == "largest-model":
         plan = largest_model(recipe_for, hardware, shape.vocab)
-        found = f"The largest model on {hardware} has about {units.count(plan.work.sizes.total)} parameters."
+        found = f"The largest model on {hardware} has {_size(plan)}."
     else:
         plan = longest_context(recipe, shape, hardware)
         found = f"The longest context on {hardware} is about {plan.work.seq_len:,} tokens."
     return Report(plan, catalogue, answer=found)
+
+
+def _size(plan: Plan) -> str:
+    count = f"{units.count(plan.work.sizes.total)} parameters"
+    return f"at least {count}, where the search ends" if is_at_ceiling(plan.work.shape) else f"about {count}"

@@ -1,5 +1,6 @@
 """The planner's answer in words and rows. The terminal and the page both show this."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from launcher.plan.catalogue import Catalogue
 from launcher.plan.estimate import DAY_S, Plan, likely_range
 from launcher.plan.layouts import changed
 from launcher.plan.ownership import Ownership
-from launcher.plan.search import PATIENCE_DAYS, Search
+from launcher.plan.search import AS_CHEAP, PATIENCE_DAYS, Search
 from launcher.recipe.load import dump_recipe
 from launcher.recipe.shape import with_shape
 
@@ -106,7 +107,12 @@ class Report:
         return sorted(timely, key=lambda p: (not p.hardware.gpu.price_is_firm, p.cost_usd or float("inf")))
 
     @property
-    def notes(self) -> list[str]:
+    def limits(self) -> str:
+        """The deadline and the budget that were asked for, if any."""
+        return _limits(self.search) if self.search else ""
+
+    def notes(self, alternatives: Sequence[Plan]) -> list[str]:
+        """`alternatives` are those that the reader is shown."""
         plan, gpu = self.plan, self.plan.hardware.gpu
         if plan.hardware.is_cpu:
             return ["A CPU's speed is a rough guess from its number of cores."]
@@ -115,7 +121,8 @@ class Report:
             "These are estimates. Four in five published runs fell within the ranges, and used "
             f"{low:.0%} to {high:.0%} of the predicted memory."
         ]
-        shown = [plan, *self.alternatives, *(self.search.picks.values() if self.search else ())]
+        picks = self.search.picks if self.search else {}
+        shown = [plan, *alternatives, *picks.values()]
         if gpu.family == "unknown":
             notes.append(f"{gpu.name} is not in the catalogue, so its speed is unknown. --catalogue adds it.")
         elif any(each.hardware.gpu.family not in FITTED_FAMILIES for each in shown):
@@ -125,7 +132,13 @@ class Report:
             )
         if any(each.cost_usd and not each.hardware.gpu.price_is_firm for each in shown):
             notes.append("† The price is one marketplace quote, so the card is not ranked by it.")
-        if self.search and "cheapest" in self.search.picks and self.search.deadline_days is None:
+        if cheapest := picks.get("cheapest"):
+            usd = cheapest.cost_usd or 0
+            if any(usd / AS_CHEAP <= (each.cost_usd or 0) < usd for each in shown):
+                notes.append(
+                    f"Within {AS_CHEAP - 1:.0%} of the lowest cost, the soonest counts as the cheapest."
+                )
+        if self.search and "cheapest" in picks and self.search.deadline_days is None:
             notes.append(
                 f"With no --deadline, the cheapest is one that ends within {PATIENCE_DAYS} days, if any does."
             )
@@ -246,6 +259,9 @@ def _saving(plan: Plan) -> Rows:
             f"{units.size(plan.checkpoint_bytes)}; the run needs {units.size(plan.disk_bytes)} of disk",
         )
     ]
+    if plan.tokens:
+        cache_bytes = plan.tokens * (2 if plan.work.shape.vocab <= 2**16 else 4)
+        rows.append(("Tokenised data", f"{units.size(cache_bytes)} more, if no token repeats"))
     if plan.hardware.is_cpu:
         return rows
     interval = units.duration(plan.best_checkpoint_interval_s / DAY_S)

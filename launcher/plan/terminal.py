@@ -40,6 +40,7 @@ def _print_report(report: Report, console: Console) -> None:
         console.print(report.answer, style="bold", end="\n\n")
     console.print(report.title, style="bold")
     console.print(report.subtitle, style="dim")
+    others: list[Plan] = []
     if report.search and report.search.picks:
         picks = {PICK_NAMES[name]: plan for name, plan in report.search.picks.items()}
         # The leading few, and the cards that the speed model was fitted to.
@@ -65,7 +66,7 @@ def _print_report(report: Report, console: Console) -> None:
         console.print(f"\n{title}", style="bold")
         console.print(Padding(grid, (0, 0, 0, 2), expand=False))
     console.print()
-    for note in report.notes:
+    for note in report.notes(others):
         console.print(note, style="dim")
 
 

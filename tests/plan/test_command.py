@@ -86,8 +86,26 @@ def test_a_search_keeps_to_its_limits_and_writes_what_it_picked(tmp_path):
         ask(f"--recipe {tmp_path}/r.yaml --gpu {found['gpu']} --gpus {found['gpus']}")["days"]
         == found["days"]
     )
-    with pytest.raises(InputError, match="File exists"):
-        show(f"--model 7b {NODE} --write {tmp_path}/r.yaml")
+    with pytest.raises(InputError, match="exists, so nothing was written"):
+        show(f"--model 7b {NODE} --write {tmp_path}/r.yaml --html {tmp_path}/other.html")
+    assert not (tmp_path / "other.html").exists()
+
+
+def test_the_page_states_the_budget_and_marks_what_exceeds_it(tmp_path):
+    shown = show(f"--model 7b --tokens 1T --budget 150k --html {tmp_path}/plan.html")
+    page = (tmp_path / "plan.html").read_text()
+    assert "within $150,000" in page and "1.8 TiB more" in page
+    costs = re.findall(r"<td>\$([\d,]*\d)[ †]*(, over budget)?</td>", page)
+    assert {(int(usd.replace(",", "")) > 150_000, bool(mark)) for usd, mark in costs} == {
+        (True, True),
+        (False, False),
+    }
+    assert shown.count("†") != 1, "a footnote goes with a marked row"
+
+
+def test_a_size_at_the_end_of_the_search_is_a_lower_bound():
+    assert "has about" in show(f"--largest-model {NODE}")
+    assert "has at least" in show("--largest-model --gpu h100-sxm --gpus 4096")
 
 
 def test_one_marketplace_quote_wins_no_ranking(tmp_path):
