@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +41,11 @@ def from_deepspeed(
     extends: Annotated[str, typer.Option(help="The recipe that supplies the model and the data.")] = "125m",
     gpus: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="In all. Needed if the config has no train_batch_size."),
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="In all, for the Slurm job. Needed if the config has no train_batch_size.",
+        ),
     ] = None,
 ) -> None:
     """Print a recipe with a DeepSpeed config's settings, and name every key that has no counterpart.
@@ -54,6 +59,8 @@ def from_deepspeed(
     from launcher.recipe.load import recipe_from_text
 
     found = translate(read_config(config), gpus)
+    if gpus:
+        found.settings |= _nodes_for(gpus, extends)
     text = yaml.safe_dump({"extends": extends, **found.nested()}, sort_keys=False)
     notes = [f"{json.dumps(key)[1:-1]} {why}." for key, why in found.left_over.items()]
     if notes:
@@ -66,6 +73,19 @@ def from_deepspeed(
     if gpus:
         with loaded.locating():
             check_layout(loaded.recipe, gpus)
+
+
+def _nodes_for(gpus: int, extends: str) -> dict[str, int]:
+    """A recipe for several nodes shows how many GPUs each has. Otherwise they are taken to have eight."""
+    from launcher.recipe.degrees import divisors
+    from launcher.recipe.load import load_recipe
+
+    most = 8
+    with suppress(InputError):  # It may be complete only with the config's settings.
+        slurm = load_recipe(extends).recipe.slurm
+        most = slurm.gpus_per_node if slurm.nodes > 1 and slurm.gpus_per_node else most
+    each = max(count for count in divisors(gpus) if count <= most)
+    return {"slurm.nodes": gpus // each, "slurm.gpus_per_node": each}
 
 
 def schema() -> None:

@@ -19,8 +19,9 @@ _SCHEDULES = {
     "onecycle": "one_cycle",
 }
 _SIZED = "is sized to the model"
-# The first match counts.
-_REASONS = {
+_SCALED = "is fixed: the loss scale starts at 65,536 and adapts"
+# In both, the first match counts. These keys need no attention, so they are listed last.
+_HANDLED = {
     "zero_optimization.*bucket_size": _SIZED,
     "zero_optimization.stage3_max_*": _SIZED,
     "zero_optimization.stage3_param_persistence_threshold": _SIZED,
@@ -28,15 +29,26 @@ _REASONS = {
     "zero_optimization.stage3_gather_*": "is not needed: the export reads the shards",
     "zero_optimization.overlap_comm": "is on wherever it helps",
     "zero_optimization.*.pin_memory": "is always on with a GPU",
-    "fp16.*": "is fixed: the loss scale starts at 65,536 and adapts",
-    "activation_checkpointing.*": "has none; see train.activation_checkpointing",
+    "fp16.*scale*": _SCALED,
+    "fp16.*hysteresis": _SCALED,
+}
+_REASONS = {
+    "activation_checkpointing.*": "has no counterpart; train.activation_checkpointing turns recomputation on",
+    "zero_optimization.mics_shard_size": "is nearest to parallel.shard_size, on the fsdp engine",
+    "zero_optimization.zero_hpz_partition_size": "is nearest to parallel.shard_size, on the fsdp engine",
+    "tensor_parallel.*_size": "is nearest to parallel.tensor, on the fsdp engine",
+    "seed": "is not the recipe's seed, which decides the first weights and the data's order",
     "scheduler.params.warmup_min_*": "is fixed: the warm-up starts at zero",
     "scheduler.params.warmup_type": "is logarithmic, as given or by default, but here the warm-up is linear",
     "scheduler.params.cos_min_ratio": "is a share of a rate that the config leaves open; set schedule.min_lr",
+    "scheduler.params.cycle_second_step_size": "is the length of the fall, by default that of the rise, but "
+    "here the rate rises from zero and falls until only schedule.decay_share of the run is left",
     "optimizer.type": "is an optimizer that recipes lack, so that of the extended recipe applies",
+    "optimizer.params.lr": "is for an optimizer that recipes lack; set optimizer.lr",
     "scheduler.type": "is a schedule that recipes lack, so that of the extended recipe applies",
     "*": "has no counterpart",
 }
+_AUTO = 'is "auto", which only Trainer fills in, so the extended recipe decides'
 
 
 @dataclass
@@ -79,10 +91,16 @@ def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:
     for part in (_precision, _sharding, _optimizer, _schedule, _logging):
         part(reader)
     _batch(reader, ranks)
+    handled = {key: why for key in reader.unread if (why := _reason(key, _HANDLED))}
     for key, value in reader.unread.items():
-        why = next(reason for pattern, reason in _REASONS.items() if fnmatchcase(key, pattern))
-        reader.result.left_over[key] = 'is "auto", which only Trainer fills in' if value == "auto" else why
+        if key not in handled:
+            reader.result.left_over[key] = _AUTO if value == "auto" else _reason(key, _REASONS)
+    reader.result.left_over |= handled
     return reader.result
+
+
+def _reason(key: str, reasons: dict[str, str]) -> str:
+    return next((reason for pattern, reason in reasons.items() if fnmatchcase(key, pattern)), "")
 
 
 @dataclass
@@ -149,6 +167,8 @@ def _sharding(config: _Reader) -> None:
     if "nvme" in (optimizer, weights):
         paths = [config.take(f"{part}.nvme_path", str) for part in parts]
         settings |= {"parallel.offload": "nvme", "parallel.nvme_path": paths[0] or paths[1]}
+        if len(set(filter(None, paths))) > 1:
+            config.result.left_over[f"{parts[1]}.nvme_path"] = "gives way to the optimizer's"
         if weights == "nvme":
             config.result.left_over[f"{parts[1]}.device"] = "is nvme, but here weights go to host memory"
     else:
@@ -186,7 +206,9 @@ def _schedule(config: _Reader) -> None:
         else ("warmup_max_lr", "warmup_num_steps")
     )
     config.assume(f"scheduler.params.{rise}", 2000 if name == "one_cycle" else 1000)
-    if name != "one_cycle":
+    if name == "one_cycle":
+        config.assume("scheduler.params.cycle_second_step_size", None)
+    else:
         config.assume("scheduler.params.warmup_type", "log")
         if config.unread["scheduler.params.warmup_type"] == "linear":
             del config.unread["scheduler.params.warmup_type"]
@@ -207,9 +229,8 @@ def _schedule(config: _Reader) -> None:
     if name == "linear":
         settings["schedule.min_lr"] = 0.0
     elif name == "cosine" and "optimizer.lr" in settings:
-        settings["schedule.min_lr"] = (
-            config.take("scheduler.params.cos_min_ratio", _NUMBER, 1e-4) * settings["optimizer.lr"]
-        )
+        ratio = config.take("scheduler.params.cos_min_ratio", _NUMBER, 1e-4)
+        settings["schedule.min_lr"] = float(f"{ratio * settings['optimizer.lr']:.12g}")
 
 
 def _logging(config: _Reader) -> None:

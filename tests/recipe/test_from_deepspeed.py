@@ -58,10 +58,21 @@ def test_a_config_becomes_a_recipe_and_what_is_left_is_named(tmp_path, capsys):
     left = [line.split()[1] for line in text.splitlines() if line.startswith("#")][1:]
     assert left == [
         "optimizer.params.lr",
-        "fp16.hysteresis",
-        *(f"zero_optimization.{k}" for k in ("reduce_bucket_size", "zero_hpz_partition_size")),
+        "zero_optimization.zero_hpz_partition_size",
         "scheduler.params.warmup_type",
+        "fp16.hysteresis",
+        "zero_optimization.reduce_bucket_size",
     ]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "theirs", "expected"),
+    [(16, "{}", (2, 8)), (4, "{}", (1, 4)), (12, "{}", (2, 6)), (16, "{nodes: 2, gpus_per_node: 4}", (4, 4))],
+)
+def test_the_job_asks_for_the_gpus_that_were_named(tmp_path, capsys, gpus, theirs, expected):
+    (parent := tmp_path / "site.yaml").write_text(f"extends: 125m\nslurm: {theirs}")
+    slurm = converted(tmp_path, capsys, CONFIG, gpus=gpus, extends=str(parent))[0].slurm
+    assert (slurm.nodes, slurm.gpus_per_node) == expected
 
 
 @pytest.mark.parametrize(
@@ -83,6 +94,22 @@ def test_a_config_becomes_a_recipe_and_what_is_left_is_named(tmp_path, capsys):
             },
             {"optimizer.lr": 1e-3, "schedule.warmup_steps": 1000},
             ["optimizer.params.lr"],
+        ),
+        (
+            {"scheduler": {"type": "OneCycle", "params": {"cycle_min_lr": 1e-4, "cycle_max_lr": 1e-3}}},
+            {"schedule.name": "one_cycle", "schedule.warmup_steps": 2000, "schedule.min_lr": 1e-4},
+            ["scheduler.params.cycle_second_step_size"],
+        ),
+        (
+            {
+                "zero_optimization": {
+                    "stage": 3,
+                    "offload_optimizer": {"device": "nvme", "nvme_path": "one"},
+                    "offload_param": {"device": "nvme", "nvme_path": "two"},
+                }
+            },
+            {"parallel.nvme_path": "one"},
+            [f"zero_optimization.offload_param.{key}" for key in ("nvme_path", "device")],
         ),
         ({"zero_optimization": True}, {"parallel.zero_stage": 1}, []),
         ({"zero_optimization": {"stage": 3, "cpu_offload_param": True}}, {"parallel.offload": "all"}, []),
