@@ -124,8 +124,14 @@ def _import_deepspeed(device: torch.device) -> None:
     os.environ["PATH"] = os.pathsep.join(
         [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
     )
-    import deepspeed  # noqa: F401
+    from deepspeed.accelerator import get_accelerator
 
+    if (chosen := get_accelerator().device_name()) != device.type:
+        raise SettingError(
+            "train.device",
+            f"This run is on {device.type}, but DeepSpeed has already chosen {chosen} for this process, and "
+            "cannot change. Start a new process, or use parallel.engine: fsdp.",
+        )
     # It logs to standard output, which is for results.
     for handler in logging.getLogger("DeepSpeed").handlers:
         if isinstance(handler, logging.StreamHandler):

@@ -31,7 +31,7 @@ def prepare_to_prefer(name: str | None, device: torch.device) -> None:
     )
     torch.nn.functional.scaled_dot_product_attention(x, x, x)
     # A compiled graph keeps the kernel that it was traced with, and torch's caches do not know.
-    torch.compiler.config.cache_key_tag = name or ""
+    torch.compiler.config.cache_key_tag += name or ""
 
 
 def preferring(name: str | None) -> AbstractContextManager[object]:

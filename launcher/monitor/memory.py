@@ -27,6 +27,8 @@ class PeakMemory:
         self._device = device
         self._left = _WATCHED_ON_CPU if track_on_cpu and device.type == "cpu" else 0
         self._ledger = _Ledger()
+        if device.type == "cuda":  # A script may have used the device before.
+            torch.cuda.reset_peak_memory_stats(device)
 
     @property
     def peak_bytes(self) -> int | None:

@@ -41,7 +41,9 @@ class InProcess:
         if self._compiles:
             # Graphs pile up on a block's code, and the ninth run of another size would be refused one.
             self._undo.callback(torch.compiler.reset)
-        for name in _RANK_VARIABLES:
+        config = torch.compiler.config
+        self._undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
+        for name in (*_RANK_VARIABLES, "DS_ACCELERATOR"):
             if name not in os.environ:
                 self._undo.callback(os.environ.pop, name, None)
         if threading.current_thread() is threading.main_thread():

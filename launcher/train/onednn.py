@@ -15,7 +15,8 @@ _BACKENDS: tuple[Any, ...] = (torch.backends.mkldnn.matmul, torch.backends.cuda.
 
 def prefer_onednn() -> None:
     """Does nothing on other CPUs, or if the process has chosen a precision for its products."""
-    if is_unset() and _suits_this_cpu():
+    # The same switch would allow TF32 in whatever else the process runs on a GPU.
+    if is_unset() and _suits_this_cpu() and not torch.cuda.is_available():
         torch.set_float32_matmul_precision("medium")
         if not _keeps_fp32():
             unset()

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from launcher.checkpoint.saved import open_final
 from launcher.data.corpus import open_corpus
+from launcher.data.opening import is_unicode
 from launcher.data.own_dataset import NAME, SOURCE
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.data.whole_source import KEY, WholeSource
 from launcher.engines.base import DTYPES
 from launcher.engines.build import network_of
 from launcher.engines.frozen import Frozen
-from launcher.errors import InputError, SettingError
+from launcher.errors import InputError
 from launcher.model.documents import check_masking
 from launcher.model.generate import Sampling
 from launcher.model.network import logits_of
@@ -50,9 +51,7 @@ class TrainedModel:
         self._origin, self._trusted = Origin("RUN", str(run), saved), trust_code
         assert self.recipe.model.vocab is not None, "a saved recipe has it"
         self._vocab = self.recipe.model.vocab
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if self.device.type == "cuda" and not torch.cuda.is_available():
-            raise InputError(f"The device is {self.device}, but torch can use no GPU here. Use cpu.")
+        self._sources, self.device = saved.manifest.sources, _usable(device)
         precision = precision or ("fp32" if self.device.type == "cpu" else self.recipe.train.precision)
         if precision not in DTYPES:
             raise InputError(f"The precision is {precision}, but must be fp32, bf16 or fp16.")
@@ -92,6 +91,8 @@ class TrainedModel:
         """What follows the prompt, up to the end of the document. Temperature 0 is greedy."""
         if tokens < 1 or not temperature >= 0 or (top_k or 0) < 0:
             raise InputError("tokens must be at least 1, and temperature and top_k at least 0.")
+        if not is_unicode(prompt):
+            raise InputError("The prompt is not valid Unicode. Give it in UTF-8.")
         encoded = [ids.tolist() for ids in self._needed_tokenizer().encode([prompt])]
         sampling = Sampling(tokens, temperature, top_k, seed)
         return self._evaluator(NextToken(fused=True)).write(encoded, sampling, self.recipe.data.seq_len)[0]
@@ -105,6 +106,8 @@ class TrainedModel:
         teacher: str | Path | None = None,
     ) -> dict[str, float]:
         """Scores on the run's validation data, or on all of `data`. With a teacher, how alike the two are."""
+        if tokens is not None and tokens < 1:
+            raise InputError(f"tokens is {tokens}, but must be at least 1.")
         rows: Mapping[str, Rows]
         with _without_keys():
             if data:
@@ -119,8 +122,16 @@ class TrainedModel:
         data, advice = self.recipe.data, "Give a file to score with --data."
         if data.sources.get(NAME) == SOURCE:
             raise InputError(f"{self.recipe.output} was trained on a script's own dataset. {advice}")
-        if not (rows := open_corpus(data, self.tokenizer, self._vocab).validation(tokens)):
+        corpus = open_corpus(data, self.tokenizer, self._vocab)
+        if not (rows := corpus.validation(tokens)):
             raise InputError(f"{self.recipe.output} holds no data out. {advice}")
+        # What is held out of a longer or shorter source may be what the model was trained on.
+        for name in rows.keys() & corpus.fingerprints:
+            if corpus.fingerprints[name] != self._sources.get(name):
+                raise InputError(
+                    f"{data.sources[name].path} has changed since {self.recipe.output} was trained on it, so "
+                    f"what was held out is no longer known. {advice}"
+                )
         return rows
 
     def _taught_by(self, source: str) -> Objective:
@@ -150,10 +161,23 @@ class TrainedModel:
         return self.tokenizer
 
 
+def _usable(asked: str | torch.device | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    try:
+        device = torch.device(asked or ("cuda" if gpus else "cpu"))
+    except RuntimeError:
+        raise InputError(f"The device is {asked}, which torch does not know. Use cpu or cuda.") from None
+    if device.type == "cuda" and (device.index or 0) >= gpus:
+        problem = f"{gpus} GPU(s) here. Use cuda" if gpus else "no GPU here. Use cpu"
+        raise InputError(f"The device is {device}, but torch can use {problem}.")
+    return device
+
+
 @contextmanager
 def _without_keys() -> Iterator[None]:
     """There is no recipe file whose line an error could name."""
     try:
         yield
-    except SettingError as error:
-        raise InputError(error.message.replace(f"{KEY}.path", "--data").replace(KEY, "--data")) from None
+    except InputError as error:
+        lines = [line for line in str(error).splitlines() if f"{KEY}.skip_broken" not in line]
+        raise InputError("\n".join(lines).replace(f"{KEY}.path", "--data").replace(KEY, "--data")) from None

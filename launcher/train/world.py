@@ -112,11 +112,24 @@ def _store(ranks: Ranks, timeout: timedelta) -> Any:
 
 
 @contextmanager
+def _default_timeout(timeout: timedelta) -> Iterator[None]:
+    """Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes.
+
+    These names are private; tests/engines/test_tensor_and_context.py fails if they lose their effect.
+    """
+    defaults = vars(dist.distributed_c10d)
+    before = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    defaults.update(dict.fromkeys(before, timeout))
+    try:
+        yield
+    finally:
+        defaults.update(before)
+
+
+@contextmanager
 def joined(device: torch.device, ranks: Ranks, timeout_s: float) -> Iterator[World]:
     timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
     on_gpu = device.type == "cuda"
-    # Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes.
-    dist.distributed_c10d.default_pg_nccl_timeout = dist.distributed_c10d.default_pg_timeout = timeout  # type: ignore[attr-defined]
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         # A script may train several times, and gloo would take up the addresses that it left before.
@@ -127,7 +140,8 @@ def joined(device: torch.device, ranks: Ranks, timeout_s: float) -> Iterator[Wor
         device_id=device if on_gpu else None,
     )
     host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    yield World(ranks.rank, ranks.size, device, host, saver)
+    with _default_timeout(timeout):
+        yield World(ranks.rank, ranks.size, device, host, saver)
     # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
     dist.barrier(host)
     dist.destroy_process_group()

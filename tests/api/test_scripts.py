@@ -22,6 +22,7 @@ from launcher.train.custom import Custom
 from tests.support.layouts import initial_weights
 from tests.support.ranks import on_ranks
 from tests.support.reference import reference_model
+from tests.support.runs import write_tokens
 
 RMSPROP = partial(torch.optim.RMSprop, momentum=0.5, eps=1e-4)
 
@@ -98,9 +99,11 @@ def interrupt_then_resume_wrongly(recipe):
 
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
-    handler = signal.getsignal(signal.SIGINT)
+    handler, timeout = signal.getsignal(signal.SIGINT), torch.distributed.distributed_c10d.default_pg_timeout
+    torch.compiler.config.cache_key_tag = "mine"
     stopped = api.train(recipe, dataset=items(), optimizer=RMSPROP, callbacks=[interrupt])
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(signal.SIGINT) is handler and torch.compiler.config.cache_key_tag == "mine"
+    assert torch.distributed.distributed_c10d.default_pg_timeout == timeout
     assert not {"RANK", "WORLD_SIZE", "LOCAL_RANK"} & os.environ.keys()
     assert not any(type(each) is Decoder for each in gc.get_objects())
     with pytest.raises(api.InputError, match=r"optimizer: RMSprop\(eps=0.0001, momentum=0.5\) -> not set"):
@@ -119,6 +122,10 @@ def interrupt_then_resume_wrongly(recipe):
         (partial(model, [1, 2]), r"Give integers \[rows, length\]"),
         (partial(model, [[1, 257]]), "the model has 0 to 256"),
         (partial(model.generate, "a", temperature=-1), "at least 0"),
+        (partial(model.generate, "\udcff"), "not valid Unicode"),
+        (partial(model.evaluate, tokens=-1), "at least 1"),
+        (partial(api.load_model, finished, device="gpu"), "Use cpu or cuda"),
+        (partial(api.load_model, finished, device="cuda:99"), "torch can use"),
     ):
         with pytest.raises(api.InputError, match=said):
             wrong()
@@ -296,3 +303,33 @@ def test_eval_and_generate_agree_with_the_run_and_with_transformers(runs):
 
     written = trained._evaluator(NextToken(True)).write([[*b"def"], [*b"x"]], Sampling(32, top_k=50), 16)
     assert all(json.dumps(text) in samples for text in written)
+
+
+@pytest.mark.slow
+def test_what_was_held_out_of_a_source_that_has_changed_is_not_scored(runs):
+    runs.start("run", "data.validation=0.2", "data.tokenizer=bytes", "train.steps=1")
+    model = api.load_model(runs.folder / "run")
+    assert model.evaluate()["eval_loss"] == pytest.approx(runs.curve("run", "eval_loss")[0])
+    write_tokens(runs.folder / "tokens.npy", samples=120)
+    with pytest.raises(api.InputError, match=r"tokens\.npy has changed"):
+        model.evaluate()
+
+    (file := runs.folder / "notes.jsonl").write_text('{"text": "Some words."}')
+    with pytest.raises(api.InputError, match="no field 'body'") as caught:
+        model.evaluate(file, text_field="body")
+    assert "data.sources" not in str(caught.value)
+
+
+def train_beside_another_accelerator(recipe):
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().device_name = lambda index=None: "cuda"
+    with pytest.raises(api.InputError, match="already chosen cuda") as caught:
+        api.train(recipe, dataset=items())
+    return str(caught.value)
+
+
+@pytest.mark.slow
+def test_deepspeed_is_not_used_on_another_device_than_it_has_chosen(runs):
+    recipe = api.load_recipe(recipe_of(runs), {"parallel.engine": "deepspeed", "train.device": "cpu"})
+    assert "Start a new process" in on_ranks(1, train_beside_another_accelerator, recipe)[0]

@@ -41,3 +41,10 @@ def test_a_precision_that_the_process_has_chosen_stays(precision):
     torch.set_float32_matmul_precision(precision)
     onednn.prefer_onednn()
     assert torch.get_float32_matmul_precision() == precision
+
+
+@pytest.mark.usefixtures("_any_cpu")
+def test_a_gpu_in_the_same_process_keeps_its_precision(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    onednn.prefer_onednn()
+    assert not torch.backends.cuda.matmul.allow_tf32
