@@ -100,6 +100,7 @@ def train(
     from launcher.recipe.batch import check_layout
     from launcher.train import session
     from launcher.train.in_process import InProcess
+    from launcher.train.recipe_files import check_output
 
     if validation is not None and dataset is None:
         raise InputError("validation= goes with dataset=. For a recipe's own sources, set data.validation.")
@@ -113,6 +114,7 @@ def train(
         if not logging.getLogger("launcher").handlers:
             log_to_console(ranks.rank)
         check_layout(loaded.recipe, ranks.size)
+        check_output(loaded)
         if dataset is None:
             check_sources(loaded.recipe.data)
         ending = session.train(

@@ -53,12 +53,19 @@ def reading(path: Path) -> Iterator[None]:
         ) from error
 
 
+def check_can_be_folder(path: Path) -> None:
+    if file := next((each for each in (path, *path.parents) if os.path.isfile(each)), None):  # noqa: PTH113
+        raise InputError(f"{file} is a file, but a folder is needed there. Choose another path.")
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Explain a failure to write at or below `path`."""
     try:
         yield
     except OSError as error:
+        if isinstance(error, FileExistsError | NotADirectoryError):
+            check_can_be_folder(path)
         disk = next(folder for folder in (path.resolve(), *path.resolve().parents) if os.path.ismount(folder))
         advice = (
             f"The disk mounted at {disk} has no room for it: free some space or raise the quota"

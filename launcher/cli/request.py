@@ -18,6 +18,7 @@ from launcher.recipe.batch import check_layout
 from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
+from launcher.train.recipe_files import check_output
 from launcher.train.resume import find_saved
 
 
@@ -93,6 +94,7 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
         check_layout(loaded.recipe, ranks)
         if not request.dry_run:
             check_sources(loaded.recipe.data)
+            check_output(loaded)
     return loaded
 
 

@@ -42,19 +42,19 @@ def samples(
     """
     from launcher.data.decoding import decoded, for_terminal
     from launcher.data.rows import ids_of
-    from launcher.recipe.load import load_recipe
+    from launcher.recipe.load import RESOLVED_FILE, load_recipe
     from launcher.train.intent import read_data_intent, read_intent
 
     if (run is None) == (recipe is None):
         raise InputError("Give either a run's folder or --recipe, as in: pretrain samples runs/tiny --step 1")
     if run is not None:
-        if not (run / "recipe.yaml").is_file():
+        if not (run / RESOLVED_FILE).is_file():
             raise InputError(
                 f"{run} is not a run's folder: it has no recipe.yaml. For a recipe, use --recipe."
             )
         # The folder may have been moved since the run was in it.
         overrides = [f"output={json.dumps(str(run), ensure_ascii=False)}", *(overrides or [])]
-    loaded = load_recipe(str(run / "recipe.yaml" if run else recipe), overrides or [])
+    loaded = load_recipe(str(run / RESOLVED_FILE if run else recipe), overrides or [])
     with loaded.locating():
         # A run's folder may be anyone's.
         intent = read_data_intent(loaded.recipe) if run else read_intent(loaded.recipe, allow_change=True)

@@ -36,6 +36,7 @@ def status(
         if job.is_active:
             state = f"is {'queued' if job.waits_for else 'starting'}, as job {job.id}"
             state += f" ({job.waits_for})" if job.waits_for not in (None, "None") else ""
+            notes = notes if job.last_event else []  # They would be about an earlier job.
         elif job.last_event == "requeue":
             notes.append(f"Job {job.id} has since left the queue. To resume the run, submit it again.")
         elif job.last_event is None:

@@ -22,10 +22,16 @@ def stop(
     """
     from launcher.checkpoint.store import committed, step_of
     from launcher.launch.stops import request_stop, withdraw_stop
+    from launcher.monitor.history import check_is_run
     from launcher.monitor.liveness import heartbeats, wait_for_end
+    from launcher.sweep.ledger import LEDGER
 
-    if not run.is_dir():
-        raise InputError(f"{run} is not a folder. Give the folder of a run: its recipe's `output`.")
+    if (run / LEDGER).exists():
+        raise InputError(
+            f"{run} holds a sweep. Stop that with Ctrl-C or TERM, or one of its trials with "
+            f"`pretrain stop {run}/trial-NNN`."
+        )
+    check_is_run(run)
     if not heartbeats(run):
         print(f"Nothing is running in {run}.{_keep_from_starting(run)}")
         return

@@ -48,6 +48,7 @@ def submit(
     if not dry_run and (reason := nothing_to_submit(submission.recipe)):
         print(reason)
         return
+    _warn_about_gpus(submission.recipe, gpu, force=force)
     if submission.prepare_jobs:
         submission = replace(submission, prepare_jobs=array_size(submission.recipe, prepare_jobs))
     elif not force:
@@ -70,22 +71,32 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from launcher.cli.request import check_elsewhere
     from launcher.launch.frozen import RECIPE, next_folder
     from launcher.launch.submission import Submission, gpus_per_node
-    from launcher.plan.hardware import slurm_hardware
     from launcher.recipe.load import load_recipe
     from launcher.train.intent import read_intent
+    from launcher.train.recipe_files import as_written
 
     wanted = load_recipe(request.recipe, request.overrides).recipe
     ranks = wanted.slurm.nodes * max(gpus_per_node(wanted), 1)
     loaded = check_elsewhere(request, ranks, gpu)
     with loaded.locating():
         read_intent(loaded.recipe, allow_change=request.allow_change)
-    on_gpus = gpus_per_node(wanted) and wanted.train.device != "cpu"
-    if on_gpus and not request.force and slurm_hardware(wanted, ranks, gpu) is None:
-        log.warning("Whether the run fits will be known when it starts. To know now, add --gpu NAME.")
-
     folder = next_folder(loaded.recipe)
     arguments = replace(request, recipe=str(folder / RECIPE), overrides=[]).arguments()
-    return Submission(loaded.recipe, folder, arguments, prepare_jobs)
+    return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)
+
+
+def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
+    from launcher.launch.submission import gpus_per_node
+    from launcher.plan.hardware import slurm_hardware
+
+    if not (gpus := gpus_per_node(recipe)):
+        return
+    if recipe.train.device == "cpu":
+        log.warning(
+            "train.device is cpu, but the job asks for GPUs. To free them, set slurm.gpus_per_node: 0."
+        )
+    elif not force and slurm_hardware(recipe, recipe.slurm.nodes * gpus, gpu) is None:
+        log.warning("Whether the run fits will be known when it starts. To know now, add --gpu NAME.")
 
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:
@@ -112,7 +123,7 @@ def nothing_to_submit(recipe: "Recipe") -> str | None:
 def _is_finished(recipe: "Recipe") -> bool:
     """False where only the data could tell."""
     from launcher.monitor.results import finished_step
-    from launcher.recipe.changes import Effect, differences
+    from launcher.recipe.changes import differences
     from launcher.train.intent import read_intent
 
     run = Path(recipe.output)
@@ -122,8 +133,8 @@ def _is_finished(recipe: "Recipe") -> bool:
     if intent.saved is None or intent.saved.branch or intent.saved.manifest.position.step != step:
         return False
     # Another way to evaluate may undo an early stop.
-    return all(
-        change.effect == Effect.HARMLESS and not change.key.startswith(("eval.", "data.validation"))
+    return not any(
+        change.may_change_training or change.key.startswith(("eval.", "data.validation"))
         for change in differences(intent.saved.recipe, intent.recipe)
     )
 

@@ -62,13 +62,13 @@ def needs_tokenizer(data: Data) -> bool:
         except SettingError:
             return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx")
 
-    return any(is_text(key, source) for key, source in _keyed_sources(data).items())
+    return any(is_text(key, source) for key, source in keyed_sources(data).items())
 
 
 def check_sources(data: Data) -> None:
     """Refuse what is plainly wrong, without reading or downloading any data."""
     files = {}
-    for key, source in _keyed_sources(data).items():
+    for key, source in keyed_sources(data).items():
         files[key], kinds = _local(key, source)
         check_settings(key, source, kinds)
     if held_out := {file.path.resolve() for file in files.pop(_VALIDATION, [])}:
@@ -127,7 +127,7 @@ def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowanc
 def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
     """All the text to tokenise into an empty cache, from the sizes of files. Unknown sizes count as 0."""
     total = 0
-    for key, source in _keyed_sources(data).items():
+    for key, source in keyed_sources(data).items():
         files, kinds = _local(key, source)
         if Kind.TOKENS in kinds:
             continue
@@ -140,7 +140,7 @@ def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
     return total
 
 
-def _keyed_sources(data: Data) -> dict[str, Source]:
+def keyed_sources(data: Data) -> dict[str, Source]:
     sources = {f"data.sources.{name}": source for name, source in data.sources.items()}
     return sources | {_VALIDATION: data.validation} if isinstance(data.validation, Source) else sources
 
@@ -160,7 +160,7 @@ def _open_sources(
 ) -> tuple[dict[str, TokenStream], dict[str, Preparation]]:
     """Those of token files and those of text, by recipe key."""
     cache, streams, preparations = cache_folder(data.cache), {}, {}
-    for key, source in sorted(_keyed_sources(data).items()):
+    for key, source in sorted(keyed_sources(data).items()):
         files, kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:

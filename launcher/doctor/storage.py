@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.data.cache import cache_folder
-from launcher.data.corpus import estimate_text_bytes, needs_tokenizer
+from launcher.data.corpus import estimate_text_bytes, keyed_sources, needs_tokenizer
 from launcher.data.files import is_hub_dataset, list_files
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN
 from launcher.doctor.findings import Finding
 from launcher.errors import InputError, PretrainError
 from launcher.plan.subject import shape_of
 from launcher.recipe.pace import Pace
-from launcher.recipe.schema import Recipe, Source
+from launcher.recipe.schema import Recipe
 
 _CHECKPOINT_BYTES = 12
 """For each parameter: the fp32 master and Adam's two moments."""
@@ -29,11 +29,8 @@ def nearest_folder(path: Path) -> Path:
 
 def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
     """Also what other nodes must see alike."""
-    sources = {f"data.sources.{name}": source for name, source in recipe.data.sources.items()}
-    if isinstance(recipe.data.validation, Source):
-        sources["data.validation"] = recipe.data.validation
     findings, alike = [], {}
-    for key, source in sources.items():
+    for key, source in keyed_sources(recipe.data).items():
         if is_hub_dataset(source.path):
             remedy = "Run `pretrain prepare` first, on a machine that reaches the hub."
             findings.append(Finding.warn(key, f"{source.path} is on the hub, which was not asked", remedy))

@@ -9,9 +9,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from launcher.monitor.timeline import EVENTS
+
 log = logging.getLogger(__name__)
 
-EVENTS = "events.jsonl"
 Name = Literal["launch", "fault", "restart", "requeue", "stop", "finish", "give_up"]
 
 

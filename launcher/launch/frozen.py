@@ -14,14 +14,14 @@ from typing import Any
 
 from launcher import __version__
 from launcher.checkpoint.files import writing
-from launcher.recipe.load import dump_recipe
+from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, dump_recipe
 from launcher.recipe.lookup import shipped_folder
 from launcher.recipe.schema import Recipe
 from launcher.slurm import ask
 
 log = logging.getLogger(__name__)
 
-RECIPE, SCRIPT, VERSIONS, COMMAND = "recipe.yaml", "pretrain.sh", "versions.json", "command.txt"
+RECIPE, SCRIPT, VERSIONS, COMMAND = RESOLVED_FILE, "pretrain.sh", "versions.json", "command.txt"
 _PACKAGE = Path(__file__).resolve().parents[1]
 _RESOURCE_LINE = re.compile(r"^#SBATCH --(nodes|gpus-per-node|cpus-per-task|mem)\b.*\n", re.MULTILINE)
 
@@ -32,13 +32,14 @@ def next_folder(recipe: Recipe) -> Path:
     return root / f"{max(taken, default=0) + 1:03d}"
 
 
-def freeze(recipe: Recipe, folder: Path) -> None:
+def freeze(recipe: Recipe, as_written: str, folder: Path) -> None:
     """A job may wait for days, and is requeued for weeks. Edits made meanwhile must not reach it."""
     with writing(folder):
         folder.mkdir(parents=True)
         # sbatch accepts a log in a missing folder, and the job then fails without a word.
         (Path(recipe.output) / "logs").mkdir(exist_ok=True)
         (folder / RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")
+        (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
         # The recipe decides the resources, and the script's own would clash with some of its flags.
         (folder / SCRIPT).write_text(_RESOURCE_LINE.sub("", (shipped_folder("slurm") / SCRIPT).read_text()))
         (folder / VERSIONS).write_text(json.dumps(_versions() | {"git": _git()}, indent=2) + "\n")

@@ -58,6 +58,8 @@ class Queued(NamedTuple):
 @dataclass(frozen=True)
 class Submission:
     recipe: Recipe
+    as_written: str
+    """The text of the user's file."""
     folder: Path
     """Where the recipe, the script and the versions are frozen."""
     arguments: Sequence[str]
@@ -68,7 +70,7 @@ class Submission:
         """If Slurm refuses either job, nothing stays queued."""
         if shutil.which("sbatch") is None:
             raise InputError("sbatch is not on the PATH. Submit from a login node, or use `pretrain run`.")
-        freeze(self.recipe, self.folder)
+        freeze(self.recipe, self.as_written, self.folder)
         preparing = None
         try:
             preparing = _sbatch(self.prepare_command()) if self.prepare_jobs else None

@@ -18,14 +18,12 @@ from launcher.checkpoint import store
 from launcher.errors import InputError
 from launcher.monitor.jsonl import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.lines import Line, Tail, read_lines
-from launcher.monitor.timeline import TIMELINE, Entry, Lost, Rollback, Start, Train, read_timeline
+from launcher.monitor.timeline import EVENTS, TIMELINE, Entry, Lost, Rollback, Start, Train, read_timeline
 
 Column = NDArray[np.float64]
 _Kind = TypeVar("_Kind")
 
-_EVENTS = "events.jsonl"
-"""The supervisor's. Runs under other launchers have none."""
-_SIGNS_OF_A_RUN = (METRICS, TIMELINE, _EVENTS, store.CHECKPOINTS, "submissions", ".lock-*", ".supervisor")
+_SIGNS_OF_A_RUN = (METRICS, TIMELINE, EVENTS, store.CHECKPOINTS, "submissions", ".lock-*", ".supervisor")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -190,7 +188,7 @@ def read_history(run: Path) -> History:
             lines = list(_stepped(block))
             steps.extend([line for line in lines if "loss" in line])
             evaluations.extend([line for line in lines if "eval_loss" in line])
-        events = [line for line in read_lines(run / _EVENTS) if _is_number(line.get("time"))]
+        events = [line for line in read_lines(run / EVENTS) if _is_number(line.get("time"))]
         saved = max(map(store.step_of, store.committed(run)), default=None)
         return History(run, steps, evaluations, read_timeline(run), events, saved)
     except OSError as error:

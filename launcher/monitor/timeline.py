@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from launcher.monitor.lines import LineFile, read_lines
 
+EVENTS = "events.jsonl"
+"""The supervisor's counterpart. Runs under other launchers have none."""
 TIMELINE = "timeline.jsonl"
 
 

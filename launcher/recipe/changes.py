@@ -22,6 +22,15 @@ class Effect(IntEnum):
     """The saved state would mean something else."""
 
 
+_PLACES = (
+    "data.tokenizer",
+    "distill.teacher",
+    "data.sources.*.path",
+    "data.sources.*.revision",
+    "data.validation.path",
+)
+"""These say where to find things. A run compares what is found there by its content."""
+
 # The first match counts. A key that is not listed changes the training, which is the safe guess.
 _EFFECTS = {
     Effect.HARMLESS: (
@@ -45,13 +54,8 @@ _EFFECTS = {
         "train.kernels",
         "train.attention",
         "data.prepare_limit_bytes",
-        # These say where to find things. What is found there is compared by its content.
         "data.cache",
-        "data.tokenizer",
-        "distill.teacher",
-        "data.sources.*.path",
-        "data.sources.*.revision",
-        "data.validation.path",
+        *_PLACES,
     ),
     Effect.TRAINING: ("model.dropout", "model.init_from", "data.validation.*"),
     Effect.BRANCH: ("data.seq_len", "model.rope_theta", "model.rope_scaling*", "model.sliding_window"),
@@ -66,6 +70,11 @@ class Difference:
     before: JsonValue
     after: JsonValue
     effect: Effect
+
+    @property
+    def may_change_training(self) -> bool:
+        """For whoever cannot compare the content of data, tokenizer and teacher."""
+        return self.effect > Effect.HARMLESS or any(fnmatchcase(self.key, glob) for glob in _PLACES)
 
     def __str__(self) -> str:
         return f"{self.key}: {_show(self.before)} -> {_show(self.after)}"

@@ -17,6 +17,8 @@ from launcher.recipe.schema import Recipe
 from launcher.recipe.settings import OVERRIDE, Settings
 from launcher.recipe.values import Unquoted, is_null, needs_quotes, show
 
+RESOLVED_FILE, ORIGINAL_FILE = "recipe.yaml", "recipe.original.yaml"
+"""In the folder of a run, or of a submission."""
 _MAX_EXTENDS = 32
 _MAX_PROBLEMS_SHOWN = 10
 

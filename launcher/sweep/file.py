@@ -26,6 +26,7 @@ _KINDS = {
     "gpu": values.TEXT_OR_NULL,
 }
 _SECTIONS = ("set", "search", "start")
+KEYS = (*_KINDS, *_SECTIONS)
 _DEFAULT_TRIALS = 20
 
 
@@ -54,10 +55,9 @@ def load_sweep(path: Path) -> Sweep:
     root = parse(read_text(path), str(path))
     nodes = _mapping("a sweep", root)
     for name, node in nodes.items():
-        if name not in _KINDS and name not in _SECTIONS:
-            known = [*_KINDS, *_SECTIONS]
-            close = difflib.get_close_matches(name[:100], known, n=1)
-            advice = f"Did you mean {close[0]}?" if close else f"Its keys are {', '.join(known)}."
+        if name not in KEYS:
+            close = difflib.get_close_matches(name[:100], KEYS, n=1)
+            advice = f"Did you mean {close[0]}?" if close else f"Its keys are {', '.join(KEYS)}."
             raise InputError(f"{node.place}: {values.show(name)} is not a key of a sweep. {advice}")
     given: dict[str, Any] = {name: read(_KINDS[name], name, nodes[name]) for name in nodes if name in _KINDS}
     fixed, searched, first = (_mapping(name, nodes[name]) if name in nodes else {} for name in _SECTIONS)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 
 from launcher.errors import InputError, SettingError
 from launcher.monitor.results import replace
-from launcher.recipe.changes import Effect, differences
+from launcher.recipe.changes import differences
 from launcher.recipe.schema import Recipe
 from launcher.sweep.file import Sweep
 from launcher.sweep.space import Dimension
@@ -74,7 +74,7 @@ def open_ledger(sweep: Sweep) -> Ledger:
     changes = [
         str(change)
         for change in differences(recipe, sweep.recipe)
-        if change.effect > Effect.HARMLESS or change.key in ("eval.tokens", "data.tokenizer")
+        if change.may_change_training or change.key == "eval.tokens"
     ]
     keys = {**ledger.search, **sweep.search}
     changes += [f"the search over {key}" for key in keys if ledger.search.get(key) != sweep.search.get(key)]

@@ -33,6 +33,7 @@ from launcher.train.intent import read_intent
 from launcher.train.job import Job, open_job
 from launcher.train.layout import explaining_out_of_memory, log_peak, settle_layout
 from launcher.train.loop import Loop, collecting_by_hand
+from launcher.train.recipe_files import write_recipes
 from launcher.train.reporting import Reporter
 from launcher.train.restore import restore
 from launcher.train.rig import Rig, build_stepper
@@ -165,7 +166,7 @@ def _train(
             "%s", describe_data(job.order(state.position), state.position, last_step, recipe.data.eos_id)
         )
         sweep_leftovers(run)
-        folder.write_recipes(run, loaded, job.recipe)
+        write_recipes(loaded, job.recipe)
 
     rig = Rig.of(job.intent, recipe, stepper, lock, memory, supervision)
     state = _run(job, rig, reporter, state, lock, stop_after, unsaved=unsaved)

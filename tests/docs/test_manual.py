@@ -18,6 +18,7 @@ from launcher.cli.worker import parse_request
 from launcher.plan.catalogue import load_catalogue
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
+from tests.support.ranks import start
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,6 +26,13 @@ PRETRAIN = typer.main.get_command(application())
 RANK_PROGRAMS = ("launcher/run.py", "launcher.run", "slurm/pretrain.sh", "pretrain.sh")
 NEED_NOTHING = ("plan", "show", "schema", "from-deepspeed", "--version")
 NEED_A_RUN = ("status", "stop", "report", "verify", "export", "eval", "generate", "samples")
+SMALL_TINY = f"""
+extends: tiny
+model: {{layers: 1}}
+data: {{seq_len: 16, sources: {{text: {json.dumps(str(ROOT / "README.md"))}}}, validation: 0.1}}
+train: {{global_batch: 4}}
+log: {{tensorboard: false, report: false}}
+"""
 
 
 def blocks(*languages):
@@ -149,3 +157,12 @@ def test_a_yaml_example_loads(page, text):
 @pytest.mark.parametrize(("page", "text"), list(blocks("python")), ids=lambda value: value.split()[0])
 def test_a_python_example_compiles(page, text):
     compile(text, page, "exec")
+
+
+@pytest.mark.slow
+def test_the_apis_example_runs():
+    (example,) = (text for page, text in blocks("python") if page == "python.md")
+    # On one small file, in place of the standard library.
+    Path("tiny.yaml").write_text(SMALL_TINY)
+    (ended,) = start(1, exec, example.replace('"tiny"', '"tiny.yaml"'), {})
+    assert ended.status == 0 and Path("runs/notebook/checkpoints").exists(), ended.output

@@ -13,19 +13,24 @@ from launcher.cli import application
 from launcher.monitor.goodput import Goodput
 from launcher.monitor.summary import Summary
 from launcher.recipe.keys import all_keys
+from launcher.sweep.file import KEYS as SWEEP_KEYS
 from launcher.train.trained import TrainedModel
 
 ROOT = Path(__file__).parents[2]
 RECORDED = set(Path(__file__).with_name("public-names.txt").read_text().splitlines())
-COMMANDS = typer.main.get_command(application()).commands
+PRETRAIN = typer.main.get_command(application())
+COMMANDS = PRETRAIN.commands
 
 
 def offered():
-    for name, command in COMMANDS.items():
-        yield f"command {name}"
-        yield from (
-            f"flag {name} {flag}" for each in command.params for flag in each.opts if flag.startswith("-")
-        )
+    yield from (f"command {name}" for name in COMMANDS)
+    for name, command in (COMMANDS | {"pretrain": PRETRAIN}).items():
+        flags = (flag for each in command.params for flag in (*each.opts, *each.secondary_opts))
+        yield from (f"flag {name} {flag}" for flag in flags if flag.startswith("-"))
+    yield from (f"sweep {key}" for key in SWEEP_KEYS)
+    for name, value in api.plan("7b", gpu="H100-SXM", gpus=8).as_json().items():
+        yield f"plan {name}"
+        yield from (f"plan {name}.{inner}" for inner in (value if name in ("memory", "layout") else ()))
     yield from (f"key {'.'.join(key)}" for key, _ in all_keys())
     yield from (f"summary {name}" for name in Summary.model_fields)
     yield from (f"summary goodput.{name}" for name in Goodput.model_fields)
@@ -41,7 +46,7 @@ def offered():
     )
 
 
-def test_commands_flags_keys_the_summary_and_the_api_are_those_recorded():
+def test_commands_flags_keys_the_plan_the_summary_and_the_api_are_those_recorded():
     assert set(offered()) == {line for line in RECORDED if not line.startswith("metric ")}
 
 

@@ -4,6 +4,7 @@
 `version-1-tensor/` was saved by two tensor-parallel ranks in fp16. It is a branch to another sequence
 length, and has had an overflow, a rollback and evaluations. A stage of its data is yet to begin.
 Each `expected.json` holds what the release that saved the run then computed.
+`version-1-sweep/` has the ledger of a sweep of two trials, and the recipe and events of the first.
 """
 
 import json
@@ -17,7 +18,11 @@ from launcher.checkpoint.export import export
 from launcher.checkpoint.manifest import read_manifest
 from launcher.checkpoint.store import find_checkpoint
 from launcher.checkpoint.verify import verify
+from launcher.launch.events import read_events
+from launcher.recipe.changes import differences
 from launcher.recipe.load import load_recipe
+from launcher.sweep.file import load_sweep
+from launcher.sweep.ledger import open_ledger
 from launcher.train.intent import read_intent
 from launcher.train.job import open_job
 from tests.support.runs import read_checkpoint
@@ -94,3 +99,23 @@ def test_it_exports_with_its_tokenizer(tmp_path):
 def test_its_tensor_parallel_boxes_export_as_whole_matrices(tmp_path):
     logits = exported_logits(TENSOR, tmp_path, list(range(8)))
     assert logits == pytest.approx(expected(TENSOR)["logits"], abs=1e-5)
+
+
+def test_a_sweep_goes_on_and_a_runs_recipe_and_events_read_the_same(monkeypatch):
+    monkeypatch.chdir(ZERO.with_name("version-1-sweep"))
+    sweep = load_sweep(Path("search.yaml"))
+    first, second = open_ledger(sweep).trials
+    assert (first.values, first.step) == ({"optimizer.lr": "0.00125", "train.global_batch": "2"}, 4)
+    assert (first.eval_loss, second.eval_loss) == pytest.approx((5.5184, 5.5291), abs=1e-4)
+
+    resolved = load_recipe("out/trial-000/recipe.yaml").recipe
+    changed = {change.key for change in differences(sweep.recipe, resolved)}
+    assert {key for key in changed if not key.startswith("model.")} == {
+        "output",
+        "optimizer.lr",
+        "schedule.warmup_steps",
+    }
+    assert [(each.event, each.step) for each in read_events(Path("out/trial-000"))] == [
+        ("launch", 0),
+        ("finish", 4),
+    ]

@@ -11,6 +11,7 @@ from launcher.cli.submit import submit
 from launcher.errors import InputError
 from launcher.launch.events import Event, append_event
 from launcher.launch.queue import submitted_job
+from tests.support.runs import write_tokens
 
 RUN = Path("runs/tiny")
 HELD = ["train.device=cpu", "slurm.gpus_per_node=0", "slurm.options=[--hold]"]
@@ -75,6 +76,9 @@ def test_a_finished_run_is_submitted_only_to_go_further(stand_in, runs, capsys):
     assert "run is finished" in capsys.readouterr().out
     submit(str(runs.recipe), [*words, "train.steps=2"], allow_change=True)
     assert "Submitted job 7" in capsys.readouterr().out and len(stand_in.calls("sbatch")) == 1
+    other = write_tokens(runs.folder / "other.npy", seed=1)
+    submit(str(runs.recipe), [*words, f"data.sources.main.path={other}"])  # The job compares the content.
+    assert "Submitted job 7" in capsys.readouterr().out
 
 
 def test_status_does_not_leave_one_waiting_for_a_requeued_job_that_is_gone(stand_in, capsys):
@@ -86,3 +90,10 @@ def test_status_does_not_leave_one_waiting_for_a_requeued_job_that_is_gone(stand
     stand_in.command("squeue", "true")
     status(RUN)
     assert "Job 7 has since left the queue" in capsys.readouterr().out
+
+
+def test_a_cpu_run_that_would_hold_gpus_is_warned_of(caplog):
+    submit("tiny", HELD, dry_run=True)
+    assert "asks for GPUs" not in caplog.text
+    submit("tiny", ["train.device=cpu", "slurm.gpus_per_node=1"], dry_run=True)
+    assert "asks for GPUs" in caplog.text

@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+from launcher.cli.stop import stop
+from launcher.errors import InputError
 from tests.launch.jobs import ENDLESS, PRETRAIN, wait_for
 
 pytestmark = pytest.mark.slow
@@ -100,7 +102,17 @@ def test_ranks_never_outlive_their_launcher(job, runs, victim):
     job.assert_none_left()
 
 
+def test_stop_refuses_a_folder_that_is_not_a_runs(tmp_path):
+    with pytest.raises(InputError, match="holds no run"):
+        stop(tmp_path)
+    for name in ("sweep.json", ".lock-1"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="holds a sweep"):
+        stop(tmp_path)
+
+
 def test_stop_says_so_when_nothing_runs(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
     done = subprocess.run([*PRETRAIN, "stop", tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"Nothing is running in {tmp_path}.\n")
     done = subprocess.run([*PRETRAIN, "stop", tmp_path / "missing"], capture_output=True, text=True)

@@ -77,6 +77,7 @@ def test_a_sweep_may_grow_but_not_become_another(load):
     for text, said in (
         (f"{LR}\nset: {{train.steps: 9}}", "train.steps: 200 -> 9"),
         (f"{LR}\nset: {{eval.tokens: 9}}", "eval.tokens"),
+        (f"{LR}\nset: {{data.sources.python.path: other.txt}}", "other.txt"),
         ("search: {optimizer.lr: [1e-3]}", "the search over optimizer.lr"),
     ):
         with pytest.raises(InputError, match=said):

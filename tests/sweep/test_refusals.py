@@ -1,4 +1,4 @@
-"""A scheduler that refuses some trials."""
+"""The conductor, with a stand-in for the place where trials run."""
 
 import threading
 from types import SimpleNamespace
@@ -8,6 +8,7 @@ import pytest
 from launcher.errors import InputError
 from launcher.sweep import conductor
 from launcher.sweep.file import load_sweep
+from launcher.sweep.ledger import Trial
 
 
 def sweep(runs, monkeypatch, refusals):
@@ -44,3 +45,21 @@ def test_a_refused_trial_is_tried_again_and_at_last_fails_alone(runs, monkeypatc
 def test_a_refusal_of_the_first_trial_ends_the_sweep(runs, monkeypatch):
     with pytest.raises(InputError, match="refused"):
         sweep(runs, monkeypatch, {0: 1})
+
+
+@pytest.mark.parametrize("prune", [True, False])
+def test_a_hopeless_trial_is_stopped_only_in_a_sweep_that_prunes(load, monkeypatch, prune):
+    ending, stopped = threading.Event(), []
+
+    def is_active(run):
+        ending.set()
+        return True
+
+    monkeypatch.setattr(conductor, "_SLURM_POLL_S", 0)
+    monkeypatch.setattr(conductor, "Progress", lambda run: SimpleNamespace(news=lambda: {50: 9.0}))
+    place = SimpleNamespace(at_once=1, outlives_sweep=True, is_active=is_active, stop=stopped.append)
+    conducting = conductor.Conductor(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
+    good = {"values": {}, "state": "finished", "eval_loss": 1, "curve": {50: 1}}
+    conducting.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
+    conducting.run(ending)
+    assert [run.name for run in stopped] == ["trial-003"] * prune

@@ -97,10 +97,22 @@ def test_a_sharded_teacher_with_other_padding_teaches_as_in_plain_autograd(runs,
     assert '"teacher"' in (runs.folder / "run/samples.jsonl").read_text()
 
 
+def expect_a_bf16_teacher():
+    call = frozen.Frozen.__call__
+
+    def checked(self, *inputs):
+        assert {each.dtype for each in self.module.parameters()} == {torch.bfloat16}
+        return call(self, *inputs)
+
+    frozen.Frozen.__call__ = checked
+
+
 @pytest.mark.slow
 def test_a_student_takes_the_teachers_tokenizer_and_padding_and_can_assist_it(runs):
     teacher, word = save_teacher(runs, vocab_size=272)
-    runs.start("run", word, "model.vocab=null", "distill.precision=bf16", *SHORT)
+    runs.start(
+        "run", word, "model.vocab=null", "distill.precision=bf16", *SHORT, before=expect_a_bf16_teacher
+    )
     student = AutoModelForCausalLM.from_pretrained(runs.folder / "run/final")
     assert load_tokenizer(str(runs.folder / "run/final")).fingerprint == load_tokenizer("bytes").fingerprint
     prompt, greedy = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 12, "do_sample": False}

@@ -3,7 +3,6 @@
 import pytest
 
 from launcher.recipe.load import load_recipe
-from launcher.train.folder import write_recipes
 from launcher.train.intent import read_intent
 from launcher.train.job import open_job
 from tests.support.runs import write_tokens
@@ -32,12 +31,3 @@ def test_a_source_that_joins_the_held_out_share_changes_what_is_scored(runs):
     share = ["data.validation=0.1", "data.sources.main.weight=1"]
     unused, used = (f"data.sources.more={{path: {more}, weight: {weight}}}" for weight in (0, 1))
     assert scored_on(runs, *share, unused) == scored_on(runs, *share) != scored_on(runs, *share, used)
-
-
-def test_a_recipe_that_was_written_in_the_runs_folder_is_kept_through_resumes(runs):
-    written = f"# Why this rate: see the sweep.\n{runs.recipe.read_text()}"
-    runs.recipe.write_text(written)
-    for _ in range(2):
-        loaded = load_recipe(runs.recipe)
-        write_recipes(runs.folder, loaded, loaded.recipe)
-        assert (runs.folder / "recipe.original.yaml").read_text() == written != runs.recipe.read_text()

@@ -1,0 +1,57 @@
+"""A run never loses a recipe that someone wrote."""
+
+from pathlib import Path
+
+import pytest
+
+from launcher.checkpoint.files import writing
+from launcher.cli.request import Request, check_elsewhere
+from launcher.cli.submit import checked_submission
+from launcher.errors import InputError
+from launcher.launch.frozen import freeze
+from launcher.recipe.load import load_recipe
+from launcher.train.recipe_files import write_recipes
+
+MINE = "# Mine.\nextends: tiny\noutput: .\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("recipe.yaml").write_text(MINE)
+
+
+def request(recipe, *overrides):
+    return Request(str(recipe), overrides, None, False, False)
+
+
+def start(recipe, *overrides):
+    loaded = check_elsewhere(request(recipe, *overrides), 1)
+    write_recipes(loaded, loaded.recipe)
+
+
+def test_a_parent_recipe_in_the_output_is_not_overwritten():
+    Path("quick.yaml").write_text("extends: recipe.yaml\ntrain: {steps: 2}")
+    with pytest.raises(InputError, match=r"would overwrite recipe\.yaml"):
+        start("quick.yaml")
+    assert Path("recipe.yaml").read_text() == MINE
+
+
+@pytest.mark.parametrize("submitted", [False, True])
+def test_the_file_as_written_outlasts_starts_from_the_resolved_one(submitted):
+    first = "recipe.yaml"
+    if submitted:
+        submission = checked_submission(request(first))
+        freeze(submission.recipe, submission.as_written, submission.folder)
+        first = submission.folder / "recipe.yaml"
+    start(first)
+    start("recipe.yaml", "log.every=7")
+    assert Path("recipe.original.yaml").read_text() == MINE
+    assert load_recipe("recipe.yaml").recipe.log.every == 7
+
+
+def test_a_file_in_the_place_of_a_folder_is_bad_input():
+    with pytest.raises(InputError, match=r"output is recipe.yaml/run. recipe.yaml is a file"):
+        start("tiny", "output=recipe.yaml/run")
+    with pytest.raises(InputError, match="is a file"), writing(path := Path("recipe.yaml/page.html")):
+        path.parent.mkdir(exist_ok=True)
