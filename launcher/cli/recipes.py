@@ -85,6 +85,11 @@ def _nodes_for(gpus: int, extends: str) -> dict[str, int]:
         slurm = load_recipe(extends).recipe.slurm
         most = slurm.gpus_per_node if slurm.nodes > 1 and slurm.gpus_per_node else most
     each = max(count for count in divisors(gpus) if count <= most)
+    if each < min(most, gpus):
+        log.warning(
+            "%d GPUs do not fill nodes of %d, so the job asks for %d nodes with %d each.",
+            *(gpus, most, gpus // each, each),
+        )
     return {"slurm.nodes": gpus // each, "slurm.gpus_per_node": each}
 
 

@@ -44,5 +44,7 @@ class BufferWatch:
         )
 
     def _digest(self, name: str) -> int:
-        values = self._module.get_buffer(name).detach().cpu().contiguous()
-        return xxhash.xxh3_64_intdigest(values.flatten().view(torch.uint8).numpy().tobytes())
+        values = self._module.get_buffer(name).detach().cpu().to_dense().flatten()
+        # `contiguous` would leave a single element its stride, which a view as bytes refuses.
+        packed = values.clone(memory_format=torch.contiguous_format)
+        return xxhash.xxh3_64_intdigest(packed.view(torch.uint8).numpy().tobytes())

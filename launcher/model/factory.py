@@ -10,21 +10,22 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from launcher.errors import PretrainError, SettingError
 from launcher.model.adapter import Forward
-from launcher.model.factory_code import code_fingerprint
+from launcher.model.factory_code import code_fingerprints
 from launcher.model.foreign import Foreign
 
+_T = TypeVar("_T")
 _KEY = "model.factory"
 _MIXED_TYPES = re.compile(r"same (dtype|device)|mixed dtype|expected scalar type|type .* should be the same")
 
 
 def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> Foreign:
-    function = _find(name)
+    home, function = _find(name)
     signature = inspect.signature(function)
     offered = {"vocab": vocab, "seq_len": seq_len}
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | dict(options)
@@ -45,8 +46,8 @@ def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len:
             )
         return module
 
-    fingerprint = partial(code_fingerprint, function)
-    return Foreign(_KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprint=fingerprint)
+    fingerprints = partial(code_fingerprints, home, function)
+    return Foreign(_KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprints=fingerprints)
 
 
 def _forward_of(module: nn.Module) -> Forward:
@@ -77,16 +78,17 @@ def _forward_of(module: nn.Module) -> Forward:
     return run
 
 
-def _find(name: str) -> Callable[..., object]:
+def _find(name: str) -> tuple[str, Callable[..., object]]:
+    """The name of the module, and the function in it."""
     source, _, attribute = name.rpartition(":")
     module = _running(f"Importing {source} failed", lambda: _import(source, Path.cwd()))
     function = getattr(module, attribute, None)
     if not callable(function):
         raise SettingError(_KEY, f"{source} has no function or class named {attribute}.")
-    return function  # type: ignore[no-any-return]
+    return module.__name__, function
 
 
-def _import(source: str, folder: Path) -> object:
+def _import(source: str, folder: Path) -> ModuleType:
     """A module's name is also looked for in the working folder, as a recipe's paths are."""
     _search(folder)
     if source.endswith(".py"):
@@ -120,7 +122,7 @@ def _search(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def _running(what: str, action: Callable[[], object]) -> object:
+def _running(what: str, action: Callable[[], _T]) -> _T:
     try:
         return action()
     except PretrainError:

@@ -1,26 +1,56 @@
-"""A fingerprint of the code behind `model.factory`, so that a run notices when it has been edited."""
+"""Fingerprints of the code behind `model.factory`, so that a run notices when it has been edited."""
 
 import ast
+import inspect
+import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import xxhash
 from torch import nn
 
+from launcher.recipe.changes import MODEL_CODE
+
 # A script also holds its settings, and those may change freely.
-_NEVER = {"__main__", "torch", "launcher"}
+_NEVER = {"__main__", "torch", "launcher", *sys.stdlib_module_names}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-def code_fingerprint(function: Callable[..., object], model: nn.Module) -> str:
-    """Of the user's files that define the function and the model's classes, whatever their paths."""
-    home = getattr(function, "__module__", None) or ""
+def code_fingerprints(home: str, function: Callable[..., object], model: nn.Module) -> dict[str, str]:
+    """Of the module `home`, and of the user's others that define the function or the model's classes."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
     kinds = {kind for each in model.modules() for kind in type(each).__mro__ if issubclass(kind, nn.Module)}
-    files = {_own_file(name, home) for name in {home, *(kind.__module__ for kind in kinds)}}
-    # Parsed and written anew, so that comments and formatting do not count.
-    texts = sorted(ast.unparse(ast.parse(path.read_bytes())) for path in files if path)
-    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode())
+    modules = {home, getattr(function, "__module__", None) or home, *(kind.__module__ for kind in kinds)}
+    return {
+        MODEL_CODE if module == home else f"{MODEL_CODE}.{module}": source_fingerprint(path.read_bytes())
+        for module in sorted(modules)
+        if (path := _own_file(module, home))
+    }
+
+
+def source_fingerprint(source: bytes) -> str:
+    """Comments, docstrings and formatting do not count, nor does the Python release that reads it."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(_plain(ast.parse(source))).encode())
+
+
+def _plain(node: object) -> object:
+    # `ast.dump` and `ast.unparse` differ between releases, which add empty fields and requote f-strings.
+    if isinstance(node, list):
+        return [_plain(each) for each in node if not _is_docstring(each)]
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = dict(ast.iter_fields(node))
+    if isinstance(node, ast.JoinedStr):  # Some releases pad its parts with empty strings.
+        fields["values"] = [part for part in node.values if getattr(part, "value", None) != ""]
+    given = {name: _plain(value) for name, value in fields.items() if value is not None}
+    return [type(node).__name__, {name: value for name, value in given.items() if value != []}]
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
 
 
 def _own_file(module: str, home: str) -> Path | None:

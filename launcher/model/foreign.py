@@ -29,7 +29,7 @@ class Foreign:
     """The longest sequence that it takes."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """What a checkpoint must carry, so that the model can be built again from it alone."""
-    code_fingerprint: Callable[[nn.Module], str] | None = None
+    code_fingerprints: Callable[[nn.Module], dict[str, str]] | None = None
     """From the outline, if the code is the user's own."""
 
     def skeleton(self) -> nn.Module:

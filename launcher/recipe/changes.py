@@ -22,6 +22,9 @@ class Effect(IntEnum):
     """The saved state would mean something else."""
 
 
+MODEL_CODE = "model_code"
+"""What a change to a factory's source is listed as, among the keys."""
+
 _PLACES = (
     "data.tokenizer",
     "distill.teacher",

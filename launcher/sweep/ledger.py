@@ -81,7 +81,10 @@ def open_ledger(sweep: Sweep) -> Ledger:
     # Trials that were all refused or failed leave nothing to compare with, and the change may be the cure.
     if changes and any(trial.is_open or trial.eval_loss is not None for trial in ledger.trials):
         listed = "".join(f"\n  {change}" for change in changes)
-        raise InputError(f"{sweep.output} holds another sweep:{listed}\nUndo that, or choose another output.")
+        raise InputError(
+            f"{sweep.output} holds another sweep:{listed}\nUndo that, or choose another output. If files "
+            "have only moved, keep their old path in the recipe, and make it a symbolic link."
+        )
     if changes and any(sweep.output.glob("trial-*")):
         raise InputError(f"{sweep.output} holds the failed trials of another sweep. Delete it first.")
     was_all_dropped = all(trial.state == "dropped" for trial in ledger.trials)

@@ -42,12 +42,17 @@ class Intent:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """A teacher's weights are downloaded for this."""
-        found, shape = self.custom.fingerprints(), self.shape
+        found = self.custom.fingerprints() | self.model_code
         if self.teacher:
             found["teacher"] = self.teacher.origin.fingerprint()
-        if not isinstance(shape, ModelShape) and shape.code_fingerprint:
-            found["model_code"] = shape.code_fingerprint(shape.outline)
         return found
+
+    @cached_property
+    def model_code(self) -> dict[str, str]:
+        shape = self.shape
+        if isinstance(shape, ModelShape) or not shape.code_fingerprints:
+            return {}
+        return shape.code_fingerprints(shape.outline)
 
     @property
     def is_resuming(self) -> bool:
@@ -82,7 +87,7 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
             recipe,
             tokenizer=intent.tokenizer_id,
             sources={},
-            fingerprints=None,
+            fingerprints=saved.manifest.fingerprints | intent.model_code,  # The rest may need a download.
             allow_change=allow_change,
         )
     return intent

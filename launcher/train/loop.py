@@ -61,8 +61,9 @@ class Loop:
             result, lr = self._step(batches, rate, stages)
             told_to_stop, time_to_save, saving_failed = result.votes
 
-            if before is first:
+            if before.step == 0:  # Later, a refusal would strand what has been trained.
                 self.rig.buffers.refuse_changes()
+            if before is first:
                 self._keep_what_was_compiled()
             if saving_failed:
                 self.rig.saver.wait()

@@ -1,14 +1,18 @@
 """The two recipes in a run's folder: as resolved, and as the user wrote it. Imports no torch."""
 
+import logging
+import time
 from pathlib import Path
 
 from launcher.checkpoint.files import check_can_be_folder
-from launcher.checkpoint.store import CHECKPOINTS
+from launcher.checkpoint.store import ever_committed
 from launcher.errors import InputError, SettingError
 from launcher.monitor.results import replace
 from launcher.recipe.document import read_text
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe
 from launcher.recipe.schema import Recipe
+
+log = logging.getLogger(__name__)
 
 
 def check_output(loaded: LoadedRecipe) -> None:
@@ -18,8 +22,7 @@ def check_output(loaded: LoadedRecipe) -> None:
         check_can_be_folder(run)
     except InputError as error:
         raise SettingError("output", f"output is {run}. {error}") from None
-    own, is_run = run / RESOLVED_FILE, (run / ORIGINAL_FILE).exists() or (run / CHECKPOINTS).exists()
-    if not is_run and own.is_file() and read_text(own) != as_written(loaded):
+    if (own := _in_the_way(loaded)) and not _is_resolved(loaded):
         raise SettingError(
             "output", f"output is {run}, where the run would overwrite {own}. Rename that, or choose another."
         )
@@ -27,14 +30,28 @@ def check_output(loaded: LoadedRecipe) -> None:
 
 def write_recipes(loaded: LoadedRecipe, resolved: Recipe) -> None:
     run = Path(resolved.output)
+    if own := _in_the_way(loaded):  # Edited while the job waited, which is no reason to lose either.
+        replace(aside := run / time.strftime("recipe.%Y%m%d-%H%M%S.yaml"), read_text(own))
+        log.warning("%s has changed since this run was asked for. It is now %s.", own, aside)
     replace(run / ORIGINAL_FILE, as_written(loaded))
     replace(run / RESOLVED_FILE, dump_recipe(resolved))
 
 
 def as_written(loaded: LoadedRecipe) -> str:
     """The resolved recipe of a run, or of one of its submissions, has the user's own beside it."""
-    path, original = loaded.path, loaded.path.with_name(ORIGINAL_FILE)
-    is_own = path.name == RESOLVED_FILE and path.resolve().is_relative_to(
-        Path(loaded.recipe.output).resolve()
-    )
-    return read_text(original) if is_own and original.is_file() else loaded.text
+    return read_text(loaded.path.with_name(ORIGINAL_FILE)) if _is_resolved(loaded) else loaded.text
+
+
+def _is_resolved(loaded: LoadedRecipe) -> bool:
+    path, run = loaded.path, Path(loaded.recipe.output).resolve()
+    is_inside = path.name == RESOLVED_FILE and path.resolve().is_relative_to(run)
+    return is_inside and path.with_name(ORIGINAL_FILE).is_file()
+
+
+def _in_the_way(loaded: LoadedRecipe) -> Path | None:
+    """A recipe.yaml in the output that is neither a run's nor the one that this run keeps a copy of."""
+    run = Path(loaded.recipe.output)
+    own = run / RESOLVED_FILE
+    if not own.is_file() or (run / ORIGINAL_FILE).exists() or ever_committed(run):
+        return None
+    return None if read_text(own) == as_written(loaded) else own

@@ -9,7 +9,7 @@ from launcher.checkpoint.manifest import RunState, read_extra_files
 from launcher.checkpoint.saved import Saved, open_named
 from launcher.errors import InputError
 from launcher.position import Change, Position
-from launcher.recipe.changes import Difference, Effect, differences
+from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
 from launcher.recipe.schema import Recipe
 
 
@@ -40,13 +40,12 @@ def check_changes(
     *,
     tokenizer: str | None,
     sources: Mapping[str, str],
-    fingerprints: Mapping[str, str] | None,
+    fingerprints: Mapping[str, str],
     allow_change: bool,
 ) -> list[Difference]:
     """Every difference from the saved run, if all are allowed. Tokenizer and sources are fingerprints."""
     found = differences(saved.recipe, recipe) + _content_differences(saved, recipe, tokenizer, sources)
-    if fingerprints is not None:
-        found += _part_differences(saved.manifest.fingerprints, fingerprints)
+    found += _part_differences(saved.manifest.fingerprints, fingerprints)
     allowed = Effect.BRANCH if saved.branch else Effect.TRAINING if allow_change else Effect.HARMLESS
     refused = [difference for difference in found if difference.effect > allowed]
     if not refused:
@@ -89,10 +88,11 @@ def _content_differences(
 
 
 def _part_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[Difference]:
-    effects = dict.fromkeys(("model_code", "teacher", "schedule"), Effect.TRAINING)
-    effects["optimizer"] = (
-        Effect.IDENTITY
-    )  # Another's state may have the same names, and mean something else.
+    # A module is watched in a checkout but not once it is installed, so one side alone proves no edit.
+    code = [part for part in now if part.startswith(MODEL_CODE) and part in before]
+    effects = dict.fromkeys((*code, "teacher", "schedule"), Effect.TRAINING)
+    # Another optimizer's state may have the same names, and mean something else.
+    effects["optimizer"] = Effect.IDENTITY
     return [
         Difference(part, before.get(part), now.get(part), effect)
         for part, effect in effects.items()

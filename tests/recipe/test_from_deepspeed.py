@@ -69,10 +69,11 @@ def test_a_config_becomes_a_recipe_and_what_is_left_is_named(tmp_path, capsys):
     ("gpus", "theirs", "expected"),
     [(16, "{}", (2, 8)), (4, "{}", (1, 4)), (12, "{}", (2, 6)), (16, "{nodes: 2, gpus_per_node: 4}", (4, 4))],
 )
-def test_the_job_asks_for_the_gpus_that_were_named(tmp_path, capsys, gpus, theirs, expected):
+def test_the_job_asks_for_the_gpus_that_were_named(tmp_path, capsys, caplog, gpus, theirs, expected):
     (parent := tmp_path / "site.yaml").write_text(f"extends: 125m\nslurm: {theirs}")
     slurm = converted(tmp_path, capsys, CONFIG, gpus=gpus, extends=str(parent))[0].slurm
     assert (slurm.nodes, slurm.gpus_per_node) == expected
+    assert ("do not fill nodes of 8" in caplog.text) == (gpus == 12)
 
 
 @pytest.mark.parametrize(

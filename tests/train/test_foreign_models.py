@@ -249,6 +249,14 @@ def test_a_buffer_that_training_changes_is_refused_or_warned_of_unless_it_is_a_c
     assert said not in runs.start("cache", *words, "model.options={from_pass: 1, persistent: false}")
 
 
+def test_a_run_that_was_warned_of_a_buffer_can_still_resume(runs):
+    file, words = counting(runs)
+    words.append("model.options={from_pass: 2}")
+    runs.start("run", *words, "--stop-after=2", status=75)
+    file.write_text(COUNTING.replace("self.passes, self.from_pass = 0,", "self.passes, self.from_pass = 2,"))
+    assert "Training changed the buffer head.seen" in runs.start("run", *words, "--allow-change")
+
+
 def test_an_edit_to_the_factorys_code_needs_allow_change_and_a_comment_does_not(runs):
     file, words = counting(runs)
     words.append("model.options={from_pass: 99}")

@@ -50,6 +50,22 @@ def test_the_file_as_written_outlasts_starts_from_the_resolved_one(submitted):
     assert load_recipe("recipe.yaml").recipe.log.every == 7
 
 
+def test_a_folder_of_other_checkpoints_does_not_make_a_project_a_run():
+    Path("checkpoints/other").mkdir(parents=True)
+    with pytest.raises(InputError, match="would overwrite"):
+        start("tiny", "output=.")
+
+
+def test_an_edit_while_the_job_waits_neither_stops_it_nor_is_lost(caplog):
+    submission = checked_submission(request("recipe.yaml"))
+    freeze(submission.recipe, submission.as_written, submission.folder)
+    Path("recipe.yaml").write_text(edited := MINE + "seed: 5\n")
+    start(submission.folder / "recipe.yaml")
+    (aside,) = Path().glob("recipe.2*.yaml")
+    assert aside.read_text() == edited and aside.name in caplog.text
+    assert Path("recipe.original.yaml").read_text() == MINE
+
+
 def test_a_file_in_the_place_of_a_folder_is_bad_input():
     with pytest.raises(InputError, match=r"output is recipe.yaml/run. recipe.yaml is a file"):
         start("tiny", "output=recipe.yaml/run")
