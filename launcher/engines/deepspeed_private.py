@@ -11,6 +11,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import linear
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
@@ -30,6 +31,15 @@ def adapt_to_cpu() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # fp16 is refused on CPUs that have no instructions for it, but torch emulates them.
     get_accelerator().is_fp16_supported = lambda: True
+
+
+def let_linear_compile() -> None:
+    """ZeRO-3's own `F.linear` asks whether the device has autocast, which torch 2.11 cannot compile."""
+    linear._get_autocast_device_type = _device_type
+
+
+def _device_type(tensor: Tensor) -> str:
+    return tensor.device.type
 
 
 def forget_destroyed_world() -> None:

@@ -175,5 +175,6 @@ def _process_created() -> float:
     created = psutil.Process().create_time()
     if sys.platform == "linux":
         # psutil counts from the time of boot, which Linux gives in whole seconds only.
-        created += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        since_boot = time.clock_gettime(7)  # CLOCK_BOOTTIME, a name that some of conda's Pythons lack.
+        created += time.time() - since_boot - psutil.boot_time()
     return min(created, time.time())

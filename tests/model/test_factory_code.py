@@ -57,6 +57,7 @@ def changed(before, now):
 
 def test_an_edit_is_named_by_its_module_also_behind_a_partial(fingerprints):
     first = fingerprints()
+    assert first == fingerprints()  # In another folder.
     assert first.keys() == {"model_code", "model_code.own_layers"}
     assert changed(first, fingerprints(nets=NETS.replace("8)", "8, max_norm=1)"))) == ["model_code"]
     assert changed(first, fingerprints(layers=LAYERS.replace("1", "2"))) == ["model_code.own_layers"]

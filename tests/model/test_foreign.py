@@ -275,23 +275,3 @@ def test_a_model_whose_sizes_depend_on_values_is_not_guessed_at(tmp_path):
     name = write(tmp_path, result="self.head(x if tokens.sum() > 3 else -x)")
     with pytest.raises(InputError, match="cannot be sized"):
         plan(load_recipe("tiny", {"model.factory": name}))
-
-
-def test_the_codes_fingerprint_follows_the_files_of_the_models_classes_and_not_their_folder(
-    tmp_path, monkeypatch
-):
-    def fingerprint(folder, gain):
-        (folder := tmp_path / folder).mkdir()
-        (folder / "own_layers.py").write_text(
-            f"from torch import nn\nclass Gain(nn.Module):\n    def forward(self, x): return {gain} * x\n"
-        )
-        name = write(folder, "from own_layers import Gain; self.gain = Gain()")
-        (folder / "net.py").write_text(f"{(folder / 'net.py').read_text()}# In {folder}\n")
-        with monkeypatch.context() as patch:
-            patch.syspath_prepend(folder)
-            model = factory_model(name, {}, vocab=50, seq_len=16)
-            found = model.code_fingerprint(model.outline)
-        del sys.modules["own_layers"]
-        return found
-
-    assert fingerprint("here", 2) == fingerprint("there", 2) != fingerprint("edited", 3)
