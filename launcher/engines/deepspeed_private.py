@@ -12,6 +12,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import linear
+from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
@@ -34,12 +35,11 @@ def adapt_to_cpu() -> None:
 
 
 def let_linear_compile() -> None:
-    """ZeRO-3's own `F.linear` asks whether the device has autocast, which torch 2.11 cannot compile."""
-    linear._get_autocast_device_type = _device_type
-
-
-def _device_type(tensor: Tensor) -> str:
-    return tensor.device.type
+    """ZeRO-3 replaces `F.linear`, to keep no gathered weights. torch 2.11 trips over two of its calls."""
+    # It cannot trace the question whether a device has autocast, as a CPU and a GPU both do.
+    linear._get_autocast_device_type = lambda tensor: tensor.device.type
+    # It would compile once for each parameter's id. A compiled block is gathered whole, so need not ask.
+    linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and is_zero_param(weight)
 
 
 def forget_destroyed_world() -> None:
