@@ -36,8 +36,8 @@ def adapt_to_cpu() -> None:
 
 def let_linear_compile() -> None:
     """ZeRO-3 replaces `F.linear`, to keep no gathered weights. torch 2.11 trips over two of its calls."""
-    # It cannot trace the question whether a device has autocast, as a CPU and a GPU both do.
-    linear._get_autocast_device_type = lambda tensor: tensor.device.type
+    # It cannot trace the question whether a device has autocast. Of ours, only the meta device has none.
+    linear._get_autocast_device_type = lambda tensor: "cpu" if tensor.is_meta else tensor.device.type
     # It would compile once for each parameter's id. A compiled block is gathered whole, so need not ask.
     linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and is_zero_param(weight)
 

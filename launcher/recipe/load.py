@@ -93,7 +93,20 @@ def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> Lo
 
 def dump_recipe(recipe: Recipe) -> str:
     """YAML with every key spelled out, which loads back equal."""
-    return yaml.dump(recipe.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, width=2**20)
+    return _dump(recipe.model_dump(mode="json"))
+
+
+def is_as_dumped(text: str) -> bool:
+    """Whether it has the form that `dump_recipe` gives in any release: no comments, and no parent."""
+    try:
+        keys = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return False
+    return isinstance(keys, dict) and "extends" not in keys and _dump(keys) == text
+
+
+def _dump(keys: object) -> str:
+    return yaml.dump(keys, Dumper=_Dumper, sort_keys=False, width=2**20)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -9,7 +9,7 @@ from launcher.checkpoint.store import ever_committed
 from launcher.errors import InputError, SettingError
 from launcher.monitor.results import replace
 from launcher.recipe.document import read_text
-from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe
+from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe, is_as_dumped
 from launcher.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,13 @@ def check_output(loaded: LoadedRecipe) -> None:
 
 def write_recipes(loaded: LoadedRecipe, resolved: Recipe) -> None:
     run = Path(resolved.output)
-    if own := _in_the_way(loaded):  # Edited while the job waited, which is no reason to lose either.
-        replace(aside := run / time.strftime("recipe.%Y%m%d-%H%M%S.yaml"), read_text(own))
-        log.warning("%s has changed since this run was asked for. It is now %s.", own, aside)
-    replace(run / ORIGINAL_FILE, as_written(loaded))
-    replace(run / RESOLVED_FILE, dump_recipe(resolved))
+    own, original = run / RESOLVED_FILE, as_written(loaded)
+    text = own.read_text(encoding="utf-8", errors="replace") if own.is_file() else original
+    if text != original and (_in_the_way(loaded) or not is_as_dumped(text)):
+        replace(aside := run / time.strftime("recipe.%Y%m%d-%H%M%S.yaml"), text)
+        log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
+    replace(run / ORIGINAL_FILE, original)
+    replace(own, dump_recipe(resolved))
 
 
 def as_written(loaded: LoadedRecipe) -> str:

@@ -88,8 +88,9 @@ def _content_differences(
 
 
 def _part_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[Difference]:
-    # A module is watched in a checkout but not once it is installed, so one side alone proves no edit.
-    code = [part for part in now if part.startswith(MODEL_CODE) and part in before]
+    old, new = ({part for part in parts if part.startswith(MODEL_CODE)} for parts in (before, now))
+    # A module is watched in a checkout but not once installed. So modules may come or go, but not both.
+    code = sorted(old | new if old - new and new - old else old & new)
     effects = dict.fromkeys((*code, "teacher", "schedule"), Effect.TRAINING)
     # Another optimizer's state may have the same names, and mean something else.
     effects["optimizer"] = Effect.IDENTITY

@@ -63,6 +63,11 @@ def test_an_edit_is_named_by_its_module_also_behind_a_partial(fingerprints):
     assert changed(first, fingerprints(layers=LAYERS.replace("1", "2"))) == ["model_code.own_layers"]
 
 
+def test_a_class_that_now_comes_from_another_module_is_an_edit():
+    before, now = {"model_code": "1", "model_code.a": "2"}, {"model_code": "1", "model_code.b": "3"}
+    assert changed(before, now) == ["model_code.a", "model_code.b"]
+
+
 def test_installing_a_library_that_was_a_checkout_is_no_edit(fingerprints):
     checkout, installed = fingerprints(), fingerprints(library="site-packages")
     assert installed.keys() == {"model_code"}

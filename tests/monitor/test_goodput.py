@@ -1,6 +1,10 @@
 import json
+import time
 
+import psutil
 import pytest
+
+from launcher.train.reporting import _process_created
 
 PARTS = ("useful_s", "startup_s", "evaluation_s", "save_s", "lost_s", "recovery_s", "other_s", "idle_s")
 
@@ -68,3 +72,8 @@ def test_lines_of_a_later_release_are_passed_over(folder):
     folder.timeline.append({"time": folder.now, "event": "migrate"})
     folder.timeline.append({"time": folder.now, "event": "end", "status": "stopped", "carbon_kg": 1})
     assert json.loads(folder.summary().model_dump_json())["status"] == "stopped"
+
+
+def test_start_up_counts_from_the_process_also_on_a_python_that_lacks_the_boot_clocks_name(monkeypatch):
+    monkeypatch.delattr(time, "CLOCK_BOOTTIME", raising=False)
+    assert _process_created() == pytest.approx(psutil.Process().create_time(), abs=5)

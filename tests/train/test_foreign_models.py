@@ -249,6 +249,14 @@ def test_a_buffer_that_training_changes_is_refused_or_warned_of_unless_it_is_a_c
     assert said not in runs.start("cache", *words, "model.options={from_pass: 1, persistent: false}")
 
 
+def test_a_factory_may_run_a_layer_to_learn_its_width_under_deepspeeds_own_linear(runs):
+    file, words = counting(runs)
+    probe = "self.head(self.head.weight.new_zeros(1, 8)); self.passes, self.from_pass ="
+    file.write_text(COUNTING.replace("self.passes, self.from_pass =", probe))
+    zero_3 = ["parallel.engine=deepspeed", "parallel.zero_stage=3"]
+    assert "is finished" in runs.start("run", *words, *zero_3, "model.options={from_pass: 99}")
+
+
 def test_a_run_that_was_warned_of_a_buffer_can_still_resume(runs):
     file, words = counting(runs)
     words.append("model.options={from_pass: 2}")

@@ -9,7 +9,7 @@ from launcher.cli.request import Request, check_elsewhere
 from launcher.cli.submit import checked_submission
 from launcher.errors import InputError
 from launcher.launch.frozen import freeze
-from launcher.recipe.load import load_recipe
+from launcher.recipe.load import dump_recipe, is_as_dumped, load_recipe
 from launcher.train.recipe_files import write_recipes
 
 MINE = "# Mine.\nextends: tiny\noutput: .\n"
@@ -48,6 +48,14 @@ def test_the_file_as_written_outlasts_starts_from_the_resolved_one(submitted):
     start("recipe.yaml", "log.every=7")
     assert Path("recipe.original.yaml").read_text() == MINE
     assert load_recipe("recipe.yaml").recipe.log.every == 7
+    assert not list(Path().glob("recipe.2*"))
+
+
+@pytest.mark.parametrize("name", ["tiny", "7b"])
+def test_a_resolved_recipe_is_told_from_a_written_one(name):
+    loaded = load_recipe(name)
+    assert is_as_dumped(dump_recipe(loaded.recipe))
+    assert not is_as_dumped(loaded.text) and not is_as_dumped(f"# Mine.\n{dump_recipe(loaded.recipe)}")
 
 
 def test_a_folder_of_other_checkpoints_does_not_make_a_project_a_run():
@@ -56,9 +64,12 @@ def test_a_folder_of_other_checkpoints_does_not_make_a_project_a_run():
         start("tiny", "output=.")
 
 
-def test_an_edit_while_the_job_waits_neither_stops_it_nor_is_lost(caplog):
+@pytest.mark.parametrize("requeued", [False, True])
+def test_an_edit_while_the_job_waits_neither_stops_it_nor_is_lost(caplog, requeued):
     submission = checked_submission(request("recipe.yaml"))
     freeze(submission.recipe, submission.as_written, submission.folder)
+    if requeued:
+        start(submission.folder / "recipe.yaml")
     Path("recipe.yaml").write_text(edited := MINE + "seed: 5\n")
     start(submission.folder / "recipe.yaml")
     (aside,) = Path().glob("recipe.2*.yaml")
