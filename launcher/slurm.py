@@ -12,6 +12,8 @@ from dataclasses import dataclass
 _TIMEOUT_S = 30
 _RETRY_PAUSES_S = (1.0, 3.0, 10.0, 30.0)
 """A busy controller drops calls."""
+_STILL_RUNNING = ("SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")
+"""Shown in place of RUNNING for a job that goes on. The first lasts as long as a node is slow to answer."""
 
 
 def ask(*command: str) -> str | None:
@@ -101,7 +103,7 @@ def job_state(job: str, *, insist: bool = False) -> JobState | None:
     # While its script lives, a cancelled job only shows as completing.
     ended_in_grace = state == "COMPLETING" and preempted_at and end and end > preempted_at + 1
     return JobState(
-        state=state,
+        state="RUNNING" if state in _STILL_RUNNING else state,
         timed_out=timed_out,
         preempted=preempted_at is not None,
         cancelled=state == "CANCELLED" or bool(ended_in_grace and not timed_out),

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from tests.launch.jobs import ROOT, wait_for
 from tests.support.system import tool
 
@@ -22,10 +24,12 @@ PreemptMode=REQUEUE
 PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=60 MaxTime=INFINITE State=UP
 """
 _PORTS = 100
+_ENDS = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED")
 
 
 class Cluster:
     def __init__(self, folder):
+        self._folder = Path(folder)
         self.env = {"SLURM_CONF": f"{folder}/slurm.conf", "PRETRAIN_PYTHON": sys.executable}
 
     def call(self, *command):
@@ -44,6 +48,15 @@ class Cluster:
         words = self.call("scontrol", "--oneliner", "show", "job", number).split()
         return next(word.partition("=")[2] for word in words if word.startswith(f"{name}="))
 
+    @contextmanager
+    def slow_to_answer(self, node):
+        slurmd = psutil.Process(int((self._folder / f"pid/slurmd-{node}.pid").read_text()))
+        slurmd.suspend()
+        try:
+            yield
+        finally:
+            slurmd.resume()
+
     def wait_until_idle(self):
         """Also mends the nodes that an earlier test left down, so that one failure stays one."""
         if broken := self.call("sinfo", "--noheader", "--Node", "--states=down,drain", "--format=%N").split():
@@ -53,11 +66,10 @@ class Cluster:
 
     def wait_until_over(self, number, job):
         """The job's final state, and the exit status of its script."""
-        active = ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING", "REQUEUED")
 
         def is_over():
             time.sleep(0.25)  # Each question starts a program.
-            return self.field(number, "JobState") not in active
+            return self.field(number, "JobState") in _ENDS
 
         wait_for(is_over, f"job {number} to end", job.output)
         return self.field(number, "JobState"), int(self.field(number, "ExitCode").partition(":")[0])

@@ -47,6 +47,8 @@ def test_a_node_is_excluded_only_if_the_job_can_do_without(stand_in, job, exclud
     [
         ("RUNNING", True, (True, "n2")),
         ("RUNNING", False, (False, None)),
+        *((shown, True, (True, "n2")) for shown in ("SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")),
+        ("COMPLETING", True, (False, None)),
         ("COMPLETING PreemptTime=100 EndTime=100", True, (True, None)),
         ("COMPLETING PreemptTime=100 EndTime=110", True, (False, None)),
         ("CANCELLED PreemptTime=100", True, (False, None)),

@@ -94,6 +94,22 @@ def test_usr1_requeues_and_a_cancel_saves_but_does_not(cluster, job, runs):
     assert len(set(job.saved())) == 3
 
 
+def test_a_job_is_requeued_while_slurm_shows_it_as_signalling(cluster, job, runs):
+    """It does so from sending CONT, as at a pre-emption, until the job's nodes have answered."""
+    number = sbatch(cluster, job, runs, TWO_NODES, ENDLESS)
+    job.next_step()
+    saving = job.order("block", "save", rank=1)
+    job.ranks("node2")[0].send_signal(signal.SIGUSR1)
+    job.reach(saving)
+    with cluster.slow_to_answer("node1"):
+        cluster.call("scancel", "--batch", "--signal=CONT", number)
+        assert cluster.field(number, "JobState") == "SIGNALING"
+        saving.unlink()
+        job.until(lambda: len(job.story()) > 1, "the supervisor's verdict")
+    assert job.story()[:2] == ["launch", "requeue"], job.output()
+    job.finish().says("is finished")
+
+
 def test_a_job_whose_save_outlasts_a_shortened_limit_is_still_requeued(cluster, new_job, runs):
     job = new_job(env={"PRETRAIN_TEST_ASK_EVERY_S": "1"})
     job.order("block", "save", rank=1)
