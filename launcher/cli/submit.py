@@ -69,9 +69,9 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from dataclasses import replace
 
     from launcher.cli.request import check_elsewhere
-    from launcher.launch.frozen import RECIPE, next_folder
+    from launcher.launch.frozen import next_folder
     from launcher.launch.submission import Submission, gpus_per_node
-    from launcher.recipe.load import load_recipe
+    from launcher.recipe.load import RESOLVED_FILE, load_recipe
     from launcher.train.intent import read_intent
     from launcher.train.recipe_files import as_written
 
@@ -81,7 +81,7 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     with loaded.locating():
         read_intent(loaded.recipe, allow_change=request.allow_change)
     folder = next_folder(loaded.recipe)
-    arguments = replace(request, recipe=str(folder / RECIPE), overrides=[]).arguments()
+    arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[]).arguments()
     return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)
 
 
@@ -102,15 +102,14 @@ def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
 def nothing_to_submit(recipe: "Recipe") -> str | None:
     """Why not, if the job would wait for its GPUs only to find the run taken, or finished."""
     from launcher.errors import InputError
-    from launcher.launch.frozen import RECIPE
     from launcher.launch.queue import submitted_job
     from launcher.recipe.changes import differences
-    from launcher.recipe.load import load_recipe
+    from launcher.recipe.load import RESOLVED_FILE, load_recipe
 
     run = Path(recipe.output)
     if not _has_dependency(recipe) and (job := submitted_job(run)) and job.is_active:
         taken = f"{run} already has job {job.id}, which is {'queued' if job.waits_for else 'running'}"
-        found = differences(load_recipe(job.folder / RECIPE).recipe, recipe)
+        found = differences(load_recipe(job.folder / RESOLVED_FILE).recipe, recipe)
         if changes := "".join(f"\n  {change}" for change in found if change.key != "output"):
             raise InputError(
                 f"{taken}, and the recipe has changed:{changes}\n"

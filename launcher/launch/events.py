@@ -1,7 +1,6 @@
 """RUN/events.jsonl: a line for each launch, fault, restart, requeue and ending. It only ever grows."""
 
 import logging
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from launcher.monitor.lines import on_a_new_line
 from launcher.monitor.timeline import EVENTS
 
 log = logging.getLogger(__name__)
@@ -42,9 +42,8 @@ def append_event(run: Path, event: Event) -> bool:
     """Whether it was written. Never raises: a full disk must not hide the message that says so."""
     try:
         with (run / EVENTS).open("a+b") as file:
-            size = file.seek(0, os.SEEK_END)
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * torn + event.model_dump_json(exclude_none=True).encode() + b"\n")
+            line = event.model_dump_json(exclude_none=True).encode() + b"\n"
+            file.write(on_a_new_line(file.fileno(), line))
     except OSError as error:
         log.warning("Cannot write %s: %s.", run / EVENTS, error.strerror)
         return False

@@ -21,7 +21,7 @@ from launcher.slurm import ask
 
 log = logging.getLogger(__name__)
 
-RECIPE, SCRIPT, VERSIONS, COMMAND = RESOLVED_FILE, "pretrain.sh", "versions.json", "command.txt"
+SCRIPT, VERSIONS, COMMAND = "pretrain.sh", "versions.json", "command.txt"
 _PACKAGE = Path(__file__).resolve().parents[1]
 _RESOURCE_LINE = re.compile(r"^#SBATCH --(nodes|gpus-per-node|cpus-per-task|mem)\b.*\n", re.MULTILINE)
 
@@ -38,7 +38,7 @@ def freeze(recipe: Recipe, as_written: str, folder: Path) -> None:
         folder.mkdir(parents=True)
         # sbatch accepts a log in a missing folder, and the job then fails without a word.
         (Path(recipe.output) / "logs").mkdir(exist_ok=True)
-        (folder / RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")
+        (folder / RESOLVED_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
         (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
         # The recipe decides the resources, and the script's own would clash with some of its flags.
         (folder / SCRIPT).write_text(_RESOURCE_LINE.sub("", (shipped_folder("slurm") / SCRIPT).read_text()))

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.errors import InputError
-from launcher.launch.frozen import RECIPE, SCRIPT, freeze, record_job
+from launcher.launch.frozen import SCRIPT, freeze, record_job
+from launcher.recipe.load import RESOLVED_FILE
 from launcher.recipe.schema import Recipe
 from launcher.slurm import ask, memory_mb_per_core
 
@@ -119,7 +120,8 @@ class Submission:
             partition=partition,
             array=f"0-{jobs - 1}" if jobs > 1 else None,
         )
-        prepare = [sys.executable, "-P", "-m", "launcher", "prepare", f"--recipe={self.folder / RECIPE}"]
+        frozen = self.folder / RESOLVED_FILE
+        prepare = [sys.executable, "-P", "-m", "launcher", "prepare", f"--recipe={frozen}"]
         if os.environ.get("PRETRAIN_SITE"):  # It may load the interpreter's libraries, or move the cache.
             prepare = ["bash", "-c", 'set -e; source "$PRETRAIN_SITE"; exec "$0" "$@"', *prepare]
         return ["sbatch", *options, *_memory_for(cores, partition), f"--wrap=exec {shlex.join(prepare)}"]

@@ -19,6 +19,7 @@ from launcher.errors import InputError
 from launcher.monitor.jsonl import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.lines import Line, Tail, read_lines
 from launcher.monitor.timeline import EVENTS, TIMELINE, Entry, Lost, Rollback, Start, Train, read_timeline
+from launcher.recipe.load import RESOLVED_FILE
 
 Column = NDArray[np.float64]
 _Kind = TypeVar("_Kind")
@@ -148,7 +149,7 @@ class History:
 
     def recipe_text(self) -> str:
         with suppress(OSError):
-            return (self.run / "recipe.yaml").read_text(encoding="utf-8", errors="replace")
+            return (self.run / RESOLVED_FILE).read_text(encoding="utf-8", errors="replace")
         return ""
 
     def recipe(self) -> dict[str, str]:

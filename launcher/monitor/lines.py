@@ -83,6 +83,12 @@ def lines_after(path: Path, step: int) -> tuple[list[Line], int]:
     return later[::-1], 0
 
 
+def on_a_new_line(descriptor: int, data: bytes) -> bytes:
+    """What to append, so that a torn last line does not spoil this one too."""
+    size = os.fstat(descriptor).st_size
+    return b"\n" + data if size and os.pread(descriptor, 1, size - 1) != b"\n" else data
+
+
 class LineFile:
     """For appending. Trouble is only a warning: one rank failing alone would cost the others their steps."""
 
@@ -97,9 +103,7 @@ class LineFile:
             if self._descriptor is None:
                 self.path.parent.mkdir(exist_ok=True)
                 self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-                size = os.fstat(self._descriptor).st_size
-                if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
-                    data = b"\n" + data
+                data = on_a_new_line(self._descriptor, data)
             while data:
                 data = data[os.write(self._descriptor, data) :]
         except OSError as error:

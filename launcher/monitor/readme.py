@@ -7,12 +7,13 @@ from launcher.monitor.facts import facts, time_spent
 from launcher.monitor.history import History
 from launcher.monitor.summary import Summary
 from launcher.monitor.text import markdown, plain
+from launcher.recipe.load import RESOLVED_FILE
 
 SIGNATURE = "A pretrain-launcher run."
 _FILES = {
     "report.html": "Curves, samples and events, for a browser",
     "summary.json": "The figures above",
-    "recipe.yaml": "Every setting, as resolved",
+    RESOLVED_FILE: "Every setting, as resolved",
     "metrics.jsonl": "Each step and each evaluation",
     "final": "The model, as a Hugging Face folder",
     "checkpoints": "The states to resume from",
@@ -31,8 +32,8 @@ def readme(history: History, summary: Summary, curves: Mapping[str, str]) -> str
     sections.append(
         _table(("Figure", "Value"), {label: markdown(text) for label, text in facts(summary).items()})
     )
-    if summary.status in ("stopped", "failed") and (run / "recipe.yaml").exists():
-        words = ["pretrain", "run", "--recipe", str(run / "recipe.yaml"), "--set", f"output={run}"]
+    if summary.status in ("stopped", "failed") and (run / RESOLVED_FILE).exists():
+        words = ["pretrain", "run", "--recipe", str(run / RESOLVED_FILE), "--set", f"output={run}"]
         sections += ["To resume it, run its command again, or:", _code(shlex.join(words))]
     if curves:
         sections += [

@@ -8,6 +8,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from launcher.errors import InputError, SettingError
 from launcher.monitor.results import replace
 from launcher.recipe.changes import differences
+from launcher.recipe.load import RESOLVED_FILE
 from launcher.recipe.schema import Recipe
 from launcher.sweep.file import Sweep
 from launcher.sweep.space import Dimension
@@ -61,7 +62,7 @@ def open_ledger(sweep: Sweep) -> Ledger:
     path = sweep.output / LEDGER
     fresh = Ledger(recipe=sweep.recipe.model_dump(mode="json"), search=sweep.search)
     if not path.exists():
-        if any(sweep.output.glob("trial-*")) or (sweep.output / "recipe.yaml").exists():
+        if any(sweep.output.glob("trial-*")) or (sweep.output / RESOLVED_FILE).exists():
             raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")
         return fresh
     try:
