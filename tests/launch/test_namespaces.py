@@ -1,5 +1,7 @@
 """Nodes with their own network stacks and host names, between which loopback leads nowhere."""
 
+import signal
+
 import pytest
 
 from tests.launch.jobs import BIN, ENDLESS, PRETRAIN, RUN_PY
@@ -46,8 +48,11 @@ def test_two_nodes_train_and_a_spare_takes_over_when_one_is_unplugged(new_job, r
 def test_without_a_spare_the_run_shrinks_to_what_divides_the_batch(job, runs, net):
     run(job, runs, net, ENDLESS, "recovery.min_nodes=1", "train.global_batch=9").next_step()
     assert len(job.team()) == 3
-    job.keeper("node3").kill()
+    keeper = job.keeper("node3")
+    job.process.send_signal(signal.SIGSTOP)  # or it could reach the node again before that is unplugged
+    keeper.kill()
     net.unplug("node3")
+    job.process.send_signal(signal.SIGCONT)
     job.recovered(1)
     assert [rank["host"] for rank in job.team()] == ["node1"]  # Two ranks cannot split nine sequences.
     assert "Going on with 1 of 3 nodes" in job.finish().wait(0).err

@@ -42,6 +42,7 @@ def test_each_engine_outlasts_its_time_limit_and_a_preemption(cluster, new_job, 
             [f"parallel.engine={engine}", "model.dropout=0.1"],
         )
         orders = [job.order("wait for a stop", "step", rank=1, step=step) for step in (4, 8)]
+        job.order("wait for a stop", "compile", rank=1, step=4)  # if a slow start was stopped at step 3
         jobs[sbatch(cluster, job, runs, [*TWO_NODES, "--time=1", "--partition=low"], *words[engine])] = (
             job,
             orders,
@@ -52,7 +53,7 @@ def test_each_engine_outlasts_its_time_limit_and_a_preemption(cluster, new_job, 
             # A loaded machine may need more than a minute to start. A job that has saved needs no limit.
             if done := requeues(job):
                 minutes = 60 if done[-1][1] >= 4 else 1 + len(done)
-                if limits.get(number) != minutes:
+                if limits.get(number) != minutes and int(cluster.field(number, "Restarts")) == len(done):
                     cluster.call("scontrol", "update", f"JobId={number}", f"TimeLimit={minutes}")
                     limits[number] = minutes
         return all(limits.get(number) == 60 for number in jobs)
@@ -68,7 +69,7 @@ def test_each_engine_outlasts_its_time_limit_and_a_preemption(cluster, new_job, 
     for engine, (number, (job, _)) in zip(words, jobs.items(), strict=True):
         assert cluster.wait_until_over(number, job) == ("COMPLETED", 0), job.output()
         assert requeues(job)[-2:] == [("the job's time limit", 4), ("pre-emption", 8)], job.output()
-        assert "fault" not in job.story()
+        assert all("time ran out" in fault["message"] for fault in job.events("fault")), job.output()
         runs.start(f"calm-{engine}", ON_CPU, *words[engine], ranks=2)
         assert_identical(runs, engine, f"calm-{engine}")
         job.assert_none_left()

@@ -1,5 +1,6 @@
 """Real ranks for tests, forked from one process that has already paid for the imports."""
 
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -8,12 +9,15 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from tests.support.device import DEVICE
 
+_PORTS = 1000
+_turns = itertools.count(os.getpid())
 _context = multiprocessing.get_context("forkserver")
 # Importing DeepSpeed for a GPU starts CUDA, which does not survive a fork.
 _context.set_forkserver_preload(["tests.support.preload" if DEVICE == "cpu" else "launcher.train.session"])
@@ -34,9 +38,13 @@ def most_ranks(wanted):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, or another test's ranks could get it before it is used."""
+    first = 22000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 7 * _PORTS
+    for turn in itertools.islice(_turns, _PORTS):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := first + turn % _PORTS))
+            return port
+    raise AssertionError("no free ports")
 
 
 def _rank_main(folder, rank, env, cwd, call):
