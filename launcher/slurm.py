@@ -85,6 +85,11 @@ class JobState:
     cancelled: bool
     restarts: int
 
+    @property
+    def is_ending_for_good(self) -> bool:
+        """Cancelled, or no longer running for any cause but pre-emption and the time limit."""
+        return self.cancelled or not (self.state == "RUNNING" or self.preempted or self.timed_out)
+
 
 def _job_fields(job: str, *, insist: bool) -> dict[str, str] | None:
     for _ in _tries() if insist else [None]:
@@ -115,17 +120,17 @@ def job_state(job: str, *, insist: bool = False) -> JobState | None:
     )
 
 
-def requeue(job: str) -> bool:
-    """Whether this job is back in the queue."""
-    for _ in _tries():
-        if ask("scontrol", "requeue", job) is not None:
-            return True
-        # The call may have worked, and only its answer been lost.
-        if state := job_state(job):
+def requeue(job: str, *, headless: bool = False) -> bool:
+    """Whether this job is back in the queue. A `headless` one may be ending because its first node failed."""
+    for failures, _ in enumerate(_tries()):
+        # The last call may have worked with its answer lost. And Slurm would revive a job cancelled since.
+        if failures and (state := job_state(job)):
             if state.state == "PENDING" or state.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
                 return True
-            if state.cancelled:
+            if state.cancelled if headless else state.is_ending_for_good:
                 return False
+        if ask("scontrol", "requeue", job) is not None:
+            return True
     return False
 
 

@@ -77,6 +77,15 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def replace(path: Path, content: str | bytes) -> None:
+    """A reader sees the old file or the new one, also if this process is killed."""
+    draft = path.with_name(f".{path.name}.tmp")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        draft.replace(path)
+
+
 def open_regular(path: Path) -> FileIO:
     """Open a plain file. A link could lead anywhere, and opening a FIFO would block for ever."""
     with reading(path):

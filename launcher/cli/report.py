@@ -17,11 +17,12 @@ def report(
 
     Example: pretrain report runs/a runs/b
     """
+    from launcher.checkpoint.files import replace
     from launcher.errors import InputError
     from launcher.monitor.history import check_is_run, read_history
     from launcher.monitor.liveness import is_running
     from launcher.monitor.page import distinct_names, page_of, recipe_differences
-    from launcher.monitor.results import REPORT, replace, write_results
+    from launcher.monitor.results import REPORT, write_results
     from launcher.monitor.summary import summarize
     from launcher.monitor.text import plain, show, table
 

@@ -98,7 +98,7 @@ def attempt(nodes: Nodes, team: Sequence[Node], arguments: Sequence[str], wishes
     while not wishes.quit_now and any(node.process and not node.idle for node in team):
         late = _listen(nodes, team, wishes)
         # The nodes do not all kill at the same instant, so later ones may report what earlier ones did.
-        outcomes += [] if settled else late
+        outcomes += [each for each in late if not (settled or (told and each.kind == Kind.CUT_OFF))]
     return outcomes
 
 

@@ -36,7 +36,7 @@ def requeue_if_headless(patience_s: float = 0.0, *, insist: bool = False) -> Non
         state = job_state(job, insist=insist)
         if state and state.state in ("CANCELLED", "PENDING"):
             return
-        if state and _is_headless(state) and requeue(job):
+        if state and _is_headless(state) and requeue(job, headless=True):
             del os.environ[DEPUTY_VARIABLE]
             return
         if time.monotonic() >= deadline:

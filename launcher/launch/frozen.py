@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher import __version__
-from launcher.checkpoint.files import writing
+from launcher.checkpoint.files import replace, writing
+from launcher.errors import PretrainError
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, dump_recipe
 from launcher.recipe.lookup import shipped_folder
 from launcher.recipe.schema import Recipe
@@ -46,8 +47,8 @@ def freeze(recipe: Recipe, as_written: str, folder: Path) -> None:
 
 
 def record_job(folder: Path, job: str, command: Sequence[str]) -> None:
-    with suppress(OSError):
-        (folder / COMMAND).write_text(f"# job {job}\n{shlex.join(command)}\n", encoding="utf-8")
+    with suppress(PretrainError):
+        replace(folder / COMMAND, f"# job {job}\n{shlex.join(command)}\n")
 
 
 def latest_job(run: Path) -> tuple[str, Path] | None:

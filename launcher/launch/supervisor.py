@@ -213,14 +213,12 @@ class Supervisor:
             return None
         # TERM alone does not tell a cancel from a pre-emption, and a cancel may follow any other reason.
         state = job_state(self._batch_job, insist=True)
-        if state and state.cancelled:
+        if state and state.is_ending_for_good:
             return None
         if state and state.preempted:
             return _PREEMPTED
         if state and state.timed_out:
             return Reason.TIME_LIMIT
-        if state and state.state != "RUNNING":
-            return None
         if reason in (Reason.SIGUSR1, Reason.TIME_LIMIT):
             return reason
         if reason or not outcome.is_fault or not self._recipe.recovery.max_restarts:

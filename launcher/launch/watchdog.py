@@ -168,11 +168,13 @@ class _Dog:
         with suppress(psutil.Error):
             self._process.send_signal(_DUMP_SIGNAL)
             self._process.resume()  # A frozen rank has to run for a moment to write them.
-            for _ in range(100):
-                time.sleep(0.01)
-                if os.fstat(self._stacks).st_size:
+            # They come in many small writes, and the main thread's come last.
+            size = 0
+            for _ in range(5):
+                time.sleep(_TICK_S)
+                before, size = size, os.fstat(self._stacks).st_size
+                if 0 < size == before:
                     break
-            time.sleep(0.02)
             if frozen:
                 self._process.suspend()
         stacks = os.pread(self._stacks, 2**20, 0).decode(errors="replace")

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.checkpoint.files import writing
+from launcher.checkpoint.files import replace
 from launcher.monitor.history import History, read_history
 from launcher.monitor.readme import SIGNATURE, readme
 from launcher.monitor.summary import SUMMARY, Summary, summarize
@@ -71,12 +71,3 @@ def _write_report(history: History, summary: Summary) -> dict[str, str]:
         titles[path] = picture.title
     replace(history.run / REPORT, run_page(history, summary, pictures))
     return titles
-
-
-def replace(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one, also if this process is killed."""
-    draft = path.with_name(f".{path.name}.tmp")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        draft.replace(path)

@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from launcher.checkpoint.files import replace
 from launcher.errors import InputError
 from launcher.monitor.history import read_history
-from launcher.monitor.results import replace
 from launcher.monitor.summary import summarize
 from launcher.monitor.text import plain
 from launcher.recipe.load import dump_recipe

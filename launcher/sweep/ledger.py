@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
+from launcher.checkpoint.files import replace
 from launcher.errors import InputError, SettingError
-from launcher.monitor.results import replace
 from launcher.recipe.changes import differences
 from launcher.recipe.load import RESOLVED_FILE
 from launcher.recipe.schema import Recipe

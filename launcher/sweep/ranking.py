@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.monitor.results import replace
+from launcher.checkpoint.files import replace
 from launcher.monitor.text import table
 from launcher.recipe.load import dump_recipe, load_recipe
 from launcher.sweep.file import Sweep

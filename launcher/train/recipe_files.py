@@ -4,10 +4,9 @@ import logging
 import time
 from pathlib import Path
 
-from launcher.checkpoint.files import check_can_be_folder
+from launcher.checkpoint.files import check_can_be_folder, replace
 from launcher.checkpoint.store import ever_committed
 from launcher.errors import InputError, SettingError
-from launcher.monitor.results import replace
 from launcher.recipe.document import read_text
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe, is_as_dumped
 from launcher.recipe.schema import Recipe

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from launcher import slurm
 from launcher.launch import deputy
 from launcher.launch.nodes import this_machine
 from launcher.launch.outcomes import Kind, Outcome
@@ -18,10 +19,32 @@ def test_a_busy_controller_is_asked_again(stand_in):
     assert requeue("7") and len(stand_in.calls("scontrol requeue")) == 3
 
 
-@pytest.mark.parametrize(("shown", "queued"), [("COMPLETING Restarts=1", True), ("CANCELLED", False)])
+@pytest.mark.parametrize(
+    ("shown", "queued"), [("COMPLETING Restarts=1", True), ("COMPLETING", False), ("CANCELLED", False)]
+)
 def test_a_requeue_is_not_repeated_once_it_has_worked_or_the_job_is_cancelled(stand_in, shown, queued):
     stand_in.command("scontrol", f"[ $1 != requeue ] && echo JobState={shown}")
     assert requeue("7") == queued and len(stand_in.calls("scontrol requeue")) == 1
+
+
+def test_a_cancel_between_two_tries_is_not_undone(stand_in, monkeypatch):
+    stand_in.command("scontrol", "[ $1 != requeue ] && echo JobState=RUNNING")
+
+    def tries():
+        yield
+        stand_in.command("scontrol", "echo JobState=COMPLETING")
+        yield
+
+    monkeypatch.setattr(slurm, "_tries", tries)
+    assert not requeue("7") and len(stand_in.calls("scontrol requeue")) == 1
+
+
+@pytest.mark.parametrize(
+    ("shown", "headless"), [("", True), ("Reason=TimeLimit", False), ("PreemptTime=9 EndTime=9", False)]
+)
+def test_a_job_that_slurm_itself_is_ending_is_tried_again(stand_in, shown, headless):
+    stand_in.command("scontrol", f"[ $1 = requeue ] && exit $((n < 2)); echo JobState=COMPLETING {shown}")
+    assert requeue("7", headless=headless) and len(stand_in.calls("scontrol requeue")) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,26 @@
+"""Reports that reach the supervisor in an order that real ranks give only now and then."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.launch.attempt import Wishes, attempt
+from launcher.launch.messages import Idle
+from launcher.launch.nodes import Node, this_machine
+from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause
+
+
+@pytest.mark.parametrize(("late", "cause"), [(Kind.CUT_OFF, Kind.INTERRUPTED), (Kind.CRASHED, Kind.CRASHED)])
+def test_a_rank_that_loses_one_that_was_told_to_stop_is_no_fault(late, cause):
+    node, idle = Node(this_machine("n1", 2, "train")), Idle(port=1, gpus=None, ssh_client="", ssh_server="")
+    node.process, node.idle = SimpleNamespace(stdin=None), idle
+    reports = [Kind.INTERRUPTED, late]
+
+    def poll():
+        kind = reports.pop(0)
+        node.idle = None if reports else idle
+        return [(node, Outcome(kind=kind, message=""))]
+
+    (wishes := Wishes()).stop(Reason.TIME_LIMIT)
+    outcomes = attempt(SimpleNamespace(poll=poll), [node], [], wishes)
+    assert not reports and first_cause(outcomes).kind == cause
