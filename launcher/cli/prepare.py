@@ -38,6 +38,7 @@ def prepare(
     from launcher.recipe.load import load_recipe
     from launcher.train.intent import read_intent
     from launcher.train.job import open_job
+    from launcher.train.schedule import warn_of_long_warmup
 
     own = choose_task(task, tasks, os.environ)
     loaded = load_recipe(recipe, overrides or [])
@@ -51,4 +52,6 @@ def prepare(
             return
         job = open_job(intent, allowance)
         position = job.first_state(intent.saved)[0].position
-        print(describe_data(job.order(position), position, job.last_step(position), data.eos_id))
+        last_step = job.last_step(position)
+        print(describe_data(job.order(position), position, last_step, data.eos_id))
+        warn_of_long_warmup(job.recipe, position, last_step)

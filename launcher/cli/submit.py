@@ -49,6 +49,7 @@ def submit(
         print(reason)
         return
     _warn_about_gpus(submission.recipe, gpu, force=force)
+    _warn_about_warmup(submission.recipe)
     if submission.prepare_jobs:
         submission = replace(submission, prepare_jobs=array_size(submission.recipe, prepare_jobs))
     elif not force:
@@ -97,6 +98,16 @@ def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
         )
     elif not force and slurm_hardware(recipe, recipe.slurm.nodes * gpus, gpu) is None:
         log.warning("Whether the run fits will be known when it starts. To know now, add --gpu NAME.")
+
+
+def _warn_about_warmup(recipe: "Recipe") -> None:
+    """A length in epochs is known only with the data, so then the job warns."""
+    from launcher.checkpoint.store import ever_committed
+    from launcher.position import Position
+    from launcher.train.schedule import last_step, warn_of_long_warmup
+
+    if recipe.schedule.warmup_steps and not recipe.train.epochs and not ever_committed(Path(recipe.output)):
+        warn_of_long_warmup(recipe, Position(), last_step(recipe, Position(), epoch_samples=0))
 
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:

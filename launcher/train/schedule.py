@@ -1,5 +1,6 @@
 """Where a run ends, and its learning rate: pure functions of recipe and position."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ from launcher.errors import SettingError
 from launcher.position import Position
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
+
+log = logging.getLogger(__name__)
 
 
 def last_step(recipe: Recipe, position: Position, epoch_samples: int) -> int:
@@ -39,6 +42,20 @@ def default_warmup_steps(recipe: Recipe, last_step: int) -> int:
     if recipe.schedule.name == "one_cycle":
         return round(steps * (1 - recipe.schedule.decay_share) / 2)
     return min(steps // 100, 2000)
+
+
+def warn_of_long_warmup(recipe: Recipe, position: Position, last_step: int) -> None:
+    """A recipe that extends one for a far longer run inherits its warm-up."""
+    schedule = Schedule.of(recipe, position, last_step)
+    share = schedule.warmup_tokens / max(schedule.total_tokens, 1)
+    # one_cycle is meant to rise for about half of the run.
+    if position.tokens >= schedule.warmup_tokens or share <= (1 if schedule.name == "one_cycle" else 0.5):
+        return
+    cost = f"ends at {1 / share:.0%} of optimizer.lr" if share > 1 else f"is {share:.0%} warm-up"
+    advice = "To fit it to the run, set schedule.warmup_steps: null."
+    if position.step:
+        advice = "Null would keep it now, so set a smaller number, with --allow-change."
+    log.warning("schedule.warmup_steps is %d, so the run %s. %s", recipe.schedule.warmup_steps, cost, advice)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ from launcher.train.recipe_files import write_recipes
 from launcher.train.reporting import Reporter
 from launcher.train.restore import restore
 from launcher.train.rig import Rig, build_stepper
+from launcher.train.schedule import warn_of_long_warmup
 from launcher.train.supervision import Supervision
 from launcher.train.world import World, choose_device, configure_torch, joined
 
@@ -161,6 +162,8 @@ def _train(
         stepper = build_stepper(job.intent, recipe, engine, world)
     first_step, last_step = state.position.step + 1, job.last_step(state.position)
     _announce(recipe, job, world, saved, changes)
+    if job.intent.custom.schedule is None:
+        warn_of_long_warmup(job.recipe, state.position, last_step)
     if world.rank == 0:
         log.info(
             "%s", describe_data(job.order(state.position), state.position, last_step, recipe.data.eos_id)
