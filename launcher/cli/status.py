@@ -1,5 +1,6 @@
 """`pretrain status`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -40,6 +41,14 @@ def status(
         elif job.last_event == "requeue":
             notes.append(f"Job {job.id} has since left the queue. To resume the run, submit it again.")
         elif job.last_event is None:
-            notes.append(f"Job {job.id} was cancelled, or ended before it could train. See {run / 'logs'}.")
+            notes.append(_why_never_trained(job.id, run / "logs"))
     show(plain("\n".join([f"{run} {state}.", *notes]), keep="\n"))
     show("\n" + table(list(facts(summary).items())))
+
+
+def _why_never_trained(job: str, logs: Path) -> str:
+    if (own := logs / f"slurm-{job}.out").exists():
+        return f"Job {job} ended before it could train. See {own}."
+    if any(logs.glob("prepare-*.out")):
+        return f"Job {job} was cancelled, as it is if preparing the data fails. See {logs}/prepare-*.out."
+    return f"Job {job} was cancelled, or ended before it could open its log in {logs}."

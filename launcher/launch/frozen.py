@@ -76,10 +76,21 @@ def _versions() -> dict[str, Any]:
 
 def _git() -> dict[str, Any] | None:
     checkout = str(_PACKAGE.parent)
-    if not Path(checkout, ".git").exists() or not (commit := ask("git", "-C", checkout, "rev-parse", "HEAD")):
+    if not Path(checkout, ".git").exists():
+        return _installed_commit()
+    if not (commit := ask("git", "-C", checkout, "rev-parse", "HEAD")):
         return None
     changed = ask("git", "--no-optional-locks", "-C", checkout, "diff", "--name-only", "HEAD") or ""
     return {"commit": commit.strip(), "uncommitted": changed.splitlines()}
+
+
+def _installed_commit() -> dict[str, Any] | None:
+    """pip records it for a git URL (PEP 610)."""
+    for each in metadata.distributions(name="pretrain-launcher", path=[str(_PACKAGE.parent)]):
+        with suppress(ValueError, KeyError):
+            origin = json.loads(each.read_text("direct_url.json") or "{}")
+            return {"commit": origin["vcs_info"]["commit_id"]}
+    return None
 
 
 def warn_if_changed(recipe: str) -> None:

@@ -118,8 +118,8 @@ class Report:
             return ["A CPU's speed is a rough guess from its number of cores."]
         low, high = MEMORY_RANGE
         notes = [
-            "These are estimates. Four in five published runs fell within the ranges, and used "
-            f"{low:.0%} to {high:.0%} of the predicted memory."
+            "These are estimates: this trainer has yet to run on a GPU. Four in five published runs fell "
+            f"within the ranges, and used {low:.0%} to {high:.0%} of the predicted memory."
         ]
         picks = self.search.picks if self.search else {}
         shown = [plan, *alternatives, *picks.values()]

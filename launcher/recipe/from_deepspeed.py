@@ -31,6 +31,7 @@ _HANDLED = {
     "zero_optimization.*.pin_memory": "is always on with a GPU",
     "fp16.*scale*": _SCALED,
     "fp16.*hysteresis": _SCALED,
+    "gradient_accumulation_steps": "follows from the global batch, the micro-batch and the ranks",
 }
 _REASONS = {
     "activation_checkpointing.*": "has no counterpart; train.activation_checkpointing turns recomputation on",
@@ -45,6 +46,7 @@ _REASONS = {
     "here the rate rises from zero and falls until only schedule.decay_share of the run is left",
     "optimizer.type": "is an optimizer that recipes lack, so that of the extended recipe applies",
     "optimizer.params.lr": "is for an optimizer that recipes lack; set optimizer.lr",
+    "scheduler": "is absent, so DeepSpeed sets no schedule, but here that of the extended recipe applies",
     "scheduler.type": "is a schedule that recipes lack, so that of the extended recipe applies",
     "*": "has no counterpart",
 }
@@ -197,6 +199,8 @@ def _optimizer(config: _Reader) -> None:
 
 
 def _schedule(config: _Reader) -> None:
+    if "optimizer.name" in config.result.settings and "scheduler.type" not in config.unread:
+        config.assume("scheduler", None)
     if (name := config.named("scheduler.type", _SCHEDULES, "schedule.name")) is None:
         return
     settings = config.result.settings
@@ -246,8 +250,13 @@ def _batch(config: _Reader, ranks: int | None) -> None:
     config.move("train_batch_size", int, "train.global_batch")
     config.move("train_micro_batch_size_per_gpu", int, "train.micro_batch")
     if "train.global_batch" in settings:
-        if config.take(key, int):
-            config.result.left_over[key] = "follows from the global batch, the micro-batch and the ranks"
+        micro, steps = settings.get("train.micro_batch"), config.unread.get(key)
+        if ranks and micro and isinstance(steps, int) and steps > 0:
+            theirs = settings["train.global_batch"] / (micro * steps)
+            if theirs != ranks:
+                config.result.left_over[key] = (
+                    f"({config.take(key, int)}) is for {theirs:g} GPUs, not {ranks}"
+                )
     elif "train.micro_batch" in settings and config.unread.get(key) != "auto":
         if ranks is None:
             raise InputError(

@@ -97,3 +97,17 @@ def test_a_cpu_run_that_would_hold_gpus_is_warned_of(caplog):
     assert "asks for GPUs" not in caplog.text
     submit("tiny", ["train.device=cpu", "slurm.gpus_per_node=1"], dry_run=True)
     assert "asks for GPUs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("log", "said"),
+    [("prepare-6.out", "if preparing the data fails. See"), ("slurm-7.out", "logs/slurm-7.out")],
+)
+def test_status_names_the_log_of_a_job_that_never_trained(stand_in, capsys, log, said):
+    stand_in.command("sbatch", "echo 7")
+    stand_in.command("squeue", "true")
+    submit("tiny", HELD)
+    (RUN / "logs" / log).touch()
+    capsys.readouterr()
+    status(RUN)
+    assert said in capsys.readouterr().out

@@ -82,9 +82,13 @@ def test_the_job_asks_for_the_gpus_that_were_named(tmp_path, capsys, caplog, gpu
         (
             {"optimizer": {"type": "AdamW", "params": {"adam_w_mode": False}}},
             {"optimizer.name": "adamw", "optimizer.lr": 1e-3},
-            [],
+            ["scheduler"],
         ),
-        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, {"optimizer.name": "adam"}, []),
+        (
+            {"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}},
+            {"optimizer.name": "adam"},
+            ["scheduler"],
+        ),
         (
             {
                 "optimizer": {"type": "Adam", "params": {"lr": 0.5}},
@@ -135,6 +139,13 @@ def test_comments_and_trailing_commas_are_read_but_not_inside_text(tmp_path, cap
 def test_a_batch_that_the_gpus_cannot_split_is_refused(tmp_path, capsys):
     with pytest.raises(InputError, match="3 ranks"):
         converted(tmp_path, capsys, {"train_batch_size": 64}, gpus=3)
+
+
+@pytest.mark.parametrize(("gpus", "said"), [(8, "follows from"), (64, "(8) is for 8 GPUs, not 64")])
+def test_a_config_for_another_number_of_gpus_is_pointed_out(gpus, said):
+    key = "gradient_accumulation_steps"
+    found = translate({"train_batch_size": 256, "train_micro_batch_size_per_gpu": 4, key: 8}, gpus)
+    assert found.left_over[key].startswith(said)
 
 
 def test_an_optimizer_that_we_lack_is_not_replaced_in_silence():
