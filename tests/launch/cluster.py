@@ -21,7 +21,7 @@ _MINISLURM = Path(__file__).with_name("minislurm.sh")
 _CONFIG = """
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-MinJobAge=0
+MinJobAge=36000
 PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=60 MaxTime=INFINITE State=UP
 """
 _PORTS = 100
