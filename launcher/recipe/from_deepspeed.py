@@ -250,13 +250,12 @@ def _batch(config: _Reader, ranks: int | None) -> None:
     config.move("train_batch_size", int, "train.global_batch")
     config.move("train_micro_batch_size_per_gpu", int, "train.micro_batch")
     if "train.global_batch" in settings:
-        micro, steps = settings.get("train.micro_batch"), config.unread.get(key)
-        if ranks and micro and isinstance(steps, int) and steps > 0:
-            theirs = settings["train.global_batch"] / (micro * steps)
-            if theirs != ranks:
-                config.result.left_over[key] = (
-                    f"({config.take(key, int)}) is for {theirs:g} GPUs, not {ranks}"
-                )
+        micro, steps = settings.get("train.micro_batch"), config.take(key, int)
+        theirs = settings["train.global_batch"] / (micro * steps) if micro and steps else ranks
+        if ranks and theirs != ranks:
+            config.result.left_over[key] = f"({steps}) is for {theirs:g} GPUs, not {ranks}"
+        elif steps is not None:
+            config.unread[key] = steps  # to be listed with the keys that need no attention
     elif "train.micro_batch" in settings and config.unread.get(key) != "auto":
         if ranks is None:
             raise InputError(

@@ -161,6 +161,7 @@ def test_an_optimizer_that_we_lack_is_not_replaced_in_silence():
         ("{", "is not JSON"),
         ("[]", "a JSON object"),
         ({"train_batch_size": "many"}, "train_batch_size is 'many'"),
+        ({"train_batch_size": 8, "gradient_accumulation_steps": "two"}, "steps is 'two'"),
         ({"zero_optimization": {"stage": 7}}, r"parallel\.zero_stage is 7"),
     ],
 )
