@@ -17,6 +17,8 @@ from launcher.data.progress import say, shown_on, touch_locks
 from launcher.errors import PassingError, PretrainError, SettingError
 
 FORMAT_VERSION = 1
+# Raise this when the same files and settings come to give other tokens. It is part of the cache's keys.
+RULES_VERSION = 2
 
 # Some file systems keep times in whole seconds, so a second edit this soon could go unnoticed.
 _SETTLE_NS = 2_000_000_000
