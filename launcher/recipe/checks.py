@@ -16,6 +16,14 @@ _REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
 _ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "factory", "options")
 
 
+class RuledOut(SettingError):
+    """A key that another key's value rules out. Loading drops it if a later layer made that choice."""
+
+    def __init__(self, key: str, message: str, *choices: str) -> None:
+        super().__init__(key, message)
+        self.choices = choices
+
+
 def check_recipe(recipe: Recipe) -> None:
     check_model(recipe.model)
     check_window(recipe.data.seq_len, recipe.model.sliding_window)
@@ -26,6 +34,12 @@ def check_recipe(recipe: Recipe) -> None:
     _check_optimizer(recipe.optimizer)
     _check_schedule(recipe.schedule, recipe.optimizer.lr)
     _check_parallel(recipe.parallel)
+    if recipe.eval.patience and not recipe.eval.every:
+        raise RuledOut(
+            "eval.patience",
+            "eval.patience is set, but the run is never evaluated before its end. Set eval.every.",
+            "eval.every",
+        )
     if recipe.log.profile_steps and recipe.log.track_memory:
         raise SettingError(
             "log.profile_steps",
@@ -53,8 +67,11 @@ def check_model(model: Model) -> None:
                     "Remove it, and put that model's own settings under model.options.",
                 )
     elif model.options:
-        raise SettingError(
-            "model.options", "model.options is for model.hf or model.factory. Set one, or remove it."
+        raise RuledOut(
+            "model.options",
+            "model.options is for model.hf or model.factory. Set one, or remove it.",
+            "model.hf",
+            "model.factory",
         )
     if model.rope_scaling:
         _check_rope_scaling(model.rope_scaling)
@@ -144,9 +161,9 @@ def _check_rope_scaling(scaling: RopeScaling) -> None:
             f"{scaling.type} scaling needs {section}.original_seq_len, the context before stretching.",
         )
     if scaling.type != "llama3":
-        _refuse_unused(scaling, section, ("low_freq_factor", "high_freq_factor"), "llama3", scaling.type)
+        _refuse_unused(scaling, f"{section}.type", ("low_freq_factor", "high_freq_factor"), "llama3")
     if scaling.type != "yarn":
-        _refuse_unused(scaling, section, ("beta_fast", "beta_slow", "attention_factor"), "yarn", scaling.type)
+        _refuse_unused(scaling, f"{section}.type", ("beta_fast", "beta_slow", "attention_factor"), "yarn")
     for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
         if getattr(scaling, low) >= getattr(scaling, high):
             raise SettingError(
@@ -181,24 +198,29 @@ def _check_sources(data: Data) -> None:
 
 def _check_template(key: str, source: Source) -> None:
     if source.template is None and not source.prompt_loss:
-        raise SettingError(
+        raise RuledOut(
             f"{key}.prompt_loss",
             f"{key}.prompt_loss is false, but only a template says where a prompt ends. "
             'Add one, such as template: "{question}\\n{answer}".',
+            f"{key}.template",
+            f"{key}.text_field",
         )
     if source.template is not None and source.text_field != "text":
-        raise SettingError(
-            f"{key}.text_field", f"{key}.text_field and {key}.template each say what the text is. Keep one."
+        raise RuledOut(
+            f"{key}.text_field",
+            f"{key}.text_field and {key}.template each say what the text is. Keep one.",
+            f"{key}.template",
         )
 
 
 def _check_stages(data: Data) -> None:
     for number, stage in enumerate(data.stages, start=1):
         if unknown := [name for name in stage.weights if name not in data.sources]:
-            raise SettingError(
+            raise RuledOut(
                 "data.stages",
                 f"Stage {number} of data.stages gives a weight to {unknown[0]}, which is not in "
                 f"data.sources. The sources are {', '.join(data.sources)}.",
+                "data.sources",
             )
         if not any(stage.weights.values()):
             raise SettingError(
@@ -235,9 +257,9 @@ def _check_length(train: Train) -> None:
 
 def _check_optimizer(optimizer: Optimizer) -> None:
     if optimizer.name == "sgd":
-        _refuse_unused(optimizer, "optimizer", ("betas", "eps"), "adamw and adam", optimizer.name)
+        _refuse_unused(optimizer, "optimizer.name", ("betas", "eps"), "adamw and adam")
     else:
-        _refuse_unused(optimizer, "optimizer", ("momentum",), "sgd", optimizer.name)
+        _refuse_unused(optimizer, "optimizer.name", ("momentum",), "sgd")
 
 
 def _check_schedule(schedule: Schedule, lr: float) -> None:
@@ -248,23 +270,26 @@ def _check_schedule(schedule: Schedule, lr: float) -> None:
             "Lower it, or set it to null for a tenth of the rate.",
         )
     if schedule.name not in ("wsd", "one_cycle"):
-        _refuse_unused(schedule, "schedule", ("decay_share",), "wsd and one_cycle", schedule.name)
+        _refuse_unused(schedule, "schedule.name", ("decay_share",), "wsd and one_cycle")
 
 
 def _check_parallel(parallel: Parallel) -> None:
     if parallel.engine == "deepspeed":
-        _refuse_unused(parallel, "parallel", ("shard_size", "tensor", "context"), "fsdp", parallel.engine)
+        _refuse_unused(parallel, "parallel.engine", ("shard_size", "tensor", "context"), "fsdp")
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3, "nvme": 3}[parallel.offload]
         if parallel.zero_stage != "auto" and parallel.zero_stage < lowest_stage:
-            raise SettingError(
+            raise RuledOut(
                 "parallel.offload",
                 f"parallel.offload is {parallel.offload}, which deepspeed cannot do at zero_stage "
                 f"{parallel.zero_stage}. Set parallel.zero_stage to {lowest_stage}.",
+                "parallel.zero_stage",
+                "parallel.engine",
             )
     elif parallel.offload == "nvme":
-        raise SettingError(
+        raise RuledOut(
             "parallel.offload",
             "parallel.offload is nvme, which fsdp cannot do. Use engine: deepspeed, or offload: all.",
+            "parallel.engine",
         )
     if parallel.offload == "nvme" and parallel.nvme_path is None:
         raise SettingError(
@@ -272,24 +297,24 @@ def _check_parallel(parallel: Parallel) -> None:
             "parallel.offload is nvme, which needs parallel.nvme_path. Set it to a folder on a local disk.",
         )
     if parallel.shard_size is not None and parallel.zero_stage == 0:
-        raise SettingError(
+        raise RuledOut(
             "parallel.shard_size",
             "parallel.shard_size is set, but zero_stage 0 shards nothing. Remove it, or raise the stage.",
+            "parallel.zero_stage",
         )
 
 
 def _refuse_unused(
-    section: RopeScaling | Optimizer | Schedule | Parallel,
-    prefix: str,
-    names: tuple[str, ...],
-    owner: str,
-    chosen: str,
+    section: RopeScaling | Optimizer | Schedule | Parallel, choice: str, names: tuple[str, ...], owner: str
 ) -> None:
     """Defaults pass, because a resolved recipe spells out every key."""
+    prefix, _, field = choice.rpartition(".")
+    chosen = getattr(section, field)
     for name in names:
         if getattr(section, name) != type(section).model_fields[name].default:
-            raise SettingError(
+            raise RuledOut(
                 f"{prefix}.{name}",
                 f"{prefix}.{name} applies only to {owner}, and this recipe uses {chosen}. "
                 f"Remove it, or switch to {owner.split()[0]}.",
+                choice,
             )

@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from launcher.errors import InputError, SettingError
+from launcher.recipe.checks import RuledOut
 from launcher.recipe.document import Node, parse, read_text
 from launcher.recipe.keys import Key, unknown_key_message
 from launcher.recipe.lookup import find_recipe
@@ -81,14 +82,18 @@ def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> Lo
     for override in overrides:
         settings.apply(*_parse_override(override))
 
-    places = _Places(path, {".".join(key): place for key, place in settings.places.items()})
     defaults = {"output": f"runs/{path.stem}", "model": {}, "data": {}, "train": {}}
-    try:
+    while True:
+        places = _Places(path, {".".join(key): place for key, place in settings.places.items()})
         with places.locating():
-            checked = Recipe.model_validate(defaults | settings.values)
-        return LoadedRecipe(checked, path, text, places, tuple(overrides))
-    except ValidationError as error:
-        raise InputError(_describe(error, places)) from None
+            try:
+                checked = Recipe.model_validate(defaults | settings.values)
+                return LoadedRecipe(checked, path, text, places, tuple(overrides))
+            except RuledOut as error:
+                if not settings.drop_replaced(error.key, error.choices):
+                    raise
+            except ValidationError as error:
+                raise InputError(_describe(error, places)) from None
 
 
 def dump_recipe(recipe: Recipe) -> str:

@@ -1,5 +1,7 @@
 """Lays files and overrides over one another, and remembers where each key was set."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from launcher.errors import InputError
@@ -23,10 +25,15 @@ class Settings:
         self.values: dict[str, Any] = {}
         self.places: dict[Key, str] = {}
         self._in_this_layer: set[Key] = set()
+        self._layer = 0.0
+        """Counts the files. All overrides share the last layer, since their order must not matter."""
+        self._layers: dict[str, float] = {}
+        """The layer that last set each dotted key."""
 
     def apply(self, key: Key, node: Node) -> None:
         """Lays one file (with an empty key) or one override over what came before."""
         self._in_this_layer = set()
+        self._layer = math.inf if key else self._layer + 1
         if key[:2] == _OPTIONS and len(key) > 2:
             for name in reversed(key[2:]):
                 node = Node({name: node}, node.place)
@@ -35,6 +42,14 @@ class Settings:
             _check_known(key[:depth], node.place)
         self._assign(key, node)
 
+    def drop_replaced(self, dotted: str, choices: Sequence[str]) -> bool:
+        """Remove a key if a later layer set one of `choices`. Returns whether it was removed."""
+        key = next((key for key in self.places if ".".join(key) == dotted), None)
+        if key is None or all(self._layers.get(choice, 0) <= self._layers[dotted] for choice in choices):
+            return False
+        self._remove(key)
+        return True
+
     def _assign(self, key: Key, node: Node) -> None:
         section = section_at(key)
         if key == SOURCES:
@@ -42,7 +57,7 @@ class Settings:
         elif key == _OPTIONS and isinstance(node.value, dict) and node.value:
             self._mapping_at(key, node.place).update({name: each.bare() for name, each in node.value.items()})
             self.places[key] = node.place
-            self._in_this_layer.add(key)
+            self._note_set(key)
         elif section is None:
             self._assign_value(key, node)
         elif isinstance(node.value, dict):
@@ -66,6 +81,7 @@ class Settings:
             )
         if all(_has_path(source) for source in node.value.values()):
             self._remove(SOURCES)
+            self._note_set(SOURCES)
         self._mapping_at(SOURCES, node.place)
         self.places[SOURCES] = node.place
         for name, source in node.value.items():
@@ -119,10 +135,16 @@ class Settings:
             self._drop_inherited(parent, (*decoder_keys(Model), "vocab", "hf", "factory", "options"))
         if name == "path" and siblings.get("path", node.value) != node.value:
             self._drop_inherited(parent, _DATASET_KEYS)  # These describe the dataset that is being replaced.
+        if name == "text_field":
+            self._drop_inherited(parent, ("template",))
         self._remove(key)
         siblings[name] = node.bare()
         self.places[key] = node.place
+        self._note_set(key)
+
+    def _note_set(self, key: Key) -> None:
         self._in_this_layer.add(key)
+        self._layers[".".join(key)] = self._layer
 
     def _drop_inherited(self, parent: Key, names: tuple[str, ...]) -> None:
         """What overrides have set stays, since their order must not matter."""

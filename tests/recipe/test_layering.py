@@ -84,6 +84,66 @@ def test_a_new_path_drops_what_described_the_old_dataset(load):
     assert load("", "data.sources.web.config=big", "data.sources.web=x").data.sources["web"].config == "big"
 
 
+YARN = "type: yarn, factor: 2, original_seq_len: 8"
+TEMPLATE = 'template: "{q} {a}", prompt_loss: false'
+CHOICES = [
+    # The section, what the parent gives, the later choice, and what is left of the parent's.
+    ("schedule", "name: wsd, decay_share: 0.3, min_lr: 0", "name: cosine", "min_lr: 0"),
+    ("schedule", "name: wsd, decay_share: 0.3", "name: one_cycle", "decay_share: 0.3"),
+    ("optimizer", "betas: [0.8, 0.9], eps: 1e-6, lr: 1", "name: SGD", "lr: 1"),
+    ("optimizer", "name: sgd, momentum: 0.9", "name: adam", ""),
+    ("parallel", "engine: fsdp, shard_size: 2, tensor: 2, context: 1", "engine: deepspeed", ""),
+    ("parallel", "offload: nvme, nvme_path: x", "engine: fsdp2", "nvme_path: x"),
+    ("parallel", "offload: all", "engine: fsdp", "offload: all"),
+    ("parallel", "offload: all", "zero_stage: 2", ""),
+    ("parallel", "engine: fsdp, shard_size: 2", "zero_stage: 0", "engine: fsdp"),
+    ("model.rope_scaling", f"{YARN}, beta_fast: 9", "type: llama3", "factor: 2, original_seq_len: 8"),
+    ("data.sources.web", "text_field: body", 'template: "{q}"', ""),
+    ("data.sources.web", TEMPLATE, "text_field: body", ""),
+    ("data.sources.web", TEMPLATE, "text_field: text", ""),
+    ("data.sources.web", TEMPLATE, "template: null", ""),
+    ("data.sources.web", TEMPLATE, 'template: "{a}"', "prompt_loss: false"),
+    ("data", "stages: [{after: 9, weights: {web: 1}}]", "sources: {mine: x}", ""),
+    ("eval", "patience: 3", "every: null", ""),
+]
+
+
+def nested(section, keys):
+    return section.replace(".", ": {") + f": {{{keys}}}" + "}" * section.count(".")
+
+
+@pytest.mark.parametrize(("section", "inherited", "choice", "left"), CHOICES)
+def test_a_later_choice_drops_the_inherited_keys_that_it_rules_out(
+    load, write, section, inherited, choice, left
+):
+    expected = load(nested(section, f"{choice}, {left}")).model_dump(exclude={"output"})
+    middle = write(f"extends: parent.yaml\n{nested(section, inherited)}", "middle.yaml")
+    child = write(f"extends: middle.yaml\n{nested(section, choice)}")
+    for loaded in (load_recipe(child), load_recipe(middle, [f"{section}.{choice.replace(': ', '=', 1)}"])):
+        assert loaded.recipe.model_dump(exclude={"output"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides"),
+    [
+        ("schedule: {name: cosine, decay_share: 0.3}", []),
+        ("schedule: {decay_share: 0.3, name: cosine}", []),
+        ("schedule: {name: cosine}", ["schedule.decay_share=0.2"]),
+        ("", ["schedule.decay_share=0.2", "schedule.name=cosine"]),
+        ("", ["schedule.name=cosine", "schedule.decay_share=0.2"]),
+    ],
+)
+def test_a_ruled_out_key_that_is_not_inherited_is_refused(write, text, overrides):
+    write("extends: parent.yaml\nschedule: {name: wsd, decay_share: 0.3}", "middle.yaml")
+    with pytest.raises(InputError, match="decay_share applies only to wsd"):
+        load_recipe(write(f"extends: middle.yaml\n{text}"), overrides)
+
+
+def test_removing_one_source_does_not_drop_the_stages(refusal):
+    stages = "data: {stages: [{after: 9, weights: {web: 1, code: 1}}]}"
+    assert "gives a weight to code" in refusal(stages, "data.sources.code=null")
+
+
 def test_an_override_is_not_read_as_yaml_syntax(load):
     recipe = load("", "data.validation=*.txt", "output=runs/lr=3 #2: a")
     assert (recipe.data.validation.path, recipe.output) == ("*.txt", "runs/lr=3 #2: a")
