@@ -38,6 +38,8 @@ def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, b
     with writing(folder):
         store.sweep_leftovers(run)
         earlier = _earlier_save(folder)
+        if earlier:  # Its manifest, which is about to be replaced, may be the only record of `keep_every`.
+            store.mark_milestones(run, store.whole_checkpoints(run))
         make_folder(folder)
         taken = {path.name for path in folder.iterdir()}
         generation = next(

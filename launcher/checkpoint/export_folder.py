@@ -1,16 +1,19 @@
 """Puts an export in place, so that it never looks complete before it is, and only our files are replaced."""
 
+import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import xxhash
 from pydantic import BaseModel, ValidationError
 
 from launcher.checkpoint.files import (
     DamagedCheckpoint,
     FileName,
+    dated,
     make_folder,
     read_small,
     remove_file,
@@ -19,15 +22,22 @@ from launcher.checkpoint.files import (
     write_new,
     writing,
 )
-from launcher.checkpoint.hf_import import SINGLE_FILE
+from launcher.checkpoint.hf_import import INDEX_FILE, SINGLE_FILE
 from launcher.checkpoint.lock import lock_run
+from launcher.checkpoint.manifest import Manifest, RunIdentity
+from launcher.checkpoint.store import identity_of
 from launcher.errors import InputError
 from launcher.recipe.hf_config import CONFIG_FILE
+
+log = logging.getLogger(__name__)
 
 RECORD = "pretrain-export.json"
 _RECORD_DRAFT = "pretrain-export.draft"
 _WORK = ".exporting"
 _SCRATCH = ".scratch"
+_EDITED = "edited"
+_WEIGHTS = ".safetensors"
+_SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 
 class Record(BaseModel):
@@ -39,6 +49,13 @@ class Record(BaseModel):
     dtype: str
     files: dict[FileName, int]
     """Sizes in bytes."""
+    run: str | None = None
+    """The run's id, if the checkpoint has one."""
+    digests: dict[FileName, str] = {}
+    """Show whether a file was changed after the export."""
+
+    def is_from(self, identity: RunIdentity) -> bool:
+        return self.run == identity.id or self.checkpoint in identity.older_checkpoints
 
     def encode(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"
@@ -51,12 +68,36 @@ def read_record(folder: Path) -> Record | None:
         return None
 
 
+def model_in(folder: Path) -> Record | None:
+    """The record of the export in `folder`, unless it was cut short or its weights were deleted."""
+    record = read_record(folder)
+    if record is None or record.checkpoint is None:
+        return None
+    return (
+        record if any(name.endswith(_WEIGHTS) and (folder / name).exists() for name in record.files) else None
+    )
+
+
+def check_supersedes(out: Path, checkpoint: Path, manifest: Manifest) -> None:
+    """Refuse to replace a model with anything but the same or a later step of the same run."""
+    if (earlier := model_in(out)) is None:
+        return
+    step, way_out = manifest.position.step, "Export to another folder, or add --force to replace it."
+    if not earlier.is_from(identity_of(checkpoint, manifest)):
+        whose = "another run" if earlier.run else "another run, or of a checkpoint that has been deleted"
+        raise InputError(f"{out} holds the model from step {earlier.step:,} of {whose}. {way_out}")
+    if earlier.step > step:
+        raise InputError(
+            f"{out} holds step {earlier.step:,} of this run, which is later than step {step:,}. {way_out}"
+        )
+
+
 @contextmanager
 def staged(out: Path, record: Record) -> Iterator[Path]:
     """Yield a folder in which to write the record's files, and then move them to `out`."""
     out = out.resolve()
     with writing(out):
-        _check_replaceable(out, record)
+        check_replaceable(out, record.files)
         beside = out.with_name(f".{out.name}{_WORK}") if out.name else out
         # An existing folder may be a mount point, or the only place where we may write.
         work = out / _WORK if out.exists() else beside
@@ -68,6 +109,8 @@ def staged(out: Path, record: Record) -> Iterator[Path]:
                     make_folder(stage)
                     write_new(stage / RECORD, record.encode())
                     yield stage
+                    record.digests = {name: _digest(stage / name) for name in record.files}
+                    _rewrite_record(stage, record)
                     sync_folder(stage)
                     lock.check()
                     _install(stage, out, record)
@@ -96,27 +139,45 @@ def scratch(stage: Path) -> Iterator[Path]:
 def adopt(stage: Path, record: Record, paths: list[Path]) -> None:
     """Add files to a staged export. The record names them before they move, so a kill strands none."""
     record.files.update({path.name: path.stat().st_size for path in paths})
-    write_new(stage / _RECORD_DRAFT, record.encode())
-    (stage / _RECORD_DRAFT).replace(stage / RECORD)
+    _rewrite_record(stage, record)
     for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
         path.replace(stage / path.name)
 
 
-def _check_replaceable(out: Path, record: Record) -> None:
+def _rewrite_record(stage: Path, record: Record) -> None:
+    write_new(stage / _RECORD_DRAFT, record.encode())
+    (stage / _RECORD_DRAFT).replace(stage / RECORD)
+
+
+def _digest(path: Path) -> str:
+    """Weights are only sampled, which is quick and enough to notice that they were trained further."""
+    if path.suffix != _WEIGHTS:
+        return xxhash.xxh3_64_hexdigest(path.read_bytes())
+    digest, size = xxhash.xxh3_64(), path.stat().st_size
+    with path.open("rb") as file:
+        for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            file.seek(offset)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def check_replaceable(out: Path, names: Collection[str]) -> None:
+    """Refuse a folder in which an export with these files would overwrite, or mix with, someone else's."""
     if not out.exists():
         return
     if not out.is_dir():
-        raise InputError(f"{out} is not a folder. Export to a new or empty folder.")
+        raise InputError(f"{out} is not a folder. Move it away, or choose another folder.")
     earlier = read_record(out)
     present = {path.name for path in out.iterdir()} - {_WORK}
     if earlier is None and present:
         raise InputError(
-            f"{out} is not empty, and is not an export of ours. Export to a new or empty folder."
+            f"{out} holds {min(present)}, and is not an export of ours. "
+            "Move it away, or choose another folder."
         )
     # transformers would load a single file in preference to our shards.
-    for name in sorted(present & {*record.files, SINGLE_FILE}):
+    for name in sorted(present & {*names, SINGLE_FILE}):
         if earlier is None or name not in earlier.files or (out / name).is_symlink() or (out / name).is_dir():
             raise InputError(
                 f"{out / name} is not from an export, and would clash with this one. Move it away."
@@ -135,14 +196,38 @@ def _clear(stage: Path, record: Record | None = None) -> None:
     remove_if_empty(stage)
 
 
+def _keep_edits(out: Path, earlier: Record, record: Record) -> None:
+    """Move the files that were changed since the earlier export into a subfolder."""
+
+    def is_edited(name: str) -> bool:
+        path = out / name
+        if path.is_symlink() or not path.is_file():
+            return False
+        if path.stat().st_size != earlier.files[name]:
+            return True
+        if name in earlier.digests:
+            return _digest(path) != earlier.digests[name]
+        # An older record has only sizes, so any config that differs from the new one may have been edited.
+        return path.suffix != _WEIGHTS and name != INDEX_FILE and _digest(path) != record.digests.get(name)
+
+    if edited := sorted(filter(is_edited, earlier.files)):
+        make_folder(kept := dated(out / _EDITED))
+        for name in edited:
+            (out / name).rename(kept / name)
+        sync_folder(kept)
+        log.warning("The export replaces %s. Your versions are kept in %s.", ", ".join(edited), kept)
+
+
 def _install(stage: Path, out: Path, record: Record) -> None:
     if not os.path.lexists(out):
         stage.rename(out)
         sync_folder(out.parent)
         return
-    _check_replaceable(out, record)
+    check_replaceable(out, record.files)
     earlier = read_record(out)
     replaced = earlier.files if earlier else {}
+    if earlier and earlier.checkpoint:
+        _keep_edits(out, earlier, record)
     unfinished = record.model_copy(update={"checkpoint": None, "files": replaced | record.files})
     write_new(stage / _RECORD_DRAFT, unfinished.encode())
     (stage / _RECORD_DRAFT).replace(out / RECORD)

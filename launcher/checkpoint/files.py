@@ -1,9 +1,11 @@
 """Files that survive a power cut, and careful reading of files that anyone may have written."""
 
 import errno
+import itertools
 import json
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -84,6 +86,14 @@ def replace(path: Path, content: str | bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         draft.replace(path)
+
+
+def dated(path: Path) -> Path:
+    """An unused name for a copy that is kept: recipe.yaml gives recipe.20250131-235959.yaml."""
+    now = time.strftime("%Y%m%d-%H%M%S")
+    stamps = itertools.chain([now], (f"{now}-{n}" for n in itertools.count(2)))
+    names = (path.with_name(f"{path.stem}.{stamp}{path.suffix}") for stamp in stamps)
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def open_regular(path: Path) -> FileIO:

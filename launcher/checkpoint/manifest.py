@@ -73,6 +73,15 @@ class Best(_Record):
     evaluations_since: NonNegativeInt = 0
 
 
+class RunIdentity(_Record):
+    """Tells a run's own exports from those of other runs, also after its folder has moved."""
+
+    id: str
+    """Drawn at random when a run or a branch starts."""
+    older_checkpoints: tuple[Checksum, ...] = ()
+    """The run's checkpoints from before runs had ids. Their exports record only this checksum."""
+
+
 class RunState(_Record):
     """Everything but tensors that a run needs to go on. It is the same on every rank."""
 
@@ -93,6 +102,7 @@ class RunState(_Record):
     """Of `validation` rows, `teacher`, a factory's `model_code`, and a script's `optimizer` or `schedule`."""
     eval_loss: float | None = None
     """The validation loss at this very step, if it was evaluated."""
+    run: RunIdentity | None = None
 
     @property
     def is_troubled(self) -> bool:

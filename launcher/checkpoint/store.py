@@ -4,7 +4,9 @@ import itertools
 import logging
 import os
 import re
+import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.checkpoint import journal
@@ -13,6 +15,7 @@ from launcher.checkpoint.manifest import (
     MANIFEST,
     SHARD_PATTERN,
     Manifest,
+    RunIdentity,
     RunState,
     check_files,
     read_manifest,
@@ -23,6 +26,8 @@ from launcher.recipe.schema import Checkpoint
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
+MILESTONE = "milestone"
+"""An empty file in each checkpoint that `keep_every` has kept. No later recipe deletes such a checkpoint."""
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -138,12 +143,74 @@ def sweep_leftovers(run: Path) -> None:
             log.warning("Could not clean up %s: %s", folder, error)
 
 
+def identity_of(checkpoint: Path, manifest: Manifest) -> RunIdentity:
+    """The identity of a checkpoint's run. A run from before runs had ids gets a new one."""
+    if manifest.run:
+        return manifest.run
+    older = [manifest.checksum]
+    if (root := checkpoint.absolute().parent).name == CHECKPOINTS:
+        # Also those that were set aside: a rollback may have returned to a step from before the id.
+        for folder in sorted(root.glob("*step-*")):
+            with suppress(PretrainError):
+                other = read_manifest(folder)
+                if other.run and manifest.checksum in other.run.older_checkpoints:
+                    return other.run
+                if other.run is None and folder.name.startswith("step-"):
+                    older.append(other.checksum)
+    return new_identity(older)
+
+
+def new_identity(older_checkpoints: Iterable[str] = ()) -> RunIdentity:
+    return RunIdentity(id=secrets.token_hex(16), older_checkpoints=tuple(dict.fromkeys(older_checkpoints)))
+
+
+def _keep_every(state: RunState) -> int | None:
+    section = state.recipe.get("checkpoint")
+    every = section.get("keep_every") if isinstance(section, dict) else None
+    return every if isinstance(every, int) else None
+
+
+def mark_milestones(run: Path, states: Mapping[int, RunState], keep_every: int | None = None) -> set[int]:
+    """Return the steps that `keep_every` keeps now or has ever kept, and mark their folders.
+
+    Each save applied its recipe's `keep_every` to its own step and to all earlier ones, so the manifests
+    also show the milestones that have no mark yet.
+    """
+    intervals, milestones = {keep_every}, set()
+    for step in sorted(states, reverse=True):
+        intervals.add(_keep_every(states[step]))
+        mark = step_folder(run, step) / MILESTONE
+        if os.path.lexists(mark):
+            milestones.add(step)
+        elif any(every and step % every == 0 for every in intervals):
+            milestones.add(step)
+            try:
+                mark.touch()
+                sync_folder(mark.parent)
+            except OSError as error:
+                log.warning("Could not mark %s as a milestone: %s", mark.parent, error)
+    return milestones
+
+
+def whole_checkpoints(run: Path) -> dict[int, Manifest]:
+    """The manifests by step, without checkpoints that are linked, damaged or of a newer format."""
+    manifests = {}
+    for folder in committed(run):
+        if not folder.is_symlink():
+            try:
+                manifests[step_of(folder)] = read_whole(folder)
+            except PretrainError as error:
+                log.warning("Leaving %s alone. %s", folder.name, error)
+    return manifests
+
+
 def steps_to_keep(states: Mapping[int, RunState], policy: Checkpoint) -> set[int]:
+    """The steps that `keep_last` and `keep_best` keep."""
     steps = sorted(states)
     # Troubled checkpoints must not push out those that a rollback could return to.
     good, last = [step for step in steps if not states[step].is_troubled], max(policy.keep_last, 1)
     latest = {*steps[-last:], *good[-last:]}
-    keep = latest | {step for step in steps if policy.keep_every and step % policy.keep_every == 0}
+    keep = set(latest)
     if policy.keep_best and states[steps[-1]].best:
         # As each of them knew it: older losses may have been measured on other tokens.
         keep.update(best.step for step in latest if (best := states[step].best))
@@ -159,16 +226,12 @@ def rotate(run: Path, policy: Checkpoint, saved_step: int) -> None:
     Checkpoints that are linked, damaged, of a newer format, or of a later step
     are not deleted, and do not take the place of one that is kept.
     """
-    states = {}
-    for folder in committed(run):
-        if step_of(folder) <= saved_step and not folder.is_symlink():
-            try:
-                states[step_of(folder)] = read_whole(folder)
-            except PretrainError as error:
-                log.warning("Leaving %s alone. %s", folder.name, error)
+    whole = whole_checkpoints(run)
+    milestones = mark_milestones(run, whole, policy.keep_every)
+    states = {step: state for step, state in whole.items() if step <= saved_step}
     if saved_step not in states:
         return
-    for step in sorted(states.keys() - steps_to_keep(states, policy)):
+    for step in sorted(states.keys() - milestones - steps_to_keep(states, policy)):
         folder = step_folder(run, step)
         try:
             journal.uncommit(folder)

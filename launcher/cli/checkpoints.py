@@ -40,7 +40,9 @@ def verify(run: RunOrCheckpoint) -> None:
 
 def export(
     run: RunOrCheckpoint,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder, or an earlier export.")],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A new or empty folder, or an earlier export of this run.")
+    ],
     dtype: Annotated[
         ExportDtype | None,
         typer.Option(case_sensitive=False, help="Default: fp32 for a run in fp32, and otherwise bf16."),
@@ -48,15 +50,21 @@ def export(
     max_shard_size: Annotated[
         str, typer.Option(help="The largest weights file, such as 500MB or 2GiB.")
     ] = "5GB",
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace another run's export, or that of a later step.")
+    ] = False,
 ) -> None:
     """Write a Hugging Face model folder: the newest weights, or the best after an early stop.
 
     Example: pretrain export runs/tiny models/tiny --dtype bf16
     """
+    from launcher.checkpoint.export_folder import check_supersedes
     from launcher.checkpoint.saved import open_final
 
     max_shard_bytes = _parse_size(max_shard_size)
     saved = open_final(run)
+    if not force:
+        check_supersedes(out, saved.folder, saved.manifest)
 
     # Imports torch, which a mistyped argument should not have to wait for.
     from launcher.checkpoint import export as exporter

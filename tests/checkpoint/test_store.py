@@ -123,3 +123,26 @@ def test_looking_at_checkpoints_needs_no_torch():
     modules = ", ".join(f"launcher.checkpoint.{name}" for name in ("store", "lock", "verify", "hf_import"))
     code = f"import sys, {modules}, launcher.cli.checkpoints; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def save_with(run, step, keep_every):
+    policy = Checkpoint(keep_last=2, keep_every=keep_every)
+    return save(run, step, policy, recipe={"checkpoint": policy.model_dump(mode="json")})
+
+
+def test_what_keep_every_once_kept_stays_under_any_later_policy(tmp_path):
+    # Step 2 is saved without keep_every, and only kept by it at step 3.
+    for step, keep_every in enumerate([None, None, 2, 2, 3, 3, None, None, None, None, None], 1):
+        save_with(tmp_path, step, keep_every)
+    assert steps(tmp_path) == [2, 3, 4, 6, 10, 11]
+
+
+@pytest.mark.parametrize("next_steps", [(5, 6, 7, 8), (4, 5, 6, 7, 8)], ids=["resume", "rollback"])
+def test_milestones_without_a_mark_are_known_by_their_manifests(tmp_path, next_steps):
+    for step, keep_every in enumerate([None, None, 2, 2], 1):
+        save_with(tmp_path, step, keep_every)
+    for step in (2, 4):
+        (tmp_path / f"checkpoints/step-{step:06d}/milestone").unlink()
+    for step in next_steps:
+        save_with(tmp_path, step, None)
+    assert steps(tmp_path) == [2, 4, 7, 8]
