@@ -18,6 +18,7 @@ from launcher.recipe.batch import check_layout
 from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
+from launcher.train.intent import read_intent
 from launcher.train.recipe_files import check_output
 from launcher.train.resume import find_saved
 
@@ -92,9 +93,10 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
     loaded = load_recipe(request.recipe, request.overrides)
     with loaded.locating():
         check_layout(loaded.recipe, ranks)
-        if not request.dry_run:
-            check_sources(loaded.recipe.data)
-            check_output(loaded)
+        check_sources(loaded.recipe.data)
+        check_output(loaded)
+        if request.dry_run:  # A real start does this once it holds the run's lock.
+            read_intent(loaded.recipe, allow_change=request.allow_change)
     return loaded
 
 

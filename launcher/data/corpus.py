@@ -40,9 +40,8 @@ class Corpus:
         used = [name for name in self.splits if data.uses(name)]
         self.epoch_samples = sum(self.samples[name] for name in used)
         """The training samples of all sources that have a share at any time."""
-        self._held_out = (
-            {name: self.splits[name] for name in used} if validation is None else {"": Split(validation, 1)}
-        )
+        # Also sources of weight 0, so that runs with other weights are scored on the same tokens.
+        self._held_out = self.splits if validation is None else {"": Split(validation, 1)}
 
     def sample(self, source: str, index: int) -> NDArray[np.int64]:
         """Training tokens index * seq_len to (index + 1) * seq_len of a source, both ends included."""

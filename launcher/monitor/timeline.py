@@ -45,6 +45,8 @@ class Train(_Entry):
     last_step: int
     rollbacks: list[Rollback] = []
     """All of the run's so far."""
+    validation: str | None = None
+    """The fingerprint of the tokens that evaluations score from here on. The first release wrote none."""
 
 
 class Save(_Entry):

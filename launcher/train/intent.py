@@ -6,18 +6,22 @@ from pathlib import Path
 
 from launcher.checkpoint.saved import Saved
 from launcher.data.corpus import needs_tokenizer
+from launcher.data.run_order import stage_starts
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import SettingError
 from launcher.model.blueprint import Blueprint, fitted
 from launcher.origins.choice import choose_model, default_tokenizer, first_weights
 from launcher.origins.origin import Origin
 from launcher.origins.teacher import Teacher, open_teacher, shared_vocab
+from launcher.position import Position
 from launcher.recipe.checks import document_end
 from launcher.recipe.degrees import check_loss
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
+from launcher.train.continuation import check_continuation
 from launcher.train.custom import Custom
 from launcher.train.resume import check_changes, find_saved
+from launcher.train.schedule import last_step, run_tokens
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,10 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     if teacher:
         taught = Teacher(teacher, shared_vocab(teacher, tokenizer, shape.vocab, recipe.data.seq_len))
     intent = Intent(recipe, shape, tokenizer, saved, allow_change, taught, custom)
+    if not saved and not recipe.train.epochs:  # Refuses stages that are out of order.
+        stage_starts(recipe.data, run_tokens(recipe, Position(), last_step(recipe, Position(), 0)))
     if saved:
+        check_continuation(saved, recipe, epoch_samples=None, has_own_schedule=bool(custom.schedule))
         check_changes(
             saved,
             recipe,

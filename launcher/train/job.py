@@ -18,6 +18,7 @@ from launcher.position import Position
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
+from launcher.train.continuation import check_continuation, check_not_over
 from launcher.train.guards import FIRST_LOSS_SCALE
 from launcher.train.intent import Intent, with_warmup
 from launcher.train.resume import check_changes, continued
@@ -46,11 +47,21 @@ class Job:
     def first_state(
         self, saved: Saved | None, *, allow_change: bool = False
     ) -> tuple[RunState, list[Difference]]:
-        """The state before the next step, and how the recipe differs from the saved one."""
+        """The state before the next step, and how the recipe differs from the saved one.
+
+        `allow_change` is for a rollback, whose checkpoint may be older than changes that were accepted.
+        """
         intent, sources = self.intent, self.corpus.fingerprints
         before, found = RunState(recipe={}, position=Position(), optimizer_steps=0), []
         if saved:
             before = saved.manifest
+            if not allow_change:
+                check_continuation(
+                    saved,
+                    self.recipe,
+                    epoch_samples=self.corpus.epoch_samples,
+                    has_own_schedule=bool(intent.custom.schedule),
+                )
             found = check_changes(
                 saved,
                 self.recipe,
@@ -60,7 +71,12 @@ class Job:
                 allow_change=allow_change or intent.allow_change,
             )
         # Losses can be compared only if they come from the same tokens, and a branch has no earlier steps.
-        rescored = saved and (saved.branch or before.fingerprints.get("validation") != self.scored_on)
+        scored_on = self._validation_in_force(saved, found)
+        rescored = saved and (saved.branch or before.fingerprints.get("validation") != scored_on)
+        if saved and rescored and before.best and not saved.branch:
+            now = f"{scored_on} (losses on other tokens no longer count towards the best)"
+            was = before.fingerprints.get("validation")
+            found.append(Difference("validation tokens", was, now, Effect.HARMLESS))
         altered = any(change.effect > Effect.HARMLESS for change in found)
         state = RunState(
             recipe=self.recipe.model_dump(mode="json"),
@@ -75,28 +91,40 @@ class Job:
             # A source that was dropped stays known, so that its name cannot come back with other tokens.
             sources=before.sources | sources,
             tokenizer=intent.tokenizer_id,
-            fingerprints=intent.fingerprints | {"validation": self.scored_on},
+            fingerprints=intent.fingerprints | {"validation": scored_on},
             eval_loss=None if rescored else before.eval_loss,
         )
         return state, found
+
+    def _validation_in_force(self, saved: Saved | None, found: list[Difference]) -> str:
+        """A run that stopped early stays finished, although its release left sources of weight 0 unscored."""
+        data = self.recipe.data
+        is_same = not any(each.effect > Effect.HARMLESS or each.key == "eval.tokens" for each in found)
+        has_stopped = saved and saved.manifest.has_stopped_early(self.recipe.eval.patience)
+        has_unused = isinstance(data.validation, float) and not all(map(data.uses, data.sources))
+        if saved and not saved.branch and has_stopped and is_same and has_unused:
+            return saved.manifest.fingerprints.get("validation", self.scored_on)
+        return self.scored_on
 
     def last_step(self, position: Position) -> int:
         return last_step(self.recipe, position, self.corpus.epoch_samples)
 
     def is_finished(self, state: RunState) -> bool:
         """Refuses a recipe that ends before the step at which the run stands."""
-        step, last = state.position.step, self.last_step(state.position)
-        if last < step:
-            raise InputError(
-                f"The recipe ends at step {last}, but the run is already at step {step}. "
-                "Make it longer, or start anew with --set output=..."
-            )
-        return last == step or state.has_stopped_early(self.recipe.eval.patience)
+        last = self.last_step(state.position)
+        check_not_over(state.position, last)
+        return last == state.position.step or state.has_stopped_early(self.recipe.eval.patience)
 
     def rate(self, position: Position, last_step: int) -> Callable[[int], float]:
         """The learning rate of the step that brings the run to so many tokens."""
         schedule, own = Schedule.of(self.recipe, position, last_step), self.intent.custom.schedule
         return (lambda tokens: float(own(tokens, schedule.total_tokens))) if own else schedule.lr
+
+    def decay_start(self, position: Position, last_step: int) -> int | None:
+        """The tokens after which a wsd decay begins. A longer run can branch from there."""
+        schedule = Schedule.of(self.recipe, position, last_step)
+        is_wsd = schedule.name == "wsd" and not self.intent.custom.schedule
+        return int(schedule.decay_start) if is_wsd else None
 
     def order(self, position: Position) -> RunOrder:
         recipe = self.recipe
@@ -125,11 +153,11 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
     _ = intent.fingerprints
     if intent.saved is None and (first := first_weights(recipe)) and not first.run:
         download_weights(first.source)
-    if recipe.eval.patience and not (recipe.eval.every and corpus.validation(recipe.eval.tokens)):
+    if recipe.eval.patience and not corpus.validation(recipe.eval.tokens):
         raise SettingError(
             "eval.patience",
-            "eval.patience is set, but the run is never evaluated. Set eval.every, and hold out at least "
-            "one sample with data.validation.",
+            "eval.patience is set, but the run is never evaluated. Hold out at least one sample with "
+            "data.validation.",
         )
     if recipe.schedule.warmup_steps is None:
         steps = last_step(recipe, Position(), corpus.epoch_samples)

@@ -71,7 +71,11 @@ class Reporter:
         metrics.begin(position.step, last_step)
         if self._ranks.rank == 0:
             rollbacks = [Rollback.model_validate(skip, from_attributes=True) for skip in position.skips]
-            self._timeline.add(Train(step=position.step, last_step=last_step, rollbacks=rollbacks))
+            assert self._begun
+            scored_on = self._begun[0].scored_on
+            self._timeline.add(
+                Train(step=position.step, last_step=last_step, rollbacks=rollbacks, validation=scored_on)
+            )
         if self._ranks.local_rank == 0 and self._reader is None:
             self._reader = self._open_reader(metrics, memory)
         return metrics

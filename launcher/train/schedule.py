@@ -87,6 +87,11 @@ class Schedule:
             total_tokens=total,
         )
 
+    @property
+    def decay_start(self) -> float:
+        """The tokens after which the last phase begins. Rounded, since 0.3 of 10 steps is meant to be 3."""
+        return max(self.warmup_tokens, round(self.total_tokens - self.decay_tokens, 2))
+
     def lr(self, tokens: int) -> float:
         """The rate of the step that brings the run to `tokens`."""
         warm, end = self.warmup_tokens, self.total_tokens

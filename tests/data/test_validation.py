@@ -75,12 +75,19 @@ def test_a_source_of_its_own_is_cut_to_the_token_limit(counting, max_tokens, cou
     assert np.array_equal(rows[1:], held_out(corpus, max_tokens)[1:])
 
 
-def test_every_source_in_use_is_validated(counting):
+def test_every_source_is_validated_whatever_its_weight(counting):
     weights = {"a": 1, "b": 0, "c": 5}
     sources = {n: {"path": counting(1000, 1000 * i), "weight": weights[n]} for i, n in enumerate(weights)}
     corpus = open_corpus(Data(seq_len=10, validation=0.1, sources=sources), None, 3000)
-    assert [row[0] // 1000 for row in held_out(corpus, 40)] == [0, 0, 2, 2]
+    assert [row[0] // 1000 for row in held_out(corpus, 60)] == [0, 0, 1, 1, 2, 2]
     assert corpus.epoch_samples == 2 * 89
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 11, 21])
+def test_a_source_of_weight_zero_that_cannot_spare_a_sample_is_not_scored(counting, tokens):
+    sources = {"a": {"path": counting(1000), "weight": 1}, "b": {"path": counting(tokens), "weight": 0}}
+    corpus = open_corpus(Data(seq_len=10, validation=0.1, sources=sources), None, 3000)
+    assert list(corpus.validation(1000)) == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def test_validation_losses_are_comparable_if_they_score_the_same_rows_alike(runs
     assert (scored_on(runs, *overrides) == scored_on(runs)) == same
 
 
-def test_a_source_that_joins_the_held_out_share_changes_what_is_scored(runs):
+def test_a_new_source_changes_what_is_scored_and_its_weight_does_not(runs):
     more = write_tokens(runs.folder / "more.npy", seed=1)
     share = ["data.validation=0.1", "data.sources.main.weight=1"]
     unused, used = (f"data.sources.more={{path: {more}, weight: {weight}}}" for weight in (0, 1))
-    assert scored_on(runs, *share, unused) == scored_on(runs, *share) != scored_on(runs, *share, used)
+    assert scored_on(runs, *share, unused) == scored_on(runs, *share, used) != scored_on(runs, *share)

@@ -1,0 +1,264 @@
+"""Refuses a change on a resume or a branch that would be ignored, or would do what nobody asked for.
+
+`resume.py` decides whether a change is permitted. This compares the saved recipe's mixture and learning
+rate with the new one's at the saved position. Imports no torch.
+"""
+
+import itertools
+import json
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.checkpoint import store
+from launcher.checkpoint.files import DamagedCheckpoint
+from launcher.checkpoint.saved import Saved
+from launcher.data.run_order import stage_starts
+from launcher.errors import InputError, SettingError
+from launcher.monitor.timeline import Train, read_timeline
+from launcher.position import Position
+from launcher.recipe.changes import Effect, differences
+from launcher.recipe.schema import Recipe
+from launcher.train.resume import continued
+from launcher.train.schedule import Schedule, last_step, run_tokens
+
+
+@dataclass(frozen=True)
+class _Course:
+    """What a recipe does from a position on."""
+
+    recipe: Recipe
+    schedule: Schedule
+    stage_starts: list[int]
+    stage: int
+    """The stage of the next sample, counted from 1. Before the first, it is 0."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, position: Position, last_step: int) -> "_Course":
+        schedule = Schedule.of(recipe, position, last_step)
+        starts = stage_starts(recipe.data, schedule.total_tokens)
+        return cls(recipe, schedule, starts, sum(1 for start in starts if start <= position.tokens))
+
+    @property
+    def weights(self) -> Mapping[str, float | None]:
+        """Those in force at the position."""
+        data = self.recipe.data
+        if self.stage:
+            return data.stages[self.stage - 1].weights
+        return {name: source.weight for name, source in data.sources.items()}
+
+
+def check_continuation(
+    saved: Saved, recipe: Recipe, *, epoch_samples: int | None, has_own_schedule: bool
+) -> None:
+    """Without `epoch_samples`, a length in epochs is unknown, and what depends on it is not checked."""
+    found = differences(saved.recipe, recipe)
+    worst = max((change.effect for change in found), default=Effect.HARMLESS)
+    if worst == Effect.HARMLESS or worst > (Effect.BRANCH if saved.branch else Effect.TRAINING):
+        return  # There is nothing to check, or `check_changes` has a better reason to refuse.
+    position = saved.manifest.position
+    _check_origin(saved, recipe)
+    _check_ramp(saved.recipe, recipe, position)
+    if recipe.train.epochs and epoch_samples is None:
+        return
+    last = last_step(recipe, position, epoch_samples or 0)
+    check_not_over(position, last)
+    if (saved_last := _saved_last_step(saved, epoch_samples)) is None:
+        return
+    old = _Course.of(saved.recipe, position, saved_last)
+    new = _Course.of(recipe, continued(saved.manifest, found), last)
+    if not has_own_schedule and last > position.step:
+        _check_decay(saved, old, new)
+        _check_warmup(old, new, position)
+    _check_begun_stages(old, new, position)
+    _check_past_stages(old, new)
+    _check_weights(old, new)
+
+
+def check_not_over(position: Position, last_step: int) -> None:
+    if last_step < position.step:
+        raise InputError(
+            f"The recipe ends at step {last_step}, but the run is already at step {position.step}. "
+            "Make it longer, or start anew with --set output=..."
+        )
+
+
+def _saved_last_step(saved: Saved, epoch_samples: int | None) -> int | None:
+    position = saved.manifest.position
+    if saved.recipe.train.epochs is None:
+        return last_step(saved.recipe, position, 0)
+    # An epoch's size may have changed with the sources, so the run's own record comes first.
+    loops = [entry for entry in read_timeline(_run_of(saved)) if isinstance(entry, Train)]
+    if earlier := [loop for loop in loops if loop.step < position.step <= loop.last_step]:
+        return earlier[-1].last_step
+    if epoch_samples is None:
+        return None
+    return max(last_step(saved.recipe, position, epoch_samples), position.step)
+
+
+def _run_of(saved: Saved) -> Path:
+    return saved.folder.parent.parent
+
+
+def _check_origin(saved: Saved, recipe: Recipe) -> None:
+    origins = {"model.init_from": (saved.recipe.model.init_from, recipe.model.init_from)}
+    if not saved.branch:
+        origins["train.branch_from"] = saved.recipe.train.branch_from, recipe.train.branch_from
+    for key, (old, new) in origins.items():
+        if new not in (old, None):
+            anew = "remove train.branch_from" if saved.branch else "choose a new folder with --set output=..."
+            raise SettingError(
+                key,
+                f"{key} is now {new}, but would be ignored: the run goes on from {saved.folder}. "
+                f"To go on, set it back to {old or 'null'}, which is not read again. To start from {new}, "
+                f"{anew}",
+            )
+
+
+def _check_ramp(old: Recipe, new: Recipe, position: Position) -> None:
+    before, ramp = old.train.batch_ramp, new.train.batch_ramp
+    if ramp and ramp != before and max(ramp.tokens, before.tokens if before else 0) <= position.tokens:
+        raise SettingError(
+            "train.batch_ramp",
+            f"The new train.batch_ramp would be ignored: it ends {ramp.tokens:,} tokens after step 0, and "
+            f"the run has trained on {position.tokens:,}. Undo the change, or let the ramp end later.",
+        )
+
+
+def _check_warmup(old: _Course, new: _Course, position: Position) -> None:
+    """The other schedules begin to fall where the warm-up ends, so for them it still counts."""
+    before, steps = old.recipe.schedule.warmup_steps, new.recipe.schedule.warmup_steps
+    is_over = max(old.schedule.warmup_tokens, new.schedule.warmup_tokens) <= position.tokens
+    is_flat = new.schedule.name == "constant" or (
+        new.schedule.name == "wsd" and new.schedule.decay_start > new.schedule.warmup_tokens
+    )
+    if steps and steps != before and is_over and is_flat:
+        raise SettingError(
+            "schedule.warmup_steps",
+            f"schedule.warmup_steps is now {steps}, but would be ignored: it counts from step 0, and the "
+            f"run is at step {position.step}. Set it to null. For a new warm-up, take only the weights "
+            "with model.init_from.",
+        )
+
+
+def _check_decay(saved: Saved, old: _Course, new: _Course) -> None:
+    """Refuse to take a wsd run back up from within its decay."""
+    before, after, position = old.schedule, new.schedule, saved.manifest.position
+    if not before.name == after.name == "wsd" or position.tokens <= before.decay_start:
+        return
+    if position.tokens < after.warmup_tokens or (saved.branch and after.peak != before.peak):
+        return  # The new rate was asked for.
+    tokens = run_tokens(new.recipe, position, position.step + 1)
+    rate, next_rate = before.lr(position.tokens), after.lr(tokens)
+    is_rewound = replace(after, peak=before.peak, floor=before.floor).lr(tokens) > rate
+    if not (is_rewound and next_rate > rate):
+        return
+    stable = _last_stable_checkpoint(_run_of(saved), before.decay_start)
+    if stable is None:
+        advice = (
+            f"No checkpoint from before the decay is kept in {saved.folder.parent}, so there is none to give "
+            "to train.branch_from. To train these weights further with a new warm-up, use model.init_from "
+            "and a new output."
+        )
+    else:
+        overrides = [] if saved.branch else [f"output={_unused_name(Path(new.recipe.output))}"]
+        overrides.append(f"train.branch_from={stable.folder}")
+        if pinned := _pinned_stages(old, new, stable.manifest.position):
+            overrides.append(pinned)
+        advice = f"Branch from before the decay instead, by adding:\n  {_flags(*overrides)}"
+    raise InputError(
+        f"{saved.folder} comes after the start of its wsd decay. With this recipe the learning rate would "
+        f"jump from {rate:.3g} back to {next_rate:.3g}, which undoes the decay.\n{advice}"
+    )
+
+
+def _last_stable_checkpoint(run: Path, decay_start: float) -> Saved | None:
+    for folder in reversed(store.committed(run)):
+        with suppress(DamagedCheckpoint):
+            manifest = store.read_whole(folder)
+            if manifest.position.tokens <= decay_start and not manifest.is_troubled:
+                return Saved(folder, manifest)
+    return None
+
+
+def _unused_name(run: Path) -> Path:
+    run = run if run.name not in ("", "..") else run.resolve()
+    suffixes = itertools.chain(["longer"], (f"longer-{number}" for number in itertools.count(2)))
+    return next(path for each in suffixes if not (path := run.with_name(f"{run.name}-{each}")).exists())
+
+
+def _check_begun_stages(old: _Course, new: _Course, position: Position) -> None:
+    if pinned := _pinned_stages(old, new, position):
+        raise SettingError(
+            "data.stages",
+            "data.stages gives the start of a stage that has begun as a share of the run. In the longer "
+            "run it starts later, so the mixture would go back to the earlier weights and then change "
+            f"again. To stay in the stage, give its start in tokens:\n  {_flags(pinned)}",
+        )
+
+
+def _pinned_stages(old: _Course, new: _Course, position: Position) -> str | None:
+    """The override that keeps stages where they began, if a new length would undo one that has begun."""
+    began = {
+        stage.after: start
+        for stage, start in zip(old.recipe.data.stages, old.stage_starts, strict=True)
+        if start < position.tokens
+    }
+    stages = new.recipe.data.stages
+    if not any(stage.after in began for stage in stages[new.stage :]):
+        return None
+    pinned = [{"after": began.get(stage.after, stage.after), "weights": stage.weights} for stage in stages]
+    return f"data.stages={json.dumps(pinned, ensure_ascii=False)}"
+
+
+def _check_past_stages(old: _Course, new: _Course) -> None:
+    """Refuse new weights for a stage that is over. It may lose a source that the recipe has lost."""
+    before, data = old.recipe.data.stages, new.recipe.data
+    if [stage.after for stage in before] != [stage.after for stage in data.stages]:
+        return
+    if before[max(new.stage - 1, 0) :] != data.stages[max(new.stage - 1, 0) :]:
+        return
+    for number, (was, stage) in enumerate(zip(before, data.stages, strict=True), start=1):
+        if stage.weights != was.weights and was.weights.keys() <= data.sources.keys():
+            raise SettingError(
+                "data.stages",
+                f"The new weights of stage {number} of data.stages would be ignored, because the run is in "
+                f"stage {new.stage}. Change that one instead.",
+            )
+
+
+def _check_weights(old: _Course, new: _Course) -> None:
+    """Refuse a source's own new weight, or a new source, that the stage in force overrules."""
+    data, before = new.recipe.data, old.recipe.data.sources
+    own = {name: source.weight for name, source in data.sources.items()}
+    if not new.stage or _shares(own) == _shares(new.weights):
+        return
+    is_restaged = data.stages != old.recipe.data.stages and new.weights != old.weights
+    for name, weight in own.items():
+        staged = new.weights.get(name) or 0
+        if name not in before:
+            is_used_later = any(stage.weights.get(name) for stage in data.stages[new.stage :])
+            is_ignored = not staged and weight != 0 and not (weight is None and is_used_later)
+            what = f"The new source {name}"
+        else:
+            agrees = not staged if weight == 0 else is_restaged and staged
+            is_ignored = weight != before[name].weight and not agrees
+            what = f"The new data.sources.{name}.weight"
+        if is_ignored:
+            raise SettingError(
+                f"data.sources.{name}.weight",
+                f"{what} would be ignored: the run is in stage {new.stage} of data.stages, whose weights "
+                "replace the sources' own. Give the weights in that stage, or go back to the sources' own "
+                f"with {_flags('data.stages=[]')}",
+            )
+
+
+def _shares(weights: Mapping[str, float | None]) -> dict[str, float]:
+    total = sum(weight or 0 for weight in weights.values())
+    return {name: round(weight / total, 12) for name, weight in weights.items() if weight}
+
+
+def _flags(*overrides: str) -> str:
+    return shlex.join(word for override in overrides for word in ("--set", override))
