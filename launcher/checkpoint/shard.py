@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
+from launcher import heartbeat
 from launcher.checkpoint.files import (
     Checksum,
     DamagedCheckpoint,
@@ -125,6 +126,7 @@ def write_shard(path: Path, pieces: Sequence[Part], arrays: Iterable[Floats]) ->
                 )
             checksums.append(xxhash.xxh3_64_hexdigest(array.data))
             file.write(array.data)
+            heartbeat.advance()
         size = file.tell()
         header = encode_header(pieces, checksums)
         file.seek(0)
@@ -196,6 +198,7 @@ class OpenShard:
             digest.update(chunk)
         if digest.hexdigest() != piece.checksum:
             raise DamagedCheckpoint(self.path, f"the data of {label} does not match its checksum")
+        heartbeat.advance()
 
     def _read(self, into: memoryview, position: int) -> None:
         with reading(self.path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher import heartbeat
 from launcher.data.corpus import Corpus
 from launcher.data.rows import inputs_and_targets
 from launcher.data.run_order import RunOrder
@@ -39,6 +40,7 @@ def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Ba
     stored = np.empty((rows, order.corpus.seq_len + 1), np.int64)
     for row, (source, index) in enumerate(order.samples(position, range(rank * rows, (rank + 1) * rows))):
         stored[row] = order.corpus.sample(source, index)
+        heartbeat.advance()
     return Batch(*inputs_and_targets(stored), order.after(position))
 
 

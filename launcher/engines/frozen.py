@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from launcher import heartbeat
 from launcher.engines.materialise import keeping_buffers, local_rows, materialise
 from launcher.model.network import Network
 from launcher.slices import WEIGHT, Slice
@@ -71,3 +72,4 @@ def _fill(name: str, parameter: nn.Parameter, fill: Callable[[Slice], None]) -> 
         values = torch.empty(rows.shape, dtype=torch.float32)
         fill(Slice(name, WEIGHT, offset, values))
         rows.copy_(values)
+        heartbeat.advance()

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+from launcher import heartbeat
 from launcher.errors import EXIT_FAILED
 from launcher.launch.outcomes import (
     QUIT_MESSAGE,
@@ -104,6 +105,7 @@ class Watch:
             elif self._launchers is None or not all(map(is_alive, self._launchers)):
                 self._stop(Reason.ORPHANED)
 
+            self._watchdog.show_progress(heartbeat.count())
             if self._watchdog.wants_exit:
                 self.exit_now(EXIT_FAILED if self._status is None else self._status)
             if self._status is None and interrupts > 1:

@@ -2,6 +2,7 @@
 
 A thread would not do: it stops with a frozen rank, and waits behind a call that holds the GIL.
 The two share one page of memory, so a heartbeat costs no system call and no file.
+A rank is hung when neither it nor any other rank has made progress for its phase's limit.
 """
 
 import faulthandler
@@ -12,7 +13,9 @@ import signal
 import struct
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,7 +35,8 @@ STACKS_FILE = "stacks"
 
 _TICK_S = 0.2
 _BEAT = struct.Struct("16sqq")
-_QUIT_FLAG = _BEAT.size
+_PROGRESS = slice(_BEAT.size, _BEAT.size + 8)
+_QUIT_FLAG = _PROGRESS.stop
 _DUMP_SIGNAL = signal.SIGUSR2
 _DOING = {
     "load": "starting",
@@ -50,7 +54,7 @@ _DOING = {
 
 
 def limit_s(phase: str, hang_timeout_s: float) -> float:
-    """How long a phase may last. Raising `hang_timeout_s` above its default raises the other limits too."""
+    """How long a phase may go without progress. A `hang_timeout_s` above its default raises all limits."""
     fixed = {"step": hang_timeout_s, "probe": hang_timeout_s, EXIT: EXIT_LIMIT_S}
     fixed |= dict.fromkeys(("prepare", DONE), float("inf"))
     return fixed.get(phase, max(3600, 6 * hang_timeout_s) * (12 if phase == "export" else 1))
@@ -82,30 +86,65 @@ class Watchdog:
         self._beats += 1
         self._page[: _BEAT.size] = _BEAT.pack(phase.encode(), step, self._beats)
 
+    def show_progress(self, count: int) -> None:
+        self._page[_PROGRESS] = count.to_bytes(8)
+
     @property
     def wants_exit(self) -> bool:
         """A rank that can still exit by itself gives its launcher a plain status, and not a signal."""
         return bool(self._page[_QUIT_FLAG])
 
 
+class _Peers:
+    """Shares progress between the ranks' watchdogs, through the modification time of one file.
+
+    A rank that has done its part of a long step waits for the slowest, and is not hung while that one
+    advances. The file is used only in a phase that lasts longer than `every_s`, and only by a thread,
+    so that a stalled file system cannot stop the watchdog.
+    """
+
+    def __init__(self, path: Path, every_s: float) -> None:
+        self.modified_ns = 0
+        self._path, self._every_s = path, every_s
+
+    def exchange(self, phase: Callable[[], object], progress: Callable[[], object]) -> None:
+        last_phase, last_progress = phase(), progress()
+        while True:
+            time.sleep(self._every_s)
+            now_phase, now_progress = phase(), progress()
+            with suppress(OSError):
+                if now_phase == last_phase and now_progress != last_progress:
+                    self._path.touch()
+                elif now_phase == last_phase:
+                    # NFS may answer a plain stat from its cache, but not an open.
+                    with self._path.open("rb") as file:
+                        self.modified_ns = os.fstat(file.fileno()).st_mtime_ns
+            last_phase, last_progress = now_phase, now_progress
+
+
 class _Dog:
     def __init__(self, process: psutil.Process, rank: int, run: Path, page: mmap.mmap, stacks: int) -> None:
         self._process, self._rank, self._page, self._stacks = process, rank, page, stacks
         self._stacks_path = run / "logs" / f"stacks-{rank:05d}.txt"
+        self._progress_path = run / "logs" / ".progress"
         self._who = f"Rank {rank} on {this_host()}"
         self._lifeline = -1
 
     def watch(self, lifeline: int, hang_timeout_s: float) -> None:
         self._lifeline, folder = lifeline, node_folder()
-        last_beat, in_phase, frozen_for = self._beat(), Stopwatch(), Stopwatch()
+        peers = _Peers(self._progress_path, max(hang_timeout_s / 10, _TICK_S))
+        threading.Thread(target=peers.exchange, args=(self._beat, self._progress), daemon=True).start()
+        last_signs, idle_for, frozen_for = None, Stopwatch(), Stopwatch()
         while self._lives_for(_TICK_S):
-            if (beat := self._beat()) != last_beat:
-                last_beat = beat
-                in_phase.reset()
+            beat = self._beat()
+            signs = (beat,) if beat[0] == EXIT else (beat, self._progress(), peers.modified_ns)
+            if signs != last_signs:
+                last_signs = signs
+                idle_for.reset()
             if not is_frozen(self._process):
                 frozen_for.reset()
             limit = limit_s(beat[0], hang_timeout_s)
-            overdue = in_phase.read() > limit or frozen_for.read() > hang_timeout_s
+            overdue = idle_for.read() > limit or frozen_for.read() > hang_timeout_s
             if overdue or (folder and (folder / STACKS_FILE).exists()):
                 self._end_hang(limit if overdue else None)
                 return
@@ -115,6 +154,9 @@ class _Dog:
     def _beat(self) -> tuple[str, int, int]:
         phase, step, count = _BEAT.unpack(self._page[: _BEAT.size])
         return phase.rstrip(b"\0").decode(), step, count
+
+    def _progress(self) -> bytes:
+        return self._page[_PROGRESS]
 
     def _doing(self) -> str:
         phase, step, _ = self._beat()
@@ -151,8 +193,8 @@ class _Dog:
         elif exceeded_s is not None and (node_folder() or self._lives_for(2 if self._rank == 0 else 5)):
             self._tell(
                 Kind.HUNG,
-                f"{self._who} hung: it was {doing} for more than {exceeded_s:g} s. {where} "
-                "If that is no fault, raise recovery.hang_timeout_s.",
+                f"{self._who} hung: it was {doing} for more than {exceeded_s:g} s without progress. "
+                f"{where} If that is no fault, raise recovery.hang_timeout_s.",
             )
         # A keeper ends all ranks together, so that none reports the loss of another.
         if node_folder() and not self._lives_for(EXIT_LIMIT_S):

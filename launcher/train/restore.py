@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from launcher import heartbeat
 from launcher.checkpoint import store
 from launcher.checkpoint.load import Reader, load_latest
 from launcher.checkpoint.saved import Saved
@@ -30,6 +31,7 @@ def restore(engine: Engine, intent: Intent, world: World) -> Saved | None:
                 fill(piece)
             else:
                 piece.data.zero_()
+            heartbeat.advance()
 
         engine.fill(weight_or_zero, optimizer_steps=0)
 

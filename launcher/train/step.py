@@ -69,6 +69,7 @@ class Stepper:
                 totals[0] += self.engine.accumulate(
                     some_inputs, readout, weight_of_mean, last=number == len(parts)
                 )
+            self.world.report_progress()
         norm = self.engine.update(lr, self.clip, loss_scale, spike)
 
         dist.all_reduce(totals)

@@ -14,4 +14,4 @@ class Supervision(Protocol):
         """Whether this rank has been asked to save and stop. The other ranks may not have been."""
 
     def begin(self, phase: Phase, step: int | None = None) -> None:
-        """Every rank announces each phase. One that lasts too long counts as a hang."""
+        """Every rank announces each phase. One in which `launcher.heartbeat` stands still is a hang."""

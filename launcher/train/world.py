@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from launcher import heartbeat
 from launcher.errors import MissingGpu, SettingError
 from launcher.ranks import Ranks
 from launcher.recipe.schema import Train
@@ -46,6 +47,24 @@ class World:
         if self.device.type == "cpu":
             return tensor
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def report_progress(self) -> None:
+        """Tell the watchdog when the device has done the work queued so far. This does not wait for it."""
+        if self.device.type == "cpu":
+            heartbeat.advance()
+            return
+        event = torch.cuda.Event()
+        event.record()
+        heartbeat.advance_when(partial(_is_done, event, self.device))
+
+
+def _is_done(event: torch.cuda.Event, device: torch.device) -> bool:
+    try:
+        # The current device is per thread. Left at 0, every rank could open a context on the first GPU.
+        torch.cuda.set_device(device)
+        return bool(event.query())
+    except RuntimeError:
+        return False  # The device has failed, which the training thread reports.
 
 
 def choose_device(train: Train, ranks: Ranks) -> torch.device:
