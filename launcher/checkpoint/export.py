@@ -89,7 +89,13 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         sizes = {name: shard.size for name, shard in shards.items()} | {
             name: len(small[name]) for name in small
         }
-        record = Record(checkpoint=manifest.checksum, step=manifest.position.step, dtype=dtype, files=sizes)
+        record = Record(
+            checkpoint=manifest.checksum,
+            step=manifest.position.step,
+            dtype=dtype,
+            files=sizes,
+            run=manifest.run.id if manifest.run else None,
+        )
         with staged(out, record) as stage:
             for name, shard in shards.items():
                 _write_weights(stage / name, shard, reader)
@@ -107,9 +113,9 @@ def is_export_of(out: Path, checkpoint: Path) -> bool:
     record = read_record(out)
     if record is None or record.checkpoint != read_manifest(checkpoint).checksum:
         return False
-    # People edit configs by hand, and that is no reason to overwrite them.
+    # People edit configs and templates by hand, and that is no reason to overwrite them.
     return all(
-        (out / name).is_file() and (name.endswith(".json") or (out / name).stat().st_size == size)
+        (out / name).is_file() and (not name.endswith(".safetensors") or (out / name).stat().st_size == size)
         for name, size in record.files.items()
     )
 
