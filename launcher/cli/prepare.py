@@ -32,7 +32,8 @@ def prepare(
     Example: pretrain prepare --recipe tiny
     """
     from launcher.data.allowance import Allowance
-    from launcher.data.corpus import check_sources, prepare_share
+    from launcher.data.corpus import check_sources, describe_files, prepare_share
+    from launcher.data.progress import say
     from launcher.data.summary import describe_data
     from launcher.data.tasks import choose_task
     from launcher.recipe.load import load_recipe
@@ -47,6 +48,8 @@ def prepare(
         check_sources(loaded.recipe.data)
         intent = read_intent(loaded.recipe, allow_change=True)
         data, vocab = intent.recipe.data, intent.shape.vocab
+        if files := describe_files(data):
+            say(files)
         if own.count > 1 and not prepare_share(data, intent.tokenizer, vocab, allowance, own):
             print(f"Task {own.index} of {own.count} has done its share. The data is ready once all have.")
             return

@@ -7,12 +7,13 @@ from numpy.typing import NDArray
 
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.cache import cache_folder
-from launcher.data.files import HUB_PREFIX, File, is_hub_dataset, list_files, suffix_of
+from launcher.data.files import HUB_PREFIX, File, is_hub_dataset, suffix_of
 from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
 from launcher.data.hub import HubText
 from launcher.data.local import LocalText
 from launcher.data.order import sample_count
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
+from launcher.data.selection import select_files
 from launcher.data.split import Split, validation_rows
 from launcher.data.stream import TokenStream
 from launcher.data.tasks import Task
@@ -59,7 +60,7 @@ def needs_tokenizer(data: Data) -> bool:
         try:
             return is_hub_dataset(source.path) or _local(key, source)[1][0] is not Kind.TOKENS
         except SettingError:
-            return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx")
+            return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx", ".ds")
 
     return any(is_text(key, source) for key, source in keyed_sources(data).items())
 
@@ -70,14 +71,20 @@ def check_sources(data: Data) -> None:
     for key, source in keyed_sources(data).items():
         files[key], kinds = _local(key, source)
         check_settings(key, source, kinds)
-    if held_out := {file.path.resolve() for file in files.pop(_VALIDATION, [])}:
+    if held_out := {file.identity for file in files.pop(_VALIDATION, [])}:
         for key, trained in files.items():
-            if shared := held_out & {file.path.resolve() for file in trained}:
-                raise _overlap(key, str(min(shared)))
+            if shared := [file.path for file in trained if file.identity in held_out]:
+                raise _overlap(key, str(shared[0]))
     if isinstance(data.validation, Source) and is_hub_dataset(data.validation.path):
         for name, source in data.sources.items():
             if _hub_split(source) == _hub_split(data.validation):
                 raise _overlap(f"data.sources.{name}", f"the split {source.split} of {source.path}")
+
+
+def describe_files(data: Data) -> str:
+    """Which files each local source takes, and which it leaves out and why."""
+    local = {key: source for key, source in keyed_sources(data).items() if not is_hub_dataset(source.path)}
+    return "\n".join(select_files(key, source).describe(key) for key, source in local.items())
 
 
 def open_corpus(
@@ -150,7 +157,7 @@ def _hub_split(source: Source) -> tuple[str, str | None, str]:
 
 def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
     """A source's files and their kinds. A hub dataset has none."""
-    files = [] if is_hub_dataset(source.path) else list_files(source.path, f"{key}.path")
+    files = [] if is_hub_dataset(source.path) else select_files(key, source).files
     return files, kinds_of(key, source, files)
 
 
@@ -201,5 +208,6 @@ def _overlap(key: str, what: str) -> SettingError:
     return SettingError(
         _VALIDATION,
         f"data.validation and {key} both hold {what}, so validation would score training data. "
-        "Separate them, or hold out a share instead, as in data.validation: 0.001.",
+        "Separate them, name another split with data.validation.split, or hold out a share instead, as in "
+        "data.validation: 0.001.",
     )

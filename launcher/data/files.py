@@ -1,15 +1,16 @@
-"""Finding the files that a source's path stands for."""
+"""List the files that a source's path matches. `selection` decides which of them are its data."""
 
 from __future__ import annotations
 
 import functools
 import glob
+import itertools
 import os
 import re
 import stat
 import sysconfig
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.errors import PASSING_ERRNOS, InputError, PassingError, PretrainError, SettingError
@@ -20,12 +21,6 @@ HUB_PREFIX = "hf://datasets/"
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 _DATA_SUFFIXES = {".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 _DATA_SUFFIXES |= {".npy", ".bin", ".idx", ".zip", ".tar"}
-_NOTES = re.compile(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
-_TOKEN_FILE_NOTES = {".json", ".yaml", ".yml", ".md", ".pkl"}
-# What `datasets` and Spark put beside their tables. A cache file of `datasets` holds the same rows again.
-_TABLE_NOTES = re.compile(
-    r"(state|dataset_(dict|infos?))\.json|cache-[0-9a-f_of]+\.arrow|_(common_)?metadata"
-)
 # Tests, installed packages, and the files in which a build records the paths of its machine.
 _NOT_LIBRARY = re.compile(
     r"tests?|idle_test|\w+-packages|__pycache__|config-.*|_sysconfig.*|sitecustomize.py"
@@ -41,13 +36,21 @@ class File:
     modified_ns: int
     changed_ns: int
     """The inode's change time, which tools such as `cp -p` cannot set back."""
+    inode: tuple[int, int] = field(default=(0, 0), compare=False)
+    """The device and the inode's number."""
 
     @classmethod
     def of(cls, path: Path) -> File:
         status = _status(path)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a regular file. Save its content to one, and use that.")
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        inode = status.st_dev, status.st_ino
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, inode)
+
+    @property
+    def identity(self) -> object:
+        """The same for all links to one file. Some FUSE mounts have no inode numbers, or repeat them."""
+        return (self.inode, self.size_bytes, self.modified_ns) if self.inode[1] else self.path.resolve()
 
     def check_unchanged(self) -> None:
         now = _status(self.path)
@@ -69,7 +72,7 @@ def is_hub_dataset(path: str) -> bool:
 
 
 def list_files(path: str, key: str) -> list[File]:
-    """The files of a local source, in the order of their names. `key` is the recipe key that set `path`."""
+    """All files that a local path matches, in the order of their names. `key` is the recipe key of `path`."""
     if path == BUILTIN_PYTHON:
         return _distinct(_standard_library())
     if path.startswith("builtin:"):
@@ -89,18 +92,27 @@ def list_files(path: str, key: str) -> list[File]:
         )
     try:
         paths = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
-        files = _distinct(map(_ids_for_index, paths))
+        return _distinct(map(_ids_for_index, paths))
     except InputError as error:
         raise SettingError(key, str(error)) from None
-    if not any(file.size_bytes for file in files):
-        raise SettingError(key, f"{key} is {path!r}, which is empty. Point it at files that hold data.")
-    _check_copies(files, key)
-    return files
+
+
+def root_of(path: str) -> Path:
+    """The file or folder that a path names. For a glob, the folder above its first wildcard."""
+    place = Path(os.path.expanduser(path))  # noqa: PTH111
+    if not os.path.lexists(place):
+        place = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), place.parts))
+    return place.absolute()
 
 
 def suffix_of(path: Path | str) -> str:
     """In lower case, and after taking off that of a compression."""
-    return os.path.splitext(_COMPRESSED.sub("", str(path)))[1].lower()  # noqa: PTH122 (it is much faster)
+    return os.path.splitext(uncompressed(str(path)))[1].lower()  # noqa: PTH122 (it is much faster)
+
+
+def uncompressed(name: str) -> str:
+    """The name without the suffix of a compression."""
+    return _COMPRESSED.sub("", name)
 
 
 def _ids_for_index(path: Path) -> Path:
@@ -108,23 +120,12 @@ def _ids_for_index(path: Path) -> Path:
     return path.with_suffix(".bin") if is_megatron else path
 
 
-def _check_copies(files: list[File], key: str) -> None:
-    first: dict[str, File] = {}
-    for file in files:
-        if (other := first.setdefault(_COMPRESSED.sub("", str(file.path)), file)) is not file:
-            raise SettingError(
-                key,
-                f"{key} includes both {other.path} and {file.path.name}, so their text would come twice. "
-                "Remove one, or choose with a glob.",
-            )
-
-
 def _glob(pattern: str) -> list[Path]:
     return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207 (it may be absolute)
 
 
 def _walk(folder: Path) -> list[Path]:
-    """A folder's data files: all but hidden ones and the notes that usually lie beside data."""
+    """A folder's files at any depth, except hidden ones."""
 
     def refuse(error: OSError) -> None:
         if error.errno in PASSING_ERRNOS:
@@ -142,12 +143,7 @@ def _walk(folder: Path) -> list[Path]:
             and name != "__pycache__"
             and os.path.realpath(Path(parent, name)) not in visited
         ]
-        paths += [Path(parent, name) for name in names if name[0] != "." and not _NOTES.fullmatch(name)]
-    suffixes = set(map(suffix_of, paths))
-    if suffixes & {".parquet", ".arrow"}:
-        return [path for path in paths if not _TABLE_NOTES.fullmatch(path.name)]
-    if ".npy" in suffixes or (".bin" in suffixes and suffixes <= {".bin", ".idx", *_TOKEN_FILE_NOTES}):
-        return [path for path in paths if path.suffix.lower() not in _TOKEN_FILE_NOTES]
+        paths += [Path(parent, name) for name in names if name[0] != "."]
     return paths
 
 
@@ -172,6 +168,10 @@ def _status(path: Path) -> os.stat_result:
     try:
         return path.stat()
     except OSError as error:
+        if os.path.islink(path) and "annex/objects/" in str(path.readlink()):  # noqa: PTH114 (it never raises)
+            raise InputError(
+                f"{path} is a git-annex link, and its content is missing. Fetch it with `git annex get`."
+            ) from None
         raise unreadable(path, error) from None
 
 

@@ -1,11 +1,14 @@
 """Which format each of a source's files has, and which of its settings apply to that."""
 
 import enum
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.data.files import File, suffix_of
-from launcher.errors import SettingError
+from launcher.data.files import File, suffix_of, uncompressed
+from launcher.data.opening import open_text
+from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Source
 
 
@@ -21,16 +24,26 @@ class Kind(enum.StrEnum):
 
 
 _KINDS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Kind.JSON),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl"), Kind.JSON),
     **dict.fromkeys((".csv", ".tsv"), Kind.CSV),
     **dict.fromkeys((".parquet", ".pq"), Kind.PARQUET),
     **dict.fromkeys((".arrow", ".feather"), Kind.ARROW),
-    **dict.fromkeys((".npy", ".bin"), Kind.TOKENS),
+    **dict.fromkeys((".npy", ".bin", ".ds"), Kind.TOKENS),
 }
-_UNREADABLE = {".idx", ".npz", ".pt", ".zip", ".tar", ".tgz", ".7z", ".lz4", ".xlsx", ".xls"}
+UNREADABLE = {".idx", ".npz", ".pt", ".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".xlsx", ".xls", ".mds"}
 _USUAL_COMPRESSION = 2.5
+# What `split`, wget and logrotate put after a file's suffix.
+NUMBERING = re.compile(r"[._-](part[._-]?)?\d+$", re.IGNORECASE)
+# Megatron's and NeMo's index maps, and datatrove's side files.
+TOKEN_INDEXES = re.compile(
+    r".*(_indexmap_.*|[._-](doc|document|sample|shuffle|dataset)_(idx|index)\.npy|\.idx\.(npy|info))"
+    r"|.*\.ds\.(index|metadata|loss)|[0-9a-f]{32}(_index\.npy|\.dsc|-.*-description\.txt)"
+)
+_SAMPLED_FILES = 32
+_LONGEST_SAMPLED_LINE = 1 << 26
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
-_HUB_SETTINGS = ("config", "split", "revision")
+_HUB_SETTINGS = ("revision",)
 _FIELD_SETTINGS = ("text_field", "template")
 _TEXT_SETTINGS = ("skip_broken", "max_document_chars")
 
@@ -38,7 +51,11 @@ _TEXT_SETTINGS = ("skip_broken", "max_document_chars")
 def kinds_of(key: str, source: Source, files: Sequence[File]) -> list[Kind]:
     if source.format != "auto":
         return [Kind(source.format)] * len(files)
-    kinds = [_kind(key, source, file.path) for file in files]
+    kinds = apparent_kinds(source, files)
+    for number, file in enumerate(files):
+        if source.dtype and kinds[number] is Kind.TEXT and suffix_of(file.path) != ".txt":
+            kinds[number] = Kind.TOKENS
+        _check_readable(key, file.path, kinds[number])
     example = {kind is Kind.TOKENS: file.path for file, kind in zip(files, kinds, strict=True)}
     if len(example) > 1:
         raise SettingError(
@@ -49,19 +66,67 @@ def kinds_of(key: str, source: Source, files: Sequence[File]) -> list[Kind]:
     return kinds
 
 
-def _kind(key: str, source: Source, path: Path) -> Kind:
+def kind_by_name(name: str) -> Kind | None:
+    return _KINDS.get(suffix_of(name)) or _KINDS.get(suffix_of(NUMBERING.sub("", uncompressed(name))))
+
+
+def apparent_kinds(source: Source, files: Sequence[File]) -> list[Kind]:
+    """Each file's kind by its name, or else by its first lines. Whatever is not recognised is TEXT.
+
+    Opening every document at every start would take long, so a sample of the files with one suffix stands for
+    them all if it agrees. The reader of text files looks at each again.
+    """
+    kinds = {file: kind_by_name(file.path.name) for file in files}
+    unknown: dict[str, list[File]] = {}
+    for file in files:
+        if kinds[file] is None and file.size_bytes and not source.dtype:
+            unknown.setdefault(NUMBERING.sub("", suffix_of(file.path)), []).append(file)
+    for group in unknown.values():
+        sample = {kind_by_content(file.path) for file in group[:: len(group) // _SAMPLED_FILES + 1]}
+        agreed = sample.pop() if len(sample) == 1 and len(group) >= _SAMPLED_FILES else None
+        kinds |= {file: agreed or kind_by_content(file.path) for file in group}
+    return [kinds[file] or Kind.TEXT for file in files]
+
+
+def kind_by_content(path: Path) -> Kind:
+    """Recognise JSON records and Parquet in a file whose name does not tell."""
+    if suffix_of(path) in UNREADABLE:
+        return Kind.TEXT
+    # Notebooks, source maps and the like are one JSON value, yet documents.
+    may_be_one_value = NUMBERING.sub("", suffix_of(path)) in ("", ".txt", ".dat", ".data")
+    try:
+        with open_text(path) as text:
+            start = text.read(1 << 8)
+            if start.startswith("PAR1\x15"):
+                return Kind.PARQUET
+            if not _JSON_START.match(start):
+                return Kind.TEXT
+            start += text.readline(_LONGEST_SAMPLED_LINE) + text.read(1 << 8)
+    except InputError:
+        return Kind.TEXT  # If the file is taken, its reader names the damage.
+    first, _, rest = start.strip().partition("\n")
+    if rest.lstrip().startswith('{"') or (may_be_one_value and first.strip() in ("[", "{", "[{")):
+        return Kind.JSON
+    try:
+        json.loads(first, strict=False)
+    except (ValueError, RecursionError):
+        return Kind.JSON if may_be_one_value and len(first) >= _LONGEST_SAMPLED_LINE else Kind.TEXT
+    is_alone = not rest.strip()
+    return Kind.JSON if (may_be_one_value and is_alone) or _JSON_START.match(rest) else Kind.TEXT
+
+
+def _check_readable(key: str, path: Path, kind: Kind) -> None:
     suffix = suffix_of(path)
-    kind = _KINDS.get(suffix, Kind.TOKENS if source.dtype and suffix != ".txt" else Kind.TEXT)
     if suffix == ".idx":
         problem = "which has no .bin file beside it. Restore that"
-    elif suffix in _UNREADABLE:
+    elif TOKEN_INDEXES.fullmatch(path.name):
+        problem = "which describes token files and holds no tokens. Name the token files instead"
+    elif suffix in UNREADABLE:
         problem = "whose format cannot be read. Unpack it, or save it as JSON Lines, CSV, Parquet or .npy"
     elif kind is Kind.TOKENS and suffix != path.suffix.lower():
         problem = "but token files are read in place. Decompress it"
-    elif suffix == ".bin" and source.dtype is None and not path.with_suffix(".idx").exists():
-        problem = f"which has no Megatron .idx file. If it is a raw array, set {key}.dtype, such as uint16"
     else:
-        return kind
+        return
     raise SettingError(
         f"{key}.path",
         f"{key}.path includes {path}, {problem}. A glob such as folder/*.jsonl leaves files out.",

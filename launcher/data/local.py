@@ -11,14 +11,16 @@ from launcher.data.allowance import Allowance
 from launcher.data.arrow_records import PARQUET_MARK, arrow_records, parquet_records
 from launcher.data.cache import examine_once
 from launcher.data.csv_records import csv_records
-from launcher.data.documents import Item, record_items, text_file_items
+from launcher.data.documents import Broken, Item, record_items, text_file_items
 from launcher.data.fields import Fields
 from launcher.data.files import File, unreadable
-from launcher.data.formats import Kind, text_bytes
+from launcher.data.formats import Kind, kind_by_content, text_bytes
 from launcher.data.json_records import has_one_per_line, json_records, may_be_wrapped
 from launcher.data.opening import Span, encoding_of, first_bytes, is_compressed, lines_before
 from launcher.data.progress import Progress
+from launcher.data.stand_ins import stand_in_problem
 from launcher.data.text import MOST_PARTS, Part
+from launcher.errors import InputError
 from launcher.recipe.schema import Source
 
 SMALLEST_PART_BYTES = 1 << 25
@@ -47,10 +49,12 @@ class LocalText:
     def identity(self) -> object:
         files = list(self._kinds)
         progress = Progress(f"{self._label}: checking", "bytes", sum(file.size_bytes for file in files))
+        # A memo holds one list of files, and one path gives another list for each split.
+        choice = [] if self._source.split == "train" else [self._source.split]
         hashes = examine_once(
             self._cache,
             self._label,
-            ["bytes", str(files[0].path.parent), self._source.path],
+            ["bytes", str(files[0].path.parent), self._source.path, *choice],
             files,
             lambda file: _hash(file, progress),
             lambda unread: self._allowance.check_reading(self._label, sum(f.size_bytes for f in unread)),
@@ -97,9 +101,24 @@ class LocalText:
     def _items(self, spans: Sequence[Span]) -> Iterator[Item]:
         for span in spans:
             self._reading.add(span.file)
-            yield from _read(span, self._kinds[span.file], self._fields)
+            yield from self._checked_items(span)
             span.file.check_unchanged()
             self._reading.remove(span.file)
+
+    def _checked_items(self, span: Span) -> Iterator[Item]:
+        """Choosing the files looked only at a sample of them, so each is looked at before it is read."""
+        path, kind = span.file.path, self._kinds[span.file]
+        is_stated_text = self._source.format == Kind.TEXT
+        if problem := stand_in_problem(span.file, is_stated_text=is_stated_text):
+            if not is_stated_text:
+                raise InputError(f"{path} {problem}")
+            return iter([Broken(f"it {problem}", lambda: str(path))])
+        if kind is Kind.TEXT and not is_stated_text and (found := kind_by_content(path)) is not Kind.TEXT:
+            raise InputError(
+                f"{path} holds {found} records, but the files beside it are plain text. Make it a source of "
+                f"its own, or set {self._label}.format to text to train on it as it stands."
+            )
+        return _read(span, kind, self._fields)
 
 
 def _read(span: Span, kind: Kind, fields: Fields) -> Iterator[Item]:

@@ -7,6 +7,7 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,11 @@ from typing import IO, Any, NamedTuple
 
 from launcher.data.files import File, unreadable
 from launcher.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _READ_BYTES = 1 << 16
 # The second mark of zstd is a skippable frame's, with which pzstd begins.
@@ -43,9 +49,9 @@ class Span(NamedTuple):
         return range(count * self.start // self.file.size_bytes, count * self.stop // self.file.size_bytes)
 
 
-def first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path, count: int = 16) -> bytes:
     with _explained(path), path.open("rb") as raw:
-        return raw.read(16)
+        return raw.read(count)
 
 
 def is_compressed(start: bytes) -> bool:
@@ -68,9 +74,8 @@ def open_bytes(path: Path) -> Iterator[Any]:
             case "bz2":
                 stream = bz2.BZ2File(raw)
             case "zstd":
-                import pyarrow
-
-                stream = pyarrow.CompressedInputStream(raw, "zstd")
+                # By default, zstd refuses windows over 128 MiB. `--long=31` writes the largest there is.
+                stream = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
             case _:
                 yield raw
                 return
@@ -148,7 +153,7 @@ def _stretch(raw: IO[bytes], start: int, stop: int) -> IO[bytes]:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, UnicodeError) as error:
         # The system's errors have a number, and the decompressors' have none.
         if isinstance(error, OSError) and error.errno:
             raise unreadable(path, error) from None

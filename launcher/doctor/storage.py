@@ -9,8 +9,9 @@ from pathlib import Path
 
 from launcher.data.cache import cache_folder
 from launcher.data.corpus import estimate_text_bytes, keyed_sources, needs_tokenizer
-from launcher.data.files import is_hub_dataset, list_files
+from launcher.data.files import is_hub_dataset
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN
+from launcher.data.selection import select_files
 from launcher.doctor.findings import Finding
 from launcher.errors import InputError, PretrainError
 from launcher.plan.subject import shape_of
@@ -36,7 +37,7 @@ def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
             findings.append(Finding.warn(key, f"{source.path} is on the hub, which was not asked", remedy))
             continue
         try:
-            files = list_files(source.path, f"{key}.path")
+            files = select_files(key, source).files
             for file in files:
                 file.path.open("rb").close()
         except (PretrainError, OSError) as error:

@@ -1,0 +1,306 @@
+"""Tell a source's data from the files that lie beside it."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from launcher.data.csv_records import csv_records
+from launcher.data.fields import Fields, Flaw
+from launcher.data.files import File, suffix_of, uncompressed
+from launcher.data.formats import NUMBERING, TOKEN_INDEXES, UNREADABLE, Kind, apparent_kinds, kind_by_name
+from launcher.data.json_records import json_records
+from launcher.data.opening import Span, first_bytes
+from launcher.data.stand_ins import stand_in_problem
+from launcher.errors import InputError, SettingError
+from launcher.recipe.schema import Source
+
+
+def _names(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+PROSE_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".md", ".rst"}
+CODE = _names(
+    r".*\.(py|ipynb|sh|bash|zsh|bat|ps1|pl|rb|r|js|ts|c|cc|cpp|h|go|rs|java|sql|slurm|sbatch)", "makefile"
+)
+
+# Never data, whatever lies beside them.
+_NOTES = _names(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?", r"thumbs\.db", r"desktop\.ini")
+_BACKUPS = _names(
+    r".*\.(bak|bk|backup|old|orig|save|swp|tmp|temp)(\.?\d+)?", r".*~(\d+~)?", r"#.*#", r"~\$.*"
+)
+_BACKUP_MARK = _names(r"( - |[ ._-])(bak|backup|old|orig|copy)(?=\.)", r"(?<=/)(backups?|bak|old)/")
+_CHECKSUMS = _names(
+    r"(.*[._-])?(md5|sha\d+)sums?(\.txt)?", r"checksums?(\.txt)?", r".*\.(md5|sha\d+|crc|sfv)"
+)
+_UNFINISHED = _names(r"\.(part|partial|crdownload|download|incomplete|filepart|aria2|dvc)$")
+# Not data beside plain text, tables or tokens, though they could be in a source tree.
+_TOOLS = _names(
+    r".*\.(sh|bash|bat|ps1|slurm|sbatch|log|lock|cff)",
+    r"(download|fetch|get|prepare|preprocess|process|convert|clean|scrape|make|build)[\w-]*\.(py|ipynb)",
+    r"nohup\.out|slurm-[\d_]+\.out|wget-log(\.\d+)?|_success|makefile",
+)
+# Not data beside tables or tokens, though they could be in a folder of documents.
+_DESCRIPTIONS = _names(
+    r"(.*[ ._-])?(readme|licen[cs]e|copying|notices?|changelog|changes|citation|authors|contributors"
+    r"|contributing|credits|terms|todo|notes?|about|info|description|(data|dataset)?card|datasheet|manifest"
+    r"|index|files|file_?list|paths|urls?|links|md5|sha\d+|checksums?|hashes|stats|statistics|metadata|schema"
+    r"|version|requirements|logs?|errors|token|vocab|merges|robots|attributions?|acknowledge?ments?|usage"
+    r"|sources|provenance|disclaimer|instructions|summary|report|config)([ ._-].*)?",
+    r"(?-i:[A-Z_-]{3,})\.(md|rst)",
+)
+_LOGS = _names(r".*\.log(\.\d+)?")
+_LIST_LINE = _names(
+    r"\w+://\S+",
+    r"[0-9a-f]{32,}(\s.*)?",
+    r"\S+\.(jsonl?|csv|tsv|parquet|arrow|gz|zst|bin|npy)(\s+[\d,]+)?",
+    r"(\w+=)?hf_\w+",
+)
+_LIBRARY_FILES = _names(
+    r"(state|dataset_(dict|infos?))\.json",  # `datasets`, whose cache files hold the same rows again
+    r"cache-[0-9a-f_of]+\.arrow",
+    r"_(common_)?metadata|_success|_(started|committed)_\d+",  # Spark
+)
+_METADATA = _names(
+    r"(.*[._-])?(meta|metadata|info|stats|statistics|summary|manifest|index|config|schema|croissant|checksums?"
+    r"|files|urls|datapackage|tokenizer|vocab)\.(jsonl?|csv|tsv)"
+)
+_TOKEN_SIDE_FILES = _names(
+    TOKEN_INDEXES.pattern,
+    r"(.*[._-])?(idx|index|offsets|lengths|lens|masks?)\.(npy|bin)|labels?_mask.*\.npy",
+    r"(.*[._-])?tokenizer\.bin|.*\.(pkl|dsc|model)",
+)
+_LARGEST_METADATA_BYTES = 1 << 24
+# Files of another kind count as part of the corpus from this share of the data's bytes.
+_CORPUS_SHARE = 0.1
+_MOST_STRAY_FILES = 20
+_MOST_STRAY_BYTES = 1 << 20
+_COMPARED_BYTES = 1 << 12
+
+
+class Sieve:
+    """The files that are still taken, and those left out, by reason."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = list(files)
+        self.left: dict[str, list[File]] = {}
+
+    def leave(self, reason: str, test: Callable[[File], object], *, even_all: bool = False) -> None:
+        """Files that a path matches exclusively were asked for, so they stay unless `even_all`."""
+        left = {file: None for file in self.files if test(file)}
+        if left and (even_all or len(left) < len(self.files)):
+            self.left.setdefault(reason, []).extend(left)
+            self.files = [file for file in self.files if file not in left]
+
+    def leave_named(self, reason: str, names: re.Pattern[str], *, even_all: bool = False) -> None:
+        self.leave(reason, lambda file: names.fullmatch(uncompressed(file.path.name)), even_all=even_all)
+
+
+def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bool) -> dict[File, Kind]:
+    """Leave out all that is certainly no data. Returns the apparent kind of the rest."""
+    if not is_glob_of_names:
+        sieve.leave_named("README or licence", _NOTES, even_all=True)
+    sieve.leave_named("backup or temporary file", _BACKUPS)
+    if source.format == Kind.TEXT:
+        return dict.fromkeys(sieve.files, Kind.TEXT)
+    sieve.leave_named("checksums", _CHECKSUMS)
+    _leave_unfinished(key, sieve)
+    sieve.leave_named("metadata", _LIBRARY_FILES)
+    tools = {file for file in sieve.files if _TOOLS.fullmatch(file.path.name)}
+    is_source_tree = any(CODE.fullmatch(file.path.name) and file not in tools for file in sieve.files)
+    if (
+        not is_source_tree
+        and len(tools) <= _MOST_STRAY_FILES
+        and _size_bytes(list(tools)) <= _MOST_STRAY_BYTES
+    ):
+        sieve.leave("script or log", tools.__contains__)
+
+    kinds = dict(zip(sieve.files, apparent_kinds(source, sieve.files), strict=True))
+    if source.dtype or set(kinds.values()) != {Kind.TEXT}:
+        _leave_metadata(source, sieve, kinds)
+    if source.dtype or source.format != "auto" or any(kinds[file] is not Kind.TEXT for file in sieve.files):
+        _leave_side_files(sieve, kinds)
+    return {file: kinds[file] for file in sieve.files}
+
+
+def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
+    """Beside tables or token files, decide on the remaining files, whose names do not say what they are."""
+    data = [file for file in sieve.files if kinds[file] is not Kind.TEXT]
+    if source.dtype or any(kinds[file] is Kind.TOKENS and "train" in file.path.stem for file in data):
+        # nanoGPT and llm.c keep the text beside its tokens.
+        sieve.leave(
+            "text beside token files",
+            lambda file: (
+                kinds[file] not in (Kind.TEXT, Kind.TOKENS) or suffix_of(file.path) in PROSE_SUFFIXES
+            ),
+        )
+        data = [file for file in data if kinds[file] is Kind.TOKENS]
+    if not data or source.format != "auto":
+        if source.dtype or source.format not in ("auto", Kind.TEXT):
+            sieve.leave("script, log or notes", _is_tool)
+        return
+    others = [f for f in sieve.files if kinds[f] is Kind.TEXT and suffix_of(f.path) not in UNREADABLE]
+    others = [
+        file for file in others if not stand_in_problem(file) or suffix_of(file.path) in (".png", ".jpg")
+    ]
+    prose = [file for file in others if suffix_of(file.path) in PROSE_SUFFIXES and file.size_bytes]
+    rest = set(others) - set(prose)
+    enough_bytes = _CORPUS_SHARE * _size_bytes(data)
+    is_much = len(rest) > _MOST_STRAY_FILES or _size_bytes(list(rest)) > _MOST_STRAY_BYTES
+    if is_much and _size_bytes(list(rest)) >= enough_bytes:
+        unclear = [file for file in others if file in rest]
+    elif source.dtype:
+        unclear = [file for file in others if file in rest and b"\0" in first_bytes(file.path, 256)]
+    elif _size_bytes(prose) < enough_bytes:
+        # A text file is one more shard if it is named like the tables. In a tiny folder, shares say nothing.
+        stems = {_without_numbers(file) for file in data}
+        is_tiny = _size_bytes(data) <= _MOST_STRAY_BYTES
+        unclear = [
+            file
+            for file in prose
+            if _without_numbers(file) not in stems and not (is_tiny and suffix_of(file.path) == ".txt")
+        ]
+    else:
+        unclear = []
+    sieve.leave("not a data file", rest.difference(unclear).__contains__)
+    if unclear:
+        raise SettingError(
+            f"{key}.path",
+            f"{key}.path includes {some_names(data)}, and also {some_names(unclear)}, which may not be "
+            f"data. Choose with a glob such as folder/**/*{data[0].path.suffix}, and make any other data a "
+            f"second source. To read every file as one document, set {key}.format to text.",
+        )
+
+
+def check_copies(key: str, files: Sequence[File]) -> None:
+    """Refuse a file beside its compressed copy, or a table beside a second download or its own pieces."""
+    first: dict[str, File] = {}
+    for file in files:
+        if (other := first.setdefault(uncompressed(str(file.path)), file)) is not file:
+            raise _twice(key, other, file)
+    for name, file in first.items():
+        other = first.get(uncompressed(re.sub(r" ?\(\d+\)(?=\.)", "", NUMBERING.sub("", name))), file)
+        count = min(file.size_bytes, other.size_bytes, _COMPARED_BYTES)
+        if other is not file and count and first_bytes(file.path, count) == first_bytes(other.path, count):
+            raise _twice(key, other, file)
+
+
+def some_names(files: Sequence[File], most: int = 3) -> str:
+    more = f" and {len(files) - most:,} more" if len(files) > most else ""
+    return ", ".join(file.path.name for file in files[:most]) + more
+
+
+def _twice(key: str, first: File, second: File) -> SettingError:
+    return SettingError(
+        f"{key}.path",
+        f"{key}.path includes both {first.path} and {second.path.name}, so their text would come twice. "
+        "Remove one, or choose with a glob.",
+    )
+
+
+def _leave_unfinished(key: str, sieve: Sieve) -> None:
+    """A partial download or a DVC pointer is harmless beside the whole file. Without it, data is missing."""
+    for file in sieve.files:
+        whole, found = _UNFINISHED.subn("", str(file.path))
+        if not found or (os.path.exists(whole) and file.path.suffix != ".aria2"):  # noqa: PTH110
+            continue
+        if file.path.suffix == ".dvc":
+            problem = "is a DVC pointer, and its data is missing. Fetch that with `dvc pull`"
+        elif kind_by_name(whole) or suffix_of(whole) in PROSE_SUFFIXES:
+            problem = "belongs to a download that has not finished. Finish it"
+        else:
+            continue
+        raise SettingError(
+            f"{key}.path", f"{file.path} {problem}, or leave it out with a glob such as folder/*.jsonl."
+        )
+    sieve.leave("pointer or partial download", lambda file: _UNFINISHED.search(file.path.name))
+
+
+def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
+    sieve.leave_named("index or side file", _TOKEN_SIDE_FILES)
+    paths = {str(file.path) for file in sieve.files if kinds[file] is not Kind.TEXT}
+
+    def is_backup(file: File) -> bool:
+        """As `a_old.jsonl`, `backup/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
+        path = str(file.path)
+        start = path.rfind("/", 0, path.rfind("/")) + 1
+        originals = (path[: mark.start()] + path[mark.end() :] for mark in _BACKUP_MARK.finditer(path, start))
+        if any(original in paths for original in originals):
+            return True
+        return not kind_by_name(path) and path.rpartition(".")[0] in paths
+
+    sieve.leave("copy or side file of another", is_backup)
+    sieve.leave_named("log", _LOGS)
+    texts = [file for file in sieve.files if kinds[file] is Kind.TEXT]
+    described = {file for file in texts if _DESCRIPTIONS.fullmatch(file.path.name)}
+    if len(texts) <= _MOST_STRAY_FILES:
+        described |= {file for file in texts if _is_list(file)}
+    # Many or large files with such words in their names are a corpus of notes or logs.
+    data_bytes = _size_bytes([file for file in sieve.files if file not in described])
+    is_much = len(described) > _MOST_STRAY_FILES or _size_bytes(list(described)) > _MOST_STRAY_BYTES
+    if not is_much or _size_bytes(list(described)) < _CORPUS_SHARE * data_bytes:
+        sieve.leave("notes or lists", described.__contains__)
+
+
+def _leave_metadata(source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
+    """Leave out JSON and CSV that describe the data. A shard that lacks the field stays, to be refused."""
+    fields = Fields(source)
+    has_tokens = bool(source.dtype) or Kind.TOKENS in kinds.values()
+    named = {file for file in sieve.files if _METADATA.fullmatch(uncompressed(file.path.name))}
+    data = [
+        file
+        for file in sieve.files
+        if file not in named and (kinds[file] is not Kind.TEXT or suffix_of(file.path) in PROSE_SUFFIXES)
+    ]
+    other_data = has_tokens or any(suffix_of(file.path) != ".json" for file in data)
+    token_stems = {file.path.with_suffix("") for file in data if kinds[file] is Kind.TOKENS}
+
+    def is_metadata(file: File) -> bool:
+        suffix = suffix_of(file.path)
+        if kinds[file] is Kind.CSV and file.path.with_name(uncompressed(file.path.name)[:-4]) in token_stems:
+            return True  # OLMo's lists of documents
+        if file not in named and not (suffix == ".json" and other_data):
+            return False
+        if suffix == ".json" and file.size_bytes > _LARGEST_METADATA_BYTES:
+            return file in named and other_data
+        if file not in named and stand_in_problem(file):
+            return False
+        count, has_fields = _first_records(file, kinds[file], fields)
+        if file in named:
+            return not has_fields or (count == 1 and suffix == ".json" and other_data)
+        return not has_fields and (count == 1 or has_tokens)
+
+    if data or source.dtype:
+        sieve.leave("metadata", is_metadata)
+
+
+def _first_records(file: File, kind: Kind, fields: Fields) -> tuple[int, bool]:
+    """How many records the file has, up to two, and whether the first has the source's fields."""
+    whole = Span(file, 0, file.size_bytes)
+    records = csv_records(file.path, fields) if kind is Kind.CSV else json_records(whole, fields)
+    try:
+        start = [record for _, record in itertools.islice(records, 2)]
+    except InputError:
+        return 0, False
+    return len(start), bool(start and not isinstance(start[0], Flaw) and fields.columns(start[0]))
+
+
+def _is_list(file: File) -> bool:
+    """Whether a text file lists URLs, checksums or files, or holds an access token."""
+    lines = first_bytes(file.path, _COMPARED_BYTES).decode(errors="replace").splitlines()[:10]
+    lines = [line for line in lines if line.strip() and not line.startswith("#")]
+    return bool(lines) and all(_LIST_LINE.fullmatch(line.strip()) for line in lines)
+
+
+def _without_numbers(file: File) -> str:
+    return re.sub(r"\d+", "", file.path.name.partition(".")[0])
+
+
+def _is_tool(file: File) -> bool:
+    name = file.path.name
+    return bool(_TOOLS.fullmatch(name) or CODE.fullmatch(name) or suffix_of(name) in (".md", ".yaml", ".yml"))
+
+
+def _size_bytes(files: Sequence[File]) -> int:
+    return sum(file.size_bytes for file in files)
