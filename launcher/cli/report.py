@@ -19,6 +19,7 @@ def report(
     """
     from launcher.checkpoint.files import replace
     from launcher.errors import InputError
+    from launcher.monitor.comparison import Comparison
     from launcher.monitor.history import check_is_run, read_history
     from launcher.monitor.liveness import is_running
     from launcher.monitor.page import distinct_names, page_of, recipe_differences
@@ -43,4 +44,6 @@ def report(
     if differences := recipe_differences(histories):
         rows = [(key, *values) for key, values in differences.items()]
         show(table([("", *distinct_names(histories)), *rows]) + "\n")
+    for note in Comparison(histories).notes(distinct_names(histories)):
+        show(plain(note))
     show(f"Wrote {plain(output)}")

@@ -1,11 +1,13 @@
 """Which curves a report shows, thinned to what a picture can hold."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from launcher.monitor.comparable import validation_ids
 from launcher.monitor.history import Column, History, Table
 from launcher.monitor.summary import Summary
 
@@ -35,6 +37,8 @@ class Curve:
     low: Column
     high: Column
     """Where one point stands for many, `y` is their mean. The extremes keep a spike in sight."""
+    validation_id: str | None = None
+    """For a curve of evaluations, the tokens that they scored."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ class Chart:
     axis: str = "step"
     marks: dict[str, Column] = field(default_factory=dict)
     """Places on the axis, by what happened there."""
+
+    @property
+    def depends_on_data(self) -> bool:
+        """Whether it shows a loss or another score, which cannot be compared across different tokens."""
+        return self.name not in (*_OF_STEPS, *_OF_NODES, "memory", "loss_scale")
 
 
 def thinned(label: str, role: Role, x: Column, y: Column) -> list[Curve]:
@@ -88,7 +97,22 @@ class _View:
         if name not in table:
             return []
         x = table[self.axis] if table is self.history.steps else self.place(table["step"])
+        if table is self.history.evaluations:
+            return self._evaluated(label, role, x, table[name])
         return thinned(label, role, x, table[name] / unit)
+
+    @cached_property
+    def _validation_ids(self) -> list[str]:
+        return validation_ids(self.history)
+
+    def _evaluated(self, label: str, role: Role, x: Column, y: Column) -> list[Curve]:
+        """One curve for each set of validation tokens that the run has had, so that no line joins two."""
+        ids, curves = self._validation_ids, []
+        for each in dict.fromkeys(ids):
+            rows = np.array(ids) == each
+            own_label = label if each == ids[-1] else f"{label}, other tokens"
+            curves += [replace(one, validation_id=each) for one in thinned(own_label, role, x[rows], y[rows])]
+        return curves
 
     def pair(self, name: str) -> list[Curve]:
         """A metric of the training steps, and its namesake of the evaluations."""
@@ -132,7 +156,7 @@ class _View:
         evaluated = self.place(evaluations["step"], "epoch")
         return [
             *thinned("training, mean", "training", ends, means),
-            *thinned("validation", "validation", evaluated, evaluations["eval_loss"]),
+            *self._evaluated("validation", "validation", evaluated, evaluations["eval_loss"]),
         ]
 
     def _lost(self) -> list[Curve]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from launcher.monitor.comparison import Comparison
 from launcher.monitor.curves import Chart, charts_of
 from launcher.monitor.drawing import COLOURS, Easel
 from launcher.monitor.facts import facts, time_spent
@@ -40,11 +41,15 @@ def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
         for chart in charts_of(*run, axis="tokens" if len(runs) > 1 else "step"):
             # A title holds a unit, so only charts of one title can share a picture.
             by_name.setdefault(chart.title, [None] * len(runs))[index] = chart
-    easel = Easel()
-    return [
-        Picture(next(filter(None, charts)).name, title, easel.draw(charts))
-        for title, charts in by_name.items()
-    ]
+    groups = list(by_name.values())
+    if len(runs) > 1:
+        comparison = Comparison([history for history, _ in runs])
+        groups = [part for charts in groups for part in comparison.split(charts)]
+    easel, pictures = Easel(), []
+    for charts in groups:
+        first = next(filter(None, charts))
+        pictures.append(Picture(first.name, first.title, easel.draw(charts)))
+    return pictures
 
 
 def run_page(history: History, summary: Summary, pictures: Sequence[Picture]) -> str:
@@ -71,11 +76,16 @@ def page_of(runs: Sequence[tuple[History, Summary]]) -> str:
     if len(runs) == 1:
         return run_page(*runs[0], draw(runs))
     names = distinct_names([history for history, _ in runs])
-    all_facts = [{"Status": summary.status, **facts(summary)} for _, summary in runs]
+    comparison = Comparison([history for history, _ in runs])
+    all_facts = [
+        {"Status": summary.status, **comparison.labelled(index, facts(summary))}
+        for index, (_, summary) in enumerate(runs)
+    ]
     return _render(
         title=" · ".join(names) if len(names) < 5 else f"{len(names)} runs",
         runs=[(name, COLOURS[index % len(COLOURS)]) for index, name in enumerate(names)],
         compared=_side_by_side(all_facts, missing=""),
+        notes=comparison.notes(names),
         differences=recipe_differences([history for history, _ in runs]),
         pictures=draw(runs),
     )

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
+from launcher.monitor.comparable import validation_ids
 from launcher.monitor.goodput import Goodput, account
 from launcher.monitor.history import History
 from launcher.monitor.timeline import End, Rollback, Start, Train
@@ -119,7 +120,9 @@ def _recent(history: History, name: str) -> float | None:
 
 
 def _best(history: History) -> tuple[int | None, float | None]:
-    losses = history.evaluations["eval_loss"]
+    """Among the evaluations that scored the same tokens as the latest."""
+    ids = validation_ids(history)
+    losses = np.where([each == ids[-1] for each in ids], history.evaluations["eval_loss"], np.nan)
     if np.isnan(losses).all():
         return None, None
     row = np.nanargmin(losses)

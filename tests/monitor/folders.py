@@ -34,6 +34,7 @@ class Folder:
         run.mkdir(parents=True)
         self.run, self.now, self.step, self.last_step = run, 1e9, 0, last_step
         self.timeline, self.rollbacks = Timeline(run), []
+        self.validation = None
         self.metrics = Metrics([JsonlSink(run, self.timeline)], peak_tokens_per_s=400)
 
     def wait(self, seconds):
@@ -54,7 +55,15 @@ class Folder:
     def loop(self, step):
         self.step = step
         self.metrics.begin(step, self.last_step)
-        self.timeline.add(Train(time=self.now, step=step, last_step=self.last_step, rollbacks=self.rollbacks))
+        self.timeline.add(
+            Train(
+                time=self.now,
+                step=step,
+                last_step=self.last_step,
+                rollbacks=self.rollbacks,
+                validation=self.validation,
+            )
+        )
         return self
 
     def roll_back(self, step, seconds):
