@@ -60,7 +60,7 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) 
     """`overrides` has dotted keys, as `--set` does. The checked values are in the result's `recipe`."""
     words = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
     if isinstance(recipe, LoadedRecipe):
-        return load.recipe_from_text(recipe.text, recipe.path, [*recipe.overrides, *words])
+        return load.recipe_from_files(recipe.files, [*recipe.overrides, *words])
     if isinstance(recipe, Mapping):
         return load.recipe_from_text(_yaml(recipe), Path("script.yaml"), words)
     return load.load_recipe(recipe, words)
@@ -98,6 +98,7 @@ def train(
     from launcher.monitor.logs import log_to_console
     from launcher.ranks import claim_rank
     from launcher.recipe.batch import check_layout
+    from launcher.recipe.secrets import check_has_secrets
     from launcher.train import session
     from launcher.train.in_process import InProcess
     from launcher.train.recipe_files import check_output
@@ -113,6 +114,7 @@ def train(
         ranks = claim_rank()
         if not logging.getLogger("launcher").handlers:
             log_to_console(ranks.rank)
+        check_has_secrets(loaded.recipe)
         check_layout(loaded.recipe, ranks.size)
         check_output(loaded)
         if dataset is None:

@@ -7,6 +7,7 @@ import sys
 
 from launcher.launch.keeper import Keeper
 from launcher.launch.messages import Entry
+from launcher.redaction import redact_console
 
 
 def _load_trainer() -> Entry:
@@ -27,5 +28,6 @@ def _load_doctor() -> Entry:
 
 
 if __name__ == "__main__":
+    redact_console(stdout=True)
     Keeper().serve({"train": _load_trainer, "doctor": _load_doctor}[sys.argv[1]])
     os._exit(0)  # Unloading torch takes a second, for which the supervisor would wait.

@@ -4,12 +4,13 @@ import logging
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from launcher.monitor.lines import on_a_new_line
 from launcher.monitor.timeline import EVENTS
+from launcher.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Event(BaseModel):
     host: str | None = None
     rank: int | None = None
     kind: str | None = None
-    message: str | None = None
+    message: Annotated[str, AfterValidator(redact)] | None = None
 
 
 def read_events(run: Path) -> list[Event]:

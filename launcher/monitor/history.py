@@ -20,6 +20,7 @@ from launcher.monitor.jsonl import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.lines import Line, Tail, read_lines
 from launcher.monitor.timeline import EVENTS, TIMELINE, Entry, Lost, Rollback, Start, Train, read_timeline
 from launcher.recipe.load import RESOLVED_FILE
+from launcher.redaction import redact
 
 Column = NDArray[np.float64]
 _Kind = TypeVar("_Kind")
@@ -149,7 +150,8 @@ class History:
 
     def recipe_text(self) -> str:
         with suppress(OSError):
-            return (self.run / RESOLVED_FILE).read_text(encoding="utf-8", errors="replace")
+            # An earlier release, or the user, may have left secrets in it.
+            return redact((self.run / RESOLVED_FILE).read_text(encoding="utf-8", errors="replace"))
         return ""
 
     def recipe(self) -> dict[str, str]:
@@ -161,6 +163,10 @@ class History:
 
 def _texts(sample: Line) -> dict[str, str]:
     return {name: str(text) for name, text in sample.items()}
+
+
+def _redacted(event: Line) -> Line:
+    return {name: redact(value) if isinstance(value, str) else value for name, value in event.items()}
 
 
 def _stepped(lines: Iterable[Line]) -> Iterable[Line]:
@@ -189,7 +195,7 @@ def read_history(run: Path) -> History:
             lines = list(_stepped(block))
             steps.extend([line for line in lines if "loss" in line])
             evaluations.extend([line for line in lines if "eval_loss" in line])
-        events = [line for line in read_lines(run / EVENTS) if _is_number(line.get("time"))]
+        events = [_redacted(line) for line in read_lines(run / EVENTS) if _is_number(line.get("time"))]
         saved = max(map(store.step_of, store.committed(run)), default=None)
         return History(run, steps, evaluations, read_timeline(run), events, saved)
     except OSError as error:

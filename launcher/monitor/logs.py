@@ -5,7 +5,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.redaction import redact
+
 _ours = logging.getLogger("launcher")
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 class _StandardError(logging.Handler):
@@ -18,6 +25,7 @@ class _StandardError(logging.Handler):
 
 def log_to_console(rank: int = 0) -> None:
     handler = _StandardError(logging.INFO if rank == 0 else logging.ERROR)
+    handler.setFormatter(_Redacting())
     _ours.handlers, _ours.propagate = [handler], False
     _ours.setLevel(logging.DEBUG)
 
@@ -25,5 +33,5 @@ def log_to_console(rank: int = 0) -> None:
 def log_to_file(run: Path, rank: int) -> None:
     (run / "logs").mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(run / "logs" / f"rank-{rank:05d}.log", encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     _ours.addHandler(handler)

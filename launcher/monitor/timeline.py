@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from launcher.monitor.lines import LineFile, read_lines
+from launcher.redaction import redact
 
 EVENTS = "events.jsonl"
 """The supervisor's counterpart. Runs under other launchers have none."""
@@ -71,7 +72,7 @@ class End(_Entry):
 
     event: Literal["end"] = "end"
     status: Literal["finished", "stopped", "failed"]
-    message: str | None = None
+    message: Annotated[str, AfterValidator(redact)] | None = None
     step: int | None = None
     tokens: int | None = None
     skipped_steps: int | None = None

@@ -11,6 +11,9 @@ import wandb
 from launcher.monitor.metrics import Record, Samples, Sink
 from launcher.monitor.text import samples_table
 from launcher.recipe.schema import Recipe
+from launcher.recipe.secrets import without_secrets
+from launcher.redaction import redact
+from launcher.slurm import ask
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +87,7 @@ class WandbSink(Sink):
             project=self._settings.project,
             entity=self._settings.entity,
             name=self._settings.name or self._folder.resolve().name,
-            config=self._recipe.model_dump(mode="json"),
+            config=without_secrets(self._recipe),
             allow_val_change=True,
             settings=wandb.Settings(
                 init_timeout=CONNECT_S,
@@ -92,8 +95,15 @@ class WandbSink(Sink):
                 silent=True,
                 console="off",  # It would put itself between the progress bar and the terminal.
                 x_disable_stats=True,  # They would be of one node.
+                x_disable_meta=True,  # It has the command line and Slurm's variables, with `--export`.
+                git_remote_url=_git_remote(),
             ),
         )
+
+
+def _git_remote() -> str | None:
+    """wandb would drop a password from it, but not a token that stands as the user."""
+    return redact(ask("git", "config", "--get", "remote.origin.url") or "").strip() or None
 
 
 def _run_id(run: Path) -> str:

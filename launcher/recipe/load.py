@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -15,6 +15,7 @@ from launcher.recipe.document import Node, parse, read_text
 from launcher.recipe.keys import Key, unknown_key_message
 from launcher.recipe.lookup import find_recipe
 from launcher.recipe.schema import Recipe
+from launcher.recipe.secrets import with_secrets, without_secrets
 from launcher.recipe.settings import OVERRIDE, Settings
 from launcher.recipe.values import Unquoted, is_null, needs_quotes, show
 
@@ -47,13 +48,27 @@ class _Places:
 
 
 @dataclass(frozen=True)
+class RecipeFile:
+    path: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class LoadedRecipe:
     recipe: Recipe
-    path: Path
-    text: str
-    """The file as it was written, without what it extends and without overrides."""
+    files: tuple[RecipeFile, ...]
+    """The recipe's own file, the one that it extends, and so on, as they were read."""
     _places: _Places
     overrides: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return Path(self.files[0].path)
+
+    @property
+    def text(self) -> str:
+        """The file as it was written, without what it extends and without overrides."""
+        return self.files[0].text
 
     def arguments(self) -> str:
         """What names this recipe on a shell's command line."""
@@ -77,8 +92,14 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedReci
 
 def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
     """`path` names it in messages, and is where `extends` starts from. It need not exist."""
-    settings = Settings()
-    _apply_file(settings, [path], text)
+    return recipe_from_files(_read_files(RecipeFile(str(path), text)), overrides)
+
+
+def recipe_from_files(files: Sequence[RecipeFile], overrides: Sequence[str] = ()) -> LoadedRecipe:
+    """Load a LoadedRecipe's `files` again, without reading any."""
+    settings, path = Settings(), Path(files[0].path)
+    for file in reversed(files):
+        settings.apply((), _parse_file(file)[0])
     for override in overrides:
         settings.apply(*_parse_override(override))
 
@@ -87,8 +108,9 @@ def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> Lo
         places = _Places(path, {".".join(key): place for key, place in settings.places.items()})
         with places.locating():
             try:
-                checked = Recipe.model_validate(defaults | settings.values)
-                return LoadedRecipe(checked, path, text, places, tuple(overrides))
+                checked = with_secrets(Recipe.model_validate(defaults | settings.values))
+                without_secrets(checked)  # From here on, `redact` knows them in any text.
+                return LoadedRecipe(checked, tuple(files), places, tuple(overrides))
             except RuledOut as error:
                 if not settings.drop_replaced(error.key, error.choices):
                     raise
@@ -97,8 +119,8 @@ def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> Lo
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every key spelled out, which loads back equal."""
-    return _dump(recipe.model_dump(mode="json"))
+    """YAML with every key spelled out, which loads back equal but for its secrets."""
+    return _dump(without_secrets(recipe))
 
 
 def is_as_dumped(text: str) -> bool:
@@ -122,19 +144,25 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _apply_file(settings: Settings, chain: list[Path], text: str) -> None:
-    """Applies the last file of `chain`, after the files that it extends."""
-    root = parse(text, str(chain[-1]))
+def _read_files(first: RecipeFile) -> tuple[RecipeFile, ...]:
+    files = [first]
+    while (extends := _parse_file(files[-1])[1]) is not None:
+        parent = _find_parent(extends, [Path(file.path) for file in files])
+        files.append(RecipeFile(str(parent), read_text(parent)))
+    return tuple(files)
+
+
+def _parse_file(file: RecipeFile) -> tuple[Node, Node | None]:
+    """Its own keys, and what it extends."""
+    root = parse(file.text, file.path)
     if root.value == "":
-        raise InputError(f"{chain[-1]}: is empty. A recipe can start with `extends: tiny`.")
+        raise InputError(f"{file.path}: is empty. A recipe can start with `extends: tiny`.")
     if not isinstance(root.value, dict):
         raise InputError(f"{root.place}: a recipe is `key: value` lines, but this is {show(root.bare())}.")
     keys = dict(root.value)
     extends = keys.pop("extends", None)
-    if extends is not None and (extends.value == "" or not is_null(extends.value)):
-        parent = _find_parent(extends, chain)
-        _apply_file(settings, [*chain, parent], read_text(parent))
-    settings.apply((), Node(keys, root.place))
+    has_parent = extends is not None and (extends.value == "" or not is_null(extends.value))
+    return Node(keys, root.place), extends if has_parent else None
 
 
 def _find_parent(extends: Node, chain: list[Path]) -> Path:

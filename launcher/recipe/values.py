@@ -16,6 +16,8 @@ from typing import Any
 from pydantic import BaseModel, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
+from launcher.redaction import redact
+
 _YAML_NULLS = frozenset({"", "~", "null"})
 _NULL_WORDS = _YAML_NULLS | {"none", "off"}
 _TRUE_WORDS = frozenset({"true", "yes", "on"})
@@ -77,6 +79,7 @@ def show(value: object) -> str:
         shown = str(value)
     if not shown.strip():
         return "empty"
+    shown = redact(shown)  # Before it is cut, which could leave part of a secret that no rule would find.
     shown = shown if shown.isprintable() else repr(shown)
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 

@@ -18,6 +18,7 @@ from launcher.position import Position
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
+from launcher.recipe.secrets import without_secrets
 from launcher.train.continuation import check_continuation, check_not_over
 from launcher.train.guards import FIRST_LOSS_SCALE
 from launcher.train.intent import Intent, with_warmup
@@ -79,7 +80,7 @@ class Job:
             found.append(Difference("validation tokens", was, now, Effect.HARMLESS))
         altered = any(change.effect > Effect.HARMLESS for change in found)
         state = RunState(
-            recipe=self.recipe.model_dump(mode="json"),
+            recipe=without_secrets(self.recipe),
             position=continued(before, found),
             optimizer_steps=before.optimizer_steps,
             loss_scale=(before.loss_scale or FIRST_LOSS_SCALE)
