@@ -32,4 +32,9 @@ AllowChange = Annotated[
     bool, typer.Option("--allow-change", help="Resume although the recipe now trains something else.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and show, but start nothing.")]
-Force = Annotated[bool, typer.Option("--force", help="Start although the run should not fit in memory.")]
+Force = Annotated[
+    bool,
+    typer.Option(
+        "--force", help="Start although the run should not fit in memory, or replaces another run's final/."
+    ),
+]

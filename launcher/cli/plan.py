@@ -125,6 +125,10 @@ def plan(
     )
     if write is not None and write.exists():  # Now, or a new page would stand beside the old recipe.
         raise InputError(f"{write} exists, so nothing was written. Choose another name, or remove it.")
+    if html is not None and html.is_file():
+        from launcher.monitor import signatures
+
+        signatures.check_ours(html, signatures.PLAN, "Choose another name, or remove it.")
     if trace:
         typer.echo("Tracing a step, which can take minutes for a deep model.", err=True)
     report = answer(question, cards)

@@ -19,6 +19,7 @@ def report(
     """
     from launcher.checkpoint.files import replace
     from launcher.errors import InputError
+    from launcher.monitor import signatures
     from launcher.monitor.comparison import Comparison
     from launcher.monitor.history import check_is_run, read_history
     from launcher.monitor.liveness import is_running
@@ -40,6 +41,7 @@ def report(
     histories = [read_history(run) for run in runs]
     summaries = [summarize(each, running=state) for each, state in zip(histories, states, strict=True)]
     output = output or Path("comparison.html")
+    signatures.check_ours(output, signatures.REPORT, "Name another file with --output, or remove it.")
     replace(output, page_of(list(zip(histories, summaries, strict=True))))
     if differences := recipe_differences(histories):
         rows = [(key, *values) for key, values in differences.items()]

@@ -18,8 +18,9 @@ from launcher.recipe.batch import check_layout
 from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
+from launcher.train.final_model import check_final
 from launcher.train.intent import read_intent
-from launcher.train.recipe_files import check_output
+from launcher.train.output import check_output
 from launcher.train.resume import find_saved
 
 
@@ -93,8 +94,9 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
     loaded = load_recipe(request.recipe, request.overrides)
     with loaded.locating():
         check_layout(loaded.recipe, ranks)
-        check_sources(loaded.recipe.data)
         check_output(loaded)
+        check_final(loaded.recipe, force=request.force)
+        check_sources(loaded.recipe.data)
         if request.dry_run:  # A real start does this once it holds the run's lock.
             read_intent(loaded.recipe, allow_change=request.allow_change)
     return loaded

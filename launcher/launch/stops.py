@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher.checkpoint.files import writing
 from launcher.launch.outcomes import Reason
+from launcher.monitor import signatures
 from launcher.slurm import Deadline, job_deadline
 
 STOP_FILE = "stop"
@@ -18,6 +19,7 @@ _ASK_SLURM_EVERY_S = 120
 
 
 def request_stop(run: Path) -> None:
+    signatures.check_ours(run / STOP_FILE, signatures.STOP, "Move it away, or send the job SIGTERM.")
     with writing(run / STOP_FILE):
         (run / STOP_FILE).write_text(secrets.token_hex(8))
 

@@ -7,14 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.checkpoint.files import replace
+from launcher.monitor import signatures
 from launcher.monitor.history import History, read_history
-from launcher.monitor.readme import SIGNATURE, readme
+from launcher.monitor.readme import write_readme
 from launcher.monitor.summary import SUMMARY, Summary, summarize
 from launcher.monitor.timeline import End
 
 log = logging.getLogger(__name__)
 
-README, REPORT, CURVES = "README.md", "report.html", "curves"
+REPORT, CURVES = "report.html", "curves"
 
 
 def leave_results(run: Path, *, report: bool) -> None:
@@ -46,19 +47,23 @@ def _ending(run: Path) -> tuple[int, bool] | None:
 
 def write_results(run: Path, *, running: bool = False, report: bool = True) -> None:
     """The quickest files come first, for a job that may be killed at any moment."""
-    history = read_history(run)
+    signatures.check_ours(run / SUMMARY, signatures.SUMMARY)
+    if report:
+        signatures.check_ours(run / REPORT, signatures.REPORT)
+    history, earlier = read_history(run), _stored_summary(run)
     summary = summarize(history, running=running)
     replace(run / SUMMARY, summary.model_dump_json(indent=2) + "\n")
-    _write_readme(history, summary, {})
+    write_readme(history, summary, {}, earlier)
     if report:
-        _write_readme(history, summary, _write_report(history, summary))
+        write_readme(history, summary, _write_report(history, summary))
 
 
-def _write_readme(history: History, summary: Summary, curves: dict[str, str]) -> None:
-    """Not over someone's own, as in a project's folder that serves as the output."""
-    path = history.run / README
-    if not path.exists() or SIGNATURE.encode() in path.read_bytes():
-        replace(path, readme(history, summary, curves))
+def _stored_summary(run: Path) -> Summary | None:
+    with suppress(OSError, ValueError, TypeError):
+        # Keys that were added since it was written are unknown.
+        unknown = {name: None for name, field in Summary.model_fields.items() if field.is_required()}
+        return Summary.model_validate(unknown | json.loads((run / SUMMARY).read_bytes()))
+    return None
 
 
 def _write_report(history: History, summary: Summary) -> dict[str, str]:
@@ -67,6 +72,9 @@ def _write_report(history: History, summary: Summary) -> dict[str, str]:
     pictures, titles = draw([(history, summary)]), {}
     for picture in pictures:
         path = f"{CURVES}/{re.sub('[^A-Za-z0-9_-]', '_', picture.name)[:100]}.png"
+        if signatures.is_foreign(history.run / path, signatures.CHART):
+            log.warning("%s is not ours, so that chart is only in %s.", history.run / path, REPORT)
+            continue
         replace(history.run / path, picture.png)
         titles[path] = picture.title
     replace(history.run / REPORT, run_page(history, summary, pictures))

@@ -1,12 +1,12 @@
 """The two recipes in a run's folder: as resolved, and as the user wrote it. Imports no torch."""
 
 import logging
-import time
 from pathlib import Path
 
-from launcher.checkpoint.files import check_can_be_folder, replace
+from launcher.checkpoint.files import dated, replace
 from launcher.checkpoint.store import ever_committed
-from launcher.errors import InputError, SettingError
+from launcher.errors import InputError
+from launcher.monitor.timeline import read_timeline
 from launcher.recipe.document import read_text
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe, is_as_dumped
 from launcher.recipe.schema import Recipe
@@ -15,25 +15,37 @@ log = logging.getLogger(__name__)
 
 
 def check_output(loaded: LoadedRecipe) -> None:
-    """The output may be a project's own folder, with a recipe.yaml of which the run would keep no copy."""
+    """Until api.py imports it from there."""
+    from launcher.train import output
+
+    output.check_output(loaded)
+
+
+def has_recipes(run: Path) -> bool:
+    """Whether a start has written both recipes there."""
+    return (run / ORIGINAL_FILE).is_file() and is_as_dumped(_text(run / RESOLVED_FILE) or "")
+
+
+def foreign_recipes(loaded: LoadedRecipe) -> list[Path]:
+    """In an output that holds no run yet, the files with those two names of which no copy would be kept."""
     run = Path(loaded.recipe.output)
-    try:
-        check_can_be_folder(run)
-    except InputError as error:
-        raise SettingError("output", f"output is {run}. {error}") from None
-    if (own := _in_the_way(loaded)) and not _is_resolved(loaded):
-        raise SettingError(
-            "output", f"output is {run}, where the run would overwrite {own}. Rename that, or choose another."
-        )
+    paths = [run / RESOLVED_FILE, run / ORIGINAL_FILE]
+    # A queued job is not refused for an edit that was made while it waited. `write_recipes` keeps that.
+    if _is_resolved(loaded) or has_recipes(run) or ever_committed(run) or read_timeline(run):
+        return [path for path in paths if path.is_dir()]
+    return [path for path in paths if path.exists() and _text(path) != as_written(loaded)]
 
 
 def write_recipes(loaded: LoadedRecipe, resolved: Recipe) -> None:
     run = Path(resolved.output)
     own, original = run / RESOLVED_FILE, as_written(loaded)
-    text = own.read_text(encoding="utf-8", errors="replace") if own.is_file() else original
-    if text != original and (_in_the_way(loaded) or not is_as_dumped(text)):
-        replace(aside := run / time.strftime("recipe.%Y%m%d-%H%M%S.yaml"), text)
+    text, earlier = _text(own), _text(run / ORIGINAL_FILE)
+    if text not in (None, original) and not (earlier is not None and is_as_dumped(text or "")):
+        replace(aside := dated(own), own.read_bytes())
         log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
+    if earlier not in (None, original):
+        # It may be the only copy of a recipe that was written by hand.
+        replace(dated(run / ORIGINAL_FILE), (run / ORIGINAL_FILE).read_bytes())
     replace(run / ORIGINAL_FILE, original)
     replace(own, dump_recipe(resolved))
 
@@ -49,10 +61,10 @@ def _is_resolved(loaded: LoadedRecipe) -> bool:
     return is_inside and path.with_name(ORIGINAL_FILE).is_file()
 
 
-def _in_the_way(loaded: LoadedRecipe) -> Path | None:
-    """A recipe.yaml in the output that is neither a run's nor the one that this run keeps a copy of."""
-    run = Path(loaded.recipe.output)
-    own = run / RESOLVED_FILE
-    if not own.is_file() or (run / ORIGINAL_FILE).exists() or ever_committed(run):
+def _text(path: Path) -> str | None:
+    if not path.is_file():
         return None
-    return None if read_text(own) == as_written(loaded) else own
+    try:
+        return read_text(path)
+    except InputError:
+        return path.read_text(encoding="utf-8", errors="replace")

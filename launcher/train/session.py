@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from launcher.checkpoint.agree import all_gather_json, on_rank_zero
+from launcher.checkpoint.export_folder import check_replaceable
 from launcher.checkpoint.files import checksum
 from launcher.checkpoint.lock import RunLock, lock_run
-from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.manifest import RunIdentity, RunState
 from launcher.checkpoint.saved import Saved
 from launcher.checkpoint.store import final_checkpoint, sweep_leftovers
 from launcher.data.allowance import UNLIMITED, Allowance
@@ -26,7 +27,7 @@ from launcher.ranks import Ranks
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.schema import Recipe
-from launcher.train import folder, rollback
+from launcher.train import final_model, folder, rollback
 from launcher.train.custom import Custom
 from launcher.train.guards import Diverged
 from launcher.train.intent import read_intent
@@ -72,6 +73,8 @@ def train(
     ):
         # Before the ranks meet, so that no collective's timeout limits how long this may take.
         supervision.begin("prepare")
+        if step := final_model.check_final(loaded.recipe, force=force, custom=custom):
+            return Ending(step, finished=True)
         intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom)
         job, saved = open_job(intent, _allowance(loaded, device)), intent.saved
         supervision.begin("start")
@@ -81,13 +84,15 @@ def train(
             if saved and _nothing_left(job, saved, world):
                 return Ending(saved.manifest.position.step, finished=True)
             recipe = settle_layout(job.recipe, world, must_fit=not force, model=intent.shape)
+            check_replaceable(run / final_model.FINAL, intent.files)
+            on_rank_zero(partial(final_model.keep_earlier_records, run), world.host_group)
             reporter.begin(job, world, planned_bytes=log_peak(recipe, job.intent.shape, world, None))
             with explaining_out_of_memory(recipe, job.intent.shape, world):
                 ending = _train(loaded, job, recipe, world, lock, supervision, reporter, stop_after)
         # After the ranks have parted: none of them sits in a collective while a large model is written.
         if ending.final and ranks.rank == 0:
             supervision.begin("export", ending.step)
-            folder.write_final(run, ending.final)
+            folder.write_final(run, ending.final, force=force)
     return ending
 
 
@@ -204,6 +209,9 @@ def _resume(
     saved = restore(engine, job.intent, world)
     # Changes that were allowed after a rollback's checkpoint now take effect from it.
     state, changes = job.first_state(saved, allow_change=bool(skips))
+    run = Path(job.recipe.output)
+    identity = on_rank_zero(lambda: final_model.identify(run, saved).model_dump(), world.host_group)
+    state = state.model_copy(update={"run": RunIdentity.model_validate(identity)})
     # A branch must not depend on a checkpoint that its parent may rotate away.
     unsaved = bool(skips or (saved and (saved.branch or _ends_otherwise(job, saved, state))))
     return saved, rollback.skipping(state, skips) if skips else state, changes, unsaved

@@ -1,0 +1,143 @@
+"""Whose model a run's final/ holds, and whether this start may replace it. Imports no torch."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from launcher.checkpoint import store
+from launcher.checkpoint.export_folder import Record, model_in
+from launcher.checkpoint.files import dated, make_folder, remove_file, writing
+from launcher.checkpoint.manifest import RunIdentity
+from launcher.checkpoint.saved import Saved
+from launcher.errors import InputError
+from launcher.monitor.jsonl import METRICS, SAMPLES
+from launcher.monitor.summary import SUMMARY
+from launcher.monitor.timeline import End, Entry, Save, Train, read_timeline
+from launcher.recipe.changes import differences
+from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, load_recipe
+from launcher.recipe.schema import Recipe
+from launcher.train.custom import Custom
+from launcher.train.intent import read_intent, with_warmup
+from launcher.train.resume import find_saved
+
+log = logging.getLogger(__name__)
+
+FINAL = "final"
+_EARLIER_RUN = "earlier-run"
+
+
+def check_final(recipe: Recipe, *, force: bool, custom: Custom | None = None) -> int | None:
+    """Refuse a start that would replace the model in final/ with anything but a later one of the same run.
+
+    Returns the run's last step if it is finished, and its last checkpoint has been deleted.
+    """
+    run = Path(recipe.output)
+    if (model := model_in(run / FINAL)) is None:
+        return None
+    way_out = f"Choose another output, move {run / FINAL} away, or add --force to replace that model."
+    checkpoints = store.ever_committed(run)
+    if checkpoints and not model.is_from(identify(run, find_saved(recipe))):
+        if force:
+            return None
+        raise InputError(
+            f"{run / FINAL} holds the model of another run, which this one would replace. {way_out}"
+        )
+    if checkpoints and store.step_of(checkpoints[-1]) >= model.step:
+        return None
+
+    before = _last_recipe(run)
+    changes = _changes(before, recipe, custom) if before else None
+    if changes == [] and (step := finished_step(run)):
+        return step
+    # An earlier checkpoint of the same run leads to the same model again, or to a later one.
+    if force or (checkpoints and before and (changes == [] or _is_longer(recipe, before))):
+        return None
+    listed = "".join(f"\n  {change}" for change in changes or ())
+    start = f"step {store.step_of(checkpoints[-1]):,}" if checkpoints else "the beginning"
+    raise InputError(
+        f"{run / FINAL} holds a model from step {model.step:,}, whose checkpoint is gone. This run would "
+        f"train from {start} and replace it.{' The recipe differs:' if listed else ''}{listed}\n{way_out} "
+        f"To train on from its weights, set model.init_from={run / FINAL} with another output."
+    )
+
+
+def finished_step(run: Path) -> int | None:
+    last = next(reversed(read_timeline(run)), None)
+    return last.step if isinstance(last, End) and last.status == "finished" else None
+
+
+def _last_recipe(run: Path) -> Recipe | None:
+    """The recipe of the last start. None if it is gone, or if its length was edited since."""
+    try:
+        recipe = load_recipe((run / RESOLVED_FILE).absolute()).recipe
+    except InputError:
+        return None
+    lengths = [entry.last_step for entry in read_timeline(run) if isinstance(entry, Train)]
+    return recipe if recipe.train.steps in (None, *lengths[-1:]) else None
+
+
+def _changes(before: Recipe, recipe: Recipe, custom: Custom | None) -> list[str]:
+    """Without a checkpoint the data's content cannot be compared, so its paths are."""
+    if recipe.model_copy(update={"output": before.output}) == before:
+        return []
+    try:
+        resolved = read_intent(recipe, allow_change=True, custom=custom).recipe
+    except InputError as error:
+        return [str(error)]
+    if recipe.schedule.warmup_steps is None:
+        resolved = with_warmup(resolved, before.schedule.warmup_steps)
+    return [str(change) for change in differences(before, resolved) if change.may_change_training]
+
+
+def _is_longer(recipe: Recipe, before: Recipe) -> bool:
+    new, old = recipe.train, before.train
+    lengths = ((new.steps, old.steps), (new.tokens, old.tokens), (new.epochs, old.epochs))
+    return any(now and then and now > then for now, then in lengths)
+
+
+def identify(run: Path, saved: Saved | None) -> RunIdentity:
+    """The identity of the run that goes on from `saved`. A new run or a branch gets a new one."""
+    if saved is None or saved.branch:
+        return store.new_identity()
+    identity = store.identity_of(saved.folder, saved.manifest)
+    if saved.manifest.run is None and (model := model_in(run / FINAL)) and _saved_here(run, model):
+        older = tuple(dict.fromkeys([*identity.older_checkpoints, model.checkpoint]))
+        return RunIdentity.model_validate({"id": identity.id, "older_checkpoints": older})
+    return identity
+
+
+def _saved_here(run: Path, model: Record) -> bool:
+    """Whether an export without a run id is of a step that this run has since rotated or saved again."""
+    saves = sum(isinstance(entry, Save) and entry.step == model.step for entry in _since_step_zero(run))
+    still_there = 1 if store.step_folder(run, model.step) in store.committed(run) else 0
+    return model.run is None and saves > still_there
+
+
+def _since_step_zero(run: Path) -> list[Entry]:
+    timeline = read_timeline(run)
+    starts = [n for n, entry in enumerate(timeline) if isinstance(entry, Train) and entry.step == 0]
+    return timeline[max(starts, default=0) :]
+
+
+def keep_earlier_records(run: Path) -> None:
+    """Before a start without checkpoints, copy the records of the run whose checkpoints were deleted.
+
+    A start that never reached a checkpoint has left nothing to keep.
+    """
+    if store.ever_committed(run) or not (run / METRICS).is_file() or not (run / METRICS).stat().st_size:
+        return
+    entries = _since_step_zero(run)
+    # A save is recorded when it begins, so only a second one shows that the first was committed.
+    had_checkpoint = sum(isinstance(entry, Save) for entry in entries) > 1 or any(
+        isinstance(entry, Train | End) and entry.step for entry in entries
+    )
+    if entries and not had_checkpoint:
+        return
+    kept = dated(run / _EARLIER_RUN)
+    with writing(kept):
+        make_folder(kept)
+        for name in (METRICS, SAMPLES, SUMMARY, RESOLVED_FILE, ORIGINAL_FILE):
+            if (run / name).is_file():
+                shutil.copyfile(run / name, kept / name)
+        remove_file(run / SUMMARY)  # It would pass for this run's.
+    log.warning("%s held an earlier run. Its metrics and recipe are kept in %s.", run, kept)
