@@ -74,6 +74,7 @@ def train(
         # Before the ranks meet, so that no collective's timeout limits how long this may take.
         supervision.begin("prepare")
         if step := final_model.check_final(loaded.recipe, force=force, custom=custom):
+            log.info("The last checkpoint is gone. To train again, move %s away.", run / final_model.FINAL)
             return Ending(step, finished=True)
         intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom)
         job, saved = open_job(intent, _allowance(loaded, device)), intent.saved
