@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.data.progress import say
 from launcher.errors import SettingError
 
 # Hashing or scanning a file is at least this much faster than tokenising it.
@@ -16,7 +17,7 @@ class Allowance:
     command: str = "pretrain prepare"
     """What prepares the data instead."""
     workers: int | None = None
-    """Processes that tokenise. None: one for each core."""
+    """Processes that tokenise, or threads that check files. None: one for each core."""
     ignore_room: bool = False
     reads_any_size: bool = False
     """For a run under way, which a `chmod` or `touch` of its data must not end."""
@@ -29,11 +30,16 @@ class Allowance:
         if size_bytes > self.limit_bytes:
             raise self._refusal(f"About {show_bytes(size_bytes)} of text in {label} must be tokenised")
 
-    def check_reading(self, label: str, size_bytes: int) -> None:
-        if self.limit_bytes is None or self.reads_any_size:
+    def check_reading(self, label: str, size_bytes: int, what: str = "files") -> None:
+        if self.limit_bytes is None or size_bytes <= _READING_SPEEDUP * self.limit_bytes:
             return
-        if size_bytes > _READING_SPEEDUP * self.limit_bytes:
-            raise self._refusal(f"{label} has {show_bytes(size_bytes)} of files that must be checked once")
+        problem = f"{label} has {show_bytes(size_bytes)} of {what} that must be checked once"
+        if not self.reads_any_size:
+            raise self._refusal(problem)
+        say(
+            f"warning: {problem}, because they were copied or touched. This job's GPUs stand idle meanwhile. "
+            f"`{self.command}` does the same without GPUs, and shares the work if it runs now."
+        )
 
     def check_room(self, label: str, folder: Path, needed_bytes: int) -> None:
         if not self.ignore_room and needed_bytes > (free_bytes := shutil.disk_usage(folder).free):

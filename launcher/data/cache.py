@@ -8,12 +8,14 @@ import os
 import socket
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
 from launcher.data.files import File
 from launcher.data.progress import say, shown_on, touch_locks
+from launcher.data.tasks import Task
 from launcher.errors import PassingError, PretrainError, SettingError
 
 FORMAT_VERSION = 1
@@ -22,7 +24,7 @@ RULES_VERSION = 2
 
 # Some file systems keep times in whole seconds, so a second edit this soon could go unnoticed.
 _SETTLE_NS = 2_000_000_000
-_SAVE_INTERVAL_S = 30.0
+_SAVE_INTERVAL_S = 5.0
 _LONGEST_POLL_S = 2.0
 _STUCK_S = 3600.0
 # Files of more bytes than this, together, are examined in groups, which processes share out.
@@ -30,6 +32,7 @@ _GROUPED_BYTES = 1 << 33
 _GROUPS = 64
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 def cache_folder(setting: str | None) -> Path:
@@ -81,7 +84,7 @@ def once(lock_path: Path, label: str, find: Callable[[], T | None], make: Callab
     kernel's, which releases it however its holder ends. One that lives but gets nowhere is an error.
     """
     poll_s, waited_s, touched, touched_at_s = 0.02, 0.0, 0, 0.0
-    while (found := _unless_busy(lock_path, find, make)) is None:
+    while (found := unless_busy(lock_path, find, make)) is None:
         if waited_s < _LONGEST_POLL_S <= waited_s + poll_s:
             say(f"{label}: waiting for another process that is preparing it")
         with contextlib.suppress(OSError):
@@ -98,7 +101,8 @@ def once(lock_path: Path, label: str, find: Callable[[], T | None], make: Callab
     return found
 
 
-def _unless_busy(lock_path: Path, find: Callable[[], T | None], make: Callable[[], T]) -> T | None:
+def unless_busy(lock_path: Path, find: Callable[[], T | None], make: Callable[[], T]) -> T | None:
+    """Like `once`, but return None if another process holds the lock."""
     if (found := find()) is not None:
         return found
     with _writing(lock_path.parent):
@@ -136,6 +140,40 @@ def _writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def is_settled(written_ns: int) -> bool:
+    """Whether a write now would give a file a later time than this one."""
+    return time.time_ns() - written_ns > _SETTLE_NS
+
+
+def backdate(path: Path) -> None:
+    """Make a file that we have just written settled, by setting its modification time back."""
+    earlier_ns = time.time_ns() - 2 * abs(_SETTLE_NS)
+    with contextlib.suppress(OSError):  # Only its owner may.
+        os.utime(path, ns=(earlier_ns, earlier_ns))
+
+
+def stamp_of(file: File) -> str:
+    return f"{file.size_bytes} {file.modified_ns} {file.changed_ns} {file.path}"
+
+
+@dataclass(frozen=True)
+class Subject(Generic[Item]):
+    """Something to examine: a file, or a range of one."""
+
+    item: Item
+    files: tuple[File, ...]
+    """The result is remembered until one of these changes."""
+    size_bytes: int
+    number: int = 0
+    """Which range of the file it is."""
+    detail: str = ""
+    """Whatever else the result depends on."""
+
+    @property
+    def stamp(self) -> str:
+        return "\n".join(filter(None, [*map(stamp_of, self.files), self.detail]))
+
+
 def examine_once(
     cache: Path,
     label: str,
@@ -148,49 +186,102 @@ def examine_once(
 
     `before` is told which files have to be read, and may refuse.
     """
-    groups = _GROUPS if sum(file.size_bytes for file in files) > _GROUPED_BYTES else 1
-    members: dict[int, list[File]] = {}
-    for file in files:
-        members.setdefault(zlib.crc32(os.fsencode(file.path)) % groups, []).append(file)
-    name = name_for(purpose)
-    memos = [_Memo(cache / "files" / f"{name}-{n}.json", members[n], examine) for n in sorted(members)]
-    if unexamined := [file for memo in memos for file in memo.unexamined()]:
+    subjects = [Subject(file, (file,), file.size_bytes) for file in files]
+    examination = Examination(cache, label, purpose, subjects, lambda some: (examine(f) for f in some))
+    if unexamined := examination.unexamined():
         before(unexamined)
-    # First whatever no other process is busy with, and only then wait.
-    found = [_unless_busy(memo.lock, memo.find, memo.make) for memo in memos]
-    results: dict[File, T] = {}
-    for memo, own in zip(memos, found, strict=True):
-        results |= once(memo.lock, label, memo.find, memo.make) if own is None else own
-    return [results[file] for file in files]
+    return examination.results()
 
 
-class _Memo(Generic[T]):
-    def __init__(self, path: Path, files: Sequence[File], examine: Callable[[File], T]) -> None:
-        self._path, self._examine, self.lock = path, examine, path.with_suffix(".lock")
-        self._stamps = {f: f"{f.size_bytes} {f.modified_ns} {f.changed_ns} {f.path}" for f in files}
+class Examination(Generic[Item, T]):
+    """Results that are remembered as JSON. Processes share the work, and a killed one loses little."""
 
-    def unexamined(self) -> list[File]:
-        known = read_json(self._path) or {}
-        return [file for file, stamp in self._stamps.items() if stamp not in known]
+    def __init__(
+        self,
+        cache: Path,
+        label: str,
+        purpose: object,
+        subjects: Sequence[Subject[Item]],
+        examine: Callable[[Sequence[Item]], Generator[T, None, None]],
+        is_usable: Callable[[T], bool] = lambda remembered: True,
+    ) -> None:
+        """`examine` yields a result for each item, in order."""
+        self._label, self._subjects = label, subjects
+        groups = _GROUPS if sum(each.size_bytes for each in subjects) > _GROUPED_BYTES else 1
+        members: dict[int, list[Subject[Item]]] = {}
+        for each in subjects:
+            group = (zlib.crc32(os.fsencode(each.files[0].path)) + each.number) % groups
+            members.setdefault(group, []).append(each)
+        name = name_for(purpose)
+        self._memos = [
+            _Memo(cache / "files" / f"{name}-{n}.json", members[n], examine, is_usable)
+            for n in sorted(members)
+        ]
 
-    def find(self) -> dict[File, T] | None:
-        known = read_json(self._path) or {}
-        results = {file: known[stamp] for file, stamp in self._stamps.items() if stamp in known}
-        return results if len(results) == len(self._stamps) else None
+    def unexamined(self) -> list[Item]:
+        return [item for memo in self._memos for item in memo.unexamined()]
 
-    def make(self) -> dict[File, T]:
-        earlier = read_json(self._path) or {}
-        known = {stamp: earlier[stamp] for stamp in self._stamps.values() if stamp in earlier}
-        results = {}
+    def do_share(self, task: Task) -> bool:
+        """Examine one task's share. Returns whether no other task has anything left to do."""
+        if len(self._memos) == 1:
+            return True  # Too little to share: `results` does it.
+        for memo in self._memos[task.index :: task.count]:
+            once(memo.lock, self._label, memo.find, memo.make)
+        return not any(
+            memo.unexamined() for n, memo in enumerate(self._memos) if n % task.count != task.index
+        )
+
+    def results(self) -> list[T]:
+        # First whatever no other process is busy with, and only then wait.
+        found = [unless_busy(memo.lock, memo.find, memo.make) for memo in self._memos]
+        results: dict[str, T] = {}
+        for memo, own in zip(self._memos, found, strict=True):
+            results |= once(memo.lock, self._label, memo.find, memo.make) if own is None else own
+        return [results[each.stamp] for each in self._subjects]
+
+
+class _Memo(Generic[Item, T]):
+    def __init__(
+        self,
+        path: Path,
+        subjects: Sequence[Subject[Item]],
+        examine: Callable[[Sequence[Item]], Generator[T, None, None]],
+        is_usable: Callable[[T], bool],
+    ) -> None:
+        self._path, self.lock = path, path.with_suffix(".lock")
+        self._examine, self._is_usable = examine, is_usable
+        self._subjects = {each.stamp: each for each in subjects}
+
+    def _known(self) -> dict[str, T]:
+        stored = read_json(self._path) or {}
+        return {s: stored[s] for s in self._subjects if s in stored and self._is_usable(stored[s])}
+
+    def unexamined(self) -> list[Item]:
+        known = self._known()
+        return [each.item for stamp, each in self._subjects.items() if stamp not in known]
+
+    def find(self) -> dict[str, T] | None:
+        known = self._known()
+        return known if len(known) == len(self._subjects) else None
+
+    def make(self) -> dict[str, T]:
+        known = self._known()
+        results = dict(known)
+        missing = [each for stamp, each in self._subjects.items() if stamp not in known]
+        # Judged before any is read, because `examine` may read ahead.
+        settled = [all(is_settled(file.changed_ns) for file in each.files) for each in missing]
         saved = time.monotonic()
-        for file, stamp in self._stamps.items():
-            settled = time.time_ns() - file.changed_ns > _SETTLE_NS
-            results[file] = known[stamp] if stamp in known else self._examine(file)
-            file.check_unchanged()
-            if settled:
-                known[stamp] = results[file]
-            if time.monotonic() - saved > _SAVE_INTERVAL_S:
-                write_json(self._path, known)
-                saved = time.monotonic()
-        write_json(self._path, known)
+        try:
+            with contextlib.closing(self._examine([each.item for each in missing])) as examined:
+                for each, may_keep, result in zip(missing, settled, examined, strict=True):
+                    for file in each.files:
+                        file.check_unchanged()
+                    results[each.stamp] = result
+                    if may_keep:
+                        known[each.stamp] = result
+                    if time.monotonic() - saved > _SAVE_INTERVAL_S:
+                        write_json(self._path, known)
+                        saved = time.monotonic()
+        finally:
+            write_json(self._path, known)
         return results

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.data.cache import read_json, write_json
-from launcher.data.stream import Digest
+from launcher.data.cache import backdate, read_json, write_json
+from launcher.data.reading import read_digest
+from launcher.data.stream import Digest, Shard
 from launcher.data.workers import Encoded
 
 SAVE_INTERVAL_S = 5.0
-
-_CHUNK_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -97,14 +96,15 @@ class PartFile:
                 save()
                 raise
             save()
+        backdate(self.path)
         return written
 
+    def shard(self, tokens: int | None = None) -> Shard:
+        """All that is written, or its first `tokens`."""
+        written = self.written()
+        if tokens is None or tokens == written.tokens:
+            return Shard(self.path, self._dtype.str, Digest(written.tokens, written.digest))
+        return Shard(self.path, self._dtype.str, read_digest(self.path, self._dtype.str, tokens))
+
     def digest(self, tokens: int) -> Digest:
-        """Of the first so many tokens."""
-        if tokens == (written := self.written()).tokens:
-            return Digest(tokens, written.digest)
-        digest = Digest()
-        with self.path.open("rb") as file:
-            for start in range(0, tokens, _CHUNK_TOKENS):
-                digest += Digest.of(np.fromfile(file, self._dtype, min(_CHUNK_TOKENS, tokens - start)))
-        return digest
+        return self.shard(tokens).digest

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,8 @@ Tokens = NDArray[np.integer[Any]]
 
 _BASE = 0x9E3779B97F4A7C15
 _MODULUS = 1 << 64
-_CHUNK_TOKENS = 1 << 18
+_ROW_TOKENS = 1 << 12
+_BLOCK_TOKENS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,13 @@ class Digest:
     @classmethod
     def of(cls, tokens: Tokens) -> Digest:
         digest = cls()
-        for start in range(0, len(tokens), _CHUNK_TOKENS):
-            chunk = tokens[start : start + _CHUNK_TOKENS].astype(np.uint64)
-            digest += cls(len(chunk), int(chunk @ _powers()[: len(chunk)]))
+        while len(tokens):
+            width = min(len(tokens), _ROW_TOKENS)
+            count = min(len(tokens) // width, _ROW_TOKENS) * width
+            rows, tokens = tokens[:count].reshape(-1, width), tokens[count:]
+            # Unlike `@`, einsum releases the GIL, and it widens the ids without copying the array.
+            sums = np.einsum("ij,j->i", rows, _powers(1)[:width], dtype=np.uint64, casting="unsafe")
+            digest += cls(count, int(sums @ _powers(_ROW_TOKENS)[: len(sums)]))
         return digest
 
     def __add__(self, later: Digest) -> Digest:
@@ -51,10 +56,30 @@ class Digest:
 
 
 @functools.cache
-def _powers() -> NDArray[np.uint64]:
-    factors = np.full(_CHUNK_TOKENS, _BASE, np.uint64)
+def _powers(step: int) -> NDArray[np.uint64]:
+    factors = np.full(_ROW_TOKENS, pow(_BASE, step, _MODULUS), np.uint64)
     factors[0] = 1
     return np.cumprod(factors)
+
+
+@dataclass(frozen=True)
+class InsertedEnds:
+    """End tokens that a shard has and its file lacks.
+
+    `path` holds their positions in the shard, and then how many lie before each block of tokens. So a
+    read finds those that it needs without a search.
+    """
+
+    DTYPE: ClassVar[str] = "<u4"
+
+    path: Path
+    count: int
+    end_id: int
+
+    @classmethod
+    def file_content(cls, positions: Tokens, shard_tokens: int) -> Tokens:
+        before = np.searchsorted(positions, np.arange(0, shard_tokens + _BLOCK_TOKENS, _BLOCK_TOKENS))
+        return np.concatenate([positions, before]).astype(cls.DTYPE)
 
 
 # Hashed by identity, since every read looks one up.
@@ -68,6 +93,9 @@ class Shard:
     offset_bytes: int = 0
     original: File | None = None
     """For a user's own file, what it looked like when it was checked."""
+    ends: InsertedEnds | None = None
+    loss_mask: File | None = None
+    """A byte for each token, which is 0 if it gets no loss."""
 
 
 class TokenStream:
@@ -101,14 +129,37 @@ def joined(parts: list[NDArray[np.int64]]) -> NDArray[np.int64]:
 
 
 class _OpenShard:
+    def __init__(self, shard: Shard) -> None:
+        for file in filter(None, (shard.original, shard.loss_mask)):
+            file.check_unchanged()
+        self._ids = _OpenArray(shard.path, shard.dtype, shard.offset_bytes)
+        self._mask = _OpenArray(shard.loss_mask.path, "u1") if shard.loss_mask else None
+        self._ends = (shard.ends, _OpenArray(shard.ends.path, InsertedEnds.DTYPE)) if shard.ends else None
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        if self._ends:
+            return self._read_with_ends(start, start + count, *self._ends)
+        ids = self._ids.read(start, count)
+        return np.where(self._mask.read(start, count), ids, ~ids) if self._mask else ids
+
+    def _read_with_ends(
+        self, start: int, stop: int, ends: InsertedEnds, file: _OpenArray
+    ) -> NDArray[np.int64]:
+        first_block, stop_block = start // _BLOCK_TOKENS, -(-stop // _BLOCK_TOKENS)
+        before = file.read(ends.count + first_block, stop_block - first_block + 1).tolist()
+        nearby = file.read(before[0], before[-1] - before[0])
+        low, high = np.searchsorted(nearby, [start, stop]).tolist()
+        ids = self._ids.read(start - before[0] - low, stop - start - (high - low))
+        return np.insert(ids, nearby[low:high] - start - np.arange(high - low), ends.end_id)
+
+
+class _OpenArray:
     """Not memory-mapped: a fault reads far more than a sample, and kills the process if the file shrank."""
 
-    def __init__(self, shard: Shard) -> None:
-        if shard.original:
-            shard.original.check_unchanged()
-        self._shard, self._dtype = shard, np.dtype(shard.dtype)
+    def __init__(self, path: Path | str, dtype: str, offset_bytes: int = 0) -> None:
+        self._path, self._dtype, self._offset_bytes = path, np.dtype(dtype), offset_bytes
         try:
-            self._descriptor = os.open(shard.path, os.O_RDONLY)
+            self._descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise self._failure(error.strerror) from error
         # Not at exit, when the prefetching thread may still be reading.
@@ -116,7 +167,7 @@ class _OpenShard:
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
         width = self._dtype.itemsize
-        offset, size, content = self._shard.offset_bytes + start * width, count * width, b""
+        offset, size, content = self._offset_bytes + start * width, count * width, b""
         try:
             while len(content) < size:
                 if not (more := os.pread(self._descriptor, size - len(content), offset + len(content))):
@@ -128,7 +179,7 @@ class _OpenShard:
 
     def _failure(self, reason: str | None) -> PretrainError:
         return PretrainError(
-            f"Cannot read tokens from {self._shard.path}: {reason}. "
+            f"Cannot read tokens from {self._path}: {reason}. "
             "If the file was removed or cut short during the run, run the same command again."
         )
 

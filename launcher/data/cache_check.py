@@ -1,0 +1,200 @@
+"""Checking that the cache's files still hold the tokens that were written to them.
+
+A file is read through and compared with its digest. That is then remembered, in a `.checked` file, for
+as long as its size and times stay the same.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.data.cache import (
+    cache_folder,
+    is_settled,
+    name_for,
+    once,
+    read_json,
+    unless_busy,
+    write_json,
+)
+from launcher.data.files import unreadable
+from launcher.data.progress import Progress, say
+from launcher.data.reading import read_digest
+from launcher.data.stream import Digest, Shard, TokenStream
+from launcher.data.tasks import Task
+from launcher.errors import SettingError
+
+_ALONE = Task()
+
+
+def index_shards(index_path: Path, index: Mapping[str, Any]) -> list[Shard]:
+    folder = str(index_path.parent)
+    return [
+        Shard(f"{folder}/{each['file']}", index["dtype"], Digest(each["tokens"], each["digest"]))
+        for each in index["shards"]
+    ]
+
+
+def index_stream(index_path: Path, index: Mapping[str, Any]) -> TokenStream:
+    """The stream that an index describes. Its files are not looked at."""
+    return TokenStream(index_shards(index_path, index))
+
+
+def open_index(label: str, index_path: Path, allowance: Allowance) -> TokenStream | None:
+    """The verified stream of a finished index, or None if a file is missing or damaged. Deletes nothing."""
+    if (index := read_json(index_path)) is None:
+        return None
+    shards = index_shards(index_path, index)
+    check = CacheCheck(label, shards, allowance, summary=index_path, discards=False)
+    return TokenStream(shards) if check.is_whole() and check.run() else None
+
+
+class CacheCheck:
+    """Some shards in the cache. Any number of processes may check them at once, and they share the work."""
+
+    def __init__(
+        self,
+        label: str,
+        shards: Sequence[Shard],
+        allowance: Allowance = UNLIMITED,
+        *,
+        summary: Path | None = None,
+        discards: bool = True,
+    ) -> None:
+        """With `summary`, one record is kept beside that path, so a warm start opens no other.
+
+        With `discards`, a damaged file is deleted, after which it is made again like one that was purged.
+        """
+        self._label, self._allowance, self._summary, self._discards = label, allowance, summary, discards
+        self._shards = [shard for shard in shards if shard.digest.tokens]
+        self._stamps = [_stamp(shard) for shard in self._shards]
+
+    def is_whole(self) -> bool:
+        """Whether every file is there, and long enough."""
+        return all(self._stamps)
+
+    def unread(self) -> list[Shard]:
+        """The shards that are there, and would have to be read."""
+        if self._is_summarised():
+            return []
+        return [shard for shard in self._shards if _known(shard) is None]
+
+    def run(self, task: Task = _ALONE) -> bool:
+        """Check one task's share. Returns whether all of that share is there and intact."""
+        if self._is_summarised():
+            return True
+        share = self._shards[task.index :: task.count]
+        unread = [shard for shard in share if _known(shard) is None]
+        self._allowance.check_reading(self._label, sum(map(_size_bytes, unread)), "cached tokens")
+        progress = Progress(
+            f"{self._label}: checking the cache", "tokens", sum(shard.digest.tokens for shard in unread)
+        )
+        # First whatever no other process is busy with, and only then wait.
+        verdicts = [self._check(shard, progress, waits=False) for shard in share]
+        verdicts = [
+            self._check(shard, progress, waits=True) if verdict is None else verdict
+            for shard, verdict in zip(share, verdicts, strict=True)
+        ]
+        if self._summary and task == _ALONE and all(map(_is_remembered, self._shards, self._stamps)):
+            _remember(self._summary, name_for(self._stamps))
+        return all(verdicts)
+
+    def _is_summarised(self) -> bool:
+        return self._summary is not None and name_for(self._stamps) in _recall(self._summary)
+
+    def _check(self, shard: Shard, progress: Progress, *, waits: bool) -> bool | None:
+        find, make = functools.partial(_known, shard), functools.partial(self._read, shard, progress)
+        if (verdict := find()) is not None:
+            return verdict
+        if (record := _writable_record(Path(shard.path))) is None:
+            return make()
+        lock = record.with_suffix(".checking")
+        return once(lock, self._label, find, make) if waits else unless_busy(lock, find, make)
+
+    def _read(self, shard: Shard, progress: Progress) -> bool:
+        path, stamp = Path(shard.path), _stamp(shard)
+        if stamp is None:
+            return False
+        status = path.stat()
+        settled = is_settled(min(status.st_mtime_ns, status.st_ctime_ns))
+        found = read_digest(path, shard.dtype, shard.digest.tokens, progress, self._allowance.workers)
+        if found == shard.digest:
+            if settled:
+                _remember(path, stamp)
+            return True
+        problem = f"{self._label}: {path} is damaged: it does not hold the tokens that were written to it."
+        if not self._discards:
+            say(f"warning: {problem}")
+            return False
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise SettingError(
+                "data.cache",
+                f"{problem} It cannot be made again there ({error.strerror}). Copy it again, or set "
+                "data.cache to a writable folder.",
+            ) from None
+        say(f"warning: {problem} It will be made again.")
+        return False
+
+
+def _size_bytes(shard: Shard) -> int:
+    return shard.digest.tokens * np.dtype(shard.dtype).itemsize
+
+
+def _stamp(shard: Shard) -> str | None:
+    """The file's state and the content expected of it. None if it is missing or too short."""
+    try:
+        status = os.stat(shard.path)  # noqa: PTH116 (a source has thousands)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise unreadable(Path(shard.path), error) from None
+    if status.st_size < _size_bytes(shard):
+        return None
+    state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{state}/{shard.dtype} {shard.digest.tokens} {shard.digest.value}"
+
+
+def _known(shard: Shard) -> bool | None:
+    """Whether the shard is intact, if that is known without reading it."""
+    if (stamp := _stamp(shard)) is None:
+        return False
+    return _is_remembered(shard, stamp) or None
+
+
+def _is_remembered(shard: Shard, stamp: str | None) -> bool:
+    return stamp in _recall(Path(shard.path))
+
+
+def _records(path: Path) -> tuple[Path, Path]:
+    """Where checks of a file are recorded: beside it, or in the user's own cache if that is read-only."""
+    return path.with_suffix(".checked"), cache_folder(None) / "checked" / f"{name_for(str(path))}.checked"
+
+
+def _writable_record(path: Path) -> Path | None:
+    for record in _records(path):
+        with contextlib.suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+        if os.access(record.parent, os.W_OK):
+            return record
+    return None
+
+
+def _recall(path: Path) -> list[str]:
+    return [stamp for record in _records(path) for stamp in read_json(record) or []]
+
+
+def _remember(path: Path, stamp: str) -> None:
+    if record := _writable_record(path):
+        # One file can serve several indexes, each of which takes a different number of its tokens.
+        same_state = {each for each in _recall(path) if each.split("/")[0] == stamp.split("/")[0]}
+        # A record that cannot be written only means that the file is read again next time.
+        with contextlib.suppress(OSError):
+            write_json(record, sorted(same_state | {stamp}))
