@@ -63,14 +63,26 @@ class Health(_Record):
 
     losses: tuple[float, ...] = ()
     norms: tuple[float, ...] = ()
+    rare_norms: dict[str, tuple[float, ...]] = {}
+    """For each rare source, the norms of the latest batches that had it."""
     lowest_loss: float | None = None
     blown_up_in_a_row: NonNegativeInt = 0
+    collapsed: bool = False
+    """Whether the last loss was not finite, or was blown up far beyond that of a uniform guess."""
+    mixture: dict[str, float] | None = None
+    """Each source's share in the last step. The first release did not record it."""
+    outdated: bool = False
+    """Whether the training changed while the loss was blown up. The levels are reset once it recovers."""
 
 
 class Best(_Record):
     step: NonNegativeInt
     loss: float
     evaluations_since: NonNegativeInt = 0
+    outdated: bool = False
+    """Whether the mixture has changed since that step."""
+    stop_deferred: bool = False
+    """Whether a data stage or the final decay was still to come at the last evaluation."""
 
 
 class RunIdentity(_Record):
@@ -110,7 +122,10 @@ class RunState(_Record):
         return bool(self.skipped_in_a_row or self.health.blown_up_in_a_row)
 
     def has_stopped_early(self, patience: int | None) -> bool:
-        return bool(self.best and patience and self.best.evaluations_since >= patience)
+        best = self.best
+        if best is None or best.outdated or best.stop_deferred:
+            return False
+        return bool(patience and best.evaluations_since >= patience)
 
     @field_validator("eval_loss")
     @classmethod

@@ -22,7 +22,7 @@ def prepare(
         int | None, typer.Option(min=1, metavar="N", help="Tokenising processes. Default: one for each core.")
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Start although the cache's disk seems too small.")
+        bool, typer.Option("--force", help="Allow a cache disk that seems too small, or over 1,000 epochs.")
     ] = False,
 ) -> None:
     """Tokenise a recipe's sources into the cache. It needs no GPU, and goes on where it was stopped.
@@ -58,3 +58,5 @@ def prepare(
         last_step = job.last_step(position)
         print(describe_data(job.order(position), position, last_step, data.eos_id))
         warn_of_long_warmup(job.recipe, position, last_step)
+        if not force:
+            job.refuse_endless_repeats()

@@ -30,6 +30,8 @@ class Mixture:
         """Weights may have any sum. Sources of weight zero are never drawn."""
         # The decimal that the user wrote, so that 0.7 and 0.3 repeat after exactly ten draws.
         exact = {name: Fraction(str(weight)) for name, weight in weights.items() if weight > 0}
+        total = sum(exact.values())
+        self.shares = {name: weight / total for name, weight in exact.items()}
         scale = math.lcm(*(weight.denominator for weight in exact.values()))
         nodes = sorted(_Node(int(weight * scale), name) for name, weight in exact.items())
         # Joining the lightest first keeps each fork's rounding error from piling up on one source.

@@ -1,7 +1,7 @@
 """Which samples each step of a run takes: a pure function of the recipe and the position."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -57,6 +57,14 @@ class RunOrder:
         given = self._given(position, (tokens - position.tokens) // self.pace.seq_len)
         moved = {"step": position.step + steps, "tokens": tokens, "samples": dict(sorted(given.items()))}
         return position.model_copy(update=moved)
+
+    def shares(self, tokens: int, rows: int) -> dict[str, float]:
+        """Each source's planned share of the `rows` samples that follow `tokens`. They may span stages."""
+        shares: defaultdict[str, Fraction] = defaultdict(Fraction)
+        for mixture, draws in self._draws(Position(tokens=tokens), range(rows)):
+            for name, share in mixture.shares.items():
+                shares[name] += share * Fraction(len(draws), rows)
+        return {name: float(share) for name, share in shares.items()}
 
     def _given(self, position: Position, rows: int) -> Counter[str]:
         """The samples that each source has given, once `rows` more have been taken."""

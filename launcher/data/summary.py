@@ -1,15 +1,34 @@
 """The table that shows, before training, what a run will take from each source."""
 
 from launcher.data.run_order import RunOrder
+from launcher.errors import SettingError
 from launcher.position import Position
 
 _SEARCHED_TOKENS = 1 << 20
+_NOTED_EPOCHS = 4
+_MAX_EPOCHS = 1000
+
+
+def check_epochs(order: RunOrder, position: Position, last_step: int) -> None:
+    """Refuse to train from `position` on if that would repeat a source absurdly often."""
+    end = order.after(position, max(last_step - position.step, 0))
+    for name, samples in order.corpus.samples.items():
+        epochs = (end.samples.get(name, 0) - position.samples.get(name, 0)) / max(samples, 1)
+        if epochs > _MAX_EPOCHS:
+            raise SettingError(
+                f"data.sources.{name}",
+                f"The run would train for {epochs:,.1f} epochs on data.sources.{name}, which has only "
+                f"{order.corpus.tokens[name]:,} tokens. Check that its path names all of your data, lower "
+                "its weight, or shorten the run. To repeat it on purpose, give the length as train.epochs, "
+                "or add --force (in Python, force=True).",
+            )
 
 
 def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: int | None) -> str:
     """With `eos_id`, it also names the sources in which that id seems to end nothing."""
     corpus, end = order.corpus, order.after(position, max(last_step - position.step, 0))
     drawn = max(sum(end.samples.values()), 1)
+    repeated = []
     rows = [("Source", "Tokens", "Held out", "Share", "Epochs")]
     for name, split in corpus.splits.items():
         taken = end.samples.get(name, 0)
@@ -17,6 +36,11 @@ def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: i
         epochs = taken / max(corpus.samples[name], 1)
         shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
         rows.append((name, f"{corpus.tokens[name]:,}", f"{held_out:,}", f"{taken / drawn:.1%}", shown))
+        if epochs > _NOTED_EPOCHS:
+            repeated.append(
+                f"warning: the run trains for {shown} epochs on {name}. Beyond about {_NOTED_EPOCHS}, "
+                "repeated text teaches less than new text, and the model begins to memorise it."
+            )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]) for name, *figures in rows
@@ -33,4 +57,4 @@ def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: i
                 f"warning: id {eos_id} is not among the first {len(ids):,} tokens of {name}, so "
                 "data.mask_documents finds no documents there. Check data.eos_id."
             )
-    return "\n".join(lines)
+    return "\n".join([*lines, *repeated])

@@ -1,16 +1,19 @@
-"""Steps and evaluations, judged against those before them. Imports no torch.
+"""Skipping gradient spikes and detecting divergence. Imports no torch.
 
 Every input is the same on all ranks and every result is stored in checkpoints, so the ranks agree
-without a word, and a resumed run decides as an uninterrupted one would.
+without communicating, and a resumed run decides as an uninterrupted one would.
 """
 
 import logging
 import math
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 
-from launcher.checkpoint.manifest import Best, Health, LossScale, RunState
+from launcher.checkpoint.manifest import Health, LossScale, RunState
 from launcher.errors import PretrainError
+from launcher.position import Position
 from launcher.recipe.schema import Recipe, Recovery
 
 log = logging.getLogger(__name__)
@@ -20,6 +23,26 @@ FIRST_LOSS_SCALE = LossScale(scale=2.0**16, good_steps=0)
 _GOOD_STEPS_TO_DOUBLE = 2000
 _LEAST_BLOW_UP_NATS = 0.5
 """Near zero, a loss doubles without anything being wrong."""
+_FIRST_STEPS = 10
+"""The loss's level may still rise during these, because the first batches may have been easy ones."""
+_SHORT_WINDOW_STEPS = 20
+"""Stands in for the window until that is full. It is also the window of each rare source."""
+_LEAST_RARE_NORMS = 3
+_SICK_STEPS = 3
+"""Fewer bad steps in a row may be due to their batches, and not to the weights."""
+
+_KEYS_THAT_KEEP_THE_LEVELS = (
+    "optimizer.*",
+    "schedule*",
+    "train.steps",
+    "train.tokens",
+    "train.epochs",
+    "train.branch_*",
+    "data.validation*",
+    # These matter only once they change the mixture in force, which `with_mixture` sees.
+    "data.stages",
+    "data.sources.*.weight",
+)
 
 
 class Diverged(PretrainError):
@@ -30,10 +53,43 @@ class Diverged(PretrainError):
         self.state = state
 
 
-def spike_norm(health: Health, recipe: Recipe) -> float:
-    """The gradient norm above which the next update is skipped."""
+def after_changes(health: Health, keys: Collection[str]) -> Health:
+    """Keep the usual loss and norm across changed recipe keys, unless those alter the data or the loss."""
+    if all(any(fnmatchcase(key, glob) for glob in _KEYS_THAT_KEEP_THE_LEVELS) for key in keys):
+        return health
+    if _is_blown_up(health):
+        return health.model_copy(update={"outdated": True})
+    return Health(mixture=health.mixture)
+
+
+def with_mixture(health: Health, mixture: dict[str, float], chance_loss: float) -> Health:
+    """Learn the levels anew for another mixture, but not while the loss is blown up."""
+    if mixture == health.mixture and not health.outdated:
+        return health
+    if _is_blown_up(health):
+        return health.model_copy(update={"mixture": mixture, "outdated": True})
+    if health.lowest_loss is None:
+        return Health(mixture=mixture)
+    # A bound for the first loss. A sound model can be confidently wrong on new data, so it is loose.
+    return Health(mixture=mixture, lowest_loss=max(health.lowest_loss, 2 * chance_loss))
+
+
+def rare_sources(health: Health, before: Position, after: Position) -> dict[str, float]:
+    """A step's sources that come too seldom to show in the levels, each with its share of the rows."""
+    rows = {name: count - before.samples.get(name, 0) for name, count in after.samples.items()}
+    batch, steps = sum(rows.values()), min(len(health.losses), _SHORT_WINDOW_STEPS)
+    rows_per_step = {name: share * batch for name, share in (health.mixture or {}).items()}
+    return {
+        name: rows[name] / batch
+        for name, expected in rows_per_step.items()
+        if rows.get(name) and expected < 1 and expected * steps < 2
+    }
+
+
+def spike_norm(health: Health, recipe: Recipe, rare: Collection[str] = ()) -> float:
+    """The gradient norm above which the next update is skipped. `rare` are its batch's rare sources."""
     settings = recipe.recovery
-    if settings.spike_factor is None or (usual := _level(health.norms, settings)) is None:
+    if settings.spike_factor is None or (usual := _usual_norm(health, settings, rare)) is None:
         return math.inf
     # What clipping lets through unchanged is no spike, however small the norms before it were.
     limit = max(settings.spike_factor * usual, recipe.optimizer.clip or 0)
@@ -41,71 +97,125 @@ def spike_norm(health: Health, recipe: Recipe) -> float:
     return float(np.float32(limit)) or math.inf
 
 
-def after_step(state: RunState, settings: Recovery, *, loss: float, norm: float, skipped: bool) -> RunState:
-    """Count the update, adjust the fp16 loss scale, and judge the loss. The position includes the step."""
-    step, overflowed = state.position.step, not math.isfinite(norm)
+def after_step(
+    state: RunState,
+    settings: Recovery,
+    *,
+    loss: float,
+    norm: float,
+    skipped: bool,
+    rare: Mapping[str, float] | None = None,
+    chance_loss: float = math.inf,
+) -> RunState:
+    """Count the update, adjust the fp16 loss scale, and judge the loss. The position includes the step.
+
+    `chance_loss` is the loss of a uniform guess.
+    """
+    step, overflowed, rare = state.position.step, not math.isfinite(norm), rare or {}
     scale = state.loss_scale and _next_scale(state.loss_scale, overflowed)
     if overflowed:
         lowered = f" The loss scale is now {scale.scale:g}." if scale else ""
         log.warning("Step %d was skipped: its gradient is not finite.%s", step, lowered)
     elif skipped:
-        usual = _level(state.health.norms, settings)
+        usual = _usual_norm(state.health, settings, rare)
         log.warning("Step %d was skipped: its gradient's norm spiked to %.3g, from %.3g.", step, norm, usual)
+    health = state.health if overflowed else _with_norm(state.health, settings, norm, rare)
     return state.model_copy(
         update={
             "loss_scale": scale,
             "skipped_in_a_row": state.skipped_in_a_row + 1 if skipped else 0,
-            "optimizer_steps": state.optimizer_steps + (not skipped),
-            "health": _next_health(state.health, settings, loss, norm),
+            "optimizer_steps": state.optimizer_steps + (0 if skipped else 1),
+            "health": _with_loss(health, settings, loss, sum(rare.values()), chance_loss),
         }
     )
 
 
-def after_evaluation(state: RunState, loss: float | None) -> RunState:
-    """Keep the best validation loss, and count the evaluations that have not beaten it."""
-    best = state.best
-    if loss is not None and (best is None or loss < best.loss):
-        best = Best(step=state.position.step, loss=loss)
-    elif best:
-        best = best.model_copy(update={"evaluations_since": best.evaluations_since + 1})
-    return state.model_copy(update={"eval_loss": loss, "best": best})
+def is_sick(state: RunState) -> bool:
+    """Whether the latest steps show that these weights must not become the run's model."""
+    never_updated = state.skipped_in_a_row > 0 and state.optimizer_steps == 0
+    return never_updated or state.skipped_in_a_row >= _SICK_STEPS or _is_blown_up(state.health)
 
 
-def check_health(state: RunState, settings: Recovery) -> None:
-    health, step = state.health, state.position.step
-    if state.skipped_in_a_row >= settings.max_skipped_steps:
-        problem = f"Updates have been skipped for {state.skipped_in_a_row} steps in a row, up to step {step}"
-        raise Diverged(problem, state)
-    if settings.blow_up_factor and health.blown_up_in_a_row >= settings.blow_up_steps:
-        raise Diverged(
-            f"The loss has been above {_blow_up_loss(health, settings):.4g} for {health.blown_up_in_a_row} "
-            f"steps in a row, up to step {step}",
-            state,
-        )
+def check_health(state: RunState, settings: Recovery, *, is_last_step: bool = False) -> None:
+    """Raise if the run has diverged. At its last step there is no time left to recover, so less suffices."""
+    health, step, skipped = state.health, state.position.step, state.skipped_in_a_row
+    blown_up = health.blown_up_in_a_row if settings.blow_up_factor else 0
+    ends_sick = is_last_step and is_sick(state)
+    until = f"up to step {step}{', the last' if is_last_step else ''}"
+    if blown_up >= settings.blow_up_steps or (ends_sick and blown_up > 0 and _is_blown_up(health)):
+        limit = _blow_up_loss(health.lowest_loss, settings)
+        raise Diverged(f"The loss has been above {limit:.4g} for {_in_a_row(blown_up)}, {until}", state)
+    if skipped >= settings.max_skipped_steps or (ends_sick and skipped > 0):
+        raise Diverged(f"Updates have been skipped for {_in_a_row(skipped)}, {until}", state)
 
 
-def _next_health(health: Health, settings: Recovery, loss: float, norm: float) -> Health:
-    window = slice(-settings.window_steps, None)
-    # Spikes enter the window too, so that norms which stay higher become the usual ones.
-    norms = (*health.norms, norm)[window] if math.isfinite(norm) else health.norms
-    if loss > _blow_up_loss(health, settings):
-        return health.model_copy(update={"norms": norms, "blown_up_in_a_row": health.blown_up_in_a_row + 1})
-    if not math.isfinite(loss):
-        return health.model_copy(update={"norms": norms})
-    losses = (*health.losses, loss)[window]
+def _in_a_row(steps: int) -> str:
+    return "one step" if steps == 1 else f"{steps} steps in a row"
+
+
+def _is_blown_up(health: Health) -> bool:
+    return health.blown_up_in_a_row >= _SICK_STEPS or health.collapsed
+
+
+def _usual_norm(health: Health, settings: Recovery, rare: Collection[str]) -> float | None:
+    """A batch with a rare source is also compared with the earlier batches that had it."""
+    level, own = _level(health.norms, settings), [health.rare_norms.get(name, ()) for name in rare]
+    if level is None or any(len(norms) < _LEAST_RARE_NORMS for norms in own):
+        return None
+    return max([level, *map(max, own)])
+
+
+def _with_norm(health: Health, settings: Recovery, norm: float, rare: Collection[str]) -> Health:
+    # Spikes enter the windows too, so that norms which stay higher become the usual ones.
+    own = {name: (*health.rare_norms.get(name, ()), norm)[-_SHORT_WINDOW_STEPS:] for name in rare}
+    norms = (*health.norms, norm)[-settings.window_steps :]
+    return health.model_copy(update={"norms": norms, "rare_norms": health.rare_norms | own})
+
+
+def _with_loss(health: Health, settings: Recovery, loss: float, rare_share: float, chance: float) -> Health:
+    """`chance` is the loss of a uniform guess. `rare_share` of the batch's rows are from rare sources."""
+    limit = _blow_up_loss(health.lowest_loss, settings)
+    if loss > limit:
+        worst = max(limit, _blow_up_loss(chance, settings))
+        # Rows of a rare source may be as hard as any, so the loss is blown up only beyond that.
+        if not rare_share or loss > limit + rare_share * (worst - limit):
+            return _with_blown_up_loss(health, settings, loss, collapsed=loss > worst and not rare_share)
+        if health.blown_up_in_a_row:
+            return health  # It shows neither that the run is sick, nor that it has recovered.
+    elif not math.isfinite(loss):
+        return health.model_copy(update={"collapsed": True})
+    elif loss == 0 and not health.losses:
+        return health  # A batch that is all prompt must not set the level.
+
+    losses = (*health.losses, loss)[-settings.window_steps :]
+    if len(health.losses) < min(_FIRST_STEPS, settings.window_steps):
+        # The first loss was measured before any update on this data, so it cannot have been blown up by one.
+        lowest = min(max(losses), max(losses[0], chance))
+    else:
+        lowest = math.inf if health.lowest_loss is None else health.lowest_loss
     # The lowest ever, so that a loss cannot creep up unnoticed, a little in each window.
-    levels = [level for level in (health.lowest_loss, _level(losses, settings)) if level is not None]
-    return Health(losses=losses, norms=norms, lowest_loss=min(levels, default=None))
+    level = _level(losses, settings)
+    lowest = min(lowest, max(losses[-_SHORT_WINDOW_STEPS:]) if level is None else level)
+    recovered = {"blown_up_in_a_row": 0, "collapsed": False}
+    return health.model_copy(update={"losses": losses, "lowest_loss": lowest, **recovered})
 
 
-def _blow_up_loss(health: Health, settings: Recovery) -> float:
-    if settings.blow_up_factor is None or health.lowest_loss is None:
+def _with_blown_up_loss(health: Health, settings: Recovery, loss: float, *, collapsed: bool) -> Health:
+    # The first steps are recorded, but raise the level only if the loss comes down again: it was noise then.
+    is_early = 0 < len(health.losses) < min(_FIRST_STEPS, settings.window_steps) - 1
+    losses = (*health.losses, loss) if is_early else health.losses
+    count = health.blown_up_in_a_row + 1
+    return health.model_copy(update={"losses": losses, "blown_up_in_a_row": count, "collapsed": collapsed})
+
+
+def _blow_up_loss(level: float | None, settings: Recovery) -> float:
+    if settings.blow_up_factor is None or level is None:
         return math.inf
-    return max(settings.blow_up_factor * health.lowest_loss, health.lowest_loss + _LEAST_BLOW_UP_NATS)
+    return max(settings.blow_up_factor * level, level + _LEAST_BLOW_UP_NATS)
 
 
-def _level(values: tuple[float, ...], settings: Recovery) -> float | None:
-    """What all but a twentieth of a full window's values stay within."""
+def _level(values: Sequence[float], settings: Recovery) -> float | None:
+    """The 95th percentile of a full window."""
     if len(values) < settings.window_steps:
         return None
     return sorted(values)[-1 - max(len(values) // 20, 1)]

@@ -1,17 +1,19 @@
 """An intent with its data: the first state, the last step, the rates and the order. Imports no torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from launcher.checkpoint.files import checksum, compact_json
 from launcher.checkpoint.hf_import import download_weights
-from launcher.checkpoint.manifest import Health, RunState
+from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.saved import Saved
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.corpus import Corpus, open_corpus
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.data.run_order import RunOrder
+from launcher.data.summary import check_epochs
 from launcher.errors import InputError, SettingError
 from launcher.origins.choice import first_weights
 from launcher.position import Position
@@ -19,7 +21,9 @@ from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
 from launcher.recipe.secrets import without_secrets
+from launcher.train import guard_state
 from launcher.train.continuation import check_continuation, check_not_over
+from launcher.train.early_stop import EarlyStop
 from launcher.train.guards import FIRST_LOSS_SCALE
 from launcher.train.intent import Intent, with_warmup
 from launcher.train.resume import check_changes, continued
@@ -78,7 +82,6 @@ class Job:
             now = f"{scored_on} (losses on other tokens no longer count towards the best)"
             was = before.fingerprints.get("validation")
             found.append(Difference("validation tokens", was, now, Effect.HARMLESS))
-        altered = any(change.effect > Effect.HARMLESS for change in found)
         state = RunState(
             recipe=without_secrets(self.recipe),
             position=continued(before, found),
@@ -87,7 +90,7 @@ class Job:
             if self.recipe.train.precision == "fp16"
             else None,
             skipped_in_a_row=before.skipped_in_a_row,
-            health=Health() if altered else before.health,
+            health=before.health,
             best=None if rescored else before.best,
             # A source that was dropped stays known, so that its name cannot come back with other tokens.
             sources=before.sources | sources,
@@ -95,6 +98,9 @@ class Job:
             fingerprints=intent.fingerprints | {"validation": scored_on},
             eval_loss=None if rescored else before.eval_loss,
         )
+        if saved:
+            order, early_stop = self.order(state.position), self.early_stop(state.position)
+            state = guard_state.resumed(state, found, order, early_stop, self.chance_loss)
         return state, found
 
     def _validation_in_force(self, saved: Saved | None, found: list[Difference]) -> str:
@@ -126,6 +132,24 @@ class Job:
         schedule = Schedule.of(self.recipe, position, last_step)
         is_wsd = schedule.name == "wsd" and not self.intent.custom.schedule
         return int(schedule.decay_start) if is_wsd else None
+
+    @property
+    def chance_loss(self) -> float:
+        """The loss of a uniform guess."""
+        return math.log(self.intent.shape.vocab)
+
+    def early_stop(self, position: Position) -> EarlyStop:
+        schedule = Schedule.of(self.recipe, position, self.last_step(position))
+        stages, own = self.order(position).stage_tokens, self.intent.custom.schedule
+        return EarlyStop.of(self.recipe, schedule, stages, has_own_schedule=bool(own))
+
+    def refuse_endless_repeats(self) -> None:
+        """Only for a start. A run that has begun goes on, and so do the first release's branches."""
+        saved = self.intent.saved
+        goes_on = saved and (not saved.branch or guard_state.has_no_mixture(saved.manifest))
+        if self.recipe.train.epochs is None and not goes_on:
+            position = self.first_state(saved)[0].position
+            check_epochs(self.order(position), position, self.last_step(position))
 
     def order(self, position: Position) -> RunOrder:
         recipe = self.recipe

@@ -12,13 +12,15 @@ from pathlib import Path
 import torch
 
 from launcher.checkpoint.agree import all_gather_json
-from launcher.checkpoint.manifest import Health, RunState
+from launcher.checkpoint.manifest import RunState
 from launcher.data.loader import Batch, epoch
+from launcher.data.run_order import RunOrder
 from launcher.monitor.metrics import Metrics
 from launcher.monitor.profiles import profiling
 from launcher.position import Position
-from launcher.train import guards
+from launcher.train import guard_state, guards
 from launcher.train.custom import Progress
+from launcher.train.early_stop import EarlyStop
 from launcher.train.job import Job
 from launcher.train.rig import Rig
 from launcher.train.step import StepResult, seed_step
@@ -52,13 +54,17 @@ class Loop:
     def run(self, batches: Iterator[Batch], last_step: int, stop_after: int | None) -> None:
         """Train up to `last_step`, or until told to stop. Either way the last step is saved."""
         recipe, first = self.job.recipe, self.state.position
-        rate, stages = self.job.rate(first, last_step), self.job.order(first).stage_tokens
+        rate, order = self.job.rate(first, last_step), self.job.order(first)
+        early_stop = self.job.early_stop(first)
         stop_step = min(last_step, stop_after or last_step)
+        if first.step == last_step and not self.state.has_stopped_early(recipe.eval.patience):
+            # A run that was shortened to this step, or that an earlier release finished.
+            guards.check_health(self.state, recipe.recovery, is_last_step=True)
         ending = self._is_over(stop_step)
         while not ending:
             before = self.state.position
             self.rig.supervision.begin("compile" if before is first else "step", before.step + 1)
-            result, lr = self._step(batches, rate, stages)
+            result, lr = self._step(batches, rate, order)
             told_to_stop, time_to_save, saving_failed = result.votes
 
             if before.step == 0:  # Later, a refusal would strand what has been trained.
@@ -67,9 +73,10 @@ class Loop:
                 self._keep_what_was_compiled()
             if saving_failed:
                 self.rig.saver.wait()
-            guards.check_health(self.state, recipe.recovery)
-            if self.state.position.step == last_step or self._is_due(recipe.eval.every, before):
-                self._evaluate()
+            is_last_step = self.state.position.step == last_step
+            guards.check_health(self.state, recipe.recovery, is_last_step=is_last_step)
+            if is_last_step or self._is_due(recipe.eval.every, before):
+                self._evaluate(early_stop)
             told_to_stop |= self._call_back(result, lr)
             ending = told_to_stop or self._is_over(stop_step)
             if ending or time_to_save or self._is_due(recipe.checkpoint.every, before) or self._is_kept():
@@ -87,14 +94,13 @@ class Loop:
         self.metrics.saved(step, stall_s=time.perf_counter() - started)
 
     def _step(
-        self, batches: Iterator[Batch], rate: Callable[[int], float], stages: list[int]
+        self, batches: Iterator[Batch], rate: Callable[[int], float], order: RunOrder
     ) -> tuple[StepResult, float]:
         recipe, rig, state, started = self.job.recipe, self.rig, self.state, time.perf_counter()
         batch = next(batches)
         data_wait_s = time.perf_counter() - started
-        # What was usual for the data so far says nothing about the next stage's.
-        if any(state.position.tokens <= start < batch.position.tokens for start in stages):
-            state = state.model_copy(update={"health": Health()})
+        state = guard_state.before_step(state, order, self.job.chance_loss)
+        rare = guards.rare_sources(state.health, state.position, batch.position)
         inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
         lr = rate(batch.position.tokens)
         scale = state.loss_scale.scale if state.loss_scale else None
@@ -105,7 +111,7 @@ class Loop:
 
         seed_step(recipe.seed, batch.position.step, rig.stepper.world.rank)
         with rig.memory.watching(), rig.stragglers.timing(), self._profiling(batch.position.step):
-            spike = guards.spike_norm(state.health, recipe)
+            spike = guards.spike_norm(state.health, recipe, rare)
             result = rig.stepper.train(inputs, targets, lr, scale or 1.0, votes, spike)
 
         gc.collect(1)
@@ -126,11 +132,17 @@ class Loop:
         )
         state = state.model_copy(update={"position": batch.position, "eval_loss": None})
         self.state = guards.after_step(
-            state, recipe.recovery, loss=result.loss, norm=result.grad_norm, skipped=result.skipped
+            state,
+            recipe.recovery,
+            loss=result.loss,
+            norm=result.grad_norm,
+            skipped=result.skipped,
+            rare=rare,
+            chance_loss=self.job.chance_loss,
         )
         return result, lr
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, early_stop: EarlyStop) -> None:
         recipe, step, started = self.job.recipe, self.state.position.step, time.perf_counter()
         self.rig.supervision.begin("evaluate", step)
         held_out = self.job.corpus.validation(recipe.eval.tokens)
@@ -141,7 +153,7 @@ class Loop:
             self.metrics.evaluation(step, scores, eval_s=time.perf_counter() - started)
             # Held-out rows that are all prompt have no loss.
             loss = scores["eval_loss"] if math.isfinite(scores["eval_loss"]) else None
-            self.state = guards.after_evaluation(self.state, loss)
+            self.state = early_stop.after_evaluation(self.state, loss)
 
     def _keep_what_was_compiled(self) -> None:
         gc.collect()

@@ -1,5 +1,6 @@
 """Whole runs in which steps go wrong."""
 
+import json
 import math
 import os
 import time
@@ -124,6 +125,40 @@ def test_a_blown_up_run_returns_to_a_good_checkpoint_and_goes_on_with_unseen_dat
     runs.start("resumed", *words, "--stop-after=10", status=75, **wrecked)
     runs.start("resumed", *words, **wrecked)
     assert_identical(runs, "resumed", "run")
+
+
+WRECKING = ["optimizer.lr=30", "schedule.name=constant", "train.micro_batch=18", "recovery.max_rollbacks=1"]
+
+
+def test_a_short_run_that_blows_up_fails_every_time_and_exports_nothing(runs):
+    words = [*WRECKING, "train.steps=6", "checkpoint.every=5"]
+    runs.start("run", *words, "--stop-after=5", status=75)
+    for more in ([], [], ["train.steps=5", "--allow-change"]):
+        assert "has diverged" in runs.start("run", *words, *more, status=1)
+        assert not (runs.folder / "run/final").exists()
+
+
+def test_a_blow_up_after_a_change_or_in_a_branch_is_judged_by_the_losses_before_it(runs):
+    runs.start("run", "train.micro_batch=18", "--stop-after=6", status=75)
+    branch = runs.start("branch", *WRECKING, f"train.branch_from={runs.folder / 'run'}", status=1)
+    for output in (branch, runs.start("run", *WRECKING, "--allow-change", status=1)):
+        assert "Rolling back to step 6" in output and "has diverged" in output
+    assert not list(runs.folder.glob("*/final"))
+
+
+def test_a_rare_source_is_trained_on_alike_after_a_resume(runs):
+    np.save(runs.folder / "easy.npy", np.full(20_000, 7, np.uint16))
+    sources = {"easy": {"path": str(runs.folder / "easy.npy"), "weight": 0.975}}
+    sources["main"] = {"path": str(runs.folder / "tokens.npy"), "weight": 0.025}
+    words = [f"data.sources={json.dumps(sources)}", "train.steps=90", "train.global_batch=2"]
+    words += ["train.micro_batch=2", "optimizer.lr=3e-2", "recovery.window_steps=8"]
+    runs.start("run", *words)
+    norms = runs.curve("run", "grad_norm")
+    assert max(norms[-20:]) > max(0.5, 10 * sorted(norms[-20:])[-3]), "the rare source looks like a spike"
+    assert runs.saved("run")[0].optimizer_steps == 90
+    runs.start("resumed", *words, "--stop-after=65", status=75)
+    runs.start("resumed", *words)
+    assert runs.saved("resumed")[0].health == runs.saved("run")[0].health
 
 
 def die_in_a_rollback():

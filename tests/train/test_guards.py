@@ -1,11 +1,14 @@
 """The judgements themselves, on made-up curves."""
 
 import math
+from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from launcher.checkpoint.manifest import RunState
+from launcher.data.mixture import Mixture
 from launcher.position import Position
 from launcher.recipe.schema import Recovery
 from launcher.train import guards
@@ -84,6 +87,131 @@ def test_the_recipe_says_how_high_a_spike_and_a_blown_up_loss_are():
 def test_gradients_that_stay_infinite_are_a_divergence_from_the_first_step():
     with pytest.raises(guards.Diverged, match="skipped for 50 steps in a row, up to step 50"):
         follow([math.nan] * 60, [math.nan] * 60)
+
+
+CHANCE = math.log(257)
+
+
+def feed(steps, weights, batch=4, state=None, ends=False):
+    """Each of `steps` gives a loss and a norm, from the share of its batch's rows that are `hard`."""
+    state = state or RunState(recipe={}, position=Position(), optimizer_steps=0)
+    mixture, skips = Mixture(weights), []
+    shares = {name: float(share) for name, share in mixture.shares.items()}
+    for number, measure in enumerate(steps, start=1):
+        step = state.position.step + 1
+        counts = mixture.counts((step - 1) * batch, step * batch)
+        after = Position(step=step, samples=Counter(state.position.samples) + Counter(counts))
+        health = guards.with_mixture(state.health, shares, CHANCE)
+        rare = guards.rare_sources(health, state.position, after)
+        loss, norm = measure(counts.get("hard", 0) / batch)
+        skipped = not norm < guards.spike_norm(health, RECIPE, rare)
+        skips += [step] if skipped else []
+        state = state.model_copy(update={"position": after, "health": health})
+        state = guards.after_step(
+            state, RECIPE.recovery, loss=loss, norm=norm, skipped=skipped, rare=rare, chance_loss=CHANCE
+        )
+        state = RunState.model_validate_json(state.model_dump_json())
+        guards.check_health(state, RECIPE.recovery, is_last_step=ends and number == len(steps))
+    return skips, state
+
+
+def mixed(hard):
+    return 0.05 + 5 * hard, 0.02 + 12 * hard
+
+
+def losses_of(*losses):
+    return [lambda _, loss=loss: (loss, 1.0) for loss in losses]
+
+
+ONE, OTHER, RARE = {"easy": 1}, {"hard": 1}, {"easy": 0.993, "hard": 0.007}
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("share", [0.002, 0.007, 0.012, 0.026, 0.06, 0.11, 0.3, 0.9])
+def test_a_healthy_mixture_skips_nothing_and_could_end_at_any_step(share, batch):
+    state = None
+    for _ in range(300):
+        skips, state = feed([mixed], {"easy": 1 - share, "hard": share}, batch, state, ends=True)
+        assert not skips
+    assert state.position.samples["hard"]
+
+
+def test_a_real_spike_is_skipped_with_or_without_the_rare_source_in_its_batch():
+    with_it = next(s for s in range(200, 400) if Mixture(RARE).counts(4 * s - 4, 4 * s)["hard"])
+    steps = [mixed] * 400
+    steps[with_it - 1], steps[with_it + 5] = (lambda _: (1.3, 80.0)), (lambda _: (0.05, 3.0))
+    assert feed(steps, RARE)[0] == [with_it, with_it + 6]
+
+
+def test_a_rare_hard_source_does_not_hide_a_blow_up():
+    with pytest.raises(guards.Diverged, match="100 steps in a row"):
+        feed([mixed] * 200 + losses_of(2.0) * 110, RARE)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [5.5, *[9.0] * 5],
+        [5.5, 7.0, 8.0, 9.0, 10.0, 11.0],
+        [5.5, 60.0],
+        [*np.linspace(5.5, 1, 20), *[1.0] * 30, *[3.0] * 5],
+        [1.0, 9.0, 6.0, 4.0, *[2.5] * 150],
+    ],
+    ids=["at once", "gradually", "in the last step", "below the first loss", "settling"],
+)
+def test_a_blow_up_before_the_window_is_full_is_a_divergence(losses):
+    with pytest.raises(guards.Diverged, match="The loss has been above"):
+        feed(losses_of(*losses), ONE, ends=True)
+
+
+@pytest.mark.parametrize(
+    "losses", [[0.0, *[2.5] * 150], [0.3, *[2.5] * 30, 0.3, *[2.5] * 150], [2.0] * 50 + [4.0]]
+)
+def test_an_easy_first_batch_or_a_hard_last_one_is_no_divergence(losses):
+    assert not guards.is_sick(feed(losses_of(*losses), ONE, ends=True)[1])
+
+
+@pytest.mark.parametrize(
+    ("last", "is_sick"),
+    [
+        ([(2.0, 99.0)], False),
+        ([(2.0, math.inf)], False),
+        ([(2.0, 99.0)] * 3, True),
+        ([(math.nan,) * 2], True),
+    ],
+)
+def test_a_run_may_end_on_a_skipped_step_but_not_on_several_or_without_a_loss(last, is_sick):
+    steps = losses_of(2.0) * 120 + [lambda _, pair=pair: pair for pair in last]
+    with pytest.raises(guards.Diverged, match="skipped") if is_sick else nullcontext():
+        assert feed(steps, ONE, ends=True)[0] == [121]
+
+
+def test_a_harder_mixture_is_no_blow_up_but_one_that_follows_its_start_is():
+    state = feed(losses_of(0.5) * 150, ONE)[1]
+    assert not feed(losses_of(9.0, 7.0, *[4.0] * 150), OTHER, state=state, ends=True)[1].is_troubled
+    for losses in ([2.0, *[4.0] * 100], [40.0] * 100):
+        with pytest.raises(guards.Diverged, match="100 steps in a row"):
+            feed(losses_of(*losses), OTHER, state=state)
+
+
+def changed(state, key):
+    return state.model_copy(update={"health": guards.after_changes(state.health, [key])})
+
+
+@pytest.mark.parametrize("key", ["optimizer.lr", "train.steps", "data.seq_len"])
+@pytest.mark.parametrize("weights", [ONE, OTHER], ids=["same mixture", "other mixture"])
+def test_a_blow_up_is_not_forgotten_at_a_change(key, weights):
+    state = changed(feed(losses_of(1.0) * 150 + losses_of(4.0) * 40, ONE)[1], key)
+    with pytest.raises(guards.Diverged, match="100 steps in a row, up to step 250"):
+        feed(losses_of(4.0) * 100, weights, state=state)
+
+
+def test_only_a_change_to_what_is_measured_resets_the_levels():
+    state = feed(losses_of(1.0) * 150, ONE)[1]
+    assert not feed(losses_of(4.0) * 150, ONE, state=changed(state, "distill"))[1].is_troubled
+    assert feed([lambda _: (1.0, 50.0)], ONE, state=changed(state, "optimizer.lr"))[0] == [151]
+    with pytest.raises(guards.Diverged, match=r"above 1\.5 for 100 steps"):
+        feed(losses_of(4.0) * 100, ONE, state=changed(state, "optimizer.lr"))
 
 
 def test_only_a_rank_that_costs_time_is_slow():
