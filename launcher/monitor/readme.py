@@ -4,6 +4,7 @@ import itertools
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 
 from launcher.checkpoint.files import replace
 from launcher.monitor import notes, signatures
@@ -31,20 +32,26 @@ _VARYING = re.compile(
 _PICTURE = re.compile(r"!\[[^\n]*?\]\((curves/[\w-]+\.png)\)")
 
 
+def is_someones_readme(run: Path) -> bool:
+    """Whether the folder has a README with nothing of ours in it, as a project's folder does."""
+    if not (path := run / README).is_file():
+        return path.exists()
+    text = path.read_bytes().decode(errors="replace")
+    return notes.listed_checksums(text) is None and not re.search(f"^{_SIGNATURE} ", text, re.MULTILINE)
+
+
 def write_readme(
     history: History, summary: Summary, curves: Mapping[str, str], earlier: Summary | None = None
 ) -> None:
-    """Keeps the notes in it. A README that is not ours at all, as in a project's folder, is left alone.
+    """Keeps the notes in it, and leaves someone's own README alone.
 
     `earlier` is what summary.json said when the README was last written.
     """
     path = (history.run / README).resolve()
-    if path.exists() and not path.is_file():
+    if is_someones_readme(history.run):
         return
     text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
     if (generated := notes.listed_checksums(text)) is None:
-        if path.exists() and not re.search(f"^{_SIGNATURE} ", text, re.MULTILINE):
-            return
         generated = _unlisted_checksums(text, history, earlier or summary)
     content = notes.with_notes(_render(history, summary, curves), notes.find_notes(text, generated))
     replace(path, content.encode(errors="surrogateescape"))

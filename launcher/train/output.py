@@ -20,7 +20,7 @@ from launcher.errors import InputError, SettingError
 from launcher.monitor import signatures
 from launcher.monitor.jsonl import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.liveness import SUPERVISOR_LOCK
-from launcher.monitor.readme import README
+from launcher.monitor.readme import README, is_someones_readme
 from launcher.monitor.results import CURVES, REPORT
 from launcher.monitor.signatures import is_foreign
 from launcher.monitor.summary import SUMMARY
@@ -119,7 +119,7 @@ def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
 def _check_sources(recipe: Recipe) -> None:
     """A source that takes in the run's files would be another one at the next start."""
     run = Path(recipe.output).resolve()
-    written = [run / name for name in _ALWAYS_WRITTEN]
+    written = [run / name for name in _ALWAYS_WRITTEN if name != README or not is_someones_readme(run)]
     for key, source in keyed_sources(recipe.data).items():
         if is_hub_dataset(source.path):
             continue

@@ -98,8 +98,12 @@ def test_a_source_must_not_take_in_the_runs_files(key, path, output):
         check(f"{key}={path}", f"output={output}")
 
 
-@pytest.mark.parametrize(("path", "output"), [("data", "."), ("data/*.txt", "data"), ("data", "data/.run")])
+@pytest.mark.parametrize(
+    ("path", "output"), [("data", "."), ("data/*.txt", "data"), ("data", "data/.run"), ("*.md", ".")]
+)
 def test_a_source_may_lie_beside_the_runs_files(path, output):
+    write("README.md")
+    write("book.md")
     check(f"data.sources={{mine: '{path}'}}", f"output={output}", "data.cache=cache")
 
 
