@@ -101,7 +101,7 @@ def train(
     from launcher.recipe.secrets import check_has_secrets
     from launcher.train import session
     from launcher.train.in_process import InProcess
-    from launcher.train.recipe_files import check_output
+    from launcher.train.output import check_output
 
     if validation is not None and dataset is None:
         raise InputError("validation= goes with dataset=. For a recipe's own sources, set data.validation.")

@@ -26,13 +26,15 @@ if [[ -n $PRETRAIN_SITE ]]; then
     source "$PRETRAIN_SITE"
 fi
 
+on_copy=() # `pretrain submit` sets this, to run the code that it has copied.
+
 # Slurm runs a copy of this file, so the checkout is found through the path that was submitted.
 submitted=$(scontrol show job "$SLURM_JOB_ID" 2>/dev/null | sed -n 's/^ *Command=\([^ ]*\).*/\1/p') || true
 for python in "$PRETRAIN_PYTHON" "${VIRTUAL_ENV:+$VIRTUAL_ENV/bin/python}" "${SLURM_SUBMIT_DIR:-.}/.venv/bin/python" \
     "${submitted%/*}/../.venv/bin/python" python3; do
-    if [[ -n $python ]] && "$python" -P -c 'import launcher.cli' 2>/dev/null; then
+    if [[ -n $python ]] && "${on_copy[@]}" "$python" -P -c 'import launcher.cli, pydantic' 2>/dev/null; then
         # With exec, the signals that Slurm sends to this script reach the supervisor.
-        exec "$python" -P -m launcher.cli.batch "$@"
+        exec "${on_copy[@]}" "$python" -P -m launcher.cli.batch "$@"
     fi
 done
 echo "No Python with pretrain-launcher was found. Run 'make install' in the checkout, or set PRETRAIN_PYTHON." >&2

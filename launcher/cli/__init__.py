@@ -72,10 +72,17 @@ def main() -> None:
         atexit.register(gc.freeze)  # It leaves nothing open, so the collections at exit would only cost time.
     from launcher.errors import PretrainError
     from launcher.monitor.logs import log_to_console
+    from launcher.redaction import redact_console
 
     app = application([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)
     log_to_console()
+    # What other commands print is their result, such as a sample's text.
+    redact_console(stdout=sys.argv[1:2] in (["run"], ["submit"], ["prepare"], ["sweep"], ["status"]))
     try:
+        if "PRETRAIN_CODE" in os.environ:
+            from launcher.launch.frozen_code import use_copied_modules
+
+            use_copied_modules()
         app(prog_name="pretrain")
     except PretrainError as error:
         print(error, file=sys.stderr)

@@ -8,15 +8,19 @@ from launcher.cli.worker import parse_request
 from launcher.errors import PretrainError
 from launcher.launch.allocation import allocated_hosts
 from launcher.launch.frozen import warn_if_changed
+from launcher.launch.frozen_code import use_copied_modules
 from launcher.monitor.logs import log_to_console
+from launcher.redaction import redact_console
 
 if __name__ == "__main__":
     log_to_console()
+    redact_console(stdout=True)
     request = parse_request(None, default_recipe="7b")
     try:
         # Only a batch job can be requeued, and salloc's shell or srun may run the script too.
         batch_job = os.environ.get("SLURM_JOB_ID") if os.environ.get("ENVIRONMENT") == "BATCH" else None
         hosts = allocated_hosts("train", batch_job)
+        use_copied_modules()
         warn_if_changed(request.recipe)
         sys.exit(supervise(request, hosts, batch_job))
     except PretrainError as error:

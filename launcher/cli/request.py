@@ -3,11 +3,13 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.data.corpus import check_sources
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.errors import InputError, Untraceable
+from launcher.launch.snapshot import Snapshot
+from launcher.model.own_modules import use_modules
 from launcher.plan.advice import check_fits
 from launcher.plan.catalogue import load_catalogue
 from launcher.plan.estimate import make_plan
@@ -15,8 +17,9 @@ from launcher.plan.hardware import Hardware, launch_hardware, slurm_hardware
 from launcher.plan.subject import shape_of
 from launcher.ranks import Ranks
 from launcher.recipe.batch import check_layout
-from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe
+from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
+from launcher.recipe.secrets import check_has_secrets
 from launcher.recipe.shape import ModelShape, with_shape
 from launcher.train.final_model import check_final
 from launcher.train.intent import read_intent
@@ -32,12 +35,27 @@ class Request:
     allow_change: bool
     dry_run: bool
     force: bool = False
+    snapshot: Snapshot | None = None
+    """Stands in for the recipe's files, once they have been read."""
+
+    def load(self) -> LoadedRecipe:
+        if self.snapshot is None:
+            return load_recipe(self.recipe, self.overrides)
+        if self.snapshot.modules:
+            use_modules(self.snapshot.modules)
+        return recipe_from_files(self.snapshot.files, self.overrides)
+
+    def frozen(self) -> "Request":
+        """Read the recipe's files now, and never again."""
+        return self if self.snapshot else replace(self, snapshot=Snapshot(files=self.load().files))
 
     def arguments(self) -> list[str]:
         """As a rank's command line."""
         arguments = [f"--recipe={self.recipe}", *(f"--set={override}" for override in self.overrides)]
         if self.stop_after is not None:
             arguments.append(f"--stop-after={self.stop_after}")
+        if self.snapshot:
+            arguments.append(f"--snapshot={self.snapshot.model_dump_json()}")
         flags = {"--allow-change": self.allow_change, "--dry-run": self.dry_run, "--force": self.force}
         return arguments + [flag for flag, given in flags.items() if given]
 
@@ -91,8 +109,9 @@ def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
 def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
     if request.stop_after is not None and request.stop_after < 1:
         raise InputError(f"--stop-after is {request.stop_after}, but the first step is 1.")
-    loaded = load_recipe(request.recipe, request.overrides)
+    loaded = request.load()
     with loaded.locating():
+        check_has_secrets(loaded.recipe)
         check_layout(loaded.recipe, ranks)
         check_output(loaded)
         check_final(loaded.recipe, force=request.force)

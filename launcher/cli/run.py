@@ -22,10 +22,12 @@ def run(
     from launcher.recipe.load import load_recipe
 
     # Before the other imports, so that a mistake in the recipe does not wait for them.
-    device = load_recipe(recipe, overrides or []).recipe.train.device
+    loaded = load_recipe(recipe, overrides or [])
 
     from launcher.cli.request import Request
     from launcher.cli.supervise import given_hosts, supervise
+    from launcher.launch.snapshot import Snapshot
 
-    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run, force)
-    raise typer.Exit(supervise(request, given_hosts(hostfile, nproc, device, "train")))
+    snapshot = Snapshot(files=loaded.files)
+    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run, force, snapshot)
+    raise typer.Exit(supervise(request, given_hosts(hostfile, nproc, loaded.recipe.train.device, "train")))

@@ -37,10 +37,10 @@ def submit(
 
     Example: pretrain submit --recipe 7b --set slurm.nodes=16 --set slurm.partition=gpu
     """
-    import shlex
     from dataclasses import replace
 
     from launcher.cli.request import Request
+    from launcher.launch.frozen import shown
     from launcher.recipe.load import dump_recipe
 
     request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
@@ -57,8 +57,8 @@ def submit(
     if dry_run:
         print(dump_recipe(submission.recipe))
         if submission.prepare_jobs:
-            print(shlex.join(submission.prepare_command()))
-        print(shlex.join(submission.train_command(after="PREPARE_JOB" if submission.prepare_jobs else None)))
+            print(shown(submission.prepare_command()))
+        print(shown(submission.train_command(after="PREPARE_JOB" if submission.prepare_jobs else None)))
         return
     job, preparing = submission.queue()
     waiting = f", to start when job {preparing} has prepared the data" if preparing else ""
@@ -72,17 +72,20 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from launcher.cli.request import check_elsewhere
     from launcher.launch.frozen import next_folder
     from launcher.launch.submission import Submission, gpus_per_node
-    from launcher.recipe.load import RESOLVED_FILE, load_recipe
+    from launcher.recipe.load import RESOLVED_FILE
+    from launcher.recipe.secrets import check_has_secrets
     from launcher.train.intent import read_intent
     from launcher.train.recipe_files import as_written
 
-    wanted = load_recipe(request.recipe, request.overrides).recipe
+    request = request.frozen()
+    wanted = request.load().recipe
     ranks = wanted.slurm.nodes * max(gpus_per_node(wanted), 1)
     loaded = check_elsewhere(request, ranks, gpu)
     with loaded.locating():
+        check_has_secrets(loaded.recipe, with_slurm=True)
         read_intent(loaded.recipe, allow_change=request.allow_change)
     folder = next_folder(loaded.recipe)
-    arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[]).arguments()
+    arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[], snapshot=None).arguments()
     return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)
 
 

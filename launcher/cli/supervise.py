@@ -3,18 +3,22 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from launcher.cli.request import Request, check, check_elsewhere, describe
 from launcher.cli.worker import show
+from launcher.launch.frozen_code import running_copy
 from launcher.launch.hostfile import ssh_hosts
 from launcher.launch.nodes import Host, this_machine
+from launcher.launch.outcomes import Kind
+from launcher.launch.snapshot import JobRecord, Snapshot
 from launcher.launch.supervisor import Supervisor, working_nodes
+from launcher.model.own_modules import read_modules
 from launcher.monitor.timeline import TIMELINE
 from launcher.plan.hardware import local_hardware
 from launcher.ranks import this_host
-from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.slurm import exclude_node, granted_gpus, requeue
 from launcher.train.intent import read_intent
@@ -28,23 +32,34 @@ def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str
 
 
 def supervise(request: Request, hosts: Sequence[Host], batch_job: str | None = None) -> int:
-    loaded = load_recipe(request.recipe, request.overrides)
+    # A submission is frozen already.
+    record = JobRecord(batch_job, request.arguments()) if batch_job and not running_copy() else None
+    recorded = record.read() if record else None
+    request = replace(request, snapshot=recorded) if recorded else request.frozen()
+    loaded = request.load()
     with loaded.locating():
         team = hosts[: working_nodes(loaded.recipe, len(hosts))]
     slots = [host.slots or granted_gpus() or 1 for host in team]
     ranks = sum(slots)
     os.environ["LOCAL_WORLD_SIZE"] = str(slots[0])  # for the planner, which divides a node's RAM by it
     # ssh may lead from a login node to machines of another kind, whose ranks judge their own memory.
-    checked = partial(check_elsewhere if hosts[0].address is None else check, request)
-    loaded = checked(ranks)
+    checker = check_elsewhere if hosts[0].address is None else check
+    loaded = checker(request, ranks)
     with loaded.locating():
         if request.dry_run:
             print(describe(loaded, request, ranks))
             return 0
         read_intent(loaded.recipe, allow_change=request.allow_change)
 
-    supervisor = Supervisor(loaded.recipe, request.arguments(), hosts, checked, batch_job)
+    # Only now, since building the model has shown where its modules are.
+    snapshot = Snapshot(files=loaded.files, modules=read_modules([loaded.recipe.model.factory]))
+    request = replace(request, snapshot=snapshot)
+    if record and not recorded:
+        record.write(snapshot, Path(loaded.recipe.output))
+    supervisor = Supervisor(loaded.recipe, request.arguments(), hosts, partial(checker, request), batch_job)
     outcome, again, avoid = supervisor.run()
+    if record and outcome.kind == Kind.FINISHED:  # After any other end, Slurm may yet requeue the job.
+        record.remove()
     show(outcome)
     if again and batch_job:
         _requeue(batch_job, avoid)

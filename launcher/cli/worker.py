@@ -15,10 +15,11 @@ from launcher.cli.request import Request, check, describe
 from launcher.launch.network import prepare_to_meet
 from launcher.launch.outcomes import Kind, Outcome, Reason, node_folder, outcome_of, report
 from launcher.launch.processes import raise_file_limit
+from launcher.launch.snapshot import Snapshot
 from launcher.launch.watch import Watch
 from launcher.monitor.logs import log_to_console
 from launcher.ranks import Ranks, claim_rank
-from launcher.recipe.load import load_recipe
+from launcher.redaction import redact_console
 from launcher.slurm import ask
 
 
@@ -36,12 +37,16 @@ def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = 
     parser.add_argument("--dry-run", action="store_true", help="check and show, but do not train")
     parser.add_argument("--force", action="store_true", help="start although the run should not fit")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    # From a supervisor, which calls `main` and so puts nothing on a real command line.
+    parser.add_argument("--snapshot", type=Snapshot.model_validate_json, help=argparse.SUPPRESS)
     flags = parser.parse_args(arguments)
-    return Request(flags.recipe, flags.set, flags.stop_after, flags.allow_change, flags.dry_run, flags.force)
+    switches = flags.allow_change, flags.dry_run, flags.force
+    return Request(flags.recipe, flags.set, flags.stop_after, *switches, snapshot=flags.snapshot)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     raise_file_limit()
+    redact_console(stdout=True)
     _Worker().run(parse_request(arguments))
 
 
@@ -71,9 +76,9 @@ class _Worker:
         self._leave(outcome)
 
     def _work(self, request: Request) -> Outcome:
-        ranks = self._ranks
+        ranks, request = self._ranks, request.frozen()
         if not request.dry_run:
-            recipe = load_recipe(request.recipe, request.overrides).recipe
+            recipe = request.load().recipe
             self._watch = Watch(recipe, ranks.rank, self._leave)
         loaded = check(request, ranks.size)
         with loaded.locating():

@@ -5,6 +5,7 @@ import shlex
 
 from launcher.errors import InputError
 from launcher.launch.deputy import DEPUTY_VARIABLE
+from launcher.launch.frozen_code import on_copy, running_copy
 from launcher.launch.nodes import Host, keeper_command
 from launcher.slurm import node_addresses
 
@@ -39,11 +40,14 @@ def allocated_hosts(task: str, batch_job: str | None = None) -> list[Host]:
         os.environ.pop(name, None)
     srun = ["srun", "--nodes=1", "--ntasks=1", "--whole", "--overlap", "--export=ALL", "--quiet"]
     srun += shlex.split(os.environ.get("PRETRAIN_SRUN_OPTIONS", ""))
+    keeper = keeper_command(task)
+    if copy := running_copy():  # On each node again, because a container may set its own PYTHONPATH.
+        keeper = on_copy(copy, keeper)
     return [
         Host(
             name,
             slots=None,
-            command=[*srun, f"--nodelist={name}", *keeper_command(task)],
+            command=[*srun, f"--nodelist={name}", *keeper],
             address=address,
             env={DEPUTY_VARIABLE: batch_job} if batch_job and index in (1, 2) else {},
             advice=f"Check it with `scontrol show node {name}`, and that it sees this Python environment.",

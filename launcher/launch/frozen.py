@@ -1,8 +1,9 @@
-"""RUN/submissions/NNN: the recipe, the script and the versions as they were when a job was submitted."""
+"""RUN/submissions/NNN: the recipe, script, code and versions as they were when a job was submitted."""
 
 import hashlib
 import json
 import logging
+import os
 import re
 import shlex
 import sys
@@ -15,16 +16,20 @@ from typing import Any
 from launcher import __version__
 from launcher.checkpoint.files import replace, writing
 from launcher.errors import PretrainError
+from launcher.launch.frozen_code import copy_code, on_copy
+from launcher.model.own_modules import read_modules
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, dump_recipe
 from launcher.recipe.lookup import shipped_folder
 from launcher.recipe.schema import Recipe
+from launcher.redaction import redact_options
 from launcher.slurm import ask
 
 log = logging.getLogger(__name__)
 
-SCRIPT, VERSIONS, COMMAND = "pretrain.sh", "versions.json", "command.txt"
+SCRIPT, VERSIONS, COMMAND, CODE = "pretrain.sh", "versions.json", "command.txt", "code"
 _PACKAGE = Path(__file__).resolve().parents[1]
 _RESOURCE_LINE = re.compile(r"^#SBATCH --(nodes|gpus-per-node|cpus-per-task|mem)\b.*\n", re.MULTILINE)
+_ON_COPY_LINE = re.compile(r"^on_copy=.*", re.MULTILINE)
 
 
 def next_folder(recipe: Recipe) -> Path:
@@ -33,22 +38,42 @@ def next_folder(recipe: Recipe) -> Path:
     return root / f"{max(taken, default=0) + 1:03d}"
 
 
-def freeze(recipe: Recipe, as_written: str, folder: Path) -> None:
-    """A job may wait for days, and is requeued for weeks. Edits made meanwhile must not reach it."""
+def freeze(recipe: Recipe, as_written: str, folder: Path, code: Path | None = None) -> None:
+    """A job may wait for days, and is requeued for weeks. Edits made meanwhile must not reach it.
+
+    `code` is an earlier copy of our code, to take in place of what is installed now.
+    """
     with writing(folder):
         folder.mkdir(parents=True)
         # sbatch accepts a log in a missing folder, and the job then fails without a word.
         (Path(recipe.output) / "logs").mkdir(exist_ok=True)
         (folder / RESOLVED_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
         (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
-        # The recipe decides the resources, and the script's own would clash with some of its flags.
-        (folder / SCRIPT).write_text(_RESOURCE_LINE.sub("", (shipped_folder("slurm") / SCRIPT).read_text()))
-        (folder / VERSIONS).write_text(json.dumps(_versions() | {"git": _git()}, indent=2) + "\n")
+        copy_code(read_modules([recipe.model.factory]), folder / CODE, code)
+        (folder / SCRIPT).write_bytes(os.fsencode(_script(folder / CODE)))
+        versions = _versions(folder / CODE / "launcher") | {"git": _git()}
+        (folder / VERSIONS).write_text(json.dumps(versions, indent=2) + "\n")
+
+
+def _script(code: Path) -> str:
+    # The recipe decides the resources, and the script's own would clash with some of its flags.
+    script = _RESOURCE_LINE.sub("", (shipped_folder("slurm") / SCRIPT).read_text())
+    # In the script, since `--export` in slurm.options can keep our variables from the job.
+    lines = [
+        f"on_copy=({shlex.join(on_copy(code, []))})",
+        f"PRETRAIN_PYTHON=${{PRETRAIN_PYTHON:-{shlex.quote(sys.executable)}}}",
+    ]
+    return _ON_COPY_LINE.sub(lambda _: "\n".join(lines), script)
+
+
+def shown(command: Sequence[str]) -> str:
+    """A command as a shell would take it, without its secrets."""
+    return shlex.join(redact_options(command))
 
 
 def record_job(folder: Path, job: str, command: Sequence[str]) -> None:
     with suppress(PretrainError):
-        replace(folder / COMMAND, f"# job {job}\n{shlex.join(command)}\n")
+        replace(folder / COMMAND, f"# job {job}\n{shown(command)}\n")
 
 
 def latest_job(run: Path) -> tuple[str, Path] | None:
@@ -61,9 +86,9 @@ def latest_job(run: Path) -> tuple[str, Path] | None:
     return None
 
 
-def _versions() -> dict[str, Any]:
+def _versions(package: Path) -> dict[str, Any]:
     code = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py")):
+    for path in sorted(package.rglob("*.py")):
         code.update(path.read_bytes())
     packages = {each.name: each.version for each in metadata.distributions() if each.name}
     return {
@@ -100,8 +125,8 @@ def warn_if_changed(recipe: str) -> None:
         packages, code = dict(then["packages"]), then["code_sha256"]
     except (OSError, ValueError, KeyError, TypeError):
         return
-    now = _versions()
-    changes = ["the launcher's code"] * (code != now["code_sha256"])
+    now = _versions(_PACKAGE)
+    changes = ["the launcher's code"] if code != now["code_sha256"] else []
     changes += [
         f"{name} {version} -> {now['packages'].get(name, 'none')}"
         for name, version in packages.items()

@@ -57,16 +57,22 @@ class Node:
         self.has_spoken = False
         self.silence = Stopwatch()
         self.unread = b""
+        self.unsent = b""
 
     @property
     def slots(self) -> int:
         return self.host.slots or (self.idle.gpus if self.idle else None) or 1
 
     def send(self, order: Order) -> None:
+        self.unsent += encode(order)
+        self.flush()
+
+    def flush(self) -> None:
+        """Send what the pipe takes. An order to start holds the recipe's modules, and may not fit at once."""
         # A keeper that is gone, or reads no more, shows by its silence.
-        if self.process and self.process.stdin:
+        if self.unsent and self.process and self.process.stdin:
             with suppress(OSError):
-                os.write(self.process.stdin.fileno(), encode(order))
+                self.unsent = self.unsent[os.write(self.process.stdin.fileno(), self.unsent) :]
 
 
 class Nodes:
@@ -94,7 +100,8 @@ class Nodes:
                 "Install it, or put it on the PATH."
             ) from None
         assert process.stdin and process.stdout
-        node.process, node.idle, node.has_spoken, node.unread = process, None, False, b""
+        node.process, node.idle, node.has_spoken = process, None, False
+        node.unread = node.unsent = b""
         node.silence.reset()
         self._selector.register(process.stdout, selectors.EVENT_READ, node)
         # A node that is cut off gives up first, so that its ranks are gone before others take their place.
@@ -108,6 +115,8 @@ class Nodes:
             self._since_beat.reset()
             for node in self.connected:
                 node.send(Beat())
+        for node in self.connected:
+            node.flush()
         happened: list[tuple[Node, Outcome | Reason]] = []
         for key, _ in self._selector.select(_TICK_S):
             happened += [(key.data, each) for each in self._read(key.data, key.fd)]

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.errors import InputError
-from launcher.launch.frozen import SCRIPT, freeze, record_job
+from launcher.launch.frozen import CODE, SCRIPT, freeze, record_job, shown
+from launcher.launch.frozen_code import on_copy
 from launcher.recipe.load import RESOLVED_FILE
 from launcher.recipe.schema import Recipe
+from launcher.recipe.secrets import SECRETS_VARIABLE, secrets_environment
 from launcher.slurm import ask, memory_mb_per_core
 
 _PREPARE_CPUS = 16
@@ -62,21 +64,21 @@ class Submission:
     as_written: str
     """The text of the user's file."""
     folder: Path
-    """Where the recipe, the script and the versions are frozen."""
+    """Where the recipe, the script, the code and the versions are frozen."""
     arguments: Sequence[str]
     """For the script."""
     prepare_jobs: int = 0
 
-    def queue(self) -> Queued:
-        """If Slurm refuses either job, nothing stays queued."""
+    def queue(self, code: Path | None = None) -> Queued:
+        """If Slurm refuses either job, nothing stays queued. `code` is as for `freeze`."""
         if shutil.which("sbatch") is None:
             raise InputError("sbatch is not on the PATH. Submit from a login node, or use `pretrain run`.")
-        freeze(self.recipe, self.as_written, self.folder)
+        freeze(self.recipe, self.as_written, self.folder, code)
         preparing = None
         try:
-            preparing = _sbatch(self.prepare_command()) if self.prepare_jobs else None
+            preparing = _sbatch(self.prepare_command(), self.recipe) if self.prepare_jobs else None
             command = self.train_command(after=preparing)
-            job = _sbatch(command)
+            job = _sbatch(command, self.recipe)
         except InputError:
             if preparing:
                 ask("scancel", preparing)
@@ -106,7 +108,8 @@ class Submission:
             options += [f"--cpus-per-task={cores}"]
         if not any(re.match(r"--mem($|[= ]|-per-)", each) for each in slurm.options):
             options += ["--mem=0"] if gpus >= _WHOLE_NODE_GPUS else _memory_for(cores, slurm.partition)
-        return ["sbatch", *options, *slurm.options, str(self.folder / SCRIPT), *self.arguments]
+        options += _exporting_secrets(slurm.options) if secrets_environment(recipe) else slurm.options
+        return ["sbatch", *options, str(self.folder / SCRIPT), *self.arguments]
 
     def prepare_command(self) -> list[str]:
         recipe, jobs = self.recipe, self.prepare_jobs
@@ -122,9 +125,25 @@ class Submission:
         )
         frozen = self.folder / RESOLVED_FILE
         prepare = [sys.executable, "-P", "-m", "launcher", "prepare", f"--recipe={frozen}"]
+        prepare += ["--force"] if "--force" in self.arguments else []
+        prepare = on_copy(self.folder / CODE, prepare)
         if os.environ.get("PRETRAIN_SITE"):  # It may load the interpreter's libraries, or move the cache.
             prepare = ["bash", "-c", 'set -e; source "$PRETRAIN_SITE"; exec "$0" "$@"', *prepare]
         return ["sbatch", *options, *_memory_for(cores, partition), f"--wrap=exec {shlex.join(prepare)}"]
+
+
+def _exporting_secrets(options: Sequence[str]) -> list[str]:
+    """An `--export` without ALL would keep the recipe's own secrets from the job."""
+    changed = list(options)
+    for index, option in enumerate(options):
+        flag = "--export=" if option.startswith("--export=") else ""
+        if flag or (index and options[index - 1] == "--export"):
+            names = option.removeprefix(flag)
+            if names.upper() in ("NONE", "NIL"):
+                changed[index] = flag + SECRETS_VARIABLE
+            elif "ALL" not in names.upper().split(","):
+                changed[index] = f"{flag}{SECRETS_VARIABLE},{names}"
+    return changed
 
 
 def _memory_for(cores: int, partition: str | None) -> list[str]:
@@ -143,14 +162,14 @@ def _log_file(recipe: Recipe, pattern: str) -> str:
     return f"{str(Path(recipe.output).absolute()).replace('%', '%%')}/logs/{pattern}"
 
 
-def _sbatch(command: list[str]) -> str:
-    env = os.environ | {"PRETRAIN_PYTHON": sys.executable}
+def _sbatch(command: list[str], recipe: Recipe) -> str:
+    env = os.environ | {"PRETRAIN_PYTHON": sys.executable} | secrets_environment(recipe)
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode or not done.stdout.strip():
         raise InputError(
             f"Slurm refused the job:\n{done.stderr.strip()}\n"
             "If that is about resources or an account, change the recipe's `slurm` section. "
-            f"The call was: {shlex.join(command)}"
+            f"The call was: {shown(command)}"
         )
     sys.stderr.write(done.stderr)
     return done.stdout.split()[-1].partition(";")[0]

@@ -18,6 +18,7 @@ from launcher.errors import PretrainError, SettingError
 from launcher.model.adapter import Forward
 from launcher.model.factory_code import code_fingerprints
 from launcher.model.foreign import Foreign
+from launcher.model.own_modules import factory_file
 
 _T = TypeVar("_T")
 _KEY = "model.factory"
@@ -92,9 +93,8 @@ def _import(source: str, folder: Path) -> ModuleType:
     """A module's name is also looked for in the working folder, as a recipe's paths are."""
     _search(folder)
     if source.endswith(".py"):
-        path = Path(source).expanduser().resolve()
-        if path.is_file():
-            return _import_file(path, path.read_bytes())
+        if file := factory_file(source):
+            return _import_file(Path(file.path), file.source)
     else:
         try:
             return importlib.import_module(source)

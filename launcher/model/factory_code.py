@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 from torch import nn
 
+from launcher.model.own_modules import source_at
 from launcher.recipe.changes import MODEL_CODE
 
 # A script also holds its settings, and those may change freely.
@@ -25,9 +26,9 @@ def code_fingerprints(home: str, function: Callable[..., object], model: nn.Modu
     kinds = {kind for each in model.modules() for kind in type(each).__mro__ if issubclass(kind, nn.Module)}
     modules = {home, getattr(function, "__module__", None) or home, *(kind.__module__ for kind in kinds)}
     return {
-        MODEL_CODE if module == home else f"{MODEL_CODE}.{module}": source_fingerprint(path.read_bytes())
+        MODEL_CODE if module == home else f"{MODEL_CODE}.{module}": source_fingerprint(source)
         for module in sorted(modules)
-        if (path := _own_file(module, home))
+        if (source := _own_source(module, home)) is not None
     }
 
 
@@ -53,7 +54,7 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
 
 
-def _own_file(module: str, home: str) -> Path | None:
+def _own_source(module: str, home: str) -> bytes | None:
     package, path = module.partition(".")[0], Path(getattr(sys.modules.get(module), "__file__", None) or "")
     is_library = package != home.partition(".")[0] and not _INSTALLED.isdisjoint(path.parts)
-    return None if package in _NEVER or is_library or path.suffix != ".py" or not path.is_file() else path
+    return None if package in _NEVER or is_library or path.suffix != ".py" else source_at(path)

@@ -2,25 +2,32 @@
 
 import itertools
 import logging
+import os
+import shutil
 import threading
 import time
 from collections import Counter
 from pathlib import Path
 
-from launcher.checkpoint.files import replace
+from launcher.checkpoint.files import replace, writing
 from launcher.errors import InputError
+from launcher.launch.frozen_code import copy_code
+from launcher.model.own_modules import read_modules, use_modules
 from launcher.monitor.history import read_history
 from launcher.monitor.summary import summarize
 from launcher.monitor.text import plain
 from launcher.recipe.load import dump_recipe
+from launcher.recipe.secrets import secrets_environment
 from launcher.sweep.advice import is_hopeless, propose
 from launcher.sweep.file import Sweep
 from launcher.sweep.ledger import BASE, Trial, open_ledger
 from launcher.sweep.places import LOG, Place
 from launcher.sweep.progress import Progress
+from launcher.sweep.space import Choices
 
 log = logging.getLogger(__name__)
 
+_CODE = ".pretrain-code"
 _POLL_S = 0.2
 _SLURM_POLL_S = 1.0
 _MOST_DROPPED_IN_A_ROW = 50
@@ -36,6 +43,7 @@ class Conductor:
         self._ledger = open_ledger(sweep)
         self.trials = self._ledger.trials
         self._base = (sweep.output / BASE).absolute()
+        self._code = (sweep.output / _CODE).absolute()
         self._progress: dict[int, Progress] = {}
         self._inherited = {trial.number for trial in self._open()}
         self._exhausted = False
@@ -44,9 +52,25 @@ class Conductor:
 
     def run(self, stopping: threading.Event) -> bool:
         """Whether the sweep is complete, and was not stopped."""
-        # Edits to the recipe while the sweep runs must not reach its later trials.
-        replace(self._base, dump_recipe(self._sweep.recipe))
-        self._save()
+        try:
+            self._freeze()
+            self._save()
+            return self._run_trials(stopping)
+        finally:
+            shutil.rmtree(self._code, ignore_errors=True)  # A Slurm job has a copy of its own.
+
+    def _freeze(self) -> None:
+        """Edits to the recipe or the code while the sweep runs must not reach its later trials."""
+        recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
+        replace(self._base, dump_recipe(recipe))
+        os.environ.update(secrets_environment(recipe, with_slurm=True))
+        factories = searched.options if isinstance(searched, Choices) else [recipe.model.factory]
+        use_modules(modules := read_modules(factories))
+        shutil.rmtree(self._code, ignore_errors=True)  # A killed sweep leaves it.
+        with writing(self._code):
+            copy_code(modules, self._code)
+
+    def _run_trials(self, stopping: threading.Event) -> bool:
         while not stopping.is_set():
             for trial in self._open():
                 self._watch(trial)
@@ -90,7 +114,8 @@ class Conductor:
         self._inherited.discard(trial.number)
         self._resubmit_at.pop(trial.number, None)
         try:
-            self._place.start(self._folder(trial), self._base, trial.overrides(self._folder(trial)))
+            run = self._folder(trial)
+            self._place.start(run, self._base, trial.overrides(run), self._code)
         except InputError as error:
             if all(other is trial or other.state == "dropped" for other in self.trials):
                 raise  # Nothing shows that any trial would be accepted.

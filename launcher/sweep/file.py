@@ -12,6 +12,7 @@ from launcher.recipe.document import Node, parse, read_text
 from launcher.recipe.load import load_recipe
 from launcher.recipe.lookup import find_recipe, shipped_folder
 from launcher.recipe.schema import Recipe
+from launcher.redaction import redact_options
 from launcher.sweep.space import Choices, Dimension, read, read_dimension, read_value, spelled
 
 _KINDS = {
@@ -70,6 +71,13 @@ def load_sweep(path: Path) -> Sweep:
 
     method = given.get("method", "tpe")
     search = {key: read_dimension(key, node, grid=method == "grid") for key, node in searched.items()}
+    for key, dimension in search.items():
+        words = [f"{key}={option}" for option in dimension.options] if isinstance(dimension, Choices) else []
+        if redact_options(words) != words:
+            raise InputError(
+                f"{searched[key].place}: a value of {key} holds a secret, and searched values are stored and "
+                "shown. Put the secret in the recipe, under `set`, or in an environment variable."
+            )
     for key, node in first.items():
         if key not in search:
             raise InputError(f"{node.place}: {values.show(key)} is not under `search`, so it has no start.")

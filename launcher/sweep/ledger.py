@@ -1,15 +1,17 @@
 """sweep.json: every trial so far. It is all that a sweep needs to go on, with any release of Optuna."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, ValidationError
 
 from launcher.checkpoint.files import replace
 from launcher.errors import InputError, SettingError
 from launcher.recipe.changes import differences
 from launcher.recipe.load import RESOLVED_FILE
 from launcher.recipe.schema import Recipe
+from launcher.recipe.secrets import without_secrets
+from launcher.redaction import redact
 from launcher.sweep.file import Sweep
 from launcher.sweep.space import Dimension
 
@@ -18,6 +20,8 @@ FORMAT_VERSION = 1
 
 
 class Trial(BaseModel):
+    model_config = ConfigDict(validate_assignment=True)
+
     number: int
     values: dict[str, str]
     state: Literal["running", "pruning", "finished", "pruned", "failed", "dropped"] = "running"
@@ -26,7 +30,7 @@ class Trial(BaseModel):
     step: int = 0
     curve: dict[int, float] = {}
     """Validation loss by percent of the trial's length, on which trials of any batch can be compared."""
-    message: str | None = None
+    message: Annotated[str, AfterValidator(redact)] | None = None
 
     @property
     def name(self) -> str:
@@ -60,7 +64,7 @@ class Ledger(BaseModel):
 def open_ledger(sweep: Sweep) -> Ledger:
     """The sweep's trials so far. Refuses a folder whose trials could not be compared with new ones."""
     path = sweep.output / LEDGER
-    fresh = Ledger(recipe=sweep.recipe.model_dump(mode="json"), search=sweep.search)
+    fresh = Ledger(recipe=without_secrets(sweep.recipe), search=sweep.search)
     if not path.exists():
         if any(sweep.output.glob("trial-*")) or (sweep.output / RESOLVED_FILE).exists():
             raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from launcher.checkpoint.files import writing
 from launcher.launch.frozen import latest_job
+from launcher.launch.frozen_code import on_copy
 from launcher.launch.processes import die_with_parent
 from launcher.launch.submission import Submission
 from launcher.monitor.liveness import is_running
@@ -26,8 +27,8 @@ class Place(Protocol):
     def check(self, recipe: Path, overrides: Sequence[str]) -> None:
         """Raises InputError if that is no recipe, or cannot run or fit here."""
 
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str]) -> None:
-        """Also resumes."""
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
+        """Also resumes. `code` is the copy of the code to run."""
 
     def is_active(self, run: Path) -> bool: ...
 
@@ -46,7 +47,7 @@ class ThisMachine:
     def check(self, recipe: Path, overrides: Sequence[str]) -> None:
         self._check(recipe, overrides)
 
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str]) -> None:
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
         command = [
             sys.executable,
             "-P",
@@ -61,7 +62,7 @@ class ThisMachine:
             log = (run / LOG).open("ab")
         with log:
             self._processes[run] = subprocess.Popen(
-                [*command, *(f"--set={override}" for override in overrides)],
+                on_copy(code, [*command, *(f"--set={override}" for override in overrides)]),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -89,8 +90,8 @@ class SlurmJobs:
     def check(self, recipe: Path, overrides: Sequence[str]) -> None:
         self._submission(recipe, overrides)
 
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str]) -> None:
-        self._submission(recipe, overrides).queue()
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
+        self._submission(recipe, overrides).queue(code)
         self._queued, self._changed_at = None, time.monotonic()
 
     def is_active(self, run: Path) -> bool:

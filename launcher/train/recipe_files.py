@@ -10,15 +10,9 @@ from launcher.monitor.timeline import read_timeline
 from launcher.recipe.document import read_text
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe, is_as_dumped
 from launcher.recipe.schema import Recipe
+from launcher.redaction import redact
 
 log = logging.getLogger(__name__)
-
-
-def check_output(loaded: LoadedRecipe) -> None:
-    """Until api.py imports it from there."""
-    from launcher.train import output
-
-    output.check_output(loaded)
 
 
 def has_recipes(run: Path) -> bool:
@@ -43,16 +37,16 @@ def write_recipes(loaded: LoadedRecipe, resolved: Recipe) -> None:
     if text not in (None, original) and not (earlier is not None and is_as_dumped(text or "")):
         replace(aside := dated(own), own.read_bytes())
         log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
-    if earlier not in (None, original):
+    if earlier is not None and (kept := redact(earlier)) != original:
         # It may be the only copy of a recipe that was written by hand.
-        replace(dated(run / ORIGINAL_FILE), (run / ORIGINAL_FILE).read_bytes())
+        replace(dated(run / ORIGINAL_FILE), (run / ORIGINAL_FILE).read_bytes() if kept == earlier else kept)
     replace(run / ORIGINAL_FILE, original)
     replace(own, dump_recipe(resolved))
 
 
 def as_written(loaded: LoadedRecipe) -> str:
-    """The resolved recipe of a run, or of one of its submissions, has the user's own beside it."""
-    return read_text(loaded.path.with_name(ORIGINAL_FILE)) if _is_resolved(loaded) else loaded.text
+    """The user's text without its secrets. A run's or a submission's resolved recipe has it beside it."""
+    return redact(read_text(loaded.path.with_name(ORIGINAL_FILE)) if _is_resolved(loaded) else loaded.text)
 
 
 def _is_resolved(loaded: LoadedRecipe) -> bool:
