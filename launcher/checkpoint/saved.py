@@ -23,11 +23,15 @@ class Saved:
     @cached_property
     def recipe(self) -> Recipe:
         try:
-            return Recipe.model_validate(self.manifest.recipe)
+            recipe = Recipe.model_validate(self.manifest.recipe)
         except (ValidationError, SettingError) as error:
             raise InputError(
                 f"The recipe in {self.folder} needs a later release of pretrain-launcher:\n{error}"
             ) from None
+        if self.manifest.tokenizer and recipe.data.bos == "auto":
+            # It was saved before the key existed, when no document got a start token.
+            return recipe.model_copy(update={"data": recipe.data.model_copy(update={"bos": False})})
+        return recipe
 
 
 def open_named(key: str, path: str, *, branch: bool = False) -> Saved:

@@ -14,9 +14,11 @@ from launcher.data.local import LocalText
 from launcher.data.order import sample_count
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
 from launcher.data.selection import select_files
+from launcher.data.special_tokens import check_masked_template, encoding_for
 from launcher.data.split import Split, validation_rows
 from launcher.data.stream import TokenStream
 from launcher.data.tasks import Task
+from launcher.data.text import Text
 from launcher.data.token_files import open_token_files
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import SettingError
@@ -172,8 +174,13 @@ def _open_sources(
         if Kind.TOKENS in kinds:
             streams[key] = open_token_files(key, source, files, cache, vocab, allowance)
             continue
-        text = LocalText(key, source, files, kinds, cache, allowance) if files else HubText(key, source)
-        preparations[key] = Preparation(key, source, text, _fitting(key, tokenizer, vocab), cache, allowance)
+        own = _fitting(key, tokenizer, vocab)
+        check_masked_template(key, source, data, own)
+        source, own = encoding_for(key, source, own, vocab)
+        text: Text = HubText(key, source)
+        if files:
+            text = LocalText(key, source, files, kinds, cache, allowance, own.eos_token)
+        preparations[key] = Preparation(key, source, text, own, cache, allowance)
     return streams, preparations
 
 

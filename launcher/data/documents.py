@@ -1,4 +1,4 @@
-"""Documents in pieces of bounded size, from records and from text files."""
+"""Documents from records and from text files."""
 
 import functools
 import re
@@ -8,21 +8,14 @@ from typing import NamedTuple
 
 from launcher.data.fields import Fields, Flaw, Record, too_long
 from launcher.data.opening import first_flaw, open_text
+from launcher.data.pieces import Piece
+from launcher.data.tokenizer_files import END_OF_TEXT
 from launcher.errors import InputError
 
-PIECE_CHARS = 1 << 17
+_READ_CHARS = 1 << 17
+_LONGEST_MARK_LINE = 1024
 # So many records without the field, before any that has it, mean a wrong recipe and not broken lines.
 _MOST_LACKING = 100
-_UP_TO_LAST_WORD = re.compile(r".*\S(?= )", re.DOTALL)
-
-
-class Piece(NamedTuple):
-    """A document, or part of a long one. A tokenizer needs about a hundred bytes for each character."""
-
-    text: str
-    ends_document: bool
-    prompt_chars: int = 0
-    """The first characters, which get no loss."""
 
 
 class Broken(NamedTuple):
@@ -51,16 +44,12 @@ def record_items(records: Iterable[Record], fields: Fields, where: Callable[[int
                     raise InputError(str(lacking[0]))
             continue
         lacking, (text, prompt_chars) = None, document
-        if len(text) > PIECE_CHARS:
-            yield from _cut(
-                (text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS)), prompt_chars
-            )
-        elif text:
+        if text:
             yield Piece(text, True, prompt_chars)
 
 
-def text_file_items(path: Path, max_chars: int | None) -> Iterator[Item]:
-    """The file is one document. It is checked to its end first, so that it comes whole or not at all."""
+def text_file_items(path: Path, max_chars: int | None, eos_token: str) -> Iterator[Item]:
+    """The file's documents. It is checked to its end first, so that it comes whole or not at all."""
     line, chars, chunk = 1, 0, ""
     for chunk in _chunks(path):
         chars += len(chunk)
@@ -68,27 +57,49 @@ def text_file_items(path: Path, max_chars: int | None) -> Iterator[Item]:
             line += chunk.count("\n", 0, flaw[0])
             yield Broken(flaw[1], functools.partial("{}:{}".format, path, line))
             return
-        if max_chars is not None and chars > max_chars:
-            yield Broken(too_long(max_chars), lambda: str(path))
-            return
         line += chunk.count("\n")
-    yield from _cut([chunk] if chars == len(chunk) else _chunks(path))
+    pieces = _between_marks([chunk] if chars == len(chunk) else _chunks(path), eos_token)
+    yield from pieces if max_chars is None else _within_limit(pieces, max_chars, path)
 
 
 def _chunks(path: Path) -> Iterator[str]:
+    """Each ends with a line, unless that is too long to be an end-of-text mark."""
     with open_text(path) as text:
-        yield from iter(lambda: text.read(PIECE_CHARS), "")
+        yield from iter(lambda: text.read(_READ_CHARS) + text.readline(_LONGEST_MARK_LINE), "")
 
 
-def _cut(chunks: Iterable[str], prompt_chars: int = 0) -> Iterator[Piece]:
-    """One document's pieces. They end before a space, where a tokenizer would split anyway."""
-    pending = ""
+def _between_marks(chunks: Iterable[str], eos_token: str) -> Iterator[Piece]:
+    """A line that holds only an end-of-text mark ends a document. Blank lines alone make none."""
+    marks = {END_OF_TEXT, eos_token}
+    mark_line = re.compile(rf"^[ \t]*(?:{'|'.join(map(re.escape, marks))})[ \t]*$\n?", re.MULTILINE)
+    held, has_text, has_mark, begins_line = "", False, False, True
     for chunk in chunks:
-        if pending:
-            words = _UP_TO_LAST_WORD.match(pending)
-            end = words.end() if words else len(pending)
-            yield Piece(pending[:end], False, min(prompt_chars, end))
-            pending, prompt_chars = pending[end:], max(prompt_chars - end, 0)
-        pending += chunk
-    if pending:
-        yield Piece(pending, True, prompt_chars)
+        # Searching for a fixed text is much faster.
+        found = mark_line.finditer(chunk, 0 if begins_line else 1) if any(m in chunk for m in marks) else ()
+        start = 0
+        for mark in found:
+            held += chunk[start : mark.start()]
+            if has_text or held.strip():
+                yield Piece(held, True)
+            held, has_text, has_mark, start = "", False, True, mark.end()
+        if has_text or held.strip():
+            yield Piece(held, False)
+            held, has_text = "", True
+        held, begins_line = held + chunk[start:], chunk.endswith("\n")
+    if has_text or (held.strip() if has_mark else held):
+        yield Piece(held, True)
+
+
+def _within_limit(pieces: Iterable[Piece], max_chars: int, path: Path) -> Iterator[Item]:
+    texts, chars = [], 0
+    for piece in pieces:
+        chars += len(piece.text)
+        if chars <= max_chars:
+            texts.append(piece.text)
+        if piece.ends_document:
+            yield (
+                Piece("".join(texts), True)
+                if chars <= max_chars
+                else Broken(too_long(max_chars), path.__str__)
+            )
+            texts, chars = [], 0

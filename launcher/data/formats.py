@@ -45,7 +45,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 _HUB_SETTINGS = ("revision",)
 _FIELD_SETTINGS = ("text_field", "template")
-_TEXT_SETTINGS = ("skip_broken", "max_document_chars")
+_TEXT_SETTINGS = ("skip_broken", "max_document_chars", "special_tokens")
 
 
 def kinds_of(key: str, source: Source, files: Sequence[File]) -> list[Kind]:

@@ -1,9 +1,8 @@
-"""What comes from the Hugging Face hub: streamed datasets, and tokenizers' files."""
+"""Datasets that are streamed from the Hugging Face hub."""
 
 import contextlib
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from launcher.data.documents import Item, record_items
@@ -14,8 +13,6 @@ from launcher.data.text import MOST_PARTS, Part
 from launcher.errors import PassingError, PretrainError, SettingError
 from launcher.recipe.schema import Source
 
-_TOKENIZER_EXTRAS = ("special_tokens_map.json", "config.json", "chat_template.jinja")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _BATCH_ROWS = 256
 
 
@@ -117,7 +114,7 @@ class HubText:
                     f"{key}.path",
                     f"The dataset {name} is gated. Accept its terms on its hub page, and set HF_TOKEN.",
                 ) from None
-            if not self._exists and _status(error) in (401, 404):
+            if not self._exists and http_status(error) in (401, 404):
                 raise SettingError(
                     f"{key}.path",
                     f"{key}.path is {name}, which is neither a local path nor a dataset on the hub. "
@@ -129,53 +126,7 @@ class HubText:
             ) from error
 
 
-def tokenizer_files(repository: str) -> dict[str, Path]:
-    """The files that describe a model's tokenizer, by name, from the hub's cache if it has them."""
-    from huggingface_hub import try_to_load_from_cache
-
-    # The extras are fetched first, so once the others are here, an extra that is not here does not exist.
-    names = (*_TOKENIZER_EXTRAS, *_TOKENIZER_FILES)
-    found = {name: try_to_load_from_cache(repository, name) for name in names}
-    # A thousand ranks should not each ask the hub, and compute nodes often cannot.
-    if any(found[name] is None for name in _TOKENIZER_FILES):
-        found = {name: _download(repository, name) for name in names}
-    files = {name: Path(path) for name, path in found.items() if isinstance(path, str)}
-    if not files:
-        raise _no_tokenizer(repository)
-    return files
-
-
-def _download(repository: str, name: str) -> str | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return hf_hub_download(repository, name)
-    except errors.GatedRepoError:
-        raise SettingError(
-            "data.tokenizer",
-            f"The tokenizer {repository} is gated. Accept its terms on its hub page, and set HF_TOKEN.",
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise _no_tokenizer(repository) from None
-    except Exception as error:  # Which class a lost connection raises depends on the client's release.
-        # Mirrors answer with a bare 404, which the client reports as if the connection had failed.
-        if _status(error) == 404:
-            return None
-        raise PassingError(
-            f"Cannot download the tokenizer {repository}: {error.__cause__ or error}\n"
-            "Check the name and the connection, or set data.tokenizer to a local copy's folder."
-        ) from error
-
-
-def _status(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     """The HTTP status behind an error of the hub's client, if there was an answer."""
     responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
     return next((response.status_code for response in responses if response is not None), None)
-
-
-def _no_tokenizer(repository: str) -> SettingError:
-    return SettingError(
-        "data.tokenizer",
-        f"The tokenizer {repository} is neither a local path nor a model on the hub. "
-        "Correct the name, or set HF_TOKEN if it is private.",
-    )

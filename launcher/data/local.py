@@ -39,10 +39,11 @@ class LocalText:
         kinds: Sequence[Kind],
         cache: Path,
         allowance: Allowance,
+        eos_token: str,
     ) -> None:
         self._label, self._source, self._cache, self._allowance = label, source, cache, allowance
         self._kinds = dict(zip(files, kinds, strict=True))
-        self._fields = Fields(source)
+        self._fields, self._eos_token = Fields(source), eos_token
         self._reading: set[File] = set()
         """The files that have been opened, and not seen unchanged since they were closed."""
 
@@ -118,10 +119,10 @@ class LocalText:
                 f"{path} holds {found} records, but the files beside it are plain text. Make it a source of "
                 f"its own, or set {self._label}.format to text to train on it as it stands."
             )
-        return _read(span, kind, self._fields)
+        return _read(span, kind, self._fields, self._eos_token)
 
 
-def _read(span: Span, kind: Kind, fields: Fields) -> Iterator[Item]:
+def _read(span: Span, kind: Kind, fields: Fields, eos_token: str) -> Iterator[Item]:
     path = span.file.path
     match kind:
         case Kind.JSON:
@@ -133,7 +134,7 @@ def _read(span: Span, kind: Kind, fields: Fields) -> Iterator[Item]:
             records = parquet_records(span, fields) if kind is Kind.PARQUET else arrow_records(span, fields)
             return record_items(records, fields, lambda row: f"{path}, row {row}")
         case _:
-            return text_file_items(path, fields.max_text_file_chars)
+            return text_file_items(path, fields.max_text_file_chars, eos_token)
 
 
 def _can_be_cut(path: Path, kind: Kind) -> bool:

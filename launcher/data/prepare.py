@@ -10,9 +10,9 @@ from typing import TypedDict
 
 import numpy as np
 
-from launcher.data import documents
+from launcher.data import pieces
 from launcher.data.allowance import Allowance
-from launcher.data.cache import FORMAT_VERSION, name_for, once, read_json, write_json
+from launcher.data.cache import FORMAT_VERSION, RULES_VERSION, name_for, once, read_json, write_json
 from launcher.data.documents import Broken, Item
 from launcher.data.part_file import PartFile, Written, holds
 from launcher.data.progress import Progress, say
@@ -25,14 +25,18 @@ from launcher.errors import InputError, PretrainError
 from launcher.recipe.schema import Source
 
 BATCH_CHARS = 1 << 17
-# Raise this when a reader comes to give other items for the same file, so that no part mixes the two.
-_READER_VERSION = 1
 _BATCH_ITEMS = 8192
 _NAMED_BROKEN = 10
 USUAL_BYTES_PER_TOKEN = 4
 _LOOK_AROUND_S = 5.0
 # A setting at its default is left out of the key, so that adding a setting invalidates no cache.
-_KEYED_SETTINGS = {"text_field": "text", "template": None, "prompt_loss": True, "max_document_chars": None}
+_KEYED_SETTINGS = {
+    "text_field": "text",
+    "template": None,
+    "prompt_loss": True,
+    "special_tokens": False,
+    "max_document_chars": None,
+}
 
 
 class _ShardEntry(TypedDict):
@@ -66,7 +70,8 @@ class Preparation:
         settings = {
             n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
         }
-        self.folder = cache / "tokens" / name_for([text.identity(), settings, tokenizer.fingerprint])
+        key = [text.identity(), settings, tokenizer.fingerprint, tokenizer.start_ids, RULES_VERSION]
+        self.folder = cache / "tokens" / name_for(key)
         self._index_path = self.folder / (f"index-{self._limit}.json" if self._limit else "index.json")
         # Prompts' tokens are stored as negative numbers, which take a bit.
         letter, narrow = ("u", 1 << 16) if source.prompt_loss else ("i", 1 << 15)
@@ -181,7 +186,7 @@ class Preparation:
         lock = self.folder / "plan.lock"
         version: str = once(lock, self.label, lambda: read_json(version_path), pin)
         parts = self._text.parts(version)
-        cuts = [_READER_VERSION, documents.PIECE_CHARS, version, [part.extent for part in parts]]
+        cuts = [pieces.PIECE_CHARS, version, [part.extent for part in parts]]
         plan: _Plan = {"folder": name_for(cuts)[:16], "parts": len(parts)}
 
         def publish() -> _Plan:
@@ -228,7 +233,7 @@ class Preparation:
 
         def make() -> Written:
             written = file.written()
-            items = itertools.islice(part.items(), written.items, None)
+            items = itertools.islice(self._cut(part.items()), written.items, None)
             with contextlib.closing(workers.map(self._batches(items))) as batches:
                 return file.extend(written, counted(batches), quota.is_met, self._text.check_unchanged)
 
@@ -238,23 +243,33 @@ class Preparation:
                 pass
         once(file.lock, self.label, find, make)
 
+    def _cut(self, items: Iterator[Item]) -> Iterator[Item]:
+        cutter = pieces.Cutter(self._tokenizer)
+        try:
+            for item in items:
+                yield from [item] if isinstance(item, Broken) else cutter.add(item)
+        except pieces.NoCut as error:
+            raise InputError(
+                f"{self.label} has a document with over {pieces.MAX_PIECE_CHARS:,} characters in a row that "
+                f"can only be tokenised at once, around {error.args[0]!r}. Split it, or leave it out with "
+                "max_document_chars and skip_broken."
+            ) from None
+
     def _batches(self, items: Iterator[Item]) -> Iterator[Batch]:
         """What precedes a failure still comes, so that a fault beyond `max_tokens` stops nothing."""
         size = min(BATCH_CHARS, USUAL_BYTES_PER_TOKEN * self._limit) if self._limit else BATCH_CHARS
-        batch, chars, skipped = Batch([], [], [], 0), 0, 0
+        batch, chars, skipped = Batch([], 0), 0, 0
         try:
             for item in items:
                 if isinstance(item, Broken):
                     self._skip(item)
                     skipped += 1
                 else:
-                    batch.texts.append(item.text)
-                    batch.ends_document.append(item.ends_document)
-                    batch.prompt_chars.append(item.prompt_chars)
+                    batch.pieces.append(item)
                     chars += len(item.text)
-                if chars >= size or len(batch.texts) >= _BATCH_ITEMS:
+                if chars >= size or len(batch.pieces) >= _BATCH_ITEMS:
                     yield batch._replace(skipped=skipped)
-                    batch, chars, skipped = Batch([], [], [], 0), 0, 0
+                    batch, chars, skipped = Batch([], 0), 0, 0
         except PretrainError:
             yield batch._replace(skipped=skipped)
             raise

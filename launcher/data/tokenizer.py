@@ -1,29 +1,44 @@
-"""Tokenizers: `bytes`, or a tokenizer.json from a file, a folder or the hub."""
+"""From text to ids, as transformers' `AutoTokenizer` gives them."""
 
 import array
 import bisect
-import contextlib
+import copy
 import hashlib
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.rows import ids_of
+from launcher.data.tokenizer_files import (
+    CONFIG,
+    DEFINITION,
+    END_OF_TEXT,
+    Json,
+    load_files,
+    not_a_tokenizer,
+    raw_definition,
+    read_files,
+)
 from launcher.errors import SettingError
 
-Json = dict[str, Any]
-
-_KEY = "data.tokenizer"
-_DEFINITION = "tokenizer.json"
-_CONFIG = "tokenizer_config.json"
 _REMEMBERED_WORDS = 50_000
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+# Besides the special tokens. The other settings are in tokenizer.json already, or would cut and pad texts.
+_EXPORTED_SETTINGS = (
+    "chat_template",
+    "chat_control_tokens",
+    "response_template",
+    "response_schema",
+    "additional_special_tokens",
+    "extra_special_tokens",
+    "padding_side",
+    "truncation_side",
+)
+# Random, so that no document holds it.
+_PLACEHOLDER = "<5f0c1d7e9b3a48e2a6d4c87b01f9e35d:{}>"
 
 
 class Tokenizer:
@@ -31,32 +46,109 @@ class Tokenizer:
         """`definition` is a parsed tokenizer.json, and `config` the tokenizer_config.json beside it."""
         import tokenizers
 
-        # Left in, these would cut or pad documents, add tokens to them, or make their ids random.
-        definition = definition | {"truncation": None, "padding": None, "post_processor": None}
+        # Left in, these would cut or pad documents, or make their ids random.
+        definition = definition | {"truncation": None, "padding": None}
         if definition["model"].get("dropout"):
             definition["model"] = definition["model"] | {"dropout": None}
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        if eos_token not in self._special_tokens():
+        if eos_token not in self.special_ids():
             self._backend.add_special_tokens([eos_token])
-        self._backend.encode_special_tokens = True
-        self._eos_token, self._config = eos_token, config
+        self.eos_token, self._config = eos_token, config
+        self._splits_special = self._backend.encode_special_tokens = True
+        self._placeholder_ids: dict[int, int] = {}
 
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.eos_id = vocabulary[eos_token]
         self.vocab_size = max(vocabulary.values()) + 1
-        reserved = self._special_tokens() - {eos_token}
+        reserved = self.special_ids().keys() - {eos_token}
         self.used_ids = max(number for token, number in vocabulary.items() if token not in reserved) + 1
-        """Text never gets the ids from here on. Some published models have no rows for those."""
+        """Plain text never gets the ids from here on. Some published models have no rows for those."""
+
+        self._post_processor = self._backend.post_processor
+        self.start_ids, end_ids = self._added_around_a_text()
+        """What each document starts with."""
+        if end_ids not in ((), (self.eos_id,)):
+            self._post_processor = self._starting_with(self.start_ids)
+        # It would trim the offsets by which a prompt's tokens are found.
+        self._backend.post_processor = None
+
         behaviour = _behaviour(json.loads(self._backend.to_str()))
         self.fingerprint = hashlib.sha256(json.dumps([behaviour, self.eos_id]).encode()).hexdigest()[:32]
+        """Of all that decides a text's own ids. `start_ids` are not part of it."""
         self.is_bytes = behaviour == _behaviour(_bytes_definition())
-        # Unigram and word-level models can reach a special token through their own vocabulary.
-        self._can_spell_end = self._backend.model.id_to_token(self.eos_id) is not None
+        self.is_unigram = isinstance(self._backend.model, tokenizers.models.Unigram)
 
     def __setstate__(self, state: Json) -> None:
         self.__dict__ = state
         # The backend's own pickle leaves this out.
-        self._backend.encode_special_tokens = True
+        self._backend.encode_special_tokens = self._splits_special
+
+    def with_bos(self, bos: bool) -> Self:
+        """A tokenizer that starts each document with a start token, or with none."""
+        if bos == bool(self.start_ids):
+            return self
+        start_id = self.special_ids().get(self._config.get("bos_token", ""))
+        if bos and start_id is None:
+            raise SettingError(
+                "data.bos",
+                f"data.bos is true, but the tokenizer names no start token. Remove data.bos, or put "
+                f'{{"bos_token": "..."}}, with one of its tokens, in its {CONFIG}.',
+            )
+        changed = copy.copy(self)
+        changed.start_ids = (start_id,) if bos and start_id is not None else ()
+        changed._post_processor = self._starting_with(changed.start_ids)
+        return changed
+
+    def matching_special_tokens(self) -> Self:
+        """A tokenizer that gives a special token's id wherever a text spells it."""
+        changed = copy.deepcopy(self)
+        changed._splits_special = changed._backend.encode_special_tokens = False
+        return changed
+
+    def with_placeholders(self, tokens: Iterable[str]) -> tuple[Self, dict[str, str]]:
+        """A tokenizer that gives the ids of these special tokens for their placeholders, and those.
+
+        So one text can hold both a template's special token and a field that only spells it. Encoding the
+        parts apart would not do: a tokenizer may put a space before each, or strip one beside the token.
+        """
+        from tokenizers import AddedToken
+
+        changed, placeholders = copy.deepcopy(self), {}
+        added = self._backend.get_added_tokens_decoder()
+        for token in tokens:
+            original = added[number := self.special_ids()[token]]
+            flags = {
+                name: getattr(original, name) for name in ("single_word", "lstrip", "rstrip", "normalized")
+            }
+            placeholders[token] = _PLACEHOLDER.format(number)
+            changed._backend.add_tokens([AddedToken(placeholders[token], **flags)])
+            stand_in = changed._backend.token_to_id(placeholders[token])
+            if self._backend.id_to_token(stand_in) is not None:
+                raise SettingError(
+                    "data.tokenizer",
+                    f"The tokenizer's ids have gaps, so a template's {token} cannot be told from a "
+                    "document's. Set the source's special_tokens to true.",
+                )
+            changed._placeholder_ids[stand_in] = number
+        return changed, placeholders
+
+    def special_ids(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    def special_tokens_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.special_ids(), key=len, reverse=True))))
+
+    def first_difference(self, other: "Tokenizer") -> tuple[int, str, str | None] | None:
+        """The lowest id that `other` spells otherwise, and both spellings. Added tokens may be renamed."""
+        added = self._backend.get_added_tokens_decoder()
+        ours = sorted((number, token) for token, number in self._backend.get_vocab().items())
+        spellings = ((n, token, other._backend.id_to_token(n)) for n, token in ours if n not in added)
+        return next((each for each in spellings if each[1] != each[2]), None)
+
+    def has_same_vocabulary(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both, although they may split a text otherwise."""
+        return not (self.first_difference(other) or other.first_difference(self))
 
     def remember_more_words(self) -> None:
         """The library keeps the ids of the first 10,000 words that it meets, which is few for a corpus."""
@@ -65,55 +157,108 @@ class Tokenizer:
             resize(_REMEMBERED_WORDS)
 
     def encode(self, texts: Sequence[str], prompt_chars: Sequence[int] = ()) -> list[NDArray[np.int32]]:
-        """Each text's ids. Nothing is added, and none of them is `eos_id`.
+        """Each text's ids, with nothing added before or after.
 
         A token that lies wholly within its text's first `prompt_chars` characters comes as `~id`.
         """
         prompts = prompt_chars or [0] * len(texts)
-        if self.is_bytes:
+        if self.is_bytes and self._splits_special and not self._placeholder_ids:
             return [_bytes_of(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
-        encoded = self._encode(texts, prompts)
-        for number, text in enumerate(texts):
-            if self._can_spell_end and (ids_of(encoded[number]) == self.eos_id).any():
-                first, rest = re.escape(self._eos_token[:1]), re.escape(self._eos_token[1:])
-                parts = re.split(f"(?<={first})(?={rest})", text)
-                starts = itertools.accumulate(map(len, parts[:-1]), initial=0)
-                ids = np.concatenate(self._encode(parts, [max(prompts[number] - at, 0) for at in starts]))
-                encoded[number] = ids[ids_of(ids) != self.eos_id]
-        return encoded
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return str(self._backend.decode([int(token) for token in ids], skip_special_tokens=False))
-
-    def files(self) -> dict[str, bytes]:
-        """Files that transformers and `load_tokenizer` both load as this tokenizer."""
-        # The generic class takes tokenizer.json as it is, where a model's own class rebuilds parts of it.
-        config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._eos_token}
-        config |= {
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
-        for role in ("bos_token", "pad_token", "unk_token"):
-            if (token := _spelling(self._config.get(role))) in self._special_tokens():
-                config[role] = token
-        if self._config.get("chat_template"):
-            config["chat_template"] = self._config["chat_template"]
-        return {_DEFINITION: self._backend.to_str().encode(), _CONFIG: json.dumps(config, indent=2).encode()}
-
-    def _encode(self, texts: Sequence[str], prompts: Sequence[int]) -> list[NDArray[np.int32]]:
         # The fast form does not work out offsets.
         encode = self._backend.encode_batch if any(prompts) else self._backend.encode_batch_fast
         encoded = []
         for encoding, prompt in zip(encode(list(texts), add_special_tokens=False), prompts, strict=True):
             ids = np.frombuffer(array.array("I", encoding.ids), np.int32)
+            for stand_in, number in self._placeholder_ids.items():
+                ids[ids == stand_in] = number
             if prompt:
                 count = bisect.bisect_right(encoding.offsets, prompt, key=lambda span: span[1])
                 ids[:count] = ~ids[:count]
             encoded.append(ids)
         return encoded
 
-    def _special_tokens(self) -> set[str]:
-        return {token.content for token in self._backend.get_added_tokens_decoder().values() if token.special}
+    def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Ids for a model to continue. A prompt starts as a document does, and may hold special tokens."""
+        if not prompts:
+            return []
+        encoded = [ids.tolist() for ids in self.matching_special_tokens().encode(prompts)]
+        start = list(self.start_ids)
+        return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._backend.decode([int(token) for token in ids], skip_special_tokens=False))
+
+    def files(self, seq_len: int = 0) -> dict[str, bytes]:
+        """Files that transformers loads as this tokenizer, for a model that is trained at `seq_len`."""
+        # The generic class takes tokenizer.json as it is, where a model's own class rebuilds parts of it.
+        config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.eos_token}
+        config |= {
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        config = _exported_settings(self._config, self.special_ids()) | config
+        if isinstance(length := self._config.get("model_max_length"), int):
+            config["model_max_length"] = max(length, seq_len)
+        backend = copy.deepcopy(self._backend)
+        backend.post_processor = self._post_processor
+        return {
+            DEFINITION: backend.to_str().encode(),
+            CONFIG: json.dumps(config, indent=2, sort_keys=True).encode(),
+        }
+
+    def _added_around_a_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        # A special token is the one text that every tokenizer has an id for.
+        self._backend.encode_special_tokens = False
+        encoding = self._backend.encode(self.eos_token)
+        self._backend.encode_special_tokens = True
+        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])
+
+    def _starting_with(self, ids: Sequence[int]) -> Any:
+        from tokenizers.processors import TemplateProcessing
+
+        if not ids:
+            return None
+        start = {"id": "start", "ids": list(ids), "tokens": list(map(self._backend.id_to_token, ids))}
+        return TemplateProcessing(single="start $A", pair="start $A start:1 $B:1", special_tokens=[start])
+
+
+def load_tokenizer(spec: str) -> Tokenizer:
+    """`spec` is `bytes`, a tokenizer.json, a folder that holds a saved tokenizer, or a hub id."""
+    if spec == "bytes":
+        return Tokenizer(_bytes_definition(), END_OF_TEXT, {})
+    return _built(spec, *load_files(spec))
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """A checkpoint's copy. It gives the same ids after transformers is upgraded."""
+    return _built(str(folder), *read_files(folder))
+
+
+def is_file_of(tokenizer: Tokenizer, spec: str) -> bool:
+    """Whether it is `spec`'s tokenizer.json as it stands, which `AutoTokenizer` may load otherwise."""
+    definition = spec != "bytes" and raw_definition(spec)
+    return bool(
+        definition and _built(spec, definition, tokenizer.eos_token, {}).fingerprint == tokenizer.fingerprint
+    )
+
+
+def _built(spec: str, definition: Json, eos_token: str, config: Json) -> Tokenizer:
+    try:
+        return Tokenizer(definition, eos_token, config)
+    except Exception as error:  # The library raises nothing more specific.
+        raise not_a_tokenizer(spec, error) from None
+
+
+def _exported_settings(config: Json, special: Mapping[str, int]) -> Json:
+    settings = {name: config[name] for name in _EXPORTED_SETTINGS if config.get(name)}
+    if isinstance(settings.get("extra_special_tokens"), list):
+        # transformers 4 reads a list only under this name, and transformers 5 under both.
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    roles = {
+        name: token for name, token in config.items() if name.endswith("_token") and isinstance(token, str)
+    }
+    return settings | {name: token for name, token in roles.items() if token in special}
 
 
 def _bytes_of(text: str, prompt_chars: int) -> NDArray[np.int32]:
@@ -122,108 +267,6 @@ def _bytes_of(text: str, prompt_chars: int) -> NDArray[np.int32]:
         count = len(text[:prompt_chars].encode())
         ids[:count] = ~ids[:count]
     return ids
-
-
-def load_tokenizer(spec: str) -> Tokenizer:
-    """`spec` is `bytes`, a tokenizer.json, a folder that holds one, or a hub id."""
-    if spec == "bytes":
-        return Tokenizer(_bytes_definition(), _USUAL_ENDS[0], {})
-    locate = _locator(spec)
-    definition = _read(locate(_DEFINITION))
-    if not definition:
-        raise SettingError(
-            _KEY,
-            f"The tokenizer {spec} has no {_DEFINITION}. If transformers can load it, make one with "
-            "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), and use that folder.",
-        )
-    with _refusing_others(spec):
-        vocabulary = _vocabulary(definition)
-
-    config = _read(locate(_CONFIG))
-    ends = _possible_ends(config, locate, vocabulary)
-    eos_token = next((token for token in ends if token and token in vocabulary), None)
-    if eos_token is None:
-        raise SettingError(
-            _KEY,
-            f"The tokenizer {spec} names no end-of-text token, which goes between documents. "
-            f'Put {{"eos_token": "..."}}, with one of its tokens, in a {_CONFIG} beside its {_DEFINITION}.',
-        )
-    if "chat_template" not in config and (template := locate("chat_template.jinja")):
-        config["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
-    with _refusing_others(spec):
-        return Tokenizer(definition, eos_token, config)
-
-
-@contextlib.contextmanager
-def _refusing_others(spec: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The library raises nothing more specific.
-        raise SettingError(_KEY, f"{spec} is not a tokenizer ({error!r}). Use a {_DEFINITION}.") from None
-
-
-def _vocabulary(definition: Json) -> dict[str, int]:
-    own = definition["model"]["vocab"]
-    # A Unigram model lists its tokens with their scores.
-    ids = own if isinstance(own, dict) else {token: number for number, (token, _) in enumerate(own)}
-    return ids | {token["content"]: token["id"] for token in definition.get("added_tokens", ())}
-
-
-def first_token(spec: str) -> int | None:
-    """The id that the tokenizer, as published, puts before a text."""
-    import tokenizers
-
-    encoding = tokenizers.Tokenizer.from_str(
-        json.dumps(_read(_locator(spec)(_DEFINITION)) | {"padding": None})
-    ).encode("a")
-    return int(encoding.ids[0]) if encoding.special_tokens_mask[:1] == [1] else None
-
-
-def _possible_ends(
-    config: Json, locate: Callable[[str], Path | None], vocabulary: dict[str, int]
-) -> Iterator[str | None]:
-    yield _spelling(config.get("eos_token"))
-    yield _spelling(_read(locate("special_tokens_map.json")).get("eos_token"))
-    eos_id = _read(locate("config.json")).get("eos_token_id")
-    eos_id = eos_id[0] if isinstance(eos_id, list) and eos_id else eos_id
-    yield from (token for token, number in vocabulary.items() if number == eos_id)
-    yield from _USUAL_ENDS
-
-
-def _spelling(token: object) -> str | None:
-    token = token.get("content") if isinstance(token, dict) else token
-    return token if isinstance(token, str) else None
-
-
-def _locator(spec: str) -> Callable[[str], Path | None]:
-    """A function that finds each of the tokenizer's files by its usual name."""
-    path = Path(spec).expanduser()
-    if path.is_file() and path.name != _DEFINITION:
-        # The files beside it may belong to another tokenizer.
-        return {_DEFINITION: path}.get
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        return lambda name: folder / name if (folder / name).exists() else None
-    if spec.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec):
-        raise SettingError(
-            _KEY, f"The tokenizer {spec!r} does not exist. Use bytes, a hub id, a folder or a {_DEFINITION}."
-        )
-    # Here, because it brings in the recipe's schema, which would slow the start of every worker.
-    from launcher.data.hub import tokenizer_files
-
-    return tokenizer_files(spec).get
-
-
-def _read(path: Path | None) -> Json:
-    if path is None:
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SettingError(_KEY, f"Cannot read {path} as JSON: {error}. Use a whole {_DEFINITION}.") from None
-    if not isinstance(content, dict):
-        raise SettingError(_KEY, f"{path} does not hold a JSON object. Use the files of a saved tokenizer.")
-    return content
 
 
 def _behaviour(definition: Json) -> str:
@@ -251,7 +294,7 @@ def _bytes_definition() -> Json:
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     return {
         "version": "1.0",
-        "added_tokens": [{"id": 256, "content": _USUAL_ENDS[0], **flags}],
+        "added_tokens": [{"id": 256, "content": END_OF_TEXT, **flags}],
         "pre_tokenizer": scheme,
         "decoder": scheme,
         "model": {"type": "BPE", "vocab": vocab, "merges": []},

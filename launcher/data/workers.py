@@ -19,8 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from launcher.data.pieces import Piece, encode_pieces
 from launcher.data.stream import Digest, Tokens
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import PretrainError
@@ -33,9 +32,7 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from launcher.data.workers imp
 
 
 class Batch(NamedTuple):
-    texts: list[str]
-    ends_document: list[bool]
-    prompt_chars: list[int]
+    pieces: list[Piece]
     skipped: int
 
 
@@ -48,12 +45,8 @@ class Encoded(NamedTuple):
 
 
 def encode(tokenizer: Tokenizer, dtype: str, batch: Batch) -> Encoded:
-    end = np.array([tokenizer.eos_id], np.int32)
-    parts = [end[:0]]
-    for ids, ends in zip(tokenizer.encode(batch.texts, batch.prompt_chars), batch.ends_document, strict=True):
-        parts += [ids, end] if ends else [ids]
-    tokens = np.concatenate(parts).astype(dtype)
-    return Encoded(tokens, Digest.of(tokens), len(batch.texts) + batch.skipped, batch.skipped)
+    tokens = encode_pieces(tokenizer, batch.pieces).astype(dtype)
+    return Encoded(tokens, Digest.of(tokens), len(batch.pieces) + batch.skipped, batch.skipped)
 
 
 def usable_cores() -> int:
@@ -87,7 +80,7 @@ class Workers:
                 except PretrainError as error:
                     failure = error
                     break
-                self._chars += sum(map(len, batch.texts))
+                self._chars += sum(len(piece.text) for piece in batch.pieces)
                 if self._tokenizer.is_bytes or self._chars <= WORTH_PROCESSES_CHARS:
                     yield encode(self._tokenizer, self._dtype, batch)
                     continue

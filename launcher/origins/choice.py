@@ -4,7 +4,7 @@ from launcher.checkpoint.manifest import TOKENIZER
 from launcher.checkpoint.saved import Saved
 from launcher.errors import SettingError
 from launcher.model.blueprint import Blueprint, foreign_model
-from launcher.origins.origin import Origin, tokenizer_beside
+from launcher.origins.origin import Origin
 from launcher.recipe.schema import Model, Recipe
 from launcher.recipe.shape import resolve_shape
 
@@ -18,12 +18,6 @@ def first_weights(recipe: Recipe, saved: Saved | None = None) -> Origin | None:
     if saved and saved.recipe.model.init_from == source:
         return Origin(_FIRST, source, saved)
     return Origin.open(_FIRST, source)
-
-
-def default_tokenizer(recipe: Recipe, first: Origin | None, teacher: Origin | None) -> str | None:
-    hf = recipe.model.hf
-    found = (first and first.tokenizer, hf and tokenizer_beside(hf), teacher and teacher.tokenizer)
-    return next((spec for spec in found if spec), None)
 
 
 def choose_model(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from launcher.checkpoint.files import checksum
@@ -13,7 +13,8 @@ from launcher.checkpoint.hf_import import HubWeights, download_weights, weight_f
 from launcher.checkpoint.manifest import TOKENIZER
 from launcher.checkpoint.saved import Saved, open_named
 from launcher.checkpoint.store import ever_committed, was_committed
-from launcher.data.tokenizer import first_token
+from launcher.data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
+from launcher.data.tokenizer_files import has_tokenizer
 from launcher.errors import InputError, SettingError
 from launcher.model.blueprint import Blueprint, foreign_model
 from launcher.recipe.hf_config import BUFFERS_FILE, context_of, read_config, shape_from_config, vocab_of
@@ -40,11 +41,14 @@ class Origin:
         return cls(key, source, open_named(key, source) if is_run else None)
 
     @property
-    def tokenizer(self) -> str | None:
-        """What `load_tokenizer` takes, if the model has one."""
-        if self.run:
-            return str(self.run.folder / TOKENIZER) if self.run.manifest.tokenizer else None
-        return tokenizer_beside(self.source)
+    def has_tokenizer(self) -> bool:
+        return bool(self.run.manifest.tokenizer) if self.run else has_tokenizer(self.source)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.has_tokenizer:
+            return None
+        return read_tokenizer(self.run.folder / TOKENIZER) if self.run else load_tokenizer(self.source)
 
     @property
     def vocab(self) -> int | None:
@@ -58,8 +62,10 @@ class Origin:
         return self.run.recipe.data.seq_len
 
     def bos_id(self) -> int | None:
-        """The token with which the model expects every text to begin. Our own runs have none."""
-        return first_token(spec) if self.gets_bos and not self.run and (spec := self.tokenizer) else None
+        """The token with which the model expects every text to begin. Our runs' samples begin anywhere."""
+        if self.gets_bos and not self.run and self.tokenizer and self.tokenizer.start_ids:
+            return self.tokenizer.start_ids[0]
+        return None
 
     def fingerprint(self) -> str:
         """Of the weights. Other people's files are sampled, since a thousand ranks would each read them."""
@@ -123,12 +129,6 @@ class Origin:
 
             model = pretrained(download_weights(self.source), blueprint)
             yield lambda piece: fill_from(model.get_parameter(piece.name), piece)
-
-
-def tokenizer_beside(source: str) -> str | None:
-    """A hub model is taken to have one."""
-    path = Path(source).expanduser()
-    return source if not path.exists() or (path / "tokenizer.json").exists() else None
 
 
 def _blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Blueprint:

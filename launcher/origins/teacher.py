@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.tokenizer import Tokenizer
 from launcher.errors import InputError, SettingError
 from launcher.origins.origin import Origin
 from launcher.recipe.hf_config import read_config
@@ -51,11 +51,11 @@ def shared_vocab(teacher: Origin, tokenizer: Tokenizer | None, vocab: int, seq_l
                 "show that the difference is padding. Make model.vocab the same.",
             )
         return min(tokenizer.vocab_size, vocab) if tokenizer else vocab
-    if load_tokenizer(teacher.tokenizer).fingerprint != tokenizer.fingerprint:
+    if not teacher.tokenizer.has_same_vocabulary(tokenizer):
         raise SettingError(
             "data.tokenizer",
             f"The teacher, {teacher.source}, has another tokenizer than the student, so its predictions "
-            f"would be for other tokens. Set data.tokenizer to {teacher.tokenizer}.",
+            "would be for other tokens. Set data.tokenizer to null to take the teacher's.",
         )
     return min(tokenizer.vocab_size, teacher.vocab or vocab, vocab)
 

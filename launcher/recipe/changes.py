@@ -58,12 +58,13 @@ _EFFECTS = {
         "train.attention",
         "data.prepare_limit_bytes",
         "data.cache",
+        "data.replace_tokenizer",
         *_PLACES,
     ),
     Effect.TRAINING: ("model.dropout", "model.init_from", "data.validation.*"),
     Effect.BRANCH: ("data.seq_len", "model.rope_theta", "model.rope_scaling*", "model.sliding_window"),
     # A new held-out share would renumber the samples, and train on what was validated on.
-    Effect.IDENTITY: ("seed", "model.*", "data.validation"),
+    Effect.IDENTITY: ("seed", "model.*", "data.validation", "data.bos"),
 }
 
 
@@ -90,7 +91,15 @@ def differences(before: Recipe, after: Recipe) -> list[Difference]:
     return [
         Difference(key, old, new, Effect.IDENTITY if key in _STATE_KEYS and not same_state else _effect(key))
         for key, old, new in changed
+        if not _is_filled_in(key, old, new)
     ]
+
+
+def _is_filled_in(key: str, old: JsonValue, new: JsonValue) -> bool:
+    """Whether the difference is only what a run records in the place of the user's value."""
+    if key == "data.bos":
+        return "auto" in (old, new)
+    return key == "data.tokenizer_yields_to" or key.endswith(".cached_tokens")
 
 
 _STATE_KEYS = ("optimizer.name", "optimizer.momentum")

@@ -13,6 +13,7 @@ from launcher.recipe.values import is_null, is_off, is_yaml_null, show
 
 OVERRIDE = "--set"
 _OPTIONS = ("model", "options")
+_TOKENIZER, _YIELDS_TO = ("data", "tokenizer"), ("data", "tokenizer_yields_to")
 # Elsewhere, null would read as "off" but bring back the defaults.
 _CLEARABLE_SECTIONS = ("model", "slurm")
 _DATASET_KEYS = ("config", "split", "revision", "text_field")
@@ -29,6 +30,7 @@ class Settings:
         """Counts the files. All overrides share the last layer, since their order must not matter."""
         self._layers: dict[str, float] = {}
         """The layer that last set each dotted key."""
+        self._tokenizer_has_token_files = False
 
     def apply(self, key: Key, node: Node) -> None:
         """Lays one file (with an empty key) or one override over what came before."""
@@ -41,6 +43,8 @@ class Settings:
         for depth in range(1, len(key) + 1):
             _check_known(key[:depth], node.place)
         self._assign(key, node)
+        if _TOKENIZER in self.places:
+            self._mark_inherited_tokenizer()
 
     def drop_replaced(self, dotted: str, choices: Sequence[str]) -> bool:
         """Remove a key if a later layer set one of `choices`. Returns whether it was removed."""
@@ -142,6 +146,27 @@ class Settings:
         self.places[key] = node.place
         self._note_set(key)
 
+    def _mark_inherited_tokenizer(self) -> None:
+        """Record what was named after the tokenizer, which therefore was not chosen for it.
+
+        Whether the weights have a tokenizer, or the sources are token files, is found out later.
+        """
+        data, layer = self.values["data"], self._layers["data.tokenizer"]
+        sources = data.get("sources", {})
+        if _TOKENIZER in self._in_this_layer:
+            self._tokenizer_has_token_files = any(map(_names_token_files, sources.values()))
+            if _YIELDS_TO not in self._in_this_layer:
+                self._remove(_YIELDS_TO)
+        later = {key for key, number in self._layers.items() if number > layer}
+        found = ["init_from"] if "model.init_from" in later else []
+        has_new_sources = sources and all(f"data.sources.{name}.path" in later for name in sources)
+        if has_new_sources and not self._tokenizer_has_token_files:
+            found.append("token_files")
+        marked = data.get("tokenizer_yields_to", [])
+        if found and isinstance(marked, list) and not is_null(data["tokenizer"]):
+            data["tokenizer_yields_to"] = marked + [each for each in found if each not in marked]
+            self.places[_YIELDS_TO] = self.places[_TOKENIZER]
+
     def _note_set(self, key: Key) -> None:
         self._in_this_layer.add(key)
         self._layers[".".join(key)] = self._layer
@@ -173,6 +198,10 @@ def _check_known(key: Key, place: str) -> None:
     section = section_at(key[:-1])
     if key[:-1] != SOURCES and (section is None or key[-1] not in section.model_fields):
         raise InputError(f"{place}: {unknown_key_message(key)}")
+
+
+def _names_token_files(source: dict[str, Any]) -> bool:
+    return not is_null(source.get("dtype")) or str(source.get("path")).endswith((".npy", ".bin", ".idx"))
 
 
 def _has_path(source: Node) -> bool:

@@ -64,12 +64,15 @@ class Evaluator:
         """Each prompt and its continuation. The random numbers are the same each time."""
         if self.tokenizer is None or not settings.samples:
             return []
-        prompts = [ids.tolist() for ids in self.tokenizer.encode(settings.prompts)] or [
-            ids_of(rows[number])[:_PROMPT_TOKENS].tolist()
-            for number in range(settings.samples)
-            for rows in held_out.values()
-            if number < len(rows)
-        ][: settings.samples]
+        prompts = (
+            self.tokenizer.encode_prompts(settings.prompts)
+            or [
+                ids_of(rows[number])[:_PROMPT_TOKENS].tolist()
+                for number in range(settings.samples)
+                for rows in held_out.values()
+                if number < len(rows)
+            ][: settings.samples]
+        )
         if not prompts:
             return []
         sampling = Sampling(settings.sample_tokens, top_k=50)
@@ -120,7 +123,8 @@ class Evaluator:
     def _bytes(self, name: str, rows: Rows) -> int:
         if self.tokenizer and (name, len(rows)) not in self._text_bytes:
             own = (rows[i][1:] for i in range(self.world.rank, len(rows), self.world.size))
-            texts = (self.tokenizer.decode(ids[(ids >= 0) & (ids != self.tokenizer.eos_id)]) for ids in own)
+            added = [*self.tokenizer.start_ids, self.tokenizer.eos_id]
+            texts = (self.tokenizer.decode(ids[(ids >= 0) & ~np.isin(ids, added)]) for ids in own)
             # A character that a sample's edge cut decodes to U+FFFD, which is longer than the scrap was.
             self._text_bytes[name, len(rows)] = sum(len(t.replace("\ufffd", "?").encode()) for t in texts)
         return self._text_bytes.get((name, len(rows)), 0)

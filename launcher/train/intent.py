@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from launcher.checkpoint.saved import Saved
 from launcher.data.corpus import needs_tokenizer
 from launcher.data.run_order import stage_starts
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.tokenizer import Tokenizer
 from launcher.errors import SettingError
 from launcher.model.blueprint import Blueprint, fitted
-from launcher.origins.choice import choose_model, default_tokenizer, first_weights
-from launcher.origins.origin import Origin
+from launcher.origins.choice import choose_model, first_weights
 from launcher.origins.teacher import Teacher, open_teacher, shared_vocab
+from launcher.origins.tokenizer import choose_tokenizer
 from launcher.position import Position
 from launcher.recipe.checks import document_end
 from launcher.recipe.degrees import check_loss
@@ -41,7 +40,7 @@ class Intent:
     def files(self) -> dict[str, bytes]:
         """What every checkpoint carries."""
         own = {} if isinstance(self.shape, ModelShape) else self.shape.files
-        return {**own, **(self.tokenizer.files() if self.tokenizer else {})}
+        return {**own, **(self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {})}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -72,7 +71,7 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     check_loss(recipe)
     saved, teacher, custom = find_saved(recipe), open_teacher(recipe), custom or Custom()
     first = first_weights(recipe, saved)
-    tokenizer = _tokenizer(recipe, saved, first, teacher, is_needed=custom.dataset is None)
+    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=custom.dataset is None)
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
     shape = choose_model(recipe, saved, first, teacher, ids)
@@ -110,27 +109,10 @@ def read_data_intent(recipe: Recipe) -> Intent:
     """For a run's resolved recipe, when only its data matters. It runs no code that the recipe names."""
     if recipe.model.vocab is None:
         raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
-    saved = find_saved(recipe)
+    saved, only_vocab = find_saved(recipe), ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
     first, teacher = (None, None) if saved else (first_weights(recipe), open_teacher(recipe))
-    tokenizer = _tokenizer(recipe, saved, first, teacher, is_needed=True)
-    only_vocab = ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
+    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=True)
     return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True)
-
-
-def _tokenizer(
-    recipe: Recipe, saved: Saved | None, first: Origin | None, teacher: Origin | None, *, is_needed: bool
-) -> Tokenizer | None:
-    spec = recipe.data.tokenizer
-    if saved and spec == saved.recipe.data.tokenizer and not (spec and Path(spec).expanduser().exists()):
-        # The run's own copy: the hub may be out of reach or have changed, and a folder may be gone.
-        spec = Origin("output", recipe.output, saved).tokenizer
-        if spec is None and saved.recipe.data.sources == recipe.data.sources:
-            return None
-    spec = spec or default_tokenizer(recipe, first, teacher)
-    if not spec and is_needed and needs_tokenizer(recipe.data):
-        # Bytes would mean nothing to trained weights, so there the missing file is the error to show.
-        spec = first.source if first and not first.run else "bytes"
-    return load_tokenizer(spec) if spec else None
 
 
 def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:

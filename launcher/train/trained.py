@@ -12,7 +12,7 @@ from launcher.checkpoint.saved import open_final
 from launcher.data.corpus import open_corpus
 from launcher.data.opening import is_unicode
 from launcher.data.own_dataset import NAME, SOURCE
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.tokenizer import Tokenizer
 from launcher.data.whole_source import KEY, WholeSource
 from launcher.engines.base import DTYPES
 from launcher.engines.build import network_of
@@ -56,7 +56,7 @@ class TrainedModel:
         if precision not in DTYPES:
             raise InputError(f"The precision is {precision}, but must be fp32, bf16 or fp16.")
         self._precision = precision
-        self.tokenizer = load_tokenizer(spec) if (spec := self._origin.tokenizer) else None
+        self.tokenizer = self._origin.tokenizer
         self._model = self._load(self._origin)
 
     @property
@@ -93,7 +93,7 @@ class TrainedModel:
             raise InputError("tokens must be at least 1, and temperature and top_k at least 0.")
         if not is_unicode(prompt):
             raise InputError("The prompt is not valid Unicode. Give it in UTF-8.")
-        encoded = [ids.tolist() for ids in self._needed_tokenizer().encode([prompt])]
+        encoded = self._needed_tokenizer().encode_prompts([prompt])
         sampling = Sampling(tokens, temperature, top_k, seed)
         return self._evaluator(NextToken(fused=True)).write(encoded, sampling, self.recipe.data.seq_len)[0]
 

@@ -16,6 +16,7 @@ RECIPE = """
 model: {layers: 1, hidden: 8, heads: 2, ffn: 8}
 train: {steps: 3, global_batch: 2}
 data:
+  tokenizer: bytes
   seq_len: 12
   validation: 0
   sources:

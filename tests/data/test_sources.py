@@ -84,10 +84,12 @@ def test_a_cut_gzip_file_is_an_error_not_a_shorter_source(read):
 
 
 @pytest.mark.parametrize("text", ["some words " * 40, "x" * 333, "a " + "é" * 200], ids=range(3))
-def test_a_long_document_is_read_in_pieces_and_ends_once(read, monkeypatch, text):
-    monkeypatch.setattr(documents, "PIECE_CHARS", 32)
+def test_a_long_document_is_read_in_pieces_and_ends_once(read, monkeypatch, encoded, text):
+    monkeypatch.setattr("launcher.data.pieces.PIECE_CHARS", 1100)
+    monkeypatch.setattr(documents, "_READ_CHARS", 1100)
+    text *= 60
     assert read(write("a.txt", text)) == read(write("a.jsonl", json.dumps({"text": text}))) == packed(text)
-    assert max(len(piece.text) for piece in documents.text_file_items(Path("a.txt"), None)) <= 64
+    assert max(map(len, encoded)) <= 7000
 
 
 def test_folders_and_globs_give_each_file_once_in_order(read):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from launcher.data import documents
+from launcher.data import pieces
 from launcher.data.rows import NO_LOSS, inputs_and_targets
 from launcher.errors import InputError
 from launcher.recipe.load import dump_recipe, load_recipe
@@ -29,14 +29,16 @@ def test_a_template_joins_fields(read):
         read(path, template="{n} {m}")
 
 
-@pytest.mark.parametrize("piece_chars", [4, 1000])
-def test_only_the_answer_and_the_end_are_targets(read, monkeypatch, piece_chars):
-    monkeypatch.setattr(documents, "PIECE_CHARS", piece_chars)
-    path = write({"question": "é or ü?", "answer": "é it is"}, {"question": "2+2", "answer": 4})
+@pytest.mark.parametrize("repeats", [1, 700])
+def test_only_the_answer_and_the_end_are_targets(read, monkeypatch, repeats):
+    monkeypatch.setattr(pieces, "PIECE_CHARS", 1100)
+    path = write(
+        {"question": "é or ü?" * repeats, "answer": "é it is" * repeats}, {"question": "2+2", "answer": 4}
+    )
     plain = read(path, template=TEMPLATE)
     inputs, targets = inputs_and_targets(np.array([read(path, template=TEMPLATE, prompt_loss=False)]))
     assert inputs[0].tolist() == plain[:-1]
-    assert targets[targets != NO_LOSS].tolist() == [*"é it is".encode(), 256, *b"4", 256]
+    assert targets[targets != NO_LOSS].tolist() == [*"é it is".encode() * repeats, 256, *b"4", 256]
 
 
 @pytest.mark.parametrize("first", [2, 32_767, 128_000])

@@ -5,7 +5,6 @@ import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers, processors
 
-from launcher.data import documents
 from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import SettingError
 
@@ -62,42 +61,21 @@ def test_its_files_load_as_the_same_tokenizer_here_and_in_transformers(spec, tmp
         assert again.encode([TEXT])[0].tolist() == ids
 
 
-@pytest.mark.parametrize("spec", HUB)
-def test_hub_tokenizers_agree_with_transformers_on_long_documents(spec, read, monkeypatch):
-    from transformers import AutoTokenizer
-
-    monkeypatch.setattr(documents, "PIECE_CHARS", 400)
-    text = Path(json.__file__).read_text() + "<|endoftext|> is only text here"
-    Path("a.txt").write_text(text)
-    theirs = AutoTokenizer.from_pretrained(spec, split_special_tokens=True)
-    tokens = read("a.txt", spec)
-    assert tokens == [*theirs(text)["input_ids"], theirs.eos_token_id]
-    assert tokens.count(theirs.eos_token_id) == 1
-
-
 @pytest.mark.parametrize("size", [65_536, 65_537, 128_256])
 def test_large_ids_survive_the_cache(read, size):
     Path("a.txt").write_text(f"w65535 w{size - 1}")
     assert read("a.txt", saved(words(size))) == [65_535, size - 1, 0]
 
 
-def test_documents_are_neither_cut_nor_padded_nor_framed():
+def test_documents_are_neither_cut_nor_padded():
     backend = words()
     backend.enable_truncation(2)
-    backend.enable_padding(length=9)
+    backend.enable_padding(length=9, pad_token="</s>")
     backend.post_processor = processors.TemplateProcessing("w9 $A", special_tokens=[("w9", 9)])
     tokenizer = load_tokenizer(saved(backend))
     assert [ids.tolist() for ids in tokenizer.encode(["w2 w3 w4", "w5"])] == [[2, 3, 4], [5]]
+    assert tokenizer.start_ids == (9,)
     assert tokenizer.fingerprint == load_tokenizer(saved(words(), "plain")).fingerprint
-
-
-@pytest.mark.parametrize("added", [False, True])
-def test_text_that_spells_the_end_token_stays_text(added):
-    pieces = [("</s>", 0.0), ("<unk>", 0.0), *((letter, -5.0) for letter in "a</s>")]
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, 1))
-    if added:
-        backend.add_tokens(["</s>"])
-    assert load_tokenizer(saved(backend)).encode(["a</s>a"])[0].tolist() == [2, 3, 4, 5, 6, 2]
 
 
 def test_the_fingerprint_follows_whatever_changes_ids():
@@ -118,7 +96,9 @@ def test_the_end_token_comes_from_the_files_beside_it():
         load_tokenizer(folder)
     Path(folder, "config.json").write_text('{"eos_token_id": [4, 5]}')
     assert load_tokenizer(folder).eos_id == 4
-    Path(folder, "tokenizer_config.json").write_text('{"eos_token": {"content": "w6"}}')
+    Path(folder, "tokenizer_config.json").write_text(
+        '{"eos_token": {"__type": "AddedToken", "content": "w6"}}'
+    )
     assert load_tokenizer(folder).eos_id == 6
 
 
@@ -137,6 +117,7 @@ def test_a_chat_template_travels_as_json():
         (".", "has no tokenizer.json"),
         ("cut.json", "as JSON"),
         ("other.json", "is not a tokenizer"),
+        ("bytes.", "neither a local path nor a model on the hub"),
     ],
 )
 def test_a_wrong_tokenizer_is_refused_by_its_key(spec, message):

@@ -49,14 +49,14 @@ def test_a_file_system_that_is_away_is_a_fault_and_a_wrong_path_is_not(name):
 
 
 def test_a_tokenizer_that_cannot_be_downloaded_is_a_fault(monkeypatch):
-    from launcher.data.hub import tokenizer_files
+    from launcher.data.tokenizer_files import hub_files
 
     def fail(*arguments):
         raise ConnectionError("down")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     with pytest.raises(Exception, match="Cannot download") as caught:
-        tokenizer_files("acme/never-cached")
+        hub_files("acme/never-cached")
     assert outcome_of(caught.value, 0).is_fault
 
 

@@ -58,6 +58,8 @@ class Source(Section):
     """Joins several fields into a document, in place of `text_field`: `"Q: {question}\\nA: {answer}"`."""
     prompt_loss: Flag = True
     """False: no loss on what comes before the template's last field."""
+    special_tokens: Flag = False
+    """True: a special token that a document spells becomes that token. One in a template always does."""
     format: Annotated[Literal["auto", "text", "json", "csv", "parquet", "arrow"], _FORMAT] = "auto"
     """How to read local files. `auto` goes by each file's name."""
     dtype: Annotated[str | None, _DTYPE] = None
@@ -74,6 +76,8 @@ class Source(Section):
     """A hub dataset's branch, tag or commit."""
     max_tokens: OptionalCount = None
     """Use only this many tokens from the start of the source."""
+    cached_tokens: OptionalText = None
+    """Set for you in a run that an earlier release began: the fingerprint of its tokens in the cache."""
 
 
 def _parse_source(value: object) -> object:
@@ -105,9 +109,18 @@ class Stage(Section):
     """Relative shares by source name. A source that is left out gets none."""
 
 
+_YIELDS_TO = values.sequence(choice("init_from", "token_files"), "a list of init_from and token_files")
+
+
 class Data(Section):
     tokenizer: OptionalText = None
     """`bytes`, a hub id, a folder or a `tokenizer.json`. Null: that of `init_from`. Token files need none."""
+    tokenizer_yields_to: Annotated[tuple[str, ...], _YIELDS_TO] = ()
+    """What `tokenizer` gives way to. It is set for you when a later file or `--set` names either."""
+    replace_tokenizer: Flag = False
+    """True: train the weights of `init_from` with a `tokenizer` whose ids mean something else."""
+    bos: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = "auto"
+    """Start each document with a start token. `auto`: with what the tokenizer puts before a text."""
     seq_len: Size = 2048
     """Tokens in a sequence."""
     sources: Annotated[dict[Text, Annotated[Source, _SOURCE]], values.MAPPING]
