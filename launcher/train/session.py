@@ -29,6 +29,7 @@ from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.schema import Recipe
 from launcher.train import final_model, folder, rollback
 from launcher.train.custom import Custom
+from launcher.train.guard_state import log_new_rules
 from launcher.train.guards import Diverged
 from launcher.train.intent import read_intent
 from launcher.train.job import Job, open_job
@@ -78,6 +79,8 @@ def train(
             return Ending(step, finished=True)
         intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom)
         job, saved = open_job(intent, _allowance(loaded, device)), intent.saved
+        if not force:
+            job.refuse_endless_repeats()
         supervision.begin("start")
         with joined(device, ranks, job.recipe.recovery.hang_timeout_s) as world:
             _check_same_job(job, world)
@@ -182,12 +185,6 @@ def _train(
     engine.close()
 
     step, finished = state.position.step, job.is_finished(state)
-    if finished and state.health.blown_up_in_a_row:
-        log.warning(
-            "The loss was blown up in the last %d steps, which is too few for a rollback. Judge final/ "
-            "before you use it, and export an earlier checkpoint if need be.",
-            state.health.blown_up_in_a_row,
-        )
     peaks = all_gather_json(memory.peak_bytes if step >= first_step else None, world.host_group)
     peak_bytes = max(filter(None, peaks), default=None)
     reporter.end(state, finished=finished, peak_bytes=peak_bytes)
@@ -272,5 +269,6 @@ def _announce(recipe: Recipe, job: Job, world: World, saved: Saved | None, chang
     )
     if saved:
         log.info("%s from %s.", "Branching" if saved.branch else "Resuming", saved.folder)
+        log_new_rules(saved.manifest)
     for change in changes:
         log.info("Changed %s%s", change, "" if change.effect > Effect.HARMLESS else " (harmless)")

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 RUN_PY = ROOT / "launcher/run.py"
 PRETRAIN = [sys.executable, "-m", "launcher"]
-ENDLESS = "train.steps=100000"
+ENDLESS = "train.epochs=18000"
 _RIGGED = Path(__file__).with_name("rigged")
 PATIENCE_S = 480
 """For anything that should happen. No test measures time, so a loaded machine only makes them slower."""

@@ -214,7 +214,7 @@ def fill_the_disk_on_rank_one():
 
 
 def test_a_failed_save_ends_the_run_promptly_and_keeps_the_old_checkpoint(runs):
-    words = ["train.steps=100000", "checkpoint.every=4"]
+    words = ["train.epochs=18000", "checkpoint.every=4"]
     output = runs.start("run", *words, ranks=2, status=1, before=fill_the_disk_on_rank_one)
     assert "Saving step 8 failed" in output and "No space left" in output and "Traceback" not in output
     assert runs.saved_steps("run") == [4] and len(runs.curve("run")) <= 12
