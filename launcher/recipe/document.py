@@ -1,6 +1,8 @@
 """YAML as a tree of text with line numbers. Nothing is constructed from it, so reading runs no code."""
 
+import bisect
 import codecs
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +25,8 @@ _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 # Text copied from a web page has no-break spaces where YAML needs plain ones.
 _PASTED_SPACES = re.compile("^[ \xa0]+|(?<=[:,-])\xa0|\xa0(?=#)", re.MULTILINE)
+_TRAILING_SPACES = re.compile("(?<![ \t\xa0])[ \t\xa0]+$", re.MULTILINE)
+_KEEPS_LINE_BREAKS = re.compile(r"[^\n#]*[|>]\d?\+")
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,57 @@ def _encoding(raw: bytes) -> str:
 
 def parse(text: str, origin: str, *, numbered: bool = True) -> Node:
     """Parses one YAML document. Places are `origin:line`, or just `origin` unless `numbered`."""
-    text = _PASTED_SPACES.sub(lambda match: " " * len(match[0]), text)
-    text = "\n".join(line.rstrip(" \t\xa0") for line in text.split("\n"))
-    return _Reader(text, origin, numbered).document()
+    return _Reader(_tidied(text, _scalar_bounds(text)), origin, numbered).document()
+
+
+def _tidied(text: str, bounds: list[int]) -> str:
+    """Replace no-break spaces and drop trailing ones, except between the pairs of offsets in `bounds`."""
+
+    def is_in_value(match: re.Match[str]) -> bool:
+        return bisect.bisect(bounds, match.start()) % 2 == 1
+
+    def starts_line(match: re.Match[str]) -> bool:
+        return text[match.start() - 1 : match.start()] in ("", "\n")
+
+    is_pasted = any(
+        "\xa0" in m[0] and starts_line(m) and not is_in_value(m) for m in _PASTED_SPACES.finditer(text)
+    )
+    text = _PASTED_SPACES.sub(
+        lambda m: m[0] if is_in_value(m) and not (is_pasted and starts_line(m)) else " " * len(m[0]), text
+    )
+    return _TRAILING_SPACES.sub(
+        lambda m: m[0] if is_in_value(m) and not (starts_line(m) and "\t" in m[0]) else "", text
+    )
+
+
+def _scalar_bounds(text: str) -> list[int]:
+    """The offsets at which each value's own text starts and ends. Its white space is the user's."""
+    tidy = _tidied(text, [])
+    if tidy == text:
+        return []
+    starts, tidy_starts = (
+        [0, *itertools.accumulate(len(line) + 1 for line in each.split("\n"))] for each in (text, tidy)
+    )
+
+    def untidied(offset: int) -> int:
+        line = bisect.bisect(tidy_starts, offset) - 1
+        return starts[line] + offset - tidy_starts[line]
+
+    bounds = []
+    try:
+        for token in itertools.islice(yaml.scan(tidy, Loader=_LOADER), 4 * MAX_NODES):
+            if not isinstance(token, yaml.ScalarToken):
+                continue
+            start, end = token.start_mark.index, token.end_mark.index
+            if token.style not in ("|", ">"):
+                bounds += [untidied(start), untidied(end)]
+            elif body := tidy[start:end].partition("\n")[2].rstrip(" \n").lstrip("\n"):
+                end = start + len(tidy[start:end].rstrip(" \n"))
+                next_line = starts[bisect.bisect(tidy_starts, end)]
+                bounds += [untidied(end - len(body)), next_line - 1]
+    except (yaml.YAMLError, UnicodeError):
+        return []  # The reader explains it.
+    return bounds
 
 
 class _Reader:
@@ -125,7 +177,7 @@ class _Reader:
         before = self._nodes
         self._count(1, place)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(_scalar(event, place), place)
+            node = Node(_scalar(event, place, self._text), place)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(list(self._children(depth)), place)
         else:
@@ -193,11 +245,15 @@ def _height(node: Node) -> int:
     return 1 + max(map(_height, children), default=0)
 
 
-def _scalar(event: yaml.ScalarEvent, place: str) -> str:
+def _scalar(event: yaml.ScalarEvent, place: str, text: str) -> str:
     if _UNDECODED in event.value:
         raise InputError(f"{place}: has bytes that are not UTF-8. Save the file as UTF-8.")
+    if event.style in ("|", ">") and event.start_mark:
+        # A block's last line break only ends the block, unless `|+` asks to keep it.
+        is_kept = _KEEPS_LINE_BREAKS.match(text, event.start_mark.index)
+        return str(event.value) if is_kept else str(event.value).rstrip("\n")
     if event.style or event.tag == _STANDARD + "str":
-        return str(event.value).rstrip("\n")
+        return str(event.value)
     if event.value.startswith(_CURLY_QUOTES):
         raise InputError(f'{place}: {show(event.value)} is in curly quotes. Use straight ones: "..."')
     return Unquoted(event.value)

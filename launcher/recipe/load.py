@@ -195,6 +195,9 @@ def _parse_override(override: str) -> tuple[Key, Node]:
     if not text:
         # Usually a shell variable that was never set.
         raise InputError(f"{place}: has no value after the `=`. To unset the key, write {dotted}=null.")
+    if key[-1] == "template" and not text.startswith(('"', "'")):
+        # A template's outer spaces are text, and its `{` opens a field, not a mapping.
+        return key, Node(Unquoted(override.partition("=")[2]), place)
     if text.startswith(("{", "[", '"', "'")):
         return key, parse(text, place, numbered=False)
     # The shell has taken the quotes off, so `*.txt` and `run #2` must not be read as YAML syntax.
