@@ -1,20 +1,25 @@
-"""Records from CSV. The header is the first line that names the wanted fields, with any usual delimiter."""
+"""Records from CSV and TSV, with any usual delimiter, and with or without a title above the header."""
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from launcher.data.fields import Fields, Flaw, Record
+from launcher.data.files import suffix_of
 from launcher.data.json_records import MAX_LINE_CHARS
 from launcher.data.opening import first_flaw, open_text
+from launcher.data.quoting import is_quoted
 from launcher.errors import InputError
 
 _DELIMITERS = ",;\t|"
 # With one column there is no delimiter, so a comma belongs to the text. No text holds this character.
 _NO_DELIMITER = "\udfff"
 _LINES_ABOVE_HEADER = 20
+_INSPECTED_CHARS = 1 << 23
+_NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
 
 
 def csv_records(path: Path, fields: Fields) -> Iterator[Record]:
@@ -22,14 +27,51 @@ def csv_records(path: Path, fields: Fields) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), max_chars))
     with open_text(path) as text:
         lines = _lines(text, path, max_chars)
-        if found := _find_header(lines, path, fields):
-            yield from _rows(lines, *found)
+        start = list(itertools.islice(lines, 2 * _LINES_ABOVE_HEADER))
+        while start and not any(map(str.strip, start[-_LINES_ABOVE_HEADER:])) and (line := next(lines, "")):
+            start.append(line)
+        if not (found := _find_header(start, path, fields)):
+            return
+        above, delimiter, header = found
+        lines = itertools.chain(start[above:], lines)
+        # Tabs and bars are rare in text, so `cut`, `awk` and databases write them with no quoting at all.
+        may_be_plain = delimiter in "\t|" or (delimiter == _NO_DELIMITER and suffix_of(path) == ".tsv")
+        if not may_be_plain or '"' in start[above - 1]:
+            yield from _rows(lines, above, delimiter, header, quoted=True)
+            return
+        # Both readings agree up to the first quote, so the lines from there on decide.
+        inspected: list[str] = []
+
+        def until_quote() -> Iterator[str]:
+            nonlocal above
+            for line in lines:
+                if '"' in line:
+                    inspected.append(line)
+                    return
+                above += 1
+                yield line
+
+        yield from _rows(until_quote(), above, delimiter, header, quoted=False)
+        chars = 0
+        while chars < _INSPECTED_CHARS and (line := next(lines, "")):
+            inspected.append(line)
+            chars += len(line)
+        quoted = is_quoted(inspected, delimiter.replace(_NO_DELIMITER, "\t"), len(header))
+        yield from _rows(itertools.chain(inspected, lines), above, delimiter, header, quoted=quoted)
 
 
-def _rows(lines: Iterator[str], above: int, delimiter: str, header: list[str]) -> Iterator[Record]:
+def _rows(
+    lines: Iterator[str], above: int, delimiter: str, header: list[str], *, quoted: bool
+) -> Iterator[Record]:
     # Spaces belong to the text, unless the header shows that one follows each delimiter.
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    rows = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=spaced,
+    )
     header = [name.lstrip(" ") for name in header] if spaced else header
     named = max(number for number, name in enumerate(header, start=1) if name.strip())
     while True:
@@ -52,30 +94,81 @@ def _rows(lines: Iterator[str], above: int, delimiter: str, header: list[str]) -
             yield number + content.count("\n", 0, flaw[0]), Flaw(flaw[1])
         elif len(row) < named or any(cell.strip() for cell in row[len(header) :]):
             advice = f"Put a cell that has {delimiter!r} or a line break in quotes."
+            if not quoted:
+                advice += " Then quote every cell that has quotes too, and double those inside it."
             yield number, Flaw(f"the row has {len(row)} cell(s), but the header has {len(header)}. {advice}")
         else:
             yield number, dict(zip(header, row, strict=False))
 
 
-def _find_header(lines: Iterator[str], path: Path, fields: Fields) -> tuple[int, str, list[str]] | None:
-    """The header's line number, the delimiter and the names. None for a file of blank lines."""
-    first: tuple[int, list[str]] | None = None
+def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str, list[str]] | None:
+    """The header's line number, the delimiter and the names. None for a file of blank lines.
+
+    The header is the first line that names the fields, unless the lines above it are part of the table.
+    """
+    above: list[tuple[int, dict[str, list[str]]]] = []
     for number, line in enumerate(lines, start=1):
         if flaw := first_flaw(line):
             raise InputError(f"{path}:{number}: {flaw[1]}")
-        splits = {each: next(csv.reader([line], delimiter=each), []) for each in _DELIMITERS}
-        for delimiter, header in splits.items():
-            if columns := fields.columns(header):
-                if repeated := [name for name in columns if header.count(name) > 1]:
-                    raise InputError(f"{path}:{number}: two columns are named {repeated[0]!r}. Rename one.")
-                return number, delimiter if len(header) > 1 else _NO_DELIMITER, header
-        if first is None and line.strip() and not line.lower().startswith("sep="):
-            first = number, max(splits.values(), key=len)
-        if first and number >= first[0] + _LINES_ABOVE_HEADER:
+        splits = _splits(line)
+        # The most columns first: pandas' `<tab>text` is an index and a text, not one name after white space.
+        for delimiter, header in sorted(splits.items(), key=lambda split: -len(split[1])):
+            if not (columns := fields.columns(header)):
+                continue
+            if earlier := _earlier_header(above, lines[:number], header):
+                raise InputError(
+                    f"{path}:{earlier[0]}: {fields.lacking(earlier[1]).problem} If the header is on line "
+                    f"{number}, remove the lines above it."
+                )
+            if _is_numbered_row(header, _splits("".join(lines[number : number + 1]))[delimiter]):
+                raise InputError(
+                    f"{path}:{number}: this looks like a row, not a header. Add a header above it."
+                )
+            if repeated := [name for name in columns if header.count(name) > 1]:
+                raise InputError(f"{path}:{number}: two columns are named {repeated[0]!r}. Rename one.")
+            return number, delimiter if len(header) > 1 else _NO_DELIMITER, header
+        if line.strip() and not line.lower().startswith("sep="):
+            above.append((number, splits))
+        if above and number >= above[0][0] + _LINES_ABOVE_HEADER:
             break
-    if first:
-        raise InputError(f"{path}:{first[0]}: {fields.lacking(first[1]).problem}")
+    if above:
+        raise InputError(
+            f"{path}:{above[0][0]}: {fields.lacking(max(above[0][1].values(), key=len)).problem}"
+        )
     return None
+
+
+def _splits(line: str) -> dict[str, list[str]]:
+    return {each: next(csv.reader([line], delimiter=each), []) for each in _DELIMITERS}
+
+
+def _earlier_header(
+    above: list[tuple[int, dict[str, list[str]]]], lines: list[str], header: list[str]
+) -> tuple[int, list[str]] | None:
+    """The number and names of a line above the last of `lines`, if that makes the last one a data row."""
+    if not above:
+        return None
+    own = _splits(lines[-1])
+    # A number is rarely a column's name, so with one, even a comment or a sentence above counts as a header.
+    has_number = any(_NUMBER.fullmatch(name) for name in header)
+    rows = [(number, splits) for number, splits in above if has_number or lines[number - 1][0] != "#"]
+    for number, splits in rows:
+        for delimiter, names in splits.items():
+            # A spreadsheet pads a title with empty cells, and pandas leaves only its index without a name.
+            is_full = len(names) > 1 and all(name.strip() for name in names[1:])
+            is_sentence = is_full and names[1][0] == " " and not "".join(own[delimiter][1:2]).startswith(" ")
+            if is_full and len(names) == len(own[delimiter]) and (has_number or not is_sentence):
+                return number, names
+    is_in_cell = sum(line.count('"') for line in lines[:-1]) % 2 == 1
+    is_in_column = len(header) == 1 and bool(rows) and rows[-1][0] == len(lines) - 1
+    if is_in_cell or is_in_column or (rows and has_number):
+        return above[0][0], max(above[0][1].values(), key=len)
+    return None
+
+
+def _is_numbered_row(cells: list[str], following: list[str]) -> bool:
+    """Whether a first line counts up to the next, as in a file that has no header."""
+    return (cells[:1], following[:1]) in ((["0"], ["1"]), (["1"], ["2"]))
 
 
 def _lines(text: IO[str], path: Path, max_chars: int) -> Iterator[str]:

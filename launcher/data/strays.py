@@ -50,6 +50,7 @@ _DESCRIPTIONS = _names(
     r"|sources|provenance|disclaimer|instructions|summary|report|config)([ ._-].*)?",
     r"(?-i:[A-Z_-]{3,})\.(md|rst)",
 )
+_ASSETS = _names(r".*\.(ya?ml|toml|cfg|ini|env|bib|png|jpe?g|gif|svg|webp|pdf|pyc)")
 _LOGS = _names(r".*\.log(\.\d+)?")
 _LIST_LINE = _names(
     r"\w+://\S+",
@@ -131,45 +132,50 @@ def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, 
         # nanoGPT and llm.c keep the text beside its tokens.
         sieve.leave(
             "text beside token files",
-            lambda file: (
-                kinds[file] not in (Kind.TEXT, Kind.TOKENS) or suffix_of(file.path) in PROSE_SUFFIXES
-            ),
+            lambda file: kinds[file] not in (Kind.TEXT, Kind.TOKENS) or _is_prose(file),
         )
         data = [file for file in data if kinds[file] is Kind.TOKENS]
-    if not data or source.format != "auto":
+    if source.format in (Kind.CSV, Kind.ARROW) or not data:
+        # These formats are not recognised by content, so any file may have them.
         if source.dtype or source.format not in ("auto", Kind.TEXT):
-            sieve.leave("script, log or notes", _is_tool)
+            sieve.leave(
+                "not a data file", lambda file: _is_code_or_asset(file) or suffix_of(file.path) == ".md"
+            )
         return
-    others = [f for f in sieve.files if kinds[f] is Kind.TEXT and suffix_of(f.path) not in UNREADABLE]
+    # Archives, and further down stand-ins, stay to be refused later.
     others = [
-        file for file in others if not stand_in_problem(file) or suffix_of(file.path) in (".png", ".jpg")
+        file for file in sieve.files if kinds[file] is Kind.TEXT and suffix_of(file.path) not in UNREADABLE
     ]
-    prose = [file for file in others if suffix_of(file.path) in PROSE_SUFFIXES and file.size_bytes]
-    rest = set(others) - set(prose)
-    enough_bytes = _CORPUS_SHARE * _size_bytes(data)
-    is_much = len(rest) > _MOST_STRAY_FILES or _size_bytes(list(rest)) > _MOST_STRAY_BYTES
-    if is_much and _size_bytes(list(rest)) >= enough_bytes:
-        unclear = [file for file in others if file in rest]
-    elif source.dtype:
-        unclear = [file for file in others if file in rest and b"\0" in first_bytes(file.path, 256)]
-    elif _size_bytes(prose) < enough_bytes:
-        # A text file is one more shard if it is named like the tables. In a tiny folder, shares say nothing.
-        stems = {_without_numbers(file) for file in data}
-        is_tiny = _size_bytes(data) <= _MOST_STRAY_BYTES
+    prose = [file for file in others if _is_prose(file) and file.size_bytes]
+    rest = [file for file in others if not _is_prose(file)]
+    shapes = {_shape(file) for file in data}
+    if _is_corpus(rest, data):
+        unclear = rest
+    else:
+        unknown = [file for file in rest if not _is_code_or_asset(file)]
+        rest = [file for file in rest if file not in unknown or not stand_in_problem(file)]
         unclear = [
             file
-            for file in prose
-            if _without_numbers(file) not in stems and not (is_tiny and suffix_of(file.path) == ".txt")
+            for file in unknown
+            if file in rest
+            and file.size_bytes
+            and (_shape(file) in shapes or (source.dtype and b"\0" in first_bytes(file.path, 256)))
         ]
-    else:
-        unclear = []
-    sieve.leave("not a data file", rest.difference(unclear).__contains__)
-    if unclear:
+    sieve.leave("not a data file", set(rest).difference(unclear).__contains__)
+    if _size_bytes(prose) < _CORPUS_SHARE * _size_bytes(data):
+        # A text file is one more shard if it is named like the tables. In a tiny folder, shares say nothing.
+        stems, is_tiny = {stem for stem, _ in shapes}, _size_bytes(data) <= _MOST_STRAY_BYTES
+        unclear += [
+            file
+            for file in prose
+            if _shape(file)[0] not in stems and not (is_tiny and suffix_of(file.path) == ".txt")
+        ]
+    if unclear and source.format == "auto":
         raise SettingError(
             f"{key}.path",
             f"{key}.path includes {some_names(data)}, and also {some_names(unclear)}, which may not be "
             f"data. Choose with a glob such as folder/**/*{data[0].path.suffix}, and make any other data a "
-            f"second source. To read every file as one document, set {key}.format to text.",
+            f"second source. If all files are of one format, set {key}.format.",
         )
 
 
@@ -237,9 +243,7 @@ def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
     if len(texts) <= _MOST_STRAY_FILES:
         described |= {file for file in texts if _is_list(file)}
     # Many or large files with such words in their names are a corpus of notes or logs.
-    data_bytes = _size_bytes([file for file in sieve.files if file not in described])
-    is_much = len(described) > _MOST_STRAY_FILES or _size_bytes(list(described)) > _MOST_STRAY_BYTES
-    if not is_much or _size_bytes(list(described)) < _CORPUS_SHARE * data_bytes:
+    if not _is_corpus(list(described), [file for file in sieve.files if file not in described]):
         sieve.leave("notes or lists", described.__contains__)
 
 
@@ -293,13 +297,25 @@ def _is_list(file: File) -> bool:
     return bool(lines) and all(_LIST_LINE.fullmatch(line.strip()) for line in lines)
 
 
-def _without_numbers(file: File) -> str:
-    return re.sub(r"\d+", "", file.path.name.partition(".")[0])
+def _shape(file: File) -> tuple[str, str]:
+    """The stem and suffix that the shards of a series have in common."""
+    stem = file.path.name.partition(".")[0]
+    return re.sub(r"\d+|(?<![^x._-])[a-z]{2}$", "", stem), NUMBERING.sub("", suffix_of(file.path))
 
 
-def _is_tool(file: File) -> bool:
-    name = file.path.name
-    return bool(_TOOLS.fullmatch(name) or CODE.fullmatch(name) or suffix_of(name) in (".md", ".yaml", ".yml"))
+def _is_corpus(files: Sequence[File], data: Sequence[File]) -> bool:
+    """Whether there is too much of `files`, also next to `data`, for them to be strays."""
+    size_bytes = _size_bytes(files)
+    is_much = len(files) > _MOST_STRAY_FILES or size_bytes > _MOST_STRAY_BYTES
+    return is_much and size_bytes >= _CORPUS_SHARE * _size_bytes(data)
+
+
+def _is_prose(file: File) -> bool:
+    return suffix_of(file.path) in PROSE_SUFFIXES
+
+
+def _is_code_or_asset(file: File) -> bool:
+    return any(names.fullmatch(file.path.name) for names in (_TOOLS, CODE, _ASSETS))
 
 
 def _size_bytes(files: Sequence[File]) -> int:
