@@ -50,6 +50,7 @@ class Evaluator:
                 for inputs, targets in self._own_batches(rows):
                     total[0] += (targets != NO_LOSS).sum()
                     total[2:] += model(inputs, self.objective.scoring(inputs, targets))
+                    self.world.report_progress()
         if self.world.size > 1:
             dist.all_reduce(totals)
         sums = dict(zip(names, totals.sum(0), strict=True))
@@ -90,6 +91,7 @@ class Evaluator:
         with self._model() as model:
 
             def logits_at(tokens: Tensor, places: Tensor) -> Tensor:
+                self.world.report_progress()
                 if self.split.ranks > 1:
                     tokens = F.pad(tokens, (0, -tokens.shape[1] % self.split.ranks))
                     return model(
