@@ -17,10 +17,11 @@ import numpy as np
 
 from launcher.data.allowance import UNLIMITED
 from launcher.data.cache import FORMAT_VERSION, cache_folder, write_json
+from launcher.data.cache_check import CacheCheck, index_shards
 from launcher.data.corpus import open_corpus
 from launcher.data.hub import HubText
 from launcher.data.loader import batches, read_batch
-from launcher.data.prepare import Preparation
+from launcher.data.prepare import TextPreparation
 from launcher.data.run_order import RunOrder
 from launcher.data.text import MOST_PARTS
 from launcher.data.tokenizer import load_tokenizer
@@ -64,7 +65,9 @@ def huge_data(folder: Path) -> Data:
 
 def simulate_cache(data: Data) -> None:
     for name, source in data.sources.items():
-        own = Preparation(name, source, HubText(name, source), TOKENIZER, cache_folder(data.cache), UNLIMITED)
+        own = TextPreparation(
+            name, source, HubText(name, source), TOKENIZER, cache_folder(data.cache), UNLIMITED
+        )
         own.folder.mkdir(parents=True)
         tokens = int(RUN_TOKENS * SHARES[name]) // MOST_PARTS
         shards = [{"file": f"part-{n:05d}.bin", "tokens": tokens, "digest": n} for n in range(MOST_PARTS)]
@@ -72,7 +75,10 @@ def simulate_cache(data: Data) -> None:
             with (own.folder / str(shard["file"])).open("wb") as file:
                 file.truncate(2 * tokens)
         index = {"format_version": FORMAT_VERSION, "dtype": "<u2", "eos_id": 256, "skipped": 0}
-        write_json(own.folder / "index.json", index | {"source": source.path, "shards": shards})
+        index |= {"source": source.path, "shards": shards}
+        write_json(path := own.folder / "index.json", index)
+        # As `prepare` leaves it. The digests are made up, so a real check would fail.
+        CacheCheck(name, index_shards(path, index), summary=path).summarise()
 
 
 def time_seek(folder: Path) -> None:

@@ -17,33 +17,62 @@ PARQUET_MARK = b"PAR1"
 _BATCH_ROWS = 256
 
 
-def parquet_records(span: Span, fields: Fields) -> Iterator[Record]:
-    import pyarrow.parquet
+class _ParquetTable:
+    def __init__(self, raw: IO[bytes]) -> None:
+        import pyarrow.parquet
 
-    with _seekable(span.file.path) as raw:
         # Without these two, a whole row group is read at once, and some writers make only one.
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        columns = _columns(span.file.path, fields, table.schema_arrow.names)
-        groups = span.share_of(table.num_row_groups)
-        before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
-        if groups:
-            yield from _records(table.iter_batches(_BATCH_ROWS, groups, columns, use_threads=False), before)
+        self._file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        self.schema = self._file.schema_arrow
+
+    def rows_before(self, span: Span) -> int:
+        first = span.share_of(self._file.num_row_groups).start
+        return sum(self._file.metadata.row_group(group).num_rows for group in range(first))
+
+    def batches(self, span: Span, columns: list[str]) -> Iterator[Any]:
+        if groups := span.share_of(self._file.num_row_groups):
+            yield from self._file.iter_batches(_BATCH_ROWS, groups, columns, use_threads=False)
 
 
-def arrow_records(span: Span, fields: Fields) -> Iterator[Record]:
-    import pyarrow.ipc
+class _ArrowTable:
+    """Its spans are always whole."""
 
-    with _seekable(span.file.path) as raw:
+    def __init__(self, raw: IO[bytes]) -> None:
+        import pyarrow.ipc
+
         is_file = raw.read(len(ARROW_FILE_MARK)) == ARROW_FILE_MARK
         raw.seek(0)
         reader = pyarrow.ipc.open_file(raw) if is_file else pyarrow.ipc.open_stream(raw)
-        columns = _columns(span.file.path, fields, reader.schema.names)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        yield from _records(
-            batch.select(columns).slice(start, _BATCH_ROWS)
-            for batch in batches
-            for start in range(0, batch.num_rows, _BATCH_ROWS)
-        )
+        self._batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        self.schema = reader.schema
+
+    def rows_before(self, span: Span) -> int:
+        return 0
+
+    def batches(self, span: Span, columns: list[str]) -> Iterator[Any]:
+        for batch in self._batches:
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                yield batch.select(columns).slice(start, _BATCH_ROWS)
+
+
+@contextlib.contextmanager
+def open_table(path: Path, is_parquet: bool) -> Iterator[_ParquetTable | _ArrowTable]:
+    with _seekable(path) as raw:
+        yield _ParquetTable(raw) if is_parquet else _ArrowTable(raw)
+
+
+def parquet_records(span: Span, fields: Fields) -> Iterator[Record]:
+    return _table_records(span, fields, is_parquet=True)
+
+
+def arrow_records(span: Span, fields: Fields) -> Iterator[Record]:
+    return _table_records(span, fields, is_parquet=False)
+
+
+def _table_records(span: Span, fields: Fields, *, is_parquet: bool) -> Iterator[Record]:
+    with open_table(span.file.path, is_parquet) as table:
+        columns = _columns(span.file.path, fields, table.schema.names)
+        yield from _records(table.batches(span, columns), table.rows_before(span))
 
 
 def _columns(path: Path, fields: Fields, present: Collection[str]) -> list[str]:
@@ -52,7 +81,7 @@ def _columns(path: Path, fields: Fields, present: Collection[str]) -> list[str]:
     raise InputError(f"{path}: {fields.lacking(present).problem}")
 
 
-def _records(batches: Iterable[Any], before: int = 0) -> Iterator[Record]:
+def _records(batches: Iterable[Any], before: int) -> Iterator[Record]:
     for batch in batches:
         try:
             rows = batch.to_pylist()

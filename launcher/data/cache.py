@@ -221,15 +221,13 @@ class Examination(Generic[Item, T]):
     def unexamined(self) -> list[Item]:
         return [item for memo in self._memos for item in memo.unexamined()]
 
-    def do_share(self, task: Task) -> bool:
-        """Examine one task's share. Returns whether no other task has anything left to do."""
-        if len(self._memos) == 1:
-            return True  # Too little to share: `results` does it.
-        for memo in self._memos[task.index :: task.count]:
+    def do_share(self, task: Task) -> None:
+        """A single group is too little to share, and is left to `results`."""
+        for memo in self._memos[task.index :: task.count] if len(self._memos) > 1 else []:
             once(memo.lock, self._label, memo.find, memo.make)
-        return not any(
-            memo.unexamined() for n, memo in enumerate(self._memos) if n % task.count != task.index
-        )
+
+    def is_shared_work_done(self) -> bool:
+        return len(self._memos) == 1 or not self.unexamined()
 
     def results(self) -> list[T]:
         # First whatever no other process is busy with, and only then wait.

@@ -102,8 +102,13 @@ class CacheCheck:
             for shard, verdict in zip(share, verdicts, strict=True)
         ]
         if self._summary and task == _ALONE and all(map(_is_remembered, self._shards, self._stamps)):
-            _remember(self._summary, name_for(self._stamps))
+            self.summarise()
         return all(verdicts)
+
+    def summarise(self) -> None:
+        """Record that all the shards were intact when this check began."""
+        if self._summary:
+            _remember(self._summary, name_for(self._stamps))
 
     def _is_summarised(self) -> bool:
         return self._summary is not None and name_for(self._stamps) in _recall(self._summary)

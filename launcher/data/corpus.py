@@ -7,21 +7,25 @@ from numpy.typing import NDArray
 
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.cache import cache_folder
+from launcher.data.document_ends import EndToken
 from launcher.data.files import HUB_PREFIX, File, is_hub_dataset, suffix_of
 from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
 from launcher.data.hub import HubText
+from launcher.data.id_tables import find_id_column
 from launcher.data.local import LocalText
 from launcher.data.order import sample_count
-from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
+from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, TextPreparation, check_cost, open_all
+from launcher.data.prepare_table import TablePreparation
 from launcher.data.selection import select_files
 from launcher.data.special_tokens import check_masked_template, encoding_for
 from launcher.data.split import Split, validation_rows
 from launcher.data.stream import TokenStream
 from launcher.data.tasks import Task
 from launcher.data.text import Text
-from launcher.data.token_files import open_token_files
+from launcher.data.token_files import TokenFiles
+from launcher.data.token_formats import read_layout, side_files
 from launcher.data.tokenizer import Tokenizer
-from launcher.errors import SettingError
+from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Data, Source
 
 _VALIDATION = "data.validation"
@@ -60,8 +64,12 @@ def needs_tokenizer(data: Data) -> bool:
 
     def is_text(key: str, source: Source) -> bool:
         try:
-            return is_hub_dataset(source.path) or _local(key, source)[1][0] is not Kind.TOKENS
-        except SettingError:
+            files, kinds = _local(key, source)
+            has_tokenizer = data.tokenizer is not None
+            return not (
+                Kind.TOKENS in kinds or find_id_column(key, source, files, kinds, has_tokenizer=has_tokenizer)
+            )
+        except InputError:
             return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx", ".ds")
 
     return any(is_text(key, source) for key, source in keyed_sources(data).items())
@@ -73,6 +81,8 @@ def check_sources(data: Data) -> None:
     for key, source in keyed_sources(data).items():
         files[key], kinds = _local(key, source)
         check_settings(key, source, kinds)
+        if Kind.TOKENS in kinds:
+            read_layout(key, files[key][0], side_files(files[key][0]), source.dtype)
     if held_out := {file.identity for file in files.pop(_VALIDATION, [])}:
         for key, trained in files.items():
             if shared := [file.path for file in trained if file.identity in held_out]:
@@ -93,7 +103,8 @@ def open_corpus(
     data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance = UNLIMITED
 ) -> Corpus:
     """Open every source, tokenising what the cache lacks. Any number of processes may call this at once."""
-    whole, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    whole = {key: each.open(vocab) for key, each in token_files.items()}
     whole |= open_all(preparations, cache_folder(data.cache), allowance)
     streams = {name: whole[f"data.sources.{name}"] for name in data.sources}
     validation = None
@@ -114,22 +125,35 @@ def open_corpus(
 def prepare_share(
     data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, task: Task
 ) -> bool:
-    """Tokenise one task's share of every source. Returns whether no task has anything left to do."""
-    preparations = list(_open_sources(data, tokenizer, vocab, allowance)[1].values())
-    check_cost(preparations, allowance)
-    for number, preparation in enumerate(preparations):
-        # In turn, or else the first task would get every source that has a single part.
-        preparation.do_share(Task((task.index - number) % task.count, task.count))
-    return all(preparation.is_done() for preparation in preparations)
+    """Do one task's share of every source. Returns whether no task has anything left to do."""
+    token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    # In turn, or else the first task would get every source that has a single part.
+    shares = {
+        key: Task((task.index - number) % task.count, task.count)
+        for number, key in enumerate([*preparations, *token_files])
+    }
+    for key, preparation in preparations.items():
+        preparation.check(shares[key])
+    check_cost(list(preparations.values()), allowance)
+    for key, files in token_files.items():
+        files.do_share(shares[key])
+    for key, preparation in preparations.items():
+        preparation.do_share(shares[key])
+    return all(files.is_shared_work_done() for files in token_files.values()) and all(
+        each.is_done() and each.is_checked() for each in preparations.values()
+    )
 
 
 def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance) -> None:
     """Refuse what `open_corpus` would, but tokenise nothing. Raises PassingError if the hub is away."""
-    preparations = list(_open_sources(data, tokenizer, vocab, allowance)[1].values())
-    for each in preparations:
+    token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    for files in token_files.values():
+        files.open(vocab)
+    for each in preparations.values():
+        each.check()
         if not each.is_done():
             each.text_left()  # `check_cost` would turn the hub's silence into a refusal.
-    check_cost(preparations, allowance)
+    check_cost(list(preparations.values()), allowance)
 
 
 def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
@@ -165,14 +189,22 @@ def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
 
 def _open_sources(
     data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance
-) -> tuple[dict[str, TokenStream], dict[str, Preparation]]:
-    """Those of token files and those of text, by recipe key."""
-    cache, streams, preparations = cache_folder(data.cache), {}, {}
+) -> tuple[dict[str, TokenFiles], dict[str, Preparation]]:
+    """The sources that are read in place and those that go into the cache, by recipe key."""
+    cache, end_token = cache_folder(data.cache), EndToken.of(data.eos_id, tokenizer)
+    token_files: dict[str, TokenFiles] = {}
+    preparations: dict[str, Preparation] = {}
     for key, source in sorted(keyed_sources(data).items()):
         files, kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
-            streams[key] = open_token_files(key, source, files, cache, vocab, allowance)
+            token_files[key] = TokenFiles(key, source, files, cache, end_token, allowance)
+            continue
+        if column := find_id_column(key, source, files, kinds, has_tokenizer=tokenizer is not None):
+            tables = dict(zip(files, kinds, strict=True))
+            preparations[key] = TablePreparation(
+                key, source, tables, column, end_token, vocab, cache, allowance
+            )
             continue
         own = _fitting(key, tokenizer, vocab)
         check_masked_template(key, source, data, own)
@@ -180,8 +212,8 @@ def _open_sources(
         text: Text = HubText(key, source)
         if files:
             text = LocalText(key, source, files, kinds, cache, allowance, own.eos_token)
-        preparations[key] = Preparation(key, source, text, own, cache, allowance)
-    return streams, preparations
+        preparations[key] = TextPreparation(key, source, text, own, cache, allowance)
+    return token_files, preparations
 
 
 def _fitting(key: str, tokenizer: Tokenizer | None, vocab: int) -> Tokenizer:

@@ -87,6 +87,7 @@ class LocalText:
                 [len(spans), spans[0].start, spans[-1].stop],
                 sum(text_bytes(span.file.path, span.stop - span.start) for span in spans),
                 functools.partial(self._items, spans),
+                spans,
             )
             for spans in groups
         ]

@@ -105,6 +105,3 @@ class PartFile:
         if tokens is None or tokens == written.tokens:
             return Shard(self.path, self._dtype.str, Digest(written.tokens, written.digest))
         return Shard(self.path, self._dtype.str, read_digest(self.path, self._dtype.str, tokens))
-
-    def digest(self, tokens: int) -> Digest:
-        return self.shard(tokens).digest

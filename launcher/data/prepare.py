@@ -1,10 +1,11 @@
 """Tokenising a source into the cache, part by part. docs/data.md describes the files."""
 
+import abc
 import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -13,15 +14,16 @@ import numpy as np
 from launcher.data import pieces
 from launcher.data.allowance import Allowance
 from launcher.data.cache import FORMAT_VERSION, RULES_VERSION, name_for, once, read_json, write_json
+from launcher.data.cache_check import CacheCheck, index_shards, index_stream
 from launcher.data.documents import Broken, Item
 from launcher.data.part_file import PartFile, Written, holds
 from launcher.data.progress import Progress, say
-from launcher.data.stream import Digest, Shard, TokenStream
+from launcher.data.stream import Shard, TokenStream
 from launcher.data.tasks import Task
 from launcher.data.text import Part, Text
 from launcher.data.tokenizer import Tokenizer
 from launcher.data.workers import Batch, Encoded, Workers
-from launcher.errors import InputError, PretrainError
+from launcher.errors import InputError, PassingError, PretrainError
 from launcher.recipe.schema import Source
 
 BATCH_CHARS = 1 << 17
@@ -29,6 +31,7 @@ _BATCH_ITEMS = 8192
 _NAMED_BROKEN = 10
 USUAL_BYTES_PER_TOKEN = 4
 _LOOK_AROUND_S = 5.0
+_ALONE = Task()
 # A setting at its default is left out of the key, so that adding a setting invalidates no cache.
 _KEYED_SETTINGS = {
     "text_field": "text",
@@ -49,7 +52,7 @@ class _Index(TypedDict):
     format_version: int
     source: str
     dtype: str
-    eos_id: int
+    eos_id: int | None
     skipped: int
     shards: list[_ShardEntry]
 
@@ -59,36 +62,60 @@ class _Plan(TypedDict):
     parts: int
 
 
-class Preparation:
-    """One text source with one tokenizer. Any number of processes may work on it at once."""
+Encode = Callable[[Part, int], Generator[Encoded, None, None]]
+"""A part's tokens, after so many of its items."""
+
+
+class Preparation(abc.ABC):
+    """One source that is turned into tokens in the cache. Any number of processes may work on it at once."""
 
     def __init__(
-        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, allowance: Allowance
+        self,
+        label: str,
+        source: Source,
+        text: Text,
+        folder: Path,
+        allowance: Allowance,
+        *,
+        dtype: str,
+        eos_id: int | None,
+        bytes_per_token: int,
     ) -> None:
-        self.label, self._source, self._text = label, source, text
-        self._tokenizer, self._allowance, self._limit = tokenizer, allowance, source.max_tokens
-        settings = {
-            n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
-        }
-        key = [text.identity(), settings, tokenizer.fingerprint, tokenizer.start_ids, RULES_VERSION]
-        self.folder = cache / "tokens" / name_for(key)
-        self._index_path = self.folder / (f"index-{self._limit}.json" if self._limit else "index.json")
-        # Prompts' tokens are stored as negative numbers, which take a bit.
-        letter, narrow = ("u", 1 << 16) if source.prompt_loss else ("i", 1 << 15)
-        self._dtype = f"<{letter}{2 if tokenizer.vocab_size <= narrow else 4}"
-        self._bytes_per_token = 1 if tokenizer.is_bytes else USUAL_BYTES_PER_TOKEN
+        self.label, self._source, self._text, self.folder = label, source, text, folder
+        self._allowance, self._limit = allowance, source.max_tokens
+        self._dtype, self._eos_id, self._bytes_per_token = dtype, eos_id, bytes_per_token
+        self._index_path = folder / (f"index-{self._limit}.json" if self._limit else "index.json")
         self._index: _Index | None = None
-        self._named = 0
+        self._is_checked = False
+
+    @abc.abstractmethod
+    def _encoder(self) -> contextlib.AbstractContextManager[Encode]: ...
+
+    @abc.abstractmethod
+    def _refuse_skipped(self, part: Part) -> None:
+        """Raise the error that another recipe, with `skip_broken`, passed over in this part."""
 
     def open(self) -> TokenStream:
         """The source's tokens, after tokenising whatever the cache lacks."""
+        self.check()
         index = once(self.folder / "lock", self.label, self._find_index, self._make_index)
-        return TokenStream(
-            [
-                Shard(f"{self.folder}/{each['file']}", index["dtype"], Digest(each["tokens"], each["digest"]))
-                for each in index["shards"]
-            ]
-        )
+        return index_stream(self._index_path, index)
+
+    def check(self, task: Task = _ALONE) -> None:
+        """Delete the damaged files among a task's share, so that they are made again. It comes first."""
+        if self._is_checked:
+            return
+        self._is_checked = task == _ALONE
+        if (index := self._read_index()) and self._index_check(index).run(task):
+            self._index = index if self._is_checked else None
+        elif plan := read_json(self.folder / "plan.json"):
+            self._parts_check(plan, task).run()
+
+    def is_checked(self) -> bool:
+        """Whether `check` would read nothing, once the source is done."""
+        if index := self._find_index():
+            return not self._index_check(index).unread()
+        return not self._parts_check(read_json(self.folder / "plan.json")).unread()
 
     def is_done(self) -> bool:
         """Whether `open` would tokenise nothing."""
@@ -116,11 +143,34 @@ class Preparation:
     def room_for(self, text_bytes: int) -> int:
         return text_bytes // self._bytes_per_token * np.dtype(self._dtype).itemsize
 
+    def _index_check(self, index: _Index) -> CacheCheck:
+        shards = index_shards(self._index_path, index)
+        return CacheCheck(self.label, shards, self._allowance, summary=self._index_path)
+
+    def _parts_check(self, plan: _Plan, task: Task = _ALONE) -> CacheCheck:
+        """Of what is written so far, up to the source's limit."""
+        shards, total = [], 0
+        for file in self._files(plan):
+            if self._limit and total >= self._limit:
+                break
+            shards.append(file.shard())
+            total += shards[-1].digest.tokens
+        return CacheCheck(self.label, shards[task.index :: task.count], self._allowance)
+
+    def _read_back(self, shards: Sequence[Shard], summary: Path | None = None) -> None:
+        """Check what was just written, so that no later start has to."""
+        allowance = Allowance(workers=self._allowance.workers)
+        if not CacheCheck(self.label, shards, allowance, summary=summary).run():
+            raise PassingError(f"Files in {self.folder} changed meanwhile. Run the same command again.")
+
+    def _read_index(self) -> _Index | None:
+        index: _Index | None = read_json(self._index_path)
+        return None if index is None or (index["skipped"] and not self._source.skip_broken) else index
+
     def _find_index(self) -> _Index | None:
         if self._index:
             return self._index
-        index: _Index | None = read_json(self._index_path)
-        if index is None or (index["skipped"] and not self._source.skip_broken):
+        if (index := self._read_index()) is None:
             return None
         width = np.dtype(index["dtype"]).itemsize
         whole = all(holds(f"{self.folder}/{s['file']}", s["tokens"] * width) for s in index["shards"])
@@ -132,22 +182,24 @@ class Preparation:
             self._tokenise(Task())
         if (files := self._finished_files()) is None:
             raise PretrainError(f"Files vanished from {self.folder} meanwhile. Run the same command again.")
+        self._read_back([file.shard() for file in files])
         shards: list[_ShardEntry] = []
         total = 0
         for file in files:
             tokens = file.written().tokens
             if tokens := min(tokens, self._limit - total) if self._limit else tokens:
                 name = str(file.path.relative_to(self.folder))
-                shards.append({"file": name, "tokens": tokens, "digest": file.digest(tokens).value})
+                shards.append({"file": name, "tokens": tokens, "digest": file.shard(tokens).digest.value})
                 total += tokens
         index: _Index = {
             "format_version": FORMAT_VERSION,
             "source": self._source.path,
             "dtype": self._dtype,
-            "eos_id": self._tokenizer.eos_id,
+            "eos_id": self._eos_id,
             "skipped": sum(file.written().skipped for file in files),
             "shards": shards,
         }
+        self._read_back(index_shards(self._index_path, index), self._index_path)
         write_json(self._index_path, index)
         skipped = f"; {index['skipped']:,} broken document(s) skipped" if index["skipped"] else ""
         say(f"{self.label}: {total:,} tokens{skipped}")
@@ -190,6 +242,8 @@ class Preparation:
         plan: _Plan = {"folder": name_for(cuts)[:16], "parts": len(parts)}
 
         def publish() -> _Plan:
+            # Its parts may be there although the plan was lost, and then `check` has not seen them.
+            self._parts_check(plan).run()
             write_json(plan_path, plan)
             return plan
 
@@ -206,7 +260,7 @@ class Preparation:
 
         progress = Progress(f"{self.label}: tokenising", "tokens", done=done)
         own_bytes, read_bytes, tokens = sum(parts[number].text_bytes or 0 for number in own), 0, 0
-        with contextlib.closing(Workers(self._tokenizer, self._dtype, self._allowance.workers)) as workers:
+        with self._encoder() as encode:
             for number in own:
                 quota = _Quota(files[:number], self._limit)
                 if quota.is_met(0):
@@ -215,13 +269,11 @@ class Preparation:
                 guess = own_bytes * tokens // read_bytes if read_bytes else own_bytes // self._bytes_per_token
                 totals = filter(None, [guess, (self._limit or 0) // task.count])
                 progress.expect(min(totals, default=None))
-                self._fill(parts[number], files[number], quota, workers, progress)
+                self._fill(parts[number], files[number], quota, encode, progress)
                 read_bytes += parts[number].text_bytes or 0
                 tokens += files[number].written().tokens
 
-    def _fill(
-        self, part: Part, file: PartFile, quota: "_Quota", workers: Workers, progress: Progress
-    ) -> None:
+    def _fill(self, part: Part, file: PartFile, quota: "_Quota", encode: Encode, progress: Progress) -> None:
         def find() -> Written | None:
             written = file.written()
             return written if written.complete or quota.is_met(written.tokens) else None
@@ -233,15 +285,48 @@ class Preparation:
 
         def make() -> Written:
             written = file.written()
-            items = itertools.islice(self._cut(part.items()), written.items, None)
-            with contextlib.closing(workers.map(self._batches(items))) as batches:
-                return file.extend(written, counted(batches), quota.is_met, self._text.check_unchanged)
+            with contextlib.closing(encode(part, written.items)) as batches:
+                written = file.extend(written, counted(batches), quota.is_met, self._text.check_unchanged)
+            self._read_back([file.shard()])
+            return written
 
         if file.written().skipped and not self._source.skip_broken:
-            # Another recipe skipped something here. Reading the part again finds and names it.
-            for _ in self._batches(part.items()):
-                pass
+            self._refuse_skipped(part)
         once(file.lock, self.label, find, make)
+
+
+class TextPreparation(Preparation):
+    """Text, with one tokenizer."""
+
+    def __init__(
+        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, allowance: Allowance
+    ) -> None:
+        settings = {
+            n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
+        }
+        key = [text.identity(), settings, tokenizer.fingerprint, tokenizer.start_ids, RULES_VERSION]
+        super().__init__(
+            label,
+            source,
+            text,
+            cache / "tokens" / name_for(key),
+            allowance,
+            dtype=stored_type(tokenizer.vocab_size, has_loss_mask=not source.prompt_loss),
+            eos_id=tokenizer.eos_id,
+            bytes_per_token=1 if tokenizer.is_bytes else USUAL_BYTES_PER_TOKEN,
+        )
+        self._tokenizer, self._named = tokenizer, 0
+
+    @contextlib.contextmanager
+    def _encoder(self) -> Iterator[Encode]:
+        with contextlib.closing(Workers(self._tokenizer, self._dtype, self._allowance.workers)) as workers:
+            yield lambda part, done: workers.map(
+                self._batches(itertools.islice(self._cut(part.items()), done, None))
+            )
+
+    def _refuse_skipped(self, part: Part) -> None:
+        for _ in self._batches(part.items()):
+            pass
 
     def _cut(self, items: Iterator[Item]) -> Iterator[Item]:
         cutter = pieces.Cutter(self._tokenizer)
@@ -285,6 +370,12 @@ class Preparation:
             say(f"warning: more of {self.label} is broken. The rest is counted, but not named.")
 
 
+def stored_type(vocab: int, *, has_loss_mask: bool) -> str:
+    # A token without loss is stored as a negative number, which takes a bit.
+    letter, narrow = ("i", 1 << 15) if has_loss_mask else ("u", 1 << 16)
+    return f"<{letter}{2 if vocab <= narrow else 4}"
+
+
 def open_all(
     preparations: Mapping[str, Preparation], cache: Path, allowance: Allowance
 ) -> dict[str, TokenStream]:
@@ -299,6 +390,8 @@ def open_all(
             each.open()
         return True
 
+    for each in preparations.values():
+        each.check()
     name = name_for([each.folder.name for each in preparations.values()])
     once(cache / "tokens" / f"{name}.lock", "data.sources", find, make)
     return {key: each.open() for key, each in preparations.items()}

@@ -1,10 +1,11 @@
 """What preparing needs from a source of text, local or on the hub."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from launcher.data.documents import Item
+from launcher.data.opening import Span
 
 MOST_PARTS = 4096
 
@@ -18,6 +19,8 @@ class Part:
     text_bytes: int | None
     """An estimate, if there is one."""
     items: Callable[[], Iterator[Item]]
+    spans: Sequence[Span] = ()
+    """Where it lies in local files."""
 
 
 class Text(Protocol):

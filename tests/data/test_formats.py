@@ -7,7 +7,6 @@ import io
 import json
 import lzma
 import re
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from launcher.data import json_records
-from launcher.data.corpus import check_sources, needs_tokenizer
+from launcher.data.corpus import check_sources
 from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Data
 from tests.data.sources import packed, write
@@ -203,43 +202,6 @@ def test_a_document_over_the_stated_size_is_refused_before_any_of_it_is_tokenise
         with pytest.raises(InputError, match=f"{path}.*over 400,000 characters"):
             read(path, max_document_chars=400_000)
     assert not any(path.stat().st_size for path in Path("xdg").rglob("*.bin"))
-
-
-def megatron(prefix, documents, dtype, code):
-    """As Megatron-LM's IndexedDatasetBuilder writes it."""
-    lengths = np.array([len(each) for each in documents], "<i4")
-    offsets = (np.cumsum(lengths) - lengths).astype("<i8") * np.dtype(dtype).itemsize
-    header = b"MMIDIDX\x00\x00" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
-    starts = np.arange(len(lengths) + 1, dtype="<i8")
-    write(f"{prefix}.idx", header + lengths.tobytes() + offsets.tobytes() + starts.tobytes())
-    write(f"{prefix}.bin", np.concatenate(documents).astype(dtype).tobytes())
-
-
-def test_megatron_files_are_read_in_place_by_any_of_their_names(read):
-    megatron("ids/a_text_document", [[1, 65_535], [7]], "<u2", 8)
-    megatron("ids/b_text_document", [[65_536], [128_255, 0]], "<i4", 4)
-    for name in ("ids/a_text_document", "ids/a_text_document.bin", "ids/a_text_document.idx"):
-        assert read(name) == [1, 65_535, 7]
-        assert not needs_tokenizer(Data(sources={"a": name}))
-    assert read("ids") == read("ids/*") == [1, 65_535, 7, 65_536, 128_255, 0]
-    assert not list(Path("xdg").rglob("*.bin"))
-    with pytest.raises(InputError, match=r"b_text_document\.bin holds token id 128255"):
-        read("ids", vocab=128_255)
-
-
-@pytest.mark.parametrize(
-    ("name", "size", "message"),
-    [
-        ("a.bin", 4, r"a\.bin has 4 bytes, but a\.idx describes 6"),
-        ("a.idx", 40, r"a\.idx is cut short"),
-        ("a.idx", 5, r"a\.idx is not a Megatron index"),
-    ],
-)
-def test_a_cut_megatron_file_is_named(read, name, size, message):
-    megatron("a", [[1, 2], [3]], "<u2", 8)
-    write(name, Path(name).read_bytes()[:size])
-    with pytest.raises(InputError, match=message):
-        read("a")
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("a.bin", "uint16"), ("a.npy", "uint32"), ("a.ds", "int64")])
