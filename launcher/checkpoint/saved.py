@@ -28,10 +28,16 @@ class Saved:
             raise InputError(
                 f"The recipe in {self.folder} needs a later release of pretrain-launcher:\n{error}"
             ) from None
-        if self.manifest.tokenizer and recipe.data.bos == "auto":
-            # It was saved before the key existed, when no document got a start token.
+        if self.predates_data_rules and self.manifest.tokenizer:
+            # No document got a start token then.
             return recipe.model_copy(update={"data": recipe.data.model_copy(update={"bos": False})})
         return recipe
+
+    @property
+    def predates_data_rules(self) -> bool:
+        """Whether it was saved under the first version of the rules that turn files into tokens."""
+        data = self.manifest.recipe.get("data")
+        return isinstance(data, dict) and "bos" not in data
 
 
 def open_named(key: str, path: str, *, branch: bool = False) -> Saved:

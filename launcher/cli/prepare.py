@@ -32,20 +32,21 @@ def prepare(
     Example: pretrain prepare --recipe tiny
     """
     from launcher.data.allowance import Allowance
-    from launcher.data.corpus import check_sources, describe_files, prepare_share
+    from launcher.data.corpus import describe_files, prepare_share
     from launcher.data.progress import say
     from launcher.data.summary import describe_data
     from launcher.data.tasks import choose_task
     from launcher.recipe.load import load_recipe
     from launcher.train.intent import read_intent
     from launcher.train.job import open_job
+    from launcher.train.resume import check_data
     from launcher.train.schedule import warn_of_long_warmup
 
     own = choose_task(task, tasks, os.environ)
     loaded = load_recipe(recipe, overrides or [])
     allowance = Allowance(None, f"pretrain prepare {loaded.arguments()}", workers, ignore_room=force)
     with loaded.locating():
-        check_sources(loaded.recipe.data)
+        check_data(loaded.recipe)
         intent = read_intent(loaded.recipe, allow_change=True)
         data, vocab = intent.recipe.data, intent.shape.vocab
         if files := describe_files(data):

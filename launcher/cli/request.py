@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from launcher.data.corpus import check_sources
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.errors import InputError, Untraceable
 from launcher.launch.snapshot import Snapshot
@@ -24,7 +23,7 @@ from launcher.recipe.shape import ModelShape, with_shape
 from launcher.train.final_model import check_final
 from launcher.train.intent import read_intent
 from launcher.train.output import check_output
-from launcher.train.resume import find_saved
+from launcher.train.resume import check_data, find_saved
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
         check_layout(loaded.recipe, ranks)
         check_output(loaded)
         check_final(loaded.recipe, force=request.force)
-        check_sources(loaded.recipe.data)
+        check_data(loaded.recipe)
         if request.dry_run:  # A real start does this once it holds the run's lock.
             read_intent(loaded.recipe, allow_change=request.allow_change)
     return loaded

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from launcher.data.run_order import RunOrder
     from launcher.position import Position
     from launcher.train.intent import Intent
+    from launcher.train.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,23 @@ def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[Ru
     recipe, anchor = as_before_step(job.recipe, newest, step, before_rollback and before_rollback - 1)
     if recipe != job.recipe:
         job = open_job(replace(intent, recipe=recipe))
+    _check_same_tokens(job, newest, anchor)
     if step > (last := job.last_step(anchor)):
         raise InputError(f"--step is {step:,}, but the run ends with step {last:,}.")
     order = job.order(anchor)
     return order, order.after(anchor, step - 1 - anchor.step)
+
+
+def _check_same_tokens(job: "Job", newest: "Position", anchor: "Position") -> None:
+    """Refuse to show other samples than those that a step was trained on."""
+    from launcher.train.resume import TOKENS_OF
+
+    later = [key for change in newest.changes[len(anchor.changes) :] for key in change.before]
+    changed = [key.removeprefix(TOKENS_OF) for key in later if key.startswith(TOKENS_OF)]
+    if (saved := job.intent.saved) and anchor.changes != newest.changes:
+        then, now = saved.manifest.sources, job.corpus.fingerprints
+        changed += [f"data.sources.{name}" for name in now if then.get(name, now[name]) != now[name]]
+    if changed:
+        raise InputError(
+            f"{changed[0]} gave other tokens at that step than it does now, so they cannot be shown."
+        )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.cache import cache_folder
 from launcher.data.document_ends import EndToken
+from launcher.data.earlier_tokens import open_earlier
 from launcher.data.files import HUB_PREFIX, File, is_hub_dataset, suffix_of
 from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
 from launcher.data.hub import HubText
@@ -78,7 +79,7 @@ def needs_tokenizer(data: Data) -> bool:
 def check_sources(data: Data) -> None:
     """Refuse what is plainly wrong, without reading or downloading any data."""
     files = {}
-    for key, source in keyed_sources(data).items():
+    for key, source in sources_to_read(data).items():
         files[key], kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
@@ -95,7 +96,7 @@ def check_sources(data: Data) -> None:
 
 def describe_files(data: Data) -> str:
     """Which files each local source takes, and which it leaves out and why."""
-    local = {key: source for key, source in keyed_sources(data).items() if not is_hub_dataset(source.path)}
+    local = {key: source for key, source in sources_to_read(data).items() if not is_hub_dataset(source.path)}
     return "\n".join(select_files(key, source).describe(key) for key, source in local.items())
 
 
@@ -103,8 +104,8 @@ def open_corpus(
     data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance = UNLIMITED
 ) -> Corpus:
     """Open every source, tokenising what the cache lacks. Any number of processes may call this at once."""
-    token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
-    whole = {key: each.open(vocab) for key, each in token_files.items()}
+    whole, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    whole |= {key: each.open(vocab) for key, each in token_files.items()}
     whole |= open_all(preparations, cache_folder(data.cache), allowance)
     streams = {name: whole[f"data.sources.{name}"] for name in data.sources}
     validation = None
@@ -126,7 +127,7 @@ def prepare_share(
     data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, task: Task
 ) -> bool:
     """Do one task's share of every source. Returns whether no task has anything left to do."""
-    token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
     # In turn, or else the first task would get every source that has a single part.
     shares = {
         key: Task((task.index - number) % task.count, task.count)
@@ -146,7 +147,7 @@ def prepare_share(
 
 def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance) -> None:
     """Refuse what `open_corpus` would, but tokenise nothing. Raises PassingError if the hub is away."""
-    token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
     for files in token_files.values():
         files.open(vocab)
     for each in preparations.values():
@@ -159,7 +160,7 @@ def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowanc
 def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
     """All the text to tokenise into an empty cache, from the sizes of files. Unknown sizes count as 0."""
     total = 0
-    for key, source in keyed_sources(data).items():
+    for key, source in sources_to_read(data).items():
         files, kinds = _local(key, source)
         if Kind.TOKENS in kinds:
             continue
@@ -177,6 +178,11 @@ def keyed_sources(data: Data) -> dict[str, Source]:
     return sources | {_VALIDATION: data.validation} if isinstance(data.validation, Source) else sources
 
 
+def sources_to_read(data: Data) -> dict[str, Source]:
+    """All but those whose tokens an earlier release made, and which today's rules might refuse."""
+    return {key: source for key, source in keyed_sources(data).items() if not source.cached_tokens}
+
+
 def _hub_split(source: Source) -> tuple[str, str | None, str]:
     return source.path.removeprefix(HUB_PREFIX), source.config, source.split
 
@@ -189,12 +195,16 @@ def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
 
 def _open_sources(
     data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance
-) -> tuple[dict[str, TokenFiles], dict[str, Preparation]]:
-    """The sources that are read in place and those that go into the cache, by recipe key."""
+) -> tuple[dict[str, TokenStream], dict[str, TokenFiles], dict[str, Preparation]]:
+    """By recipe key: an earlier release's tokens, sources that are read in place, and those for the cache."""
     cache, end_token = cache_folder(data.cache), EndToken.of(data.eos_id, tokenizer)
+    earlier: dict[str, TokenStream] = {}
     token_files: dict[str, TokenFiles] = {}
     preparations: dict[str, Preparation] = {}
     for key, source in sorted(keyed_sources(data).items()):
+        if source.cached_tokens and (stream := open_earlier(key, source, cache, allowance)):
+            earlier[key] = stream
+            continue
         files, kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
@@ -213,7 +223,7 @@ def _open_sources(
         if files:
             text = LocalText(key, source, files, kinds, cache, allowance, own.eos_token)
         preparations[key] = TextPreparation(key, source, text, own, cache, allowance)
-    return token_files, preparations
+    return earlier, token_files, preparations
 
 
 def _fitting(key: str, tokenizer: Tokenizer | None, vocab: int) -> Tokenizer:

@@ -22,7 +22,8 @@ def as_before_step(
     settings = recipe.model_dump(mode="json")
     for change in reversed(position.changes[len(anchor.changes) :]):
         for key, value in change.before.items():
-            _put(settings, key, value)
+            if key.partition(".")[0] in settings:  # Not a teacher's weights, say.
+                _put(settings, key, value)
     sources = settings["data"]["sources"]
     settings["data"]["sources"] = {name: source for name, source in sources.items() if source is not None}
     return Recipe.model_validate(settings), anchor

@@ -9,7 +9,7 @@ import xxhash
 
 from launcher.data.allowance import Allowance
 from launcher.data.arrow_records import PARQUET_MARK, arrow_records, parquet_records
-from launcher.data.cache import examine_once
+from launcher.data.cache import RULES_VERSION, examine_once
 from launcher.data.csv_records import csv_records
 from launcher.data.documents import Broken, Item, record_items, text_file_items
 from launcher.data.fields import Fields
@@ -55,9 +55,9 @@ class LocalText:
         hashes = examine_once(
             self._cache,
             self._label,
-            ["bytes", str(files[0].path.parent), self._source.path, *choice],
+            ["bytes", RULES_VERSION, str(files[0].path.parent), self._source.path, *choice],
             files,
-            lambda file: _hash(file, progress),
+            lambda file: hash_file(file, progress),
             lambda unread: self._allowance.check_reading(self._label, sum(f.size_bytes for f in unread)),
         )
         return [list(pair) for pair in zip(self._kinds.values(), hashes, strict=True)]
@@ -146,7 +146,7 @@ def _can_be_cut(path: Path, kind: Kind) -> bool:
     return kind is Kind.PARQUET and start.startswith(PARQUET_MARK)
 
 
-def _hash(file: File, progress: Progress) -> str:
+def hash_file(file: File, progress: Progress) -> str:
     content = xxhash.xxh3_128()
     try:
         with file.path.open("rb") as raw:

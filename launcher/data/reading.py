@@ -52,12 +52,17 @@ def map_in_threads(
 
 
 def read_digest(
-    path: Path | str, dtype: str, tokens: int, progress: Progress | None = None, threads: int | None = None
+    path: Path | str,
+    dtype: str,
+    tokens: int,
+    progress: Progress | None = None,
+    threads: int | None = None,
+    offset_bytes: int = 0,
 ) -> Digest:
-    """The digest of the first `tokens` of a file that has no header."""
+    """The digest of so many `tokens` of a file, from `offset_bytes` on."""
 
     def of_chunk(start: int) -> Digest:
-        return Digest.of(read_array(path, dtype, start, min(CHUNK_TOKENS, tokens - start)))
+        return Digest.of(read_array(path, dtype, start, min(CHUNK_TOKENS, tokens - start), offset_bytes))
 
     digest = Digest()
     for chunk in map_in_threads(of_chunk, range(0, tokens, CHUNK_TOKENS), threads):

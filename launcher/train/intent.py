@@ -19,6 +19,7 @@ from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 from launcher.train.continuation import check_continuation
 from launcher.train.custom import Custom
+from launcher.train.earlier_data import with_earlier_tokens
 from launcher.train.resume import check_changes, find_saved
 from launcher.train.schedule import last_step, run_tokens
 
@@ -72,6 +73,7 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     saved, teacher, custom = find_saved(recipe), open_teacher(recipe), custom or Custom()
     first = first_weights(recipe, saved)
     tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=custom.dataset is None)
+    recipe = with_earlier_tokens(recipe, saved)
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
     shape = choose_model(recipe, saved, first, teacher, ids)
@@ -112,7 +114,7 @@ def read_data_intent(recipe: Recipe) -> Intent:
     saved, only_vocab = find_saved(recipe), ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
     first, teacher = (None, None) if saved else (first_weights(recipe), open_teacher(recipe))
     tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=True)
-    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True)
+    return _DataIntent(with_earlier_tokens(recipe, saved), only_vocab, tokenizer, saved, allow_change=True)
 
 
 def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from launcher.checkpoint.files import checksum, compact_json
 from launcher.checkpoint.hf_import import download_weights
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.saved import Saved
@@ -28,8 +27,7 @@ from launcher.train.guards import FIRST_LOSS_SCALE
 from launcher.train.intent import Intent, with_warmup
 from launcher.train.resume import check_changes, continued
 from launcher.train.schedule import Schedule, default_warmup_steps, last_step, run_tokens
-
-_FINGERPRINTED_ROWS = 16
+from launcher.train.validation import validation_fingerprint
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,8 @@ class Job:
 
     @cached_property
     def scored_on(self) -> str:
-        """A fingerprint of what an evaluation scores, from a few rows of each source."""
-        data = self.recipe.data
-        parts = [compact_json(data.eos_id if data.mask_documents else None)]
-        for rows in self.corpus.validation(self.recipe.eval.tokens).values():
-            some = range(0, len(rows), len(rows) // _FINGERPRINTED_ROWS + 1)
-            parts += [compact_json(len(rows)), *(rows[number].astype("<i8").tobytes() for number in some)]
-        return checksum(b" ".join(parts))
+        """A fingerprint of what an evaluation scores."""
+        return validation_fingerprint(self.corpus.validation(self.recipe.eval.tokens), self.recipe.data)
 
     def first_state(
         self, saved: Saved | None, *, allow_change: bool = False

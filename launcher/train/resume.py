@@ -7,10 +7,16 @@ from launcher.checkpoint import store
 from launcher.checkpoint.files import DamagedCheckpoint
 from launcher.checkpoint.manifest import RunState, read_extra_files
 from launcher.checkpoint.saved import Saved, open_named
+from launcher.data.cache import cache_folder
+from launcher.data.corpus import check_sources
 from launcher.errors import InputError
 from launcher.position import Change, Position
 from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
 from launcher.recipe.schema import Recipe
+from launcher.train.earlier_data import earlier_fingerprint, with_earlier_tokens
+
+TOKENS_OF = "content of "
+"""With a source's key, what a change of its tokens is listed as."""
 
 
 def find_saved(recipe: Recipe) -> Saved | None:
@@ -34,6 +40,11 @@ def find_saved(recipe: Recipe) -> Saved | None:
     return open_named("train.branch_from", recipe.train.branch_from, branch=True)
 
 
+def check_data(recipe: Recipe) -> None:
+    """`check_sources`, but for those whose tokens the run has from an earlier release."""
+    check_sources(with_earlier_tokens(recipe, find_saved(recipe)).data)
+
+
 def check_changes(
     saved: Saved,
     recipe: Recipe,
@@ -46,6 +57,9 @@ def check_changes(
     """Every difference from the saved run, if all are allowed. Tokenizer and sources are fingerprints."""
     found = differences(saved.recipe, recipe) + _content_differences(saved, recipe, tokenizer, sources)
     found += _part_differences(saved.manifest.fingerprints, fingerprints)
+    reread = [difference for difference in found if difference.key.startswith(TOKENS_OF)]
+    if reread and not allow_change:
+        raise _other_tokens(saved, recipe, reread)
     allowed = Effect.BRANCH if saved.branch else Effect.TRAINING if allow_change else Effect.HARMLESS
     refused = [difference for difference in found if difference.effect > allowed]
     if not refused:
@@ -67,6 +81,18 @@ def check_changes(
     raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{ways_out[worst]}")
 
 
+def _other_tokens(saved: Saved, recipe: Recipe, reread: list[Difference]) -> InputError:
+    listed = "".join(f"\n  {difference}" for difference in reread)
+    return InputError(
+        f"{saved.folder} is from an earlier release, and its sources now give other tokens:{listed}\n"
+        f"The tokens that it began with are not in the cache, {cache_folder(recipe.data.cache)}, or a source "
+        "has changed. This release's rules differ: they leave out other splits and stray files, and read "
+        "special tokens, end-of-text lines, tables and token files as CHANGELOG.md lists.\n"
+        "Restore the cache, or set data.cache to it. Or add --allow-change to go on with the corrected data, "
+        "which has another order and other held-out text."
+    )
+
+
 def _content_differences(
     saved: Saved, recipe: Recipe, tokenizer: str | None, sources: Mapping[str, str]
 ) -> list[Difference]:
@@ -80,6 +106,9 @@ def _content_differences(
         # A position counts samples by source name, which means nothing for other tokens.
         if before.sources.get(name, fingerprint) != fingerprint:
             old, new = f"tokens {before.sources[name][:8]}", f"tokens {fingerprint[:8]}"
+            if earlier_fingerprint(saved, name):
+                found.append(Difference(f"{TOKENS_OF}{key}", old, new, Effect.TRAINING))
+                continue
             found.append(Difference(key, old, f"{new} (new data needs a new source name)", Effect.IDENTITY))
         elif name not in before.sources and names.get(fingerprint, name) not in sources:
             renamed = f"the tokens of source {names[fingerprint]}, which a new name would repeat"

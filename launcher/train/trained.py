@@ -26,6 +26,7 @@ from launcher.origins.teacher import shared_vocab
 from launcher.recipe.checks import document_end
 from launcher.recipe.schema import Source
 from launcher.recipe.shape import ModelShape
+from launcher.train.earlier_data import with_earlier_tokens
 from launcher.train.evaluation import Evaluator, Rows
 from launcher.train.objective import Distillation, NextToken, Objective, with_first_token
 from launcher.train.world import World
@@ -119,7 +120,8 @@ class TrainedModel:
         return self._evaluator(objective).scores(rows)
 
     def _held_out(self, tokens: int) -> Mapping[str, Rows]:
-        data, advice = self.recipe.data, "Give a file to score with --data."
+        data = with_earlier_tokens(self.recipe, self._origin.run).data
+        advice = "Give a file to score with --data."
         if data.sources.get(NAME) == SOURCE:
             raise InputError(f"{self.recipe.output} was trained on a script's own dataset. {advice}")
         corpus = open_corpus(data, self.tokenizer, self._vocab)

@@ -1,0 +1,73 @@
+"""Keeping a run that an earlier release began, and its branches, on the tokens that it began with."""
+
+from contextlib import suppress
+
+from launcher.checkpoint.saved import Saved
+from launcher.data.allowance import UNLIMITED
+from launcher.data.cache import cache_folder
+from launcher.data.earlier_tokens import find_tokens
+from launcher.data.files import is_hub_dataset
+from launcher.data.own_dataset import SOURCE
+from launcher.data.split import Split, validation_rows
+from launcher.data.stream import TokenStream
+from launcher.errors import PretrainError
+from launcher.recipe.schema import Data, Recipe, Source
+from launcher.train.validation import validation_fingerprint
+
+_NOT_CONTENT = {"path", "weight", "skip_broken", "template", "cached_tokens"}
+
+
+def with_earlier_tokens(recipe: Recipe, saved: Saved | None) -> Recipe:
+    """The recipe with `cached_tokens` set in each source that such a run has and that is unchanged."""
+    data, then = recipe.data, saved.recipe.data if saved else None
+    sources = {
+        name: _resumed(source, then and then.sources.get(name), saved and earlier_fingerprint(saved, name))
+        for name, source in data.sources.items()
+    }
+    validation = data.validation
+    if isinstance(validation, Source):
+        before = then.validation if then and isinstance(then.validation, Source) else None
+        validation = _resumed(validation, before, saved and before and _of_validation(saved, before, data))
+    data = data.model_copy(update={"sources": sources, "validation": validation})
+    return recipe.model_copy(update={"data": data})
+
+
+def earlier_fingerprint(saved: Saved, name: str) -> str | None:
+    """Of a source's tokens, if an earlier release made them."""
+    source, fingerprint = saved.recipe.data.sources.get(name), saved.manifest.sources.get(name)
+    if source is None or source.path == SOURCE.path:
+        return None
+    return fingerprint if saved.predates_data_rules or source.cached_tokens == fingerprint else None
+
+
+def _resumed(source: Source, before: Source | None, fingerprint: str | None) -> Source:
+    if before and fingerprint and _is_unchanged(source, before):
+        return source.model_copy(update={"template": before.template, "cached_tokens": fingerprint})
+    return source.model_copy(update={"cached_tokens": None})
+
+
+def _is_unchanged(source: Source, before: Source) -> bool:
+    """Local files may move, and are then known by their content."""
+    if source.path != before.path and (is_hub_dataset(source.path) or is_hub_dataset(before.path)):
+        return False
+    # The same recipe file gave a template with less white space.
+    same_template = (source.template or "").split() == (before.template or "").split()
+    return same_template and source.model_dump(exclude=_NOT_CONTENT) == before.model_dump(
+        exclude=_NOT_CONTENT
+    )
+
+
+def _of_validation(saved: Saved, source: Source, data: Data) -> str | None:
+    """A checkpoint knows a validation source only by the rows that were scored."""
+    if not saved.predates_data_rules:
+        return source.cached_tokens
+    then = saved.recipe
+
+    def was_scored(stream: TokenStream) -> bool:
+        with suppress(PretrainError):  # Its files may be gone.
+            rows = validation_rows({"": Split(stream, 1)}, then.data.seq_len, then.eval.tokens)
+            return validation_fingerprint(rows, then.data) == saved.manifest.fingerprints.get("validation")
+        return False
+
+    stream = find_tokens("data.validation", source, cache_folder(data.cache), UNLIMITED, was_scored)
+    return stream.fingerprint if stream else None

@@ -1,0 +1,1 @@
+# fetch the dump
