@@ -6,6 +6,7 @@ without communicating, and a resumed run decides as an uninterrupted one would.
 
 import logging
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -26,7 +27,7 @@ _LEAST_BLOW_UP_NATS = 0.5
 _FIRST_STEPS = 10
 """The loss's level may still rise during these, because the first batches may have been easy ones."""
 _SHORT_WINDOW_STEPS = 20
-"""Stands in for the window until that is full. It is also the window of each rare source."""
+"""Of the loss early in a run, and of each rare source's norms."""
 _LEAST_RARE_NORMS = 3
 _SICK_STEPS = 3
 """Fewer bad steps in a row may be due to their batches, and not to the weights."""
@@ -194,8 +195,7 @@ def _with_loss(health: Health, settings: Recovery, loss: float, rare_share: floa
     else:
         lowest = math.inf if health.lowest_loss is None else health.lowest_loss
     # The lowest ever, so that a loss cannot creep up unnoticed, a little in each window.
-    level = _level(losses, settings)
-    lowest = min(lowest, max(losses[-_SHORT_WINDOW_STEPS:]) if level is None else level)
+    lowest = min(lowest, _loss_level(losses, settings))
     recovered = {"blown_up_in_a_row": 0, "collapsed": False}
     return health.model_copy(update={"losses": losses, "lowest_loss": lowest, **recovered})
 
@@ -212,6 +212,12 @@ def _blow_up_loss(level: float | None, settings: Recovery) -> float:
     if settings.blow_up_factor is None or level is None:
         return math.inf
     return max(settings.blow_up_factor * level, level + _LEAST_BLOW_UP_NATS)
+
+
+def _loss_level(losses: Sequence[float], settings: Recovery) -> float:
+    """The short window serves until the window is full, and while the loss falls so fast that it lags."""
+    level, recent = _level(losses, settings), max(losses[-_SHORT_WINDOW_STEPS:])
+    return recent if level is None or recent < statistics.median(losses) else level
 
 
 def _level(values: Sequence[float], settings: Recovery) -> float | None:

@@ -186,6 +186,11 @@ def test_a_run_may_end_on_a_skipped_step_but_not_on_several_or_without_a_loss(la
         assert feed(steps, ONE, ends=True)[0] == [121]
 
 
+def test_the_level_keeps_up_with_a_falling_loss():
+    with pytest.raises(guards.Diverged, match="10 steps in a row"):
+        feed(losses_of(*np.linspace(5, 1, 200), *[2.5] * 10), ONE, ends=True)
+
+
 def test_a_harder_mixture_is_no_blow_up_but_one_that_follows_its_start_is():
     state = feed(losses_of(0.5) * 150, ONE)[1]
     assert not feed(losses_of(9.0, 7.0, *[4.0] * 150), OTHER, state=state, ends=True)[1].is_troubled
