@@ -14,6 +14,8 @@ from launcher.errors import InputError
 Signature = re.Pattern[bytes]
 
 METRICS = re.compile(rb'^\{"step": \d+, .*"(data_wait_s|eval_s)": ', re.MULTILINE)
+STEPS = re.compile(rb'^\{"step": \d+, .*"time": [\d.]+\}$', re.MULTILINE)
+"""Any metrics of ours. Other trainers write such lines too, so use it only in a run's folder."""
 SAMPLES = re.compile(rb'^\{"step": \d+, "samples": \[\{"prompt": ', re.MULTILINE)
 READINGS = re.compile(rb'^\{"step": \d+, ("nodes": \d+|"host": ".*"), "cpu_percent": ', re.MULTILINE)
 TIMELINE = re.compile(rb'^\{"time": [\d.]+, "event": "\w+", "(host|step|status)": ', re.MULTILINE)

@@ -41,13 +41,14 @@ _ALWAYS_WRITTEN = (
 def check_output(loaded: LoadedRecipe) -> None:
     recipe, run = loaded.recipe, Path(loaded.recipe.output)
     try:
-        for name in _folders(recipe):
+        for name in ("", store.CHECKPOINTS, "logs", SUPERVISOR_LOCK):
             check_can_be_folder(run / name)
         check_replaceable(run / FINAL, ())
     except InputError as error:
         raise SettingError("output", f"output is {run}. {error}") from None
-    foreign = [*foreign_recipes(loaded), *_foreign_records(recipe)]
-    if not _has_started(run):
+    has_started = _has_started(run)
+    foreign = [*foreign_recipes(loaded), *_foreign_records(recipe, has_started=has_started)]
+    if not has_started:
         foreign += _foreign_in_new_run(recipe)
     if foreign:
         names = ", ".join(map(str, foreign[:8])) + (" and more" if len(foreign) > 8 else "")
@@ -60,23 +61,11 @@ def check_output(loaded: LoadedRecipe) -> None:
     _check_places(recipe)
 
 
-def _folders(recipe: Recipe) -> list[str]:
-    log = recipe.log
-    optional = {
-        CURVES: log.report,
-        "nodes": log.system_every_s,
-        "profiles": log.profile_steps,
-        "tensorboard": log.tensorboard,
-        "wandb": log.wandb,
-    }
-    return ["", store.CHECKPOINTS, "logs", SUPERVISOR_LOCK, *(name for name in optional if optional[name])]
-
-
-def _foreign_records(recipe: Recipe) -> list[Path]:
+def _foreign_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
     """Checked at every start, since a file may have been put there between two."""
     run = Path(recipe.output)
     records = {
-        run / METRICS: signatures.METRICS,
+        run / METRICS: signatures.STEPS if has_started else signatures.METRICS,
         run / SAMPLES: signatures.SAMPLES,
         run / TIMELINE: signatures.TIMELINE,
         run / EVENTS: signatures.EVENTS,
@@ -92,15 +81,14 @@ def _foreign_records(recipe: Recipe) -> list[Path]:
 
 
 def _has_started(run: Path) -> bool:
-    """The timeline gets its first line before a start writes anything else but its log."""
-    has_timeline = (run / TIMELINE).is_file() and not is_foreign(run / TIMELINE, signatures.TIMELINE)
-    return has_timeline or has_recipes(run) or bool(store.ever_committed(run))
+    """A start's first line goes into the supervisor's events or the timeline."""
+    logs = {run / EVENTS: signatures.EVENTS, run / TIMELINE: signatures.TIMELINE}
+    has_line = any(path.is_file() and not is_foreign(path, signature) for path, signature in logs.items())
+    return has_line or has_recipes(run) or bool(store.ever_committed(run))
 
 
 def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
     run, log = Path(recipe.output), recipe.log
-    if is_foreign(run / "stop", signatures.STOP):
-        yield run / "stop"
     for path in sorted(run.glob("logs/rank-[0-9][0-9][0-9][0-9][0-9].log")):
         if is_foreign(path, signatures.LOG):
             yield path

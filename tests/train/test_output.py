@@ -33,10 +33,10 @@ def check(*overrides, force=True):
     "name",
     [
         *("metrics.jsonl", "samples.jsonl", "system.jsonl", "timeline.jsonl", "events.jsonl", "summary.json"),
-        *("report.html", "recipe.yaml", "recipe.original.yaml", "stop", "curves/loss.png"),
+        *("report.html", "recipe.yaml", "recipe.original.yaml", "curves/loss.png"),
         *("logs/rank-00000.log", "nodes/rank-00000.jsonl", "profiles/step-000001-rank-00000.memory.json"),
         *("tensorboard/events.out.tfevents.1.host", "checkpoints/rollback.json"),
-        *("logs", "checkpoints", "curves", "tensorboard", "wandb", "final"),
+        *("logs", "checkpoints", "final"),
     ],
 )
 def test_someones_file_is_refused_by_name_even_with_force(name):
