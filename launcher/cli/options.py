@@ -35,6 +35,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and show, but sta
 Force = Annotated[
     bool,
     typer.Option(
-        "--force", help="Start although the run should not fit in memory, or replaces another run's final/."
+        "--force",
+        help="Start although the run should not fit in memory, replaces another run's final/, or repeats "
+        "a source over 1,000 times.",
     ),
 ]

@@ -35,7 +35,12 @@ def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = 
     parser.add_argument("--stop-after", type=int, metavar="STEP", help="save and stop after this step")
     parser.add_argument("--allow-change", action="store_true", help="resume although the training differs")
     parser.add_argument("--dry-run", action="store_true", help="check and show, but do not train")
-    parser.add_argument("--force", action="store_true", help="start although the run should not fit")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="start although the run should not fit, replaces another run's final/, or repeats a source "
+        "over 1,000 times",
+    )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     # From a supervisor, which calls `main` and so puts nothing on a real command line.
     parser.add_argument("--snapshot", type=Snapshot.model_validate_json, help=argparse.SUPPRESS)

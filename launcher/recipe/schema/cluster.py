@@ -11,7 +11,7 @@ class Recovery(Section):
     max_restarts: Annotated[int, whole(0)] = 3
     """Restarts in a row without progress, before the run gives up."""
     hang_timeout_s: Positive = 600.0
-    """Seconds that a training step may take before it counts as hung."""
+    """Seconds in which no rank finishes a micro-batch, before a step counts as hung."""
     silence_timeout_s: Annotated[float | None, real(above=5) | NULL] = None
     """Seconds of silence before a node counts as lost. Left out: `hang_timeout_s`, within 15 to 90."""
     spare_nodes: Annotated[int, whole(0)] = 0
@@ -27,7 +27,7 @@ class Recovery(Section):
     blow_up_steps: Count = 100
     """Steps in a row with a blown-up loss that count as divergence."""
     window_steps: Annotated[int, whole(4, 10_000)] = 100
-    """The latest steps, which say what norm and loss are usual. Neither is judged before so many."""
+    """The latest steps, which say what norm and loss are usual. No norm is judged before so many."""
     max_rollbacks: Annotated[int, whole(0)] = 3
     """Divergences that are rolled back, over the whole run. The next one ends it."""
 

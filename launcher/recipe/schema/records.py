@@ -35,7 +35,7 @@ class Eval(Section):
     tokens: Count = 20_000_000
     """At most this many validation tokens, the same ones each time."""
     patience: OptionalCount = None
-    """Stop after this many evaluations in a row without a better loss, and export the best weights."""
+    """Stop after this many evaluations without a better loss, if no stage or decay is to come."""
     samples: Annotated[int, whole(0, 64)] = 2
     """Texts that the model writes at each evaluation, from the openings of validation samples."""
     prompts: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
