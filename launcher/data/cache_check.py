@@ -7,7 +7,7 @@ as long as its size and times stay the same.
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -178,9 +178,11 @@ def _is_remembered(shard: Shard, stamp: str | None) -> bool:
     return stamp in _recall(Path(shard.path))
 
 
-def _records(path: Path) -> tuple[Path, Path]:
+def _records(path: Path) -> Iterator[Path]:
     """Where checks of a file are recorded: beside it, or in the user's own cache if that is read-only."""
-    return path.with_suffix(".checked"), cache_folder(None) / "checked" / f"{name_for(str(path))}.checked"
+    yield path.with_suffix(".checked")
+    with contextlib.suppress(RuntimeError):  # A container's user may have no home.
+        yield cache_folder(None) / "checked" / f"{name_for(str(path))}.checked"
 
 
 def _writable_record(path: Path) -> Path | None:

@@ -69,6 +69,8 @@ Encode = Callable[[Part, int], Generator[Encoded, None, None]]
 class Preparation(abc.ABC):
     """One source that is turned into tokens in the cache. Any number of processes may work on it at once."""
 
+    _activity = "tokenising"
+
     def __init__(
         self,
         label: str,
@@ -256,9 +258,9 @@ class Preparation(abc.ABC):
         done = sum(files[number].written().tokens for number in own)
         share = f"{len(own):,} of the {len(parts):,} part(s) of " if task.count > 1 else ""
         resumed = f", with {done:,} tokens done before" if done else ""
-        say(f"{self.label}: tokenising {share}{self._source.path} into {self.folder}{resumed}")
+        say(f"{self.label}: {self._activity} {share}{self._source.path} into {self.folder}{resumed}")
 
-        progress = Progress(f"{self.label}: tokenising", "tokens", done=done)
+        progress = Progress(f"{self.label}: {self._activity}", "tokens", done=done)
         own_bytes, read_bytes, tokens = sum(parts[number].text_bytes or 0 for number in own), 0, 0
         with self._encoder() as encode:
             for number in own:

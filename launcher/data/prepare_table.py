@@ -23,6 +23,8 @@ from launcher.recipe.schema import Source
 class TablePreparation(Preparation):
     """A part's items are its rows. They come in the same batches each time, so it resumes between two."""
 
+    _activity = "copying"
+
     def __init__(
         self,
         label: str,

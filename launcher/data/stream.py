@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _BASE = 0x9E3779B97F4A7C15
 _MODULUS = 1 << 64
 _ROW_TOKENS = 1 << 12
 _BLOCK_TOKENS = 1 << 16
+_RECHECK_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -130,10 +132,8 @@ def joined(parts: list[NDArray[np.int64]]) -> NDArray[np.int64]:
 
 class _OpenShard:
     def __init__(self, shard: Shard) -> None:
-        for file in filter(None, (shard.original, shard.loss_mask)):
-            file.check_unchanged()
-        self._ids = _OpenArray(shard.path, shard.dtype, shard.offset_bytes)
-        self._mask = _OpenArray(shard.loss_mask.path, "u1") if shard.loss_mask else None
+        self._ids = _OpenArray(shard.path, shard.dtype, shard.offset_bytes, shard.original)
+        self._mask = _OpenArray(shard.loss_mask.path, "u1", 0, shard.loss_mask) if shard.loss_mask else None
         self._ends = (shard.ends, _OpenArray(shard.ends.path, InsertedEnds.DTYPE)) if shard.ends else None
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
@@ -156,7 +156,12 @@ class _OpenShard:
 class _OpenArray:
     """Not memory-mapped: a fault reads far more than a sample, and kills the process if the file shrank."""
 
-    def __init__(self, path: Path | str, dtype: str, offset_bytes: int = 0) -> None:
+    def __init__(
+        self, path: Path | str, dtype: str, offset_bytes: int = 0, original: File | None = None
+    ) -> None:
+        if original:
+            original.check_unchanged()
+        self._original, self._checked_s = original, time.monotonic()
         self._path, self._dtype, self._offset_bytes = path, np.dtype(dtype), offset_bytes
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
@@ -173,6 +178,11 @@ class _OpenArray:
                 if not (more := os.pread(self._descriptor, size - len(content), offset + len(content))):
                     raise self._failure("it ends too early")
                 content += more
+            if self._original and time.monotonic() - self._checked_s > _RECHECK_S:
+                self._checked_s = time.monotonic()
+                # Only a write to the open file matters. One that was replaced by another still reads right.
+                if os.fstat(self._descriptor).st_mtime_ns != self._original.modified_ns:
+                    self._original.check_unchanged()
         except OSError as error:
             raise self._failure(error.strerror) from error
         return np.frombuffer(content, self._dtype).astype(np.int64)

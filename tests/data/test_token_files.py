@@ -14,7 +14,7 @@ from launcher.data.corpus import check_sources, needs_tokenizer, open_corpus, pr
 from launcher.data.stream import Digest
 from launcher.data.tasks import Task
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError, SettingError
+from launcher.errors import InputError, PassingError, SettingError
 from launcher.recipe.schema import Data
 from tests.data.sources import write
 
@@ -332,3 +332,17 @@ def test_tasks_share_the_check_of_one_file(small_ranges, monkeypatch, counting, 
     fingerprint = stream_of(path, allowance=Allowance(0)).fingerprint
     assert sum(scanned) == 1200
     assert fingerprint == fingerprint_of(range(1200))
+
+
+def test_a_token_file_that_is_written_to_during_a_run_stops_it(monkeypatch, counting):
+    monkeypatch.setattr(stream, "_RECHECK_S", -1)
+    paths = [counting(100), counting(100)]
+    for path in paths:
+        os.utime(path, (0, 0))
+    replaced, overwritten = streams = [stream_of(path) for path in paths]
+    assert [each.read(0, 2).tolist() for each in streams] == [[0, 1], [0, 1]]
+    Path(counting(100, start=7)).replace(paths[0])
+    np.save(paths[1], np.zeros(100, np.uint32))
+    assert replaced.read(0, 2).tolist() == [0, 1]
+    with pytest.raises(PassingError, match="changed while it was in use"):
+        overwritten.read(0, 2)
