@@ -114,6 +114,8 @@ class RunState(_Record):
     """Of `validation` rows, `teacher`, a factory's `model_code`, and a script's `optimizer` or `schedule`."""
     eval_loss: float | None = None
     """The validation loss at this very step, if it was evaluated."""
+    decay_start_tokens: NonNegativeInt | None = None
+    """Where a wsd decay begins. Rotation keeps the last checkpoint before it."""
     run: RunIdentity | None = None
 
     @property

@@ -205,18 +205,22 @@ def whole_checkpoints(run: Path) -> dict[int, Manifest]:
 
 
 def steps_to_keep(states: Mapping[int, RunState], policy: Checkpoint) -> set[int]:
-    """The steps that `keep_last` and `keep_best` keep."""
+    """The steps that `keep_last` and `keep_best` keep, and the last one before a wsd decay."""
     steps = sorted(states)
     # Troubled checkpoints must not push out those that a rollback could return to.
     good, last = [step for step in steps if not states[step].is_troubled], max(policy.keep_last, 1)
     latest = {*steps[-last:], *good[-last:]}
     keep = set(latest)
+    if (decay_start := states[steps[-1]].decay_start_tokens) is not None:
+        keep.update([step for step in good if states[step].position.tokens <= decay_start][-1:])
     if policy.keep_best and states[steps[-1]].best:
         # As each of them knew it: older losses may have been measured on other tokens.
         keep.update(best.step for step in latest if (best := states[step].best))
     elif policy.keep_best:
-        scored = [(state.eval_loss, step) for step, state in states.items() if state.eval_loss is not None]
-        keep.update(step for _, step in sorted(scored)[:1])
+        scored = [(loss, step) for step in steps if (loss := states[step].eval_loss) is not None]
+        tokens = [states[step].fingerprints.get("validation") for _, step in scored]
+        alike = [each for each, own in zip(scored, tokens, strict=True) if own == tokens[-1]]
+        keep.update(step for _, step in sorted(alike)[:1])
     return keep
 
 

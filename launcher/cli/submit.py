@@ -45,9 +45,11 @@ def submit(
 
     request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
     submission = checked_submission(request, gpu, prepare_jobs or int(prepare))
-    if not dry_run and (reason := nothing_to_submit(submission.recipe)):
-        print(reason)
-        return
+    if reason := nothing_to_submit(submission.recipe):
+        if not dry_run:
+            print(reason)
+            return
+        log.warning("%s", reason)
     _warn_about_gpus(submission.recipe, gpu, force=force)
     _warn_about_warmup(submission.recipe)
     if submission.prepare_jobs:

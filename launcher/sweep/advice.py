@@ -15,7 +15,7 @@ from optuna.samplers import BaseSampler, BruteForceSampler, RandomSampler, TPESa
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from launcher.sweep.file import Sweep
-from launcher.sweep.ledger import Trial
+from launcher.sweep.ledger import Trial, comparable
 from launcher.sweep.space import Choices, Dimension, Range
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -34,7 +34,8 @@ def propose(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, str] | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         study = optuna.create_study(sampler=_sampler(sweep, seed=sweep.seed + len(trials)))
-        study.add_trials([_as_optunas(trial, sweep, space) for trial in trials])
+        losses = {trial.number: trial.eval_loss for trial in comparable(trials)}
+        study.add_trials([_as_optunas(trial, losses.get(trial.number), sweep, space) for trial in trials])
         if sweep.start and not trials:
             study.enqueue_trial(_parameters(sweep.start, sweep))
         for _ in range(_MOST_DRAWS):
@@ -58,7 +59,7 @@ def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
     study.add_trials(
         create_trial(value=each.eval_loss, intermediate_values=each.curve)
         for each in trials
-        if each.state == "finished"
+        if each.state == "finished" and each.validation in (trial.validation, None)
     )
     pruner = optuna.pruners.MedianPruner(_PRUNE_AFTER_TRIALS, _PRUNE_FROM_PERCENT)
     return pruner.prune(study, create_trial(state=TrialState.RUNNING, intermediate_values=trial.curve))
@@ -98,9 +99,12 @@ def _parameters(values: Mapping[str, str], sweep: Sweep) -> dict[str, Any]:
     return parameters
 
 
-def _as_optunas(trial: Trial, sweep: Sweep, space: dict[str, BaseDistribution]) -> FrozenTrial:
+def _as_optunas(
+    trial: Trial, loss: float | None, sweep: Sweep, space: dict[str, BaseDistribution]
+) -> FrozenTrial:
     # TPE ignores a trial that is marked as failed, and would return to it. So it counts as the worst.
-    state, value = TrialState.COMPLETE, trial.eval_loss if trial.state == "finished" else math.inf
+    value: float | None
+    state, value = TrialState.COMPLETE, math.inf if loss is None else loss
     if trial.state == "running":
         state, value = TrialState.RUNNING, None
     elif trial.state in ("pruning", "pruned"):

@@ -13,6 +13,7 @@ from launcher.checkpoint.files import replace, writing
 from launcher.errors import InputError
 from launcher.launch.frozen_code import copy_code
 from launcher.model.own_modules import read_modules, use_modules
+from launcher.monitor.comparable import latest_validation_id
 from launcher.monitor.history import read_history
 from launcher.monitor.summary import summarize
 from launcher.monitor.text import plain
@@ -54,6 +55,9 @@ class Conductor:
         """Whether the sweep is complete, and was not stopped."""
         try:
             self._freeze()
+            for trial in self.trials:  # The first release's ledger does not say what its trials scored.
+                if trial.state == "finished":
+                    self._note_validation(trial)
             self._save()
             return self._run_trials(stopping)
         finally:
@@ -144,6 +148,7 @@ class Conductor:
         active = self._place.is_active(run)  # First, so that an ended trial's last lines are read.
         if curve := self._progress.setdefault(trial.number, Progress(run)).news():
             trial.curve = curve
+            self._note_validation(trial)
             if active and trial.state == "running" and self._sweep.prune and is_hopeless(trial, self.trials):
                 trial.state = "pruning"
                 self._place.stop(run)
@@ -164,7 +169,7 @@ class Conductor:
             return
         # The weights in final/ are the best after an early stop, and otherwise the last.
         loss = summary.best_eval_loss if summary.stopped_early else summary.eval_loss
-        trial.step, trial.eval_loss = summary.step, loss
+        trial.step, trial.eval_loss, trial.validation = summary.step, loss, latest_validation_id(history)
         if summary.status == "finished" and loss is not None:
             trial.state = "finished"
             self._tell(trial, f"has finished, with a validation loss of {loss:.4f}")
@@ -179,6 +184,9 @@ class Conductor:
             )
             self._tell(trial, f"has failed: {trial.note} See {run / 'logs'}")
         self._save()
+
+    def _note_validation(self, trial: Trial) -> None:
+        trial.validation = trial.validation or latest_validation_id(read_history(self._folder(trial)))
 
     def _folder(self, trial: Trial) -> Path:
         return (self._sweep.output / trial.name).absolute()

@@ -14,6 +14,7 @@ from launcher.recipe.lookup import find_recipe, shipped_folder
 from launcher.recipe.schema import Recipe
 from launcher.redaction import redact_options
 from launcher.sweep.space import Choices, Dimension, read, read_dimension, read_value, spelled
+from launcher.sweep.validation import changes_validation
 
 _KINDS = {
     "recipe": values.TEXT,
@@ -81,9 +82,19 @@ def load_sweep(path: Path) -> Sweep:
     for key, node in first.items():
         if key not in search:
             raise InputError(f"{node.place}: {values.show(key)} is not under `search`, so it has no start.")
+    recipe = _recipe(path, given["recipe"], nodes["recipe"], fixed)
+    for key, dimension in search.items():
+        if changes_validation(key, recipe) and not (
+            isinstance(dimension, Choices) and len(dimension.options) == 1
+        ):
+            own = ", or give data.validation a source of its own" if key.startswith("data.sources") else ""
+            raise InputError(
+                f"{searched[key].place}: {key} changes the tokens that a trial is scored on, and losses of "
+                f"different tokens cannot be ranked. Run one sweep for each value, with it under `set`{own}."
+            )
     grid_size = math.prod(len(each.options) for each in search.values() if isinstance(each, Choices))
     return Sweep(
-        recipe=_recipe(path, given["recipe"], nodes["recipe"], fixed),
+        recipe=recipe,
         output=Path(given.get("output", f"runs/{path.stem}")),
         method=method,
         trials=given.get("trials", grid_size if method == "grid" else _DEFAULT_TRIALS),

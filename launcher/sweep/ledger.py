@@ -1,5 +1,7 @@
 """sweep.json: every trial so far. It is all that a sweep needs to go on, with any release of Optuna."""
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -30,6 +32,8 @@ class Trial(BaseModel):
     step: int = 0
     curve: dict[int, float] = {}
     """Validation loss by percent of the trial's length, on which trials of any batch can be compared."""
+    validation: str | None = None
+    """Identifies the tokens that it was scored on."""
     message: Annotated[str, AfterValidator(redact)] | None = None
 
     @property
@@ -49,6 +53,14 @@ class Trial(BaseModel):
     def overrides(self, output: Path) -> list[str]:
         quoted = str(output).replace("'", "''")
         return [*(f"{key}={value}" for key, value in self.values.items()), f"output='{quoted}'"]
+
+
+def comparable(trials: Sequence[Trial]) -> list[Trial]:
+    """The finished trials, without those that were scored on other tokens than most."""
+    finished = [trial for trial in trials if trial.state == "finished"]
+    counts = Counter(trial.validation for trial in finished if trial.validation)
+    usual = max(counts, key=counts.__getitem__, default=None)
+    return [trial for trial in finished if trial.validation in (usual, None)]
 
 
 class Ledger(BaseModel):

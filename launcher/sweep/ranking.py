@@ -10,18 +10,22 @@ from launcher.checkpoint.files import dated, replace
 from launcher.monitor.text import table
 from launcher.recipe.load import dump_recipe, load_recipe
 from launcher.sweep.file import Sweep
-from launcher.sweep.ledger import BASE, Trial
+from launcher.sweep.ledger import BASE, Trial, comparable
 
 RANKING, BEST = "ranking.csv", "best.yaml"
 _ORDER = ("finished", "running", "pruning", "pruned", "failed", "dropped")
 _LONGEST_NOTE = 80
+_OTHER_TOKENS = "Not ranked: it was scored on other validation tokens."
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
-    """A trial that did not finish is never ahead of one that did."""
-    return sorted(
-        trials, key=lambda t: (_ORDER.index(t.state), math.inf if t.eval_loss is None else t.eval_loss)
+    """The comparable trials by their losses, and then the others by state."""
+    first = sorted(
+        comparable(trials), key=lambda trial: math.inf if trial.eval_loss is None else trial.eval_loss
     )
+    numbers = {trial.number for trial in first}
+    others = (trial for trial in trials if trial.number not in numbers)
+    return first + sorted(others, key=lambda trial: _ORDER.index(trial.state))
 
 
 def ranking_table(sweep: Sweep, trials: Sequence[Trial]) -> str:
@@ -50,14 +54,16 @@ def write_ranking(sweep: Sweep, trials: Sequence[Trial]) -> Path | None:
 
 def _rows(sweep: Sweep, trials: Sequence[Trial], digits: int) -> list[list[str]]:
     rows = [["rank", "trial", "state", "eval_loss", "step", *sweep.search, "note"]]
+    ranks = len(comparable(trials))
     for rank, trial in enumerate(ranked(trials), start=1):
         loss = "" if trial.eval_loss is None else f"{trial.eval_loss:.{digits}f}"
         standing = [
-            str(rank) * (trial.state == "finished"),
+            str(rank) if rank <= ranks else "",
             trial.name,
             trial.state,
             loss,
             str(trial.step or ""),
         ]
-        rows.append([*standing, *(trial.values[key] for key in sweep.search), trial.note])
+        note = _OTHER_TOKENS if trial.state == "finished" and rank > ranks else trial.note
+        rows.append([*standing, *(trial.values[key] for key in sweep.search), note])
     return rows

@@ -99,7 +99,8 @@ def _saved_last_step(saved: Saved, epoch_samples: int | None) -> int | None:
 
 
 def _run_of(saved: Saved) -> Path:
-    return saved.folder.parent.parent
+    folder = saved.folder if len(saved.folder.parts) > 1 else saved.folder.resolve()
+    return folder.parent.parent
 
 
 def _check_origin(saved: Saved, recipe: Recipe) -> None:
@@ -155,7 +156,7 @@ def _check_decay(saved: Saved, old: _Course, new: _Course) -> None:
     is_rewound = replace(after, peak=before.peak, floor=before.floor).lr(tokens) > rate
     if not (is_rewound and next_rate > rate):
         return
-    stable = _last_stable_checkpoint(_run_of(saved), before.decay_start)
+    stable = _last_stable_checkpoint(saved, before.decay_start)
     if stable is None:
         advice = (
             f"No checkpoint from before the decay is kept in {saved.folder.parent}, so there is none to give "
@@ -174,8 +175,16 @@ def _check_decay(saved: Saved, old: _Course, new: _Course) -> None:
     )
 
 
-def _last_stable_checkpoint(run: Path, decay_start: float) -> Saved | None:
-    for folder in reversed(store.committed(run)):
+def _last_stable_checkpoint(saved: Saved, decay_start: float) -> Saved | None:
+    """Of the run, or else of the run that it branched from."""
+    folders = store.committed(_run_of(saved))
+    if branch_from := saved.recipe.train.branch_from:
+        parent = Path(branch_from).expanduser()
+        folders = (
+            store.committed(parent.parent.parent if parent.parent.name == store.CHECKPOINTS else parent)
+            + folders
+        )
+    for folder in reversed(folders):
         with suppress(DamagedCheckpoint):
             manifest = store.read_whole(folder)
             if manifest.position.tokens <= decay_start and not manifest.is_troubled:
