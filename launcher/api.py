@@ -94,7 +94,6 @@ def train(
     force: bool = False,
 ) -> Result:
     """Train in this process, or resume. Under torchrun, DeepSpeed's launcher or srun, each rank calls it."""
-    from launcher.data.corpus import check_sources
     from launcher.monitor.logs import log_to_console
     from launcher.ranks import claim_rank
     from launcher.recipe.batch import check_layout
@@ -102,6 +101,7 @@ def train(
     from launcher.train import session
     from launcher.train.in_process import InProcess
     from launcher.train.output import check_output
+    from launcher.train.resume import check_data
 
     if validation is not None and dataset is None:
         raise InputError("validation= goes with dataset=. For a recipe's own sources, set data.validation.")
@@ -118,7 +118,7 @@ def train(
         check_layout(loaded.recipe, ranks.size)
         check_output(loaded)
         if dataset is None:
-            check_sources(loaded.recipe.data)
+            check_data(loaded.recipe)
         ending = session.train(
             loaded,
             ranks,

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from pydantic import JsonValue
 
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import Recipe, Source
 
 
 class Effect(IntEnum):
@@ -91,7 +91,7 @@ def differences(before: Recipe, after: Recipe) -> list[Difference]:
     return [
         Difference(key, old, new, Effect.IDENTITY if key in _STATE_KEYS and not same_state else _effect(key))
         for key, old, new in changed
-        if not _is_filled_in(key, old, new)
+        if not _is_filled_in(key, old, new) and key not in _respaced_templates(after)
     ]
 
 
@@ -100,6 +100,16 @@ def _is_filled_in(key: str, old: JsonValue, new: JsonValue) -> bool:
     if key == "data.bos":
         return "auto" in (old, new)
     return key == "data.tokenizer_yields_to" or key.endswith(".cached_tokens")
+
+
+def _respaced_templates(recipe: Recipe) -> set[str]:
+    """A source has `cached_tokens` only if its template differs at most in white space that was once lost."""
+    sources = {f"sources.{name}": source for name, source in recipe.data.sources.items()}
+    return {
+        f"data.{key}.template"
+        for key, source in (sources | {"validation": recipe.data.validation}).items()
+        if isinstance(source, Source) and source.cached_tokens
+    }
 
 
 _STATE_KEYS = ("optimizer.name", "optimizer.momentum")

@@ -42,7 +42,7 @@ def earlier_fingerprint(saved: Saved, name: str) -> str | None:
 
 def _resumed(source: Source, before: Source | None, fingerprint: str | None) -> Source:
     if before and fingerprint and _is_unchanged(source, before):
-        return source.model_copy(update={"template": before.template, "cached_tokens": fingerprint})
+        return source.model_copy(update={"cached_tokens": fingerprint})
     return source.model_copy(update={"cached_tokens": None})
 
 
