@@ -6,21 +6,36 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import safetensors.torch
 import torch
-from pydantic import ValidationError
 
+from launcher.checkpoint.export_config import (
+    GENERATION_FILE,
+    PARENT_FILE,
+    TOKENIZER_FILE,
+    Json,
+    as_llama,
+    encode,
+    export_configs,
+    model_of,
+    setting,
+    with_dtype,
+)
 from launcher.checkpoint.export_folder import RECORD, Record, adopt, read_record, scratch, staged
+from launcher.checkpoint.export_tokenizer import keeps_ids, with_max_length, with_plain_class
 from launcher.checkpoint.files import write_new
-from launcher.checkpoint.hf_import import HEAD, INDEX_FILE, SINGLE_FILE
+from launcher.checkpoint.hf_import import HEAD, INDEX_FILE, OUTPUT_BIAS, SINGLE_FILE
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import TOKENIZER, Manifest, check_files, read_extra_files, read_manifest
+from launcher.checkpoint.manifest import Manifest, check_files, read_extra_files, read_manifest
+from launcher.checkpoint.parent import carried_parent_files
+from launcher.checkpoint.saved import Saved
 from launcher.checkpoint.shard import cut, frame_header
-from launcher.errors import InputError
-from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, config_from_shape, read_config
+from launcher.model.buffers import TRAINED_BUFFERS_FILE, final_buffers
+from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, has_output_bias, positions_of
 from launcher.recipe.schema import Model
 from launcher.recipe.shape import resolve_shape
 from launcher.slices import WEIGHT, Box, Shape, Slice
@@ -60,31 +75,42 @@ class _OutputShard:
 
 
 def default_dtype(manifest: Manifest) -> Dtype:
-    return "fp32" if _setting(manifest, "train", "precision") == "fp32" else "bf16"
+    return "fp32" if setting(manifest, "train", "precision") == "fp32" else "bf16"
 
 
 def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
     with Reader(checkpoint) as reader:
         manifest = reader.manifest
         check_files(checkpoint, manifest)
-        model, carried = _model(checkpoint, manifest), read_extra_files(checkpoint, manifest)
-        if "tokenizer.json" not in carried:
+        saved = Saved(checkpoint, manifest)
+        model, carried = model_of(saved), read_extra_files(checkpoint, manifest)
+        if TOKENIZER_FILE not in carried:
             log.warning("%s was trained without a tokenizer, so the export has none.", checkpoint)
-        documents = _configs(checkpoint, manifest, model, dtype, carried)
         # A model with its own code is not run here, and its tensors have one name in memory and in files.
         converts = bool(model.hf) and not any(name.endswith(".py") for name in carried)
-        names = {
-            name: name if model.is_foreign or name == HEAD else f"model.{name}" for name in manifest.tensors
-        }
-        shards = {} if converts else _plan_shards(manifest.tensors, names, dtype, max_shard_bytes)
-        if constants := carried.get(BUFFERS_FILE) if shards else None:
+        carried |= {**carried_parent_files(saved), **final_buffers(carried)}
+        config, generation = export_configs(saved, carried)
+        if model.hf:
+            from launcher.checkpoint.export_foreign import foreign_config
+
+            config, carried = foreign_config(config, carried, checkpoint, is_native=converts)
+        config, carried = _with_same_ids(model, config, carried)
+        config = with_dtype(config, str(_DTYPES[dtype][0]).removeprefix("torch."))
+        documents = {CONFIG_FILE: config, GENERATION_FILE: generation}
+
+        tensors = manifest.tensors | _zero_biases(model, config)
+        names = {name: name if model.is_foreign or name == HEAD else f"model.{name}" for name in tensors}
+        shards = {} if converts else _plan_shards(tensors, names, dtype, max_shard_bytes)
+        if constants := carried.get(BUFFERS_FILE) if shards and model.hf else None:
             # One more shard, as far as transformers is concerned.
             shards = {name.replace("model.", "model-weights."): shard for name, shard in shards.items()}
         if shards and SINGLE_FILE not in shards:
             documents[INDEX_FILE] = _index(shards, safetensors.torch.load(constants) if constants else ())
-        small = {name: json.dumps(value, indent=2).encode() + b"\n" for name, value in documents.items()}
+        small = {name: encode(value) for name, value in documents.items()}
         # Whatever a checkpoint calls its tokenizer's files, they do not stand in for the model's.
-        reserved = {*small, *shards, SINGLE_FILE, INDEX_FILE, RECORD}
+        reserved = {*small, *shards, SINGLE_FILE, INDEX_FILE, RECORD, PARENT_FILE, TRAINED_BUFFERS_FILE}
+        if converts:
+            reserved.add(BUFFERS_FILE)  # transformers writes the buffers among the weights.
         small |= {name: content for name, content in carried.items() if name not in reserved}
         sizes = {name: shard.size for name, shard in shards.items()} | {
             name: len(small[name]) for name in small
@@ -103,7 +129,8 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
                 from launcher.checkpoint.export_foreign import save_pretrained
 
                 with scratch(stage) as folder:
-                    adopt(stage, record, save_pretrained(reader, folder, _DTYPES[dtype][0], max_shard_bytes))
+                    written = save_pretrained(reader, carried, folder, _DTYPES[dtype][0], max_shard_bytes)
+                    adopt(stage, record, written)
             for name in sorted(small, key=lambda name: name == CONFIG_FILE):
                 write_new(stage / name, small[name])
 
@@ -120,25 +147,28 @@ def is_export_of(out: Path, checkpoint: Path) -> bool:
     )
 
 
-def _setting(manifest: Manifest, section: str, key: str) -> Any:
-    keys = manifest.recipe.get(section)
-    return keys.get(key) if isinstance(keys, dict) else None
+def _with_same_ids(model: Model, config: Json, files: dict[str, bytes]) -> tuple[Json, dict[str, bytes]]:
+    """A config and tokenizer files with which `AutoTokenizer` gives the ids of training, at any length."""
+    if model.factory:
+        return config, files
+    # Without a version, transformers advises a change to a Mistral's tokenizer that would alter its ids.
+    config = config | {"transformers_version": version("transformers")}
+    if not model.hf:
+        parent = json.loads(files.get(PARENT_FILE, b"{}"))
+        if not parent or positions_of(config) > positions_of(parent):
+            files = with_max_length(files, positions_of(config))
+    if not (model.hf or config["model_type"] == "qwen2") or keeps_ids(config, files):
+        return config, files
+    if not model.hf and has_output_bias(llama := as_llama(config, resolve_shape(model))):
+        return llama, files
+    return config, with_plain_class(files)
 
 
-def _model(checkpoint: Path, manifest: Manifest) -> Model:
-    # Only the model's keys are read, so a change to the rest of the recipe's schema cannot block an export.
-    try:
-        model = Model.model_validate(manifest.recipe.get("model"))
-        shape = None if model.is_foreign else resolve_shape(model)
-    except (ValidationError, InputError) as error:
-        raise InputError(
-            f"{checkpoint} cannot be exported: its recipe gives no decoder's shape. {error}"
-        ) from error
-    if shape and (shape.layers > len(manifest.tensors) or shape.tensors() != manifest.tensors):
-        raise InputError(
-            f"{checkpoint} cannot be exported: its tensors are not those of the decoder in its recipe."
-        )
-    return model
+def _zero_biases(model: Model, config: Json) -> dict[str, Shape]:
+    if model.is_foreign or not has_output_bias(config):
+        return {}
+    shape = resolve_shape(model)
+    return {f"layers.{layer}.{OUTPUT_BIAS}": (shape.hidden,) for layer in range(shape.layers)}
 
 
 def _plan_shards(
@@ -165,57 +195,14 @@ def _index(shards: dict[str, _OutputShard], constants: Iterable[str]) -> dict[st
     }
 
 
-def _configs(
-    checkpoint: Path, manifest: Manifest, model: Model, dtype: Dtype, tokenizer: dict[str, bytes]
-) -> dict[str, Any]:
-    positions = _setting(manifest, "data", "seq_len")
-    if not isinstance(positions, int):
-        raise InputError("The checkpoint cannot be exported: its recipe has no data.seq_len.")
-    ids = _special_ids(tokenizer)
-    generation = {key: value for key, value in ids.items() if value is not None}
-    if model.factory:
-        config = model.model_dump(include={"factory", "options", "vocab"}) | {"seq_len": positions}
-    elif model.hf:
-        config = read_config(str(checkpoint / TOKENIZER))
-        # A model may use its padding id in training, so only the id that ends a text follows the tokenizer.
-        config |= {key: value for key, value in generation.items() if key == "eos_token_id"}
-    else:
-        shape = resolve_shape(model)
-        if (scaling := shape.rope_scaling) and scaling.original_seq_len:
-            # transformers expects the length that the scaling is meant for, even if this run's was shorter.
-            positions = max(positions, round(scaling.original_seq_len * scaling.factor))
-        # A null id stays in the config, or transformers would assume its own default.
-        config = config_from_shape(shape, positions) | ids
-    name = str(_DTYPES[dtype][0]).removeprefix("torch.")
-    return {CONFIG_FILE: config | {"dtype": name, "torch_dtype": name}, "generation_config.json": generation}
-
-
-def _special_ids(tokenizer: dict[str, bytes]) -> dict[str, int | None]:
-    ids: dict[str, int | None] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    if "tokenizer.json" not in tokenizer:
-        return ids
-    from tokenizers import Tokenizer
-
-    try:
-        vocabulary = Tokenizer.from_buffer(tokenizer["tokenizer.json"])
-        named: dict[str, Any] = {}
-        for file in ("special_tokens_map.json", "tokenizer_config.json"):
-            named |= {key: value for key, value in json.loads(tokenizer.get(file, b"{}")).items() if value}
-        for key in ids:
-            if token := named.get(key.removesuffix("_id")):
-                ids[key] = vocabulary.token_to_id(token["content"] if isinstance(token, dict) else token)
-    except Exception as error:  # The tokenizers library raises nothing more specific.
-        log.warning("The tokenizer's files cannot be parsed, so the config has no special ids: %s", error)
-    return ids
-
-
 def _write_weights(path: Path, shard: _OutputShard, reader: Reader) -> None:
     with path.open("xb") as file:
         file.write(shard.header())
         for name, shape in shard.tensors.items():
             for box in cut(Box.whole(shape), _CHUNK_BYTES):
-                rows = torch.empty(box.shape, dtype=torch.float32, device="cpu")
-                reader.fill(Slice(name, WEIGHT, box.offset, rows))
+                rows = torch.zeros(box.shape, dtype=torch.float32, device="cpu")
+                if name in reader.manifest.tensors:
+                    reader.fill(Slice(name, WEIGHT, box.offset, rows))
                 file.write(rows.to(_DTYPES[shard.dtype][0]).view(torch.uint8).numpy().data)
         file.flush()
         os.fsync(file.fileno())

@@ -23,6 +23,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
+OUTPUT_BIAS = "self_attn.o_proj.bias"
 
 _CHUNK_BYTES = 16 << 20
 _MAX_INDEX_BYTES = 64 << 20
@@ -129,6 +130,24 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
 
 
+def nonzero_output_biases(source: str) -> list[str]:
+    """The `o_proj` biases of a model that our decoder, which has none, would compute differently."""
+    names = []
+    for path in weight_files(download_weights(source), source):
+        with _reading(path), safe_open(path, framework="pt") as file:
+            stored = file.keys()
+            names += [name for name in stored if name.endswith(OUTPUT_BIAS) and file.get_tensor(name).any()]
+    return names
+
+
+def check_output_biases(source: str) -> None:
+    if names := nonzero_output_biases(source):
+        raise InputError(
+            f"{source} has attention_bias, and the built-in decoder has no bias on o_proj. These are not "
+            f"zero: {_listed(names)}. To train this model, also name it in model.hf."
+        )
+
+
 class HubWeights:
     """Fills `weight` slices from a hub id or a folder, reading only the parts that they cover."""
 
@@ -136,6 +155,7 @@ class HubWeights:
         self._source = source
         self._shapes = shape.tensors()
         self._stored: dict[str, Any] = {}
+        check_output_biases(source)
         with ExitStack() as files:
             for path in weight_files(download_weights(source), source):
                 with _reading(path):
@@ -175,8 +195,8 @@ class HubWeights:
             name = key.removeprefix("model.")
             if name in self._stored:
                 raise InputError(f"{self._source} holds {key} twice. Download the model again.")
-            # Older releases of transformers saved this table, which follows from the config.
-            if not name.endswith("rotary_emb.inv_freq"):
+            # Older releases of transformers saved RoPE's table, which follows from the config.
+            if not name.endswith(("rotary_emb.inv_freq", OUTPUT_BIAS)):
                 self._stored[name] = file.get_slice(key)
 
     def _drop_tied_head(self) -> None:

@@ -52,7 +52,7 @@ class Saver:
         self._group = group
         self._replica = replica
         self._stream = stream
-        self._extra_files = dict(extra_files or {})
+        self._extra_files = self._constant_files = dict(extra_files or {})
         self._lock = lock
         self._buffer = HostBuffer()
         self._thread: threading.Thread | None = None
@@ -80,9 +80,15 @@ class Saver:
         if not self._stream:
             self._buffer.reserve(list(own_share(slices(), self._tensors, self._replica)))
 
-    def save(self, state: RunState, slices: Callable[[], Iterable[Slice]]) -> None:
-        """Wait for the previous save, and start this one. On return the state may change."""
+    def save(
+        self, state: RunState, slices: Callable[[], Iterable[Slice]], files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """Wait for the previous save, and start this one. On return the state may change.
+
+        `files` are extra files of this step alone. Rank 0's are written.
+        """
         self.wait()
+        self._extra_files = {**self._constant_files, **(files or {})}
         state = state.model_copy(deep=True)
         snapshot: Snapshot | Exception
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -21,19 +22,22 @@ def foreign_model(
 ) -> Foreign:
     """`vocab` is for a recipe that gives none. `carried` is a checkpoint's copy of the model's files."""
     from launcher.model.factory import factory_model
-    from launcher.model.hugging_face import KERNEL_OPTIONS, hf_model, needs_own_code, own_code_refused
-    from launcher.recipe.hf_config import read_config, vocab_of
+    from launcher.model.hugging_face import RUN_OPTIONS, hf_model, needs_own_code, own_code_refused
+    from launcher.recipe.hf_config import BUFFERS_FILE, read_config, vocab_of
 
     if model.factory:
         if (vocab := model.vocab or vocab) is None:
             raise SettingError("model.vocab", "No tokenizer supplies model.vocab. Set it, or data.tokenizer.")
-        return factory_model(model.factory, model.options, vocab=vocab, seq_len=seq_len)
+        built = factory_model(model.factory, model.options, vocab=vocab, seq_len=seq_len)
+        if carried and (carried / BUFFERS_FILE).is_file():
+            return replace(built, files={BUFFERS_FILE: (carried / BUFFERS_FILE).read_bytes()})
+        return built
     assert model.hf
     if carried:
         if model.hf not in trusted and needs_own_code(read_config(str(carried))):
             raise own_code_refused(model.hf, "model.hf")
-        kernels = {name: value for name, value in model.options.items() if name in KERNEL_OPTIONS}
-        return hf_model(str(carried), kernels, key="model.hf", trusted=model.hf in trusted)
+        options = {name: value for name, value in model.options.items() if name in RUN_OPTIONS}
+        return hf_model(str(carried), options, key="model.hf", trusted=model.hf in trusted)
     options = model.options
     if model.vocab and model.vocab != vocab_of(read_config(model.hf)):
         options = {"vocab_size": model.vocab, **options}

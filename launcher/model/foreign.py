@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import safetensors.torch
 from torch import Tensor, nn
 
 from launcher.errors import SettingError, Untraceable
 from launcher.model.adapter import Adapter, Forward, find_blocks
+from launcher.model.buffers import load_buffers
 from launcher.model.skeleton import Constructor, skeleton
-from launcher.recipe.hf_config import BUFFERS_FILE
 
 _MOST_DIMENSIONS = 5
 
@@ -31,12 +30,12 @@ class Foreign:
     """What a checkpoint must carry, so that the model can be built again from it alone."""
     code_fingerprints: Callable[[nn.Module], dict[str, str]] | None = None
     """From the outline, if the code is the user's own."""
+    notes: Callable[[nn.Module], list[str]] = lambda outline: []
+    """For a run's log: where training differs from a plain call of the model."""
 
     def skeleton(self) -> nn.Module:
         module = skeleton(self.construct)
-        if stored := self.files.get(BUFFERS_FILE):
-            for name, values in safetensors.torch.load(stored).items():
-                module.get_buffer(name).copy_(values)
+        load_buffers(module, self.files)
         return module
 
     def adapted(self) -> Adapter:
@@ -56,8 +55,8 @@ class Foreign:
             if getattr(each, "track_running_stats", False):
                 raise SettingError(
                     self.key,
-                    f"The model of {self.key} keeps running statistics in {name}, which checkpoints would "
-                    "lose. Buffers must not change in training: use LayerNorm or RMSNorm.",
+                    f"The model of {self.key} keeps running statistics in {name}, which would differ "
+                    "between ranks and depend on the layout. Use LayerNorm or RMSNorm.",
                 )
         return module
 

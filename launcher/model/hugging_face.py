@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,24 @@ from torch import Tensor, nn
 
 from launcher.errors import InputError, PretrainError, SettingError
 from launcher.model.adapter import Forward
+from launcher.model.balance import (
+    WEIGHT_KEYS,
+    RouterBalance,
+    balance_weight,
+    computes_balance,
+    has_experts,
+    routers_of,
+)
 from launcher.model.buffers import persistent_buffers
 from launcher.model.foreign import Foreign
+from launcher.model.padding import drop_padding_outside, training_every_row
 from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, config_path, context_of, read_config
 
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
 """These go to the constructor, and a saved config does not hold them."""
+_BALANCE_OPTION = "output_router_logits"
+RUN_OPTIONS = (*KERNEL_OPTIONS, _BALANCE_OPTION)
+"""The options that a run needs besides its checkpoint's copy of the config."""
 
 
 def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool) -> Foreign:
@@ -30,7 +43,7 @@ def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool
 
     written = read_config(source)
     # Its weights would be taken without their scales, and an export would claim to be quantised.
-    if written.get("quantization_config"):
+    if any(part.get("quantization_config") for part in (written, written.get("text_config") or {})):
         raise SettingError(key, f"{source} has a quantization_config. Use the model's unquantised release.")
     remote = needs_own_code(written)
     if remote and not trusted:
@@ -44,22 +57,53 @@ def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool
         config = transformers.AutoConfig.from_pretrained(
             source if remote else config_path(source), trust_remote_code=remote
         )
-        config = _with_options(
-            config, {name: options[name] for name in options if name not in KERNEL_OPTIONS}
-        )
+        config = _with_options(config, {name: options[name] for name in options if name not in RUN_OPTIONS})
+        is_multimodal = bool(getattr(config, "vision_config", None))
+        if not remote:
+            config = _as_built(config)
+        text = config.get_text_config(decoder=True)
+        drop_padding_outside(text, text.vocab_size)
+    balances = options.get(_BALANCE_OPTION) is not False
+    notes = partial(_notes, balances=balances, was_multimodal=is_multimodal)
 
     def construct() -> nn.Module:
-        with _explained(key, source):
+        with _explained(key, source), training_every_row():
             return _auto().from_config(config, dtype=torch.float32, trust_remote_code=remote, **kernels)  # type: ignore[no-any-return]
 
-    if not remote:
-        # Other programs, such as vLLM, choose their code by this.
-        config.architectures = [_class_names().get(config.model_type, "")]
-    text = config.get_text_config(decoder=True)
     files = {CONFIG_FILE: config.to_json_string(use_diff=False).encode(), **(_code(source) if remote else {})}
     if (stored := Path(source).expanduser() / BUFFERS_FILE).is_file():
         files[BUFFERS_FILE] = stored.read_bytes()
-    return Foreign(key, construct, _forward_of, text.vocab_size, context_of(text.to_dict()), files)
+    forward_of = partial(_forward_of, balances=balances)
+    return Foreign(
+        key, construct, forward_of, text.vocab_size, context_of(text.to_dict()), files, notes=notes
+    )
+
+
+def _as_built(config: Any) -> Any:
+    """The config of what `AutoModelForCausalLM` builds. Of most multimodal models, that is the text part."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    text = config.get_text_config(decoder=True)
+    is_known = config.model_type in _class_names() and text.model_type in _class_names()
+    if is_known and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text):
+        config = text
+    # Other programs, such as vLLM, choose their code by these. The export has none of the model's own.
+    config.architectures = [_class_names().get(config.model_type, "")]
+    vars(config).pop("auto_map", None)
+    return config
+
+
+def _notes(module: Any, *, balances: bool, was_multimodal: bool) -> list[str]:
+    notes, config = [], module.config
+    if was_multimodal and not getattr(config, "vision_config", None):
+        notes.append(f"Only the language model, {type(module).__name__}, is trained and exported.")
+    if (pad_id := getattr(config.get_text_config(decoder=True), "pad_token_id", None)) is not None:
+        notes.append(
+            f"No row is padded, so the embedding of pad_token_id {pad_id} is trained like any other."
+        )
+    if balances and has_experts(module) and (computes_balance(module) or routers_of(module)):
+        notes.append(f"The loss includes the experts' balance loss, times {balance_weight(module):g}.")
+    return notes
 
 
 def needs_own_code(config: Mapping[str, Any]) -> bool:
@@ -96,6 +140,12 @@ def pretrained(folder: Path, model: Foreign) -> nn.Module:
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise InputError(f"The weights in {folder} lack {', '.join(missing[:5])}{more}. Use the model's own.")
+    # transformers unties a head that the files hold apart, and we would drop it.
+    if untied := dict(loaded.named_parameters()).keys() - model.tensors().keys():
+        raise InputError(
+            f"The weights in {folder} have their own {min(untied)}, which the config ties to another. "
+            "Set tie_word_embeddings to false, in model.options or in its config.json."
+        )
     return loaded  # type: ignore[no-any-return]
 
 
@@ -116,8 +166,15 @@ def _with_options(config: Any, options: Mapping[str, Any]) -> Any:
     if not options:
         return config
     keys = config.to_dict()
+    text = getattr(config, "text_config", None)
+    if inner := {
+        name: options[name] for name in options if not hasattr(config, name) and hasattr(text, name)
+    }:
+        keys["text_config"] = _with_options(text, inner).to_dict()
     for name, value in options.items():
-        if name.startswith("_") or not hasattr(config, name):
+        if name in inner:
+            continue
+        if name.startswith("_") or not (hasattr(config, name) or name == WEIGHT_KEYS[0]):
             close = difflib.get_close_matches(name, [*keys, *config.attribute_map, *KERNEL_OPTIONS], n=1)
             advice = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(keys))}."
             raise SettingError("model.options", f"{type(config).__name__} has no {name}. {advice}")
@@ -133,23 +190,20 @@ def _with_options(config: Any, options: Mapping[str, Any]) -> Any:
     return changed
 
 
-def _forward_of(module: nn.Module) -> Forward:
-    forward, owners = module.forward, (module, getattr(module, "config", None))
-    weights = (
-        getattr(owner, name, None) for owner in owners for name in ("router_aux_loss_coef", "aux_loss_coef")
-    )
-    weight = next((each for each in weights if each is not None), None)
+def _forward_of(module: nn.Module, *, balances: bool) -> Forward:
+    forward, weight, balances = module.forward, balance_weight(module), balances and has_experts(module)
+    # An argument and not a key of the config, which the export gets.
+    asked = {_BALANCE_OPTION: balances} if computes_balance(module) else {}
+    ours = RouterBalance(module) if balances and not asked else None
 
     def run(tokens: Tensor) -> tuple[Any, Tensor | None]:
-        out = forward(input_ids=tokens, use_cache=False, return_dict=True)
-        balance = getattr(out, "aux_loss", None)
-        if not isinstance(balance, Tensor):
-            return out.logits, None
-        if weight is None:
-            raise SettingError(
-                "model.hf", "The model gives a balancing loss, but no weight for it. Turn it off."
-            )
-        return out.logits, balance * weight
+        if ours:
+            ours.begin()
+        out = forward(input_ids=tokens, use_cache=False, return_dict=True, **asked)
+        balance = ours.end(len(tokens)) if ours else None
+        if balance is None:
+            balance = getattr(out, "aux_loss", None)
+        return out.logits, balance * weight if isinstance(balance, Tensor) else None
 
     return run
 

@@ -9,15 +9,15 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from launcher.checkpoint.files import checksum
-from launcher.checkpoint.hf_import import HubWeights, download_weights, weight_files
-from launcher.checkpoint.manifest import TOKENIZER
+from launcher.checkpoint.hf_import import HubWeights, download_weights, nonzero_output_biases, weight_files
+from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
 from launcher.checkpoint.saved import Saved, open_named
 from launcher.checkpoint.store import ever_committed, was_committed
 from launcher.data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 from launcher.data.tokenizer_files import has_tokenizer
 from launcher.errors import InputError, SettingError
 from launcher.model.blueprint import Blueprint, foreign_model
-from launcher.recipe.hf_config import BUFFERS_FILE, context_of, read_config, shape_from_config, vocab_of
+from launcher.recipe.hf_config import context_of, has_output_bias, read_config, shape_from_config, vocab_of
 from launcher.recipe.shape import ModelShape, resolve_shape
 from launcher.slices import Slice
 
@@ -81,7 +81,11 @@ class Origin:
 
     def blueprint(self, trusted: Collection[str]) -> Blueprint:
         architecture = self.architecture(trusted)
-        return architecture if self.run else self.with_constants(architecture)
+        if self.run and not isinstance(architecture, ModelShape):
+            return replace(architecture, files=read_extra_files(self.run.folder, self.run.manifest))
+        if not self.run and has_output_bias(read_config(self.source)) and nonzero_output_biases(self.source):
+            architecture = self._hf_model(trusted)
+        return self.with_constants(architecture)
 
     def architecture(self, trusted: Collection[str]) -> Blueprint:
         """Our decoder wherever that computes the same function. It needs no weights."""
@@ -92,9 +96,14 @@ class Origin:
             # Our attention has no window.
             if shape.sliding_window is None or shape.sliding_window > self.context:
                 return shape
+        return self._hf_model(trusted)
+
+    def _hf_model(self, trusted: Collection[str]) -> Blueprint:
         from launcher.model.hugging_face import hf_model
 
-        return hf_model(self.source, {}, key=self.key, trusted=self.source in trusted)
+        # It is only run, so it needs no balance loss.
+        options = {"output_router_logits": False}
+        return hf_model(self.source, options, key=self.key, trusted=self.source in trusted)
 
     def decoder_shape(self) -> ModelShape:
         if self.run:
@@ -104,11 +113,11 @@ class Origin:
     def with_constants(self, model: Blueprint) -> Blueprint:
         if isinstance(model, ModelShape):
             return model
+        from launcher.model.buffers import final_buffers
         from launcher.model.hugging_face import with_buffers_of
 
         if self.run:
-            carried = self.run.folder / TOKENIZER / BUFFERS_FILE
-            constants = {BUFFERS_FILE: carried.read_bytes()} if carried.is_file() else {}
+            constants = final_buffers(read_extra_files(self.run.folder, self.run.manifest))
             return replace(model, files={**model.files, **constants})
         return with_buffers_of(partial(download_weights, self.source), model)
 

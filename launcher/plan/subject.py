@@ -77,28 +77,55 @@ def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None
         if not SMALLEST <= parameters <= LARGEST:
             raise InputError(f"--model {model}: sizes run from 20m to 2t. For others, write a recipe.")
         return recipe_for_shape(shape_of_size(parameters), overrides, gpus)
-    shape, own = shape_from_config(read_config(model), model), []
-    folder = Path(model).parent if Path(model).is_file() else Path(model)
-    if not Path(model).exists() or (folder / "tokenizer.json").exists():
-        own.append(f"data.tokenizer={folder}")
-    elif shape.vocab < VOCAB:
-        own.append("data.tokenizer=bytes")  # The shipped tokenizer has more ids than this model.
+    config = read_config(model)
+    try:
+        shape = shape_from_config(config, model)
+    except InputError:
+        return _recipe_for_hf(model, overrides, gpus)
+    own = _tokenizer_for(model, shape.vocab)
     if shape.sliding_window is not None and shape.sliding_window < 4096:
         own.append(f"data.seq_len={shape.sliding_window}")
     return recipe_for_shape(shape, [*own, *overrides], gpus)
 
 
+def _recipe_for_hf(model: str, overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
+    """For an architecture that the built-in decoder does not implement."""
+    from launcher.model.blueprint import foreign_model
+
+    named = [f"model.hf={json.dumps(model)}"]
+    recipe = _open_recipe("7b", named, overrides, gpus).recipe
+    built = foreign_model(recipe.model, seq_len=recipe.data.seq_len, vocab=None, trusted=recipe.trust_code)
+    own = [*named, *_tokenizer_for(model, built.vocab)]
+    if built.context < _open_template(built.parameters, own, (), gpus).recipe.data.seq_len:
+        own.append(f"data.seq_len={built.context}")
+    return _open_template(built.parameters, own, overrides, gpus)
+
+
+def _tokenizer_for(model: str, vocab: int) -> list[str]:
+    folder = Path(model).parent if Path(model).is_file() else Path(model)
+    if not Path(model).exists() or (folder / "tokenizer.json").exists():
+        return [f"data.tokenizer={folder}"]
+    # The shipped tokenizer may have more ids than this model.
+    return ["data.tokenizer=bytes"] if vocab < VOCAB else []
+
+
 def recipe_for_shape(
     shape: ModelShape, overrides: Sequence[str] = (), gpus: int | None = None
 ) -> LoadedRecipe:
-    """The nearest shipped recipe's data, batch and rates, with this model and a compute-optimal length."""
-    template = min(TEMPLATES, key=lambda name: abs(math.log(TEMPLATES[name] / shape.parameters)))
     keys = asdict(shape) | {
         "rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump(exclude_none=True)
     }
     own = [f"model.{key}={json.dumps(value)}" for key, value in keys.items()]
-    own += [f"train.tokens={TOKENS_PER_PARAMETER * shape.parameters}", "schedule.warmup_steps=null"]
-    return _open_recipe(template, [*own, "output=runs/planned"], overrides, gpus)
+    return _open_template(shape.parameters, own, overrides, gpus)
+
+
+def _open_template(
+    parameters: int, own: list[str], overrides: Sequence[str], gpus: int | None
+) -> LoadedRecipe:
+    """The nearest shipped recipe's data, batch and rates, with this model and a compute-optimal length."""
+    template = min(TEMPLATES, key=lambda name: abs(math.log(TEMPLATES[name] / parameters)))
+    length = [f"train.tokens={TOKENS_PER_PARAMETER * parameters}", "schedule.warmup_steps=null"]
+    return _open_recipe(template, [*own, *length, "output=runs/planned"], overrides, gpus)
 
 
 def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:

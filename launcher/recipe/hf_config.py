@@ -74,7 +74,7 @@ _QWEN = _LLAMA | {
 _DEFAULTS = {"llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN, "qwen3": _QWEN | {"head_dim": 128}}
 
 
-def read_config(source: str) -> dict[str, Any]:
+def read_config(source: str, kind: str = CONFIG_FILE) -> dict[str, Any]:
     """The config of a `config.json` path, a model folder or a hub id."""
     try:
         path = config_path(source)
@@ -83,9 +83,9 @@ def read_config(source: str) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"{source} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not a model's {CONFIG_FILE}: it is not JSON ({error}).") from None
+        raise InputError(f"{source} is not a model's {kind}: it is not JSON ({error}).") from None
     if not isinstance(config, dict):
-        raise InputError(f"{source} is not a model's {CONFIG_FILE}: it is not a JSON object.")
+        raise InputError(f"{source} is not a model's {kind}: it is not a JSON object.")
     return config
 
 
@@ -105,6 +105,13 @@ def context_of(config: dict[str, Any]) -> int:
         if isinstance(original, int) and isinstance(factor, int | float):
             return max(context, round(original * factor))
     return context
+
+
+def positions_of(config: dict[str, Any]) -> int:
+    """`max_position_embeddings` of a config that `shape_from_config` takes."""
+    return int(
+        config.get("max_position_embeddings") or _DEFAULTS[config["model_type"]]["max_position_embeddings"]
+    )
 
 
 def config_path(source: str) -> Path:
@@ -165,7 +172,7 @@ def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
         "rope_theta": rope.get("rope_theta", config.get("rope_theta")),
         "rope_scaling": _scaling_keys(config, rope, where),
         "qk_norm": model_type == "qwen3",
-        "qkv_bias": model_type == "qwen2",
+        "qkv_bias": model_type == "qwen2" or has_output_bias(config),
         "sliding_window": config["sliding_window"] if model_type == "mistral" else None,
     }
     try:
@@ -184,6 +191,11 @@ def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
     return shape
 
 
+def has_output_bias(config: dict[str, Any]) -> bool:
+    """Such a Llama is our decoder with `qkv_bias`, if its `o_proj` biases are zero."""
+    return config.get("model_type") == "llama" and bool(config.get("attention_bias"))
+
+
 def _not_implemented(where: str, name: str, value: object, feature: str) -> InputError:
     return InputError(f"{where}: {name} is {show(value)}, and {feature} is not implemented.")
 
@@ -200,8 +212,8 @@ def _refuse_features(config: dict[str, Any], rope: dict[str, Any], where: str) -
         "per_layer_config": "a shape that varies by layer",
     }
     for name, feature in features.items():
-        # Qwen2's biases do not depend on this key.
-        if config.get(name) and (config["model_type"], name) != ("qwen2", "attention_bias"):
+        # Qwen2's biases do not depend on this key, and Llama's are checked with the weights.
+        if config.get(name) and not (name == "attention_bias" and config["model_type"] in ("qwen2", "llama")):
             raise _not_implemented(where, name, config[name], feature)
     share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
     if share not in (None, 1):
@@ -250,11 +262,16 @@ def _scaling_keys(config: dict[str, Any], rope: dict[str, Any], where: str) -> d
     return keys
 
 
-def config_from_shape(shape: ModelShape, max_positions: int) -> dict[str, Any]:
-    """The `config.json` of the transformers model that computes the same function."""
+def config_from_shape(shape: ModelShape, max_positions: int, preferred: str | None = None) -> dict[str, Any]:
+    """The `config.json` of a model that computes the same function, of the `preferred` type if that can."""
     # LlamaConfig insists that heads divide hidden. A Mistral without a window is a Llama that does not.
-    is_mistral = shape.sliding_window is not None or shape.hidden % shape.heads != 0
-    family = "Qwen3" if shape.qk_norm else "Qwen2" if shape.qkv_bias else "Mistral" if is_mistral else "Llama"
+    fits_llama = shape.sliding_window is None and shape.hidden % shape.heads == 0
+    if shape.qk_norm:
+        family = "Qwen3"
+    elif shape.qkv_bias:
+        family = "Llama" if fits_llama and preferred == "llama" else "Qwen2"
+    else:
+        family = "Llama" if fits_llama and preferred != "mistral" else "Mistral"
     scaling = _scaling_config(shape.rope_scaling)
     config = {
         "architectures": [f"{family}ForCausalLM"],
@@ -269,6 +286,8 @@ def config_from_shape(shape: ModelShape, max_positions: int) -> dict[str, Any]:
     }
     if family == "Mistral":
         config["sliding_window"] = shape.sliding_window  # left out, it would mean 4096
+    if family == "Llama" and shape.qkv_bias:
+        config["attention_bias"] = True
     return config
 
 

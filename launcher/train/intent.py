@@ -1,8 +1,11 @@
 """What a recipe trains, before its data is read: shape, tokenizer and teacher. Imports no torch."""
 
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from launcher.checkpoint.export_tokenizer import check_exportable
+from launcher.checkpoint.parent import parent_files
 from launcher.checkpoint.saved import Saved
 from launcher.data.corpus import needs_tokenizer
 from launcher.data.run_order import stage_starts
@@ -15,6 +18,7 @@ from launcher.origins.tokenizer import choose_tokenizer
 from launcher.position import Position
 from launcher.recipe.checks import document_end
 from launcher.recipe.degrees import check_loss
+from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 from launcher.train.continuation import check_continuation
@@ -37,11 +41,12 @@ class Intent:
     teacher: Teacher | None = None
     custom: Custom = field(default_factory=Custom)
 
-    @property
+    @cached_property
     def files(self) -> dict[str, bytes]:
         """What every checkpoint carries."""
         own = {} if isinstance(self.shape, ModelShape) else self.shape.files
-        return {**own, **(self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {})}
+        tokenizer = self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {}
+        return {**parent_files(self.recipe.model, self.saved, tokenizer), **own, **tokenizer}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -77,7 +82,6 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
     shape = choose_model(recipe, saved, first, teacher, ids)
-    shape = first.with_constants(shape) if first else shape
     recipe = fitted(recipe, shape, ids)
     recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
     if saved and recipe.schedule.warmup_steps is None:
@@ -98,6 +102,9 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
             fingerprints=saved.manifest.fingerprints | intent.model_code,  # The rest may need a download.
             allow_change=allow_change,
         )
+    files = intent.files  # Now, so that `prepare` downloads them, and a parent that is damaged is refused.
+    if recipe.model.hf and not saved:
+        check_exportable(json.loads(files[CONFIG_FILE]), files)
     return intent
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from launcher.checkpoint.hf_import import download_weights
+from launcher.checkpoint.hf_import import check_output_biases, download_weights
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.saved import Saved
 from launcher.data.allowance import UNLIMITED, Allowance
@@ -15,11 +15,13 @@ from launcher.data.run_order import RunOrder
 from launcher.data.summary import check_epochs
 from launcher.errors import InputError, SettingError
 from launcher.origins.choice import first_weights
+from launcher.origins.origin import Origin
 from launcher.position import Position
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
 from launcher.recipe.secrets import without_secrets
+from launcher.recipe.shape import ModelShape
 from launcher.train import guard_state
 from launcher.train.continuation import check_continuation, check_not_over
 from launcher.train.early_stop import EarlyStop
@@ -168,9 +170,9 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
         corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance)
     else:
         corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
+    if intent.saved is None and (first := first_weights(recipe)):
+        intent = _with_weights(intent, first)
     _ = intent.fingerprints
-    if intent.saved is None and (first := first_weights(recipe)) and not first.run:
-        download_weights(first.source)
     if recipe.eval.patience and not corpus.validation(recipe.eval.tokens):
         raise SettingError(
             "eval.patience",
@@ -181,3 +183,14 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
         steps = last_step(recipe, Position(), corpus.epoch_samples)
         recipe = with_warmup(recipe, default_warmup_steps(recipe, steps))
     return Job(intent, recipe, corpus)
+
+
+def _with_weights(intent: Intent, first: Origin) -> Intent:
+    """Download the initial weights, and add the constants that are stored among them to the model."""
+    if not first.run:
+        download_weights(first.source)
+    if not isinstance(intent.shape, ModelShape):
+        return replace(intent, shape=first.with_constants(intent.shape))
+    if not first.run:
+        check_output_biases(first.source)
+    return intent

@@ -13,12 +13,12 @@ from launcher.engines.base import DTYPES, Engine
 from launcher.engines.build import build_network
 from launcher.engines.frozen import Frozen
 from launcher.model.attention import fastest, prepare_to_prefer, time_backends
-from launcher.model.buffers import BufferWatch, persistent_buffers
 from launcher.model.compile import compile_blocks
 from launcher.model.split import Split
 from launcher.monitor.memory import PeakMemory
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
+from launcher.train.buffer_state import BufferState
 from launcher.train.compile_cache import CompileCache
 from launcher.train.evaluation import Evaluator
 from launcher.train.intent import Intent
@@ -41,7 +41,7 @@ class Rig:
     memory: PeakMemory
     supervision: Supervision
     compiled: CompileCache | None
-    buffers: BufferWatch
+    buffers: BufferState
 
     @classmethod
     def of(
@@ -79,19 +79,16 @@ class Rig:
         compiled = CompileCache(recipe, world.device) if recipe.train.compile else None
         if compiled:
             compiled.load()
-        stragglers, buffers = Stragglers(engine.network.blocks, world), _buffer_watch(intent, engine)
+        stragglers = Stragglers(engine.network.blocks, world)
+        buffers = BufferState(engine.network.module, intent.shape, world)
         return cls(stepper, evaluator, saver, stragglers, memory, supervision, compiled, buffers)
-
-
-def _buffer_watch(intent: Intent, engine: Engine) -> BufferWatch:
-    shape, module = intent.shape, engine.network.module
-    if isinstance(shape, ModelShape):
-        return BufferWatch(module, (), "model")
-    return BufferWatch(module, persistent_buffers(shape.outline), shape.key)
 
 
 def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) -> Stepper:
     """`recipe` has no `auto` left, and the engine is filled."""
+    if not isinstance(intent.shape, ModelShape):
+        for note in intent.shape.notes(intent.shape.outline):
+            log.info("%s", note)
     with engine.evaluating() as model:
         engine.network.inspect(
             lambda tokens, readout: model(world.put(tokens), readout), recipe.train.loss == "fused"

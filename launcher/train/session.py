@@ -181,6 +181,7 @@ def _train(
         write_recipes(loaded, job.recipe)
 
     rig = Rig.of(job.intent, recipe, stepper, lock, memory, supervision)
+    rig.buffers.restore(saved)
     state = _run(job, rig, reporter, state, lock, stop_after, unsaved=unsaved)
     engine.close()
 
@@ -246,7 +247,8 @@ def _run(
             on_rank_zero(
                 partial(rollback.decide, diverged, run, job.recipe.recovery.max_rollbacks), world.host_group
             )
-            _, state, _, unsaved = _resume(job, rig.stepper.engine, world, lock)
+            saved, state, _, unsaved = _resume(job, rig.stepper.engine, world, lock)
+            rig.buffers.restore(saved)
 
 
 def _announce(recipe: Recipe, job: Job, world: World, saved: Saved | None, changes: list[Difference]) -> None:

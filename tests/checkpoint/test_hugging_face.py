@@ -71,7 +71,8 @@ def test_a_model_goes_in_and_comes_out_with_equal_logits(tmp_path, family):
     original.save_pretrained(tmp_path / "in", max_shard_size=limit)
     exported = round_trip(tmp_path / "in", tmp_path, limit)
     tokens = torch.arange(48)[None] * 5
-    assert type(exported) is type(original)
+    # Beside a qwen2 config, AutoTokenizer would give the byte tokenizer other ids.
+    assert type(exported) is (transformers.LlamaForCausalLM if family == "qwen2" else type(original))
     assert exported.config.max_position_embeddings == (16 * 8 if family == "llama tied, scaled" else 64)
     assert exported(tokens).logits.equal(original(tokens).logits)
     shards = list((tmp_path / "out").glob("*.safetensors"))

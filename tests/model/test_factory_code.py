@@ -2,16 +2,18 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from launcher.errors import SettingError
-from launcher.model.buffers import BufferWatch
 from launcher.model.factory import factory_model
 from launcher.model.factory_code import source_fingerprint
+from launcher.train.buffer_state import BufferState
 from launcher.train.resume import _part_differences
+from launcher.train.world import World
 
 SOURCE = b"""
 class Net:
@@ -82,8 +84,10 @@ def test_installing_a_library_that_was_a_checkout_is_no_edit(fingerprints):
 def test_a_buffer_of_any_layout_is_watched(buffer):
     module = nn.Module()
     module.register_buffer("table", buffer)
-    watch = BufferWatch(module, ["table"], "model.factory")
+    watch = BufferState(module, SimpleNamespace(key="model.factory", outline=module), World.alone("cpu"))
     watch.refuse_changes()
     module.table = buffer * 2
     with pytest.raises(SettingError, match="changed the buffer table"):
         watch.refuse_changes()
+    watch.restore(None)
+    assert torch.equal(module.table.to_dense(), buffer.to_dense())

@@ -4,12 +4,14 @@ import json
 import logging
 import random
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import InputError, load_recipe, plan
 from launcher.checkpoint.manifest import TOKENIZER
@@ -22,8 +24,9 @@ from launcher.model.network import logits_of
 from launcher.origins.choice import choose_model
 from launcher.origins.origin import Origin
 from launcher.recipe.hf_config import read_config, shape_from_config
+from launcher.recipe.shape import ModelShape
 from launcher.slices import WEIGHT, Slice
-from tests.support.foreign import save_model
+from tests.support.foreign import CONFIGS, save_model
 
 GOOD = """
 import torch
@@ -202,6 +205,51 @@ def test_published_weights_keep_their_type_and_a_config_cannot_name_code(tmp_pat
     )
     with pytest.raises(InputError, match="trust_code"):
         hf_model(str(tmp_path), {}, key="model.hf", trusted=False)
+
+
+@pytest.mark.parametrize("pad_id", [5, 32000])
+def test_the_embedding_of_the_padding_id_starts_and_learns_like_any_other(tmp_path, pad_id):
+    config = CONFIGS["llama"] | {"model_type": "phi3"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"pad_token_id": pad_id}))
+    ours = hf_model(str(tmp_path), {}, key="model.hf", trusted=False).construct
+    embeddings = []
+    for construct in (
+        ours,
+        lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, pad_token_id=None)),
+    ):
+        torch.manual_seed(0)
+        model, tokens = construct(), torch.tensor([[5, 6, 5, 7]])
+        model(tokens, labels=tokens).loss.backward()
+        embeddings.append(model.get_input_embeddings().weight)
+    assert torch.equal(*embeddings) and torch.equal(*(each.grad for each in embeddings))
+    assert embeddings[0].grad[5].all()
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_head_that_the_config_ties_is_refused_if_the_weights_hold_another(tmp_path, differs):
+    model = save_model(tmp_path, "llama")
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight + (1 if differs else 0))
+    model.save_pretrained(tmp_path)
+    tied = hf_model(str(tmp_path), {"tie_word_embeddings": True}, key="model.hf", trusted=False)
+    with pytest.raises(InputError, match="tie_word_embeddings") if differs else nullcontext():
+        assert torch.equal(pretrained(tmp_path, tied).lm_head.weight, model.lm_head.weight)
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.5])
+def test_a_llama_teacher_with_biases_is_the_built_in_decoder_only_if_that_is_exact(tmp_path, bias):
+    model, tokens = save_model(tmp_path, "llama", attention_bias=True).eval(), torch.arange(16)[None]
+    model.model.layers[0].self_attn.q_proj.bias.data.fill_(1)
+    model.model.layers[1].self_attn.o_proj.bias.data[3] = bias
+    model.save_pretrained(tmp_path)
+    origin = Origin.open("distill.teacher", str(tmp_path))
+    with origin.weights(blueprint := origin.blueprint(())) as fill:
+        teacher = Frozen(network_of(blueprint), fill, torch.float32, torch.device("cpu"))
+    assert isinstance(blueprint, ModelShape) == (bias == 0)
+    torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
+    if bias:
+        refusal = pytest.raises(InputError, match=r"layers\.1\.self_attn\.o_proj\.bias.*model\.hf")
+        with refusal, origin.weights(origin.decoder_shape()):
+            pass
 
 
 def stack():

@@ -136,6 +136,20 @@ def test_a_model_is_a_size_or_a_config(tmp_path):
         assert ask(f"--model {size} --gpu h200 --gpus 6")["parameters"] == pytest.approx(parameters, rel=0.03)
 
 
+@pytest.mark.parametrize(("kind", "more"), [("olmo2", {}), ("phi", {}), ("llama", {"mlp_bias": True})])
+def test_a_config_of_another_architecture_is_planned_within_its_context(tmp_path, kind, more):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from tests.support.foreign import CONFIGS
+
+    config = AutoConfig.for_model(kind, **CONFIGS["llama"] | more)
+    config.save_pretrained(tmp_path)
+    found = ask(f"--model {tmp_path}/config.json --tokens 1B {NODE} --write {tmp_path}/r.yaml")
+    assert found["parameters"] == AutoModelForCausalLM.from_config(config).num_parameters()
+    recipe = load_recipe(tmp_path / "r.yaml").recipe
+    assert (recipe.model.hf, recipe.data.seq_len) == (f"{tmp_path}/config.json", 64)
+
+
 def test_the_longest_context_fits_and_a_longer_one_does_not():
     longest = int(
         re.search(r"about ([\d,]+) tokens", show(f"--model 7b {NODE} --longest-context"))[1].replace(",", "")

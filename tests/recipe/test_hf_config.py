@@ -112,7 +112,7 @@ def test_rope_turns_as_it_did_before_import_and_export(rope):
     [
         ({"model_type": "gemma"}, "model_type is gemma"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import load_model
-from tests.support.foreign import assert_follows, logits_of, next_token_loss, plain_loop, save_model
+from launcher.train.step import Stepper
+from tests.support.foreign import CONFIGS, assert_follows, logits_of, next_token_loss, plain_loop, save_model
+from tests.support.runs import assert_identical
 
 pytestmark = pytest.mark.slow
 
@@ -35,11 +38,12 @@ def move_between_engines(runs, *words):
 def test_a_transformers_model_trains_as_in_a_plain_loop_across_engines_and_is_exported(runs, kind):
     source = runs.folder / kind
     save_model(source, kind)
-    output = move_between_engines(runs, f"model.hf={source}")
+    # transformers' balance loss depends on the micro-batch.
+    output = move_between_engines(runs, f"model.hf={source}", "model.options.output_router_logits=false")
     assert ("not fused" in output) == (kind == "gemma2")
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source, pad_token_id=None))
     with safe_open(source / "model.safetensors", "pt") as file:
         published_names = set(file.keys())
     shutil.rmtree(source)  # The run needs it no more.
@@ -125,10 +129,19 @@ def test_a_model_that_recomputes_its_own_blocks_trains_on_several_ranks(runs):
     assert_follows(runs, "run", plain_loop(runs, "run", runpy.run_path(file)["Net"](257), with_every_expert))
 
 
-def test_published_weights_and_a_routers_balancing_loss_are_used(runs):
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["model.options.output_router_logits=true"],
+        ["train.compile=true", "train.activation_checkpointing=full"],
+        ["parallel.engine=deepspeed", "parallel.zero_stage=3", "train.activation_checkpointing=selective"],
+    ],
+    ids=["asked for", "compiled", "deepspeed"],
+)
+def test_published_weights_and_a_routers_balancing_loss_are_used(runs, more):
     model = save_model(source := runs.folder / "mixtral", "mixtral", router_aux_loss_coef=0.5)
-    words = [f"model.hf={source}", f"model.init_from={source}", "model.options.output_router_logits=true"]
-    runs.start("run", *words, *SHORT, "train.micro_batch=18")
+    words = [f"model.hf={source}", f"model.init_from={source}", *more, *SHORT, "train.micro_batch=18"]
+    assert "balance loss, times 0.5" in runs.start("run", *words, before=compile_without_a_compiler)
 
     def with_balance(model, inputs, targets):
         return (
@@ -136,6 +149,34 @@ def test_published_weights_and_a_routers_balancing_loss_are_used(runs):
         )
 
     assert_follows(runs, "run", plain_loop(runs, "run", model, with_balance))
+    exported = AutoModelForCausalLM.from_pretrained(runs.folder / "run/final")
+    assert exported(TOKENS).aux_loss is None
+    assert exported.generate(TOKENS, min_new_tokens=3, max_new_tokens=3).shape == (2, 19)
+
+
+def test_experts_that_transformers_does_not_balance_are_balanced_in_any_layout(runs):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("glm4_moe", **CONFIGS["llama"] | sizes))
+    (router := model.model.layers[1].mlp.gate).e_score_correction_bias.copy_(torch.tensor([0.3, 0, 0, -0.3]))
+    model.save_pretrained(source := runs.folder / "glm")
+    words = [f"model.hf={source}", f"model.init_from={source}", "model.options.router_aux_loss_coef=0.5"]
+    recomputed = ["train.compile=true", "train.activation_checkpointing=full", "--stop-after=3"]
+    runs.start("run", *words, *SHORT, *recomputed, status=75, before=compile_without_a_compiler)
+    runs.start("run", *words, *SHORT, "parallel.engine=deepspeed", "parallel.zero_stage=3", ranks=2)
+
+    def with_balance(model, inputs, targets):
+        out = model(inputs, output_router_logits=True)
+        logits = out.router_logits[0].view(*inputs.shape, 4)
+        chosen = (logits.sigmoid() + router.e_score_correction_bias).topk(2).indices
+        load = torch.nn.functional.one_hot(chosen, 4).sum(2).float().mean(1)
+        balance = 4 * (load * logits.softmax(-1).mean(1)).sum(-1).mean()
+        return next_token_loss(model, inputs, targets) + 0.5 * balance
+
+    assert_follows(runs, "run", plain_loop(runs, "run", model, with_balance))
+    exported = AutoModelForCausalLM.from_pretrained(runs.folder / "run/final")
+    torch.testing.assert_close(exported(TOKENS).logits, model.eval()(TOKENS).logits, atol=1e-4, rtol=0)
+    assert model.config.num_mtp_layers == 1 and exported.config.num_mtp_layers == 0
 
 
 def check_that_frequencies_stay_exact():
@@ -235,6 +276,29 @@ class Net(nn.Module):
         return self.head(self.embedding(tokens).relu())
 """
 
+AVERAGING = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, vocab, persistent):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab, 8), nn.Linear(8, vocab, bias=False)
+        self.register_buffer("passes", torch.tensor(0), persistent=False)
+        self.register_buffer("mean", torch.zeros(8), persistent=persistent)
+        self.register_buffer("cache", torch.zeros(0), persistent=False)
+
+    def forward(self, tokens):
+        if len(self.cache) != tokens.shape[1]:
+            self.cache = torch.arange(tokens.shape[1]) / 100
+        x = self.embedding(tokens) + self.cache[:, None]
+        if self.training:
+            self.passes += 1
+            if self.passes > 1:
+                self.mean += x.detach().mean((0, 1))
+        return self.head(x - self.mean)
+"""
+
 
 def counting(runs):
     (file := runs.folder / "net.py").write_text(COUNTING)
@@ -247,6 +311,52 @@ def test_a_buffer_that_training_changes_is_refused_or_warned_of_unless_it_is_a_c
     assert said in runs.start("refused", *words, *at_once, status=2)
     assert runs.start("late", *words, "model.options={from_pass: 3}").count(said) == 1
     assert said not in runs.start("cache", *words, "model.options={from_pass: 1, persistent: false}")
+
+
+def averaging(runs, persistent):
+    (file := runs.folder / "net.py").write_text(AVERAGING)
+    words = [f"model.factory={file}:Net", "model.vocab=257", f"model.options.persistent={persistent}"]
+    return f"{file}:Net", [*words, "train.micro_batch=9", *SHORT]
+
+
+@pytest.mark.parametrize(("engine", "persistent"), [("fsdp", "true"), ("deepspeed", "false")])
+def test_each_ranks_buffers_survive_a_resume_and_reach_the_trained_model(runs, engine, persistent):
+    name, words = averaging(runs, persistent)
+    words.append(f"parallel.engine={engine}")
+    runs.start("whole", *words, ranks=2)
+    runs.start("run", *words, "--stop-after=3", ranks=2, status=75)
+    runs.start("run", *words, ranks=2)
+    assert_identical(runs, "run", "whole")
+
+    trained = load_model(runs.folder / "run", trust_code=[name]).module
+    assert trained.passes == 6 and trained.mean.all()
+    exported = {
+        key: each
+        for path in runs.folder.glob("run/final/*.safetensors")
+        for key, each in load_file(path).items()
+    }
+    assert exported.keys() == trained.state_dict().keys()
+    assert all(torch.equal(exported[key], each) for key, each in trained.state_dict().items())
+
+
+def spoil_the_buffer():
+    train, steps = Stepper.train, []
+
+    def spoiled(self, *arguments):
+        steps.append(None)
+        if len(steps) == 3:
+            self.engine.network.module.mean.fill_(torch.nan)
+        return train(self, *arguments)
+
+    Stepper.train = spoiled
+
+
+def test_a_rollback_returns_the_buffers_to_its_checkpoint(runs):
+    name, words = averaging(runs, "false")
+    watchful = ["train.steps=9", "checkpoint.every=2", "recovery.max_skipped_steps=2"]
+    assert "Rolling back to step 2" in runs.start("run", *words, *watchful, before=spoil_the_buffer)
+    trained = load_model(runs.folder / "run", trust_code=[name]).module
+    assert trained.mean.isfinite().all() and trained.passes == 2 * 9
 
 
 def test_a_factory_may_run_a_layer_to_learn_its_width_under_deepspeeds_own_linear(runs):
