@@ -7,6 +7,7 @@ from launcher.model.blueprint import Blueprint, foreign_model
 from launcher.origins.origin import Origin
 from launcher.recipe.schema import Model, Recipe
 from launcher.recipe.shape import resolve_shape
+from launcher.redaction import same_but_for_secrets
 
 _FIRST = "model.init_from"
 
@@ -50,5 +51,7 @@ def choose_model(
 
 
 def _is_same(model: Model, trained: Model) -> bool:
-    is_named = (model.hf, model.factory, model.options) == (trained.hf, trained.factory, trained.options)
+    is_named = same_but_for_secrets(
+        [model.hf, model.factory, model.options], [trained.hf, trained.factory, trained.options]
+    )
     return is_named and model.vocab in (None, trained.vocab)

@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from pydantic import JsonValue
 
 from launcher.recipe.schema import Recipe, Source
+from launcher.recipe.secrets import without_secrets
+from launcher.redaction import same_but_for_secrets
 
 
 class Effect(IntEnum):
@@ -86,7 +88,7 @@ class Difference:
 
 def differences(before: Recipe, after: Recipe) -> list[Difference]:
     """By dotted key. A section or source that only one recipe has is one difference."""
-    changed = _changed("", before.model_dump(mode="json"), after.model_dump(mode="json"))
+    changed = _changed("", without_secrets(before), without_secrets(after))
     same_state = _optimizer_state(before) == _optimizer_state(after)
     return [
         Difference(key, old, new, Effect.IDENTITY if key in _STATE_KEYS and not same_state else _effect(key))
@@ -125,7 +127,7 @@ def _changed(key: str, old: JsonValue, new: JsonValue) -> Iterator[tuple[str, Js
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         for name in old | new:
             yield from _changed(f"{key}.{name}" if key else name, old.get(name), new.get(name))
-    elif old != new:
+    elif not same_but_for_secrets(old, new):
         yield key, old, new
 
 
