@@ -139,11 +139,14 @@ def _is_finished(recipe: "Recipe") -> bool:
     """False where only the data could tell."""
     from launcher.monitor.results import finished_step
     from launcher.recipe.changes import differences
+    from launcher.train.final_model import check_final
     from launcher.train.intent import read_intent
 
     run = Path(recipe.output)
     if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
         return False
+    if check_final(recipe, force=True):
+        return True
     intent = read_intent(recipe, allow_change=True)
     if intent.saved is None or intent.saved.branch or intent.saved.manifest.position.step != step:
         return False

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from launcher.checkpoint.files import replace, writing
+from launcher.checkpoint.files import dated, replace, writing
 from launcher.errors import InputError
 from launcher.launch.frozen_code import copy_code
 from launcher.model.own_modules import read_modules, use_modules
@@ -17,7 +17,7 @@ from launcher.monitor.comparable import latest_validation_id
 from launcher.monitor.history import read_history
 from launcher.monitor.summary import summarize
 from launcher.monitor.text import plain
-from launcher.recipe.load import dump_recipe
+from launcher.recipe.load import dump_recipe, is_as_dumped
 from launcher.recipe.secrets import secrets_environment
 from launcher.sweep.advice import is_hopeless, propose
 from launcher.sweep.file import Sweep
@@ -53,6 +53,7 @@ class Conductor:
 
     def run(self, stopping: threading.Event) -> bool:
         """Whether the sweep is complete, and was not stopped."""
+        self._save()  # First, because the ledger shows that the other files are the sweep's.
         try:
             self._freeze()
             for trial in self.trials:  # The first release's ledger does not say what its trials scored.
@@ -66,6 +67,8 @@ class Conductor:
     def _freeze(self) -> None:
         """Edits to the recipe or the code while the sweep runs must not reach its later trials."""
         recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
+        if self._base.exists() and not is_as_dumped(self._base.read_text(encoding="utf-8", errors="replace")):
+            replace(dated(self._base), self._base.read_bytes())
         replace(self._base, dump_recipe(recipe))
         os.environ.update(secrets_environment(recipe, with_slurm=True))
         factories = searched.options if isinstance(searched, Choices) else [recipe.model.factory]

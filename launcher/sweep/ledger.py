@@ -17,7 +17,7 @@ from launcher.redaction import redact
 from launcher.sweep.file import Sweep
 from launcher.sweep.space import Dimension
 
-LEDGER, BASE = "sweep.json", "base.yaml"
+LEDGER, BASE, RANKING, BEST = "sweep.json", "base.yaml", "ranking.csv", "best.yaml"
 FORMAT_VERSION = 1
 
 
@@ -80,6 +80,13 @@ def open_ledger(sweep: Sweep) -> Ledger:
     if not path.exists():
         if any(sweep.output.glob("trial-*")) or (sweep.output / RESOLVED_FILE).exists():
             raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")
+        if taken := [
+            str(sweep.output / name) for name in (BASE, RANKING, BEST) if (sweep.output / name).exists()
+        ]:
+            raise InputError(
+                f"The sweep would overwrite {', '.join(taken)}, which it did not write. "
+                "Give it another output, or move those files away."
+            )
         return fresh
     try:
         ledger = Ledger.model_validate_json(path.read_bytes())

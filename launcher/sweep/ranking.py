@@ -10,9 +10,8 @@ from launcher.checkpoint.files import dated, replace
 from launcher.monitor.text import table
 from launcher.recipe.load import dump_recipe, load_recipe
 from launcher.sweep.file import Sweep
-from launcher.sweep.ledger import BASE, Trial, comparable
+from launcher.sweep.ledger import BASE, BEST, RANKING, Trial, comparable
 
-RANKING, BEST = "ranking.csv", "best.yaml"
 _ORDER = ("finished", "running", "pruning", "pruned", "failed", "dropped")
 _LONGEST_NOTE = 80
 _OTHER_TOKENS = "Not ranked: it was scored on other validation tokens."

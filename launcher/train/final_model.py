@@ -47,7 +47,7 @@ def check_final(recipe: Recipe, *, force: bool, custom: Custom | None = None) ->
 
     before = _last_recipe(run)
     changes = _changes(before, recipe, custom) if before else None
-    if changes == [] and (step := finished_step(run)):
+    if changes == [] and (step := _finished_step(run)):
         return step
     # An earlier checkpoint of the same run leads to the same model again, or to a later one.
     if force or (checkpoints and before and (changes == [] or _is_longer(recipe, before))):
@@ -61,7 +61,7 @@ def check_final(recipe: Recipe, *, force: bool, custom: Custom | None = None) ->
     )
 
 
-def finished_step(run: Path) -> int | None:
+def _finished_step(run: Path) -> int | None:
     last = next(reversed(read_timeline(run)), None)
     return last.step if isinstance(last, End) and last.status == "finished" else None
 

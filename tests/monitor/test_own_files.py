@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
+from launcher.cli.plan import plan
+from launcher.cli.report import report
 from launcher.errors import InputError
 from launcher.launch.stops import request_stop
 from launcher.monitor.results import write_results
@@ -86,3 +88,19 @@ def test_a_request_to_stop_replaces_only_an_earlier_request(tmp_path):
     with pytest.raises(InputError, match="stop was not written by"):
         request_stop(tmp_path)
     assert (tmp_path / "stop").read_text() == "#!/bin/sh\n"
+
+
+def test_a_page_replaces_only_an_earlier_page_of_its_kind(folder, tmp_path):
+    run = folder.start().train(1).end("stopped").run
+    commands = {
+        "report": lambda page: report([run], page),
+        "plan": lambda page: plan(model="125m", gpu="h100-sxm", gpus=1, html=page),
+    }
+    for name, write in commands.items():
+        write(tmp_path / name)
+        write(tmp_path / name)
+    for write, other in zip(commands.values(), ("plan", "report"), strict=True):
+        before = (tmp_path / other).read_bytes()
+        with pytest.raises(InputError, match=f"{other} was not written by"):
+            write(tmp_path / other)
+        assert (tmp_path / other).read_bytes() == before

@@ -9,6 +9,7 @@ from launcher.errors import InputError
 from launcher.sweep import conductor
 from launcher.sweep.file import load_sweep
 from launcher.sweep.ledger import Trial
+from launcher.sweep.ranking import write_ranking
 
 
 def sweep(runs, monkeypatch, refusals):
@@ -63,3 +64,25 @@ def test_a_hopeless_trial_is_stopped_only_in_a_sweep_that_prunes(load, monkeypat
     conducting.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
     conducting.run(ending)
     assert [run.name for run in stopped] == ["trial-003"] * prune
+
+
+@pytest.mark.parametrize("name", ["base.yaml", "best.yaml", "ranking.csv"])
+def test_a_new_sweep_refuses_to_overwrite_someones_file(runs, monkeypatch, name):
+    (out := runs.folder / "out").mkdir()
+    (out / name).write_text("mine")
+    with pytest.raises(InputError, match=f"would overwrite out/{name}"):
+        sweep(runs, monkeypatch, {})
+    assert [path.read_text() for path in out.iterdir()] == ["mine"]
+
+
+def test_edits_to_a_sweeps_recipes_are_kept(runs, monkeypatch):
+    sweep(runs, monkeypatch, {})
+    out, search = runs.folder / "out", load_sweep(runs.folder / "search.yaml")
+    finished = [Trial(number=0, values={"seed": "0"}, state="finished", eval_loss=1)]
+    write_ranking(search, finished)
+    for name in ("base", "best"):
+        (out / f"{name}.yaml").write_text(f"# My {name}.\n")
+    for _ in range(2):
+        sweep(runs, monkeypatch, {})
+        write_ranking(search, finished)
+    assert [path.read_text() for path in sorted(out.glob("*.2*.yaml"))] == ["# My base.\n", "# My best.\n"]
