@@ -53,7 +53,7 @@ class Source(Section):
     weight: OptionalNonNegative = None
     """Relative share of the samples. Give all sources one, or none: then shares follow their sizes."""
     text_field: Text = "text"
-    """The column or JSON key that holds the text."""
+    """The column or JSON key that holds the text, or a table's column of token ids."""
     template: Annotated[str | None, _TEMPLATE] = None
     """Joins several fields into a document, in place of `text_field`: `"Q: {question}\\nA: {answer}"`."""
     prompt_loss: Flag = True
@@ -132,7 +132,7 @@ class Data(Section):
     mask_documents: Flag = False
     """Stop attention from crossing document boundaries."""
     eos_id: Annotated[int | None, whole(0, suffixes=False) | NULL] = None
-    """The id that ends a document in token files, for `mask_documents`. Null: the tokenizer's."""
+    """The id that ends pre-tokenised documents, and is added where they lack it. Null: the tokenizer's."""
     cache: OptionalText = None
     """Folder for tokenised data. Null: the user's cache folder."""
     prepare_limit_bytes: Annotated[int | None, whole(0) | NULL] = 2_000_000_000
