@@ -9,12 +9,13 @@ from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.cache import cache_folder
 from launcher.data.document_ends import EndToken
 from launcher.data.earlier_tokens import open_earlier
-from launcher.data.files import HUB_PREFIX, File, is_hub_dataset, suffix_of
+from launcher.data.files import File, is_hub_dataset, suffix_of
 from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
 from launcher.data.hub import HubText
 from launcher.data.id_tables import find_id_column
 from launcher.data.local import LocalText
 from launcher.data.order import sample_count
+from launcher.data.overlap import hub_split, validation_refusal
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, TextPreparation, check_cost, open_all
 from launcher.data.prepare_table import TablePreparation
 from launcher.data.selection import select_files
@@ -87,11 +88,11 @@ def check_sources(data: Data) -> None:
     if held_out := {file.identity for file in files.pop(_VALIDATION, [])}:
         for key, trained in files.items():
             if shared := [file.path for file in trained if file.identity in held_out]:
-                raise _overlap(key, str(shared[0]))
+                raise validation_refusal(key, str(shared[0]))
     if isinstance(data.validation, Source) and is_hub_dataset(data.validation.path):
         for name, source in data.sources.items():
-            if _hub_split(source) == _hub_split(data.validation):
-                raise _overlap(f"data.sources.{name}", f"the split {source.split} of {source.path}")
+            if hub_split(source) == hub_split(data.validation):
+                raise validation_refusal(f"data.sources.{name}", f"the split {source.split} of {source.path}")
 
 
 def describe_files(data: Data) -> str:
@@ -119,7 +120,7 @@ def open_corpus(
         if data.uses(name):
             _check_size(key, source, len(streams[name]), corpus.tokens[name], data.seq_len)
         if validation is not None and validation.fingerprint == corpus.fingerprints[name]:
-            raise _overlap(key, "the same tokens")
+            raise validation_refusal(key, "the same tokens")
     return corpus
 
 
@@ -181,10 +182,6 @@ def keyed_sources(data: Data) -> dict[str, Source]:
 def sources_to_read(data: Data) -> dict[str, Source]:
     """All but those whose tokens an earlier release made, and which today's rules might refuse."""
     return {key: source for key, source in keyed_sources(data).items() if not source.cached_tokens}
-
-
-def _hub_split(source: Source) -> tuple[str, str | None, str]:
-    return source.path.removeprefix(HUB_PREFIX), source.config, source.split
 
 
 def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
@@ -251,12 +248,3 @@ def _check_size(key: str, source: Source, tokens: int, usable: int, seq_len: int
             f"{key} ({source.path}) is too small: it has {tokens:,} tokens{held_out}, and one sample "
             f"needs {seq_len + 1:,}. Add data, or lower data.seq_len.",
         )
-
-
-def _overlap(key: str, what: str) -> SettingError:
-    return SettingError(
-        _VALIDATION,
-        f"data.validation and {key} both hold {what}, so validation would score training data. "
-        "Separate them, name another split with data.validation.split, or hold out a share instead, as in "
-        "data.validation: 0.001.",
-    )

@@ -18,7 +18,7 @@ from launcher.errors import PASSING_ERRNOS, InputError, PassingError, PretrainEr
 BUILTIN_PYTHON = "builtin:python"
 HUB_PREFIX = "hf://datasets/"
 
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
+_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _DATA_SUFFIXES = {".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 _DATA_SUFFIXES |= {".npy", ".bin", ".idx", ".zip", ".tar"}
 # Tests, installed packages, and the files in which a build records the paths of its machine.
@@ -68,7 +68,7 @@ def is_hub_dataset(path: str) -> bool:
         return True
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
         return False
-    return not (Path(path).parent.is_dir() or suffix_of(path) in _DATA_SUFFIXES or _COMPRESSED.search(path))
+    return not (Path(path).parent.is_dir() or suffix_of(path) in _DATA_SUFFIXES or uncompressed(path) != path)
 
 
 def list_files(path: str, key: str) -> list[File]:
@@ -91,6 +91,7 @@ def list_files(path: str, key: str) -> list[File]:
             f"Correct the path, or name a hub dataset as {HUB_PREFIX}OWNER/NAME.",
         )
     try:
+        matches = [match.absolute() for match in matches]
         paths = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
         return _distinct(map(_ids_for_index, paths))
     except InputError as error:
@@ -107,12 +108,14 @@ def root_of(path: str) -> Path:
 
 def suffix_of(path: Path | str) -> str:
     """In lower case, and after taking off that of a compression."""
-    return os.path.splitext(uncompressed(str(path)))[1].lower()  # noqa: PTH122 (it is much faster)
+    # Not pathlib, which is several times slower, and a source may have millions of files.
+    stem, dot, suffix = uncompressed(str(path)).rpartition("/")[2].rpartition(".")
+    return dot + suffix.lower() if stem else ""
 
 
 def uncompressed(name: str) -> str:
     """The name without the suffix of a compression."""
-    return _COMPRESSED.sub("", name)
+    return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSIONS) else name
 
 
 def _ids_for_index(path: Path) -> Path:

@@ -16,6 +16,8 @@ from launcher.errors import SettingError
 from launcher.recipe.schema import Source
 
 TRAIN, ALL = "train", "all"
+SCORED = "data.sources.scored"
+"""The key of the data that `pretrain eval` is given, which has no `split` to set."""
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
@@ -239,8 +241,13 @@ def choose_split(key: str, source: Source, files: list[File], layout: Layout) ->
         chosen = {file for file in files if canonical(layout.splits.get(file, TRAIN)) == TRAIN}
         # With no training split here, validation needs no `split`, nor does a glob that spells one.
         is_spelled = not Path(source.path).exists() and splits_in(Path(source.path).name)
-        if not chosen and (key == "data.validation" or is_spelled):
+        if not chosen and (key in ("data.validation", SCORED) or is_spelled):
             return set(files)
+        if key == SCORED and len(chosen) < len(files):
+            raise SettingError(
+                f"{key}.path",
+                f"{source.path} has the splits {', '.join(present)}. Name the folder or the files of one.",
+            )
     else:
         names = [wanted] if wanted in present else [s for s in present if canonical(s) == canonical(wanted)]
         chosen = {file for file, split in layout.splits.items() if split in names}

@@ -67,7 +67,8 @@ def kinds_of(key: str, source: Source, files: Sequence[File]) -> list[Kind]:
 
 
 def kind_by_name(name: str) -> Kind | None:
-    return _KINDS.get(suffix_of(name)) or _KINDS.get(suffix_of(NUMBERING.sub("", uncompressed(name))))
+    name = uncompressed(name)
+    return _KINDS.get(suffix_of(NUMBERING.sub("", name) if name[-1].isdigit() else name))
 
 
 def apparent_kinds(source: Source, files: Sequence[File]) -> list[Kind]:

@@ -23,7 +23,7 @@ def check_shared_files(data: Data, earlier: Data | None) -> None:
         _check_validation_copies(data, data.validation, earlier)
     pairs = list(_pairs(data, earlier))
     files = {
-        name: select_files(f"data.sources.{name}", data.sources[name]).files
+        name: _files(f"data.sources.{name}", data.sources[name])
         for name in sorted({name for pair in pairs for name in pair})
         if not is_hub_dataset(data.sources[name].path)
     }
@@ -53,10 +53,19 @@ def _check_validation_copies(data: Data, validation: Source, earlier: Data | Non
     local = {n: each for n, each in data.sources.items() if n not in known and not is_hub_dataset(each.path)}
     if not local or is_hub_dataset(validation.path):
         return
-    held_out = select_files("data.validation", validation).files
+    held_out = _files("data.validation", validation)
     for name, source in local.items():
-        if shared := _shared(held_out, select_files(f"data.sources.{name}", source).files):
+        if shared := _shared(held_out, _files(f"data.sources.{name}", source)):
             raise validation_refusal(f"data.sources.{name}", shared)
+
+
+def _files(key: str, source: Source) -> list[File]:
+    try:
+        return select_files(key, source).files
+    except SettingError:
+        if source.cached_tokens:
+            return []  # An earlier release read it, and the run has its tokens.
+        raise
 
 
 def _holds_out_share(data: Data) -> bool:

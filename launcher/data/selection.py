@@ -48,15 +48,18 @@ def _printable(name: str) -> str:
 def select_files(key: str, source: Source) -> Selection:
     """The files of a local source, in the order of their names. `key` is the source's recipe key."""
     sieve, root = Sieve(list_files(source.path, f"{key}.path")), root_of(source.path)
-    if source.path != BUILTIN_PYTHON and root.is_dir():
+    if sieve.files and source.path != BUILTIN_PYTHON and root.is_dir():
         try:
             _sift(key, source, root, sieve)
         except SettingError as error:
+            # What was left out often explains the refusal.
             left = Selection(root, sieve.files, sieve.left).describe(key).splitlines()[1:]
             raise SettingError(error.key, "\n".join([error.message, *left])) from None
-    else:
+    elif sieve.files:
         root = Path(os.path.commonpath([file.path.parent for file in sieve.files]))
-        choose_config(key, source, root, [])
+        # Named files have no configs or splits, so these only refuse the settings.
+        if source.config:
+            choose_config(key, source, root, [])
         choose_split(key, source, sieve.files, Layout({}, []))
     if not any(file.size_bytes for file in sieve.files):
         raise SettingError(
@@ -73,7 +76,11 @@ def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
     kinds = leave_strays(key, source, sieve, is_glob_of_names=not is_folder and source.path[-1] not in "*/")
     leave_other_kinds(key, source, sieve, kinds)
     if not sieve.files:
-        return
+        raise SettingError(
+            f"{key}.path",
+            f"{key}.path is {source.path!r}, which is empty of data. Point it at data, or name the files "
+            "that are meant with a glob such as folder/*.log.",
+        )
     layout = None
     if is_folder or source.config:
         files, layout = choose_config(key, source, root, sieve.files)

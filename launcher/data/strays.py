@@ -88,11 +88,11 @@ class Sieve:
         self.left: dict[str, list[File]] = {}
 
     def leave(self, reason: str, test: Callable[[File], object], *, even_all: bool = False) -> None:
-        """Files that a path matches exclusively were asked for, so they stay unless `even_all`."""
-        left = {file: None for file in self.files if test(file)}
-        if left and (even_all or len(left) < len(self.files)):
-            self.left.setdefault(reason, []).extend(left)
-            self.files = [file for file in self.files if file not in left]
+        """Leave out the files that pass `test`. If all do, they stay, unless `even_all`."""
+        passed = [bool(test(file)) for file in self.files]
+        if any(passed) and (even_all or not all(passed)):
+            self.left.setdefault(reason, []).extend(itertools.compress(self.files, passed))
+            self.files = [file for file, is_left in zip(self.files, passed, strict=True) if not is_left]
 
     def leave_named(self, reason: str, names: re.Pattern[str], *, even_all: bool = False) -> None:
         self.leave(reason, lambda file: names.fullmatch(uncompressed(file.path.name)), even_all=even_all)
@@ -100,14 +100,16 @@ class Sieve:
 
 def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bool) -> dict[File, Kind]:
     """Leave out all that is certainly no data. Returns the apparent kind of the rest."""
+    # `*.sh` asks for scripts, but a folder that holds only a script has no data yet.
+    even_all = not is_glob_of_names
     if not is_glob_of_names:
         sieve.leave_named("README or licence", _NOTES, even_all=True)
-    sieve.leave_named("backup or temporary file", _BACKUPS)
+    sieve.leave_named("backup or temporary file", _BACKUPS, even_all=even_all)
     if source.format == Kind.TEXT:
         return dict.fromkeys(sieve.files, Kind.TEXT)
-    sieve.leave_named("checksums", _CHECKSUMS)
+    sieve.leave_named("checksums", _CHECKSUMS, even_all=even_all)
     _leave_unfinished(key, sieve)
-    sieve.leave_named("metadata", _LIBRARY_FILES)
+    sieve.leave_named("metadata", _LIBRARY_FILES, even_all=even_all)
     tools = {file for file in sieve.files if _TOOLS.fullmatch(file.path.name)}
     is_source_tree = any(CODE.fullmatch(file.path.name) and file not in tools for file in sieve.files)
     if (
@@ -115,7 +117,7 @@ def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bo
         and len(tools) <= _MOST_STRAY_FILES
         and _size_bytes(list(tools)) <= _MOST_STRAY_BYTES
     ):
-        sieve.leave("script or log", tools.__contains__)
+        sieve.leave("script or log", tools.__contains__, even_all=even_all)
 
     kinds = dict(zip(sieve.files, apparent_kinds(source, sieve.files), strict=True))
     if source.dtype or set(kinds.values()) != {Kind.TEXT}:

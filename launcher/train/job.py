@@ -10,6 +10,7 @@ from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.saved import Saved
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.corpus import Corpus, open_corpus
+from launcher.data.overlap import check_shared_files, check_shared_tokens
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.data.run_order import RunOrder
 from launcher.data.summary import check_epochs
@@ -167,7 +168,10 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
     if custom.dataset is None and recipe.data.sources.get(NAME) == SOURCE:
         raise InputError(f"{recipe.output} trains on a script's own dataset. Run that script again.")
     if custom.dataset is None:
+        earlier = intent.saved.recipe.data if intent.saved else None
+        check_shared_files(recipe.data, earlier)
         corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance)
+        check_shared_tokens(recipe.data, corpus.fingerprints, earlier)
     else:
         corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
     if intent.saved is None and (first := first_weights(recipe)):

@@ -9,6 +9,7 @@ from launcher.checkpoint.manifest import RunState, read_extra_files
 from launcher.checkpoint.saved import Saved, open_named
 from launcher.data.cache import cache_folder
 from launcher.data.corpus import check_sources
+from launcher.data.overlap import check_shared_files
 from launcher.errors import InputError
 from launcher.position import Change, Position
 from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
@@ -42,7 +43,10 @@ def find_saved(recipe: Recipe) -> Saved | None:
 
 def check_data(recipe: Recipe) -> None:
     """`check_sources`, but for those whose tokens the run has from an earlier release."""
-    check_sources(with_earlier_tokens(recipe, find_saved(recipe)).data)
+    saved = find_saved(recipe)
+    data = with_earlier_tokens(recipe, saved).data
+    check_sources(data)
+    check_shared_files(data, saved.recipe.data if saved else None)
 
 
 def check_changes(

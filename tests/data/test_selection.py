@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from launcher.data import whole_source
 from launcher.data.corpus import check_sources, describe_files, open_corpus
 from launcher.data.selection import select_files
 from launcher.data.tokenizer import load_tokenizer
@@ -110,6 +111,8 @@ def test_a_path_that_names_held_out_files_takes_them():
     assert taken("d/val*") == taken("d/val*", split="validation") == "val_0.jsonl val_1.jsonl"
     assert taken("d/val_0.jsonl") == "val_0.jsonl"
     assert taken("d/only", key="data.validation") == "only/test-00000-of-00001.jsonl"
+    with pytest.raises(SettingError, match="has the splits train, val"):
+        taken("d/*.jsonl", key=whole_source.KEY)
     with pytest.raises(SettingError, match="has no split train, only test"):
         taken("d/only")
 
@@ -207,6 +210,12 @@ def test_backups_and_scripts_beside_documents_are_left_out():
     write("d/metadata.csv", "file,author\na.txt,Anon\n")
     assert taken() == "a.txt b.txt"
     assert taken("d/*.sh") == "download.sh"
+
+
+def test_a_folder_that_holds_only_its_download_script_is_refused():
+    folder("README.md download.sh SHA256SUMS")
+    with pytest.raises(SettingError, match=r"(?s)empty of data.*download\.sh"):
+        taken()
 
 
 def test_what_may_be_data_is_never_dropped(read):
