@@ -74,7 +74,7 @@ def test_it_resumes_with_the_same_samples_rates_and_losses(
 ):
     shutil.copytree(fixture, runs.folder, dirs_exist_ok=True)
     monkeypatch.chdir(runs.folder)
-    runs.start("run", *layout, ranks=ranks)
+    assert "corrected guards apply" in runs.start("run", *layout, ranks=ranks)
     then = expected(fixture)
     assert runs.curve("run", "lr") == pytest.approx(then["lr"])
     for name in then.keys() & {"loss", "eval_loss", "loss_scale"}:
