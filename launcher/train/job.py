@@ -123,9 +123,9 @@ class Job:
         schedule, own = Schedule.of(self.recipe, position, last_step), self.intent.custom.schedule
         return (lambda tokens: float(own(tokens, schedule.total_tokens))) if own else schedule.lr
 
-    def decay_start(self, position: Position, last_step: int) -> int | None:
+    def decay_start(self, position: Position) -> int | None:
         """The tokens after which a wsd decay begins. A longer run can branch from there."""
-        schedule = Schedule.of(self.recipe, position, last_step)
+        schedule = Schedule.of(self.recipe, position, self.last_step(position))
         is_wsd = schedule.name == "wsd" and not self.intent.custom.schedule
         return int(schedule.decay_start) if is_wsd else None
 

@@ -23,6 +23,7 @@ from launcher.train.custom import Progress
 from launcher.train.early_stop import EarlyStop
 from launcher.train.job import Job
 from launcher.train.rig import Rig
+from launcher.train.schedule import run_tokens
 from launcher.train.step import StepResult, seed_step
 
 
@@ -50,6 +51,10 @@ class Loop:
     metrics: Metrics
     state: RunState
     _saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        decay_start = self.job.decay_start(self.state.position)
+        self.state = self.state.model_copy(update={"decay_start_tokens": decay_start})
 
     def run(self, batches: Iterator[Batch], last_step: int, stop_after: int | None) -> None:
         """Train up to `last_step`, or until told to stop. Either way the last step is saved."""
@@ -197,5 +202,8 @@ class Loop:
         """Whether this step is to be kept, though no save may be due at it."""
         recipe, best, step = self.job.recipe, self.state.best, self.state.position.step
         if best and best.step == step and (recipe.checkpoint.keep_best or recipe.eval.patience):
+            return True
+        position, decay_start = self.state.position, self.state.decay_start_tokens
+        if decay_start and position.tokens <= decay_start < run_tokens(recipe, position, step + 1):
             return True
         return bool(recipe.checkpoint.keep_every and step % recipe.checkpoint.keep_every == 0)

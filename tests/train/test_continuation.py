@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from launcher.checkpoint.manifest import Best
 from launcher.errors import InputError
 from launcher.recipe.load import load_recipe
 from launcher.train.intent import read_intent
@@ -104,6 +105,26 @@ def test_a_rate_that_does_not_rise_or_was_asked_for_is_accepted(done, step, word
     assert next_rate(*go_on(done, "wsd", step, *words)) == pytest.approx(rate)
 
 
+def test_the_step_before_the_decay_is_kept_and_a_branch_from_it_is_the_longer_run(runs):
+    words = [*WSD, "checkpoint.every=2", "checkpoint.keep_last=1", "checkpoint.keep_best=false"]
+    runs.start("run", *words, "--stop-after=8", status=75)
+    runs.start("run", *words)
+    assert runs.saved_steps("run") == [7, 10]
+    flags = advised(runs.start("run", *words, "train.steps=20", "--allow-change", status=2).strip())
+    runs.start("run", *words, "train.steps=20", *flags)
+    runs.start("whole", *words, "train.steps=20")
+    assert runs.saved_steps("run-longer") == [14, 20]
+    for key in ("lr", "loss"):
+        assert runs.curve("run-longer", key) == runs.curve("whole", key)[7:]
+
+
+def test_a_branch_from_within_the_decay_is_pointed_to_its_parent(done):
+    branch_from = f"train.branch_from={done.folder}/wsd/checkpoints/step-000009"
+    done.start("late", *WSD, branch_from)
+    flags = advised(refusal(done, "late", None, branch_from, "train.steps=20"))
+    assert flags[-1] == f"train.branch_from={done.folder}/wsd/checkpoints/step-000007"
+
+
 def test_without_a_checkpoint_from_before_the_decay_the_refusal_says_so(done):
     last = "checkpoints/step-000010"
     shutil.copytree(done.folder / "wsd" / last, done.folder / "bare" / last)
@@ -183,3 +204,24 @@ def test_a_dry_run_refuses_what_the_start_would(done, name, words, cause):
     words = [word.replace("FOLDER", str(done.folder)) for word in words]
     assert cause in done.start(name, *WSD, *words, "--dry-run", status=2)
     assert not (done.folder / "new").exists()
+
+
+def test_a_released_run_that_left_a_source_unscored_drops_its_best_unless_it_has_stopped(runs):
+    """The release's checkpoint is imitated: its fingerprint is of other rows, and its best unbeatable."""
+    unused = write_tokens(runs.folder / "unused.npy", seed=1)
+    words = ["data.sources.main.weight=1", f"data.sources.unused={{path: {unused}, weight: 0}}"]
+    words += ["data.validation=0.1", "eval.every=1", "schedule.warmup_steps=0"]
+    runs.start("run", *words, "--stop-after=2", status=75)
+    manifest = runs.saved("run")[0]
+    best = Best(step=1, loss=0.0, evaluations_since=1)
+    released = manifest.model_copy(update={"fingerprints": {"validation": "other"}, "best": best})
+    (runs.folder / "run/checkpoints/step-000002/manifest.json").write_bytes(released.encode())
+
+    def first_state(*more):
+        recipe = load_recipe(runs.recipe, [f"output={runs.folder}/run", *words, *more]).recipe
+        job = open_job(read_intent(recipe, allow_change=False))
+        state, changes = job.first_state(job.intent.saved)
+        return state.best, job.is_finished(state), "validation tokens" in [change.key for change in changes]
+
+    assert first_state() == (None, False, True)
+    assert first_state("eval.patience=1") == (best, True, False)
