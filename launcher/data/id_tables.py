@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,18 +92,23 @@ class IdTable:
         """The tokens of a few rows at a time, with the number of those rows."""
         with contextlib.closing(_read_rows(span, self._kind, self._column)) as batches:
             for before, rows in batches:
-                parts = [np.empty(0, np.int64)]
-                for number, row in enumerate(map(self._unpadded, rows), start=before + 1):
-                    if not len(row):
-                        continue
-                    if (highest := max(row.max(), ~row.min())) >= self._vocab:
-                        raise outside_vocabulary(f"{span.file.path}, row {number},", highest, self._vocab)
-                    parts.append(row)
-                    if self._end_id is not None and self._end_id not in (row[-1], ~row[-1]):
-                        check_end_id(self._end_id, self._vocab)
-                        parts.append(np.array([self._end_id]))
+                tokens = self._joined(span.file.path, before, [*map(self._unpadded, rows)])
                 span.file.check_unchanged()
-                yield np.concatenate(parts), len(rows)
+                yield tokens, len(rows)
+
+    def _joined(self, path: Path, before: int, rows: Sequence[Ids]) -> Ids:
+        tokens = np.concatenate([np.empty(0, np.int64), *rows])
+        ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
+        if len(tokens) and max(tokens.max(), ~tokens.min()) >= self._vocab:
+            place = (ids_of(tokens) >= self._vocab).argmax()
+            row = before + np.searchsorted(ends, place, "right") + 1
+            raise outside_vocabulary(f"{path}, row {row},", ids_of(tokens)[place], self._vocab)
+        if self._end_id is None:
+            return tokens
+        ends = np.unique(ends[ends > 0])  # An empty row gets no end token.
+        if len(unended := ends[ids_of(tokens[ends - 1]) != self._end_id]):
+            check_end_id(self._end_id, self._vocab)
+        return np.insert(tokens, unended, self._end_id)
 
     def _unpadded(self, row: Ids) -> Ids:
         if self._padding is None:
@@ -226,9 +232,10 @@ class _Batch:
             else:
                 has_loss &= values != 0
         self._refuse(is_real & (ids < 0), f"{self._column} holds a negative id. Correct the row.")
-        stored = np.where(has_loss, ids, ~ids)
-        for start, stop in zip([0, *self._ends[:-1]], self._ends, strict=True):
-            yield stored[start:stop][is_real[start:stop]]
+        stored = ids if has_loss.all() else np.where(has_loss, ids, ~ids)
+        is_padded = not is_real.all()
+        for start, stop in itertools.pairwise([0, *self._ends.tolist()]):
+            yield stored[start:stop][is_real[start:stop]] if is_padded else stored[start:stop]
 
     def _flattened(self, name: str) -> tuple[Ids, Ids]:
         """A column's values, and where each row ends in them. Lists within a row are joined."""
