@@ -123,7 +123,7 @@ class Tokenizer:
             placeholders[token] = _PLACEHOLDER.format(number)
             changed._backend.add_tokens([AddedToken(placeholders[token], **flags)])
             stand_in = changed._backend.token_to_id(placeholders[token])
-            if self._backend.id_to_token(stand_in) is not None:
+            if stand_in is None or self._backend.id_to_token(stand_in) is not None:
                 raise SettingError(
                     "data.tokenizer",
                     f"The tokenizer's ids have gaps, so a template's {token} cannot be told from a "

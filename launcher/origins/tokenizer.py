@@ -33,7 +33,7 @@ def choose_tokenizer(
             tokenizer = load_tokenizer(spec)
             if first and not data.replace_tokenizer:
                 _check_fits_weights(tokenizer, spec, first)
-        else:
+        elif has_text or not saved:  # A run that began without one no longer needs the models it names.
             tokenizer = _of_named_models(recipe, first, teacher)
         if tokenizer is None and has_text:
             lacking = f", and {first.source} has none" if first else ""

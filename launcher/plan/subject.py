@@ -139,9 +139,6 @@ def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int 
 
 
 def _tokenizer_vocab(data: Data) -> int | None:
-    from launcher.data.corpus import needs_tokenizer
     from launcher.data.tokenizer import load_tokenizer
 
-    if data.tokenizer is None:
-        return BYTES_VOCAB if needs_tokenizer(data) else None
-    return load_tokenizer(data.tokenizer).vocab_size
+    return load_tokenizer(data.tokenizer).vocab_size if data.tokenizer else None

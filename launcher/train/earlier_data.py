@@ -19,15 +19,15 @@ _NOT_CONTENT = {"path", "weight", "skip_broken", "template", "cached_tokens"}
 
 def with_earlier_tokens(recipe: Recipe, saved: Saved | None) -> Recipe:
     """The recipe with `cached_tokens` set in each source that such a run has and that is unchanged."""
-    data, then = recipe.data, saved.recipe.data if saved else None
-    sources = {
-        name: _resumed(source, then and then.sources.get(name), saved and earlier_fingerprint(saved, name))
-        for name, source in data.sources.items()
-    }
-    validation = data.validation
-    if isinstance(validation, Source):
-        before = then.validation if then and isinstance(then.validation, Source) else None
-        validation = _resumed(validation, before, saved and before and _of_validation(saved, before, data))
+    data = recipe.data
+    sources = {name: _unpinned(source) for name, source in data.sources.items()}
+    validation = _unpinned(data.validation) if isinstance(data.validation, Source) else data.validation
+    if saved:
+        then = saved.recipe.data
+        for name in sources.keys() & then.sources.keys():
+            sources[name] = _resumed(sources[name], then.sources[name], earlier_fingerprint(saved, name))
+        if isinstance(validation, Source) and isinstance(then.validation, Source):
+            validation = _resumed(validation, then.validation, _of_validation(saved, then.validation, data))
     data = data.model_copy(update={"sources": sources, "validation": validation})
     return recipe.model_copy(update={"data": data})
 
@@ -40,10 +40,15 @@ def earlier_fingerprint(saved: Saved, name: str) -> str | None:
     return fingerprint if saved.predates_data_rules or source.cached_tokens == fingerprint else None
 
 
-def _resumed(source: Source, before: Source | None, fingerprint: str | None) -> Source:
-    if before and fingerprint and _is_unchanged(source, before):
-        return source.model_copy(update={"cached_tokens": fingerprint})
+def _unpinned(source: Source) -> Source:
+    """A run's resolved recipe may be used to start another."""
     return source.model_copy(update={"cached_tokens": None})
+
+
+def _resumed(source: Source, before: Source, fingerprint: str | None) -> Source:
+    return (
+        source.model_copy(update={"cached_tokens": fingerprint}) if _is_unchanged(source, before) else source
+    )
 
 
 def _is_unchanged(source: Source, before: Source) -> bool:
