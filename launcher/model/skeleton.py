@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from launcher.errors import SettingError
 from launcher.slices import Box, Slice
 
 Constructor = Callable[[], nn.Module]
@@ -31,8 +33,9 @@ class OwnWeights:
     below that size gets exactly what `torch.manual_seed(seed)` and a plain call would give it.
     """
 
-    def __init__(self, construct: Constructor, seed: int) -> None:
-        self._construct, self._seed = construct, seed
+    def __init__(self, construct: Constructor, seed: int, *, twice: bool = False) -> None:
+        """With `twice`, a constructor that gives other weights for the same seed is refused."""
+        self._construct, self._seed, self._twice = construct, seed, twice
         with _only(real=(), seed=seed) as created:
             named = dict(construct().named_parameters())
         number = {id(parameter): index for index, parameter in enumerate(created)}
@@ -53,11 +56,28 @@ class OwnWeights:
         group = self._group_of[piece.name]
         if self._built is None or self._built[0] != group:
             self._built = None
-            # A CPU's generator uses only 32 bits of a seed.
-            seed = zlib.crc32(f"{self._seed} {group}".encode()) if group else self._seed
-            with _only(self._groups[group], seed):
-                self._built = group, dict(self._construct().named_parameters())
+            first = _digests(self._build(group)) if self._twice else {}
+            self._built = group, self._build(group)
+            if first and (differing := first.items() - _digests(self._built[1]).items()):
+                raise SettingError(
+                    "model.factory",
+                    f"model.factory gives {min(differing)[0]} other values each time, so the ranks would "
+                    "start from different weights. Use the global generator of torch, NumPy or random.",
+                )
         fill_from(self._built[1][piece.name], piece)
+
+    def _build(self, group: int) -> dict[str, nn.Parameter]:
+        # A CPU's generator uses only 32 bits of a seed.
+        seed = zlib.crc32(f"{self._seed} {group}".encode()) if group else self._seed
+        with _only(self._groups[group], seed):
+            return dict(self._construct().named_parameters())
+
+
+def _digests(named: dict[str, nn.Parameter]) -> dict[str, int]:
+    real = {name: each.detach() for name, each in named.items() if not each.is_meta}
+    return {
+        name: xxhash.xxh3_64_intdigest(each.float().cpu().numpy().tobytes()) for name, each in real.items()
+    }
 
 
 def fill_from(whole: Tensor, piece: Slice) -> None:

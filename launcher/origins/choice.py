@@ -51,7 +51,10 @@ def choose_model(
 
 
 def _is_same(model: Model, trained: Model) -> bool:
-    is_named = same_but_for_secrets(
-        [model.hf, model.factory, model.options], [trained.hf, trained.factory, trained.options]
+    # The balance loss may be turned on or off, since the config does not decide that.
+    ours, theirs = (
+        [each.hf, each.factory, each.options | ({"output_router_logits": None} if each.hf else {})]
+        for each in (model, trained)
     )
+    is_named = same_but_for_secrets(ours, theirs)
     return is_named and model.vocab in (None, trained.vocab)

@@ -63,7 +63,12 @@ _EFFECTS = {
         "data.replace_tokenizer",
         *_PLACES,
     ),
-    Effect.TRAINING: ("model.dropout", "model.init_from", "data.validation.*"),
+    Effect.TRAINING: (
+        "model.dropout",
+        "model.init_from",
+        "model.options.output_router_logits",
+        "data.validation.*",
+    ),
     Effect.BRANCH: ("data.seq_len", "model.rope_theta", "model.rope_scaling*", "model.sliding_window"),
     # A new held-out share would renumber the samples, and train on what was validated on.
     Effect.IDENTITY: ("seed", "model.*", "data.validation", "data.bos"),

@@ -46,5 +46,6 @@ def restore(engine: Engine, intent: Intent, world: World) -> Saved | None:
     elif isinstance(shape, ModelShape):
         weights_only(RandomWeights(shape, recipe.seed, recipe.model.init_std).fill)
     else:
-        weights_only(OwnWeights(shape.construct, recipe.seed).fill)
+        must_agree = recipe.model.factory is not None and world.size > 1
+        weights_only(OwnWeights(shape.construct, recipe.seed, twice=must_agree).fill)
     return intent.saved

@@ -129,6 +129,18 @@ def test_weights_from_numpy_and_random_are_the_same_on_every_rank():
     assert torch.equal(first_weights(1), first_weights(1)) and (first_weights(1) != first_weights(2)).all()
 
 
+def test_weights_from_an_unseeded_generator_are_refused():
+    def fill(generator):
+        weights = skeleton.OwnWeights(
+            lambda: nn.ParameterList([torch.tensor(generator.random(2))]), 0, twice=True
+        )
+        weights.fill(Slice("0", WEIGHT, (0,), torch.empty(2)))
+
+    fill(np.random)
+    with pytest.raises(InputError, match="ranks would start from different weights"):
+        fill(np.random.default_rng())
+
+
 def test_a_model_that_follows_a_run_takes_its_vocabulary_unless_it_names_another(tmp_path):
     def vocab(source, **more):
         trained = load_recipe("tiny", source | {"model.vocab": 272}).recipe
