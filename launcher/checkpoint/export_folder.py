@@ -215,7 +215,10 @@ def _keep_edits(out: Path, earlier: Record, record: Record) -> None:
         for name in edited:
             (out / name).rename(kept / name)
         sync_folder(kept)
-        log.warning("The export replaces %s. Your versions are kept in %s.", ", ".join(edited), kept)
+        why = "which changed after the last export" if earlier.digests else "in case you had edited them"
+        log.warning(
+            "The export replaces %s. It keeps the old files, %s, in %s.", ", ".join(edited), why, kept
+        )
 
 
 def _install(stage: Path, out: Path, record: Record) -> None:
