@@ -27,6 +27,8 @@ _SPLITS = {
 _WORD = re.compile(rf"(?<![^-._=\d/*])({'|'.join(_SPLITS)})(?![^-._\d/*])", re.IGNORECASE)
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _NUMBERS = re.compile(r"-of-\d+(-[0-9a-f]+)?|[-._\d]")
+# After a split's word these say nothing more, as in test_data.jsonl or Megatron's val_text_document.bin.
+_FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocument)+$")
 _MARKUP_SUFFIXES = {".md", ".rst", ".html", ".htm", ".tex"}
 
 
@@ -132,7 +134,8 @@ def _entry(name: str, is_folder: bool, is_text: bool) -> _Entry | None:
     if (shard := _HUB_SHARD.fullmatch(name)) and _WORD.match(name):
         return _Entry(shard[1], "", "", True)  # The hub's own names, such as train_sft.
     before, after = name[: word.start()], stem[word.end() :]
-    return _Entry(word[0].lower(), _NUMBERS.sub("", before), _NUMBERS.sub("", after), bool(after))
+    rest = _NUMBERS.sub("", after)
+    return _Entry(word[0].lower(), _NUMBERS.sub("", before), _FILLERS.sub("", rest), bool(after) and not rest)
 
 
 def _stem(name: str, is_folder: bool) -> str:

@@ -137,6 +137,8 @@ def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, 
             lambda file: kinds[file] not in (Kind.TEXT, Kind.TOKENS) or _is_prose(file),
         )
         data = [file for file in data if kinds[file] is Kind.TOKENS]
+    elif any(kinds[file] is Kind.TOKENS for file in data):
+        sieve.leave("notes or lists", lambda file: suffix_of(file.path) == ".md")
     if source.format in (Kind.CSV, Kind.ARROW) or not data:
         # These formats are not recognised by content, so any file may have them.
         if source.dtype or source.format not in ("auto", Kind.TEXT):

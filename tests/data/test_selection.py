@@ -94,6 +94,8 @@ def test_ordinary_names_lose_no_file(names):
     "names",
     [
         "data.jsonl test.jsonl",
+        "corpus.jsonl test_data.jsonl",
+        "val_text_document.bin web_text_document.bin",
         "a.jsonl a_val.jsonl",
         "all.jsonl test.jsonl train.jsonl",
         "input.txt train.txt val.txt",
@@ -245,7 +247,7 @@ def test_what_may_be_data_is_never_dropped(read):
         "a_train_indexmap_10ns_8sl_1s_doc_idx.npy a_train_indexmap_10ns_8sl_1s_shuffle_idx.npy",
         " ".join(f"c/{'a' * 32}-GPTDataset-train-{end}" for end in ("sample_index.npy", "description.txt")),
         "a.ds.index a.ds.metadata a.ds.loss",
-        "meta.pkl index.json 0.index.json tokenizer.bin tokenize.py config.yaml a.csv",
+        "meta.pkl index.json 0.index.json tokenizer.bin tokenize.py config.yaml a.csv origin.md",
     ],
     ids=range(4),
 )

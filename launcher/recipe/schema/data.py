@@ -61,7 +61,7 @@ class Source(Section):
     special_tokens: Flag = False
     """True: a special token that a document spells becomes that token. One in a template always does."""
     format: Annotated[Literal["auto", "text", "json", "csv", "parquet", "arrow"], _FORMAT] = "auto"
-    """How to read local files. `auto` goes by each file's name."""
+    """How to read local files. `auto` goes by each file's name, or else by its content."""
     dtype: Annotated[str | None, _DTYPE] = None
     """The type of the ids in raw token arrays, such as `uint16`."""
     skip_broken: Flag = False
@@ -69,9 +69,9 @@ class Source(Section):
     max_document_chars: OptionalCount = None
     """A longer document counts as broken. Null: 50M in a line or row, and no limit in a text file."""
     config: OptionalText = None
-    """A hub dataset's configuration."""
+    """A configuration of a hub dataset, or of a folder that holds several."""
     split: Text = "train"
-    """A hub dataset's split."""
+    """The split of a hub dataset, a folder or a glob. `all` takes every local split."""
     revision: OptionalText = None
     """A hub dataset's branch, tag or commit."""
     max_tokens: OptionalCount = None
