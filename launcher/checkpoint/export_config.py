@@ -14,6 +14,7 @@ from launcher.errors import InputError
 from launcher.recipe.hf_config import CONFIG_FILE, config_from_shape, positions_of, shape_from_config
 from launcher.recipe.schema import Model
 from launcher.recipe.shape import ModelShape, resolve_shape
+from launcher.redaction import redact_recipe
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,9 @@ def export_configs(saved: Saved, carried: Mapping[str, bytes]) -> tuple[Json, Js
     generation |= _merged_ids(ids, generation | chosen, own["eos_token_id"], model.vocab)
     generation = {key: value for key, value in generation.items() if value is not None or key not in ID_KEYS}
     if model.factory:
-        return model.model_dump(include={"factory", "options", "vocab"}) | {"seq_len": seq_len}, generation
+        # An earlier release's manifest may have secrets.
+        stored = redact_recipe({"model": model.model_dump(include={"factory", "options", "vocab"})})
+        return stored["model"] | {"seq_len": seq_len}, generation
     if model.hf:
         return json.loads(carried[CONFIG_FILE]) | ids, generation
     config = _decoder_config(resolve_shape(model), seq_len, parent) | ids

@@ -43,7 +43,10 @@ def find_saved(recipe: Recipe) -> Saved | None:
 
 def check_data(recipe: Recipe) -> None:
     """`check_sources`, but for those whose tokens the run has from an earlier release."""
-    saved = find_saved(recipe)
+    try:
+        saved = find_saved(recipe)
+    except InputError:
+        return  # Which files the run needs is then unknown. `read_intent` reports the checkpoint's fault.
     data = with_earlier_tokens(recipe, saved).data
     check_sources(data)
     check_shared_files(data, saved.recipe.data if saved else None)
