@@ -189,3 +189,24 @@ def test_the_language_model_of_a_multimodal_parent_is_exported_under_its_own_con
     assert AutoTokenizer.from_pretrained(final).encode(TEXT) == AutoTokenizer.from_pretrained(parent).encode(
         TEXT
     )
+
+
+def test_a_parent_that_is_built_whole_keeps_its_image_encoder_and_processor(runs):
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=CONFIGS["llama"],
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).bfloat16()
+    model.save_pretrained(parent := runs.folder / "parent")
+    (parent / "preprocessor_config.json").write_text('{"size": 28}')
+    words = [f"model.hf={parent}", f"model.init_from={parent}", *SHORT]
+    assert "parallel.engine: fsdp" in runs.start("run", *words, "parallel.engine=deepspeed", status=2)
+
+    runs.start("run", *words)
+    exported = load_whole(runs.folder / "run/final")
+    assert {each.dtype for each in exported.parameters()} == {torch.float32}
+    encoders = (each.model.vision_tower.state_dict() for each in (exported, model.float()))
+    torch.testing.assert_close(*encoders, atol=0, rtol=0)
+    assert (runs.folder / "run/final/preprocessor_config.json").read_text() == '{"size": 28}'
