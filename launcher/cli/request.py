@@ -4,7 +4,9 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from launcher.checkpoint.hf_import import weight_files
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.errors import InputError, Untraceable
 from launcher.launch.snapshot import Snapshot
@@ -16,6 +18,7 @@ from launcher.plan.hardware import Hardware, launch_hardware, slurm_hardware
 from launcher.plan.subject import shape_of
 from launcher.ranks import Ranks
 from launcher.recipe.batch import check_layout
+from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
 from launcher.recipe.secrets import check_has_secrets
@@ -116,8 +119,17 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
         check_final(loaded.recipe, force=request.force)
         check_data(loaded.recipe)
         if request.dry_run:  # A real start does this once it holds the run's lock.
-            read_intent(loaded.recipe, allow_change=request.allow_change)
+            check_start(loaded.recipe, allow_change=request.allow_change)
     return loaded
+
+
+def check_start(recipe: Recipe, *, allow_change: bool) -> None:
+    """For a start that comes later: compare with the run in the folder, and look for local weights."""
+    intent, source = read_intent(recipe, allow_change=allow_change), recipe.model.init_from
+    if source and not intent.saved and not recipe.model.is_foreign:
+        folder = Path(source).expanduser()
+        if (folder / CONFIG_FILE).is_file():
+            weight_files(folder, source)
 
 
 def _check_memory(loaded: LoadedRecipe, request: Request, hardware: Hardware | None) -> None:

@@ -71,12 +71,11 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     """Raises InputError for whatever a login node can tell would fail. `.queue()` submits the result."""
     from dataclasses import replace
 
-    from launcher.cli.request import check_elsewhere
+    from launcher.cli.request import check_elsewhere, check_start
     from launcher.launch.frozen import next_folder
     from launcher.launch.submission import Submission, gpus_per_node
     from launcher.recipe.load import RESOLVED_FILE
     from launcher.recipe.secrets import check_has_secrets
-    from launcher.train.intent import read_intent
     from launcher.train.recipe_files import as_written
 
     request = request.frozen()
@@ -85,7 +84,7 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     loaded = check_elsewhere(request, ranks, gpu)
     with loaded.locating():
         check_has_secrets(loaded.recipe, with_slurm=True)
-        read_intent(loaded.recipe, allow_change=request.allow_change)
+        check_start(loaded.recipe, allow_change=request.allow_change)
     folder = next_folder(loaded.recipe)
     arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[], snapshot=None).arguments()
     return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)

@@ -1,5 +1,6 @@
 """A change on a resume or a branch takes effect as asked, or is refused."""
 
+import json
 import shlex
 import shutil
 
@@ -225,3 +226,13 @@ def test_a_released_run_that_left_a_source_unscored_drops_its_best_unless_it_has
 
     assert first_state() == (None, False, True)
     assert first_state("eval.patience=1") == (best, True, False)
+
+
+def test_a_dry_run_refuses_initial_weights_that_are_not_there(runs):
+    parent = runs.folder / "parent"
+    words = ["model=null", f"model.init_from={parent}", "--dry-run"]
+    assert str(parent) in runs.start("run", *words, status=2)
+    parent.mkdir()
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (parent / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 257, **sizes}))
+    assert "safetensors" in runs.start("run", *words, status=2)
