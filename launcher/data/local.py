@@ -110,7 +110,7 @@ class LocalText:
     def _checked_items(self, span: Span) -> Iterator[Item]:
         """Choosing the files looked only at a sample of them, so each is looked at before it is read."""
         path, kind = span.file.path, self._kinds[span.file]
-        is_stated_text = self._source.format == Kind.TEXT
+        is_stated_text = self._source.format == "text"
         if problem := stand_in_problem(span.file, is_stated_text=is_stated_text):
             if not is_stated_text:
                 raise InputError(f"{path} {problem}")

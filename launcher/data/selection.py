@@ -65,7 +65,7 @@ def select_files(key: str, source: Source) -> Selection:
         raise SettingError(
             f"{key}.path", f"{key}.path is {source.path!r}, which is empty. Point it at files that hold data."
         )
-    if source.format != Kind.TEXT and source.path != BUILTIN_PYTHON:
+    if source.format != "text" and source.path != BUILTIN_PYTHON:
         _check_stand_ins(key, sieve.files)
     return Selection(root, sieve.files, sieve.left)
 

@@ -105,7 +105,7 @@ def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bo
     if not is_glob_of_names:
         sieve.leave_named("README or licence", _NOTES, even_all=True)
     sieve.leave_named("backup or temporary file", _BACKUPS, even_all=even_all)
-    if source.format == Kind.TEXT:
+    if source.format == "text":
         return dict.fromkeys(sieve.files, Kind.TEXT)
     sieve.leave_named("checksums", _CHECKSUMS, even_all=even_all)
     _leave_unfinished(key, sieve)
@@ -139,9 +139,9 @@ def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, 
         data = [file for file in data if kinds[file] is Kind.TOKENS]
     elif any(kinds[file] is Kind.TOKENS for file in data):
         sieve.leave("notes or lists", lambda file: suffix_of(file.path) == ".md")
-    if source.format in (Kind.CSV, Kind.ARROW) or not data:
+    if source.format in ("csv", "arrow") or not data:
         # These formats are not recognised by content, so any file may have them.
-        if source.dtype or source.format not in ("auto", Kind.TEXT):
+        if source.dtype or source.format not in ("auto", "text"):
             sieve.leave(
                 "not a data file", lambda file: _is_code_or_asset(file) or suffix_of(file.path) == ".md"
             )
