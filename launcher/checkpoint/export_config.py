@@ -111,7 +111,7 @@ def as_llama(config: Json, shape: ModelShape) -> Json:
 
 def without_mtp(config: Json) -> Json:
     """The config without layers for multi-token prediction, which a server would look for in the weights."""
-    changed = {}
+    changed: Json = {}
     for key, value in config.items():
         if value and _MTP_COUNT.fullmatch(key):
             changed[key] = 0

@@ -30,7 +30,8 @@ def balance_weight(model: Any) -> float:
 
 def routers_of(model: nn.Module) -> dict[nn.Module, int]:
     """Each router that transformers can record, and the place of the logits in its output."""
-    recorders = (getattr(each, "can_record_outputs", {}).get("router_logits") for each in model.modules())
+    tables = (getattr(each, "can_record_outputs", {}) for each in model.modules())
+    recorders = (table["router_logits"] for table in tables if "router_logits" in table)
     places = {each.target_class: each.index for each in recorders if hasattr(each, "target_class")}
     return {each: places[type(each)] for each in model.modules() if type(each) in places}
 
@@ -70,7 +71,8 @@ class RouterBalance:
         chosen = next((each for each in output if not each.is_floating_point()), None)
         chosen = (logits.topk(router.top_k).indices if chosen is None else chosen).reshape(rows, -1)
         probabilities = _probabilities(router, logits).reshape(rows, -1, experts)
-        return experts * probabilities.mean(1).gather(1, chosen).sum(1).mean() / probabilities.shape[1]
+        loss: Tensor = experts * probabilities.mean(1).gather(1, chosen).sum(1).mean()
+        return loss / probabilities.shape[1]
 
 
 def _probabilities(router: nn.Module, logits: Tensor) -> Tensor:
