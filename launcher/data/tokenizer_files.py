@@ -117,7 +117,9 @@ def _locate(spec: str) -> tuple[str, dict[str, Path]]:
         raise SettingError(
             _KEY, f"The tokenizer {spec!r} does not exist. Use bytes, a hub id, a folder or a {DEFINITION}."
         )
-    return spec, hub_files(spec)
+    files = hub_files(spec)
+    # Without the network, transformers cannot tell that a hub id has no config, but it can of a folder.
+    return spec if _MODEL_CONFIG in files else str(next(iter(files.values())).parent), files
 
 
 def hub_files(repository: str) -> dict[str, Path]:
