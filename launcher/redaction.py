@@ -41,13 +41,18 @@ _NAME = re.compile(r"(?<![\w-])([\w-]+)(?:\\?[\"'])?( ?= ?|: +|:(?=[\"'])|(?= ))
 _VALUE = re.compile(r" ?(?:\\?\"([^\"\\\n]+)|'([^'\n]+)|([^\s,&\"'\\)\]}]+))")
 _EXPORTED = re.compile(r"(?<![\w-])(\w+)=(\"[^\"]*\"|'[^']*'|[^,]+)")
 
-_PASSWORDS = {"password", "passwd", "passphrase", "secret", "secrets", "apikey", "credential", "credentials"}
+_PASSWORDS = {"password", "passwd", "passphrase", "secret", "secrets", "apikey"}
+_PASSWORDS |= {"authorization", "credential", "credentials"}
 _IN_VARIABLES = {"token", "key", "pass", "pw", "pat", "auth", "cred", "creds", "cookie", "sas", "jwt"}
 _ISSUERS = {"access", "account", "api", "auth", "aws", "bearer", "github", "gitlab", "hf", "hub", "license"}
 _ISSUERS |= {"huggingface", "private", "refresh", "sas", "security", "session", "slack", "wandb"}
+_ISSUERS |= {"anthropic", "azure", "client", "encryption", "openai", "service", "signing", "ssh"}
 _VOCABULARY = {"bos", "cls", "end", "eod", "eos", "eot", "mask", "pad", "per", "sep", "start", "unk"}
 _ABOUT_A_SECRET = {"dir", "file", "id", "len", "length", "name", "path", "sock", "type", "url"}
-_NOT_A_SECRET = re.compile(r"(?i)[<\[{$*|>#].*|true|false|none|null")
+# A special token or our own mark, a variable, a template's field, YAML's syntax, a switch or a scheme.
+_NOT_A_SECRET = re.compile(
+    r"<.*>.*|\[[A-Z]*\]?|\$\{?[A-Z_]+\}?|\{\w*:?|[|>#][+-]?|\*+|\d{1,3}|(?i:true|false|none|null|bearer|basic)"
+)
 
 
 def redact(text: str) -> str:
@@ -66,7 +71,8 @@ def redact_recipe(settings: dict[str, Any]) -> dict[str, Any]:
 
     def walk(value: Any, name: str, in_options: bool) -> Any:
         if isinstance(value, dict):
-            return {key: walk(item, key, in_options) for key, item in value.items()}
+            inherited = name if _is_secret_name(name) and name != "token" else None
+            return {key: walk(item, inherited or key, in_options) for key, item in value.items()}
         if isinstance(value, list):
             return [walk(item, name, in_options) for item in value]
         if in_options and isinstance(value, str | int) and _is_secret(name, str(value)):
@@ -192,7 +198,7 @@ def _by_name(text: str, hide: Callable[[str], str]) -> str:
 def _exported(match: re.Match[str]) -> str:
     """In sbatch's `--export`, only a comma ends a value."""
     name, value = match[1], match[2].strip("\"'")
-    if _is_secret_name(name) and value:
+    if _is_secret(name, value):
         return f"{name}={_remember(value)}"
     return f"{name}={_EXPORTED.sub(_exported, match[2])}"
 
@@ -201,7 +207,8 @@ def _is_secret(name: str, value: str) -> bool:
     if not value or _NOT_A_SECRET.fullmatch(value):
         return False
     if _is_secret_name(name):
-        return not value.isdecimal() or not _PASSWORDS.isdisjoint(_words(name))
+        is_password = not _PASSWORDS.isdisjoint(_words(name))
+        return not value.isdecimal() or is_password or (name.isupper() and len(value) >= _SHORTEST_KNOWN)
     # A language model has tokens too, so there the value decides.
     words = _words(name)
     if words[-1:] != ["token"] or not _VOCABULARY.isdisjoint(words):

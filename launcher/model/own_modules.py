@@ -112,7 +112,7 @@ def read_modules(factories: Iterable[str | None]) -> Modules:
 def _add(name: str, found: Modules, folders: Sequence[Path], own_package: str) -> list[str]:
     """Add the module and its parents, if they are the user's. Returns the names that they lead to."""
     parent, top = name.rpartition(".")[0], name.partition(".")[0]
-    if name in found or top in _NEVER:
+    if not name or name in found or top in _NEVER:
         return []
     leads = _add(parent, found, folders, own_package) if parent else []
     if parent and (parent not in found or not _folder(found[parent])):

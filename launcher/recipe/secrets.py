@@ -44,7 +44,8 @@ def with_secrets(recipe: Recipe) -> Recipe:
 def check_has_secrets(recipe: Recipe, *, with_slurm: bool = False) -> None:
     """Refuse a stored recipe that would pass `<redacted>` on as if it were the secret."""
     for key in _redacted_keys(recipe.model_dump(mode="json")):
-        if with_slurm or key[0] != "slurm":
+        # A template or a prompt may say it of its own accord.
+        if key[0] == "model" or (with_slurm and key[0] == "slurm"):
             dotted = ".".join(part for part in key if isinstance(part, str))
             raise SettingError(
                 dotted,

@@ -6,7 +6,7 @@ from launcher.errors import InputError
 from launcher.recipe.changes import differences
 from launcher.recipe.load import dump_recipe, load_recipe, recipe_from_text
 from launcher.recipe.lookup import shipped_files
-from launcher.recipe.secrets import check_has_secrets, secrets_environment
+from launcher.recipe.secrets import check_has_secrets, secrets_environment, without_secrets
 from launcher.redaction import redact, redact_options
 
 OWN_MODEL = ["model.factory=net.py:build"]
@@ -28,6 +28,8 @@ def _no_secret_is_known_yet(monkeypatch):
         ("options: {hub_token: @@, layers: 2}", "not-the-real-one"),
         ("options:\n  password: @@\n  layers: 2", "letmein"),
         ("{'token': '@@', \"clientSecret\": \"@@\"}", "a1b2c3d4e5"),
+        ("DB_PASSWORD=@@ and HF_TOKEN=@@", "#$tr0ng"),
+        ("STORE_KEY=@@", "123456789"),
         ("login --password @@ --verbose", "hunter2"),
         ("Cannot reach https://@@@example.org/a.jsonl", "me:p@ss"),
         ("s3://@@@bucket/a and http:/@@@proxy:3128", "me:wJal/K7MD"),
@@ -35,7 +37,7 @@ def _no_secret_is_known_yet(monkeypatch):
         ("url: /a.bin?X-Amz-Date=@@&X-Amz-Signature=@@&part=2 (Caused by", "f00d"),
         ("https://a.example/b?sv=2024&sig=@@", "x%2By%3D"),
         ("https://a.example/b?download=1&token=@@", "abc"),
-        ("headers={'Authorization': 'Bearer @@'}", "abc.def"),
+        ("Authorization: Bearer @@ was refused", "abc.def"),
         ("401: @@ is not valid.", "hf_" + "aB3" * 11),
         ("401: @@ is not valid.", "ghp_" + "aB3" * 12),
         ("401: @@ is not valid.", "sk-proj-" + "aB3_" * 9),
@@ -56,6 +58,7 @@ def test_a_secret_is_removed_and_nothing_else(text, secret):
         "experts_per_token=2 image_token: <image> TOKENIZERS_PARALLELISM=false key=value sort_key=length",
         "HF_TOKEN_PATH=/home/me/token --export=ALL,HF_TOKEN,MAX_TOKENS=4096 PWD=/home/me",
         "Weights & Biases has no API key (set WANDB_API_KEY, or run `wandb login`). HF_TOKEN: not set",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN=1 HF_TOKEN=$HF_TOKEN password: {answer} mask_token=[MASK]",
         "Unexpected token: comma. The end-of-text token is 50256, and the pad token: 12345678",
         "hf://datasets/me/web@main ssh://git@example.org/a http://node:8080/a@b me@example.org",
         "https://example.org/a?download=true&se=1 runs/sk-learn-corpus-experiment-2 hf_hub_download",
@@ -77,6 +80,16 @@ def test_a_recipes_secrets_are_found_without_their_names():
     load_recipe("tiny", ["slurm.options=['--export=ALL,DB_PASSWORD=two [odd] words,A=b']"])
     assert redact("refused two [odd] words") == "refused <redacted>"
     assert redact_options(["--api-key", "abc", "--lr", "3"]) == ["--api-key", "<redacted>", "--lr", "3"]
+
+
+def test_whatever_stands_under_a_secret_option_is_secret():
+    options = "{credentials: {user: me, word: '$ecret'}, token: abc, headers: {Authorization: Token x}}"
+    stored = without_secrets(load_recipe("tiny", [*OWN_MODEL, f"model.options={options}"]).recipe)
+    assert stored["model"]["options"] == {
+        "credentials": {"user": "<redacted>", "word": "<redacted>"},
+        "token": "<redacted>",
+        "headers": {"Authorization": "<redacted>"},
+    }
 
 
 def test_a_long_value_in_a_message_is_redacted_before_it_is_cut():

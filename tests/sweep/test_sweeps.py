@@ -94,6 +94,20 @@ def test_a_crash_does_not_end_a_sweep_ctrl_c_pauses_it_and_a_poor_trial_is_prune
     assert (failed["state"], pruned["state"]) == ("failed", "pruned") and 60 <= pruned["step"] < 240
 
 
+def test_later_trials_get_the_first_code_and_the_secret_that_no_file_has(runs, job):
+    (runs.folder / "net.py").write_text(
+        "from torch import nn\ndef build(vocab, api_key):\n    assert api_key.startswith('made')\n"
+        "    return nn.Sequential(nn.Embedding(vocab, 8), nn.Linear(8, vocab))"
+    )
+    model = {"factory": "net.py:build", "vocab": 257, "options": {"api_key": "made-up-key"}}
+    job.start(*write(runs, {"model": model, "train.steps": 1}, search={"seed": [0, 1]}))
+    job.until(lambda: trials(job), "the first trial")
+    (runs.folder / "net.py").write_text("raise ValueError('edited')")
+    job.wait(0)
+    assert [trial["state"] for trial in trials(job)] == ["finished", "finished"]
+    assert not [path for path in job.run.rglob("*.*") if path.is_file() and b"made-up" in path.read_bytes()]
+
+
 def test_a_sweep_in_which_nothing_fits_says_why(runs, job):
     job.start(*write(runs, {}, search={"model.hidden": [TOO_WIDE]})).wait(2)
     assert "No trial has finished" in job.err and "fit" in job.err
