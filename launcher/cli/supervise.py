@@ -15,7 +15,7 @@ from launcher.launch.nodes import Host, this_machine
 from launcher.launch.outcomes import Kind
 from launcher.launch.snapshot import JobRecord, Snapshot
 from launcher.launch.supervisor import Supervisor, working_nodes
-from launcher.model.own_modules import read_modules
+from launcher.model.own_modules import factories_of, read_modules
 from launcher.monitor.timeline import TIMELINE
 from launcher.plan.hardware import local_hardware
 from launcher.ranks import this_host
@@ -52,7 +52,7 @@ def supervise(request: Request, hosts: Sequence[Host], batch_job: str | None = N
         read_intent(loaded.recipe, allow_change=request.allow_change)
 
     # Only now, since building the model has shown where its modules are.
-    snapshot = Snapshot(files=loaded.files, modules=read_modules([loaded.recipe.model.factory]))
+    snapshot = Snapshot(files=loaded.files, modules=read_modules(factories_of(loaded.recipe)))
     request = replace(request, snapshot=snapshot)
     if record and not recorded:
         record.write(snapshot, Path(loaded.recipe.output))

@@ -17,7 +17,7 @@ from launcher import __version__
 from launcher.checkpoint.files import replace, writing
 from launcher.errors import PretrainError
 from launcher.launch.frozen_code import copy_code, on_copy
-from launcher.model.own_modules import read_modules
+from launcher.model.own_modules import factories_of, read_modules
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, dump_recipe
 from launcher.recipe.lookup import shipped_folder
 from launcher.recipe.schema import Recipe
@@ -49,7 +49,7 @@ def freeze(recipe: Recipe, as_written: str, folder: Path, code: Path | None = No
         (Path(recipe.output) / "logs").mkdir(exist_ok=True)
         (folder / RESOLVED_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
         (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
-        copy_code(read_modules([recipe.model.factory]), folder / CODE, code)
+        copy_code(read_modules(factories_of(recipe)), folder / CODE, code)
         (folder / SCRIPT).write_bytes(os.fsencode(_script(folder / CODE)))
         versions = _versions(folder / CODE / "launcher") | {"git": _git()}
         (folder / VERSIONS).write_text(json.dumps(versions, indent=2) + "\n")

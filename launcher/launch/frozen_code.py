@@ -60,7 +60,7 @@ def _write_modules(modules: Modules, folder: Path) -> None:
             copy = Path(_MODULES, os.path.relpath(module.path, os.path.commonpath(parents)))
             (folder / copy).parent.mkdir(parents=True, exist_ok=True)
             (folder / copy).write_bytes(module.source)
-        index[name] = module.path, copy and str(copy)
+        index[name] = module.path, str(copy) if copy else None
     (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 

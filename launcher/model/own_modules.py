@@ -17,6 +17,8 @@ from types import ModuleType
 
 from pydantic import BaseModel, ConfigDict
 
+from launcher.recipe.schema import Recipe
+
 _INSTALLED = {"site-packages", "dist-packages"}
 # Even when they are checkouts.
 _LIBRARIES = {"launcher", "pretrain_kernels", "torch", "deepspeed", "transformers", "triton"}
@@ -85,14 +87,19 @@ def source_at(path: Path) -> bytes | None:
     return frozen[str(path)] if str(path) in frozen else _read(path)
 
 
-def read_modules(factories: Iterable[str | None]) -> Modules:
+def factories_of(recipe: Recipe) -> list[str]:
+    """The model's, and any that a teacher may call."""
+    return [name for name in (recipe.model.factory, *recipe.trust_code) if name and ":" in name]
+
+
+def read_modules(factories: Iterable[str]) -> Modules:
     """Each factory's module, and all the user's modules that it imports, also inside a function.
 
     Modules that are imported by a computed name are found if they are part of one of these packages, or if
     they lie beside the factory or in the working folder and this process has built the model.
     """
     found = dict(_importer.modules)
-    for factory in filter(None, factories):
+    for factory in factories:
         home, folders = factory.rpartition(":")[0], [Path.cwd()]
         waiting, own_package = [home], home.partition(".")[0]
         if home.endswith(".py"):

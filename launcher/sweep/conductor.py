@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.checkpoint.files import dated, replace, writing
 from launcher.errors import InputError
 from launcher.launch.frozen_code import copy_code
-from launcher.model.own_modules import read_modules, use_modules
+from launcher.model.own_modules import factories_of, read_modules, use_modules
 from launcher.monitor.comparable import latest_validation_id
 from launcher.monitor.history import read_history
 from launcher.monitor.summary import summarize
@@ -71,7 +71,7 @@ class Conductor:
             replace(dated(self._base), self._base.read_bytes())
         replace(self._base, dump_recipe(recipe))
         os.environ.update(secrets_environment(recipe, with_slurm=True))
-        factories = searched.options if isinstance(searched, Choices) else [recipe.model.factory]
+        factories = [*factories_of(recipe), *(searched.options if isinstance(searched, Choices) else ())]
         use_modules(modules := read_modules(factories))
         shutil.rmtree(self._code, ignore_errors=True)  # A killed sweep leaves it.
         with writing(self._code):

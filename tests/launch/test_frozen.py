@@ -11,7 +11,7 @@ import pytest
 from launcher.cli.submit import submit
 from launcher.launch.frozen_code import copy_code, on_copy
 from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot
-from launcher.model.own_modules import read_modules
+from launcher.model.own_modules import factories_of, read_modules
 from launcher.recipe.load import load_recipe, recipe_from_files
 from tests.launch.jobs import ENDLESS, PRETRAIN, ROOT
 
@@ -102,7 +102,8 @@ def test_a_copy_runs_our_code_and_the_recipes_modules_without_their_files(tmp_pa
         "space/b.py": "A = 4000",
     }
     write(own | {"unused.py": ""})
-    copy_code(read_modules(["own.net:build"]), tmp_path / folder)
+    taught = load_recipe("tiny", ["trust_code=[own.net:build, some/model]"]).recipe
+    copy_code(read_modules(factories_of(taught)), tmp_path / folder)
     copied = tmp_path / folder / "own-modules"
     assert {str(path.relative_to(copied)) for path in copied.rglob("*.py")} == own.keys()
     shutil.rmtree("own")
