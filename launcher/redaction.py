@@ -24,13 +24,14 @@ _TOKEN = re.compile(
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"  # JSON Web Token
     r")|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
 )
-# One slash will do, since pathlib makes that of two. A port is not a password.
+# One slash will do, since pathlib makes that of two, and a proxy needs no scheme. A port is not a password.
 _USER = re.compile(
-    r"(?:(?<=[a-z\d]://)|(?<=http:/)|(?<=https:/))[^\s/:\"'<>]*:(?!\d+[/?,])(?:[^\s/\"'<>]+|[^\s@\"'<>]+)(?=@)"
+    r"(?:(?<=\w://)|(?<=http:/)|(?<=https:/)|(?<=(?i:proxy)=)(?!\w+://))"
+    r"[^\s/:\"'<>]*:(?!\d+[/?,])(?:[^\s/\"'<>]+|[^\s@\"'<>]+)(?=@)"
     r"|(?:(?<=http://)|(?<=https://))[^\s/:?,\"'<>]+(?=@)"
 )
 _WEBHOOK = re.compile(r"(?:(?<=hooks\.slack\.com/services/)|(?<=discord\.com/api/webhooks/))[\w/-]+")
-_QUERY = re.compile(r"\?[\w.-]+=[^\s\"'<>\\,)\]}]*")
+_QUERY = re.compile(r"\?(?:[^\s\"'<>\\?]*&)?[\w.-]+=[^\s\"'<>\\,)\]}]*")
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^&{][^&]*)")
 _SIGNATURE = re.compile(r"(?i)sig|key|auth|jwt|hmac|.*(signature|token|credential|accesskeyid)")
 _SIGNED_WITH = re.compile(r"(?i)x-(amz|goog)-.*|expires|policy|key-pair-id|googleaccessid|se|st|sk\w+")
@@ -39,11 +40,13 @@ _HEADER = re.compile(
 )
 _NAME = re.compile(r"(?<![\w-])([\w-]+)(?:\\?[\"'])?( ?= ?|: +|:(?=[\"'])|(?= ))")
 _VALUE = re.compile(r" ?(?:\\?\"([^\"\\\n]+)|'([^'\n]+)|([^\s,&\"'\\)\]}]+))")
+_CALL = re.compile(r"[A-Za-z_][\w.]*[(\[]")
+"""In a traceback's line of source, such as `token = ids[0]`."""
 _EXPORTED = re.compile(r"(?<![\w-])(\w+)=(\"[^\"]*\"|'[^']*'|[^,]+)")
 
 _PASSWORDS = {"password", "passwd", "passphrase", "secret", "secrets", "apikey"}
 _PASSWORDS |= {"authorization", "credential", "credentials"}
-_IN_VARIABLES = {"token", "key", "pass", "pw", "pat", "auth", "cred", "creds", "cookie", "sas", "jwt"}
+_IN_VARIABLES = {"token", "key", "pass", "pw", "pwd", "pat", "auth", "cred", "creds", "cookie", "sas", "jwt"}
 _ISSUERS = {"access", "account", "api", "auth", "aws", "bearer", "github", "gitlab", "hf", "hub", "license"}
 _ISSUERS |= {"huggingface", "private", "refresh", "sas", "security", "session", "slack", "wandb"}
 _ISSUERS |= {"anthropic", "azure", "client", "encryption", "openai", "service", "signing", "ssh"}
@@ -66,7 +69,8 @@ def redact_recipe(settings: dict[str, Any]) -> dict[str, Any]:
     """For a dumped recipe, or some of its sections.
 
     Only `options` hold arbitrary names. Paths, templates and the like decide what is trained, and a run
-    reads them back, so they lose nothing but a URL's credentials and unmistakable tokens.
+    reads them back, so they lose nothing but a URL's credentials and unmistakable tokens. A path
+    stays whole, since a folder's name may have the shape of a token.
     """
 
     def walk(value: Any, name: str, in_options: bool) -> Any:
@@ -79,7 +83,10 @@ def redact_recipe(settings: dict[str, Any]) -> dict[str, Any]:
             return _remember(str(value))
         if not isinstance(value, str):
             return value
-        return _option(value) if in_options else _by_shape(value, _remember)
+        if in_options:
+            return _option(value)
+        is_path = "/" in value and ":/" not in value
+        return value if is_path else _by_shape(value, _remember)
 
     redacted = walk(settings, "", False)
     for section in ("model", "slurm"):
@@ -183,6 +190,9 @@ def _by_name(text: str, hide: Callable[[str], str]) -> str:
         if match.start() < done or not (separator or name.startswith("--")):
             continue
         if not (_is_secret_name(name) or name.lower().endswith("token")):
+            continue
+        is_folder = separator.startswith(":") and text.endswith("/", 0, match.start())
+        if is_folder or (separator == " = " and _CALL.match(text, match.end())):
             continue
         if (value := _VALUE.match(text, match.end())) and _is_secret(name, value[value.lastindex or 0]):
             start, end = value.span(value.lastindex or 0)

@@ -33,6 +33,9 @@ def _no_secret_is_known_yet(monkeypatch):
         ("login --password @@ --verbose", "hunter2"),
         ("Cannot reach https://@@@example.org/a.jsonl", "me:p@ss"),
         ("s3://@@@bucket/a and http:/@@@proxy:3128", "me:wJal/K7MD"),
+        ("https_proxy=@@@proxy:3128 HTTP_PROXY=HTTP://@@@proxy", "me:letmein"),
+        ("--export=MYSQL_PWD=@@", "letmein"),
+        ("(https://a.example/b?parts=1,2&filter[x]=a(1)&sig=@@), then", "f00d"),
         ("git clone https://@@@example.org/a.git", "a1b2c3"),
         ("url: /a.bin?X-Amz-Date=@@&X-Amz-Signature=@@&part=2 (Caused by", "f00d"),
         ("https://a.example/b?sv=2024&sig=@@", "x%2By%3D"),
@@ -59,6 +62,7 @@ def test_a_secret_is_removed_and_nothing_else(text, secret):
         "HF_TOKEN_PATH=/home/me/token --export=ALL,HF_TOKEN,MAX_TOKENS=4096 PWD=/home/me",
         "Weights & Biases has no API key (set WANDB_API_KEY, or run `wandb login`). HF_TOKEN: not set",
         "HF_HUB_DISABLE_IMPLICIT_TOKEN=1 HF_TOKEN=$HF_TOKEN password: {answer} mask_token=[MASK]",
+        "runs/secret-model: step 3 of 8\n    token = tokenizer.encode(text)\n    secret = table[0]",
         "Unexpected token: comma. The end-of-text token is 50256, and the pad token: 12345678",
         "hf://datasets/me/web@main ssh://git@example.org/a http://node:8080/a@b me@example.org",
         "https://example.org/a?download=true&se=1 runs/sk-learn-corpus-experiment-2 hf_hub_download",
@@ -101,6 +105,7 @@ def test_a_long_value_in_a_message_is_redacted_before_it_is_cut():
 def test_what_decides_the_training_is_stored_as_it_is(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "postgres")
     words = ["data.sources.secret={path: postgres/api_key=3/*.csv, template: 'password: x1 {a}'}"]
+    words += ["output=runs/hf_smollm2continuedpretraining"]
     words += [*OWN_MODEL, "model.options={eos_token: end-of-text, top_k_per_token: 2, key: rotary}"]
     loaded = load_recipe("tiny", words)
     assert recipe_from_text(dump_recipe(loaded.recipe), loaded.path).recipe == loaded.recipe
