@@ -21,11 +21,11 @@ class JsonlSink(Sink):
         self._timeline = timeline
 
     def begin(self, step: int, last_step: int) -> None:
-        dropped, kept_bytes = lines_after(self._metrics.path, step)
+        dropped, kept_bytes = lines_after(self._metrics.path, step, _is_ours)
         if dropped:
             self._timeline.add(_lost(step, dropped))
-        self._metrics.cut(kept_bytes)
-        self._samples.cut(lines_after(self._samples.path, step)[1])
+        self._metrics.cut(kept_bytes, _is_ours)
+        self._samples.cut(lines_after(self._samples.path, step, _is_ours)[1], _is_ours)
 
     def write(self, record: Record) -> None:
         self._metrics.append(record)
@@ -46,6 +46,11 @@ class JsonlSink(Sink):
     def close(self, failed: bool) -> None:
         for file in (self._metrics, self._samples, self._system):
             file.close()
+
+
+def _is_ours(line: Line) -> bool:
+    """A script may append lines of its own, such as a checkpoint's scores on a benchmark."""
+    return "step" in line and "time" in line and not line.keys().isdisjoint(("loss", "eval_s", "samples"))
 
 
 def _lost(step: int, dropped: Sequence[Line]) -> Lost:

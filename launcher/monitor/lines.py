@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 Line = dict[str, Any]
 
 _BLOCK_BYTES = 1 << 18
+_LINE_START = b'{"step": '
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -71,16 +72,24 @@ def _backwards(file: BinaryIO) -> Iterator[tuple[Any, int]]:
         unread = unread[:end]
 
 
-def lines_after(path: Path, step: int) -> tuple[list[Line], int]:
-    """The lines that follow that step, and the file's size without them. Reads only those."""
+def lines_after(path: Path, step: int, is_ours: Callable[[Line], bool] = bool) -> tuple[list[Line], int]:
+    """Our lines that follow that step, and where our last one before them ends. Reads only from there."""
     later: list[Line] = []
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line, end in _backwards(file):
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
+            if isinstance(line, dict) and isinstance(line.get("step"), int) and is_ours(line):
                 if line["step"] <= step:
                     return later[::-1], end
                 later.append(line)
     return later[::-1], 0
+
+
+def _is_someones(text: bytes, is_ours: Callable[[Line], bool]) -> bool:
+    """Whether it is neither a line of ours, nor what a crash left of one."""
+    if (line := _parse(text)) is not None:
+        return not (isinstance(line, dict) and is_ours(line))
+    is_torn = text.startswith(_LINE_START) or _LINE_START.startswith(text.strip())
+    return not is_torn and b"\0" not in text
 
 
 def on_a_new_line(descriptor: int, data: bytes) -> bytes:
@@ -110,10 +119,16 @@ class LineFile:
             self._warn(error)
             self.close()  # The next line then starts after whatever part of this one was written.
 
-    def cut(self, size: int) -> None:
+    def cut(self, size: int, is_ours: Callable[[Line], bool]) -> None:
+        """Remove our lines from that offset on. Those that someone else has appended stay."""
         self.close()
         try:
-            os.truncate(self.path, size)
+            with self.path.open("r+b") as file:
+                file.seek(size)
+                kept = [text.removesuffix(b"\n") + b"\n" for text in file if _is_someones(text, is_ours)]
+                file.seek(size)
+                file.writelines(kept)
+                file.truncate()
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -3,7 +3,10 @@
 import logging
 from pathlib import Path
 
+import yaml
+
 from launcher.checkpoint.files import dated, replace
+from launcher.checkpoint.saved import Saved
 from launcher.checkpoint.store import ever_committed
 from launcher.errors import InputError
 from launcher.monitor.timeline import read_timeline
@@ -30,18 +33,24 @@ def foreign_recipes(loaded: LoadedRecipe) -> list[Path]:
     return [path for path in paths if path.exists() and _text(path) != as_written(loaded)]
 
 
-def write_recipes(loaded: LoadedRecipe, resolved: Recipe) -> None:
+def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: Saved | None = None) -> None:
+    """`saved` is the checkpoint that the run goes on from."""
     run = Path(resolved.output)
-    own, original = run / RESOLVED_FILE, as_written(loaded)
+    own, original, dumped = run / RESOLVED_FILE, as_written(loaded), dump_recipe(resolved)
     text, earlier = _text(own), _text(run / ORIGINAL_FILE)
-    if text not in (None, original) and not (earlier is not None and is_as_dumped(text or "")):
-        replace(aside := dated(own), own.read_bytes())
-        log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
+    if text is not None and text not in (original, dumped):
+        if earlier is None or not is_as_dumped(text):
+            replace(aside := dated(own), own.read_bytes())
+            log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
+        elif text != loaded.text and not (saved and yaml.safe_load(text) == saved.manifest.recipe):
+            # Its values were edited, or are those of a start that never saved.
+            replace(aside := dated(own), redact(text))
+            log.info("This start does not use the settings that were in %s. They are kept as %s.", own, aside)
     if earlier is not None and (kept := redact(earlier)) != original:
         # It may be the only copy of a recipe that was written by hand.
         replace(dated(run / ORIGINAL_FILE), (run / ORIGINAL_FILE).read_bytes() if kept == earlier else kept)
     replace(run / ORIGINAL_FILE, original)
-    replace(own, dump_recipe(resolved))
+    replace(own, dumped)
 
 
 def as_written(loaded: LoadedRecipe) -> str:

@@ -178,7 +178,7 @@ def _train(
             "%s", describe_data(job.order(state.position), state.position, last_step, recipe.data.eos_id)
         )
         sweep_leftovers(run)
-        write_recipes(loaded, job.recipe)
+        write_recipes(loaded, job.recipe, job.intent.saved)
 
     rig = Rig.of(job.intent, recipe, stepper, lock, memory, supervision)
     rig.buffers.restore(saved)

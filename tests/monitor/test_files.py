@@ -49,6 +49,23 @@ def test_a_resume_drops_later_steps_samples_and_a_cut_line(folder):
     assert [line["step"] for line in read_lines(folder.run / "samples.jsonl")] == [2, 4]
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "samples.jsonl"])
+def test_a_resume_keeps_the_lines_that_someone_appended(folder, name):
+    mine = ['{"step": 2, "hellaswag": 0.3}', '{"step": 6, "hellaswag": 0.4, "time": 1}', "# lr was too high"]
+    path = folder.start().run / name
+    for line in [None, *mine]:
+        folder.train(2).metrics.samples(folder.step, [{"text": "a"}])
+        with path.open("a") as file:
+            file.write(f"{line}\n" if line else "")
+    with path.open("ab") as file:
+        file.write(b'\0\0\0ss": 2}\n{"st')
+    folder.start(step=2).train(2).metrics.samples(4, [{"text": "a"}])
+    written = path.read_text().splitlines()
+    assert [line for line in written if line in mine] == mine
+    ours = [json.loads(line)["step"] for line in written if line not in mine]
+    assert ours == ([1, 2, 3, 4] if name == "metrics.jsonl" else [2, 4])
+
+
 def test_a_line_is_strict_json_with_perplexity_and_any_further_metric(folder):
     for step, loss in enumerate([math.log(50), 1e4, math.nan], start=1):
         log_step(folder.metrics, step, loss=loss, kl=0.25)

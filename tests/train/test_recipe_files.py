@@ -77,6 +77,19 @@ def test_an_edit_while_the_job_waits_neither_stops_it_nor_is_lost(caplog, requeu
     assert Path("recipe.original.yaml").read_text() == MINE
 
 
+@pytest.mark.slow
+def test_values_that_were_edited_in_the_resolved_recipe_are_kept(runs):
+    resolved = runs.folder / "run/recipe.yaml"
+    runs.start("run", "train.steps=3", "--stop-after=1", status=75)
+    runs.start("run", "train.steps=3", "log.every=7", "--stop-after=2", status=75)
+    assert not list(resolved.parent.glob("recipe.2*"))
+    resolved.write_text(edited := resolved.read_text().replace("  steps: 3\n", "  steps: 9\n"))
+    assert is_as_dumped(edited)
+    said = runs.start("run", "train.steps=3")
+    (aside,) = resolved.parent.glob("recipe.2*")
+    assert aside.read_text() == edited and aside.name in said
+
+
 def test_a_file_in_the_place_of_a_folder_is_bad_input():
     with pytest.raises(InputError, match=r"output is recipe.yaml/run. recipe.yaml is a file"):
         start("tiny", "output=recipe.yaml/run")
