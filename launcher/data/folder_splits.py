@@ -24,11 +24,11 @@ _SPLITS = {
     **dict.fromkeys(("heldout", "holdout"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_WORD = re.compile(rf"(?<![^-._=\d/*])({'|'.join(_SPLITS)})(?![^-._\d/*])", re.IGNORECASE)
+_WORD = re.compile(rf"(?<![^-._= \d/*])({'|'.join(_SPLITS)})(?=(?:data|set)*(?![^-._ \d/*]))", re.IGNORECASE)
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
-_NUMBERS = re.compile(r"-of-\d+(-[0-9a-f]+)?|[-._\d]")
+_NUMBERS = re.compile(r"-of-\d+(-[0-9a-f]+)?|[-._ \d]")
 # After a split's word these say nothing more, as in test_data.jsonl or Megatron's val_text_document.bin.
-_FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocument)+$")
+_FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocument)+$", re.IGNORECASE)
 _MARKUP_SUFFIXES = {".md", ".rst", ".html", ".htm", ".tex"}
 
 
@@ -99,7 +99,10 @@ def _named_splits(members: Mapping[str, list[File]], folders: set[str], is_text:
     if not held_out:
         has_splits = bool(train)
     elif is_text:
-        is_tree = any(_is_code_or_markup(file.path.name) for own in members.values() for file in own)
+        # In a source tree, train/ and test/ are parts like any other. A script or two makes no tree.
+        named_bytes = sum(file.size_bytes for name in entries for file in members[name])
+        others = (file for name, own in members.items() if name not in entries for file in own)
+        is_tree = sum(file.size_bytes for file in others if _is_code_or_markup(file.path.name)) > named_bytes
         has_several = len({canonical(entry.split) for entry in entries.values()}) > 1
         has_one_stem = len({entry[1:3] for entry in entries.values()}) == 1
         has_splits = (
@@ -119,8 +122,8 @@ def _named_splits(members: Mapping[str, list[File]], folders: set[str], is_text:
         return {}
     # Beside train-00000-of-00001, the same form with any other word is a split too, such as `unsupervised`.
     shards = {name: shard[1] for name in members if (shard := _HUB_SHARD.fullmatch(name))}
-    others = {name: split for name, split in shards.items() if name not in entries}
-    return (others if len(others) < len(shards) else {}) | {
+    unknown = {name: split for name, split in shards.items() if name not in entries}
+    return (unknown if len(unknown) < len(shards) else {}) | {
         name: entry.split for name, entry in entries.items()
     }
 

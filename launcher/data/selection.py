@@ -16,6 +16,7 @@ from launcher.recipe.schema import Source
 
 _NAMED_FILES = 8
 _CHECKED_FILES = 64
+_LEFT_OUT: dict[object, dict[str, list[File]]] = {}
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def select_files(key: str, source: Source) -> Selection:
     sieve, root = Sieve(list_files(source.path, f"{key}.path")), root_of(source.path)
     if sieve.files and source.path != BUILTIN_PYTHON and root.is_dir():
         try:
-            _sift(key, source, root, sieve)
+            _sift_once(key, source, root, sieve)
         except SettingError as error:
             # What was left out often explains the refusal.
             left = Selection(root, sieve.files, sieve.left).describe(key).splitlines()[1:]
@@ -68,6 +69,16 @@ def select_files(key: str, source: Source) -> Selection:
     if source.format != "text" and source.path != BUILTIN_PYTHON:
         _check_stand_ins(key, sieve.files)
     return Selection(root, sieve.files, sieve.left)
+
+
+def _sift_once(key: str, source: Source, root: Path, sieve: Sieve) -> None:
+    """A start chooses a source's files several times, and that takes much longer than listing them."""
+    listing = key, source.model_dump_json(), root, hash(tuple(sieve.files))
+    if listing not in _LEFT_OUT:
+        _sift(key, source, root, sieve)
+        _LEFT_OUT[listing] = sieve.left
+    elif left := {file for files in _LEFT_OUT[listing].values() for file in files}:
+        sieve.files, sieve.left = [file for file in sieve.files if file not in left], _LEFT_OUT[listing]
 
 
 def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:

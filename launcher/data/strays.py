@@ -28,9 +28,13 @@ CODE = _names(
 # Never data, whatever lies beside them.
 _NOTES = _names(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?", r"thumbs\.db", r"desktop\.ini")
 _BACKUPS = _names(
-    r".*\.(bak|bk|backup|old|orig|save|swp|tmp|temp)(\.?\d+)?", r".*~(\d+~)?", r"#.*#", r"~\$.*"
+    r".*\.([a-z]+[_-])?(bak|bk|backup|old|orig|save|swp|tmp|temp)([._-]?\d+)*",
+    r".*~(\d+~)?",
+    r"#.*#",
+    r"~\$.*",
 )
-_BACKUP_MARK = _names(r"( - |[ ._-])(bak|backup|old|orig|copy)(?=\.)", r"(?<=/)(backups?|bak|old)/")
+_BACKUP_MARK = _names(r"( - |[ ._-])(bak|backup|old|orig|copy)[ \d_-]*(?=\.)", r"(?<=/)old/")
+_BACKUP_FOLDER = _names(r"/(backups?|bak)/")
 _CHECKSUMS = _names(
     r"(.*[._-])?(md5|sha\d+)sums?(\.txt)?", r"checksums?(\.txt)?", r".*\.(md5|sha\d+|crc|sfv)"
 )
@@ -122,7 +126,7 @@ def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bo
     kinds = dict(zip(sieve.files, apparent_kinds(source, sieve.files), strict=True))
     if source.dtype or set(kinds.values()) != {Kind.TEXT}:
         _leave_metadata(source, sieve, kinds)
-    if source.dtype or source.format != "auto" or any(kinds[file] is not Kind.TEXT for file in sieve.files):
+    if any(source.dtype or source.format != "auto" or kinds[file] is not Kind.TEXT for file in sieve.files):
         _leave_side_files(sieve, kinds)
     return {file: kinds[file] for file in sieve.files}
 
@@ -167,13 +171,9 @@ def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, 
         ]
     sieve.leave("not a data file", set(rest).difference(unclear).__contains__)
     if _size_bytes(prose) < _CORPUS_SHARE * _size_bytes(data):
-        # A text file is one more shard if it is named like the tables. In a tiny folder, shares say nothing.
-        stems, is_tiny = {stem for stem, _ in shapes}, _size_bytes(data) <= _MOST_STRAY_BYTES
-        unclear += [
-            file
-            for file in prose
-            if _shape(file)[0] not in stems and not (is_tiny and suffix_of(file.path) == ".txt")
-        ]
+        # A text file is one more shard if it is named like the tables.
+        stems = {stem for stem, _ in shapes}
+        unclear += [file for file in prose if _shape(file)[0] not in stems]
     if unclear and source.format == "auto":
         raise SettingError(
             f"{key}.path",
@@ -230,16 +230,18 @@ def _leave_unfinished(key: str, sieve: Sieve) -> None:
 def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
     sieve.leave_named("index or side file", _TOKEN_SIDE_FILES)
     paths = {str(file.path) for file in sieve.files if kinds[file] is not Kind.TEXT}
+    # The source itself may lie in a folder of backups.
+    shared_chars = len(os.path.commonpath([sieve.files[0].path.parent, sieve.files[-1].path.parent]))
 
     def is_backup(file: File) -> bool:
-        """As `a_old.jsonl`, `backup/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
+        """As `a_old.jsonl`, `old/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
         path = str(file.path)
-        start = path.rfind("/", 0, path.rfind("/")) + 1
-        originals = (path[: mark.start()] + path[mark.end() :] for mark in _BACKUP_MARK.finditer(path, start))
+        originals = (path[: mark.start()] + path[mark.end() :] for mark in _BACKUP_MARK.finditer(path))
         if any(original in paths for original in originals):
             return True
         return not kind_by_name(path) and path.rpartition(".")[0] in paths
 
+    sieve.leave("backup or temporary file", lambda file: _BACKUP_FOLDER.search(str(file.path), shared_chars))
     sieve.leave("copy or side file of another", is_backup)
     sieve.leave_named("log", _LOGS)
     texts = [file for file in sieve.files if kinds[file] is Kind.TEXT]

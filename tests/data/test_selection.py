@@ -55,6 +55,8 @@ def taken(path="d", key="data.sources.web", **settings):
         ("split=train/part-0.parquet", "", "split=test/part-0.parquet"),
         ("books/a.jsonl wiki/Train.jsonl", "wiki/Dev.jsonl", ""),
         ("test_corpus_train.jsonl", "test_corpus_val.jsonl", ""),
+        ("trainset.jsonl", "devset.jsonl", "testset.jsonl"),
+        ("TrainData/a.txt", "", "TestData/a.txt"),
     ],
 )
 def test_a_folder_or_a_glob_gives_one_split(train, validation, test):
@@ -99,6 +101,8 @@ def test_ordinary_names_lose_no_file(names):
         "a.jsonl a_val.jsonl",
         "all.jsonl test.jsonl train.jsonl",
         "input.txt train.txt val.txt",
+        "encode.py train.txt val.txt",
+        "about.md test/a.txt train/a.txt",
     ],
 )
 def test_held_out_files_beside_files_of_no_split_are_refused(names):
@@ -173,6 +177,7 @@ STRAYS = {
     **dict.fromkeys(
         ["a.jsonl.bak", "a.jsonl~", "a.jsonl.mine", "a_old.jsonl", "backup/a.jsonl"], lines("x", "y")
     ),
+    **dict.fromkeys(["a.jsonl_backup", "a_backup_2024-05.jsonl", "backups/may/b.jsonl"], lines("x", "y")),
     **dict.fromkeys(["a copy.jsonl", "a.jsonl.part", "gone.jsonl.orig", "run.log"], lines("x", "y")),
     **dict.fromkeys(["download.sh", "loader.py", "fetch", "Makefile", "env.cfg"], "HF_TOKEN=secret"),
     **dict.fromkeys(["SHA256SUMS", "md5sums.txt", "a.jsonl.sha256", "expected.txt"], "f" * 64 + "  a.jsonl"),
@@ -217,6 +222,19 @@ def test_backups_and_scripts_beside_documents_are_left_out():
 def test_a_folder_that_holds_only_its_download_script_is_refused():
     folder("README.md download.sh SHA256SUMS")
     with pytest.raises(SettingError, match=r"(?s)empty of data.*download\.sh"):
+        taken()
+
+
+def test_a_source_may_lie_in_a_folder_of_backups():
+    folder("backup/a.jsonl backup/more/b.jsonl backup/bak/c.jsonl")
+    assert taken("d/backup") == "backup/a.jsonl backup/more/b.jsonl"
+
+
+def test_an_unknown_text_file_is_refused_beside_small_tables_too():
+    write("d/a.jsonl", lines(*["one two"] * 40))
+    assert taken() == "a.jsonl"
+    write("d/secrets.txt", "password")
+    with pytest.raises(SettingError, match=r"also secrets\.txt, which may not be data"):
         taken()
 
 
