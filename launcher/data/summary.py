@@ -1,6 +1,9 @@
 """The table that shows, before training, what a run will take from each source."""
 
+from launcher.data.corpus import Corpus
+from launcher.data.rows import ids_of
 from launcher.data.run_order import RunOrder
+from launcher.data.stream import TokenStream
 from launcher.errors import SettingError
 from launcher.position import Position
 
@@ -22,6 +25,22 @@ def check_epochs(order: RunOrder, position: Position, last_step: int) -> None:
                 "its weight, or shorten the run. To repeat it on purpose, give the length as train.epochs, "
                 "or add --force (in Python, force=True).",
             )
+
+
+def check_document_ends(corpus: Corpus, eos_id: int | None) -> None:
+    """Refuse to mask documents at an id that ends none."""
+    if not any(_holds(split.stream, eos_id) for split in corpus.splits.values()):
+        raise SettingError(
+            "data.mask_documents",
+            f"data.mask_documents stops attention at id {eos_id}, but no source has that id among its first "
+            f"or last {_SEARCHED_TOKENS:,} tokens. Set data.eos_id to the id that ends their documents, or "
+            "turn masking off.",
+        )
+
+
+def _holds(stream: TokenStream, token: int | None) -> bool:
+    count = min(len(stream), _SEARCHED_TOKENS)
+    return any(token in ids_of(stream.read(start, start + count)) for start in (0, len(stream) - count))
 
 
 def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: int | None) -> str:
@@ -51,10 +70,9 @@ def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: i
         else:
             lines.append(f"Stage {number} begins after {start:,} of {end.tokens:,} tokens.")
     for name, split in corpus.splits.items() if eos_id is not None else ():
-        ids = split.stream.read(0, min(len(split.stream), _SEARCHED_TOKENS))
-        if len(ids) and not (ids == eos_id).any():
+        if len(split.stream) and not _holds(split.stream, eos_id):
             lines.append(
-                f"warning: id {eos_id} is not among the first {len(ids):,} tokens of {name}, so "
-                "data.mask_documents finds no documents there. Check data.eos_id."
+                f"warning: id {eos_id} is not among the first or last {_SEARCHED_TOKENS:,} tokens of {name}, "
+                "so data.mask_documents finds no documents there. Check data.eos_id."
             )
     return "\n".join([*lines, *repeated])

@@ -13,7 +13,7 @@ from launcher.data.corpus import Corpus, open_corpus
 from launcher.data.overlap import check_shared_files, check_shared_tokens
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.data.run_order import RunOrder
-from launcher.data.summary import check_epochs
+from launcher.data.summary import check_document_ends, check_epochs
 from launcher.errors import InputError, SettingError
 from launcher.origins.choice import first_weights
 from launcher.origins.origin import Origin
@@ -172,6 +172,8 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
         check_shared_files(recipe.data, earlier)
         corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance)
         check_shared_tokens(recipe.data, corpus.fingerprints, earlier)
+        if recipe.data.mask_documents and not intent.saved:
+            check_document_ends(corpus, recipe.data.eos_id)
     else:
         corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
     if intent.saved is None and (first := first_weights(recipe)):

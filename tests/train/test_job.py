@@ -1,7 +1,9 @@
 """What a start decides and writes before it builds a model."""
 
+import numpy as np
 import pytest
 
+from launcher.errors import SettingError
 from launcher.recipe.load import load_recipe
 from launcher.train.intent import read_intent
 from launcher.train.job import open_job
@@ -31,3 +33,11 @@ def test_a_new_source_changes_what_is_scored_and_its_weight_does_not(runs):
     share = ["data.validation=0.1", "data.sources.main.weight=1"]
     unused, used = (f"data.sources.more={{path: {more}, weight: {weight}}}" for weight in (0, 1))
     assert scored_on(runs, *share, unused) == scored_on(runs, *share, used) != scored_on(runs, *share)
+
+
+def test_masking_at_an_id_that_no_source_holds_is_refused(runs):
+    np.save(runs.folder / "no-ends.npy", np.arange(3, 19).repeat(20))
+    masked = ["data.mask_documents=true", "data.eos_id=2"]
+    assert scored_on(runs, *masked, f"data.sources.more.path={runs.folder}/no-ends.npy")
+    with pytest.raises(SettingError, match=r"at id 2, but no source has that id.*data\.eos_id"):
+        scored_on(runs, *masked, f"data.sources.main.path={runs.folder}/no-ends.npy")
