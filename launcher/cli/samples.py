@@ -84,6 +84,7 @@ def samples(
 def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[RunOrder, Position]":
     """The order that holds at a step, and the position just before it."""
     from launcher.data.history import as_before_step
+    from launcher.train.earlier_data import with_earlier_tokens
     from launcher.train.job import open_job
 
     job = open_job(intent)
@@ -112,7 +113,7 @@ def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[Ru
 
     recipe, anchor = as_before_step(job.recipe, newest, step, before_rollback and before_rollback - 1)
     if recipe != job.recipe:
-        job = open_job(replace(intent, recipe=recipe))
+        job = open_job(replace(intent, recipe=with_earlier_tokens(recipe, intent.saved)))
     _check_same_tokens(job, newest, anchor)
     if step > (last := job.last_step(anchor)):
         raise InputError(f"--step is {step:,}, but the run ends with step {last:,}.")

@@ -166,9 +166,10 @@ def array_size(recipe: "Recipe", asked: int | None) -> int:
     from launcher.data.corpus import estimate_text_bytes
     from launcher.errors import PassingError
     from launcher.launch.submission import prepare_jobs_for
+    from launcher.train.resume import with_own_tokens
 
     try:
-        text_bytes = estimate_text_bytes(recipe.data, ask_hub=True)
+        text_bytes = estimate_text_bytes(with_own_tokens(recipe).data, ask_hub=True)
     except PassingError:
         log.warning("The data's size cannot be found from here. If it is large, use --prepare-jobs N.")
         return asked or 1

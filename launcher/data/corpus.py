@@ -62,7 +62,7 @@ class Corpus:
 
 
 def needs_tokenizer(data: Data) -> bool:
-    """Whether any source is text. A path that does not exist is judged by its name."""
+    """Whether any source to read is text. A path that does not exist is judged by its name."""
 
     def is_text(key: str, source: Source) -> bool:
         try:
@@ -74,7 +74,7 @@ def needs_tokenizer(data: Data) -> bool:
         except InputError:
             return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx", ".ds")
 
-    return any(is_text(key, source) for key, source in keyed_sources(data).items())
+    return any(is_text(key, source) for key, source in sources_to_read(data).items())
 
 
 def check_sources(data: Data) -> None:

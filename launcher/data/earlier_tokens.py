@@ -6,18 +6,22 @@ by what the cache recorded of their headers.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from launcher.data.allowance import Allowance
 from launcher.data.cache import examine_once, name_for, read_json, stamp_of
 from launcher.data.cache_check import index_stream, open_index
 from launcher.data.files import File, is_hub_dataset, list_files
+from launcher.data.formats import kinds_of
 from launcher.data.local import hash_file
 from launcher.data.progress import Progress
 from launcher.data.reading import read_digest
+from launcher.data.selection import select_files
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.errors import InputError
 from launcher.recipe.schema import Source
@@ -35,6 +39,13 @@ def open_earlier(key: str, source: Source, cache: Path, allowance: Allowance) ->
     stream = find_tokens(key, source, cache, allowance, lambda each: each.fingerprint == source.cached_tokens)
     if stream:
         log.info("%s keeps the tokens that the run began with. A new run may read it otherwise.", key)
+    else:
+        log.warning(
+            "%s is read by this release's rules: its files have changed, or the tokens that the run began "
+            "with are not in the cache, %s.",
+            key,
+            cache,
+        )
     return stream
 
 
@@ -72,32 +83,63 @@ def _is_same_text(
     key: str, source: Source, files: Sequence[File], made_from: str, memos: Mapping[str, _Memo], cache: Path
 ) -> bool:
     """Whether no file is known to have been edited. At a new path, the files must be known to be the same."""
-    hashes: dict[str, str] = {}
+    has_moved = source.path != made_from and not is_hub_dataset(source.path)
+    is_same = not has_moved
+    # Projects that share a cache may each have a source with this relative path.
+    for hashes in _hashes_of(made_from, memos):
+        names = {_path_in(stamp).name for stamp in hashes}
+        sizes = {int(stamp.partition(" ")[0]) for stamp in hashes} if has_moved else set()
+        if not (known := [file for file in files if file.path.name in names or file.size_bytes in sizes]):
+            continue
+        now = {hashes[stamp] for stamp in map(stamp_of, known) if stamp in hashes}
+        now.update(_hash_files(key, [file for file in known if stamp_of(file) not in hashes], cache))
+        if has_moved:
+            is_same = now == set(hashes.values()) and not _takes_more(key, source, known)
+        else:
+            is_same = now <= set(hashes.values())
+        if is_same:
+            break
+    return is_same
+
+
+def _hashes_of(path: str, memos: Mapping[str, _Memo]) -> Iterator[_Memo]:
     for name, memo in memos.items():
         if isinstance(next(iter(memo.values())), str):
-            first = min(map(_path_in, memo), key=lambda path: path.parts)
-            hashes |= memo if name == name_for(["bytes", str(first.parent), made_from]) else {}
-    names = {_path_in(stamp).name for stamp in hashes}
-    known = [file for file in files if file.path.name in names or (hashes and len(files) == 1)]
-    if not known:
-        return source.path == made_from or is_hub_dataset(source.path)
-    touched = [file for file in known if stamp_of(file) not in hashes]
-    progress = Progress(f"{key}: checking", "bytes", sum(file.size_bytes for file in touched))
-    purpose = ["touched", str(files[0].path), source.path]
-    now = examine_once(cache, key, purpose, touched, lambda file: hash_file(file, progress))
-    return set(now) <= set(hashes.values())
+            first = _path_in(min(memo, key=lambda stamp: stamp.split(" ", 3)[3].split("/")))
+            if name == name_for(["bytes", str(first.parent), path]):
+                yield memo
+
+
+def _hash_files(key: str, files: Sequence[File], cache: Path) -> list[str]:
+    progress = Progress(f"{key}: checking", "bytes", sum(file.size_bytes for file in files))
+    purpose = ["touched", [str(file.path) for file in files]]
+    return examine_once(cache, key, purpose, files, lambda file: hash_file(file, progress))
+
+
+def _takes_more(key: str, source: Source, known: Collection[File]) -> bool:
+    """Whether the source has data besides these files, which the run's tokens would silently lack."""
+    with suppress(InputError):
+        files = select_files(key, source).files
+        kinds_of(key, source, files)  # Text beside token files is refused, so it is no further data.
+        return not set(files) <= set(known)
+    return False
 
 
 def _token_file_streams(
     key: str, source: Source, files: Sequence[File], memos: Sequence[_Memo], cache: Path, allowance: Allowance
 ) -> Iterator[TokenStream]:
     """Each way in which these files were once read. They are read through again only if they were touched."""
-    for memo in _with_keys(memos, _HEADER_KEYS):
-        if not (headers := _headers(memo, files, source.max_tokens)):
-            continue
+    readings = [_headers(memo, files) for memo in _with_keys(memos, _HEADER_KEYS)]
+    readings = [
+        _limited(headers, source.max_tokens)
+        for headers in readings
+        if headers and not _takes_more(key, source, headers)
+    ]
+    for headers in readings:
         for scans in _with_keys(memos, _SCAN_KEYS):
             if all(stamp_of(file) in scans for file in headers):
                 yield _stream(headers, [scans[stamp_of(file)]["digest"] for file in headers])
+    for headers in readings:
         yield _stream(headers, _digests(key, headers, cache, allowance))
 
 
@@ -107,22 +149,29 @@ def _with_keys(memos: Sequence[_Memo], keys: set[str]) -> list[_Memo]:
     ]
 
 
-def _headers(memo: _Memo, files: Sequence[File], max_tokens: int | None) -> dict[File, Any]:
+def _headers(memo: _Memo, files: Sequence[File]) -> dict[File, Any]:
     """In the order in which they were read. Empty unless all of the memo's files are among `files`."""
     by_name = defaultdict(list)
     for file in files:
-        by_name[file.path.name].append(file)
-    headers, total = {}, 0
+        by_name[file.path.name, file.size_bytes].append(file)
+    headers = {}
     for stamp in sorted(memo, key=lambda stamp: _path_in(stamp).parts):
-        then = _path_in(stamp)
+        then, header = _path_in(stamp), memo[stamp]
         then = then.with_suffix(".bin") if then.suffix == ".idx" else then
-        if then.name not in by_name:
+        # Many datasets have a train.bin, so the name alone does not tell whose header this is.
+        size_bytes = header["offset_bytes"] + header["tokens"] * np.dtype(header["dtype"]).itemsize
+        if not (alike := by_name[then.name, size_bytes]):
             return {}
-        file = max(by_name[then.name], key=lambda each: _shared_ending(each.path, then))
-        tokens = min(memo[stamp]["tokens"], max_tokens - total) if max_tokens else memo[stamp]["tokens"]
-        if tokens:
-            headers[file], total = memo[stamp] | {"tokens": tokens}, total + tokens
+        headers[max(alike, key=lambda each: _shared_ending(each.path, then))] = header
     return headers
+
+
+def _limited(headers: Mapping[File, Any], max_tokens: int | None) -> dict[File, Any]:
+    limited, total = {}, 0
+    for file, header in headers.items():
+        if tokens := min(header["tokens"], max_tokens - total) if max_tokens else header["tokens"]:
+            limited[file], total = header | {"tokens": tokens}, total + tokens
+    return limited
 
 
 def _shared_ending(path: Path, other: Path) -> int:

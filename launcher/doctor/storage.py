@@ -9,7 +9,7 @@ from pathlib import Path
 
 from launcher.data.cache import cache_folder
 from launcher.data.corpus import estimate_text_bytes, keyed_sources, needs_tokenizer
-from launcher.data.files import is_hub_dataset
+from launcher.data.files import is_hub_dataset, list_files
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN
 from launcher.data.selection import select_files
 from launcher.doctor.findings import Finding
@@ -17,6 +17,7 @@ from launcher.errors import InputError, PretrainError
 from launcher.plan.subject import shape_of
 from launcher.recipe.pace import Pace
 from launcher.recipe.schema import Recipe
+from launcher.train.resume import with_own_tokens
 
 _CHECKPOINT_BYTES = 12
 """For each parameter: the fp32 master and Adam's two moments."""
@@ -30,14 +31,15 @@ def nearest_folder(path: Path) -> Path:
 
 def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
     """Also what other nodes must see alike."""
-    findings, alike = [], {}
+    findings, alike, recipe = [], {}, with_own_tokens(recipe)
     for key, source in keyed_sources(recipe.data).items():
         if is_hub_dataset(source.path):
             remedy = "Run `pretrain prepare` first, on a machine that reaches the hub."
             findings.append(Finding.warn(key, f"{source.path} is on the hub, which was not asked", remedy))
             continue
         try:
-            files = select_files(key, source).files
+            # Today's rules do not choose the files of a source that an earlier release read.
+            files = list_files(source.path, key) if source.cached_tokens else select_files(key, source).files
             for file in files:
                 file.path.open("rb").close()
         except (PretrainError, OSError) as error:

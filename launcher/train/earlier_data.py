@@ -1,6 +1,7 @@
 """Keeping a run that an earlier release began, and its branches, on the tokens that it began with."""
 
 from contextlib import suppress
+from typing import Any
 
 from launcher.checkpoint.saved import Saved
 from launcher.data.allowance import UNLIMITED
@@ -20,35 +21,45 @@ _NOT_CONTENT = {"path", "weight", "skip_broken", "template", "cached_tokens"}
 def with_earlier_tokens(recipe: Recipe, saved: Saved | None) -> Recipe:
     """The recipe with `cached_tokens` set in each source that such a run has and that is unchanged."""
     data = recipe.data
-    sources = {name: _unpinned(source) for name, source in data.sources.items()}
-    validation = _unpinned(data.validation) if isinstance(data.validation, Source) else data.validation
+    # A run's resolved recipe may be used to start another.
+    sources = {name: _pinned(source, None) for name, source in data.sources.items()}
+    validation = _pinned(data.validation, None) if isinstance(data.validation, Source) else data.validation
     if saved:
-        then = saved.recipe.data
-        for name in sources.keys() & then.sources.keys():
-            sources[name] = _resumed(sources[name], then.sources[name], earlier_fingerprint(saved, name))
-        if isinstance(validation, Source) and isinstance(then.validation, Source):
-            validation = _resumed(validation, then.validation, _of_validation(saved, then.validation, data))
+        earlier, then = _earlier_sources(saved), saved.recipe.data.validation
+        for name in sources.keys() & earlier.keys():
+            if _is_unchanged(sources[name], earlier[name]):
+                sources[name] = _pinned(sources[name], saved.manifest.sources[name])
+        if isinstance(validation, Source) and isinstance(then, Source) and _is_unchanged(validation, then):
+            found = _of_validation(saved, validation, data) if saved.predates_data_rules else None
+            validation = _pinned(validation, found or then.cached_tokens)
     data = data.model_copy(update={"sources": sources, "validation": validation})
     return recipe.model_copy(update={"data": data})
 
 
-def earlier_fingerprint(saved: Saved, name: str) -> str | None:
-    """Of a source's tokens, if an earlier release made them."""
-    source, fingerprint = saved.recipe.data.sources.get(name), saved.manifest.sources.get(name)
-    if source is None or source.path == SOURCE.path:
-        return None
-    return fingerprint if saved.predates_data_rules or source.cached_tokens == fingerprint else None
+def has_earlier_tokens(saved: Saved, name: str) -> bool:
+    """Whether an earlier release made the tokens that the run has for this source."""
+    return name in _earlier_sources(saved)
 
 
-def _unpinned(source: Source) -> Source:
-    """A run's resolved recipe may be used to start another."""
-    return source.model_copy(update={"cached_tokens": None})
+def _earlier_sources(saved: Saved) -> dict[str, Source]:
+    """The sources whose tokens an earlier release made. One that was dropped counts, since it may return."""
+    stored: dict[str, Any] = {}
+    for change in saved.manifest.position.changes:
+        stored |= {key: value for key, value in change.before.items() if value}
+    recipe: Any = saved.manifest.recipe
+    stored |= {f"data.sources.{name}": source for name, source in recipe["data"]["sources"].items()}
+    return {
+        name: Source.model_validate(source)
+        for name, fingerprint in saved.manifest.sources.items()
+        # The first release stored no `cached_tokens`, and later ones store null for their own tokens.
+        if isinstance(source := stored.get(f"data.sources.{name}"), dict)
+        and source.get("cached_tokens", fingerprint) == fingerprint
+        and source["path"] != SOURCE.path
+    }
 
 
-def _resumed(source: Source, before: Source, fingerprint: str | None) -> Source:
-    return (
-        source.model_copy(update={"cached_tokens": fingerprint}) if _is_unchanged(source, before) else source
-    )
+def _pinned(source: Source, fingerprint: str | None) -> Source:
+    return source.model_copy(update={"cached_tokens": fingerprint})
 
 
 def _is_unchanged(source: Source, before: Source) -> bool:
@@ -64,8 +75,6 @@ def _is_unchanged(source: Source, before: Source) -> bool:
 
 def _of_validation(saved: Saved, source: Source, data: Data) -> str | None:
     """A checkpoint knows a validation source only by the rows that were scored."""
-    if not saved.predates_data_rules:
-        return source.cached_tokens
     then = saved.recipe
 
     def was_scored(stream: TokenStream) -> bool:

@@ -77,8 +77,8 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     check_loss(recipe)
     saved, teacher, custom = find_saved(recipe), open_teacher(recipe), custom or Custom()
     first = first_weights(recipe, saved)
-    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=custom.dataset is None)
     recipe = with_earlier_tokens(recipe, saved)
+    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=custom.dataset is None)
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
     shape = choose_model(recipe, saved, first, teacher, ids)
@@ -121,8 +121,9 @@ def read_data_intent(recipe: Recipe) -> Intent:
         raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
     saved, only_vocab = find_saved(recipe), ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
     first, teacher = (None, None) if saved else (first_weights(recipe), open_teacher(recipe))
+    recipe = with_earlier_tokens(recipe, saved)
     tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=True)
-    return _DataIntent(with_earlier_tokens(recipe, saved), only_vocab, tokenizer, saved, allow_change=True)
+    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True)
 
 
 def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:

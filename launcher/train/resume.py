@@ -1,6 +1,7 @@
 """Whether a recipe may go on from a checkpoint, and the state that it then starts with. Imports no torch."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.checkpoint import store
@@ -14,7 +15,7 @@ from launcher.errors import InputError
 from launcher.position import Change, Position
 from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
 from launcher.recipe.schema import Recipe
-from launcher.train.earlier_data import earlier_fingerprint, with_earlier_tokens
+from launcher.train.earlier_data import has_earlier_tokens, with_earlier_tokens
 
 TOKENS_OF = "content of "
 """With a source's key, what a change of its tokens is listed as."""
@@ -39,6 +40,13 @@ def find_saved(recipe: Recipe) -> Saved | None:
     if recipe.train.branch_from is None:
         return None
     return open_named("train.branch_from", recipe.train.branch_from, branch=True)
+
+
+def with_own_tokens(recipe: Recipe) -> Recipe:
+    """`with_earlier_tokens`, for a command that does not otherwise open the run."""
+    with suppress(InputError):
+        return with_earlier_tokens(recipe, find_saved(recipe))
+    return recipe
 
 
 def check_data(recipe: Recipe) -> None:
@@ -113,7 +121,7 @@ def _content_differences(
         # A position counts samples by source name, which means nothing for other tokens.
         if before.sources.get(name, fingerprint) != fingerprint:
             old, new = f"tokens {before.sources[name][:8]}", f"tokens {fingerprint[:8]}"
-            if earlier_fingerprint(saved, name):
+            if has_earlier_tokens(saved, name):
                 found.append(Difference(f"{TOKENS_OF}{key}", old, new, Effect.TRAINING))
                 continue
             found.append(Difference(key, old, f"{new} (new data needs a new source name)", Effect.IDENTITY))

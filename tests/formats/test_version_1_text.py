@@ -5,15 +5,23 @@ that release went on to compute. The run trained on a test split, a stray script
 tokens and a template without its trailing space, with no start token.
 """
 
+import copy
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from launcher.checkpoint.saved import Saved
 from launcher.cli.samples import samples
+from launcher.cli.submit import array_size
+from launcher.data.corpus import needs_tokenizer
+from launcher.doctor import storage
 from launcher.errors import InputError
+from launcher.position import Change
 from launcher.recipe.load import load_recipe
+from launcher.recipe.schema import Data
 from launcher.train.intent import read_intent
 from launcher.train.job import open_job
 from launcher.train.resume import check_data
@@ -117,6 +125,56 @@ def test_a_source_may_move_but_not_become_another():
         start(*moved, "data.sources.tales.path=held.txt", "data.validation.path=tales.txt")
 
 
+@pytest.mark.parametrize("path", ["dump/train.jsonl", "more"])
+def test_a_new_path_with_fewer_or_more_files_is_not_served_the_old_tokens(path):
+    shutil.copytree("dump", "more")
+    Path("more/train-2.jsonl").write_text('{"text": "river stone"}\n')
+    with pytest.raises(InputError, match="now give other tokens"):
+        start(f"data.sources.dump.path={path}")
+
+
+def test_an_added_token_file_is_not_ignored():
+    shutil.copy("shards/train.bin", "shards/train2.bin")
+    with pytest.raises(InputError, match="now give other tokens"):
+        start()
+
+
+def test_another_datasets_files_of_the_same_names_in_the_cache_do_no_harm():
+    header = {"dtype": "<u2", "tokens": 5000, "offset_bytes": 0}
+    memo = {f"10000 1 1 /srv/other/{name}": header for name in ("train.bin", "val.bin")}
+    Path(f"cache/v1/files/{'0' * 32}-0.json").write_text(json.dumps(memo))
+    assert start()[1].sources == THEN["sources"]
+
+
+def test_a_source_that_the_release_dropped_is_shown_and_may_return(capsys):
+    samples(2, recipe="recipe.yaml", as_json=True)
+    expected = capsys.readouterr().out
+    saved = read_intent(load_recipe("recipe.yaml", []).recipe, allow_change=False).saved
+    recipe, position = copy.deepcopy(saved.manifest.recipe), saved.manifest.position
+    before = {"data.sources.dump": recipe["data"]["sources"].pop("dump")}
+    drop = Change(step=4, tokens=position.tokens, samples=position.samples, before=before, after={})
+    position = position.model_copy(update={"changes": (drop,)})
+    dropped = Saved(saved.folder, saved.manifest.model_copy(update={"recipe": recipe, "position": position}))
+    with mock.patch("launcher.train.intent.find_saved", return_value=dropped):
+        assert start(allow_change=True)[1].sources == THEN["sources"]
+        capsys.readouterr()
+        samples(2, recipe="recipe.yaml", overrides=["data.sources.dump=null"], as_json=True)
+    assert capsys.readouterr().out == expected and '"dump"' in expected
+
+
+def test_a_source_that_todays_rules_refuse_passes_the_doctor_and_submission():
+    Path("dump/download.sh").rename("dump/later.jsonl.part")
+    recipe = load_recipe("recipe.yaml", []).recipe
+    assert array_size(recipe, None) == 1
+    assert {each.level for each in storage.check_data(recipe)[0] if "dump" in each.subject} == {"ok"}
+    assert start()[1].sources == THEN["sources"]
+
+
 def test_a_start_token_cannot_be_added_midway():
     with pytest.raises(InputError, match=r"data\.bos: false -> true"):
         start("data.bos=true", allow_change=True)
+
+
+def test_token_files_that_todays_rules_refuse_are_not_taken_for_text():
+    Path("shards/train.bin").rename("shards/data.bin")
+    assert not needs_tokenizer(Data(sources={"a": {"path": "shards", "cached_tokens": "0" * 16}}))
