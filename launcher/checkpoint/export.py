@@ -86,6 +86,7 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         model, carried = model_of(saved), read_extra_files(checkpoint, manifest)
         if TOKENIZER_FILE not in carried:
             log.warning("%s was trained without a tokenizer, so the export has none.", checkpoint)
+        _warn_of_trouble(saved)
         # A model with its own code is not run here, and its tensors have one name in memory and in files.
         converts = bool(model.hf) and not any(name.endswith(".py") for name in carried)
         carried |= {**carried_parent_files(saved), **final_buffers(carried)}
@@ -145,6 +146,17 @@ def is_export_of(out: Path, checkpoint: Path) -> bool:
         (out / name).is_file() and (not name.endswith(".safetensors") or (out / name).stat().st_size == size)
         for name, size in record.files.items()
     )
+
+
+def _warn_of_trouble(saved: Saved) -> None:
+    if saved.manifest.health.blown_up_in_a_row:
+        log.warning(
+            "The loss was blown up when %s was saved. Judge the export before you use it, and export an "
+            "earlier checkpoint if need be.",
+            saved.folder,
+        )
+    if saved.manifest.skipped_in_a_row and not saved.manifest.optimizer_steps:
+        log.warning("Every step up to %s was skipped, so the export has the initial weights.", saved.folder)
 
 
 def _with_same_ids(model: Model, config: Json, files: dict[str, bytes]) -> tuple[Json, dict[str, bytes]]:

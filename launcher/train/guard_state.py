@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.export_config import setting
+from launcher.checkpoint.manifest import Manifest, RunState
 from launcher.data.run_order import RunOrder
 from launcher.recipe.changes import Difference, Effect
 from launcher.train import guards
@@ -41,13 +42,18 @@ def has_no_mixture(state: RunState) -> bool:
     return state.position.step > 0 and state.health.mixture is None
 
 
-def log_new_rules(saved: RunState) -> None:
+def log_new_rules(saved: Manifest) -> None:
     if has_no_mixture(saved):
         log.info(
             "This checkpoint is from an earlier release. The corrected guards apply from here on: a rare "
             "source is no spike, a run that ends blown up is rolled back, and early stopping waits for "
             "planned stages and decays."
         )
+        if setting(saved, "model", "hf"):
+            log.info(
+                "From here on, a model.hf also trains the embedding of pad_token_id, and adds a balance loss "
+                "if it has experts. Either changes the loss curve."
+            )
 
 
 def _with_inferred_mixture(state: RunState, keys: Sequence[str], order: RunOrder) -> RunState:

@@ -120,21 +120,27 @@ def after_step(
     elif skipped:
         usual = _usual_norm(state.health, settings, rare)
         log.warning("Step %d was skipped: its gradient's norm spiked to %.3g, from %.3g.", step, norm, usual)
-    health = state.health if overflowed else _with_norm(state.health, settings, norm, rare)
+    health = state.health
+    if loss != 0:  # A batch that is all prompt says nothing about the weights.
+        health = health if overflowed else _with_norm(health, settings, norm, rare)
+        health = _with_loss(health, settings, loss, sum(rare.values()), chance_loss)
     return state.model_copy(
         update={
             "loss_scale": scale,
             "skipped_in_a_row": state.skipped_in_a_row + 1 if skipped else 0,
             "optimizer_steps": state.optimizer_steps + (0 if skipped else 1),
-            "health": _with_loss(health, settings, loss, sum(rare.values()), chance_loss),
+            "health": health,
         }
     )
 
 
 def is_sick(state: RunState) -> bool:
     """Whether the latest steps show that these weights must not become the run's model."""
-    never_updated = state.skipped_in_a_row > 0 and state.optimizer_steps == 0
-    return never_updated or state.skipped_in_a_row >= _SICK_STEPS or _is_blown_up(state.health)
+    skipped, scale = state.skipped_in_a_row, state.loss_scale
+    is_stuck = skipped >= _SICK_STEPS or (skipped > 0 and state.optimizer_steps == 0)
+    # In fp16, gradients overflow until the loss scale has come down far enough.
+    is_rescaling = scale is not None and scale.good_steps == 0 and scale.scale > 1
+    return _is_blown_up(state.health) or (is_stuck and not is_rescaling)
 
 
 def check_health(state: RunState, settings: Recovery, *, is_last_step: bool = False) -> None:
@@ -176,20 +182,27 @@ def _with_norm(health: Health, settings: Recovery, norm: float, rare: Collection
 def _with_loss(health: Health, settings: Recovery, loss: float, rare_share: float, chance: float) -> Health:
     """`chance` is the loss of a uniform guess. `rare_share` of the batch's rows are from rare sources."""
     limit = _blow_up_loss(health.lowest_loss, settings)
-    if loss > limit:
+    first_steps_left = min(_FIRST_STEPS, settings.window_steps) - len(health.losses)
+    if loss > limit and first_steps_left > 0 and _may_be_usual(health, loss, chance):
+        if first_steps_left > 1:  # The level stays for now, so that a loss cannot climb in stages.
+            return health.model_copy(update={"losses": (*health.losses, loss)})
+    elif loss > limit:
         worst = max(limit, _blow_up_loss(chance, settings))
         # Rows of a rare source may be as hard as any, so the loss is blown up only beyond that.
         if not rare_share or loss > limit + rare_share * (worst - limit):
-            return _with_blown_up_loss(health, settings, loss, collapsed=loss > worst and not rare_share)
+            # The first steps are recorded, but raise the level only if the loss comes down again.
+            losses = (*health.losses, loss) if health.losses and first_steps_left > 1 else health.losses
+            count, collapsed = health.blown_up_in_a_row + 1, loss > worst and not rare_share
+            return health.model_copy(
+                update={"losses": losses, "blown_up_in_a_row": count, "collapsed": collapsed}
+            )
         if health.blown_up_in_a_row:
             return health  # It shows neither that the run is sick, nor that it has recovered.
     elif not math.isfinite(loss):
         return health.model_copy(update={"collapsed": True})
-    elif loss == 0 and not health.losses:
-        return health  # A batch that is all prompt must not set the level.
 
     losses = (*health.losses, loss)[-settings.window_steps :]
-    if len(health.losses) < min(_FIRST_STEPS, settings.window_steps):
+    if first_steps_left > 0:
         # The first loss was measured before any update on this data, so it cannot have been blown up by one.
         lowest = min(max(losses), max(losses[0], chance))
     else:
@@ -200,12 +213,12 @@ def _with_loss(health: Health, settings: Recovery, loss: float, rare_share: floa
     return health.model_copy(update={"losses": losses, "lowest_loss": lowest, **recovered})
 
 
-def _with_blown_up_loss(health: Health, settings: Recovery, loss: float, *, collapsed: bool) -> Health:
-    # The first steps are recorded, but raise the level only if the loss comes down again: it was noise then.
-    is_early = 0 < len(health.losses) < min(_FIRST_STEPS, settings.window_steps) - 1
-    losses = (*health.losses, loss) if is_early else health.losses
-    count = health.blown_up_in_a_row + 1
-    return health.model_copy(update={"losses": losses, "blown_up_in_a_row": count, "collapsed": collapsed})
+def _may_be_usual(health: Health, loss: float, chance: float) -> bool:
+    """Early on, a rise of up to half the way to a uniform guess need not be a blow-up.
+
+    The first batch may have been an easy one, and a new optimizer sets a trained model back for a while.
+    """
+    return bool(health.losses) and not health.blown_up_in_a_row and loss <= (health.losses[0] + chance) / 2
 
 
 def _blow_up_loss(level: float | None, settings: Recovery) -> float:

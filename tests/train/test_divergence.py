@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 import torch
 
+from launcher.checkpoint.export import export
+from launcher.checkpoint.store import committed
 from launcher.model.decoder import Block
 from launcher.train import rollback, stragglers
 from launcher.train.objective import NextToken
 from launcher.train.step import Stepper
 from tests.support.runs import assert_identical, write_tokens
+from tests.train.test_resume import start_with_a_loss_scale_that_overflows
 
 pytestmark = pytest.mark.slow
 
@@ -130,12 +133,20 @@ def test_a_blown_up_run_returns_to_a_good_checkpoint_and_goes_on_with_unseen_dat
 WRECKING = ["optimizer.lr=30", "schedule.name=constant", "train.micro_batch=18", "recovery.max_rollbacks=1"]
 
 
-def test_a_short_run_that_blows_up_fails_every_time_and_exports_nothing(runs):
+def test_a_short_run_that_blows_up_fails_every_time_and_exports_nothing(runs, caplog):
     words = [*WRECKING, "train.steps=6", "checkpoint.every=5"]
     runs.start("run", *words, "--stop-after=5", status=75)
     for more in ([], [], ["train.steps=5", "--allow-change"]):
         assert "has diverged" in runs.start("run", *words, *more, status=1)
         assert not (runs.folder / "run/final").exists()
+    export(committed(runs.folder / "run")[-1], runs.folder / "out", "fp32")
+    assert "The loss was blown up" in caplog.text
+
+
+def test_a_run_may_end_among_its_first_overflows_in_fp16(runs):
+    words = ["train.precision=fp16", "train.steps=3"]
+    output = runs.start("run", *words, before=start_with_a_loss_scale_that_overflows)
+    assert "the export has the initial weights" in output
 
 
 def test_a_blow_up_after_a_change_or_in_a_branch_is_judged_by_the_losses_before_it(runs):

@@ -156,8 +156,18 @@ def test_a_rare_hard_source_does_not_hide_a_blow_up():
         [5.5, 60.0],
         [*np.linspace(5.5, 1, 20), *[1.0] * 30, *[3.0] * 5],
         [1.0, 9.0, 6.0, 4.0, *[2.5] * 150],
+        [1.0, 3.0, 4.4, 4.4, 4.4],
+        [*[2.0] * 20, *[9.0, 0.0] * 3],
     ],
-    ids=["at once", "gradually", "in the last step", "below the first loss", "settling"],
+    ids=[
+        "at once",
+        "gradually",
+        "in the last step",
+        "below the first loss",
+        "settling",
+        "in stages",
+        "prompts",
+    ],
 )
 def test_a_blow_up_before_the_window_is_full_is_a_divergence(losses):
     with pytest.raises(guards.Diverged, match="The loss has been above"):
@@ -165,7 +175,14 @@ def test_a_blow_up_before_the_window_is_full_is_a_divergence(losses):
 
 
 @pytest.mark.parametrize(
-    "losses", [[0.0, *[2.5] * 150], [0.3, *[2.5] * 30, 0.3, *[2.5] * 150], [2.0] * 50 + [4.0]]
+    "losses",
+    [
+        [0.0, *[2.5] * 150],
+        [0.3, *[2.5] * 30, 0.3, *[2.5] * 150],
+        [0.3, *[2.5] * 150],
+        [1.0, 2.5, 2.2, 1.9],
+        [2.0] * 50 + [4.0],
+    ],
 )
 def test_an_easy_first_batch_or_a_hard_last_one_is_no_divergence(losses):
     assert not guards.is_sick(feed(losses_of(*losses), ONE, ends=True)[1])
@@ -184,6 +201,21 @@ def test_a_run_may_end_on_a_skipped_step_but_not_on_several_or_without_a_loss(la
     steps = losses_of(2.0) * 120 + [lambda _, pair=pair: pair for pair in last]
     with pytest.raises(guards.Diverged, match="skipped") if is_sick else nullcontext():
         assert feed(steps, ONE, ends=True)[0] == [121]
+
+
+def test_batches_that_are_all_prompt_set_neither_level():
+    steps = [*[lambda _: (0.0, 0.0)] * 40, lambda _: (2.0, 5.0)] * 4 + [lambda _: (2.0, 5.0)] * 3
+    skips, state = feed(steps, ONE, ends=True)
+    assert not skips and not state.is_troubled
+
+
+@pytest.mark.parametrize(
+    ("steps", "loss", "is_sick"), [(1, 2.0, False), (5, 2.0, False), (16, 2.0, True), (5, math.nan, True)]
+)
+def test_overflows_in_fp16_are_no_divergence_while_the_loss_scale_can_fall(steps, loss, is_sick):
+    state = RunState(recipe={}, position=Position(), optimizer_steps=0, loss_scale=guards.FIRST_LOSS_SCALE)
+    with pytest.raises(guards.Diverged, match="skipped") if is_sick else nullcontext():
+        assert len(feed([lambda _: (loss, math.inf)] * steps, ONE, state=state, ends=True)[0]) == steps
 
 
 def test_the_level_keeps_up_with_a_falling_loss():
