@@ -6,6 +6,7 @@ from dataclasses import replace
 from launcher.monitor import comparable
 from launcher.monitor.curves import Chart, Curve
 from launcher.monitor.history import History
+from launcher.monitor.timeline import Train
 
 _VALIDATION_FACTS = ("Validation loss", "Best validation loss")
 
@@ -13,7 +14,14 @@ _VALIDATION_FACTS = ("Validation loss", "Best validation loss")
 class Comparison:
     def __init__(self, histories: Sequence[History]) -> None:
         self._histories = histories
-        ids = [comparable.validation_ids(history) for history in histories]
+        self._digests = [
+            {loop.validation: loop.validation_digest for loop in history.entries(Train)}
+            for history in histories
+        ]
+        ids = [
+            [self._exact_id(index, each) for each in comparable.validation_ids(history)]
+            for index, history in enumerate(histories)
+        ]
         self._validation = [each[-1] if each else None for each in ids]
         self._validation_numbers = _numbered([*self._validation, *(one for each in ids for one in each)])
         self._mixtures = comparable.mixture_ids(histories)
@@ -22,6 +30,13 @@ class Comparison:
             for mixture, history in zip(self._mixtures, histories, strict=True)
         ]
         self._mixture_numbers = _numbered(self._mixtures)
+
+    def _exact_id(self, index: int, validation_id: str) -> str:
+        """Digests count only where they differ, because the first release recorded none."""
+        known = {digests.get(validation_id) for digests in self._digests} - {None}
+        return (
+            f"{validation_id} {self._digests[index].get(validation_id)}" if len(known) > 1 else validation_id
+        )
 
     def notes(self, names: Sequence[str]) -> list[str]:
         """Sentences that say which runs' losses cannot be compared."""
@@ -56,7 +71,10 @@ class Comparison:
         for index, chart in enumerate(charts):
             for curve in chart.curves if chart else ():
                 if curve.validation_id:
-                    key = "validation set", self._validation_numbers[curve.validation_id]
+                    key = (
+                        "validation set",
+                        self._validation_numbers[self._exact_id(index, curve.validation_id)],
+                    )
                 else:
                     key = "training, mixture", self._mixture_numbers[self._mixtures[index]]
                 parts.setdefault(key, [[] for _ in charts])[index].append(curve)

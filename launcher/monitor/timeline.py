@@ -48,6 +48,8 @@ class Train(_Entry):
     """All of the run's so far."""
     validation: str | None = None
     """The fingerprint of the tokens that evaluations score from here on. The first release wrote none."""
+    validation_digest: str | None = None
+    """Of all of those tokens, since the fingerprint covers only some."""
 
 
 class Save(_Entry):

@@ -25,6 +25,7 @@ from launcher.ranks import Ranks, this_host
 from launcher.recipe.schema import Recipe
 from launcher.train.job import Job
 from launcher.train.supervision import Supervision
+from launcher.train.validation import validation_digest
 from launcher.train.world import World
 
 
@@ -72,10 +73,15 @@ class Reporter:
         if self._ranks.rank == 0:
             rollbacks = [Rollback.model_validate(skip, from_attributes=True) for skip in position.skips]
             assert self._begun
-            scored_on = self._begun[0].scored_on
-            self._timeline.add(
-                Train(step=position.step, last_step=last_step, rollbacks=rollbacks, validation=scored_on)
+            job = self._begun[0]
+            entry = Train(
+                step=position.step,
+                last_step=last_step,
+                rollbacks=rollbacks,
+                validation=job.scored_on,
+                validation_digest=validation_digest(job.corpus.validation(job.recipe.eval.tokens)),
             )
+            self._timeline.add(entry)
         if self._ranks.local_rank == 0 and self._reader is None:
             self._reader = self._open_reader(metrics, memory)
         return metrics

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import yaml
 
@@ -104,7 +105,7 @@ def test_a_released_runs_best_counts_only_if_it_scored_the_same_sources(folder, 
 def forget_validation(run):
     """Make the timeline as the first release wrote it."""
     lines = [json.loads(line) for line in (run / "timeline.jsonl").read_text().splitlines()]
-    kept = ({key: value for key, value in line.items() if key != "validation"} for line in lines)
+    kept = ({key: value for key, value in line.items() if "validation" not in key} for line in lines)
     (run / "timeline.jsonl").write_text("".join(json.dumps(line) + "\n" for line in kept))
 
 
@@ -126,3 +127,15 @@ def test_real_runs_are_told_apart_with_or_without_a_record_in_the_timeline(runs)
     for run in folders:
         forget_validation(run)
     assert [validation_ids(read_history(run)) for run in folders] == recorded
+
+
+@pytest.mark.slow
+def test_one_other_validation_token_sets_a_run_apart(runs):
+    tokens = np.load(write_tokens(runs.folder / "x.npy", seed=1, samples=40))
+    tokens[20] += 1  # In the second row, which the fingerprint leaves out.
+    np.save(runs.folder / "y.npy", tokens)
+    for name, file in (("x", "x"), ("y", "y"), ("released", "x")):
+        runs.start(name, f"data.validation={runs.folder / file}.npy", "train.steps=1")
+    forget_validation(runs.folder / "released")
+    assert "Validation loss (validation set 2)" in page(runs.folder / "x", runs.folder / "y").texts
+    assert "Validation loss" in page(runs.folder / "x", runs.folder / "released").texts
