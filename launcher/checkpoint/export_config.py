@@ -73,7 +73,7 @@ def export_configs(saved: Saved, carried: Mapping[str, bytes]) -> tuple[Json, Js
         raise InputError("The checkpoint cannot be exported: its recipe has no data.seq_len.")
     parent, generation = (json.loads(carried.get(name, b"{}")) for name in (PARENT_FILE, GENERATION_FILE))
     chosen = {key: model.options[key] for key in ID_KEYS if model.hf and key in model.options}
-    own = _special_ids(carried, setting(saved.manifest, "data", "eos_id"))
+    own = special_ids(carried, setting(saved.manifest, "data", "eos_id"))
     # A null id stays in the config, or transformers would assume its own default.
     ids = _merged_ids(own, parent | chosen, own["eos_token_id"], model.vocab)
     generation |= _merged_ids(ids, generation | chosen, own["eos_token_id"], model.vocab)
@@ -152,7 +152,7 @@ def _merged_ids(defaults: Json, given: Json, end_id: int | None, vocab: int | No
     return ids
 
 
-def _special_ids(tokenizer: Mapping[str, bytes], eos_id: int | None) -> Json:
+def special_ids(tokenizer: Mapping[str, bytes], eos_id: int | None) -> Json:
     ids: Json = dict.fromkeys(ID_KEYS) | {"eos_token_id": eos_id}
     if TOKENIZER_FILE not in tokenizer:
         return ids

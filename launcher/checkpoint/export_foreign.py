@@ -43,6 +43,10 @@ def foreign_config(
     if not any("mtp" in name for name, _ in module.named_parameters()):
         config = without_mtp(config)
     unused = () if config.get("vision_config") else PROCESSOR_FILES
+    if config["model_type"] != trained["model_type"]:
+        # Such as Mllama, whose language model `AutoModelForCausalLM` finds only under the whole model's type.
+        whole = {"model_type": trained["model_type"], "architectures": [type(module).__name__]}
+        config = whole | {"text_config": config}
     return _for_serving(config), {name: content for name, content in files.items() if name not in unused}
 
 

@@ -19,6 +19,7 @@ from launcher.checkpoint.export_config import (
     ids_in,
     model_of,
     setting,
+    special_ids,
 )
 from launcher.checkpoint.manifest import read_extra_files, read_manifest
 from launcher.checkpoint.saved import Saved, open_final
@@ -157,8 +158,11 @@ def _shared_ids(ids: set[int], parent: Files, tokenizer: Files, *, has_weights: 
         return ids
     if theirs := _parsed(parent):
         return {number for number in ids if ours.id_to_token(number) == theirs.id_to_token(number)}
-    # Weights are continued with the tokenizer that they were trained with. A config alone may get any.
-    return ids & ours.get_added_tokens_decoder().keys() if has_weights else set()
+    if not has_weights:
+        return set()  # A config alone may get any tokenizer.
+    # A config that does not know our end token may have only the defaults of its class.
+    knows_our_end = special_ids(tokenizer, None)["eos_token_id"] in ids
+    return ids if knows_our_end else ids & ours.get_added_tokens_decoder().keys()
 
 
 def _parsed(files: Files) -> Any:

@@ -62,7 +62,9 @@ class DeepSpeedEngine:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in network.blocks}))
         self._tensors = {parameter: (name, shapes[name]) for name, parameter in model.named_parameters()}
 
-        self.model, self.optimizer = model, optimizer_for(model.parameters())
+        # DeepSpeed gives them a gradient of zero, so they would decay. FSDP2 gives them none.
+        unused = {model.get_parameter(name) for name in network.unused}
+        self.model, self.optimizer = model, optimizer_for(model.parameters(), unused=unused)
         # It prints pages of memory readings, whatever the log level.
         with redirect_stdout(io.StringIO()), keeping_buffers(model, device):
             self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)

@@ -1,6 +1,6 @@
 """The torch optimizer inside either engine. Sharing it is what makes their updates agree."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -9,24 +9,30 @@ from launcher.engines.own_optimizer import OptimizerFactory, OwnOptimizer
 from launcher.recipe import schema
 
 Optimizer = torch.optim.Optimizer
-OptimizerFor = Callable[[Iterable[Tensor]], Optimizer]
+OptimizerFor = Callable[..., Optimizer]
+"""`build_optimizer`, with the settings filled in."""
 
 
-def parameter_groups(parameters: Iterable[Tensor], weight_decay: float) -> list[dict[str, object]]:
-    """Matrices decay; norms and biases do not."""
+def parameter_groups(
+    parameters: Iterable[Tensor], weight_decay: float, unused: Container[Tensor]
+) -> list[dict[str, object]]:
+    """Matrices decay; norms, biases and unused weights do not."""
     matrices: list[Tensor] = []
-    vectors: list[Tensor] = []
+    others: list[Tensor] = []
     for parameter in parameters:
         # ZeRO-3 leaves every parameter flat, and keeps its real shape aside.
         shape = getattr(parameter, "ds_shape", parameter.shape)
-        (matrices if len(shape) >= 2 else vectors).append(parameter)
-    return [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+        (matrices if len(shape) >= 2 and parameter not in unused else others).append(parameter)
+    return [{"params": matrices, "weight_decay": weight_decay}, {"params": others, "weight_decay": 0.0}]
 
 
 def build_optimizer(
-    parameters: Iterable[Tensor], settings: schema.Optimizer, own: OptimizerFactory | None = None
+    parameters: Iterable[Tensor],
+    settings: schema.Optimizer,
+    own: OptimizerFactory | None = None,
+    unused: Container[Tensor] = frozenset(),
 ) -> Optimizer:
-    groups = parameter_groups(parameters, settings.weight_decay)
+    groups = parameter_groups(parameters, settings.weight_decay, unused)
     if own:
         optimizer, found = own(groups, lr=settings.lr), OwnOptimizer.examine(own)
         optimizer.own = found  # type: ignore[attr-defined]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -32,6 +32,8 @@ class Foreign:
     """From the outline, if the code is the user's own."""
     notes: Callable[[nn.Module], list[str]] = lambda outline: []
     """For a run's log: where training differs from a plain call of the model."""
+    unused: Callable[[nn.Module], list[str]] = lambda module: []
+    """The names of the parameters that text never reaches."""
 
     def skeleton(self) -> nn.Module:
         module = skeleton(self.construct)
@@ -40,7 +42,11 @@ class Foreign:
 
     def adapted(self) -> Adapter:
         module = self.skeleton()
-        return Adapter(module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context)
+        adapter = Adapter(
+            module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context
+        )
+        adapter.network = replace(adapter.network, unused=self.unused(module))
+        return adapter
 
     @cached_property
     def outline(self) -> nn.Module:

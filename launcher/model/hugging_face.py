@@ -74,9 +74,16 @@ def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool
     if (stored := Path(source).expanduser() / BUFFERS_FILE).is_file():
         files[BUFFERS_FILE] = stored.read_bytes()
     forward_of = partial(_forward_of, balances=balances)
+    context = context_of(text.to_dict())
     return Foreign(
-        key, construct, forward_of, text.vocab_size, context_of(text.to_dict()), files, notes=notes
+        key, construct, forward_of, text.vocab_size, context, files, notes=notes, unused=_encoder_parameters
     )
+
+
+def _encoder_parameters(module: nn.Module) -> list[str]:
+    """Those of a multimodal model's image and audio encoders, and of their projections."""
+    names = (name for name, _ in module.named_parameters())
+    return [name for name in names if re.search(r"vision|visual|image|audio|multi_modal", name)]
 
 
 def _as_built(config: Any) -> Any:

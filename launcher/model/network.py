@@ -31,6 +31,8 @@ class Network:
     split: Split = field(default_factory=Split)
     offsets: Mapping[str, Shape] = field(default_factory=dict)
     """Of the parameters that tensor parallelism has cut: where this rank's box begins."""
+    unused: Sequence[str] = ()
+    """Parameters that text never reaches, such as those of an image encoder."""
     is_ours: bool = True
     inspect: Callable[[Callable[..., Tensor], bool], None] = lambda model, may_fuse: None
     """For when the weights are filled: with the model as an engine evaluates it, and whether to fuse."""

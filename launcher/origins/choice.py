@@ -1,19 +1,13 @@
 """The model that a recipe means, once the other models that it names have had their say."""
 
-import json
-import logging
-
 from launcher.checkpoint.manifest import TOKENIZER
 from launcher.checkpoint.saved import Saved
 from launcher.errors import SettingError
 from launcher.model.blueprint import Blueprint, foreign_model
 from launcher.origins.origin import Origin
-from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.schema import Model, Recipe
-from launcher.recipe.shape import ModelShape, resolve_shape
+from launcher.recipe.shape import resolve_shape
 from launcher.redaction import same_but_for_secrets
-
-log = logging.getLogger(__name__)
 
 _FIRST = "model.init_from"
 
@@ -53,29 +47,6 @@ def choose_model(
         vocab=same.recipe.model.vocab if same else ids,
         trusted=recipe.trust_code,
         carried=same.folder / TOKENIZER if same else None,
-    )
-
-
-def check_unused_encoders(recipe: Recipe, model: Blueprint, saved: Saved | None) -> None:
-    """Text never reaches a multimodal model's encoders. FSDP2 skips them, but DeepSpeed would decay them."""
-    if isinstance(model, ModelShape) or not (recipe.model.hf and _decays_unused_weights(recipe)):
-        return
-    config = json.loads(model.files[CONFIG_FILE])
-    if not (config.get("vision_config") or config.get("audio_config")):
-        return
-    problem = (
-        f"{recipe.model.hf} has an image or audio encoder, which text does not train, and DeepSpeed's weight "
-        "decay would shrink its weights. Set parallel.engine: fsdp, which leaves them as they are."
-    )
-    if not (saved and _decays_unused_weights(saved.recipe)):
-        raise SettingError("parallel.engine", problem)
-    log.warning("%s", problem)  # A run that began so must be able to go on.
-
-
-def _decays_unused_weights(recipe: Recipe) -> bool:
-    return (
-        bool(recipe.model.init_from and recipe.optimizer.weight_decay)
-        and recipe.parallel.engine == "deepspeed"
     )
 
 

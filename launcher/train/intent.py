@@ -12,7 +12,7 @@ from launcher.data.run_order import stage_starts
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import SettingError
 from launcher.model.blueprint import Blueprint, fitted
-from launcher.origins.choice import check_unused_encoders, choose_model, first_weights
+from launcher.origins.choice import choose_model, first_weights
 from launcher.origins.teacher import Teacher, open_teacher, shared_vocab
 from launcher.origins.tokenizer import choose_tokenizer
 from launcher.position import Position
@@ -82,7 +82,6 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
     shape = choose_model(recipe, saved, first, teacher, ids)
-    check_unused_encoders(recipe, shape, saved)
     recipe = fitted(recipe, shape, ids)
     recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
     if saved and recipe.schedule.warmup_steps is None:

@@ -100,6 +100,13 @@ def test_the_context_grows_with_the_run_and_the_family_stays(runs, kind, word, c
     assert tokenizer.encode(TEXT) == AutoTokenizer.from_pretrained(runs.folder / "parent").encode(TEXT)
 
 
+def test_a_parent_without_a_tokenizer_keeps_an_end_token_that_is_plain_text(runs):
+    config = AutoConfig.for_model("llama", **CONFIGS["llama"] | {"eos_token_id": [256, 10]})
+    AutoModelForCausalLM.from_config(config).save_pretrained(parent := runs.folder / "parent")
+    runs.start("run", "model=null", f"model.init_from={parent}", "data.tokenizer=bytes", *SHORT)
+    assert served(runs.folder / "run/final")[2] == [256, 10]
+
+
 def forget_the_parent(checkpoint):
     """Make it a checkpoint as the first release wrote them."""
     manifest, lost = read_manifest(checkpoint), {"parent_config.json", "generation_config.json"}
@@ -191,7 +198,17 @@ def test_the_language_model_of_a_multimodal_parent_is_exported_under_its_own_con
     )
 
 
-def test_a_parent_that_is_built_whole_keeps_its_image_encoder_and_processor(runs):
+def test_a_language_model_without_a_type_of_its_own_can_be_loaded_from_its_export(runs):
+    text = CONFIGS["llama"] | {"cross_attention_layers": [1], "pad_token_id": 0}
+    transformers.MllamaConfig(text_config=text).save_pretrained(source := runs.folder / "mllama")
+    runs.start("run", f"model.hf={source}", *SHORT)
+    exported = load_whole(final := runs.folder / "run/final")
+    torch.testing.assert_close(exported(TOKENS).logits, load_model(runs.folder / "run")(TOKENS))
+    assert "vision_config" not in json.loads((final / "config.json").read_text())
+
+
+@pytest.mark.parametrize(("engine", "stage"), [("fsdp", 3), ("deepspeed", 1), ("deepspeed", 3)])
+def test_a_parent_that_is_built_whole_keeps_its_image_encoder_and_processor(runs, engine, stage):
     vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
         text_config=CONFIGS["llama"],
@@ -202,11 +219,10 @@ def test_a_parent_that_is_built_whole_keeps_its_image_encoder_and_processor(runs
     model.save_pretrained(parent := runs.folder / "parent")
     (parent / "preprocessor_config.json").write_text('{"size": 28}')
     words = [f"model.hf={parent}", f"model.init_from={parent}", *SHORT]
-    assert "parallel.engine: fsdp" in runs.start("run", *words, "parallel.engine=deepspeed", status=2)
-
-    runs.start("run", *words)
+    runs.start("run", *words, f"parallel.engine={engine}", f"parallel.zero_stage={stage}", ranks=2)
     exported = load_whole(runs.folder / "run/final")
     assert {each.dtype for each in exported.parameters()} == {torch.float32}
-    encoders = (each.model.vision_tower.state_dict() for each in (exported, model.float()))
-    torch.testing.assert_close(*encoders, atol=0, rtol=0)
+    for part in ("model.vision_tower", "model.multi_modal_projector"):
+        weights = (each.get_submodule(part).state_dict() for each in (exported, model.float()))
+        torch.testing.assert_close(*weights, atol=0, rtol=0)
     assert (runs.folder / "run/final/preprocessor_config.json").read_text() == '{"size": 28}'
