@@ -1,5 +1,6 @@
 """A recipe's sources, opened as tokens and divided into training and validation."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -28,7 +29,10 @@ from launcher.data.token_files import TokenFiles
 from launcher.data.token_formats import read_layout, side_files
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import InputError, SettingError
+from launcher.position import Position
 from launcher.recipe.schema import Data, Source
+
+log = logging.getLogger(__name__)
 
 _VALIDATION = "data.validation"
 
@@ -59,6 +63,22 @@ class Corpus:
     def validation(self, max_tokens: int) -> Mapping[str, Sequence[NDArray[np.int64]]]:
         """The same rows each time, by source. A validation source of its own has the empty name."""
         return validation_rows(self._held_out, self.seq_len, max_tokens)
+
+    def exclude_trained(self, position: Position, seq_len: int) -> None:
+        """Stop scoring each source whose held-out sample a run trained on, at `seq_len` or an earlier one."""
+        lengths = [(seq_len, position.samples)]
+        for change in position.changes:
+            if isinstance(before := change.before.get("data.seq_len"), int):
+                lengths.append((before, change.samples))
+        for name, split in self._held_out.items():
+            if any(taken.get(name) and split.training_tokens(n) > self.tokens[name] for n, taken in lengths):
+                log.warning(
+                    "data.sources.%s is not scored: it holds out less than one sample of %d tokens, and the "
+                    "text around that was trained on. To score such a branch, give data.validation a source.",
+                    name,
+                    self.seq_len,
+                )
+                self._held_out = {other: each for other, each in self._held_out.items() if other != name}
 
 
 def needs_tokenizer(data: Data) -> bool:

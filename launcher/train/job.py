@@ -185,6 +185,8 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
             "eval.patience is set, but the run is never evaluated. Hold out at least one sample with "
             "data.validation.",
         )
+    if intent.saved:  # After that refusal, which must not stop a branch that is under way.
+        corpus.exclude_trained(intent.saved.manifest.position, intent.saved.recipe.data.seq_len)
     if recipe.schedule.warmup_steps is None:
         steps = last_step(recipe, Position(), corpus.epoch_samples)
         recipe = with_warmup(recipe, default_warmup_steps(recipe, steps))

@@ -125,6 +125,8 @@ class TrainedModel:
         if data.sources.get(NAME) == SOURCE:
             raise InputError(f"{self.recipe.output} was trained on a script's own dataset. {advice}")
         corpus = open_corpus(data, self.tokenizer, self._vocab)
+        if saved := self._origin.run:
+            corpus.exclude_trained(saved.manifest.position, saved.recipe.data.seq_len)
         if not (rows := corpus.validation(tokens)):
             raise InputError(f"{self.recipe.output} holds no data out. {advice}")
         # What is held out of a longer or shorter source may be what the model was trained on.

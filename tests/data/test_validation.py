@@ -6,6 +6,7 @@ import pytest
 
 from launcher.data.corpus import check_sources, open_corpus
 from launcher.errors import SettingError
+from launcher.position import Change, Position
 from launcher.recipe.schema import Data
 
 
@@ -120,3 +121,17 @@ def test_a_hub_dataset_validates_only_on_another_split():
     check_sources(Data(validation={"path": "acme/text", "split": "test"}, sources=sources))
     with pytest.raises(SettingError, match="both hold the split train of acme/text"):
         check_sources(Data(validation={"path": "hf://datasets/acme/text", "max_tokens": 99}, sources=sources))
+
+
+@pytest.mark.parametrize(("before", "now"), [(8, 32), (8, 64), (64, 128), (64, 64), (128, 64), (64, 8)])
+def test_a_new_sequence_length_never_scores_what_was_trained_on(before, now):
+    np.save("a.npy", np.arange(1000))  # It holds out 50 tokens.
+    parent = corpus_of("a.npy", before, 0.05)
+    trained = {int(token) for n in range(parent.samples["a"]) for token in parent.sample("a", n)}
+    change = Change(step=1, tokens=8, samples={"a": 1}, before={"data.seq_len": before}, after={})
+    just_branched, resumed = Position(samples={"a": 1}), Position(samples={"a": 2}, changes=(change,))
+    for position, seq_len in ((just_branched, before), (resumed, now)):
+        corpus = corpus_of("a.npy", now, 0.05)
+        is_clean = trained.isdisjoint(np.concatenate(held_out(corpus, 1000)).tolist())
+        corpus.exclude_trained(position, seq_len)
+        assert bool(held_out(corpus, 1000)) == is_clean
