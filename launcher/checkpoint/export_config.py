@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from launcher.checkpoint.manifest import Manifest
+from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.saved import Saved
 from launcher.errors import InputError
 from launcher.recipe.hf_config import CONFIG_FILE, config_from_shape, positions_of, shape_from_config
@@ -44,7 +44,7 @@ def encode(document: Json) -> bytes:
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def setting(manifest: Manifest, section: str, key: str) -> Any:
+def setting(manifest: RunState, section: str, key: str) -> Any:
     keys = manifest.recipe.get(section)
     return keys.get(key) if isinstance(keys, dict) else None
 

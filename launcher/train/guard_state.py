@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from launcher.checkpoint.export_config import setting
-from launcher.checkpoint.manifest import Manifest, RunState
+from launcher.checkpoint.manifest import RunState
 from launcher.data.run_order import RunOrder
 from launcher.recipe.changes import Difference, Effect
 from launcher.train import guards
@@ -31,6 +31,9 @@ def resumed(
     keys = [change.key for change in changes if change.effect > Effect.HARMLESS]
     if has_no_mixture(state):
         state = _with_inferred_mixture(state, keys, order)
+        if setting(state, "model", "hf"):
+            # The padding row, which was frozen at zero, has a large gradient until it has been trained.
+            state = state.model_copy(update={"health": state.health.model_copy(update={"norms": ()})})
     best = state.best and early_stop.resumed(state.best, state.position.tokens)
     state = state.model_copy(update={"health": guards.after_changes(state.health, keys), "best": best})
     # Now, so that a run which had stopped early is not taken for finished.
@@ -42,7 +45,7 @@ def has_no_mixture(state: RunState) -> bool:
     return state.position.step > 0 and state.health.mixture is None
 
 
-def log_new_rules(saved: Manifest) -> None:
+def log_new_rules(saved: RunState) -> None:
     if has_no_mixture(saved):
         log.info(
             "This checkpoint is from an earlier release. The corrected guards apply from here on: a rare "

@@ -12,6 +12,7 @@ from launcher.train import guard_state
 from launcher.train.evaluation import Evaluator
 from launcher.train.intent import read_intent
 from launcher.train.job import open_job
+from tests.support.foreign import save_model
 from tests.support.runs import write_tokens
 
 STAGE = "data.stages=[{after: 50%, weights: {other: 1}}]"
@@ -90,6 +91,15 @@ def test_a_run_that_the_first_release_stopped_too_soon_goes_on(runs, step, endin
     stored = {"health": Health(), "best": Best(step=1, loss=RISING[0], evaluations_since=2)}
     state = follow(job, RISING, resume(job, follow(job, RISING[:step]).model_copy(update=stored)))
     assert (state.position.step, state.best.step) == ending
+
+
+def test_a_released_model_hf_learns_its_usual_norm_anew(runs):
+    """Its padding row is no longer frozen, and that gradient is no spike."""
+    save_model(source := runs.folder / "llama", "llama")
+    for words, norms in (([], (1.0,)), ([f"model.hf={source}"], ())):
+        job = job_of(runs, *words)
+        stored = follow(job, RISING[:1]).model_copy(update={"health": Health(norms=(1.0,))})
+        assert resume(job, stored).health.norms == norms
 
 
 def test_blown_up_weights_never_become_the_best(runs):
