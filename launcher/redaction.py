@@ -52,6 +52,7 @@ _ISSUERS |= {"huggingface", "private", "refresh", "sas", "security", "session", 
 _ISSUERS |= {"anthropic", "azure", "client", "encryption", "openai", "service", "signing", "ssh"}
 _VOCABULARY = {"bos", "cls", "end", "eod", "eos", "eot", "mask", "pad", "per", "sep", "start", "unk"}
 _ABOUT_A_SECRET = {"dir", "file", "id", "len", "length", "name", "path", "sock", "type", "url"}
+_ABOUT_A_SECRET |= {"count", "dim", "size"}
 # A special token or our own mark, a variable, a template's field, YAML's syntax, a switch or a scheme.
 _NOT_A_SECRET = re.compile(
     r"<.*>.*|\[[A-Z]*\]?|\$\{?[A-Z_]+\}?|\{\w*:?|[|>#][+-]?|\*+|\d{1,3}|(?i:true|false|none|null|bearer|basic)"

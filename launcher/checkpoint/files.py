@@ -16,6 +16,7 @@ import xxhash
 from pydantic import StringConstraints, ValidationError
 
 from launcher.errors import InputError, PretrainError
+from launcher.redaction import redact
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 FileName = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
@@ -94,6 +95,16 @@ def dated(path: Path) -> Path:
     stamps = itertools.chain([now], (f"{now}-{n}" for n in itertools.count(2)))
     names = (path.with_name(f"{path.stem}.{stamp}{path.suffix}") for stamp in stamps)
     return next(name for name in names if not os.path.lexists(name))
+
+
+def replace_keeping_copy(path: Path, text: str) -> None:
+    """For a recipe that someone may have edited. If it differs, it is kept without its secrets."""
+    if path.is_file():
+        with reading(path):
+            earlier = redact(path.read_bytes().decode(errors="surrogateescape"))
+        if earlier != redact(text):
+            replace(dated(path), earlier.encode(errors="surrogateescape"))
+    replace(path, text)
 
 
 def open_regular(path: Path) -> FileIO:

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from launcher.checkpoint.files import dated, replace, writing
+from launcher.checkpoint.files import replace_keeping_copy, writing
 from launcher.errors import InputError
 from launcher.launch.frozen_code import copy_code
 from launcher.model.own_modules import factories_of, read_modules, use_modules
@@ -17,7 +17,7 @@ from launcher.monitor.comparable import latest_validation_id
 from launcher.monitor.history import read_history
 from launcher.monitor.summary import summarize
 from launcher.monitor.text import plain
-from launcher.recipe.load import dump_recipe, is_as_dumped
+from launcher.recipe.load import dump_recipe
 from launcher.recipe.secrets import secrets_environment
 from launcher.sweep.advice import is_hopeless, propose
 from launcher.sweep.file import Sweep
@@ -67,9 +67,7 @@ class Conductor:
     def _freeze(self) -> None:
         """Edits to the recipe or the code while the sweep runs must not reach its later trials."""
         recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
-        if self._base.exists() and not is_as_dumped(self._base.read_text(encoding="utf-8", errors="replace")):
-            replace(dated(self._base), self._base.read_bytes())
-        replace(self._base, dump_recipe(recipe))
+        replace_keeping_copy(self._base, dump_recipe(recipe))
         os.environ.update(secrets_environment(recipe, with_slurm=True))
         factories = [*factories_of(recipe), *(searched.options if isinstance(searched, Choices) else ())]
         use_modules(modules := read_modules(factories))

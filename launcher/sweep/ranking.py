@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.checkpoint.files import dated, replace
+from launcher.checkpoint.files import replace, replace_keeping_copy
 from launcher.monitor.text import table
 from launcher.recipe.load import dump_recipe, load_recipe
 from launcher.sweep.file import Sweep
@@ -44,10 +44,7 @@ def write_ranking(sweep: Sweep, trials: Sequence[Trial]) -> Path | None:
         return None
     recipe = load_recipe(sweep.output / BASE, best.overrides(sweep.output / "best")).recipe
     origin = f"# As {best.name}, which reached a validation loss of {best.eval_loss:.4f}, in a new output.\n"
-    path, content = sweep.output / BEST, (origin + dump_recipe(recipe)).encode()
-    if path.is_file() and path.read_bytes() != content:
-        replace(dated(path), path.read_bytes())  # It is meant to be edited, and to be trained from.
-    replace(path, content)
+    replace_keeping_copy(path := sweep.output / BEST, origin + dump_recipe(recipe))
     return path
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from launcher.checkpoint.files import dated, replace
+from launcher.checkpoint.files import dated, replace, replace_keeping_copy
 from launcher.checkpoint.saved import Saved
 from launcher.checkpoint.store import ever_committed
 from launcher.errors import InputError
@@ -37,19 +37,15 @@ def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: Saved | None = 
     """`saved` is the checkpoint that the run goes on from."""
     run = Path(resolved.output)
     own, original, dumped = run / RESOLVED_FILE, as_written(loaded), dump_recipe(resolved)
-    text, earlier = _text(own), _text(run / ORIGINAL_FILE)
-    if text is not None and text not in (original, dumped):
-        if earlier is None or not is_as_dumped(text):
+    if (text := _text(own)) is not None and text not in (original, dumped):
+        if not (run / ORIGINAL_FILE).is_file() or not is_as_dumped(text):
             replace(aside := dated(own), own.read_bytes())
             log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
         elif text != loaded.text and not (saved and yaml.safe_load(text) == saved.manifest.recipe):
             # Its values were edited, or are those of a start that never saved.
             replace(aside := dated(own), redact(text))
             log.info("This start does not use the settings that were in %s. They are kept as %s.", own, aside)
-    if earlier is not None and (kept := redact(earlier)) != original:
-        # It may be the only copy of a recipe that was written by hand.
-        replace(dated(run / ORIGINAL_FILE), (run / ORIGINAL_FILE).read_bytes() if kept == earlier else kept)
-    replace(run / ORIGINAL_FILE, original)
+    replace_keeping_copy(run / ORIGINAL_FILE, original)
     replace(own, dumped)
 
 

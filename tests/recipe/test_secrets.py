@@ -107,6 +107,7 @@ def test_what_decides_the_training_is_stored_as_it_is(monkeypatch):
     words = ["data.sources.secret={path: postgres/api_key=3/*.csv, template: 'password: x1 {a}'}"]
     words += ["output=runs/hf_smollm2continuedpretraining"]
     words += [*OWN_MODEL, "model.options={eos_token: end-of-text, top_k_per_token: 2, key: rotary}"]
+    words += ["model.options.secret_dim=4096"]
     loaded = load_recipe("tiny", words)
     assert recipe_from_text(dump_recipe(loaded.recipe), loaded.path).recipe == loaded.recipe
 

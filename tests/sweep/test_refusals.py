@@ -80,9 +80,11 @@ def test_edits_to_a_sweeps_recipes_are_kept(runs, monkeypatch):
     out, search = runs.folder / "out", load_sweep(runs.folder / "search.yaml")
     finished = [Trial(number=0, values={"seed": "0"}, state="finished", eval_loss=1)]
     write_ranking(search, finished)
-    for name in ("base", "best"):
-        (out / f"{name}.yaml").write_text(f"# My {name}.\n")
+    base = (out / "base.yaml").read_text().replace("seed: 0", "seed: 77")
+    (out / "base.yaml").write_text(base)
+    (out / "best.yaml").write_text("# Mine, for HF_TOKEN=s3cr3t\n")
     for _ in range(2):
         sweep(runs, monkeypatch, {})
         write_ranking(search, finished)
-    assert [path.read_text() for path in sorted(out.glob("*.2*.yaml"))] == ["# My base.\n", "# My best.\n"]
+    kept = [path.read_text() for path in sorted(out.glob("*.2*.yaml"))]
+    assert kept == [base, "# Mine, for HF_TOKEN=<redacted>\n"]
