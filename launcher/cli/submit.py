@@ -72,10 +72,11 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from dataclasses import replace
 
     from launcher.cli.request import check_elsewhere, check_start
-    from launcher.launch.frozen import next_folder
+    from launcher.launch.frozen import SUBMITTED_FILES, next_folder
     from launcher.launch.submission import Submission, gpus_per_node
     from launcher.recipe.load import RESOLVED_FILE
     from launcher.recipe.secrets import check_has_secrets
+    from launcher.train.output import check_not_in_sources
     from launcher.train.recipe_files import as_written
 
     request = request.frozen()
@@ -84,6 +85,7 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     loaded = check_elsewhere(request, ranks, gpu)
     with loaded.locating():
         check_has_secrets(loaded.recipe, with_slurm=True)
+        check_not_in_sources(loaded.recipe, SUBMITTED_FILES)
         check_start(loaded.recipe, allow_change=request.allow_change)
     folder = next_folder(loaded.recipe)
     arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[], snapshot=None).arguments()

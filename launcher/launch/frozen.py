@@ -27,6 +27,11 @@ from launcher.slurm import ask
 log = logging.getLogger(__name__)
 
 SCRIPT, VERSIONS, COMMAND, CODE = "pretrain.sh", "versions.json", "command.txt", "code"
+SUBMITTED_FILES = (
+    "logs/slurm-1.out",
+    *(f"submissions/001/{name}" for name in (SCRIPT, VERSIONS, COMMAND, f"{CODE}/launcher/api.py")),
+)
+"""One of each kind that a submission adds to the run's folder."""
 _PACKAGE = Path(__file__).resolve().parents[1]
 _RESOURCE_LINE = re.compile(r"^#SBATCH --(nodes|gpus-per-node|cpus-per-task|mem)\b.*\n", re.MULTILINE)
 _ON_COPY_LINE = re.compile(r"^on_copy=.*", re.MULTILINE)

@@ -57,7 +57,7 @@ def check_output(loaded: LoadedRecipe) -> None:
             f"output is {run}, where the run would overwrite {names}, which it did not write. "
             "Choose another output, or move those files away.",
         )
-    _check_sources(recipe)
+    check_not_in_sources(recipe, [*_ALWAYS_WRITTEN, REPORT] if recipe.log.report else _ALWAYS_WRITTEN)
     _check_places(recipe)
 
 
@@ -104,10 +104,10 @@ def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
         yield from sorted(run.glob(pattern)) if is_written else ()
 
 
-def _check_sources(recipe: Recipe) -> None:
+def check_not_in_sources(recipe: Recipe, names: Sequence[str]) -> None:
     """A source that takes in the run's files would be another one at the next start."""
     run = Path(recipe.output).resolve()
-    written = [run / name for name in _ALWAYS_WRITTEN if name != README or not is_someones_readme(run)]
+    written = [run / name for name in names if name != README or not is_someones_readme(run)]
     for key, source in keyed_sources(recipe.data).items():
         if is_hub_dataset(source.path):
             continue

@@ -7,6 +7,7 @@ import pytest
 
 from launcher import api
 from launcher.cli.request import Request, check_elsewhere
+from launcher.cli.submit import checked_submission
 from launcher.errors import InputError
 
 RELEASED = Path(__file__).parents[1] / "monitor/version-1-readme"
@@ -89,6 +90,7 @@ def test_a_released_runs_folder_is_ours_until_someone_puts_a_file_there():
         ("data.sources.mine", "link", "data"),
         ("data.sources.mine", "data/*", "data/run"),
         ("data.sources.mine", "**/*.jsonl", "runs/a"),
+        ("data.sources.mine", "**/*.html", "runs/a"),
         ("data.validation", ".", "out"),
     ],
 )
@@ -96,6 +98,15 @@ def test_a_source_must_not_take_in_the_runs_files(key, path, output):
     Path("link").symlink_to("data")
     with pytest.raises(InputError, match=f"{key} is .* would take in files that the run writes"):
         check(f"{key}={path}", f"output={output}")
+
+
+@pytest.mark.parametrize(("path", "taken"), [("**/*.txt", "command.txt"), ("**/*.py", "code/launcher")])
+def test_a_source_must_not_take_in_a_submissions_files(path, taken):
+    write("data/a.py")
+    check(source := f"data.sources={{mine: '{path}'}}")
+    request = Request("tiny", ["output=out", "train.device=cpu", source], None, False, False)
+    with pytest.raises(InputError, match=f"would take in .*out/submissions/001/{taken}"):
+        checked_submission(request)
 
 
 @pytest.mark.parametrize(
