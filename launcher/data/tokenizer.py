@@ -99,6 +99,18 @@ class Tokenizer:
         changed._post_processor = self._starting_with(changed.start_ids)
         return changed
 
+    def with_settings_of(self, parent: "Tokenizer") -> Self:
+        """With the chat template and the like that it lacks, if it has all of the parent's tokens."""
+        if not parent._backend.get_vocab().items() <= self._backend.get_vocab().items():
+            return self
+        changed = copy.copy(self)
+        changed._config = self._config | {
+            name: parent._config[name]
+            for name in _EXPORTED_SETTINGS
+            if parent._config.get(name) and not self._config.get(name)
+        }
+        return changed
+
     def matching_special_tokens(self) -> Self:
         """A tokenizer that gives a special token's id wherever a text spells it."""
         changed = copy.deepcopy(self)

@@ -32,7 +32,7 @@ def choose_tokenizer(
         if spec:
             tokenizer = load_tokenizer(spec)
             if first and not data.replace_tokenizer:
-                _check_fits_weights(tokenizer, spec, first)
+                tokenizer = _fitted_to_weights(tokenizer, spec, first)
         elif has_text or not saved:  # A run that began without one no longer needs the models it names.
             tokenizer = _of_named_models(recipe, first, teacher)
         if tokenizer is None and has_text:
@@ -76,7 +76,8 @@ def _of_named_models(recipe: Recipe, first: Origin | None, teacher: Origin | Non
     return teacher.tokenizer if teacher else None
 
 
-def _check_fits_weights(tokenizer: Tokenizer, spec: str, first: Origin) -> None:
+def _fitted_to_weights(tokenizer: Tokenizer, spec: str, first: Origin) -> Tokenizer:
+    """Refuses other ids than the model's own, and keeps the model's chat template for the export."""
     theirs = None
     with suppress(InputError):  # The recipe may name a tokenizer because the model's cannot be loaded.
         theirs = first.tokenizer
@@ -88,3 +89,4 @@ def _check_fits_weights(tokenizer: Tokenizer, spec: str, first: Origin) -> None:
             f"is {trained!r} there, and {named!r} here. Set data.tokenizer to null to take the model's own. "
             "To train its weights on new ids, set data.replace_tokenizer: true.",
         )
+    return tokenizer.with_settings_of(theirs) if theirs else tokenizer

@@ -107,6 +107,15 @@ def test_a_parent_without_a_tokenizer_keeps_an_end_token_that_is_plain_text(runs
     assert served(runs.folder / "run/final")[2] == [256, 10]
 
 
+def test_the_parents_chat_template_stays_if_the_recipe_names_a_tokenizer_without_one(runs):
+    words = [*save_parent(runs.folder / "parent"), f"data.tokenizer={runs.folder / 'base'}"]
+    (runs.folder / "parent/chat_template.jinja").write_text("{{ messages }}<turn>")
+    save_tokenizer(runs.folder / "base")
+    runs.start("run", *words, "--stop-after=1", status=75)
+    runs.start("run", *words)
+    assert AutoTokenizer.from_pretrained(runs.folder / "run/final").chat_template == "{{ messages }}<turn>"
+
+
 def forget_the_parent(checkpoint):
     """Make it a checkpoint as the first release wrote them."""
     manifest, lost = read_manifest(checkpoint), {"parent_config.json", "generation_config.json"}
