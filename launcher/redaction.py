@@ -30,6 +30,8 @@ _USER = re.compile(
     r"[^\s/:\"'<>]*:(?!\d+[/?,])(?:[^\s/\"'<>]+|[^\s@\"'<>]+)(?=@)"
     r"|(?:(?<=http://)|(?<=https://))[^\s/:?,\"'<>]+(?=@)"
 )
+_LOGIN = re.compile(r"(?:(?<= -u )|(?<= --user[ =]))[^\s:\"'/]+:(?![\d$/])[^\s\"']+")
+"""As curl takes it. The same option of a container takes a user's and a group's number."""
 _WEBHOOK = re.compile(r"(?:(?<=hooks\.slack\.com/services/)|(?<=discord\.com/api/webhooks/))[\w/-]+")
 _QUERY = re.compile(r"\?(?:[^\s\"'<>\\?]*&)?[\w.-]+=[^\s\"'<>\\,)\]}]*")
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^&{][^&]*)")
@@ -164,20 +166,21 @@ def _in_environment() -> set[str]:
 
 def _by_shape(text: str, hide: Callable[[str], str]) -> str:
     def query(match: re.Match[str]) -> str:
-        def is_secret(name: str) -> bool:
-            return bool(_SIGNATURE.fullmatch(name)) or _is_secret_name(name)
+        def is_secret(name: str, value: str) -> bool:
+            is_key = name == "code" and len(value) >= 20  # Azure's. A short one is a language's, say.
+            return is_key or bool(_SIGNATURE.fullmatch(name)) or _is_secret_name(name)
 
         def parameter(each: re.Match[str]) -> str:
-            if is_secret(each[1]):
+            if is_secret(each[1], each[2]):
                 return f"{each[1]}={hide(each[2])}"
             # Not secret, but a URL that has been signed again must compare as the same.
             return f"{each[1]}={REDACTED}" if _SIGNED_WITH.fullmatch(each[1]) else each[0]
 
-        is_signed = any(is_secret(name) for name, _ in _PARAMETER.findall(match[0]))
+        is_signed = any(is_secret(*each) for each in _PARAMETER.findall(match[0]))
         return _PARAMETER.sub(parameter, match[0]) if is_signed else match[0]
 
     text = _QUERY.sub(query, text)
-    for pattern in (_USER, _WEBHOOK, _TOKEN):
+    for pattern in (_USER, _LOGIN, _WEBHOOK, _TOKEN):
         text = pattern.sub(lambda match: hide(match[0]), text)
     return text
 
@@ -235,9 +238,11 @@ def _is_secret_name(name: str) -> bool:
     if not _PASSWORDS.isdisjoint(words) or words[-1].endswith("password"):
         return True
     if len(words) == 1:
-        return words == ["token"]
+        return words == ["token"] or name in ("AUTH", "COOKIE", "CREDS", "JWT", "PASS", "PAT")
     if name.isupper() and words[-1] in _IN_VARIABLES:
         return _VOCABULARY.isdisjoint(words)
+    if name.isupper() and words[0] in ("token", "key") and words[1] in _ISSUERS:
+        return True
     return any(first in _ISSUERS and second in ("token", "key") for first, second in pairwise(words))
 
 

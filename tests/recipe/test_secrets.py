@@ -34,7 +34,9 @@ def _no_secret_is_known_yet(monkeypatch):
         ("Cannot reach https://@@@example.org/a.jsonl", "me:p@ss"),
         ("s3://@@@bucket/a and http:/@@@proxy:3128", "me:wJal/K7MD"),
         ("https_proxy=@@@proxy:3128 HTTP_PROXY=HTTP://@@@proxy", "me:letmein"),
-        ("--export=MYSQL_PWD=@@", "letmein"),
+        ("--export=MYSQL_PWD=@@,AUTH=@@,TOKEN_HF=@@", "letmein"),
+        ("curl -u @@ https://example.org; curl --user=@@ -O", "me:letmein"),
+        ("https://a.example/api/data?code=@@", "aB3" * 10),
         ("(https://a.example/b?parts=1,2&filter[x]=a(1)&sig=@@), then", "f00d"),
         ("git clone https://@@@example.org/a.git", "a1b2c3"),
         ("url: /a.bin?X-Amz-Date=@@&X-Amz-Signature=@@&part=2 (Caused by", "f00d"),
@@ -66,6 +68,7 @@ def test_a_secret_is_removed_and_nothing_else(text, secret):
         "Unexpected token: comma. The end-of-text token is 50256, and the pad token: 12345678",
         "hf://datasets/me/web@main ssh://git@example.org/a http://node:8080/a@b me@example.org",
         "https://example.org/a?download=true&se=1 runs/sk-learn-corpus-experiment-2 hf_hub_download",
+        "docker run -u 1000:1000 --user $UID:$GID https://example.org/a?code=en TOKEN_BUDGET=large",
         *(path.read_text() for path in shipped_files().values()),
     ],
 )
