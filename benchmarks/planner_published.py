@@ -111,6 +111,7 @@ def stated_traits(row: dict[str, str]) -> Traits:
         flash_attention="no flash attention" not in notes,
         fused_norm=row["framework"] not in ("deepspeed+hf", "torchtune"),
         compiled_loss=row.get("fused_loss") in ("compiled", "fused-ce"),
+        stock_engine=True,
     )
 
 

@@ -71,6 +71,7 @@ class DeepSpeedEngine:
         if stage == 0 and dist.get_world_size() == 1:
             # It would copy the whole gradient twice, for nobody.
             self._engine.enable_backward_allreduce = False
+        private.read_offloaded_norms_at_once(self._engine)
         self._accumulation = config["gradient_accumulation_steps"]
         self.network, self._device = network, device
 
@@ -78,7 +79,8 @@ class DeepSpeedEngine:
         self._engine.set_gradient_accumulation_boundary(last)
         loss: Tensor = self._engine(*inputs)
         # DeepSpeed divides by this count, and one of its optimizers does so even when told not to.
-        self._engine.backward(loss * self._accumulation)
+        with private.streams_wait(self._engine):
+            self._engine.backward(loss * self._accumulation)
         return loss.detach()
 
     def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:

@@ -37,6 +37,9 @@ def deepspeed_config(
         # Stage 1 would then reduce after every micro-batch, which is what it is chosen to avoid.
         "overlap_comm": gpu and parallel.zero_stage != 1,
     }
+    if parallel.zero_stage in (1, 2):
+        # Reduce each bucket to the ranks that own it. The default, an all-reduce, moves twice as much.
+        zero["use_multi_rank_bucket_allreduce"] = False
     if parallel.zero_stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": buckets.prefetch,

@@ -5,6 +5,7 @@ bulk. pyproject.toml bounds the version, and tests/engines runs every line here 
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,50 @@ def forget_destroyed_world() -> None:
         torch.distributed.get_rank(groups._WORLD_GROUP)
     except ValueError:
         groups._WORLD_GROUP = None
+
+
+@contextmanager
+def streams_wait(engine: Any) -> Iterator[None]:
+    """In a backward pass at stages 1 and 2, let a GPU's streams wait for each other in place of the host."""
+    wrapper, accelerator = engine.optimizer, get_accelerator()
+    if getattr(wrapper, "reduction_stream", None) is None:
+        yield
+        return
+
+    def for_reductions() -> None:
+        # Before each reduce, this guards gradients that lie outside the buckets, and ours lie inside.
+        # At the end of the pass the computing stream frees the buckets, and reads the sums.
+        if (stream := torch.cuda.current_stream()) != wrapper.reduction_stream:
+            stream.wait_stream(wrapper.reduction_stream)
+
+    def for_copies() -> None:
+        # Before an offloaded sum goes back to the device. Ours are pinned, so only the stream reads them.
+        for event in wrapper._pending_offload_events.values():
+            torch.cuda.current_stream().wait_event(event)
+
+    accelerator.synchronize, wrapper._wait_for_offload_copies = for_reductions, for_copies
+    try:
+        yield
+    finally:
+        del accelerator.synchronize, wrapper._wait_for_offload_copies
+
+
+def read_offloaded_norms_at_once(engine: Any) -> None:
+    """With offloading, stages 1 and 2 wait for each parameter's check for overflow, and for its norm."""
+    wrapper = engine.optimizer
+    if engine.zero_optimization_stage() not in (1, 2) or not getattr(wrapper, "cpu_offload", False):
+        return
+    global_norm = wrapper.scaled_global_norm
+
+    def from_host() -> Tensor:
+        if norms := wrapper.norm_for_param_grads:
+            norms.update(zip(list(norms), torch.stack(list(norms.values())).cpu(), strict=True))
+        norm: Tensor = global_norm()
+        return norm
+
+    wrapper.scaled_global_norm = from_host
+    # It also skips the step if the norm is not finite.
+    wrapper.update_offload_overflow_tracker = lambda gradient: None
 
 
 def gradient_norm(engine: Any) -> Tensor | None:

@@ -37,7 +37,7 @@ def _whole_gradients(work: Workload, held: Activations) -> Iterator[Moment]:
     width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
     block, head, total = work.sizes.block, work.sizes.embedding, work.sizes.total
     weights, lasting, tied = total * width, _offload_buffers(work), work.shape.tie_embeddings
-    keeps_both = _has_bf16_optimizer(work)
+    keeps_both = work.has_bf16_optimizer
     # Bytes for a parameter's gradient, after a backward pass and before one.
     after = width if work.stage == 0 else reduced + width * keeps_both
     before = after if work.accumulation > 1 else reduced * keeps_both
@@ -75,7 +75,7 @@ def _reduce_and_update(work: Workload, gradients: float, buffers: float) -> Iter
         )
         has_masters = width < FP32 and work.traits.master_weights
         yield Moment("update", weights, gradients + total * FP32 * has_masters)
-    elif _has_bf16_optimizer(work):
+    elif work.has_bf16_optimizer:
         yield Moment("last reduction", weights, gradients, flat * FP32)
     else:
         # From the embedding on, gradients move into the bucket and are freed. The rank's share is made
@@ -85,12 +85,6 @@ def _reduce_and_update(work: Workload, gradients: float, buffers: float) -> Iter
         buffers += copy if width < FP32 else max(copy - share, _offload_norm(work))
         yield Moment("last reduction", weights, gradients - moved + share, buffers)
         yield _sharded_update(work)
-
-
-def _has_bf16_optimizer(work: Workload) -> bool:
-    """Stage 1's own for bf16. It keeps whole fp32 gradients for good, beside autograd's."""
-    wide = work.precision in ("bf16", "fp8") and work.traits.gradient_bytes == FP32
-    return work.stage == 1 and wide and work.offload == "none"
 
 
 def _stage_2(work: Workload, held: Activations) -> Iterator[Moment]:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from launcher.plan.calibration import Calibration
+from launcher.plan.collectives import Collective, ranks_and_stride
 from launcher.plan.hardware import Hardware
+from launcher.plan.workload import Workload
 
 LINK_HOP_S = 3e-6
 
@@ -35,3 +37,10 @@ def group(size: int, stride: int, hardware: Hardware, fit: Calibration) -> Group
     members = max(1, hardware.gpus_per_node // stride)
     network = members * hardware.network_gbit_s / 8 * 1e9 * fit.network_share
     return Group(size, min(link, network), fit.hop_s)
+
+
+def collective_s(each: Collective, work: Workload, hardware: Hardware, fit: Calibration) -> float:
+    """Of its messages in one micro-batch. A reduce passes along a ring once, as a reduce-scatter does."""
+    ranks = group(*ranks_and_stride(work, each.group), hardware, fit)
+    time_s = ranks.all_reduce_s if each.kind == "all_reduce" else ranks.gather_s
+    return each.messages * time_s(each.whole_bytes / each.messages)

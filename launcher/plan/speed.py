@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from launcher.plan.activations import FP32
 from launcher.plan.calibration import CALIBRATED, Calibration
+from launcher.plan.collectives import Collective, data_parallel, model_parallel, of_teacher
 from launcher.plan.hardware import Hardware
 from launcher.plan.moments import state_bytes
-from launcher.plan.network import group
+from launcher.plan.network import collective_s
 from launcher.plan.stand_in import StandIn
 from launcher.plan.workload import Teacher, Workload
 from pretrain_kernels.chunks import chunk_tokens
@@ -49,7 +50,7 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
     if work.teacher:
         micro["teacher"] = _teacher_s(work, work.teacher, hardware, fit)
     compute_s = sum(micro.values())
-    inner_s = _model_parallel_s(work, hardware, fit)
+    inner_s = sum(collective_s(each, work, hardware, fit) for each in model_parallel(work))
     # The host runs ahead of the GPU, so launching shows only when the kernels are shorter than it.
     launch_s = work.shape.layers * (fit.launch_s + fit.tensor_launch_s * (work.tensor > 1))
     launch_s *= COMPILED_LAUNCH_SHARE if work.compile else 1
@@ -69,8 +70,7 @@ def _teacher_s(work: Workload, teacher: Teacher, hardware: Hardware, fit: Calibr
     alone = replace(work, shape=teacher.shape, precision=precision, recompute="none", stage=0, teacher=None)
     traffic_s = _traffic_bytes(alone, fit) / (hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE)
     forward_s = (_matmul_s(alone, hardware, fit) + _attention_s(alone, hardware) + traffic_s) / 3
-    layers, ranks = teacher.shape.layers, group(work.teacher_shards, 1, hardware, fit)
-    return max(forward_s, layers * ranks.gather_s(teacher.shape.parameters / layers * teacher.width))
+    return max(forward_s, sum(collective_s(each, work, hardware, fit) for each in of_teacher(work)))
 
 
 def _peak_flops(work: Workload, hardware: Hardware) -> float:
@@ -139,58 +139,46 @@ def _traffic_bytes(work: Workload, fit: Calibration) -> float:
     parameters = work.sizes.total / work.tensor
     # Gradients are read and added to those accumulated, or copied into a reduction's input.
     state = parameters * (width + 2 * work.traits.gradient_bytes)
-    return blocks + loss + state + _gathers(work) * parameters * 2 * width
+    return blocks + loss + state + 2 * _copied_out_bytes(work)
 
 
-def _gathers(work: Workload) -> int:
-    """How often each micro-batch gathers the weights, and copies them out of the buffer."""
-    return {3: 2, 2: int(work.engine == "fsdp")}.get(work.stage, 0)
-
-
-def _model_parallel_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
-    """For one micro-batch. The next kernel needs each result, so none of this overlaps."""
-    shape, seconds = work.shape, 0.0
-    passes, again = 2 * shape.layers, work.rerun_blocks
-    if work.tensor > 1:
-        # A gather before attention and the MLP, and a scatter after. Recomputing stops before the last.
-        stream = work.rank_tokens * work.tensor * shape.hidden * work.width
-        seconds += (2 * passes + 1.5 * again) * group(work.tensor, 1, hardware, fit).all_reduce_s(stream)
-    if work.context > 1:  # q, k, v and the output trade sequence for heads.
-        traded = work.rank_tokens * 2 * (shape.heads + shape.kv_heads) * shape.head_dim * work.width
-        seconds += (passes + again) * group(work.context, work.tensor, hardware, fit).gather_s(traded)
-    return seconds
+def _copied_out_bytes(work: Workload) -> float:
+    """The weights that an average micro-batch gathers into a buffer, and copies out of it."""
+    gathers = (each for each in data_parallel(work) if each.kind == "all_gather" and each.beside)
+    return sum(each.whole_bytes * len(each.micro_batches) for each in gathers) / work.accumulation
 
 
 def _data_parallel_s(work: Workload, hardware: Hardware, fit: Calibration, micro_s: float) -> float:
     """For one step: what gathering weights and reducing gradients add to the kernels' time."""
-    units = work.shape.layers + 1
-    unit = work.sizes.total / work.tensor / units
-    shard = group(work.shards, work.tensor, hardware, fit)
-    replicas = group(work.data_ranks // work.shards, work.tensor * work.shards, hardware, fit)
-    gather_s = units * shard.gather_s(unit * work.width)
-    scatter_s = units * shard.gather_s(unit * work.traits.gradient_bytes)
-    across_s = units * replicas.all_reduce_s(unit * work.traits.gradient_bytes / work.shards)
-    if work.offload != "none" and not hardware.is_cpu:
-        share = units * unit / work.shards
-        scatter_s += share * FP32 / HOST_LINK_BYTES_S
-        if work.engine == "fsdp" or work.offload != "optimizer":
-            gather_s += share * (FP32 if work.engine == "fsdp" else work.width) / HOST_LINK_BYTES_S
-
-    def exposed(collective_s: float, beside_s: float) -> float:
-        # One unit has no kernels beside it: the first to be gathered, or the last to be reduced.
-        hidden_s = 0 if hardware.is_cpu else min(collective_s * (1 - 1 / units), beside_s)
-        return collective_s - hidden_s * (1 - fit.contention)
-
+    timed = [
+        (each, collective_s(each, work, hardware, fit) + _host_link_s(each, work, hardware))
+        for each in data_parallel(work)
+    ]
     forward_s = micro_s / (3 + work.recomputed_blocks / work.shape.layers)
-    backward_s = micro_s - forward_s
-    if work.stage <= 1:
-        if work.engine == "fsdp":
-            return exposed(gather_s, forward_s) + exposed(scatter_s + across_s, backward_s)
-        # DeepSpeed all-reduces whole gradients after the last backward pass, and gathers after the update.
-        return 2 * scatter_s + across_s + gather_s
-    each_s = scatter_s + (gather_s if work.stage == 3 else 0)
-    backward = (work.accumulation - 1) * exposed(each_s, backward_s) + exposed(each_s + across_s, backward_s)
-    return backward + (work.accumulation * exposed(gather_s, forward_s) if _gathers(work) else gather_s)
+
+    def exposed_s(number: int) -> float:
+        total_s = 0.0
+        for name, beside_s in ((None, 0), ("forward", forward_s), ("backward", micro_s - forward_s)):
+            sent_s = sum(s for each, s in timed if each.beside == name and number in each.micro_batches)
+            # One unit has no kernels beside it: the first to be gathered, or the last to be reduced.
+            hidden_s = 0 if hardware.is_cpu else min(sent_s * (1 - 1 / (work.shape.layers + 1)), beside_s)
+            total_s += sent_s - hidden_s * (1 - fit.contention)
+        return total_s
+
+    # Only the first and the last micro-batch differ from the others.
+    between = max(0, work.accumulation - 2)
+    return sum(map(exposed_s, {0, work.accumulation - 1})) + between * exposed_s(1)
+
+
+def _host_link_s(each: Collective, work: Workload, hardware: Hardware) -> float:
+    """Offloaded shards come from the host before a gather, and go there after a reduction."""
+    if work.offload == "none" or hardware.is_cpu or each.group != "shard":
+        return 0
+    if each.kind != "all_gather":
+        widening = FP32 / work.traits.gradient_bytes
+    else:  # FSDP2 casts the masters on the device.
+        widening = FP32 / work.width if work.engine == "fsdp" else work.offload != "optimizer"
+    return each.whole_bytes / work.shards * widening / HOST_LINK_BYTES_S
 
 
 def _optimizer_s(work: Workload, hardware: Hardware, bandwidth: float) -> float:

@@ -25,6 +25,8 @@ class Traits:
     fused_norm: bool = True
     compiled_loss: bool = False
     """Whole logits, but no fp32 copies of them."""
+    stock_engine: bool = False
+    """DeepSpeed or FSDP2 as they come, without our changes to what they send and to what they hold."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,12 @@ class Workload:
     @cached_property
     def shards(self) -> int:
         return 1 if self.stage == 0 else min(self.shard_size or self.data_ranks, self.data_ranks)
+
+    @property
+    def has_bf16_optimizer(self) -> bool:
+        """DeepSpeed's own for stage 1. It keeps whole fp32 gradients for good, and all-reduces them."""
+        wide = self.precision in ("bf16", "fp8") and self.traits.gradient_bytes == 4
+        return (self.engine, self.stage) == ("deepspeed", 1) and wide and self.offload == "none"
 
     @property
     def teacher_shards(self) -> int:

@@ -1,0 +1,101 @@
+"""The collectives of one step, as one rank sees them, less those of a few numbers such as the loss."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from launcher.plan.workload import Workload
+
+Group = Literal["shard", "replica", "tensor", "context", "teacher"]
+Kind = Literal["all_gather", "reduce_scatter", "reduce", "all_reduce", "all_to_all"]
+Pass = Literal["forward", "backward"]
+
+
+class Collective(NamedTuple):
+    """Messages of one kind, which each of some micro-batches sends."""
+
+    group: Group
+    kind: Kind
+    whole_bytes: float
+    """Of all the messages: what a gather returns, or what any other kind is given."""
+    messages: float
+    micro_batches: range
+    beside: Pass | None = None
+    """The pass that runs meanwhile, if one does."""
+
+
+def step_bytes(work: Workload) -> dict[tuple[Group, Kind], float]:
+    """`whole_bytes` over a step, in each group of more than one rank."""
+    sums: dict[tuple[Group, Kind], float] = defaultdict(float)
+    for each in (*data_parallel(work), *model_parallel(work), *of_teacher(work)):
+        if ranks_and_stride(work, each.group)[0] > 1 and each.micro_batches:
+            sums[each.group, each.kind] += each.whole_bytes * len(each.micro_batches)
+    return dict(sums)
+
+
+def ranks_and_stride(work: Workload, group: Group) -> tuple[int, int]:
+    """How many ranks the group has, and how far apart they lie."""
+    match group:
+        case "shard":
+            return work.shards, work.tensor
+        case "replica":
+            return work.data_ranks // work.shards, work.tensor * work.shards
+        case "tensor":
+            return work.tensor, 1
+        case "context":
+            return work.context, work.tensor
+        case "teacher":
+            return work.teacher_shards, 1
+
+
+def data_parallel(work: Workload) -> Iterator[Collective]:
+    """Gathering weights and reducing gradients, in a message for each block and one for the rest."""
+    units, parameters = work.shape.layers + 1, work.sizes.total / work.tensor
+    weights, gradients = parameters * work.width, parameters * work.traits.gradient_bytes
+    every = range(work.accumulation)
+    first, last = every[:1], every[-1:]
+    if work.engine == "deepspeed" and work.stage < 3:
+        when: tuple[range, Pass | None] = (every, "backward") if work.stage == 2 else (last, None)
+        if work.stage == 0 or work.has_bf16_optimizer or work.traits.stock_engine:
+            yield Collective("shard" if work.stage else "replica", "all_reduce", gradients, units, *when)
+        else:  # Each bucket goes to the rank that owns it, and is cut where two ranks' ranges meet.
+            messages = parameters / work.sizes.deepspeed_bucket + work.shards
+            yield Collective("shard", "reduce", gradients, messages, *when)
+        yield Collective("shard", "all_gather", weights, units, last)  # After the update.
+        return
+    yield Collective("shard", "all_gather", weights, units, every if work.stage >= 2 else first, "forward")
+    if work.stage == 3:
+        # The head stays gathered from one pass to the other.
+        again = weights - work.sizes.embedding / work.tensor * work.width * (not work.traits.stock_engine)
+        yield Collective("shard", "all_gather", again, units, every, "backward")
+    yield Collective(
+        "shard", "reduce_scatter", gradients, units, every if work.stage >= 2 else last, "backward"
+    )
+    yield Collective("replica", "all_reduce", gradients / work.shards, units, last, "backward")
+
+
+def model_parallel(work: Workload) -> Iterator[Collective]:
+    """The next kernel needs each result, so none of these overlaps."""
+    shape, every = work.shape, range(work.accumulation)
+    passes, again = 2 * shape.layers, work.rerun_blocks
+    if work.tensor > 1:
+        # A gather before attention and the MLP, and a scatter after. Recomputing stops before the last.
+        # The embedding and the head add one of each to a pass.
+        stream = work.rank_tokens * work.tensor * shape.hidden * work.width
+        gathers, scatters = 2 * passes + 2 + 2 * again, 2 * passes + 2 + again
+        yield Collective("tensor", "all_gather", gathers * stream, gathers, every)
+        yield Collective("tensor", "reduce_scatter", scatters * stream, scatters, every)
+    if work.context > 1:
+        # q, k, v and the output trade sequence for heads. With few key heads, several ranks get the same.
+        kv_heads = math.lcm(max(1, shape.kv_heads // work.tensor), work.context) * work.tensor
+        traded = work.rank_tokens * 2 * (shape.heads + kv_heads) * shape.head_dim * work.width
+        yield Collective("context", "all_to_all", (passes + again) * traded, passes + again, every)
+
+
+def of_teacher(work: Workload) -> Iterator[Collective]:
+    if teacher := work.teacher:
+        shape, every = teacher.shape, range(work.accumulation)
+        # Its head is gathered once and for all.
+        weights = (shape.parameters - shape.vocab * shape.hidden) * teacher.width
+        yield Collective("teacher", "all_gather", weights, shape.layers, every, "forward")
