@@ -5,6 +5,9 @@ import pytest
 # Tests run beside their own child processes, and idle OpenMP threads spin on the cores that those need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# They download torch's CUDA build, so they run only when named, as `make test-cuda` does.
+collect_ignore = ["cuda"]
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -17,6 +17,7 @@ from launcher.recipe.batch import check_layout
 from launcher.recipe.load import load_recipe
 from launcher.recipe.lookup import find_recipe, shipped_names
 from launcher.recipe.schema import Recipe
+from tests.support.hub_configs import HUB_CONFIGS
 
 GIB = 2**30
 AUTO = [f"{key}=auto" for key in ALL_AUTO]
@@ -24,28 +25,6 @@ AUTO = [f"{key}=auto" for key in ALL_AUTO]
 
 def offered_overrides(message):
     return [re.findall(r"--set (\S+)", line) for line in message.splitlines() if line.startswith("  --set")]
-
-
-def config(kind, layers, hidden, heads, kv_heads, ffn, vocab, positions, **more):
-    names = (
-        "num_hidden_layers",
-        "hidden_size",
-        "num_attention_heads",
-        "num_key_value_heads",
-        "intermediate_size",
-    )
-    sizes = dict(zip(names, (layers, hidden, heads, kv_heads, ffn), strict=True))
-    return {"model_type": kind, "vocab_size": vocab, "max_position_embeddings": positions, **sizes, **more}
-
-
-# The sizes in the published config.json of each model that a shipped recipe names.
-HUB_CONFIGS = {
-    "Qwen/Qwen2.5-Coder-7B-Instruct": config("qwen2", 28, 3584, 28, 4, 18_944, 152_064, 32_768),
-    "Qwen/Qwen3-8B-Base": config("qwen3", 36, 4096, 32, 8, 12_288, 151_936, 32_768),
-    "HuggingFaceTB/SmolLM2-135M": config(
-        "llama", 30, 576, 9, 3, 1536, 49_152, 8192, tie_word_embeddings=True
-    ),
-}
 
 
 @pytest.mark.parametrize("name", shipped_names())

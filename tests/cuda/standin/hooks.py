@@ -1,0 +1,98 @@
+"""What the C library cannot do alone. Each patch is applied when its module is imported, if it ever is."""
+
+import ctypes
+import importlib.util
+import itertools
+import json
+import os
+import sys
+from functools import wraps
+from pathlib import Path
+
+
+def _tell_sizes_of_splits(c10d):
+    """ncclCommSplit is given only a colour and a key. These are the two ways by which torch comes to it."""
+    size = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_next_split_ranks")
+
+    def telling(function, size_of):
+        @wraps(function)
+        def told(*arguments, **options):
+            size.value = size_of(*arguments)
+            try:
+                return function(*arguments, **options)
+            finally:
+                size.value = 0  # A split that comes any other way fails, and so is never miscounted.
+
+        return told
+
+    c10d._new_process_group_helper = telling(c10d._new_process_group_helper, lambda ranks, *_: ranks)
+    group = c10d.ProcessGroup
+    group.split_group = telling(group.split_group, lambda _, members, *__: len(members))
+
+
+def _make_up_nonzero(torch):
+    """Its kernel would find none. The number varies, as that of a batch's documents does."""
+    real, numbers = torch.Tensor.nonzero, itertools.cycle([5, 9, 2, 30])
+
+    def nonzero(tensor, **options):
+        found = real(tensor, **options)  # For its wait.
+        return found.new_empty(next(numbers), tensor.ndim) if tensor.is_cuda and not options else found
+
+    torch.Tensor.nonzero = nonzero
+
+
+def _skip_comparing_ranks(coordinator):
+    """ZeRO-3's ranks compare their orders of parameters once, through the device, which reads as zeros."""
+    coordinator.assert_ints_same_as_other_ranks = lambda numbers: None
+
+
+def _record_steps(loop):
+    """Each rank appends each step's counts to a file in the folder that STANDIN_RECORDS names."""
+    if not (folder := os.environ.get("STANDIN_RECORDS")):
+        return
+    from tests.cuda.standin.books import counting
+
+    real = loop.Loop._step
+
+    def step(self, *arguments, **options):
+        with counting() as counts:
+            result = real(self, *arguments, **options)
+        with Path(folder, f"rank-{self.rig.stepper.world.rank}.jsonl").open("a") as file:
+            print(json.dumps({"step": self.state.position.step, **counts}), file=file)
+        return result
+
+    loop.Loop._step = step
+
+
+_PATCHES = {
+    "torch": _make_up_nonzero,
+    "torch.distributed.distributed_c10d": _tell_sizes_of_splits,
+    "deepspeed.runtime.zero.partitioned_param_coordinator": _skip_comparing_ranks,
+    "launcher.train.loop": _record_steps,
+}
+
+
+class _PatchOnImport:
+    def __init__(self):
+        self._finding = set()
+
+    def find_spec(self, name, path, target=None):
+        if name not in _PATCHES or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            _PATCHES[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+def install():
+    sys.meta_path.insert(0, _PatchOnImport())

@@ -1,0 +1,38 @@
+"""A recipe as the trainer reads it, but with no data, no tokenizer and no download."""
+
+import json
+from pathlib import Path
+
+from launcher.plan.estimate import make_plan
+from launcher.plan.hardware import cluster, device_gpu
+from launcher.plan.layouts import changed
+from launcher.recipe.load import load_recipe
+from launcher.train.custom import Custom
+from launcher.train.intent import read_intent
+from tests.support.hub_configs import HUB_CONFIGS
+
+NODE_RANKS = 8
+NODE_RAM_BYTES = 2 << 40
+
+
+def intent_of(name, overrides, folder):
+    """A hub model that a shipped recipe names is replaced by its config, in `folder`."""
+    recipe = load_recipe(name, [*overrides, f"output={folder / 'run'}"]).recipe
+    changes = {"data.tokenizer": None}
+    if recipe.data.mask_documents and recipe.data.eos_id is None:
+        changes["data.eos_id"] = 0
+    if recipe.train.attention == "auto":  # It would choose by the clock.
+        changes["train.attention"] = "flash"
+    teacher = recipe.distill and recipe.distill.teacher
+    for key, source in (("model.init_from", recipe.model.init_from), ("distill.teacher", teacher)):
+        if source in HUB_CONFIGS:
+            (folder / source).mkdir(parents=True, exist_ok=True)
+            Path(folder, source, "config.json").write_text(json.dumps(HUB_CONFIGS[source]))
+            changes[key] = str(folder / source)
+    return read_intent(changed(recipe, changes), allow_change=False, custom=Custom(dataset=[]))
+
+
+def plan_of(recipe, shape, ranks):
+    """On nodes of the stand-in's card."""
+    gpu = device_gpu("NVIDIA H100 80GB HBM3", 85_029_158_912, (9, 0))
+    return make_plan(recipe, shape, cluster(gpu, ranks, min(ranks, NODE_RANKS), host_bytes=NODE_RAM_BYTES))

@@ -1,0 +1,118 @@
+"""`python -m tests.cuda.step RECIPE RANKS [KEY=VALUE...]` prints the counts of rank 0's third step, as JSON.
+
+The other ranks do not exist. The layout, the engine and the step are the trainer's own.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+from tests.cuda.standin import install, subject
+
+# The first step compiles, and ZeRO-3 prefetches only once it has seen one.
+_EARLIER_STEPS = 2
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.cuda.step", description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("ranks", type=int)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--traffic", action="store_true", help="add the bytes that kernels read and write")
+    flags = parser.parse_intermixed_args()
+    if "tests.cuda.standin.hooks" not in sys.modules:
+        os.execve(sys.executable, sys.orig_argv, install.environment())
+
+    # Libraries print to standard output too.
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        intent = subject.intent_of(flags.recipe, flags.overrides, Path(folder))
+        counts = count_step(intent, flags.ranks, traffic=flags.traffic)
+    print(json.dumps(counts, indent=2), file=results, flush=True)
+    os._exit(0)  # Taking a large model apart takes seconds.
+
+
+def count_step(intent, size, *, traffic=False):
+    import torch
+
+    from launcher.engines.build import build_engine
+    from launcher.plan.layouts import layout_changes
+    from launcher.ranks import claim_rank
+    from launcher.train.layout import settle_layout
+    from launcher.train.loop import collecting_by_hand
+    from launcher.train.rig import build_stepper
+    from launcher.train.world import choose_device, configure_torch, joined
+    from tests.cuda.standin import books, operators
+
+    if traffic:
+        operators.estimate_compiled_bytes()
+    with _as_rank_zero_of(size):
+        ranks = claim_rank()
+        device = choose_device(intent.recipe.train, ranks)
+        configure_torch(device, ranks, deterministic=intent.recipe.train.deterministic)
+        with joined(device, ranks, intent.recipe.recovery.hang_timeout_s) as world:
+            recipe = settle_layout(intent.recipe, world, model=intent.shape)
+            engine = build_engine(recipe, intent.shape, device)
+            engine.fill(_zero, optimizer_steps=0)
+            stepper = build_stepper(intent, recipe, engine, world)
+            rows = recipe.train.global_batch * engine.network.split.ranks // size
+            tokens = torch.zeros(rows, recipe.data.seq_len, dtype=torch.long)
+            with collecting_by_hand():
+                for _ in range(_EARLIER_STEPS):
+                    stepper.train(tokens, tokens, lr=1e-4)
+                earlier = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+                torch.cuda.reset_peak_memory_stats()
+                with operators.tracing() as traced, books.counting() as counts:
+                    stepper.train(tokens, tokens, lr=1e-4)
+
+    so_far = counts["so_far"]
+    counts["allocated_bytes"] = so_far["allocated_bytes"]
+    for key, peak in zip(("allocated_bytes", "reserved_bytes"), earlier, strict=True):
+        so_far[key] = max(so_far[key], peak)
+    plan = subject.plan_of(recipe, intent.shape, size)
+    return {
+        "layout": layout_changes(plan.work) | {"train.compile": recipe.train.compile},
+        "micro_batches": rows // recipe.train.micro_batch,
+        "planned": {"allocated_bytes": plan.memory.peak_bytes, "reserved_bytes": plan.memory.reserved_bytes},
+        **counts,
+        **(traced if traffic else {"attention_flops": traced["attention_flops"]}),
+    }
+
+
+def _zero(piece):
+    piece.data.zero_()
+
+
+def _as_rank_zero_of(size):
+    """NCCL's stand-in needs no other ranks, but the rendezvous and gloo would wait for them."""
+    import torch.distributed as dist
+
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+    )
+    os.environ["LOCAL_WORLD_SIZE"] = str(min(size, subject.NODE_RANKS))
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(size)  # Or rank 0 would wait for other roots' ids.
+    store, new_group = dist.HashStore(), dist.new_group
+
+    def alone_on_gloo(ranks=None, **options):
+        return new_group([0] if options.get("backend") == "gloo" else ranks, **options)
+
+    patches = ExitStack()
+    for name, replacement in {
+        "torch.distributed.new_group": alone_on_gloo,
+        "launcher.train.world._store": lambda *_: store,
+        "launcher.train.layout.host_ram_bytes": lambda: subject.NODE_RAM_BYTES,
+        "launcher.origins.origin.Origin.weights": lambda *_: nullcontext(_zero),
+    }.items():
+        patches.enter_context(patch(name, replacement))
+    return patches
+
+
+if __name__ == "__main__":
+    main()
