@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Where NVIDIA's driver is seen, this installs the build of torch that runs on it.
+FIT_TORCH := $(BIN)/python -m launcher.driver $(shell sed -n 's/^torch==//p' constraints.txt)
 # Many tests wait for other processes. tests/conftest.py says which must not run side by side.
 TWO_AT_ONCE := --numprocesses 2 --dist loadgroup
 # Tests start hundreds of interpreters, and each would compile the project anew.
@@ -8,11 +10,14 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick lint format constraints
 
+# Also in an environment that was made elsewhere, such as on a login node without the GPUs' driver.
 install: $(INSTALLED)
+	@$(FIT_TORCH)
 
 # torch first, so that no package's build pulls in another copy of it.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(FIT_TORCH)
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q launcher kernels

@@ -9,7 +9,7 @@
 #SBATCH --job-name=pretrain
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=16
+#SBATCH --cpus-per-task=64
 #SBATCH --mem=0
 #SBATCH --no-kill
 #SBATCH --requeue
@@ -18,7 +18,8 @@ set -eo pipefail
 trap '' USR1 # It means save and requeue, and must not kill the job before there is anything to save.
 
 # Your site's set-up goes here, or in the file that PRETRAIN_SITE names. Every node inherits it.
-#   module load cuda/12.8
+# torch brings its own CUDA libraries, so it needs no CUDA module.
+#   module load gcc
 #   export NCCL_SOCKET_IFNAME=ib0
 #   export PRETRAIN_SRUN_OPTIONS="--container-image=/images/pretrain.sqsh --container-mounts=/shared"
 if [[ -n $PRETRAIN_SITE ]]; then

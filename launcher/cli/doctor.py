@@ -15,7 +15,7 @@ def doctor(
 ) -> None:
     """Check this machine, a host file's nodes or a Slurm allocation: software, GPUs, network and disks.
 
-    Example: salloc --nodes=4 --gpus-per-node=8 pretrain doctor --recipe 7b
+    Example: salloc --nodes=4 --gpus-per-node=8 --exclusive pretrain doctor --recipe 7b
     """
     import os
     from dataclasses import replace

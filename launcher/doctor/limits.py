@@ -1,12 +1,23 @@
-"""Whether a rank may open as many files as a run of this size needs."""
+"""Whether a node gives its ranks the open files and the CPUs that they need."""
 
+import os
 import resource
 
 from launcher.doctor.findings import Finding
+from launcher.train.affinity import CPUS_PER_RANK
 
 _FILES_PER_RANK = 4
 """A socket to each other rank in two gloo groups, and on the first node those of the store and of NCCL."""
 _OTHER_FILES = 512
+
+
+def check_cpus(gpus: int) -> Finding:
+    cpus = len(os.sched_getaffinity(0))
+    detail = f"{cpus} for {gpus} GPU(s)"
+    if cpus >= CPUS_PER_RANK * gpus:
+        return Finding.ok("CPUs", detail)
+    remedy = f"The GPUs may wait for them. Ask for {CPUS_PER_RANK * gpus} or more, as with --cpus-per-task."
+    return Finding.warn("CPUs", detail, remedy)
 
 
 def check_open_files(ranks: int) -> Finding:

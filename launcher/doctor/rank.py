@@ -4,7 +4,6 @@ import platform
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +15,8 @@ from launcher import __version__
 from launcher.checkpoint.agree import all_gather_json
 from launcher.doctor.findings import Finding, RankReport
 from launcher.doctor.gpus import gpu_health
-from launcher.doctor.limits import check_open_files
+from launcher.doctor.limits import check_cpus, check_open_files
+from launcher.doctor.network import judge_network
 from launcher.doctor.storage import check_data, check_output
 from launcher.errors import InputError
 from launcher.launch.outcomes import Kind, Outcome, outcome_of, report
@@ -24,6 +24,9 @@ from launcher.launch.watchdog import DONE, Watchdog
 from launcher.monitor.flops import matmul_flops
 from launcher.ranks import Ranks, claim_rank, this_host
 from launcher.recipe.schema import Recipe, Train
+from launcher.train.affinity import near_gpu
+from launcher.train.all_reduce import time_all_reduce
+from launcher.train.layout import device_hardware
 from launcher.train.world import World, choose_device, configure_torch, joined
 
 _LIMIT_S = 300
@@ -59,12 +62,11 @@ def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankRe
     if on_gpu:
         # Straight after the load, under which a badly cooled card throttles.
         findings += gpu_health(f"GPU-{torch.cuda.get_device_properties(device).uuid}", ranks.local_rank)
+        findings += [check_cpus(ranks.local_size)] * (ranks.local_rank == 0)
     if ranks.size > 1:
         # gloo first: a rank whose GPU is unusable could not join NCCL, and the others would wait for it.
-        with joined(_CPU, ranks, _LIMIT_S) as world:
-            summed = _all_reduce(world, device)
-        if ranks.rank == 0:
-            findings.append(summed)
+        with near_gpu(device, ranks), joined(_CPU, ranks, _LIMIT_S) as world:
+            findings += _all_reduce(world, device, recipe)
     return RankReport(
         rank=ranks.rank,
         host=this_host(),
@@ -94,26 +96,14 @@ def _examine_node(
     return [*findings, check_open_files(ranks.size)], alike
 
 
-def _all_reduce(world: World, device: torch.device) -> Finding:
+def _all_reduce(world: World, device: torch.device, recipe: Recipe | None) -> list[Finding]:
+    """Only rank 0 has a finding."""
     on_gpus = all(all_gather_json(device.type == "cuda", world.host_group))
-    group = dist.new_group(backend="nccl") if on_gpus else world.host_group
-    values = torch.empty(2**26 if on_gpus else 2**21, device=device if on_gpus else _CPU)
-    fastest_s, right = float("inf"), True
-    for _ in range(5):
-        values.fill_(world.rank + 1)
-        dist.barrier(world.host_group)
-        started = time.perf_counter()
-        dist.all_reduce(values, group=group)
-        if on_gpus:
-            torch.cuda.synchronize(device)
-        fastest_s = min(fastest_s, time.perf_counter() - started)
-        right &= bool((values == world.size * (world.size + 1) // 2).all())
-    if wrong := [rank for rank, each in enumerate(all_gather_json(right, world.host_group)) if not each]:
-        return Finding.fail("all-reduce", f"wrong sums on ranks {wrong}", "Do not train here: report it.")
-    # What each link carries in a ring, which is comparable between world sizes.
-    bus_gb_s = values.nbytes * 2 * (world.size - 1) / world.size / fastest_s / 1e9
-    detail = f"{bus_gb_s:.3g} GB/s over {world.size} ranks ({'NCCL' if on_gpus else 'gloo'})"
-    if on_gpus and bus_gb_s < 5:
-        remedy = "NCCL may be using Ethernet. NCCL_DEBUG=INFO shows; set NCCL_SOCKET_IFNAME or NCCL_IB_HCA."
-        return Finding.warn("all-reduce", detail, remedy)
-    return Finding.ok("all-reduce", detail)
+    device, group = (device, dist.new_group(backend="nccl")) if on_gpus else (_CPU, world.host_group)
+    measured, right = time_all_reduce(device, group)
+    wrong = [rank for rank, each in enumerate(all_gather_json(right, world.host_group)) if not each]
+    if world.rank > 0:
+        return []
+    if wrong:
+        return [Finding.fail("all-reduce", f"wrong sums on ranks {wrong}", "Do not train here: report it.")]
+    return [judge_network(measured, device_hardware(device, world.size), recipe)]

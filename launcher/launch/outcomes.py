@@ -79,6 +79,8 @@ class Outcome(BaseModel):
     reason: Reason | None = None
     raised: bool = False
     """A fault that a rank met as an exception, and not by being killed or stuck."""
+    behind: bool = False
+    """A hang in which `rank` and `host` are what the others waited for."""
     host: str = Field(default_factory=this_host)
     time: float = Field(default_factory=time.time)
 
@@ -103,8 +105,8 @@ class Outcome(BaseModel):
 
     @property
     def suspect(self) -> str | None:
-        """The node that may be at fault. One that reports a hang is most likely only waiting."""
-        return self.host if self.kind in (Kind.NODE_LOST, Kind.UNFIT, Kind.CRASHED) else None
+        """The node that may be at fault. One that only reports a hang is most likely waiting for it."""
+        return self.host if self.behind or self.kind in (Kind.NODE_LOST, Kind.UNFIT, Kind.CRASHED) else None
 
 
 def first_cause(outcomes: Iterable[Outcome]) -> Outcome:

@@ -17,10 +17,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import psutil
 
+from launcher.launch.flight_recorder import Records, Standstill, behind, explain, is_deadlock, waiting_in
 from launcher.launch.outcomes import Kind, Outcome, node_folder, report
 from launcher.launch.processes import STOP_SIGNALS, Stopwatch, descendants, is_frozen, kill_all
 from launcher.ranks import this_host
@@ -32,8 +34,13 @@ DONE = "done"
 """The same for a supervised rank that ended in order. It stays until all have, and rank 0 may export."""
 STACKS_FILE = "stacks"
 """In the node's folder: the keeper wants every rank's stacks."""
+LEAST_CONNECT_S = 120.0
+"""NCCL's start is slow on many nodes, however short the steps are."""
 
 _TICK_S = 0.2
+_ANSWER_S = 10.0
+_TOGETHER = ("start", "connect", "compile", "step", "evaluate", "save", "probe")
+"""The phases in which a rank may wait for others."""
 _BEAT = struct.Struct("16sqq")
 _PROGRESS = slice(_BEAT.size, _BEAT.size + 8)
 _QUIT_FLAG = _PROGRESS.stop
@@ -42,6 +49,7 @@ _DOING = {
     "load": "starting",
     "prepare": "preparing the data",
     "start": "meeting the other ranks and loading",
+    "connect": "connecting to the other ranks",
     "compile": "compiling step {}",
     "step": "in step {}",
     "evaluate": "evaluating step {}",
@@ -56,6 +64,7 @@ _DOING = {
 def limit_s(phase: str, hang_timeout_s: float) -> float:
     """How long a phase may go without progress. A `hang_timeout_s` above its default raises all limits."""
     fixed = {"step": hang_timeout_s, "probe": hang_timeout_s, EXIT: EXIT_LIMIT_S}
+    fixed["connect"] = max(hang_timeout_s, LEAST_CONNECT_S)
     fixed |= dict.fromkeys(("prepare", DONE), float("inf"))
     return fixed.get(phase, max(3600, 6 * hang_timeout_s) * (12 if phase == "export" else 1))
 
@@ -70,17 +79,21 @@ class Watchdog:
         self._stacks = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - for the process's whole life
         faulthandler.register(_DUMP_SIGNAL, self._stacks, all_threads=True)
         lifeline, held_end = os.pipe()
-        watched = psutil.Process()
+        watched, records = psutil.Process(), Records(run, rank)
+        dogs_end, ranks_end = Pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
                 os.close(held_end)
                 for number in (*STOP_SIGNALS, _DUMP_SIGNAL, signal.SIGHUP):
                     signal.signal(number, signal.SIG_IGN)
-                _Dog(watched, rank, run, self._page, self._stacks.fileno()).watch(lifeline, hang_timeout_s)
+                dog = _Dog(watched, rank, run, self._page, self._stacks.fileno(), dogs_end)
+                dog.watch(lifeline, hang_timeout_s)
             finally:
                 os._exit(0)
         os.close(lifeline)
+        dogs_end.close()
+        threading.Thread(target=_answer, args=(ranks_end, records), name="recorder", daemon=True).start()
 
     def beat(self, phase: str, step: int) -> None:
         self._beats += 1
@@ -93,6 +106,15 @@ class Watchdog:
     def wants_exit(self) -> bool:
         """A rank that can still exit by itself gives its launcher a plain status, and not a signal."""
         return bool(self._page[_QUIT_FLAG])
+
+
+def _answer(watchdog: Connection, records: Records) -> None:
+    """A thread of the rank, since torch's flight recorder is in its memory."""
+    with suppress(EOFError, OSError):
+        while True:
+            watchdog.recv_bytes()
+            watchdog.send_bytes((waiting_in() or "").encode())
+            records.dump()
 
 
 class _Peers:
@@ -123,17 +145,31 @@ class _Peers:
 
 
 class _Dog:
-    def __init__(self, process: psutil.Process, rank: int, run: Path, page: mmap.mmap, stacks: int) -> None:
+    def __init__(
+        self,
+        process: psutil.Process,
+        rank: int,
+        run: Path,
+        page: mmap.mmap,
+        stacks: int,
+        recorder: Connection,
+    ) -> None:
         self._process, self._rank, self._page, self._stacks = process, rank, page, stacks
         self._stacks_path = run / "logs" / f"stacks-{rank:05d}.txt"
         self._progress_path = run / "logs" / ".progress"
         self._who = f"Rank {rank} on {this_host()}"
         self._lifeline = -1
+        self._recorder, self._records = recorder, Records(run, rank)
+        self._ranks = int(os.environ.get("WORLD_SIZE", "1"))
+        self._is_deadlocked = False
 
     def watch(self, lifeline: int, hang_timeout_s: float) -> None:
         self._lifeline, folder = lifeline, node_folder()
         peers = _Peers(self._progress_path, max(hang_timeout_s / 10, _TICK_S))
         threading.Thread(target=peers.exchange, args=(self._beat, self._progress), daemon=True).start()
+        if self._ranks > 1:
+            every_s = max(hang_timeout_s / 5, _TICK_S)
+            threading.Thread(target=self._record_standstills, args=(peers, every_s), daemon=True).start()
         last_signs, idle_for, frozen_for = None, Stopwatch(), Stopwatch()
         while self._lives_for(_TICK_S):
             beat = self._beat()
@@ -144,12 +180,42 @@ class _Dog:
             if not is_frozen(self._process):
                 frozen_for.reset()
             limit = limit_s(beat[0], hang_timeout_s)
+            if self._is_deadlocked:  # A long limit is for compiling or saving, which no rank is doing.
+                limit = min(limit, limit_s("connect", hang_timeout_s))
             overdue = idle_for.read() > limit or frozen_for.read() > hang_timeout_s
             if overdue or (folder and (folder / STACKS_FILE).exists()):
                 self._end_hang(limit if overdue else None)
                 return
         if self._beat()[0] not in (EXIT, DONE):
             self._tell(Kind.CRASHED, f"{self._who} {self._how_it_died()} while {self._doing()}.")
+
+    def _record_standstills(self, peers: _Peers, every_s: float) -> None:
+        """In a thread, for the same reason as `_Peers`."""
+        last_signs, everyones = None, list[Standstill]()
+        published = True  # A start that was killed may have left a record.
+        while True:
+            signs = (self._beat(), self._progress(), peers.modified_ns)
+            if signs == last_signs and signs[0][0] in _TOGETHER:
+                self._records.publish(self._ask(min(every_s, _ANSWER_S)))
+                published = True
+                if self._rank == 0:
+                    before, everyones = everyones, self._records.read(self._ranks)
+                    self._is_deadlocked = everyones == before and is_deadlock(everyones, self._ranks)
+            elif published:
+                self._records.withdraw()
+                published, everyones, self._is_deadlocked = False, [], False
+            last_signs = signs
+            time.sleep(every_s)
+
+    def _ask(self, patience_s: float) -> Standstill:
+        with suppress(EOFError, OSError):
+            while self._recorder.poll():
+                self._recorder.recv_bytes()  # too late for its question
+            self._recorder.send_bytes(b"")
+            if self._recorder.poll(patience_s):
+                collective = self._recorder.recv_bytes().decode() or None
+                return Standstill(rank=self._rank, host=this_host(), collective=collective)
+        return Standstill(rank=self._rank, host=this_host(), answered=False)
 
     def _beat(self) -> tuple[str, int, int]:
         phase, step, count = _BEAT.unpack(self._page[: _BEAT.size])
@@ -188,14 +254,11 @@ class _Dog:
             if exceeded_s is not None:
                 _say(f"{self._who} did not exit within {EXIT_LIMIT_S:.0f} s, and was ended. {where}")
         elif frozen:
+            self._records.keep()
             self._tell(Kind.CRASHED, f"{self._who} froze while {doing}. {where}")
         # With no supervisor to choose among the reports, a frozen rank speaks first, and then rank 0.
         elif exceeded_s is not None and (node_folder() or self._lives_for(2 if self._rank == 0 else 5)):
-            self._tell(
-                Kind.HUNG,
-                f"{self._who} hung: it was {doing} for more than {exceeded_s:g} s without progress. "
-                f"{where} If that is no fault, raise recovery.hang_timeout_s.",
-            )
+            self._tell_of_hang(f"it was {doing} for more than {exceeded_s:g} s without progress", where)
         # A keeper ends all ranks together, so that none reports the loss of another.
         if node_folder() and not self._lives_for(EXIT_LIMIT_S):
             return
@@ -205,6 +268,20 @@ class _Dog:
         if self._lives_for(3):
             others = [each for each in descendants(self._process.pid) if each.pid != os.getpid()]
             kill_all([*others, self._process])
+
+    def _tell_of_hang(self, what: str, where: str) -> None:
+        message, about = f"{self._who} hung: {what}.", {}
+        if kept := self._records.keep():
+            standstills = self._records.read(self._ranks, kept)
+            message += f"\n{explain(standstills, self._ranks)}\ntorch's flight recorder is in {kept}."
+            late = behind(standstills)
+            if len({each.host for each in late}) == 1:
+                about = {"rank": late[0].rank, "host": late[0].host, "behind": True}
+        elif self._ranks > 1 and not self._lives_for(5):
+            return  # The watchdog that has the records spoke first.
+        self._tell(
+            Kind.HUNG, f"{message} {where} If that is no fault, raise recovery.hang_timeout_s.", **about
+        )
 
     def _write_stacks(self, frozen: bool, doing: str) -> str:
         with suppress(psutil.Error):
@@ -229,8 +306,8 @@ class _Dog:
             return f"Its stacks:\n{stacks}"
         return f"Python stacks are in {self._stacks_path.parent}/stacks-*.txt."
 
-    def _tell(self, kind: Kind, message: str) -> None:
-        if not report(Outcome(kind=kind, rank=self._rank, message=message)):
+    def _tell(self, kind: Kind, message: str, **about: object) -> None:
+        if not report(Outcome(kind=kind, rank=self._rank, message=message).model_copy(update=about)):
             _say(message)
 
 

@@ -32,7 +32,11 @@ def facts(summary: Summary) -> dict[str, str]:
         early = "; stopped early" if s.stopped_early else ""
         found["Best validation loss"] = f"{s.best_eval_loss:.4f} at step {s.best_step:,}{early}"
     if s.tokens_per_s:
-        found["Speed"] = f"{s.tokens_per_s:,.0f} tokens/s" + (f", MFU {s.mfu:.1%}" if s.mfu else "")
+        found["Speed"] = f"{s.tokens_per_s:,.0f} tokens/s"
+        found["Speed"] += f" ({s.planned_tokens_per_s:,.0f} planned)" if s.planned_tokens_per_s else ""
+        found["Speed"] += f", MFU {s.mfu:.1%}" if s.mfu else ""
+    if s.slow:
+        found["Slower than planned"] = s.slow
     if s.left_s:
         found["Time left"] = duration(s.left_s) + ("" if s.status == "running" else ", once resumed")
     found["Last checkpoint"] = "none" if s.checkpoint_step is None else f"step {s.checkpoint_step:,}"

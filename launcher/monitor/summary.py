@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from launcher.monitor.comparable import validation_ids
 from launcher.monitor.goodput import Goodput, account
 from launcher.monitor.history import History
-from launcher.monitor.timeline import End, Rollback, Start, Train
+from launcher.monitor.timeline import End, Rollback, Slow, Start, Train
 
 SUMMARY = "summary.json"
 Status = Literal["running", "stopped", "failed", "finished"]
@@ -33,6 +33,9 @@ class Summary(BaseModel):
     best_eval_loss: float | None
     stopped_early: bool
     tokens_per_s: float | None
+    planned_tokens_per_s: float | None = None
+    slow: str | None = None
+    """Where the time goes, if the latest start is far slower than its plan."""
     mfu: float | None
     left_s: float | None
     checkpoint_step: int | None
@@ -76,6 +79,8 @@ def summarize(history: History, *, running: bool) -> Summary:
         best_eval_loss=best_loss,
         stopped_early=bool(end and end.stopped_early),
         tokens_per_s=_recent(history, "tokens_per_s"),
+        planned_tokens_per_s=starts[-1].planned_tokens_per_s if starts else None,
+        slow=_slow(history),
         mfu=_recent(history, "mfu"),
         left_s=(last_step - step) * step_s if last_step and step_s and status != "finished" else None,
         checkpoint_step=history.checkpoint_step,
@@ -112,6 +117,11 @@ def _outcome(history: History) -> tuple[Status, str | None]:
     if last:
         return "failed", "It was killed, or its node was lost."
     return "stopped", None if len(history.steps) or history.checkpoint_step else "It has not started yet."
+
+
+def _slow(history: History) -> str | None:
+    latest = next((each for each in reversed(history.timeline) if isinstance(each, Start | Slow)), None)
+    return latest.message if isinstance(latest, Slow) else None
 
 
 def _recent(history: History, name: str) -> float | None:

@@ -30,6 +30,7 @@ class Start(_Entry):
     device: str
     parameters: int
     planned_peak_tensor_bytes: int | None = None
+    planned_tokens_per_s: float | None = None
 
 
 class Rollback(BaseModel):
@@ -58,6 +59,13 @@ class Save(_Entry):
     stall_s: float
 
 
+class Slow(_Entry):
+    """Steps have become far slower than planned, or with no message, are so no longer."""
+
+    event: Literal["slow"] = "slow"
+    message: str | None = None
+
+
 class Lost(_Entry):
     """Steps after `step` were dropped from metrics.jsonl. `time` is when the last of them ended."""
 
@@ -84,7 +92,7 @@ class End(_Entry):
     peak_tensor_bytes: int | None = None
 
 
-Entry = Start | Train | Save | Lost | End
+Entry = Start | Train | Save | Slow | Lost | End
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="event")])
 
 

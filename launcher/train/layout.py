@@ -14,7 +14,7 @@ from launcher.model.blueprint import Blueprint
 from launcher.model.compile import can_compile
 from launcher.plan import units
 from launcher.plan.advice import check_fits, out_of_memory_advice, shortfall
-from launcher.plan.estimate import make_plan
+from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.hardware import Hardware, cluster, cpu_hardware, device_gpu, host_ram_bytes, node_ranks
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
 from launcher.plan.stand_in import plannable
@@ -78,21 +78,23 @@ def explaining_out_of_memory(recipe: Recipe, shape: Blueprint, world: World) -> 
         raise OutOfMemory(f"Rank {world.rank}: {said}\n{advice}") from error
 
 
-def log_peak(recipe: Recipe, shape: Blueprint, world: World, measured_bytes: int | None) -> int | None:
-    """Log the planned peak of live tensors beside the measured one, and return it. Not collective."""
+def own_plan(recipe: Recipe, shape: Blueprint, world: World) -> Plan | None:
+    """Of the settled recipe on this rank's device. None if the model cannot be sized. Not collective."""
     try:
-        plan = make_plan(recipe, _sized(recipe, shape), device_hardware(world.device, world.size))
+        return make_plan(recipe, _sized(recipe, shape), device_hardware(world.device, world.size))
     except Untraceable:
         return None
-    planned_bytes = plan.memory.peak_bytes
-    if measured_bytes:
+
+
+def log_peak(plan: Plan | None, measured_bytes: int | None) -> None:
+    """Log the planned peak of live tensors beside the measured one."""
+    if plan and measured_bytes:
         log.info(
             "Tensors peaked at %s on the fullest rank. The plan said %s (%+.1f%%).",
             units.size(measured_bytes),
-            units.size(planned_bytes),
-            100 * (planned_bytes / measured_bytes - 1),
+            units.size(plan.memory.peak_bytes),
+            100 * (plan.memory.peak_bytes / measured_bytes - 1),
         )
-    return planned_bytes
 
 
 def device_hardware(device: torch.device, ranks: int) -> Hardware:

@@ -25,6 +25,7 @@ from launcher.train.job import Job
 from launcher.train.rig import Rig
 from launcher.train.schedule import run_tokens
 from launcher.train.step import StepResult, seed_step
+from launcher.train.stragglers import Times
 
 
 @contextmanager
@@ -50,6 +51,7 @@ class Loop:
     rig: Rig
     metrics: Metrics
     state: RunState
+    compare_with_plan: Callable[[Times], None]
     _saved_at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -120,7 +122,8 @@ class Loop:
 
         gc.collect(1)
         step_s = time.perf_counter() - started
-        rig.stragglers.after_step(data_wait_s=data_wait_s, step_s=step_s)
+        if times := rig.stragglers.after_step(data_wait_s=data_wait_s, step_s=step_s):
+            self.compare_with_plan(times)
         self.metrics.step(
             batch.position,
             batch_tokens=batch.position.tokens - state.position.tokens,

@@ -19,11 +19,15 @@ from launcher.monitor.metrics import Metrics, Sink
 from launcher.monitor.results import leave_results, says_finished
 from launcher.monitor.system import NodeReader
 from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
+from launcher.plan.bandwidth import AllReduce
 from launcher.plan.catalogue import device_peak_flops
+from launcher.plan.estimate import Plan
 from launcher.position import Position
 from launcher.ranks import Ranks, this_host
 from launcher.recipe.schema import Recipe
 from launcher.train.job import Job
+from launcher.train.slowness import Slowness
+from launcher.train.stragglers import Times
 from launcher.train.supervision import Supervision
 from launcher.train.validation import validation_digest
 from launcher.train.world import World
@@ -38,6 +42,7 @@ class Reporter:
         self._begun: tuple[Job, World] | None = None
         self._metrics: Metrics | None = None
         self._reader: NodeReader | None = None
+        self._slowness: Slowness | None = None
         self._finish: End | None = None
 
     def __enter__(self) -> "Reporter":
@@ -52,19 +57,28 @@ class Reporter:
             self._leave(self._finish.model_copy(update={"time": time.time()}))
         self._timeline.close()
 
-    def begin(self, job: Job, world: World, planned_bytes: int | None) -> None:
+    def begin(self, job: Job, world: World, plan: Plan | None, all_reduce: AllReduce | None) -> None:
         self._begun = job, world
         if world.rank == 0:
             on_gpu = world.device.type == "cuda"
+            timed = plan if plan and plan.hardware.gpu.speed_is_known else None
             start = Start(
                 time=_process_created(),
                 host=this_host(),
                 ranks=world.size,
                 device=torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
                 parameters=job.intent.shape.parameters,
-                planned_peak_tensor_bytes=planned_bytes,
+                planned_peak_tensor_bytes=plan.memory.peak_bytes if plan else None,
+                planned_tokens_per_s=timed.speed.tokens_per_s_per_gpu * world.size if timed else None,
             )
             self._timeline.add(start)
+            if timed:
+                self._slowness = Slowness(timed, all_reduce, self._timeline)
+                self._slowness.check_network()
+
+    def compare_with_plan(self, times: Times) -> None:
+        if self._slowness:
+            self._slowness.check_steps(times)
 
     def metrics(self, position: Position, last_step: int, memory: PeakMemory) -> Metrics:
         """For each pass of the loop: once, and again after each rollback. The sinks stay open between."""

@@ -28,12 +28,13 @@ from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.schema import Recipe
 from launcher.train import final_model, folder, rollback
+from launcher.train.all_reduce import time_all_reduce
 from launcher.train.custom import Custom
 from launcher.train.guard_state import log_new_rules
 from launcher.train.guards import Diverged
 from launcher.train.intent import read_intent
 from launcher.train.job import Job, open_job
-from launcher.train.layout import explaining_out_of_memory, log_peak, settle_layout
+from launcher.train.layout import explaining_out_of_memory, log_peak, own_plan, settle_layout
 from launcher.train.loop import Loop, collecting_by_hand
 from launcher.train.recipe_files import write_recipes
 from launcher.train.reporting import Reporter
@@ -82,7 +83,10 @@ def train(
         if not force:
             job.refuse_endless_repeats()
         supervision.begin("start")
-        with joined(device, ranks, job.recipe.recovery.hang_timeout_s) as world:
+        connecting = partial(supervision.begin, "connect")
+        with joined(device, ranks, job.recipe.recovery.hang_timeout_s, connecting) as world:
+            all_reduce = time_all_reduce(device, None)[0] if world.size > 1 else None
+            supervision.begin("start")
             _check_same_job(job, world)
             log_to_file(run, world.rank)
             if saved and _nothing_left(job, saved, world):
@@ -90,7 +94,7 @@ def train(
             recipe = settle_layout(job.recipe, world, must_fit=not force, model=intent.shape)
             check_replaceable(run / final_model.FINAL, intent.files)
             on_rank_zero(partial(final_model.keep_earlier_records, run), world.host_group)
-            reporter.begin(job, world, planned_bytes=log_peak(recipe, job.intent.shape, world, None))
+            reporter.begin(job, world, own_plan(recipe, job.intent.shape, world), all_reduce)
             with explaining_out_of_memory(recipe, job.intent.shape, world):
                 ending = _train(loaded, job, recipe, world, lock, supervision, reporter, stop_after)
         # After the ranks have parted: none of them sits in a collective while a large model is written.
@@ -190,7 +194,7 @@ def _train(
     peak_bytes = max(filter(None, peaks), default=None)
     reporter.end(state, finished=finished, peak_bytes=peak_bytes)
     if world.rank == 0:
-        log_peak(recipe, shape, world, peak_bytes)
+        log_peak(own_plan(recipe, shape, world), peak_bytes)
     return Ending(step, finished, _final(job, state) if finished else None)
 
 
@@ -234,7 +238,8 @@ def _run(
         data = batches(job.order(position), position, world.rank // together, world.size // together)
         try:
             with closing(data), collecting_by_hand():
-                loop = Loop(job, rig, reporter.metrics(position, last_step, rig.memory), state)
+                metrics = reporter.metrics(position, last_step, rig.memory)
+                loop = Loop(job, rig, metrics, state, reporter.compare_with_plan)
                 if unsaved:
                     loop.save()
                     rig.saver.wait()

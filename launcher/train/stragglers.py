@@ -36,7 +36,9 @@ class Times(NamedTuple):
 
 class Stragglers:
     def __init__(self, blocks: Sequence[nn.Module], world: World) -> None:
-        self._blocks, self._world = blocks if world.size > 1 else (), world
+        # A GPU alone is still compared with its plan.
+        self._is_timed = world.size > 1 or world.device.type == "cuda"
+        self._blocks, self._world = blocks if self._is_timed else (), world
         self._marks: list[float | torch.cuda.Event] = []
         self._recent: list[Times] = []
         self._strikes: Counter[int] = Counter()
@@ -52,14 +54,14 @@ class Stragglers:
                 hooks.enter_context(block.register_forward_hook(self._mark, prepend=True, always_call=True))
             yield
 
-    def after_step(self, *, data_wait_s: float, step_s: float) -> None:
-        """Collective. The device has finished the step."""
-        if self._world.size == 1:
-            return
+    def after_step(self, *, data_wait_s: float, step_s: float) -> Times | None:
+        """Collective. The device has finished the step. After a comparison, returns the slowest times."""
+        if not self._is_timed:
+            return None
         spans = zip(self._marks[::2], self._marks[1::2], strict=True)
         self._recent.append(Times(sum(_seconds(*span) for span in spans), data_wait_s, step_s))
         if len(self._recent) < _STEPS_BETWEEN_COMPARISONS:
-            return
+            return None
         own = [statistics.median(column) for column in zip(*self._recent, strict=True)]
         self._recent.clear()
         gathered = all_gather_json([this_host(), own], self._world.host_group)
@@ -68,6 +70,7 @@ class Stragglers:
         for rank, strikes in self._strikes.items():
             if strikes == _COMPARISONS_IN_A_ROW:
                 log.warning("Rank %d on %s is slowing the run down: %s.", rank, gathered[rank][0], slow[rank])
+        return Times(*map(max, zip(*(times for _, times in gathered), strict=True)))
 
     def _mark(self, *_: object) -> None:
         if self._world.device.type == "cuda":

@@ -2,8 +2,9 @@
 
 from typing import Literal, Protocol
 
-Phase = Literal["prepare", "start", "compile", "step", "evaluate", "save", "export"]
-"""`compile` is the first step of a start."""
+Phase = Literal["prepare", "start", "connect", "compile", "step", "evaluate", "save", "export"]
+"""`connect` lasts from when all ranks have arrived until a collective has worked.
+`compile` is the first step of a start."""
 
 
 class Supervision(Protocol):

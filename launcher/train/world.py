@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,9 +16,11 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from launcher import heartbeat
-from launcher.errors import MissingGpu, SettingError
-from launcher.ranks import Ranks
+from launcher.driver import Driver, cure, has_kernels, needs, read_driver
+from launcher.errors import InputError, MissingGpu, SettingError
+from launcher.ranks import Ranks, this_host
 from launcher.recipe.schema import Train
+from launcher.train.affinity import near_gpu
 from launcher.train.onednn import prefer_onednn
 
 # Compiling, loading and saving can each keep one rank busy for long while the others wait.
@@ -71,16 +73,12 @@ def choose_device(train: Train, ranks: Ranks) -> torch.device:
     if train.device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        if train.device == "auto" and not _gpus_granted():
+        driver = read_driver()
+        if train.device == "auto" and not _gpus_granted() and not (driver and driver.cards):
             return torch.device("cpu")
-        asked = "train.device is cuda" if train.device == "cuda" else "This job was given GPUs"
-        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
-        message = (
-            f"{asked}, but torch {torch.__version__} ({build}) cannot use any. "
-            "Install a torch that matches the driver, or set train.device: cpu."
+        raise _why_no_gpu(
+            "train.device is cuda" if train.device == "cuda" else "This job was given GPUs", driver
         )
-        # One card that has fallen off the bus can keep CUDA from starting at all.
-        raise MissingGpu(message) if torch.version.cuda else SettingError("train.device", message)
     if ranks.local_size > torch.cuda.device_count():
         raise MissingGpu(
             f"{ranks.local_size} ranks were started on a node with {torch.cuda.device_count()} visible GPUs. "
@@ -89,6 +87,11 @@ def choose_device(train: Train, ranks: Ranks) -> torch.device:
         )
     device = torch.device("cuda", ranks.local_rank)
     capability = torch.cuda.get_device_capability(device)
+    if torch.version.cuda and not has_kernels(torch.cuda.get_arch_list(), capability):
+        problem = (
+            f"{_this_torch()} has no kernels for the {torch.cuda.get_device_name(device)} on {this_host()}"
+        )
+        raise InputError(f"{problem}. {cure(read_driver(), torch.__version__)}")
     if capability < _LEAST_CAPABILITY.get(train.precision, (0, 0)):
         name, instead = torch.cuda.get_device_name(device), "bf16" if capability >= (8, 0) else "fp16"
         raise SettingError(
@@ -97,13 +100,41 @@ def choose_device(train: Train, ranks: Ranks) -> torch.device:
     return device
 
 
+def _why_no_gpu(asked: str, driver: Driver | None) -> InputError:
+    """Only MissingGpu makes a supervisor turn to other nodes, which have the same software."""
+    build, problem = torch.version.cuda, f"{asked}, but {_this_torch()} cannot use any"
+    instead = "To train without GPUs, set train.device: cpu."
+    if build is None and not torch.version.hip:
+        return SettingError("train.device", f"{problem}. {cure(driver, torch.__version__)} {instead}")
+    if build and driver and driver.is_too_old_for(build):
+        has = f"that of {this_host()} supports only CUDA {driver.cuda[0]}.{driver.cuda[1]}"
+        return InputError(f"{problem}: it needs {needs(build)}, and {has}. {cure(driver, torch.__version__)}")
+    if driver is None and _has_device_files():
+        return InputError(
+            f"{problem}: the driver's libcuda.so.1 is missing, or a stub hides it. Take any `stubs` "
+            "folder out of LD_LIBRARY_PATH, and give a container the driver (`--nv`, `--gpus all`)."
+        )
+    # One card that has fallen off the bus can keep CUDA from starting at all.
+    return MissingGpu(f"{problem}. Check nvidia-smi on {this_host()}. {instead}")
+
+
+def _this_torch() -> str:
+    other = "built for ROCm" if torch.version.hip else "a CPU build"
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else other
+    return f"torch {torch.__version__} ({build})"
+
+
+def _has_device_files() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def _gpus_granted() -> bool:
     if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0" or os.environ.get("SLURM_JOB_GPUS"):
         return True
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     # DeepSpeed's launcher, known by CROSS_RANK, sets this variable on machines without GPUs too.
     if visible is None or "CROSS_RANK" in os.environ:
-        return any(Path("/dev").glob("nvidia[0-9]*"))
+        return _has_device_files()
     return visible not in ("", "-1")
 
 
@@ -146,21 +177,30 @@ def _default_timeout(timeout: timedelta) -> Iterator[None]:
 
 
 @contextmanager
-def joined(device: torch.device, ranks: Ranks, timeout_s: float) -> Iterator[World]:
+def joined(
+    device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
+) -> Iterator[World]:
+    """`all_arrived` is called before the ranks connect. From then on, none waits for another's slow start."""
     timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
     on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        # A script may train several times, and gloo would take up the addresses that it left before.
-        store=dist.PrefixStore(f"meeting-{next(_meetings)}", _store(ranks, timeout)),  # type: ignore[attr-defined]
-        rank=ranks.rank,
-        world_size=ranks.size,
-        timeout=timeout,
-        device_id=device if on_gpu else None,
-    )
-    host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    with _default_timeout(timeout):
-        yield World(ranks.rank, ranks.size, device, host, saver)
-    # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
-    dist.barrier(host)
-    dist.destroy_process_group()
+    # A script may train several times, and gloo would take up the addresses that it left before.
+    store = dist.PrefixStore(f"meeting-{next(_meetings)}", _store(ranks, timeout))  # type: ignore[attr-defined]
+    if store.add("arrived", 1) == ranks.size:
+        store.set("all arrived", "")
+    store.wait(["all arrived"], timeout)
+    all_arrived()
+    with near_gpu(device, ranks):  # First, since NCCL's threads and buffers stay where they are made.
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            timeout=timeout,
+            device_id=device if on_gpu else None,
+        )
+        host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        with _default_timeout(timeout):
+            yield World(ranks.rank, ranks.size, device, host, saver)
+        # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
+        dist.barrier(host)
+        dist.destroy_process_group()

@@ -9,7 +9,7 @@
 #
 # Settings, read by `up`:
 #   MINISLURM_NODES       nodes, named node1..nodeN                    (2)
-#   MINISLURM_CPUS        CPUs each node claims to have                (16)
+#   MINISLURM_CPUS        CPUs each node claims to have                (64)
 #   MINISLURM_MEM_MB      memory each node claims to have              (64000)
 #   MINISLURM_GPUS        fake GPUs per node, 0 for none               (8)
 #   MINISLURM_PORT        slurmctld's port; node i uses PORT+i         (16817)
@@ -117,7 +117,7 @@ ReturnToService=0
 CONF
         for ((i = 1; i <= nodes; i++)); do
             echo "NodeName=node$i NodeHostname=localhost NodeAddr=127.0.0.1 Port=$((port + i))" \
-                "CPUs=${MINISLURM_CPUS:-16} RealMemory=${MINISLURM_MEM_MB:-64000} $gres"
+                "CPUs=${MINISLURM_CPUS:-64} RealMemory=${MINISLURM_MEM_MB:-64000} $gres"
         done
         echo "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"
         echo "${MINISLURM_EXTRA_CONF:-}"

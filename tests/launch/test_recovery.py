@@ -54,7 +54,7 @@ def test_each_fault_is_named_once_and_the_run_restarts(job, runs):
         (lambda: job.order("raise once", "step", rank=1), f"Rank 1 on {HOST} failed:\nTraceback"),
         (lambda: job.ranks()[0].kill(), f"Rank 0 on {HOST} (was killed|died|ended)"),
         (lambda: job.ranks()[1].suspend(), f"Rank 1 on {HOST} froze while"),
-        (hang, rf"Rank \d on {HOST} hung: it was in step \d+ for more than 5 s"),
+        (hang, rf"Rank \d on {HOST} hung: it was in step \d+ for more than 5 s.*\nRank 1 on \S+ is behind"),
         (lambda: job.torchrun().kill(), f"torchrun on {HOST} died|Rank . on {HOST} (was killed|died)"),
         (lambda: job.keeper().kill(), f"Node {HOST} is lost: its keeper ended with signal SIGKILL"),
     ]
