@@ -63,10 +63,12 @@ class Records:
         self._folder, self._rank = run / "logs/.standstill", rank
 
     def dump(self) -> None:
-        """In the rank: torch's records with each call's stack, pickled as `torchfrtrace` reads them."""
+        """In the rank: torch's records, pickled as `torchfrtrace` reads them."""
+        # Each call's stack would have this thread import the compiler, perhaps while the trainer's does.
+        stacks = "torch._inductor.codecache" in sys.modules
         for backend, name in _DUMPS.items():
             if _entries(name):
-                self._write(f"{backend}_{self._rank}", getattr(sys.modules[_C10D], name)())
+                self._write(f"{backend}_{self._rank}", getattr(sys.modules[_C10D], name)(True, stacks))
 
     def publish(self, standstill: Standstill) -> None:
         self._write(f"rank-{self._rank}.json", standstill.model_dump_json().encode())

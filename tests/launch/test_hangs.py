@@ -75,7 +75,6 @@ def test_the_node_that_is_behind_gives_way_to_a_spare_and_all_leave_their_record
     (folder,) = job.run.glob("logs/hang-*")
     records = [pickle.loads((folder / f"gloo_{rank}").read_bytes())["entries"] for rank in range(2)]
     assert [entries[-1]["collective_seq_id"] for entries in records] == [4, 3] and str(folder) in job.err
-    assert any(frame["filename"].endswith("scripted.py") for frame in records[0][-1]["frames"])
 
 
 def soon():
