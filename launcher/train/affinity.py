@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,7 +25,8 @@ def near_gpu(device: torch.device, ranks: Ranks) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    cards = map(torch.cuda.get_device_properties, range(ranks.local_size))
+    # torch's stubs lack these three fields.
+    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(ranks.local_size)]
     addresses = [f"{c.pci_domain_id:04x}:{c.pci_bus_id:02x}:{c.pci_device_id:02x}.0" for c in cards]
     with on_socket(addresses, ranks.local_rank):
         yield
