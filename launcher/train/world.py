@@ -154,10 +154,14 @@ def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) 
 
 @cache
 def _store(ranks: Ranks, timeout: timedelta) -> Any:
+    """Returns once every rank has arrived."""
     if ranks.size == 1:
         return dist.HashStore()  # type: ignore[attr-defined]
     store, _, _ = next(rendezvous("env://", ranks.rank, ranks.size, timeout=timeout))
     store.set_timeout(timeout)
+    if store.add("arrived", 1) >= ranks.size:
+        store.set("all arrived", "")
+    store.wait(["all arrived"], timeout)
     return store
 
 
@@ -185,9 +189,6 @@ def joined(
     on_gpu = device.type == "cuda"
     # A script may train several times, and gloo would take up the addresses that it left before.
     store = dist.PrefixStore(f"meeting-{next(_meetings)}", _store(ranks, timeout))  # type: ignore[attr-defined]
-    if store.add("arrived", 1) == ranks.size:
-        store.set("all arrived", "")
-    store.wait(["all arrived"], timeout)
     all_arrived()
     with near_gpu(device, ranks):  # First, since NCCL's threads and buffers stay where they are made.
         dist.init_process_group(
