@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from launcher.engines.base import Engine
 from launcher.engines.deepspeed_config import deepspeed_config
+from launcher.engines.kept import kept_blocks
 from launcher.engines.optimizer import build_optimizer
 from launcher.engines.own_optimizer import OptimizerFactory
 from launcher.errors import SettingError
@@ -64,15 +65,20 @@ def build_engine(
         compile_blocks(network.blocks, whole=network.is_ours)
     optimizer_for = partial(build_optimizer, settings=recipe.optimizer, own=own_optimizer)
 
+    assert isinstance(train.micro_batch, int)
+    kept = 0
+    if isinstance(shape, ModelShape):
+        tokens = train.micro_batch * recipe.data.seq_len / network.split.ranks
+        kept = kept_blocks(shape, tokens, recipe.parallel.tensor, train.activation_checkpointing)
+
     if recipe.parallel.engine == "fsdp":
         from launcher.engines.fsdp import FsdpEngine
 
-        return FsdpEngine(network, recipe.parallel, train.precision, optimizer_for, device)
+        return FsdpEngine(network, recipe.parallel, train.precision, optimizer_for, device, kept)
 
     _import_deepspeed(device)
     from launcher.engines.deepspeed import DeepSpeedEngine
 
-    assert isinstance(train.micro_batch, int)
     config = deepspeed_config(
         recipe.parallel,
         train.precision,
@@ -81,7 +87,7 @@ def build_engine(
         accumulation=accumulation_steps(train.global_batch, train.micro_batch, dist.get_world_size()),
         gpu=device.type == "cuda",
     )
-    return DeepSpeedEngine(network, config, train.precision, optimizer_for, device)
+    return DeepSpeedEngine(network, config, train.precision, optimizer_for, device, kept)
 
 
 def build_network(

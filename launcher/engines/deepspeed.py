@@ -6,7 +6,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class DeepSpeedEngine:
         precision: str,
         optimizer_for: OptimizerFor,
         device: torch.device,
+        kept_blocks: int = 0,
     ) -> None:
         if device.type == "cpu":
             private.adapt_to_cpu()
@@ -71,16 +72,21 @@ class DeepSpeedEngine:
         if stage == 0 and dist.get_world_size() == 1:
             # It would copy the whole gradient twice, for nobody.
             self._engine.enable_backward_allreduce = False
+        self._gathers = None
+        if stage == 3:
+            self._gathers = private.Gathers(self._engine, network.blocks, kept_blocks, device)
+            private.Reductions(self._engine)
         private.read_offloaded_norms_at_once(self._engine)
         self._accumulation = config["gradient_accumulation_steps"]
         self.network, self._device = network, device
 
     def accumulate(self, *inputs: Any, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
-        loss: Tensor = self._engine(*inputs)
-        # DeepSpeed divides by this count, and one of its optimizers does so even when told not to.
-        with private.streams_wait(self._engine):
-            self._engine.backward(loss * self._accumulation)
+        with self._micro_batch(training=True, last=last):
+            loss: Tensor = self._engine(*inputs)
+            # DeepSpeed divides by this count, and one of its optimizers does so even when told not to.
+            with private.streams_wait(self._engine):
+                self._engine.backward(loss * self._accumulation)
         return loss.detach()
 
     def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:
@@ -103,9 +109,13 @@ class DeepSpeedEngine:
 
     @contextmanager
     def evaluating(self) -> Iterator[Callable[..., Tensor]]:
+        def model(*inputs: Any) -> Any:
+            with self._micro_batch(training=False, last=True):
+                return self._engine(*inputs)
+
         self._engine.eval()
         with torch.no_grad():
-            yield self._engine
+            yield model
         self._engine.train()
 
     def slices(self) -> Iterator[Slice]:
@@ -120,6 +130,9 @@ class DeepSpeedEngine:
         self._engine.destroy()
         if self._swap_folder:
             shutil.rmtree(self._swap_folder, ignore_errors=True)
+
+    def _micro_batch(self, *, training: bool, last: bool) -> AbstractContextManager[None]:
+        return self._gathers.micro_batch(training=training, last=last) if self._gathers else nullcontext()
 
     def _slices(self, *, write: bool) -> Iterator[Slice]:
         for master, ranges in private.masters(self._engine, write=write):

@@ -12,7 +12,6 @@ class Buckets:
     """Sizes in elements. DeepSpeed allocates them in full, so they follow the model."""
 
     reduce: int
-    prefetch: int
     persistent: int
     """ZeRO-3 never frees a parameter of at most this size."""
     sub_group: int
@@ -23,7 +22,7 @@ class Buckets:
         block = shape.block_parameters
         # Larger messages than this gain no bandwidth. DeepSpeed wants an even size.
         reduce = min(block + block % 2, 100_000_000)
-        return cls(reduce=reduce, prefetch=block, persistent=shape.hidden, sub_group=reduce)
+        return cls(reduce=reduce, persistent=shape.hidden, sub_group=reduce)
 
 
 def deepspeed_config(
@@ -42,8 +41,9 @@ def deepspeed_config(
         zero["use_multi_rank_bucket_allreduce"] = False
     if parallel.zero_stage == 3:
         zero |= {
-            "stage3_prefetch_bucket_size": buckets.prefetch,
-            "stage3_max_live_parameters": 2 * buckets.prefetch,
+            # The engine sends a block's weights and gradients in one message each; see deepspeed_private.py.
+            "stage3_prefetch_bucket_size": 0,
+            "contiguous_gradients": False,
             # The default keeps up to 1e9 gathered parameters for reuse, whatever the model's size.
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": buckets.persistent,

@@ -4,7 +4,7 @@ Its public accessors copy one parameter at a time, and cover neither stage 0 nor
 bulk. pyproject.toml bounds the version, and tests/engines runs every line here at every stage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,13 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import linear
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 from deepspeed.runtime.zero.utils import is_zero_param
-from deepspeed.utils import groups
+from deepspeed.utils import groups, z3_leaf_module, z3_leaf_parameter
 from torch import Tensor, nn
+
+from launcher.engines.messages import Gather, ReduceScatter
 
 
 @dataclass(frozen=True)
@@ -168,3 +172,161 @@ def _per_parameter(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Rang
         finally:
             if swapped:
                 wrapper._writeback_swap_state(index, write_opt_state=write, write_gradients=False)
+
+
+class Gathers:
+    """Gathers stage 3's weights just before DeepSpeed would. It then finds them there, and frees them.
+
+    Its own gathers are allocated on another stream, where they pile up while the host runs ahead, and
+    its prefetching straddles blocks. Here a module is one message, sent while the one before it runs.
+    """
+
+    _HELD = -1
+    """As a module's id: DeepSpeed frees no parameter that a module still uses, until the update."""
+
+    def __init__(self, engine: Any, blocks: Sequence[nn.Module], kept: int, device: torch.device) -> None:
+        self._blocks, self._kept = list(blocks), kept
+        self._group, self._device = engine.optimizer.dp_process_group, device
+        self._coming: tuple[list[Any], Gather] | None = None
+        self._orders: dict[bool, list[nn.Module]] = {True: [], False: []}
+        """The modules whose weights the latest micro-batch needed in turn, by whether it trained."""
+        self._seen: list[nn.Module] | None = None
+        self._training = self._last = False
+        coordinator = engine.optimizer._get_param_coordinator()
+        fetch = coordinator.fetch_sub_module
+
+        def fetch_after_us(module: nn.Module, forward: bool) -> None:
+            self._enter(module, forward)
+            fetch(module, forward)
+
+        coordinator.fetch_sub_module = torch.compiler.disable(fetch_after_us)
+
+    @contextmanager
+    def micro_batch(self, *, training: bool, last: bool) -> Iterator[None]:
+        """Outside this nothing is in flight, so no gather can bring weights from before an update."""
+        self._seen, self._training, self._last = [], training, last
+        try:
+            yield
+            self._orders[training] = self._seen
+        finally:
+            self._seen = None
+            self._receive([])
+
+    @torch.no_grad()
+    def _enter(self, module: nn.Module, forward: bool) -> None:
+        parameters = _needed_by(module)
+        if all(each.ds_persist for each in parameters):
+            return  # They are gathered once, after each update.
+        self._receive(parameters)
+        self._send(parameters)
+        self._receive(parameters)
+        for each in parameters:
+            each.ds_active_sub_modules.discard(self._HELD)
+        if self._seen is None:
+            return
+        self._seen.append(module)
+        if self._is_soon_needed(module, forward, self._seen):
+            for each in parameters:
+                each.ds_active_sub_modules.add(self._HELD)
+        for following in self._orders[self._training][len(self._seen) :][:1]:
+            self._send(_needed_by(following))
+
+    def _is_soon_needed(self, module: nn.Module, forward: bool, seen: list[nn.Module]) -> bool:
+        if not self._training or not self._blocks:
+            return False
+        is_other = module not in self._blocks
+        if forward:  # The backward pass begins with the head and the last block.
+            return module is self._blocks[-1] or (is_other and self._blocks[-1] in seen)
+        # The next micro-batch begins with the embedding and the first blocks.
+        is_embedding = is_other and seen.count(self._blocks[0]) > 1
+        return not self._last and (is_embedding or module in self._blocks[: self._kept])
+
+    def _send(self, parameters: list[Any]) -> None:
+        absent = [each for each in parameters if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+        shards = [each.ds_tensor.data for each in absent]
+        if self._group.size() == 1 and all(shard.device == self._device for shard in shards):
+            _make_available(absent, shards)
+        elif absent:
+            self._coming = absent, Gather(shards, self._group, self._device)
+
+    def _receive(self, wanted: list[Any]) -> None:
+        """If the model has taken another way than last time, what comes is dropped."""
+        if self._coming:
+            (parameters, gather), self._coming = self._coming, None
+            gather.wait()
+            if not set(parameters).isdisjoint(wanted):
+                _make_available(parameters, gather.unpacked())
+
+
+def _needed_by(module: nn.Module) -> list[Any]:
+    """In the same order on every rank."""
+    return sorted(set(iter_params(module, recurse=z3_leaf_module(module))), key=lambda each: each.ds_id)
+
+
+def _make_available(parameters: list[Any], padded: list[Tensor]) -> None:
+    for parameter, flat in zip(parameters, padded, strict=True):
+        if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+            parameter.data = flat[: parameter.ds_numel].view(parameter.ds_shape)
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+
+
+class Reductions:
+    """Reduces stage 3's gradients in DeepSpeed's place, a module at a time, and hands it the shards to add.
+
+    It would pass over them three times, to fill a bucket, to order that by rank and to divide it. And the
+    host would wait for its stream after every few buckets, and at the end of each micro-batch.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._wrapper = wrapper = engine.optimizer
+        self._group = wrapper.dp_process_group
+        self._waiting: list[tuple[Any, Tensor]] = []
+        self._going: tuple[list[Any], ReduceScatter] | None = None
+        epilogue = wrapper.independent_gradient_partition_epilogue
+
+        def end_pass() -> None:
+            self._send()
+            self._receive()
+            if wrapper.is_gradient_accumulation_boundary():
+                # It now has no buckets to reduce, but zeroes the gradients that never came.
+                epilogue()
+
+        wrapper.reduce_ready_partitions_and_remove_grads = self._take
+        wrapper.independent_gradient_partition_epilogue = end_pass
+        if wrapper.reduce_and_partition_stream is not None:
+            wrapper.reduce_and_partition_stream = torch.cuda.current_stream()
+
+    def _take(self, parameter: Any) -> None:
+        if parameter.grad is not None and parameter.ds_numel:
+            self._waiting.append((parameter, parameter.grad))
+        parameter.grad = None
+        if z3_leaf_parameter(parameter):
+            if parameter is self._wrapper.leaf_parameters[parameter.ds_z3_leaf_module][-1]:
+                self._send()
+        elif not parameter.ds_persist:
+            self._send()
+
+    @torch.no_grad()
+    def _send(self) -> None:
+        if not self._waiting:
+            return
+        self._receive()
+        waiting, self._waiting = sorted(self._waiting, key=lambda pair: pair[0].ds_id), []
+        parameters, gradients = [pair[0] for pair in waiting], [pair[1] for pair in waiting]
+        if self._group.size() == 1:
+            self._add(parameters, [each.reshape(-1) for each in gradients])
+        else:
+            self._going = parameters, ReduceScatter(gradients, self._group)
+
+    @torch.no_grad()
+    def _receive(self) -> None:
+        if self._going:
+            (parameters, reduction), self._going = self._going, None
+            self._add(parameters, reduction.shards())
+
+    def _add(self, parameters: list[Any], shards: Sequence[Tensor]) -> None:
+        # It clears their gradients, and a module that runs twice may have new ones by now.
+        newer = [(each, each.grad) for each in parameters if each.grad is not None]
+        self._wrapper.partition_grads(parameters, shards)
+        for parameter, gradient in newer:
+            parameter.grad = gradient

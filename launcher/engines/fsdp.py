@@ -44,6 +44,7 @@ class FsdpEngine:
         precision: str,
         optimizer_for: OptimizerFor,
         device: torch.device,
+        kept_blocks: int = 0,
     ) -> None:
         model = network.module
         self._tensor, tensor = network.split.tensor, network.split.tensor_ranks
@@ -56,13 +57,15 @@ class FsdpEngine:
         dtypes = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-        for module in (*network.lone_modules, *network.blocks, model):
+        units = (*network.lone_modules, *network.blocks, model)
+        # The backward pass begins with these, so freeing their weights before it would gain nothing.
+        turning = (*network.blocks[-1:], model)
+        for module in units:
             fully_shard(
                 module,
                 mesh=mesh,
                 mp_policy=dtypes,
-                # Backward starts with the root's weights, so freeing them would gain nothing.
-                reshard_after_forward=parallel.zero_stage == 3 and module is not model,
+                reshard_after_forward=parallel.zero_stage == 3 and module not in turning,
                 offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
             )
         self._masters_device = torch.device("cpu") if offload else device
@@ -78,24 +81,32 @@ class FsdpEngine:
         self.optimizer = optimizer_for(self._rows.values())
         self._device = device
         self._keeps_gradients = parallel.zero_stage in (0, 1)
+        later = network.blocks[kept_blocks:] if parallel.zero_stage == 3 else ()
+        self._kept = [cast(FSDPModule, unit) for unit in units if unit not in later]
+        """They stay gathered from one micro-batch to the next."""
+        self._offloads = offload
+        self._arrived: list[tuple[Tensor, Tensor]] = []
+        """Offloaded gradients: each sum so far, and a micro-batch's that is still to be added to it."""
 
     def accumulate(self, *inputs: Any, last: bool) -> Tensor:
         root = cast(FSDPModule, self.model)
         if self._keeps_gradients:
             root.set_requires_gradient_sync(last)
-            root.set_reshard_after_backward(last)
         else:
             root.set_requires_all_reduce(last)
+        for unit in self._kept:
+            unit.set_reshard_after_backward(last, recurse=False)
         loss: Tensor = self.model(*inputs)
+        self._add_arrived()  # While the device runs the forward pass.
         loss.backward()
+        # FSDP2 would wait for each offloaded gradient that it has to add to an earlier one.
+        if self._offloads or last:
+            self._take_gradients()
         return loss.detach()
 
     @torch.no_grad()
     def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:
-        for master, rows in zip(self._masters.values(), self._rows.values(), strict=True):
-            assert _local(master).data_ptr() == rows.data_ptr(), "FSDP2 has moved a shard"
-            if master.grad is not None and rows.numel():
-                rows.grad, master.grad = _local(master.grad), None
+        self._add_arrived()
         self._add_up_within_tensor_group()
         gradients = (rows.grad for name, rows in self._rows.items() if self._answers_for(name))
         total = squared_norm(each for each in gradients if each is not None).to(self._device)
@@ -137,6 +148,21 @@ class FsdpEngine:
 
     def close(self) -> None:
         """FSDP2 keeps nothing outside the process."""
+
+    def _take_gradients(self) -> None:
+        for master, rows in zip(self._masters.values(), self._rows.values(), strict=True):
+            assert _local(master).data_ptr() == rows.data_ptr(), "FSDP2 has moved a shard"
+            if master.grad is not None and rows.numel():
+                if rows.grad is None:
+                    rows.grad = _local(master.grad)
+                else:
+                    self._arrived.append((rows.grad, _local(master.grad)))
+            master.grad = None
+
+    def _add_arrived(self) -> None:
+        while self._arrived:
+            total, gradient = self._arrived.pop()
+            total.add_(gradient)
 
     def _answers_for(self, name: str) -> bool:
         """A weight that a whole tensor group has is counted, and saved, by its first rank."""

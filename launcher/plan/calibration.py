@@ -33,7 +33,7 @@ class Calibration:
     idle_block_sets: float = 1.5
     """Blocks' worth of temporaries that stay cached at the peak, in sizes that nothing there can use."""
     stranded_share: float = 0.94
-    """The share of DeepSpeed's freed, gathered weights whose memory is not used again. One source."""
+    """The share of its gathered weights that stock DeepSpeed holds while the host runs ahead. One source."""
 
 
 CALIBRATED = Calibration()

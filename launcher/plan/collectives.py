@@ -54,7 +54,7 @@ def data_parallel(work: Workload) -> Iterator[Collective]:
     units, parameters = work.shape.layers + 1, work.sizes.total / work.tensor
     weights, gradients = parameters * work.width, parameters * work.traits.gradient_bytes
     every = range(work.accumulation)
-    first, last = every[:1], every[-1:]
+    last = every[-1:]
     if work.engine == "deepspeed" and work.stage < 3:
         when: tuple[range, Pass | None] = (every, "backward") if work.stage == 2 else (last, None)
         if work.stage == 0 or work.has_bf16_optimizer or work.traits.stock_engine:
@@ -64,15 +64,41 @@ def data_parallel(work: Workload) -> Iterator[Collective]:
             yield Collective("shard", "reduce", gradients, messages, *when)
         yield Collective("shard", "all_gather", weights, units, last)  # After the update.
         return
-    yield Collective("shard", "all_gather", weights, units, every if work.stage >= 2 else first, "forward")
-    if work.stage == 3:
-        # The head stays gathered from one pass to the other.
-        again = weights - work.sizes.embedding / work.tensor * work.width * (not work.traits.stock_engine)
-        yield Collective("shard", "all_gather", again, units, every, "backward")
+    yield from _gathers(work)
     yield Collective(
         "shard", "reduce_scatter", gradients, units, every if work.stage >= 2 else last, "backward"
     )
     yield Collective("replica", "all_reduce", gradients / work.shards, units, last, "backward")
+
+
+def _gathers(work: Workload) -> Iterator[Collective]:
+    """Of FSDP2, and of DeepSpeed's stage 3."""
+    layers, every = work.shape.layers, range(work.accumulation)
+    size = work.width / work.tensor
+    weights, block, table = work.sizes.total * size, work.sizes.block * size, work.sizes.embedding * size
+    if work.traits.stock_engine:
+        whole = Collective("shard", "all_gather", weights, layers + 1, every, "forward")
+        yield whole if work.stage >= 2 else whole._replace(micro_batches=every[:1])
+        if work.stage == 3:
+            yield whole._replace(beside="backward")
+        return
+    # FSDP2 never frees the head within a step, nor an embedding that is the head. DeepSpeed frees both.
+    tied, is_fsdp = work.shape.tie_embeddings, work.engine == "fsdp"
+    head, embedding = int(not is_fsdp), int(not is_fsdp or not tied)
+    yield Collective(
+        "shard", "all_gather", weights + table * (tied and head), layers + 1 + embedding, every[:1], "forward"
+    )
+    if work.stage == 3:
+        # The last block stays from one pass to the other, and the first ones until the next micro-batch.
+        again: list[tuple[Pass, int, int, range]] = [
+            ("forward", layers - work.kept_blocks, head, every[1:]),
+            ("backward", layers - 1, embedding, every),
+        ]
+        for beside, blocks, tables, when in again:
+            if blocks + tables:
+                yield Collective(
+                    "shard", "all_gather", blocks * block + tables * table, blocks + tables, when, beside
+                )
 
 
 def model_parallel(work: Workload) -> Iterator[Collective]:

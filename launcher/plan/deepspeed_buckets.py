@@ -28,10 +28,9 @@ def _matrices(shape: ModelShape, gated_mlp: bool) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def first_overflow(shape: ModelShape, gated_mlp: bool, capacity: int, *, matrices_first: bool) -> Flush:
+def first_overflow(shape: ModelShape, gated_mlp: bool, capacity: int) -> Flush:
     """In the last block. Where the bucket is one block large, it is at the same tensor in all of them."""
-    tensors = list(block_tensors(shape, gated_mlp).items())
-    order = sorted(tensors, key=lambda each: -len(each[1])) if matrices_first else tensors[::-1]
+    order = list(block_tensors(shape, gated_mlp).items())[::-1]
     sizes = [math.prod(size) for _, size in order]
     head = shape.vocab * shape.hidden
     content = shape.hidden + (0 if shape.tie_embeddings or head + shape.hidden > capacity else head)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from launcher.plan.activations import FP32, Activations
 from launcher.plan.deepspeed_buckets import first_bucket, first_overflow, largest_sub_group, touched
 from launcher.plan.moments import Moment, backward_phase, offloads, state_bytes, tied_sum_bytes
-from launcher.plan.prefetch import Gathered, gathered
 from launcher.plan.workload import Workload
 
 FP64 = 8
@@ -110,7 +109,7 @@ def _stage_2(work: Workload, held: Activations) -> Iterator[Moment]:
     gradients = (after if alone else before) + waiting
     yield Moment("early backward", weights, gradients, buffers, held.at_last_norm)
 
-    flush = first_overflow(work.shape, work.traits.gated_mlp, capacity, matrices_first=False)
+    flush = first_overflow(work.shape, work.traits.gated_mlp, capacity)
     for index in held.turning_blocks:
         below, phase, is_top = held.below(index), backward_phase(index, layers), index == layers - 1
         earlier = gradients if is_top else after + waiting
@@ -137,63 +136,54 @@ def _stage_2(work: Workload, held: Activations) -> Iterator[Moment]:
 
 
 def _stage_3(work: Workload, held: Activations) -> Iterator[Moment]:
-    width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
-    head, capacity, tied = work.sizes.embedding, work.sizes.deepspeed_bucket, work.shape.tie_embeddings
-    share = work.sizes.total / work.shards
+    """With the gathers and reductions of engines/deepspeed_private.py: one message for each module."""
+    width, layers, tied = work.width, work.shape.layers, work.shape.tie_embeddings
+    block, head, share = work.sizes.block, work.sizes.embedding, work.sizes.total / work.shards
     away = offloads(work) and work.offload != "optimizer"
     own = 0 if away else share * width
-    # The rank's gradients and the bucket are allocated for good, as is offloading's copy for the masters.
-    gradients = 0 if offloads(work) else share * reduced
-    bucket = capacity * reduced + share * FP32 * (work.offload != "none" and not offloads(work))
-    # One rank alone gathers nothing: its shards are the weights.
-    size = width * (work.shards > 1 or away)
-    has = gathered(work.shape, work.traits.gated_mlp, work.accumulation > 1)
-    # With offloading, each tensor's part is copied for the norm as soon as it has been reduced.
-    offloaded = work.offload != "none"
-    block_norm = work.shape.hidden * work.shape.ffn / work.shards * FP64
-    head_norm = head / work.shards * FP64
+    # The rank's gradients are allocated for good, as is offloading's copy for the masters.
+    gradients = 0 if offloads(work) else share * work.traits.gradient_bytes
+    lasting = share * FP32 * (work.offload != "none" and not offloads(work))
+    # Bytes for a gathered parameter, and for one in a reduction's input. One rank alone needs neither.
+    size, message = width * (work.shards > 1 or away), work.traits.gradient_bytes * (work.shards > 1)
+    own += block * size * work.traits.stock_engine  # Its own prefetching runs on into a further block.
+    # A CPU copies each gradient before it casts it.
+    packing = width * (work.device == "cpu" and 0 < width < message)
+    # With offloading, each tensor's shard is copied for the norm once it has been reduced.
+    matrix = work.shape.hidden * work.shape.ffn
+    norm = FP64 / work.shards * (work.offload != "none")
 
-    weights = own + max(has.head, 0 if work.fused_loss else has.head_backward) * size
-    yield Moment("loss", weights, gradients, bucket, held.at_loss, held.loss_bytes)
-    # A gradient larger than the bucket is reduced where it lies, when the next one comes. It is cast
-    # first, and copied again if it needs padding.
-    alone = head * reduced * ((width != reduced) + (head % work.shards > 0)) + head_norm * offloaded
-    weights, waiting = own + has.norm_backward * size, head * width * tied
-    if head > capacity and not tied:
-        yield Moment("early backward", weights, gradients + head * width, bucket + alone, held.at_loss)
-    yield Moment("early backward", weights, gradients + waiting, bucket, held.at_last_norm)
+    def moment(phase: str, gathered: float, fresh: float, buffers: float, live: float) -> Moment:
+        return Moment(phase, own + gathered * size, gradients + fresh * width, lasting + buffers, live)
 
-    flush = first_overflow(work.shape, work.traits.gated_mlp, capacity, matrices_first=True)
-    for index in held.turning_blocks | _fullest_blocks(has):
-        below, phase = held.below(index), backward_phase(index, layers)
-        entering = below + held.stream_bytes
-        yield Moment("forward", own + has.forward_fetching[index] * size, gradients, bucket, entering)
-        weights = own + has.backward_fetching[index] * size
-        yield Moment(phase, weights, gradients + waiting, bucket, held.below(index + 1) + held.stream_bytes)
-        weights = own + has.backward[index] * size
+    # The last block stays for its backward pass. A block is copied out of its message, a lone tensor is not.
+    yield moment("forward", 2 * block, 0, 0, held.below(layers - 1) + held.stream_bytes)
+    yield moment("loss", block + head, 0, 0, held.at_loss)._replace(loss=held.loss_bytes)
+    # A reduction's input lives until the next one's is made.
+    going, waiting = head * message * (not tied), head * tied
+    yield moment("early backward", block + head, head, going + head * packing * (not tied), held.at_loss)
+    yield moment("early backward", block, waiting, going, held.at_last_norm)
+
+    for index in held.turning_blocks:
+        below, phase, is_top = held.below(index), backward_phase(index, layers), index == layers - 1
+        kept = max(0, work.kept_blocks - 1 - index) * block
+        earlier, coming = going if is_top else block * message, block if index else head
+        if not is_top:
+            yield moment(phase, kept + 2 * block, waiting, earlier, held.below(index + 1) + held.stream_bytes)
+        gathered = kept + block + coming
         for live, count in held.crests_of(index):
-            yield Moment(phase, weights, gradients + waiting + count * width, bucket, below + live)
-        # A block's gradients enter the bucket together, at its end. A flush reorders it by rank.
-        flat = (flush.content if index == layers - 1 else capacity) * reduced + block_norm * offloaded
-        fresh = waiting + flush.waiting * width
-        yield Moment(phase, weights, gradients + fresh, bucket + flat, entering + held.stream_bytes)
+            yield moment(phase, gathered, waiting + count, earlier, below + live)
+        buffers = max(earlier + (head if is_top else matrix) * norm, block * message + matrix * packing)
+        yield moment(phase, gathered, waiting + block, buffers, below + 2 * held.stream_bytes)
 
-    weights = own + has.embedding_backward * size
-    yield Moment("last reduction", weights, gradients + waiting + head * width, bucket, held.stream_bytes)
-    if flush.waiting + head > capacity:
-        yield Moment("last reduction", weights, gradients + head * width, bucket + flush.waiting * reduced)
-    if head > capacity:
-        yield Moment("last reduction", own, gradients + head * width, bucket + alone)
+    gathered = work.kept_blocks * block + head
+    arriving = waiting + head + tied_sum_bytes(work) / width
+    yield moment("last reduction", gathered, arriving, block * message, held.stream_bytes)
+    yield moment("last reduction", gathered, head, head * (message + max(packing, norm)), 0)
     # The update flattens one sub-group's gradients at a time.
-    sub_group = largest_sub_group(work.shape, work.traits.gated_mlp, work.shards, capacity) * FP32
-    copies = 0 if offloaded else max(sub_group, block_norm, head_norm)
-    yield Moment("update", own, gradients, bucket + copies)
-
-
-def _fullest_blocks(has: Gathered) -> set[int]:
-    """For each count of gathered weights, the block where it is highest, or the latest of several."""
-    counts = (has.forward_fetching, has.backward_fetching, has.backward)
-    return {len(count) - 1 - count[::-1].index(max(count)) for count in counts}
+    sub_group = largest_sub_group(work.shape, work.traits.gated_mlp, work.shards, work.sizes.deepspeed_bucket)
+    copies = max(sub_group * FP32, max(matrix, head) / work.shards * FP64) * (work.offload == "none")
+    yield moment("update", 0, 0, copies, 0)
 
 
 def _share_bytes(work: Workload) -> float:

@@ -37,8 +37,13 @@ def fsdp_state(work: Workload) -> tuple[float, float]:
 
 
 def fsdp_moments(work: Workload, held: Activations) -> Iterator[Moment]:
-    if work.accumulation == 1 or work.stage >= 2:
-        yield from _micro_batch(work, held, "shards" if work.accumulation > 1 else "none", reduces=True)
+    if work.accumulation == 1:
+        yield from _micro_batch(work, held, "none", reduces=True)
+    elif work.stage >= 2 and work.traits.stock_engine:
+        yield from _micro_batch(work, held, "shards", reduces=True)
+    elif work.stage >= 2:
+        yield from _micro_batch(work, held, "none", reduces=True, keeps=True)
+        yield from _micro_batch(work, held, "shards", reduces=True, keeps=work.accumulation > 2)
     else:
         # Stages 0 and 1 accumulate whole gradients, and keep whole weights, until the last micro-batch.
         yield from _micro_batch(work, held, "whole" if work.accumulation > 2 else "none", reduces=False)
@@ -46,7 +51,10 @@ def fsdp_moments(work: Workload, held: Activations) -> Iterator[Moment]:
     yield Moment("update", gradients=_total(work) * _shard_bytes(work))
 
 
-def _micro_batch(work: Workload, held: Activations, earlier: Earlier, reduces: bool) -> Iterator[Moment]:
+def _micro_batch(
+    work: Workload, held: Activations, earlier: Earlier, reduces: bool, keeps: bool = False
+) -> Iterator[Moment]:
+    """With `keeps`, the root, the embedding and the kept blocks stay gathered for the next micro-batch."""
     width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
     block, head = _groups(work.shape, work.traits.gated_mlp, work.shards, work.tensor)
     total, tied, frees = _total(work), work.shape.tie_embeddings, work.stage == 3
@@ -61,22 +69,33 @@ def _micro_batch(work: Workload, held: Activations, earlier: Earlier, reduces: b
     flat = width * (work.shards > 1)
     prefetch = block.size * flat * frees
 
-    weights = (head.size if frees else total) * width
-    if earlier != "whole":
+    # At stage 3 the last block stays gathered for its backward pass.
+    last = block.size * (frees and not work.traits.stock_engine)
+    weights = (head.size + last if frees else total) * width
+    gathers = earlier == "none" or work.kept_blocks < layers
+    if gathers and earlier != "whole":
         # The last block is copied out of its flat buffer while the one before it still has its own.
         buffers = (block.size + (block.size if layers > 1 else head.size)) * flat
         entering = held.below(layers - 1) + held.stream_bytes
-        yield Moment("forward", weights + block.size * width * frees, total * before, buffers, entering)
+        yield Moment(
+            "forward", weights + (block.size - last) * width * frees, total * before, buffers, entering
+        )
     # The last block's flat buffer lives to the end of the forward pass, where the fused loss peaks.
-    gathered = block.size * flat * (frees or (work.fused_loss and earlier != "whole"))
+    # If the block has been freed, the backward pass begins by gathering it.
+    lingers = work.fused_loss and gathers and earlier != "whole"
+    gathered = block.size * flat * (lingers or (frees and not last))
     yield Moment("loss", weights, total * before, gathered, held.at_loss, held.loss_bytes)
     gradients = total * before + head_gradient
-    yield Moment("early backward", weights, gradients, prefetch, held.at_last_norm)
+    yield Moment("early backward", weights, gradients, prefetch * (not last), held.at_last_norm)
 
     finishing = _finishing(work, block, earlier, reduces)
+    kept = work.kept_blocks * keeps if reduces else layers
     for index in held.turning_blocks:
         done, below, phase = layers - 1 - index, held.below(index), backward_phase(index, layers)
-        weights = (head.size + block.size if frees else total - done * block.size * reduces) * width
+        above = max(0, kept - 1 - index)
+        weights = (
+            head.size + (1 + above) * block.size if frees else total - (done - above) * block.size
+        ) * width
         gradients = total * before + done * block.size * (after - before) + head_gradient
         coming = prefetch if index else embedding * flat * frees
         # A reduce-scatter's input lives until the next one's is made.
@@ -84,11 +103,11 @@ def _micro_batch(work: Workload, held: Activations, earlier: Earlier, reduces: b
         most = block.largest if adds and not work.compile else block.size
         live, fresh = max((each + min(n, most) * width, min(n, most)) for each, n in held.crests_of(index))
         yield Moment(phase, weights, gradients + fresh * width, buffers, below + live - fresh * width)
-        weights -= block.size * width * reduces
+        weights -= block.size * width * (index >= kept)
         yield Moment(phase, weights, gradients, coming + finishing, below + held.stream_bytes)
 
     # The embedding's backward pass; then the root's reduction, and the embedding's.
-    weights = (head.size + embedding if reduces else total) * width
+    weights, frees_root = (head.size + embedding + kept * block.size) * width, reduces and not keeps
     gradients = total * before + layers * block.size * (after - before)
     fresh = head_gradient + head.size * width + tied_sum_bytes(work)
     lingering = block.size * reduced * reduces
@@ -97,12 +116,12 @@ def _micro_batch(work: Workload, held: Activations, earlier: Earlier, reduces: b
         yield Moment(
             "last reduction", weights, gradients + embedding * width, lingering + _adding(work, head)
         )
-    weights -= head.size * width * reduces
+    weights -= head.size * width * frees_root
     # A tied root ends with the norm's small weight.
     finishing = _finishing(work, head._replace(last=0) if tied and reduces else head, earlier, reduces)
     yield Moment("last reduction", weights, gradients + embedding * width * (earlier != "whole"), finishing)
     if not tied:
-        weights -= embedding * width * reduces
+        weights -= embedding * width * frees_root
         yield Moment("last reduction", weights, gradients + head.size * (after - before), finishing)
 
 

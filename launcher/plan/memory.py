@@ -15,7 +15,7 @@ from pretrain_kernels.chunks import chunk_tokens
 PARTS = ("weights", "masters", "gradients", "optimizer", "activations", "loss", "buffers")
 GIB = 2**30
 CUDA_CONTEXT_BYTES = 0.9 * GIB
-"""The driver's reserve, the context, loaded kernels and cuBLAS's workspace. An estimate."""
+"""The driver's reserve, the context and loaded kernels. An estimate."""
 COMMUNICATOR_BYTES = 0.6 * GIB
 """NCCL's buffers, for each process group that is used. An estimate."""
 GPU_PROCESS_HOST_BYTES = 3 * GIB
@@ -53,7 +53,15 @@ def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memo
     moments = step_moments(work, held)
     masters, optimizer = fsdp_state(work) if work.engine == "fsdp" else deepspeed_state(work)
     top = max(moments, key=lambda moment: moment.total)
-    sizes = (top.weights, masters, top.gradients, optimizer, top.activations, top.loss, top.buffers)
+    sizes = (
+        top.weights,
+        masters,
+        top.gradients,
+        optimizer,
+        top.activations,
+        top.loss,
+        top.buffers + work.workspace_bytes,
+    )
     parts = {part: round(size) for part, size in zip(PARTS, sizes, strict=True)}
     taught = round(teacher.resident_bytes(work))
     parts |= {"teacher": taught} if taught else {}
@@ -61,7 +69,7 @@ def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memo
     # Room is left for full chunks of the loss, so that a longer sequence is never said to need less.
     growth = held.full_chunk_loss_bytes - held.loss_bytes
     moments += [each._replace(loss=each.loss + growth) for each in moments if each.loss]
-    state = masters + optimizer + taught
+    state = masters + optimizer + taught + work.workspace_bytes
     # A save copies the rank's state to the host, and writes it from there while training goes on.
     # Replicas split the writing.
     staging = checkpoint_bytes(work) / work.ranks
@@ -110,7 +118,9 @@ def _reserved_bytes(work: Workload, held: Activations, moments: list[Moment], fi
     is_apart = work.engine == "fsdp" and work.stage >= 2
     apart = next(each.gradients for each in moments if each.phase == "update") if is_apart else 0
     compute_pool = max(each.total - min(apart, each.gradients) for each in moments)
-    gathers = work.shards > 1 and (work.engine == "fsdp" or work.stage == 3)
+    # DeepSpeed's own gathers, and FSDP2's messages, are allocated on the stream that gathers.
+    strands = work.engine == "deepspeed" and work.stage == 3 and work.traits.stock_engine
+    gathers = work.shards > 1 and (work.engine == "fsdp" or strands)
     gather_pool = max(work.sizes.embedding, 2 * work.sizes.block) * work.width / work.tensor * gathers
     # The 16-bit logits are freed before the peak, but leave a block too small for an fp32 copy.
     eager_loss = not work.fused_loss and not work.traits.compiled_loss and work.width < FP32
@@ -119,8 +129,7 @@ def _reserved_bytes(work: Workload, held: Activations, moments: list[Moment], fi
         fit.fragmentation * (held.saved_bytes + held.full_chunk_loss_bytes)
         + fit.idle_block_sets * held.block_bytes
     )
-    if gathers and work.engine == "deepspeed":
-        # Each block's weights are gathered into new tensors and freed among activations that stay.
+    if gathers and strands:  # Freed weights pile up there while the host runs ahead.
         idle += fit.stranded_share * min(held.saved_bytes, work.sizes.total * work.width)
     return compute_pool + apart + gather_pool + logits + idle
 
@@ -134,6 +143,7 @@ def _offloaded_bytes(work: Workload) -> float:
     if work.offload == "none":
         return 0
     masters, moments = state_bytes(work)
-    gradients = masters
+    # FSDP2 brings each micro-batch's gradients beside their sum so far.
+    gradients = masters * (2 if work.engine == "fsdp" and work.stage >= 2 and work.accumulation > 1 else 1)
     working = masters / FP32 * work.width if work.engine == "deepspeed" and work.offload != "optimizer" else 0
     return gradients + working + (0 if work.offload == "nvme" else masters + moments)

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from launcher.engines.deepspeed_config import Buckets
+from launcher.engines.kept import kept_blocks
 from launcher.plan.hardware import Hardware
 from launcher.plan.stand_in import StandIn, plannable
 from launcher.recipe.schema import Distill, Recipe
@@ -68,6 +69,8 @@ class Workload:
     dropout: bool = False
     mask_documents: bool = False
     device: str = "cuda"
+    workspace_bytes: int = 0
+    """cuBLAS's, which torch allocates once for the forward pass's thread and once for autograd's."""
     traits: Traits = Traits()
     teacher: Teacher | None = None
 
@@ -117,6 +120,17 @@ class Workload:
         return self.shape.layers if self.recompute == "selective" else self.recomputed_blocks
 
     @cached_property
+    def kept_blocks(self) -> int:
+        """Those that stay gathered from one micro-batch to the next, as the embedding does."""
+        if self.traits.stock_engine or self.accumulation == 1:
+            return 0
+        if self.stage < 3:
+            return self.shape.layers
+        if isinstance(self.shape, StandIn):
+            return 0
+        return kept_blocks(self.shape, self.rank_tokens, self.tensor, self.recompute)
+
+    @cached_property
     def sizes(self) -> Sizes:
         return _sizes(self.shape, self.traits.gated_mlp)
 
@@ -147,10 +161,16 @@ def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Worklo
         dropout=recipe.model.dropout > 0,
         mask_documents=recipe.data.mask_documents,
         device="cpu" if hardware.is_cpu else "cuda",
+        workspace_bytes=0 if hardware.is_cpu else 2 * _cublas_workspace_bytes(hardware.gpu.family),
         teacher=_teacher(recipe.distill, recipe.trust_code, recipe.data.seq_len, train.precision)
         if recipe.distill
         else None,
     )
+
+
+def _cublas_workspace_bytes(family: str | None) -> int:
+    is_older = family in ("volta", "turing", "ampere", "ampere-pcie", "ada", "geforce")
+    return 8320 * 2**10 if is_older else 32 * 2**20
 
 
 @lru_cache(maxsize=16)

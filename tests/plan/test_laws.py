@@ -123,7 +123,9 @@ def test_offloading_moves_the_state_to_the_host_and_costs_time(engine):
     offloaded = replace(on_gpu, offload="optimizer")
     moved = 16 * on_gpu.shape.parameters / 8
     assert estimate_memory(on_gpu).peak_bytes - estimate_memory(offloaded).peak_bytes == pytest.approx(moved)
-    assert estimate_memory(offloaded).host_bytes - estimate_memory(on_gpu).host_bytes == pytest.approx(moved)
+    # FSDP2 brings each micro-batch's gradients beside their sum.
+    gained = estimate_memory(offloaded).host_bytes - estimate_memory(on_gpu).host_bytes
+    assert gained == pytest.approx(moved * (20 / 16 if engine == "fsdp" else 1))
     assert (
         estimate_speed(offloaded, cluster(H100, 8)).step_s > estimate_speed(on_gpu, cluster(H100, 8)).step_s
     )
