@@ -55,8 +55,8 @@ def read_driver() -> Driver | None:
         return None
 
     def ask(query: str, *arguments: int) -> int:
-        answer = ctypes.c_int()
-        return 0 if getattr(cuda, query)(ctypes.byref(answer), *arguments) else answer.value
+        answer, function = ctypes.c_int(), getattr(cuda, query, None)
+        return answer.value if function and function(ctypes.byref(answer), *arguments) == 0 else 0
 
     if not (version := ask("cuDriverGetVersion")):
         return None  # A toolkit's stub, which is there to link against.

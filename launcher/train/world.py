@@ -72,9 +72,11 @@ def _is_done(event: torch.cuda.Event, device: torch.device) -> bool:
 def choose_device(train: Train, ranks: Ranks) -> torch.device:
     if train.device == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if not _cuda_starts():
         driver = read_driver()
-        if train.device == "auto" and not _gpus_granted() and not (driver and driver.cards):
+        # NVML, by which torch counts them, lists GPUs whatever the driver's age.
+        has_gpus = _gpus_granted() or torch.cuda.device_count() or (driver and driver.cards)
+        if train.device == "auto" and not has_gpus:
             return torch.device("cpu")
         raise _why_no_gpu(
             "train.device is cuda" if train.device == "cuda" else "This job was given GPUs", driver
@@ -98,6 +100,16 @@ def choose_device(train: Train, ranks: Ranks) -> torch.device:
             "train.precision", f"train.precision is {train.precision}, which a {name} lacks. Use {instead}."
         )
     return device
+
+
+def _cuda_starts() -> bool:
+    """Under DeepSpeed's launcher, `is_available` asks only NVML, which lists GPUs that CUDA cannot use."""
+    if (available := torch.cuda.is_available()) and torch.backends.cuda.is_built():
+        try:
+            torch.cuda.init()
+        except RuntimeError:
+            return False
+    return available
 
 
 def _why_no_gpu(asked: str, driver: Driver | None) -> InputError:

@@ -46,7 +46,7 @@ os._exit(0)
 @pytest.mark.parametrize(
     ("command", "status"),
     [
-        ("pretrain run --nproc 2", 2),
+        ("pretrain run --nproc 1", 2),
         ("pretrain doctor --nproc 1", 1),
         ("deepspeed --num_gpus 1 --master_addr 127.0.0.1 --master_port {port} launcher/run.py", 2),
     ],
