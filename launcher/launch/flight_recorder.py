@@ -42,11 +42,21 @@ def waiting_in() -> str | None:
     if (cuda := sys.modules["torch"].cuda).is_initialized():
         # The recorder asks CUDA about its events. A new thread would open a context on the first GPU.
         cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    entries = [entry for name in _DUMPS.values() for entry in _entries(name)]
-    unfinished = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
+    return oldest_unfinished([entry for name in _DUMPS.values() for entry in _entries(name)])
+
+
+def oldest_unfinished(entries: Sequence[dict[str, Any]]) -> str | None:
+    """Each recorder's entries are in the order of their calls."""
+    unfinished: dict[str, dict[str, Any]] = {}
+    for entry in entries:
+        if entry["retired"] or entry["state"] == "completed":
+            # A group works in order. The parts of a coalesced call are never marked, only the whole.
+            unfinished.pop(entry["process_group"][0], None)
+        else:
+            unfinished.setdefault(entry["process_group"][0], entry)
     if not unfinished:
         return None
-    oldest = min(unfinished, key=lambda entry: entry["time_created_ns"])
+    oldest = min(unfinished.values(), key=lambda entry: entry["time_created_ns"])
     group = oldest["process_group"][0]
     return f"{oldest['profiling_name']} number {oldest['collective_seq_id']} of group {group}"
 
@@ -90,6 +100,7 @@ class Records:
     def keep(self) -> Path | None:
         """Give the folder a lasting name. Of the watchdogs that notice one hang, only the first can."""
         try:
+            (self._folder / f"rank-{self._rank}.json").stat()  # Otherwise it is not about this hang.
             return self._folder.rename(self._folder.with_name(time.strftime("hang-%Y%m%d-%H%M%S")))
         except OSError:
             return None

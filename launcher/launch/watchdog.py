@@ -187,7 +187,9 @@ class _Dog:
                 self._end_hang(limit if overdue else None)
                 return
         if self._beat()[0] not in (EXIT, DONE):
-            self._tell(Kind.CRASHED, f"{self._who} {self._how_it_died()} while {self._doing()}.")
+            if "SIGABRT" in (how := self._how_it_died()):  # NCCL's own watchdog ends a hang so.
+                self._records.keep()
+            self._tell(Kind.CRASHED, f"{self._who} {how} while {self._doing()}.")
 
     def _record_standstills(self, peers: _Peers, every_s: float) -> None:
         """In a thread, for the same reason as `_Peers`."""

@@ -1,4 +1,4 @@
-"""Starting on GPUs: a driver that is too old, the GPU's socket, NCCL's flight recorder and the plan's speed."""
+"""Starting on GPUs: too old a driver, the GPU's socket, NCCL's flight recorder and the plan's speed."""
 
 import json
 import os

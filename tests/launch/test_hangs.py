@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.launch import watchdog
-from launcher.launch.flight_recorder import Standstill, behind, explain
+from launcher.launch.flight_recorder import Standstill, behind, explain, oldest_unfinished
 from launcher.train import session
 from launcher.train.step import Stepper
 from tests.launch.jobs import ENDLESS, PRETRAIN
@@ -48,6 +48,20 @@ def standstills(usual, **odd):
 def test_the_rank_that_waits_for_nobody_is_behind(usual, odd, late, said):
     ranks = standstills(usual, **odd)
     assert [each.rank for each in behind(ranks)] == late and said in explain(ranks, 64)
+
+
+def test_a_rank_is_in_its_oldest_collective_that_no_later_one_of_the_group_has_overtaken():
+    def entries(*calls):
+        return [
+            {"process_group": [group, ""], "profiling_name": name, "state": state, "retired": False}
+            | {"collective_seq_id": number, "time_created_ns": number}
+            for number, (group, name, state) in enumerate(calls)
+        ]
+
+    batch = [("1", "send", "scheduled"), ("1", "coalesced", "completed")]
+    assert oldest_unfinished(entries(*batch)) is None
+    stuck = [("0", "gather", "started"), ("2", "scatter", "scheduled"), ("0", "gather", "scheduled")]
+    assert oldest_unfinished(entries(*batch, *stuck, *batch)) == "gather number 2 of group 0"
 
 
 def test_ranks_that_left_no_record_are_named():

@@ -63,6 +63,7 @@ def test_neither_a_slow_rank_nor_the_rank_that_waits_for_it_is_hung(runs):
 def test_a_rank_that_stands_still_within_a_step_is_hung(runs):
     output = runs.start("run", *SHORT, ranks=2, status=1, before=block)
     assert f"hung: it was in step 2 for more than {LIMIT_S} s without progress" in output
+    assert "\nRank 1 on " in output and "is behind, in no collective. Rank 0 on " in output
 
 
 def crawl_through_evaluating_and_saving():
