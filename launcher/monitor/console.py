@@ -22,6 +22,7 @@ _LONGEST_TEXT = 200
 _KNOWN = {
     *("step", "time", "loss", "perplexity", "grad_norm", "lr", "tokens", "epoch", "tokens_per_s", "step_s"),
     *("data_wait_s", "mfu", "rss_bytes", "peak_tensor_bytes", "skipped", "eval_loss", "eval_s"),
+    *("peak_reserved_bytes", "allocator_retries"),
 }
 
 
@@ -92,6 +93,8 @@ class ConsoleSink(Sink):
             speed += f"  MFU {statistics.median_high(recent['mfu'] or 0 for recent in self._recent):.0%}"
             if memory := record.get("peak_tensor_bytes") or record.get("rss_bytes"):
                 speed += f"  {size(memory)}"
+            if reserved := record.get("peak_reserved_bytes"):
+                speed += f" ({size(reserved)} reserved)"
         return f"{learning}  {speed}  {left} left"
 
 

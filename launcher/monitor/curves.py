@@ -25,6 +25,7 @@ _OF_NODES = {
 _SHOWN = {
     *("step", "time", "tokens", "epoch", "loss", "perplexity", "step_s", "data_wait_s", "mfu", "skipped"),
     *("rss_bytes", "peak_tensor_bytes", "eval_s", "eval_loss", "eval_perplexity", *_OF_STEPS),
+    *("peak_reserved_bytes", "allocator_retries"),
 }
 
 

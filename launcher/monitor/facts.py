@@ -54,6 +54,8 @@ def facts(summary: Summary) -> dict[str, str]:
         found["Peak tensor memory"] = size(s.peak_tensor_bytes) + (
             f" ({size(planned)} planned)" if planned else ""
         )
+    if s.peak_reserved_bytes:
+        found["Peak reserved memory"] = f"{size(s.peak_reserved_bytes)}, {s.allocator_retries or 0} retries"
     if s.time:
         found["Last heard of"] = time.strftime("%F %T %Z", time.localtime(s.time))
     return found

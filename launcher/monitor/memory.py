@@ -1,4 +1,4 @@
-"""The most bytes that live tensors took on this rank, as the allocator counts them.
+"""The most bytes that live tensors took on this rank, and that a GPU's allocator held for them.
 
 On a CPU this uses two private parts of torch: the profiler's tree of events, which alone has addresses,
 and one of libc10's flags. tests/plan/test_measured.py fails if an upgrade moves either.
@@ -29,12 +29,23 @@ class PeakMemory:
         self._ledger = _Ledger()
         if device.type == "cuda":  # A script may have used the device before.
             torch.cuda.reset_peak_memory_stats(device)
+            self._earlier_retries = torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
 
     @property
     def peak_bytes(self) -> int | None:
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
         return self._ledger.peak_bytes or None
+
+    def readings(self) -> dict[str, int]:
+        """Those that are known, by their names in a run's metrics and summary."""
+        readings = {"peak_tensor_bytes": peak} if (peak := self.peak_bytes) else {}
+        if self._device.type == "cuda":
+            stats = torch.cuda.memory_stats(self._device)
+            readings["peak_reserved_bytes"] = stats.get("reserved_bytes.all.peak", 0)
+            # Each time the GPU was full, so that the allocator waited for it and gave back all its cache.
+            readings["allocator_retries"] = stats.get("num_alloc_retries", 0) - self._earlier_retries
+        return readings
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -43,6 +43,9 @@ class Summary(BaseModel):
     rollbacks: list[Rollback]
     peak_tensor_bytes: int | None
     planned_peak_tensor_bytes: int | None
+    peak_reserved_bytes: int | None = None
+    planned_peak_reserved_bytes: int | None = None
+    allocator_retries: int | None = None
     goodput: Goodput | None
     time: float | None
     """Of the last sign of life."""
@@ -57,7 +60,6 @@ def summarize(history: History, *, running: bool) -> Summary:
     step = end.step if end and end.step is not None else step
     last_step, step_s = loops[-1].last_step if loops else None, _recent(history, "step_s")
     best_step, best_loss = (end.best_step, end.best_eval_loss) if end else _best(history)
-    peaks = [each.peak_tensor_bytes for each in history.entries(End) if each.peak_tensor_bytes]
     times = [
         steps.last("time"),
         last.time if last else None,
@@ -87,11 +89,20 @@ def summarize(history: History, *, running: bool) -> Summary:
         # The supervisor also knows of starts that died before they could write a line.
         restarts=max(len(starts) - 1, sum(event.get("event") == "restart" for event in history.events)),
         rollbacks=history.rollbacks,
-        peak_tensor_bytes=peaks[-1] if peaks else int(steps.last("peak_tensor_bytes") or 0) or None,
+        peak_tensor_bytes=_memory(history, "peak_tensor_bytes"),
         planned_peak_tensor_bytes=starts[-1].planned_peak_tensor_bytes if starts else None,
+        peak_reserved_bytes=_memory(history, "peak_reserved_bytes"),
+        planned_peak_reserved_bytes=starts[-1].planned_peak_reserved_bytes if starts else None,
+        allocator_retries=_memory(history, "allocator_retries"),
         goodput=account(history, running=running),
         time=max(filter(None, times), default=None),
     )
+
+
+def _memory(history: History, name: str) -> int | None:
+    """The worst rank's, from the latest start that ended with one. Until then, rank 0's."""
+    found = [history.steps.last(name), *(getattr(each, name) for each in history.entries(End))]
+    return next((int(each) for each in reversed(found) if each is not None), None)
 
 
 def _outcome(history: History) -> tuple[Status, str | None]:

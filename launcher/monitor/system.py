@@ -37,12 +37,12 @@ class NodeReader:
         host: str,
         gpu_uuids: Sequence[str | None],
         every_s: float,
-        peak_tensor_bytes: Callable[[], int | None],
+        memory: Callable[[], dict[str, int]],
         gauges: Gauges,
         sinks: Sequence[Sink],
     ) -> None:
         self._rank, self._host, self._uuids, self._every_s = rank, host, gpu_uuids, every_s
-        self._peak_tensor_bytes, self._gauges, self._sinks = peak_tensor_bytes, gauges, sinks
+        self._memory, self._gauges, self._sinks = memory, gauges, sinks
         self._file = LineFile(run / NODES / f"rank-{rank:05d}.jsonl")
         self._process, self._closing = psutil.Process(), threading.Event()
         self._note_memory()
@@ -79,9 +79,18 @@ class NodeReader:
             return None
 
     def _note_memory(self) -> None:
-        memory: Record = {"rss_bytes": self._process.memory_info().rss}
-        if peak_bytes := self._peak_tensor_bytes():
-            memory["peak_tensor_bytes"] = peak_bytes
+        memory: Record = {"rss_bytes": self._process.memory_info().rss, **self._memory()}
+        retries, earlier = (
+            memory.get("allocator_retries") or 0,
+            self._gauges.memory.get("allocator_retries") or 0,
+        )
+        if int(retries).bit_length() > int(earlier).bit_length():  # At each doubling.
+            log.warning(
+                "Rank %d's GPU is so full that its allocator has had to wait and empty its cache "
+                "(allocator_retries: %d). If that keeps rising, lower train.micro_batch or recompute more.",
+                self._rank,
+                retries,
+            )
         self._gauges.memory = memory
 
     def _read(self, gpus: Gpus | None) -> Line:

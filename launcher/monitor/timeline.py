@@ -30,6 +30,7 @@ class Start(_Entry):
     device: str
     parameters: int
     planned_peak_tensor_bytes: int | None = None
+    planned_peak_reserved_bytes: int | None = None
     planned_tokens_per_s: float | None = None
 
 
@@ -90,6 +91,8 @@ class End(_Entry):
     best_eval_loss: float | None = None
     stopped_early: bool = False
     peak_tensor_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    allocator_retries: int | None = None
 
 
 Entry = Start | Train | Save | Slow | Lost | End

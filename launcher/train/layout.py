@@ -86,14 +86,21 @@ def own_plan(recipe: Recipe, shape: Blueprint, world: World) -> Plan | None:
         return None
 
 
-def log_peak(plan: Plan | None, measured_bytes: int | None) -> None:
-    """Log the planned peak of live tensors beside the measured one."""
-    if plan and measured_bytes:
+def log_peak(plan: Plan | None, measured: dict[str, int]) -> None:
+    """Log the planned memory beside the highest of the ranks' `PeakMemory.readings`."""
+    if plan and (peak_bytes := measured.get("peak_tensor_bytes")):
         log.info(
             "Tensors peaked at %s on the fullest rank. The plan said %s (%+.1f%%).",
-            units.size(measured_bytes),
+            units.size(peak_bytes),
             units.size(plan.memory.peak_bytes),
-            100 * (plan.memory.peak_bytes / measured_bytes - 1),
+            100 * (plan.memory.peak_bytes / peak_bytes - 1),
+        )
+    if reserved_bytes := measured.get("peak_reserved_bytes"):
+        log.info(
+            "The allocator reserved %s, with %d retries.%s",
+            units.size(reserved_bytes),
+            measured["allocator_retries"],
+            f" The plan said {units.size(plan.memory.reserved_bytes)}." if plan else "",
         )
 
 

@@ -69,6 +69,7 @@ class Reporter:
                 device=torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
                 parameters=job.intent.shape.parameters,
                 planned_peak_tensor_bytes=plan.memory.peak_bytes if plan else None,
+                planned_peak_reserved_bytes=plan.memory.reserved_bytes if plan and on_gpu else None,
                 planned_tokens_per_s=timed.speed.tokens_per_s_per_gpu * world.size if timed else None,
             )
             self._timeline.add(start)
@@ -100,7 +101,7 @@ class Reporter:
             self._reader = self._open_reader(metrics, memory)
         return metrics
 
-    def end(self, state: RunState, *, finished: bool, peak_bytes: int | None) -> None:
+    def end(self, state: RunState, *, finished: bool, memory: dict[str, int]) -> None:
         """Training is over. A finished run's results wait until its model has been written."""
         assert self._begun
         self._supervision.begin("export", state.position.step)
@@ -113,7 +114,9 @@ class Reporter:
             best_step=state.best.step if state.best else None,
             best_eval_loss=state.best.loss if state.best else None,
             stopped_early=state.has_stopped_early(self._begun[0].recipe.eval.patience),
-            peak_tensor_bytes=peak_bytes,
+            peak_tensor_bytes=memory.get("peak_tensor_bytes"),
+            peak_reserved_bytes=memory.get("peak_reserved_bytes"),
+            allocator_retries=memory.get("allocator_retries"),
         )
         if finished:
             self._finish = end
@@ -142,7 +145,7 @@ class Reporter:
             host=this_host(),
             gpu_uuids=[str(torch.cuda.get_device_properties(index).uuid) for index in gpus],
             every_s=job.recipe.log.system_every_s,
-            peak_tensor_bytes=lambda: memory.peak_bytes,
+            memory=memory.readings,
             gauges=metrics.gauges,
             sinks=metrics.sinks,
         )

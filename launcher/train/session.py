@@ -190,11 +190,11 @@ def _train(
     engine.close()
 
     step, finished = state.position.step, job.is_finished(state)
-    peaks = all_gather_json(memory.peak_bytes if step >= first_step else None, world.host_group)
-    peak_bytes = max(filter(None, peaks), default=None)
-    reporter.end(state, finished=finished, peak_bytes=peak_bytes)
+    readings = all_gather_json(memory.readings() if step >= first_step else {}, world.host_group)
+    worst = {name: max(each.get(name, 0) for each in readings) for name in readings[0]}
+    reporter.end(state, finished=finished, memory=worst)
     if world.rank == 0:
-        log_peak(own_plan(recipe, shape, world), peak_bytes)
+        log_peak(own_plan(recipe, shape, world), worst)
     return Ending(step, finished, _final(job, state) if finished else None)
 
 

@@ -87,14 +87,14 @@ class Recorder(Sink):
         self.records.append(record)
 
 
-def reader(run, rank, cards, sinks=()):
+def reader(run, rank, cards, sinks=(), memory=dict):
     return NodeReader(
         run,
         rank=rank,
         host=f"node-{rank}",
         gpu_uuids=[CARDS[n].uuid.removeprefix("GPU-") for n in cards],
         every_s=0.05,
-        peak_tensor_bytes=lambda: None,
+        memory=memory,
         gauges=Gauges(step=7),
         sinks=sinks,
     )
@@ -114,6 +114,14 @@ def test_rank_zero_hears_every_node_until_it_falls_silent(driver, tmp_path):
     assert (line["host"], [gpu["rank"] for gpu in line["gpus"]]) == ("node-2", [2, 3])
     assert 0 < line["ram_used_bytes"] < line["ram_total_bytes"]
     assert driver and threading.current_thread() not in driver
+
+
+def test_allocator_retries_are_warned_of_at_each_doubling(tmp_path, warnings):
+    counts = [0, 0, 1, 1, 2, 3, 9]
+    node = reader(tmp_path, 8, [], memory=lambda: {"allocator_retries": counts.pop(0) if counts else 9})
+    wait_for(lambda: not counts, "readings")
+    node.close()
+    assert [each.partition("allocator_retries: ")[2][0] for each in warnings] == ["1", "2", "9"]
 
 
 def test_a_thousand_gpus_are_not_a_series_each():

@@ -1,0 +1,115 @@
+"""Weights that are gathered early, or kept, are never stale, whatever way a model takes."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from launcher.engines.deepspeed import DeepSpeedEngine
+from launcher.engines.deepspeed_config import deepspeed_config
+from launcher.engines.fsdp import FsdpEngine
+from launcher.engines.optimizer import build_optimizer
+from launcher.model.network import Network
+from launcher.recipe.shape import resolve_shape
+from launcher.slices import WEIGHT
+from tests.support.layouts import own_world, recipe_for
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+RANKS, WIDTH, LR = 2, 7, 0.05
+# The blocks that each micro-batch of each step runs: all, fewer, one twice, and in another order.
+WAYS = [
+    [(0, 1, 2), (0, 1, 2), (0, 1, 2)],
+    [(0, 1, 2), (0, 2), (0, 1, 2)],
+    [(0, 1, 1, 2), (0, 1, 2), (0, 1)],
+    [(2, 0, 1), (2, 0, 1), (0, 1, 2)],
+]
+
+
+class Layer(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x).tanh()
+
+
+class Winding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList(Layer(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x, way):
+        x = self.first(x)
+        for index in way:
+            x = self.blocks[index](x)
+        return self.last(x).square().mean()
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    return Winding()
+
+
+def inputs(rank, number):
+    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(10 * rank + number))
+
+
+def fill_from(model, piece):
+    box = [slice(at, at + size) for at, size in zip(piece.offset, piece.data.shape, strict=True)]
+    assert piece.kind == WEIGHT
+    piece.data.copy_(model.get_parameter(piece.name).detach()[tuple(box)])
+
+
+def build(recipe, device):
+    with torch.device("meta"):
+        model = Winding()
+    network, parallel = Network(model, list(model.blocks), [model.first]), recipe.parallel
+    optimizer_for = partial(build_optimizer, settings=recipe.optimizer)
+    if parallel.engine == "fsdp":
+        return FsdpEngine(network, parallel, "fp32", optimizer_for, device, kept_blocks=2)
+    shape, gpu = resolve_shape(recipe.model), device.type == "cuda"
+    config = deepspeed_config(parallel, "fp32", shape, micro_batch=4, accumulation=3, gpu=gpu)
+    return DeepSpeedEngine(network, config, "fp32", optimizer_for, device, kept_blocks=2)
+
+
+def train_each(recipes):
+    curves = []
+    with own_world() as world:
+        for recipe in recipes:
+            engine, curve = build(recipe, world.device), []
+            for seed in (0, 1):  # The second fill is a rollback's.
+                engine.fill(partial(fill_from, seeded(seed)), 0)
+                for ways in WAYS:
+                    for number, way in enumerate(ways):
+                        x = inputs(world.rank, number).to(world.device)
+                        curve.append(engine.accumulate(x, way, last=number == 2).item())
+                    curve.append(engine.update(LR, None, 1.0).item())
+                    with engine.evaluating() as model:
+                        curve += [model(x, way).item() for way in ways]
+            curves.append(curve)
+    return curves
+
+
+def plain_curve():
+    curve = []
+    for model in map(seeded, (0, 1)):
+        optimizer = torch.optim.SGD(model.parameters(), LR)
+        for ways in WAYS:
+            for number, way in enumerate(ways):
+                losses = torch.stack([model(inputs(rank, number), way) for rank in range(RANKS)])
+                losses.mean().backward()
+                curve.append(losses[0].item())
+            curve.append(nn.utils.get_total_norm([each.grad for each in model.parameters()]).item())
+            optimizer.step()
+            optimizer.zero_grad()
+            curve += [model(inputs(0, 2), way).item() for way in ways]
+    return curve
+
+
+def test_losses_and_norms_are_those_of_plain_autograd():
+    layouts = [("deepspeed", 3, "none"), ("deepspeed", 3, "all"), ("fsdp", 3, "all"), ("fsdp", 2, "none")]
+    sgd = {"name": "sgd", "weight_decay": 0}
+    recipes = [recipe_for(e, s, optimizer=sgd, parallel={"offload": offload}) for e, s, offload in layouts]
+    for layout, curve in zip(layouts, on_ranks(RANKS, train_each, recipes)[0], strict=True):
+        assert curve == pytest.approx(plain_curve(), rel=1e-4), layout
