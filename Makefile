@@ -8,7 +8,7 @@ TWO_AT_ONCE := --numprocesses 2 --dist loadgroup
 # Tests start hundreds of interpreters, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick lint format constraints
+.PHONY: install demo test test-quick test-cuda test-cuda-all lint format constraints
 
 # Also in an environment that was made elsewhere, such as on a login node without the GPUs' driver.
 install: $(INSTALLED)
@@ -32,6 +32,14 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not slow and not hub'
+
+# torch's CUDA build, on a stand-in for the GPU. The first run downloads it into the user's cache.
+test-cuda: install
+	$(BIN)/python -m tests.cuda.standin
+	$(BIN)/pytest $(TWO_AT_ONCE) tests/cuda $(CUDA_TESTS)
+
+test-cuda-all: CUDA_TESTS := --every-recipe
+test-cuda-all: test-cuda
 
 lint: install
 	$(BIN)/ruff check .

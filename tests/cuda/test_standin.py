@@ -39,6 +39,7 @@ def collectives():
     mesh = init_device_mesh("cuda", (3, 8))
     dist.all_gather_into_tensor(ones(8 * 10), ones(10), group=mesh.get_group(1))
     dist.all_to_all_single(ones(8 * 5), ones(8 * 5), group=mesh.get_group(1))
+    dist.all_to_all_single(ones(6), ones(6), [1, 2, 3], [1, 2, 3], group=mesh.get_group(0))
     dist.reduce_scatter_tensor(ones(10), ones(3 * 10), group=mesh.get_group(0))
     dist.all_gather_into_tensor(ones(2 * 7), ones(7), group=dist.new_group([0, 5]))
     dist.all_reduce(ones(10, dtype=torch.float))
@@ -118,7 +119,7 @@ def test_kernels_move_their_operands_and_views_nothing(found):
 def test_a_split_communicator_has_its_own_size(found):
     assert found["collectives"]["collectives"] == {
         "all_gather": {"8": {"calls": 1, "bytes": 160}, "2": {"calls": 1, "bytes": 28}},
-        "all_to_all": {"8": {"calls": 1, "bytes": 80}},
+        "all_to_all": {"8": {"calls": 1, "bytes": 80}, "3": {"calls": 1, "bytes": 12}},
         "reduce_scatter": {"3": {"calls": 1, "bytes": 60}},
         "all_reduce": {"24": {"calls": 1, "bytes": 40}},
     }

@@ -114,11 +114,37 @@ ncclResult_t ncclBcast(void *buffer, size_t elements, ncclDataType_t type, int r
     return ncclBroadcast(buffer, buffer, elements, type, root, comm, stream);
 }
 
-ncclResult_t ncclSend(const void *from, size_t elements, ncclDataType_t type, int peer, ncclComm_t comm,
-                      cudaStream_t stream) {
-    return collective("send", elements, type, comm, stream);
+// torch often makes an all-to-all of one send to each rank, between ncclGroupStart and ncclGroupEnd.
+
+static __thread int open_groups;
+static __thread struct {
+    int peers;
+    double bytes;
+    ncclComm_t comm;
+    cudaStream_t stream;
+} sends;
+
+static ncclResult_t flush_sends(void) {
+    if (open_groups || !sends.peers) return ncclSuccess;
+    const char *kind = sends.peers % sends.comm->ranks ? "send" : "all_to_all";
+    collective(kind, sends.bytes, ncclInt8, sends.comm, sends.stream);
+    sends.peers = sends.bytes = 0;
+    return ncclSuccess;
 }
 
+ncclResult_t ncclGroupStart(void) { return open_groups++, ncclSuccess; }
+ncclResult_t ncclGroupEnd(void) { return open_groups--, flush_sends(); }
+
+ncclResult_t ncclSend(const void *from, size_t elements, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    sends.peers++;
+    sends.bytes += elements * bytes_of(type);
+    sends.comm = comm;
+    sends.stream = stream;
+    return flush_sends();
+}
+
+// Its bytes are counted where they are sent.
 ncclResult_t ncclRecv(void *to, size_t elements, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-    return collective("receive", elements, type, comm, stream);
+    return ncclSuccess;
 }
