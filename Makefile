@@ -38,7 +38,7 @@ test-cuda: install
 	$(BIN)/python -m tests.cuda.standin
 	$(BIN)/pytest $(TWO_AT_ONCE) tests/cuda $(CUDA_TESTS)
 
-test-cuda-all: CUDA_TESTS := --every-recipe
+test-cuda-all: CUDA_TESTS := --all
 test-cuda-all: test-cuda
 
 lint: install

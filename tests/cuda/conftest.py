@@ -1,13 +1,29 @@
+import fcntl
+import hashlib
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
 from launcher.plan.estimate import Plan
 from launcher.plan.layouts import changed
 from tests.cuda.standin import install, subject
+
+pytest.register_assert_rewrite("tests.cuda.checks")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked `extended`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
 
 
 @dataclass(frozen=True)
@@ -39,17 +55,26 @@ def on_standin():
 
 
 @pytest.fixture(scope="session")
-def step(on_standin, tmp_path_factory):
+def step(on_standin, tmp_path_factory, worker_id):
     """`step("7b", 64, "model.layers=2")` counts a step of rank 0. Tests that ask alike share one process."""
-    known = {}
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
 
-    def count(recipe, ranks, *overrides, traffic=False, env=None):
+    @cache
+    def count(recipe, ranks, overrides, traffic, env):
         words = (recipe, ranks, *overrides, *["--traffic"] * traffic)
-        if (key := (words, str(env))) not in known:
-            counts = json.loads(on_standin(sys.executable, "-m", "tests.cuda.step", *words, env=env).stdout)
-            intent = subject.intent_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
-            plan = subject.plan_of(changed(intent.recipe, counts["layout"]), intent.shape, ranks)
-            known[key] = Step(counts, plan)
-        return known[key]
+        with (shared / f"step-{hashlib.sha256(repr((words, env)).encode()).hexdigest()}").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if file.seek(0, os.SEEK_END) == 0:
+                print(*words, file=file)
+                file.write(on_standin(sys.executable, "-m", "tests.cuda.step", *words, env=dict(env)).stdout)
+            file.seek(0)
+            file.readline()
+            counts = json.loads(file.read() or pytest.fail("This step has failed in another test."))
+        intent = subject.intent_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
+        return Step(counts, subject.plan_of(changed(intent.recipe, counts["layout"]), intent.shape, ranks))
 
-    return count
+    def ask(recipe, ranks, *overrides, traffic=False, env=None):
+        return count(recipe, ranks, overrides, traffic, tuple(sorted((env or {}).items())))
+
+    return ask

@@ -1,0 +1,102 @@
+"""What must hold of any step on the stand-in. Each check takes the step's counts and its plan."""
+
+import math
+from collections import Counter
+
+from pytest import approx
+
+from launcher.plan.collectives import ranks_and_stride, step_bytes
+
+MIB = 2**20
+
+
+def allocated_memory_is_as_planned(counts, plan):
+    """The plan leaves out the batch, the rotations' tables, and the allocator's rounding."""
+    assert counts["so_far"]["allocated_bytes"] == approx(plan.memory.peak_bytes, rel=0.02, abs=16 * MIB)
+
+
+def reserved_memory_is_as_planned(counts, plan):
+    """The plan may err on the safe side by more. The allocator takes small blocks 20 MiB at a time."""
+    planned = plan.memory.reserved_bytes
+    assert 0.85 * planned <= counts["so_far"]["reserved_bytes"] <= 1.05 * planned + 128 * MIB
+
+
+def the_allocator_never_retries(counts, plan):
+    assert counts["so_far"]["retries"] == counts["frees"] == 0
+
+
+def the_device_is_seldom_drained(counts, plan):
+    """After a wait for a stream or the device, it idles until the host catches up. Not so for an event."""
+    work, waits = plan.work, Counter(counts["waits"]["stream"]) + Counter(counts["waits"]["device"])
+    of_deepspeed = sum(times for place, times in waits.items() if place.startswith("deepspeed/"))
+    # One for the loss, and one for the number of each micro-batch's documents.
+    assert waits.total() - of_deepspeed == 1 + work.accumulation * work.mask_documents, waits
+    # Its update reads the gradient's norm and whether that is finite, however deep the model is.
+    assert of_deepspeed <= 6, waits
+
+
+def collectives_are_as_planned(counts, plan):
+    """The planner leaves out what is small: the loss, targets, the norms' weights, and shards' padding."""
+    planned = Counter()
+    for (group, kind), size in step_bytes(plan.work).items():
+        planned[kind, ranks_and_stride(plan.work, group)[0]] += size
+    counted = Counter()
+    for kind, groups in counts["collectives"].items():
+        counted.update({(kind, int(ranks)): each["bytes"] for ranks, each in groups.items() if ranks != "1"})
+    for key in planned | counted:
+        assert counted[key] == approx(planned[key], rel=0.002, abs=MIB / 4), f"{key}: {counted} != {planned}"
+
+
+def nothing_breaks_a_graph_or_compiles_again(counts, plan):
+    so_far = counts["so_far"]
+    assert (so_far["graphs"] > 0) == plan.work.compile
+    assert (so_far["graph_breaks"], so_far["recompiles"], counts["new_graphs"]) == ({}, {}, 0)
+
+
+def matmul_flops_are_the_models(counts, plan):
+    work, teacher = plan.work, plan.work.teacher
+    per_token = work.shape.flops_per_token(work.seq_len, attention_share=0) + 2 * _recomputed_weights(work)
+    if teacher:  # Only its forward pass.
+        per_token += teacher.shape.flops_per_token(work.seq_len, attention_share=0) / 3
+    expected = per_token * work.step_tokens / work.ranks
+    # The loss may pad the vocabulary.
+    assert expected <= sum(counts["matmul_flops"].values()) <= 1.01 * expected
+    assert counts["misaligned_flops"] == {}
+
+
+def _recomputed_weights(work):
+    """Recomputing a block stops before its last product, whose output the backward pass does not need."""
+    sizes = {
+        name.split(".")[-2]: math.prod(size) for name, size in work.shape.block_tensors().items() if size[1:]
+    }
+    if work.recompute == "selective":
+        return work.shape.layers * (sizes["k_proj"] + sizes["o_proj"] + sizes["up_proj"])
+    return work.recomputed_blocks * (sum(sizes.values()) - sizes["down_proj"])
+
+
+def attention_flops_are_the_models(counts, plan):
+    """Two causal products forward, five backward, and the first two again in a block recomputed in full."""
+    work, shape = plan.work, plan.work.shape
+    products = (7 * shape.layers + 2 * work.recomputed_blocks) * shape.heads * shape.head_dim
+    if teacher := work.teacher:
+        products += 2 * teacher.shape.layers * teacher.shape.heads * teacher.shape.head_dim
+    assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.ranks
+
+
+def no_work_goes_uncounted(counts, plan):
+    settings = {"cublasSetMathMode", "cublasSetWorkspace_v2", "cudaThreadExchangeStreamCaptureMode"}
+    settings |= {"cudaFuncSetAttribute", "ncclRedOpCreatePreMulSum"}
+    assert not [name for name in counts["ignored_calls"] if name not in settings and "LtMatmul" not in name]
+
+
+OF_ANY_STEP = (
+    allocated_memory_is_as_planned,
+    reserved_memory_is_as_planned,
+    the_allocator_never_retries,
+    the_device_is_seldom_drained,
+    collectives_are_as_planned,
+    nothing_breaks_a_graph_or_compiles_again,
+    matmul_flops_are_the_models,
+    no_work_goes_uncounted,
+)
+OF_A_TRACED_STEP = (*OF_ANY_STEP, attention_flops_are_the_models)
