@@ -102,7 +102,7 @@ def test_a_warm_start_reads_no_source_and_writes_nothing(monkeypatch, counting):
     monkeypatch.setattr(cache, "_SETTLE_NS", -(10**9))
     paths = ["a.jsonl", counting(200)]
     cold = [fingerprint(path) for path in paths]
-    for module, name in [(local, "_hash"), (token_files, "_scan"), (cache, "_try_lock")]:
+    for module, name in [(local, "hash_file"), (token_files, "_scan"), (cache, "_try_lock")]:
         monkeypatch.delattr(module, name)
     assert [fingerprint(path) for path in paths] == cold
 
@@ -121,8 +121,8 @@ def test_an_edit_that_keeps_size_and_date_is_noticed(read, monkeypatch):
 
 def test_a_file_that_was_only_just_written_is_checked_again(read, monkeypatch):
     monkeypatch.setattr(cache, "_SETTLE_NS", 3600 * 10**9)
-    hashed, digest = [], local._hash
-    monkeypatch.setattr(local, "_hash", lambda file, shown: hashed.append(file) or digest(file, shown))
+    hashed, digest = [], local.hash_file
+    monkeypatch.setattr(local, "hash_file", lambda file, shown: hashed.append(file) or digest(file, shown))
     assert read("a.jsonl") == read("a.jsonl")
     assert len(hashed) == 2
 

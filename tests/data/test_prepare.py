@@ -114,7 +114,7 @@ def test_many_files_are_checked_in_groups_that_are_remembered(monkeypatch):
     monkeypatch.setattr(cache, "_SETTLE_NS", -(10**9))
     assert tokens_of(data_of("d")) == TOKENS
     assert len(list(Path("xdg").glob("*/v1/files/*.json"))) > 1
-    monkeypatch.delattr(local, "_hash")
+    monkeypatch.delattr(local, "hash_file")
     assert tokens_of(data_of("d")) == TOKENS
 
 
