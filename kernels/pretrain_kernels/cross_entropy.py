@@ -1,7 +1,7 @@
 """A linear layer and its cross-entropy in one operation that never holds the whole logits."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -36,9 +36,9 @@ def linear_cross_entropy(
     gradient_ = gradient_by("eager" if way == "compiled" and hidden.is_cpu else way)
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
-        return (gradient_(logits, columns[rows], row_scales[rows]) * row_scales[rows]).sum()
+        return gradient_(logits, columns[rows], row_scales[rows])
 
-    return head_loss(hidden, weight, Rule(apply, chunk))
+    return head_loss(hidden, weight, Rule(apply, row_scales, chunk))
 
 
 def columns_and_scales(targets: Tensor, scale: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -50,28 +50,34 @@ def columns_and_scales(targets: Tensor, scale: Tensor | float) -> tuple[Tensor, 
 
 def cross_entropy_gradient_(logits: Tensor, columns: Tensor, row_scales: Tensor) -> Tensor:
     """Overwrite `logits` with the gradient of `row_scales` times their losses, and return the losses."""
-    return _gradient_(logits, columns, row_scales, _scaled_softmax_)
-
-
-def _gradient_(
-    logits: Tensor, columns: Tensor, row_scales: Tensor, softmax_: Callable[..., Tensor]
-) -> Tensor:
-    picked = logits.gather(1, columns).float()
-    losses = softmax_(logits, row_scales) - picked
-    # p - 1 is formed in fp32: in 16 bits it would cancel to nothing for a confident prediction.
-    logits.scatter_(1, columns, (torch.expm1(-losses) * row_scales).to(logits.dtype))
+    work = logits.float()
+    picked, top = work.gather(1, columns), work.amax(dim=1, keepdim=True)
+    total = work.sub_(top).exp_().sum(dim=1, keepdim=True)
+    losses = (top - picked) + total.log()
+    # p - 1 is formed from the loss: in 16 bits it would cancel to nothing for a confident prediction.
+    work.mul_(row_scales / total).scatter_(1, columns, torch.expm1(-losses) * row_scales)
+    if logits.dtype != torch.float32:
+        logits.copy_(work)
     return losses
 
 
-def _scaled_softmax_(logits: Tensor, row_scale: Tensor) -> Tensor:
-    """Overwrite `logits` with `row_scale * softmax(logits)`, and return each row's logsumexp."""
-    work = logits.float()
-    top = work.amax(dim=1, keepdim=True)
-    total = work.sub_(top).exp_().sum(dim=1, keepdim=True)
-    work.mul_(row_scale / total)
-    if logits.dtype != torch.float32:
-        logits.copy_(work)
-    return total.log() + top
+def _gradient_to_compile_(logits: Tensor, columns: Tensor, row_scales: Tensor) -> Tensor:
+    """With a mask in place of the gather and the scatter, this is one kernel: two reads and a write."""
+    work, is_target = logits.float(), target_mask(logits, columns)
+    top, log_total = softmax_terms(work)
+    losses = (top - work.where(is_target, 0).sum(1, keepdim=True)) + log_total
+    logits.copy_(torch.expm1(-losses).where(is_target, (work - top - log_total).exp()) * row_scales)
+    return losses
+
+
+def target_mask(logits: Tensor, columns: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == columns
+
+
+def softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's maximum, and its logsumexp less that. Inductor does this in one read, `logsumexp` in two."""
+    top = logits.amax(1, keepdim=True)
+    return top, (logits - top).exp().sum(1, keepdim=True).log()
 
 
 @cache
@@ -81,5 +87,5 @@ def gradient_by(way: Way) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
 
         return losses.cross_entropy_gradient_
     if way == "compiled":
-        return partial(_gradient_, softmax_=torch.compile(_scaled_softmax_, fullgraph=True, dynamic=False))
+        return torch.compile(_gradient_to_compile_, fullgraph=True, dynamic=False)
     return cross_entropy_gradient_

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain_kernels.chunks import chunk_tokens, distillation_rows
-from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales
-from pretrain_kernels.head import Rule, Way, head_loss
+from pretrain_kernels.chunks import chunk_tokens, distillation_rows, padded_vocab
+from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales, softmax_terms, target_mask
+from pretrain_kernels.head import PaddedHead, Rule, Way, head_loss
 
 STATISTICS = ("cross_entropy", "kl", "agreement", "acceptance_rate")
 """The KL is at the temperature, without T². The last two are at temperature 1."""
@@ -45,10 +45,9 @@ def linear_distillation(
     columns, row_scales = columns_and_scales(targets, scale)
     chunk = chunk or chunk_tokens(len(hidden), hidden.device.type)
     statistics = hidden.new_empty(len(hidden), len(STATISTICS), dtype=torch.float32)
-    if teacher_weight is not None:
-        # Some of the padding is computed too, since a GPU multiplies odd widths slowly.
-        teacher_weight = teacher_weight[: -(-blend.vocab // 64) * 64]
-    size = (0, 0) if teacher_weight is None else (min(chunk, len(hidden)), len(teacher_weight))
+    # Where the teacher has padding of its own, that spares a copy.
+    head = None if teacher_weight is None else PaddedHead(teacher_weight[: padded_vocab(blend.vocab)])
+    size = (0, 0) if head is None else (min(chunk, len(hidden)), len(head.weight))
     buffer = teacher_hidden.new_empty(size)
     way = "eager" if way == "compiled" and hidden.is_cpu else way
     few = distillation_rows(len(weight), hidden.device.type) if way == "eager" else chunk
@@ -56,14 +55,17 @@ def linear_distillation(
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
         taught = teacher_hidden[rows]
-        if teacher_weight is not None:
-            taught = torch.mm(taught, teacher_weight.T, out=buffer[: len(taught)])
+        if head is not None:
+            taught = head.logits(taught, out=buffer[: len(taught)])
+        # The KL of padding would be 0 * inf.
+        logits[:, len(weight) :].zero_()
+        logits = logits[:, : len(weight)]
         whole = (statistics[rows], logits, taught[:, : blend.vocab], columns[rows], row_scales[rows])
         for out, *part in zip(*(each.split(few) for each in whole), strict=True):
             out.copy_(gradient_(*part, blend.alpha, blend.temperature))
-        return (_blended(statistics[rows], blend) * row_scales[rows, 0]).sum()
+        return _blended(statistics[rows], blend)[:, None]
 
-    loss = head_loss(hidden, weight, Rule(apply, chunk))
+    loss = head_loss(hidden, weight, Rule(apply, row_scales, chunk))
     return loss, _sums(statistics, targets)
 
 
@@ -108,6 +110,36 @@ def distillation_gradient_(
     return torch.stack([entropy[:, 0], kl, agreement.float(), acceptance], dim=1)
 
 
+def _gradient_to_compile_(
+    logits: Tensor, teacher: Tensor, columns: Tensor, row_scales: Tensor, alpha: float, temperature: float
+) -> Tensor:
+    """`distillation_gradient_`, compiled as it is, would store three fp32 copies of the chunk.
+
+    Here every sum runs over the student's whole width, and reads nothing but the two models' logits.
+    """
+    padding = logits.shape[1] - teacher.shape[1]
+    is_shared = torch.arange(logits.shape[1], device=logits.device) < teacher.shape[1]
+    student = logits.float()
+    shared = student.where(is_shared, -torch.inf) if padding else student
+    taught = F.pad(teacher, (0, padding), value=-torch.inf).float()
+
+    def log_softmax(each: Tensor) -> Tensor:
+        top, log_total = softmax_terms(each)
+        return each - top - log_total
+
+    is_target, (top, log_total) = target_mask(logits, columns), softmax_terms(student)
+    entropy = (top - student.where(is_target, 0).sum(1, keepdim=True)) + log_total
+    agreement = shared.argmax(1) == taught.argmax(1)
+    log_q, log_p = log_softmax(shared), log_softmax(taught)
+    acceptance = torch.minimum(log_q, log_p).exp().sum(1)
+    if temperature != 1:
+        log_q, log_p = log_softmax(shared / temperature), log_softmax(taught / temperature)
+    kl = (log_p.exp() * (log_p - log_q)).where(is_shared, 0).sum(1)
+    hard = torch.expm1(-entropy).where(is_target, (student - top - log_total).exp())
+    logits.copy_(((1 - alpha) * hard + alpha * temperature * (log_q.exp() - log_p.exp())) * row_scales)
+    return torch.stack([entropy[:, 0], kl, agreement.float(), acceptance], dim=1)
+
+
 def _blended(statistics: Tensor, blend: Blend) -> Tensor:
     return (1 - blend.alpha) * statistics[:, 0] + blend.alpha * blend.temperature**2 * statistics[:, 1]
 
@@ -123,5 +155,5 @@ def gradient_by(way: Way) -> Callable[..., Tensor]:
 
         return losses.distillation_gradient_
     if way == "compiled":
-        return torch.compile(distillation_gradient_, fullgraph=True, dynamic=False)
+        return torch.compile(_gradient_to_compile_, fullgraph=True, dynamic=False)
     return distillation_gradient_

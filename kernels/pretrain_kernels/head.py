@@ -7,11 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from pretrain_kernels.chunks import padded_vocab
+
 Way = Literal["eager", "compiled", "triton"]
 """What turns a chunk of logits into its gradient. A CPU runs `compiled` eagerly, which is faster there."""
 Gradients = tuple[Tensor, Tensor]
-Sweep = Callable[[Tensor, Tensor, Gradients | None], Tensor]
-"""Given `hidden` and `weight`, returns the loss. Given a place for their gradients, also overwrites that."""
+Sweep = Callable[[Tensor, Tensor, bool], tuple[Tensor, Gradients | None]]
+"""Given `hidden` and `weight`, returns the loss and, if asked, their gradients. The weight's may be fp32."""
 
 
 def head_loss(hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
@@ -22,44 +24,89 @@ def head_loss(hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         loss: Tensor = _HeadLoss.apply(hidden, weight, sweep)
         return loss
-    return sweep(hidden, weight, None)
+    return sweep(hidden, weight, False)[0]
+
+
+class PaddedHead:
+    """A head with rows of zeros added where its vocabulary would misalign the logits.
+
+    Their logits are -inf, so a softmax gives them exactly nothing, and their gradient is exactly zero.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.vocab = len(weight)
+        padding = padded_vocab(self.vocab) - self.vocab
+        self.weight = torch.cat([weight, weight.new_zeros(padding, weight.shape[1])]) if padding else weight
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """Of `hidden` [rows, width], with the padding."""
+        logits = torch.mm(hidden, self.weight.T, out=out)
+        # Hidden from autograd, which would copy the whole gradient to zero what is zero already.
+        logits.detach()[:, self.vocab :].fill_(-torch.inf)
+        return logits
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The sweep for any loss that is a sum over rows."""
+    """The sweep for any loss that is a weighted sum over rows."""
 
     apply: Callable[[slice, Tensor], Tensor]
-    """Given some rows and their logits, returns their loss in fp32, and leaves its gradient in the logits."""
+    """Given some rows and their padded logits, returns their losses in fp32, as [rows, 1].
+
+    It leaves the gradient of their weighted sum in the logits.
+    """
+    row_scales: Tensor
+    """The weights of that sum."""
     chunk: int
     """Rows at a time."""
 
-    def __call__(self, hidden: Tensor, weight: Tensor, gradients: Gradients | None) -> Tensor:
-        buffer, losses = hidden.new_empty(min(self.chunk, len(hidden)), len(weight)), []
+    def __call__(
+        self, hidden: Tensor, weight: Tensor, with_gradients: bool
+    ) -> tuple[Tensor, Gradients | None]:
+        head, losses = PaddedHead(weight), []
+        buffer = hidden.new_empty(min(self.chunk, len(hidden)), len(head.weight))
+        if with_gradients:
+            # One product sums in fp32 by itself.
+            dtype = torch.float32 if len(hidden) > self.chunk else weight.dtype
+            grad_hidden, grad_weight = (
+                hidden.new_empty(hidden.shape),
+                weight.new_empty(head.weight.shape, dtype=dtype),
+            )
         for start in range(0, len(hidden), self.chunk):
             rows = slice(start, start + self.chunk)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+            logits = head.logits(hidden[rows], out=buffer[: len(hidden[rows])])
             losses.append(self.apply(rows, logits))
-            if gradients is None:
-                continue
-            grad_hidden, grad_weight = gradients
-            torch.mm(logits, weight, out=grad_hidden[rows])
-            if weight.dtype == grad_weight.dtype:
-                grad_weight.addmm_(logits.T, hidden[rows], beta=1 if start else 0)
-            elif start:
-                grad_weight.add_(logits.T @ hidden[rows])
-            else:
-                grad_weight.copy_(logits.T @ hidden[rows])
-        return torch.stack(losses).sum()
+            if with_gradients:
+                torch.mm(logits, head.weight, out=grad_hidden[rows])
+                _add_product_(grad_weight, logits.T, hidden[rows], is_first=not start)
+        loss = (torch.cat(losses) * self.row_scales).sum()
+        # Not a slice: autograd adds a tied embedding's gradient in place only to a tensor that is no view.
+        return loss, (grad_hidden, grad_weight.resize_(weight.shape)) if with_gradients else None
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    """`total` may be fp32 beside 16-bit factors. The first product overwrites it."""
+    beta = 0 if is_first else 1
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif _multiplies_into_fp32(total.device):
+        torch.addmm(total, left, right, total.dtype, beta=beta, out=total)
+    elif is_first:
+        total.copy_(left @ right)
+    else:
+        total.add_(left @ right)
+
+
+def _multiplies_into_fp32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
-        grad_hidden = hidden.new_empty(hidden.shape)
-        grad_weight = weight.new_empty(weight.shape, dtype=torch.float32)
-        loss = sweep(hidden.detach(), weight.detach(), (grad_hidden, grad_weight))
-        ctx.gradients = grad_hidden, grad_weight.to(weight.dtype)
+        loss, gradients = sweep(hidden.detach(), weight.detach(), True)
+        assert gradients
+        ctx.gradients = gradients[0], gradients[1].to(weight.dtype)
         return loss
 
     @staticmethod

@@ -5,15 +5,16 @@ from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens
 from pretrain_kernels.cross_entropy import IGNORE
+from pretrain_kernels.head import PaddedHead
 
 
 @torch.no_grad()
 def linear_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The sum of the targets' cross-entropies, and how many of them are the likeliest token."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    chunk = scoring_chunk(hidden)
+    chunk, head = scoring_chunk(hidden), PaddedHead(weight)
     parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
-    return torch.stack([logit_scores(rows @ weight.T, wanted) for rows, wanted in parts]).sum(0)
+    return torch.stack([logit_scores(head.logits(rows), wanted) for rows, wanted in parts]).sum(0)
 
 
 def scoring_chunk(hidden: Tensor) -> int:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens
-from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales
-from pretrain_kernels.head import Rule, Way, head_loss
+from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales, softmax_terms, target_mask
+from pretrain_kernels.head import PaddedHead, Rule, Way, head_loss
 from pretrain_kernels.scores import scoring_chunk
 
 
@@ -29,32 +29,27 @@ class SplitVocabulary:
         hidden = hidden.flatten(0, -2)
         ids, row_scales = columns_and_scales(targets, scale)
         is_own, columns = self._columns(ids)
-        logsumexp, softmax_ = (
-            _compiled() if way == "compiled" and not hidden.is_cpu else (_logsumexp, _softmax_)
-        )
+        is_compiled = way == "compiled" and not hidden.is_cpu
+        summarise, gradient_ = compiled_halves() if is_compiled else (summary_of, gradient_from_)
 
         def apply(rows: slice, logits: Tensor) -> Tensor:
-            picked = logits.gather(1, columns[rows]).float() * is_own[rows]
-            totals, picks = self._gathered(logsumexp(logits), picked)
-            total = totals.logsumexp(0)
-            losses = total - picks.sum(0)
-            softmax_(logits, total, row_scales[rows])
-            at_target = (torch.expm1(-losses) * row_scales[rows]).to(logits.dtype)
-            logits.scatter_(1, columns[rows], at_target.where(is_own[rows], logits.gather(1, columns[rows])))
-            return (losses * row_scales[rows]).sum()
+            summaries = self._gathered(summarise(logits, columns[rows], is_own[rows]))
+            return gradient_(logits, summaries, columns[rows], is_own[rows], row_scales[rows])
 
-        return head_loss(hidden, weight, Rule(apply, chunk_tokens(len(hidden), hidden.device.type)))
+        return head_loss(
+            hidden, weight, Rule(apply, row_scales, chunk_tokens(len(hidden), hidden.device.type))
+        )
 
     @torch.no_grad()
     def scores(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         """As `linear_scores`."""
         hidden, targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
-        chunk, sums = scoring_chunk(hidden), []
+        chunk, head, sums = scoring_chunk(hidden), PaddedHead(weight), []
         for rows, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            logits, (is_own, columns) = (rows @ weight.T).float(), self._columns(wanted)
+            logits, (is_own, columns) = head.logits(rows).float(), self._columns(wanted)
             top, best = logits.max(1, keepdim=True)
-            picked, hit = logits.gather(1, columns) * is_own, (is_own & (best == columns)).float()
-            totals, picks, tops, hits = self._gathered(_logsumexp(logits), picked, top, hit)
+            own = (*summary_of(logits, columns, is_own), top, (is_own & (best == columns)).float())
+            totals, picks, tops, hits = self._gathered(torch.stack(own)).unbind(1)
             losses = (totals.logsumexp(0) - picks.sum(0)).masked_fill(wanted == IGNORE, 0)
             sums.append(torch.stack([losses.sum(), hits.gather(0, tops.argmax(0, keepdim=True)).sum()]))
         return torch.stack(sums).sum(0, dtype=torch.float64)
@@ -63,27 +58,41 @@ class SplitVocabulary:
         is_own = (ids >= self.ids.start) & (ids < self.ids.stop)
         return is_own, (ids - self.ids.start) * is_own
 
-    def _gathered(self, *own: Tensor) -> tuple[Tensor, ...]:
-        """Each [rows, 1] becomes [ranks, rows, 1], all in one message."""
-        message = torch.stack(own)
-        everyones = [torch.empty_like(message) for _ in range(self.group.size())]
-        dist.all_gather(everyones, message, group=self.group)
-        return torch.stack(everyones).unbind(1)
+    def _gathered(self, own: Tensor) -> Tensor:
+        """Every rank's, along a new first dimension."""
+        everyones = [torch.empty_like(own) for _ in range(self.group.size())]
+        dist.all_gather(everyones, own, group=self.group)
+        return torch.stack(everyones)
 
 
-def _logsumexp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(1, keepdim=True)
+def summary_of(logits: Tensor, columns: Tensor, is_own: Tensor) -> Tensor:
+    """[2, rows, 1]: the logsumexp of this rank's logits, and the target's logit if it is among them."""
+    work = logits.float()
+    if torch.compiler.is_compiling():
+        total = torch.add(*softmax_terms(work))
+    else:
+        total = work.logsumexp(1, keepdim=True)  # It makes one temporary fewer.
+    return torch.stack([total, logits.gather(1, columns).float() * is_own])
 
 
-def _softmax_(logits: Tensor, total: Tensor, row_scale: Tensor) -> None:
-    work = logits.float().sub_(total).exp_().mul_(row_scale)
-    if logits.dtype != torch.float32:
-        logits.copy_(work)
+def gradient_from_(
+    logits: Tensor, summaries: Tensor, columns: Tensor, is_own: Tensor, row_scales: Tensor
+) -> Tensor:
+    """Given every rank's summary, overwrite `logits` with their gradient, and return the losses."""
+    total = summaries[:, 0].logsumexp(0)
+    losses = total - summaries[:, 1].sum(0)
+    work = logits.float().sub_(total).exp_()
+    if torch.compiler.is_compiling():  # A scatter would make it store `work`.
+        work = torch.expm1(-losses).where(target_mask(logits, columns) & is_own, work)
+    else:
+        work.scatter_(1, columns, torch.expm1(-losses).where(is_own, work.gather(1, columns)))
+    logits.copy_(work.mul_(row_scales))
+    return losses
 
 
 @cache
-def _compiled() -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor, Tensor], None]]:
+def compiled_halves() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     return (
-        torch.compile(_logsumexp, fullgraph=True, dynamic=False),
-        torch.compile(_softmax_, fullgraph=True, dynamic=False),
+        torch.compile(summary_of, fullgraph=True, dynamic=False),
+        torch.compile(gradient_from_, fullgraph=True, dynamic=False),
     )

@@ -25,7 +25,12 @@ class TiledCrossEntropy:
     chunk: int
     """Rows at a time."""
 
-    def __call__(self, hidden: Tensor, weight: Tensor, gradients: Gradients | None) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, weight: Tensor, with_gradients: bool
+    ) -> tuple[Tensor, Gradients | None]:
+        gradients = (
+            (hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)) if with_gradients else None
+        )
         buffer, sums = hidden.new_empty(len(weight) * min(self.chunk, len(hidden))), []
         for start in range(0, len(hidden), self.chunk):
             rows = slice(start, start + self.chunk)
@@ -46,7 +51,7 @@ class TiledCrossEntropy:
                 grad_x.addcmul_(tile @ part, factor)
                 grad_part.addmm_(tile.T, x * factor, beta=1 if start else 0)
             grad_weight.index_add_(0, targets[:, 0], x * at_target)
-        return torch.stack(sums).sum()
+        return torch.stack(sums).sum(), gradients
 
 
 def _exponentiate(x: Tensor, weight: Tensor, targets: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:

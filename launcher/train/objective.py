@@ -12,9 +12,10 @@ from torch import Tensor
 from launcher.model.network import Readout, logits_of
 from launcher.model.split import Split
 from launcher.recipe.schema import Train
+from pretrain_kernels.chunks import padded_vocab
 from pretrain_kernels.cross_entropy import IGNORE, linear_cross_entropy
 from pretrain_kernels.distillation import STATISTICS, Blend, linear_distillation, plain_distillation
-from pretrain_kernels.head import Way
+from pretrain_kernels.head import PaddedHead, Way
 from pretrain_kernels.scores import linear_scores, logit_scores
 from pretrain_kernels.split_vocabulary import SplitVocabulary
 
@@ -50,7 +51,7 @@ class NextToken:
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
                 return linear_cross_entropy(hidden, weight, targets, scale, way=self.way)
-            logits = logits_of(hidden, weight).flatten(0, -2).float()
+            logits = _padded_logits(hidden, weight).float()
             return scale * F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
 
         return loss
@@ -110,7 +111,7 @@ class Distillation:
                     hidden, weight, taught[0], taught[1], targets, self.blend, scale, way=self.way
                 )
             else:
-                logits = logits_of(hidden, weight), logits_of(*taught)
+                logits = _padded_logits(hidden, weight), _padded_logits(*taught)
                 total, sums = plain_distillation(*logits, targets, self.blend, scale)
             extra.add_(sums)
             return total
@@ -142,6 +143,13 @@ def with_first_token(teacher: Callable[..., Any], bos_id: int | None) -> Callabl
         )
 
     return prompted
+
+
+def _padded_logits(hidden: Tensor, weight: Tensor | None) -> Tensor:
+    """[tokens, the vocabulary or more], for a loss that is not fused."""
+    if weight is None or padded_vocab(len(weight)) == len(weight):
+        return logits_of(hidden, weight).flatten(0, -2)
+    return PaddedHead(weight).logits(hidden.flatten(0, -2))
 
 
 def _scores(hidden: Tensor, weight: Tensor | None, targets: Tensor) -> Tensor:
