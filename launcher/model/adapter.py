@@ -40,7 +40,9 @@ class Adapter:
         module.forward = self._run
         self.network = Network(module, blocks, is_ours=False, inspect=self._inspect)
 
-    def _run(self, tokens: Tensor, readout: Readout, weight_of_mean: Tensor | None = None) -> Tensor:
+    def _run(
+        self, tokens: Tensor, readout: Readout, weight_of_mean: Tensor | None = None, *_: object
+    ) -> Tensor:
         head = self._head
         self._route.begin()
         if not (self.fused and head):

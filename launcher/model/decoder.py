@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.model.documents import Documents, find_documents
-from launcher.model.network import Network, Readout, logits_of
+from launcher.model.network import HostTokens, Network, Readout, logits_of
 from launcher.model.rope import rotate, rotations
 from launcher.recipe.shape import ModelShape
 
@@ -109,10 +109,13 @@ class Decoder(nn.Module):
         assert isinstance(embedding, nn.Parameter)
         self.lm_head = Head(embedding if shape.tie_embeddings else nn.Parameter(torch.empty_like(embedding)))
 
-    def forward(self, tokens: Tensor, readout: Readout = logits_of, *_: object) -> Tensor:
+    def forward(
+        self, tokens: Tensor, readout: Readout = logits_of, _: object = None, host_tokens: HostTokens = None
+    ) -> Tensor:
         cos, sin = rotations(self.shape, tokens.shape[1], tokens.device)
         # RoPE depends on distances alone, so positions need not start again with each document.
-        documents = None if self.eos_id is None else find_documents(tokens, self.eos_id)
+        searched = tokens if host_tokens is None else torch.from_numpy(host_tokens)
+        documents = None if self.eos_id is None else find_documents(searched, self.eos_id, tokens.device)
         x = self.embed_tokens(tokens)
         for block in self.layers:
             x = block(x, cos, sin, documents)

@@ -25,8 +25,10 @@ class Bounds:
     """Where each document starts in the rows laid end to end, and then their total length."""
 
     @classmethod
-    def of(cls, begins: Tensor) -> "Bounds":
+    def of(cls, begins: Tensor, device: torch.device) -> "Bounds":
         starts = F.pad(begins.flatten(), (0, 1), value=True).nonzero().flatten().int()
+        if starts.device.type != device.type:
+            starts = starts.pin_memory().to(device, non_blocking=True)
         # Otherwise a block would be compiled anew for each number of documents.
         torch._dynamo.mark_dynamic(starts, 0)
         return cls(starts)
@@ -72,10 +74,10 @@ class Mask:
 Documents = Bounds | Mask
 
 
-def find_documents(tokens: Tensor, eos_id: int) -> Documents:
-    """A document ends with its end-of-text token, or with the row."""
+def find_documents(tokens: Tensor, eos_id: int, device: torch.device) -> Documents:
+    """A document ends with its end-of-text token, or with the row. Tokens on a GPU cost a wait for it."""
     begins = F.pad(tokens[:, :-1] == eos_id, (1, 0), value=True)
-    return Bounds.of(begins) if _has_kernel(tokens.device) else Mask.of(begins)
+    return Bounds.of(begins, device) if _has_kernel(device) else Mask.of(begins.to(device))
 
 
 def _has_kernel(device: torch.device) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from launcher.model.split import Split
@@ -14,6 +16,11 @@ Readout = Callable[[Tensor, Tensor | None], Tensor]
 
 A model whose logits are more than that product passes the logits, and None.
 """
+HostTokens = NDArray[np.int64] | None
+"""A copy of the tokens, in which to find documents without waiting for the device.
+
+It is no tensor, because FSDP2 moves every tensor among the inputs to the device.
+"""
 
 
 def logits_of(hidden: Tensor, weight: Tensor | None) -> Tensor:
@@ -23,7 +30,7 @@ def logits_of(hidden: Tensor, weight: Tensor | None) -> Tensor:
 @dataclass(frozen=True)
 class Network:
     module: nn.Module
-    """Called with tokens, a readout and, in training, the weight of one mean over those tokens."""
+    """Called with tokens, a readout and, in training, the weight of their mean and `HostTokens`."""
     blocks: Sequence[nn.Module]
     """Each is recomputed, compiled and gathered as a whole."""
     lone_modules: Sequence[nn.Module] = ()

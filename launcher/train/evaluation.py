@@ -15,6 +15,7 @@ from torch import Tensor
 
 from launcher.data.rows import NO_LOSS, ids_of, inputs_and_targets
 from launcher.data.tokenizer import Tokenizer
+from launcher.model.attention import preferring
 from launcher.model.generate import Sampling, generate
 from launcher.model.network import logits_of
 from launcher.model.split import Split
@@ -36,6 +37,7 @@ class Evaluator:
     micro_batch: int
     tokenizer: Tokenizer | None
     split: Split = field(default_factory=Split)
+    attention: str | None = None
     _text_bytes: dict[tuple[str, int], int] = field(default_factory=dict)
     """Of this rank's rows of each source. Decoding is slow, and the rows are the same each time."""
 
@@ -110,7 +112,7 @@ class Evaluator:
     @contextmanager
     def _model(self) -> Iterator[Callable[..., Tensor]]:
         # Eagerly: graphs without gradients, and for each other shape, would all be compiled anew.
-        with self.evaluating() as model, torch.compiler.set_stance("force_eager"):
+        with self.evaluating() as model, torch.compiler.set_stance("force_eager"), preferring(self.attention):
             yield model
 
     def _own_batches(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.model.network import Readout, logits_of
+from launcher.model.network import HostTokens, Readout, logits_of
 from launcher.model.split import Split
 from launcher.recipe.schema import Train
 from pretrain_kernels.chunks import padded_vocab
@@ -32,7 +33,14 @@ class Objective(Protocol):
     @property
     def teacher(self) -> Callable[..., Any] | None: ...
 
-    def readout(self, inputs: Tensor, targets: Tensor, extra: Tensor, scale: Tensor | float) -> Readout:
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
         """It gives `scale` times the sum of the targets' losses, in fp32, and adds other sums to `extra`."""
 
     def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
@@ -47,7 +55,14 @@ class NextToken:
     score_names = ("loss", "accuracy")
     teacher = None
 
-    def readout(self, inputs: Tensor, targets: Tensor, extra: Tensor, scale: Tensor | float) -> Readout:
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
                 return linear_cross_entropy(hidden, weight, targets, scale, way=self.way)
@@ -66,7 +81,14 @@ class SplitNextToken(NextToken):
 
     vocabulary: SplitVocabulary = field(kw_only=True)
 
-    def readout(self, inputs: Tensor, targets: Tensor, extra: Tensor, scale: Tensor | float) -> Readout:
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
         loss = partial(self.vocabulary.cross_entropy, targets=targets, scale=scale, way=self.way)
         return cast(Readout, loss)
 
@@ -95,7 +117,14 @@ class Distillation:
     extra_names = STATISTICS
     score_names = ("loss", "accuracy", *STATISTICS[1:])
 
-    def readout(self, inputs: Tensor, targets: Tensor, extra: Tensor, scale: Tensor | float) -> Readout:
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
         # Before the student runs, so that the teacher's activations are gone when the student's pile up.
         taught: list[Any] = []
 
@@ -103,7 +132,7 @@ class Distillation:
             taught.extend((hidden, weight))
             return hidden
 
-        self.teacher(inputs, keep)
+        self.teacher(inputs, keep, None, host_tokens)
 
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
@@ -137,9 +166,12 @@ def with_first_token(teacher: Callable[..., Any], bos_id: int | None) -> Callabl
     if bos_id is None:
         return teacher
 
-    def prompted(tokens: Tensor, readout: Readout) -> Any:
+    def prompted(tokens: Tensor, readout: Readout, _: object = None, host_tokens: HostTokens = None) -> Any:
         return teacher(
-            F.pad(tokens, (1, 0), value=bos_id), lambda hidden, weight: readout(hidden[:, 1:], weight)
+            F.pad(tokens, (1, 0), value=bos_id),
+            lambda hidden, weight: readout(hidden[:, 1:], weight),
+            None,
+            None if host_tokens is None else np.insert(host_tokens, 0, bos_id, axis=1),
         )
 
     return prompted

@@ -3,20 +3,20 @@
 import logging
 import math
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from launcher.checkpoint.agree import on_rank_zero
+from launcher.checkpoint.agree import on_all_ranks, on_rank_zero
 from launcher.checkpoint.lock import RunLock
 from launcher.checkpoint.save import Saver
 from launcher.engines.base import DTYPES, Engine
 from launcher.engines.build import build_network
 from launcher.engines.frozen import Frozen
-from launcher.model.attention import fastest, prepare_to_prefer, time_backends
+from launcher.model.attention import HeadsSeen, Trial, check_flash3, choose, preferring, prepare_to_prefer
+from launcher.model.blueprint import Blueprint
 from launcher.model.compile import compile_blocks
 from launcher.model.split import Split
 from launcher.monitor.memory import PeakMemory
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import Parallel, Recipe
 from launcher.recipe.shape import ModelShape
 from launcher.train.buffer_state import BufferState
 from launcher.train.compile_cache import CompileCache
@@ -75,6 +75,7 @@ class Rig:
             stepper.micro_batch,
             intent.tokenizer,
             engine.network.split,
+            stepper.attention,
         )
         compiled = CompileCache(recipe, world.device) if recipe.train.compile else None
         if compiled:
@@ -89,13 +90,15 @@ def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) 
     if not isinstance(intent.shape, ModelShape):
         for note in intent.shape.notes(intent.shape.outline):
             log.info("%s", note)
-    with engine.evaluating() as model:
-        engine.network.inspect(
-            lambda tokens, readout: model(world.put(tokens), readout), recipe.train.loss == "fused"
-        )
+    # Until a kernel is chosen, only torch's own run.
+    with preferring("flash"):
+        with engine.evaluating() as model, (seen := HeadsSeen()):
+            engine.network.inspect(
+                lambda tokens, readout: model(world.put(tokens), readout), recipe.train.loss == "fused"
+            )
+        objective = _objective(intent, recipe, world, engine.network.split)
     assert isinstance(recipe.train.micro_batch, int)
-    objective = _objective(intent, recipe, world, engine.network.split)
-    attention = _attention(intent, recipe, world)
+    attention = _attention(intent.shape, recipe, world, seen)
     prepare_to_prefer(attention, world.device)
     return Stepper(
         engine,
@@ -107,24 +110,33 @@ def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) 
     )
 
 
-def _attention(intent: Intent, recipe: Recipe, world: World) -> str | None:
-    """Rank 0's choice, so that all ranks round alike. None leaves it to torch."""
-    train, shape, together = recipe.train, intent.shape, recipe.parallel.tensor * recipe.parallel.context
-    if train.attention != "auto":
+def _attention(shape: Blueprint, recipe: Recipe, world: World, seen: HeadsSeen) -> str:
+    """Rank 0's choice, so that all ranks round alike."""
+    train, masks = recipe.train, recipe.data.mask_documents
+    if train.attention not in ("auto", "flash3"):
         return train.attention
-    is_open = world.device.type == "cuda" and not train.deterministic and not recipe.data.mask_documents
-    if not is_open or not isinstance(shape, ModelShape):
-        return None
-    heads = shape.heads // together
-    size = (int(train.micro_batch), recipe.data.seq_len, heads, shape.head_dim)
-    kv_heads, dtype = math.gcd(max(shape.kv_heads // together, 1), heads), DTYPES[train.precision]
-    # Not `math`, which holds every score.
-    timed = partial(
-        time_backends, ("flash", "cudnn", "efficient"), size, kv_heads, recipe.model.dropout, dtype
-    )
-    chosen: str | None = on_rank_zero(lambda: fastest(timed(world.device)), world.host_group)
-    log.info("The fastest attention kernel is %s.", chosen or "none of the fused ones")
+    is_ours = isinstance(shape, ModelShape)
+    heads = _own_heads(shape, recipe.parallel) if isinstance(shape, ModelShape) else seen.heads
+    if world.device.type != "cuda" or heads is None or (train.attention == "auto" and train.deterministic):
+        return "flash"
+    size = (int(train.micro_batch), recipe.data.seq_len, *heads)
+    trial = Trial(*size, DTYPES[train.precision], world.device, recipe.model.dropout, masks)
+    chosen: str = train.attention
+    if chosen == "auto":
+        # Not `math`, which holds every score. FlashAttention 3 would refuse another model's own dropout.
+        names = ["flash", *["flash3"] * is_ours, *["cudnn", "efficient"] * (not masks)]
+        chosen = on_rank_zero(lambda: choose(trial, names), world.host_group)
+        log.info("The attention kernel is %s.", chosen)
+    if chosen == "flash3":
+        on_all_ranks(lambda: check_flash3(trial), world.host_group)
     return chosen
+
+
+def _own_heads(shape: ModelShape, parallel: Parallel) -> tuple[int, int, int]:
+    """A rank's query heads and key heads, and their width."""
+    together = parallel.tensor * parallel.context
+    heads = shape.heads // together
+    return heads, math.gcd(max(shape.kv_heads // together, 1), heads), shape.head_dim
 
 
 def _objective(intent: Intent, recipe: Recipe, world: World, split: Split) -> Objective:

@@ -48,7 +48,7 @@ class Stepper:
         spike: float = math.inf,
     ) -> StepResult:
         """`inputs` and `targets` are this rank's part of the batch. Votes ride along with the loss."""
-        inputs, targets = self.world.put(inputs), self.world.put(targets)
+        on_host, inputs, targets = inputs, self.world.put(inputs), self.world.put(targets)
         split = self.engine.network.split
         targets = split.own_positions(targets)
         count = (targets != IGNORE).sum()
@@ -61,20 +61,21 @@ class Stepper:
         names = self.objective.extra_names
         totals = self.world.put(torch.tensor([0] * (1 + len(names)) + [*votes], dtype=torch.float64))
         extra = totals[1 : 1 + len(names)]
-        parts = list(zip(inputs.split(self.micro_batch), targets.split(self.micro_batch), strict=True))
-        for number, (some_inputs, some_targets) in enumerate(parts, start=1):
-            readout = self.objective.readout(some_inputs, some_targets, extra, scale)
-            weight_of_mean = scale * (some_targets != IGNORE).sum()
-            with preferring(self.attention):
+        with preferring(self.attention):
+            for start in range(0, len(inputs), self.micro_batch):
+                rows = slice(start, start + self.micro_batch)
+                host_tokens, last = on_host[rows].numpy(), rows.stop >= len(inputs)
+                readout = self.objective.readout(inputs[rows], targets[rows], extra, scale, host_tokens)
+                weight_of_mean = scale * (targets[rows] != IGNORE).sum()
                 totals[0] += self.engine.accumulate(
-                    some_inputs, readout, weight_of_mean, last=number == len(parts)
+                    inputs[rows], readout, weight_of_mean, host_tokens, last=last
                 )
-            self.world.report_progress()
+                self.world.report_progress()
         norm = self.engine.update(lr, self.clip, loss_scale, spike)
 
         dist.all_reduce(totals)
         extra /= count.clamp(min=1)
-        # Our only wait for the device. docs/performance.md lists those of DeepSpeed and of masking.
+        # Our only wait for the device. docs/performance.md lists those of DeepSpeed.
         loss, *others, grad_norm = torch.cat([totals, norm.double()[None]]).tolist()
         cast = tuple(ayes > 0 for ayes in others[len(names) :])
         means = dict(zip(names, others, strict=False))

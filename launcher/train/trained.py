@@ -18,6 +18,7 @@ from launcher.engines.base import DTYPES
 from launcher.engines.build import network_of
 from launcher.engines.frozen import Frozen
 from launcher.errors import InputError
+from launcher.model.attention import for_inference, preferring
 from launcher.model.documents import check_masking
 from launcher.model.generate import Sampling
 from launcher.model.network import logits_of
@@ -57,6 +58,7 @@ class TrainedModel:
         if precision not in DTYPES:
             raise InputError(f"The precision is {precision}, but must be fp32, bf16 or fp16.")
         self._precision = precision
+        self._attention = for_inference(self.recipe.train.attention, DTYPES[precision], self.device)
         self.tokenizer = self._origin.tokenizer
         self._model = self._load(self._origin)
 
@@ -77,7 +79,8 @@ class TrainedModel:
             raise InputError(
                 f"The tokens run from {low} to {high}, but the model has 0 to {self._vocab - 1}."
             )
-        logits: Tensor = self._model(tokens, logits_of)
+        with preferring(self._attention):
+            logits: Tensor = self._model(tokens, logits_of)
         return logits
 
     def generate(
@@ -149,12 +152,15 @@ class TrainedModel:
         if data.mask_documents and isinstance(blueprint, ModelShape):
             check_masking(self.device, self._precision, blueprint.head_dim, 0.0)
         network = network_of(blueprint, eos_id=document_end(data) if data.mask_documents else None)
-        with origin.weights(blueprint) as fill:
+        with origin.weights(blueprint) as fill, preferring(self._attention):
             return Frozen(network, fill, DTYPES[self._precision], self.device)
 
     def _evaluator(self, objective: Objective) -> Evaluator:
         rows = max(1, _TOKENS_AT_ONCE // self.recipe.data.seq_len)
-        return Evaluator(self._model.evaluating, objective, World.alone(self.device), rows, self.tokenizer)
+        world = World.alone(self.device)
+        return Evaluator(
+            self._model.evaluating, objective, world, rows, self.tokenizer, attention=self._attention
+        )
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

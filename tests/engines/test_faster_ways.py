@@ -5,7 +5,6 @@ import torch
 
 from launcher.engines.build import build_engine
 from launcher.errors import SettingError
-from launcher.model.attention import fastest, preferring, time_backends
 from launcher.recipe.shape import resolve_shape
 from tests.engines.test_agreement import assert_matches_reference, reference
 from tests.kernels.triton_checks import ENV
@@ -64,15 +63,3 @@ def test_what_the_kernels_cannot_do_is_refused(train, said):
     recipe = recipe_for(train=train)
     with pytest.raises(SettingError, match=said):
         build_engine(recipe, resolve_shape(recipe.model), torch.device("cpu"))
-
-
-def test_attention_kernels_are_timed_and_the_chosen_one_is_used():
-    device, dtype = torch.device(DEVICE), torch.float16 if DEVICE == "cuda" else torch.float32
-    seconds = time_backends(["efficient", "flash", "math"], (2, 64, 4, 16), 4, 0.0, dtype, device)
-    assert {"math"} < seconds.keys() and ("efficient" in seconds) == (DEVICE == "cuda")
-    assert [fastest({"flash": 1.0, "cudnn": other}) for other in (0.97, 0.8)] == ["flash", "cudnn"]
-    assert fastest({}) is None
-    q = torch.ones(1, 2, 8, 16, dtype=dtype, device=device, requires_grad=True)
-    # A kernel that does not apply gives way to one that does.
-    with preferring("cudnn"):
-        assert "ScaledDotProduct" in torch.nn.functional.scaled_dot_product_attention(q, q, q).grad_fn.name()

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pretrain_kernels import head
 from pretrain_kernels.chunks import chunk_tokens
 from pretrain_kernels.cross_entropy import gradient_by, linear_cross_entropy
+from pretrain_kernels.split_vocabulary import compiled_halves
 from pretrain_kernels.tiles import TILE
 from tests.kernels.watch import LargestTensor
 
@@ -108,12 +110,49 @@ def test_a_second_backward_is_an_error_not_a_wrong_gradient():
 @pytest.mark.slow
 def test_the_softmax_that_gpus_run_compiled_equals_the_eager_one():
     logits = [(5 * problem()[0][0].detach()).bfloat16() for _ in range(2)]
-    rest = torch.arange(37)[:, None] % 24, torch.linspace(0, 2, 37)[:, None]
+    for each in logits:
+        each[:, 20:] = -torch.inf
+    rest = torch.arange(37)[:, None] % 20, torch.linspace(0, 2, 37)[:, None]
     torch.testing.assert_close(
         gradient_by("compiled")(logits[0], *rest), gradient_by("eager")(logits[1], *rest)
     )
     torch.testing.assert_close(*logits)
 
 
+def test_a_gpu_adds_each_chunks_product_in_fp32_without_rounding_it(monkeypatch):
+    def addmm(total, left, right, dtype, *, beta=1, alpha=1, out):
+        assert total is out and total.dtype == dtype == torch.float32 and left.dtype == torch.bfloat16
+        return out.addmm_(left.float(), right.float(), beta=beta, alpha=alpha)
+
+    def gradient(chunk):
+        x, weight, targets = problem(dtype=torch.bfloat16)
+        return torch.autograd.grad(linear_cross_entropy(x, weight, targets, chunk=chunk), weight)[0]
+
+    whole, rounded = gradient(37), gradient(8)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("addmm.dtype_out", addmm, "CPU")
+    monkeypatch.setattr(head, "_multiplies_into_fp32", lambda device: True)
+    assert (gradient(8) != whole).float().mean() < 0.01 < 0.2 < (rounded != whole).float().mean()
+
+
+@pytest.mark.slow
+def test_the_halves_that_a_split_vocabulary_runs_compiled_on_gpus_match_autograd():
+    logits, targets = 5 * problem()[0][0].detach(), torch.arange(37)[:, None] % 24
+    scales, wide = torch.linspace(0, 2, 37)[:, None], logits.double().requires_grad_()
+    expected = F.cross_entropy(wide, targets[:, 0], reduction="none")
+    gradient = torch.autograd.grad(expected @ scales[:, 0].double(), wide)[0]
+    summarise, gradient_ = compiled_halves()
+    ranks = [
+        (F.pad(part, (0, 4), value=-torch.inf), targets % 12 * is_own, is_own)
+        for part, is_own in zip(logits.split(12, 1), (targets < 12, targets >= 12), strict=True)
+    ]
+    summaries = torch.stack([summarise(*rank) for rank in ranks])
+    for (own, *rest), wanted in zip(ranks, gradient.split(12, 1), strict=True):
+        assert error(gradient_(own, summaries, *rest, scales)[:, 0], expected) < 1e-6
+        assert error(own[:, :12], wanted) < 1e-6 and not own[:, 12:].any()
+
+
 def test_chunks_are_even():
     assert [chunk_tokens(tokens, "cpu") for tokens in (1, 256, 257, 2048)] == [1, 256, 129, 256]
+    # On a GPU, all but the last are whole tiles.
+    assert [chunk_tokens(tokens, "cuda") for tokens in (1, 4095, 4097, 9000)] == [1, 4095, 2176, 3072]

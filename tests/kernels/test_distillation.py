@@ -80,14 +80,15 @@ def test_no_tensor_is_as_large_as_either_models_logits():
     given = lesson(tokens=2048, vocab=997)
     with LargestTensor() as largest:
         linear_distillation(*given, Blend(0.5, 2, 997))[0].backward()
-    assert largest.elements == 256 * 1004
+    assert largest.elements == 256 * 1024
 
 
 @pytest.mark.slow
-def test_the_rule_that_gpus_run_compiled_equals_the_eager_one():
+@pytest.mark.parametrize(("shared", "temperature"), [(257, 2.0), (260, 1.0)])
+def test_the_rule_that_gpus_run_compiled_equals_the_eager_one(shared, temperature):
     x, weight, hidden, head, targets = lesson()
     logits = [(x @ weight.T)[0].detach() for _ in range(2)]
-    rest = ((hidden @ head.T)[0, :, :257], targets.T.clamp(min=0), torch.rand(37, 1), 0.4, 2.0)
+    rest = ((hidden @ head.T)[0, :, :shared], targets.T.clamp(min=0), torch.rand(37, 1), 0.4, temperature)
     torch.testing.assert_close(
         gradient_by("compiled")(logits[0], *rest), distillation_gradient_(logits[1], *rest)
     )

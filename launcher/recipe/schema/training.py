@@ -24,7 +24,7 @@ from launcher.recipe.values import choice, real, whole
 _TORCH_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _PRECISION = choice("fp32", "bf16", "fp16", "fp8", aliases=_TORCH_NAMES)
 _TEACHER_PRECISION = choice("fp32", "bf16", "fp16", aliases=_TORCH_NAMES)
-_ATTENTION = choice("auto", "flash", "cudnn", "efficient")
+_ATTENTION = choice("auto", "flash", "flash3", "cudnn", "efficient")
 _RECOMPUTE = choice("none", "selective", "full", "auto", aliases=dict.fromkeys(("true", "yes", "on"), "full"))
 
 
@@ -66,8 +66,8 @@ class Train(Section):
     """`fused` never holds the whole logits; `plain` does."""
     kernels: Annotated[Literal["torch", "triton"], choice("torch", "triton")] = "torch"
     """`triton`: our own kernels for the fused loss, and without `compile` for norms, RoPE and SwiGLU."""
-    attention: Annotated[Literal["auto", "flash", "cudnn", "efficient"], _ATTENTION] = "auto"
-    """The preferred attention kernel on a GPU. `auto` times them at the start, unless `deterministic`."""
+    attention: Annotated[Literal["auto", "flash", "flash3", "cudnn", "efficient"], _ATTENTION] = "auto"
+    """The attention kernel on a GPU. `auto` times and checks them at the start, unless `deterministic`."""
     branch_from: OptionalText = None
     """A checkpoint or run to continue in a new `output`, with its optimizer state and position."""
 
