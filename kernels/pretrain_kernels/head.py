@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -78,18 +79,18 @@ class Rule:
             losses.append(self.apply(rows, logits))
             if with_gradients:
                 torch.mm(logits, head.weight, out=grad_hidden[rows])
-                _add_product_(grad_weight, logits.T, hidden[rows], is_first=not start)
+                add_product_(grad_weight, logits.T, hidden[rows], is_first=not start)
         loss = (torch.cat(losses) * self.row_scales).sum()
         # Not a slice: autograd adds a tied embedding's gradient in place only to a tensor that is no view.
         return loss, (grad_hidden, grad_weight.resize_(weight.shape)) if with_gradients else None
 
 
-def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+def add_product_(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
     """`total` may be fp32 beside 16-bit factors. The first product overwrites it."""
     beta = 0 if is_first else 1
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=beta)
-    elif _multiplies_into_fp32(total.device):
+    elif _multiplies_into_fp32(left.dtype, left.device):
         torch.addmm(total, left, right, total.dtype, beta=beta, out=total)
     elif is_first:
         total.copy_(left @ right)
@@ -97,8 +98,18 @@ def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool)
         total.add_(left @ right)
 
 
-def _multiplies_into_fp32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
+@cache
+def _multiplies_into_fp32(dtype: torch.dtype, device: torch.device) -> bool:
+    """Tried once, since only some cards and releases of torch add a 16-bit product to an fp32 matrix."""
+    if device.type != "cuda":
+        return False
+    total = torch.ones(8, 8, dtype=torch.float32, device=device)
+    factor = torch.full_like(total, 2**-8, dtype=dtype)
+    try:
+        torch.addmm(total, factor, factor, total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return not (total != 1 + 2**-13).any()  # No 16-bit type holds that sum.
 
 
 class _HeadLoss(torch.autograd.Function):

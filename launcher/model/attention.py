@@ -39,8 +39,9 @@ _TILE = 64
 
 def prepare_to_prefer(name: str | None, device: torch.device) -> None:
     # On recent cards, a process's first attention call replaces any order with one that has cuDNN first.
+    x = torch.zeros(1, 1, 8, 64, device=device)
     with sdpa_kernel(SDPBackend.MATH):
-        F.scaled_dot_product_attention(*[torch.zeros(1, 1, 8, 64, device=device)] * 3)
+        F.scaled_dot_product_attention(x, x, x)
     # A compiled graph keeps the kernel that it was traced with, and torch's caches do not know.
     if name and not torch.compiler.config.cache_key_tag.endswith(name):
         torch.compiler.config.cache_key_tag += name

@@ -131,7 +131,7 @@ def test_a_gpu_adds_each_chunks_product_in_fp32_without_rounding_it(monkeypatch)
     whole, rounded = gradient(37), gradient(8)
     library = torch.library.Library("aten", "IMPL")
     library.impl("addmm.dtype_out", addmm, "CPU")
-    monkeypatch.setattr(head, "_multiplies_into_fp32", lambda device: True)
+    monkeypatch.setattr(head, "_multiplies_into_fp32", lambda *_: True)
     assert (gradient(8) != whole).float().mean() < 0.01 < 0.2 < (rounded != whole).float().mean()
 
 
