@@ -2,11 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 log = logging.getLogger(__name__)
+
+# These two passes go by dependencies and not by timings, and keep the collectives in their order, so all
+# ranks agree. The other way round, most products are done before a collective starts.
+_OVERLAP: dict[str, Any] = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
 
 
 def can_compile(device: torch.device) -> bool:
@@ -24,8 +32,12 @@ def can_compile(device: torch.device) -> bool:
     return True
 
 
-def compile_blocks(blocks: Sequence[nn.Module], *, whole: bool = True) -> None:
-    """Without `whole`, a block may fall into several graphs, as other people's code often must."""
+def compile_blocks(blocks: Sequence[nn.Module], *, whole: bool = True, overlap: bool = False) -> None:
+    """Without `whole`, a block may fall into several graphs, as other people's code often must.
+
+    With `overlap`, products that do not depend on one of the block's collectives run beside it.
+    """
+    options = _OVERLAP if overlap else None
     # `forward` and not the module, so that the engines' hooks stay outside the graph.
     for block in blocks:
-        block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False)
+        block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False, options=options)

@@ -1,6 +1,6 @@
 """A Llama-family decoder. Parameter names are transformers', less the `model.` prefix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -32,10 +32,15 @@ class Mix(nn.Module):
         return mixed.transpose(1, 2)
 
 
+def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    return [layer(x) for layer in layers]
+
+
 class Attention(nn.Module):
     def __init__(self, shape: ModelShape, dropout: float) -> None:
         super().__init__()
         self.head_dim, self.mix = shape.head_dim, Mix(dropout)
+        self.project: Callable[..., Sequence[Tensor]] = project
         self.rotate: Callable[..., Tensor] = rotate
         self.q_proj = nn.Linear(shape.hidden, shape.heads * shape.head_dim, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
@@ -46,9 +51,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents | None = None) -> Tensor:
         by_head = (*x.shape[:2], -1, self.head_dim)
-        q = self.rotate(self.q_norm(self.q_proj(x).view(by_head)), cos, sin)
-        k = self.rotate(self.k_norm(self.k_proj(x).view(by_head)), cos, sin)
-        v = self.v_proj(x).view(by_head)
+        q, k, v = (each.view(by_head) for each in self.project(x, self.q_proj, self.k_proj, self.v_proj))
+        q = self.rotate(self.q_norm(q), cos, sin)
+        k = self.rotate(self.k_norm(k), cos, sin)
         out: Tensor = self.o_proj(self.mix(q, k, v, documents).flatten(2))
         return out
 
@@ -60,13 +65,14 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 class SwiGLU(nn.Module):
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
+        self.project: Callable[..., Sequence[Tensor]] = project
         self.activate: Callable[..., Tensor] = swiglu
         self.gate_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
         self.up_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
         self.down_proj = nn.Linear(shape.ffn, shape.hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(self.activate(self.gate_proj(x), self.up_proj(x)))
+        out: Tensor = self.down_proj(self.activate(*self.project(x, self.gate_proj, self.up_proj)))
         return out
 
 
