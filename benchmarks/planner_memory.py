@@ -46,6 +46,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "qk_norm": {"model.qk_norm": True},
     "dropout": {"model.dropout": 0.1},
     "masked": {"data.mask_documents": True, "data.eos_id": 256},
+    "elementwise": {"train.activation_checkpointing": "elementwise"},
     "selective": {"train.activation_checkpointing": "selective"},
     "half": {"train.activation_checkpointing": 0.5},
     "full": {"train.activation_checkpointing": "full"},
@@ -134,6 +135,13 @@ activations fsdp 3 2 bf16 1 tensor compile full
 activations fsdp 3 2 fp32 1 context compile
 activations fsdp 3 2 bf16 1 context compile selective
 activations fsdp 3 2 fp32 1 context compile full
+activations fsdp 3 1 fp32 1 elementwise
+activations deepspeed 3 1 bf16 2 compile elementwise qk_norm
+activations fsdp 3 2 fp32 1 tensor elementwise
+activations fsdp 3 2 fp32 1 tensor compile elementwise
+activations fsdp 3 2 fp32 1 context elementwise
+activations fsdp 3 2 fp32 1 context compile elementwise
+activations fsdp 3 1 fp32 1 gpt2 elementwise
 balanced fsdp 3 1 fp32 1 teacher
 weights deepspeed 3 2 fp32 2 sharded-teacher
 activations fsdp 3 1 fp32 1 gpt2

@@ -60,9 +60,9 @@ def build_engine(
             )
         assert isinstance(train.micro_batch, int)
         use_fp8(network.blocks, train.micro_batch * recipe.data.seq_len // recipe.parallel.context, device)
-    recompute(network.blocks, train.activation_checkpointing, keep_last_product=not network.split.tensor)
+    recompute(network.blocks, train.activation_checkpointing, network.split, compiled=train.compile)
     if train.compile:
-        compile_blocks(network.blocks, whole=network.is_ours)
+        compile_blocks(network.blocks, whole=network.is_ours, overlap=network.split.tensor is not None)
     optimizer_for = partial(build_optimizer, settings=recipe.optimizer, own=own_optimizer)
 
     assert isinstance(train.micro_batch, int)

@@ -1,6 +1,7 @@
 """Activation checkpointing, applied to whole blocks from outside."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,28 +10,50 @@ import torch.nn.attention.varlen  # Registers its operation.
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from launcher.model.decoder import Block
+from launcher.model.split import Split
+
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
-_ATTENTION = {
+_ALWAYS_KEPT = {
     _aten._scaled_dot_product_flash_attention.default,
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.torch_attn._varlen_attn.default,
+    torch.ops._c10d_functional.all_to_all_single.default,
+    _aten.max.default,  # One number, for which fp8 reads a whole tensor.
 }
+_REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
+_Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
+"""The decoder block's products, in the order in which it computes them."""
 
 
-def recompute(blocks: Sequence[nn.Module], mode: str | float, *, keep_last_product: bool = True) -> None:
-    """`mode` is `none`, `selective`, `full`, or the share of the blocks to recompute in full.
+@dataclass(frozen=True)
+class _Kept:
+    """What a block keeps beside its input, attention's output, and what it gets from other ranks."""
 
-    Recomputing ends before a decoder block's last product, unless that is a custom autograd function, as
-    under ZeRO-3. Tensor parallelism does not keep it, since it has the whole sequence there.
-    """
-    if mode == "selective":
+    every: int
+    """Every so many products, from the first on."""
+    but: frozenset[int] = frozenset()
+    sums: bool = False
+    """The residual stream between attention and the MLP."""
+    rotations: bool = False
+    """q and k as attention takes them."""
+
+
+def recompute(
+    blocks: Sequence[nn.Module], mode: str | float, split: Split | None = None, *, compiled: bool = False
+) -> None:
+    """`mode` is `none`, `elementwise`, `selective`, `full`, or the share of blocks to recompute in full."""
+    if mode in ("elementwise", "selective"):
+        # One object for all blocks, or each would be compiled anew.
+        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", split or Split(), compiled))
         for block in blocks:
-            products = sum(isinstance(module, nn.Linear) for module in block.modules())
-            contexts = partial(_selective_contexts, None if keep_last_product else products)
             block.forward = _checkpointed(block.forward, context_fn=contexts)
+            for layer in () if isinstance(block, Block) else block.modules():
+                if type(layer) is nn.Linear:
+                    layer.register_forward_hook(_copied)
         return
     share = {"none": 0.0, "full": 1.0}[mode] if isinstance(mode, str) else mode
     # The first blocks: they are recomputed last, when the others' activations have been freed.
@@ -52,16 +75,63 @@ def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..
     return run
 
 
-def _selective_contexts(spared: int | None) -> Any:
-    return create_selective_checkpoint_contexts(partial(_keep_or_recompute, {True: 0, False: 0}, spared))
+def _copied(_: nn.Module, __: object, product: Tensor) -> Tensor:
+    """Another model may change a product in place, and the kept one must stay. The compiler sees to that."""
+    return product if torch.compiler.is_compiling() else product.clone()
 
 
-def _keep_or_recompute(
-    products: dict[bool, int], spared: int | None, ctx: Any, op: Any, *_: Any, **__: Any
-) -> CheckpointPolicy:
-    """Keep attention's output and every second matrix product but `spared`. `products` counts each pass's."""
-    keep = op in _ATTENTION
-    if op in _PRODUCTS:
-        products[ctx.is_recompute] += 1
-        keep = products[ctx.is_recompute] % 2 == 1 and products[ctx.is_recompute] != spared
+def _kept(block: nn.Module, selective: bool, split: Split, compiled: bool) -> _Kept:
+    but = set()
+    if split.ranks > 1:
+        # Recomputing ends before down, except under ZeRO-3, which never splits a block.
+        but.add(_DOWN)
+    if split.tensor:
+        # o has the tokens of the whole group until it is scattered. In `selective`, q makes room for that.
+        but |= {_O, _Q} if selective else {_O}
+    if split.context and selective:
+        but |= {_Q, _V}  # They are kept as they are received.
+    if selective or not compiled or not isinstance(block, Block):
+        return _Kept(2 if selective else 1, frozenset(but))
+    # The compiler drops what it does not need, so these take the place of o, q and k, and save their
+    # kernels. A norm of q and k would need both.
+    return _Kept(1, frozenset(but), sums=True, rotations=isinstance(block.self_attn.q_norm, nn.Identity))
+
+
+def _contexts(kept: _Kept) -> Any:
+    # Older releases of torch ask again while recomputing, so each pass must count from the start.
+    passes = {is_recompute: _Pass(kept) for is_recompute in (False, True)}
+    return create_selective_checkpoint_contexts(partial(_policy, passes))
+
+
+@dataclass
+class _Pass:
+    """Decides op by op what one pass through a block keeps."""
+
+    kept: _Kept
+    products: int = 0
+    scatters: int = 0
+    after_kept_product: bool = False
+
+    def keeps(self, op: Any, inputs: tuple[Any, ...]) -> bool:
+        after_kept_product, self.after_kept_product = self.after_kept_product, False
+        if op in _PRODUCTS:
+            keep = self.products % self.kept.every == 0 and self.products not in self.kept.but
+            self.products, self.after_kept_product = self.products + 1, keep
+            return keep
+        if op == _aten._unsafe_view.default:
+            # This is how `matmul` returns a product. torch refuses a kept tensor that was changed in
+            # place, but would miss a change made through this view, and give a wrong gradient.
+            return after_kept_product
+        if op == _REDUCE_SCATTER:
+            self.scatters += 1
+            return self.scatters == 1  # Nothing needs the MLP's.
+        if op == _aten.add.Tensor:
+            return self.kept.sums and inputs[0].ndim == 3  # The residual stream's, and not a rotation's.
+        if op == _aten.cat.default:
+            return self.kept.rotations
+        return op in _ALWAYS_KEPT
+
+
+def _policy(passes: dict[bool, _Pass], ctx: Any, op: Any, *inputs: Any, **_: Any) -> CheckpointPolicy:
+    keep = passes[ctx.is_recompute].keeps(op, inputs)
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

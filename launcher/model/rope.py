@@ -29,7 +29,9 @@ def rotations(shape: ModelShape, seq_len: int, device: torch.device) -> tuple[Te
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate [batch, seq, heads, head_dim] in fp32, pairing each feature with the one half a head away."""
     first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+    halves = first * cos - second * sin, second * cos + first * sin
+    # Cast first: `elementwise` recomputation keeps what `cat` returns.
+    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
 
 
 def _kept_share(scaling: RopeScaling, frequencies: Tensor, theta: float) -> Tensor:

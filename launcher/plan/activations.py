@@ -9,6 +9,8 @@ from launcher.plan.workload import Workload
 from pretrain_kernels.chunks import chunk_tokens
 
 FP32 = 4
+_TRACED_SHARE_KEPT: dict[str | float, float] = {"elementwise": 0.7, "selective": 0.5}
+"""Of what another model's block keeps when nothing is recomputed. About as for the decoder."""
 
 
 class Crest(NamedTuple):
@@ -88,7 +90,7 @@ def _as_traced(work: Workload, shape: StandIn, held: Activations) -> Activations
     return replace(
         held,
         block_bytes=block,
-        kept_bytes=block / 2 if work.recompute == "selective" else stream,
+        kept_bytes=max(stream, block * _TRACED_SHARE_KEPT.get(work.recompute, 0)),
         shared_bytes=0,
         crests=crests,
         recomputed_crests=crests,
@@ -105,7 +107,7 @@ def _of_decoder(work: Workload) -> Activations:
     q, kv = (heads * shape.head_dim * width * tokens for heads in (shape.heads, shape.kv_heads))
     logsumexp = shape.heads * FP32 * tokens
     # Context ranks may share a key head, and keep attention's output on both sides of the trade.
-    copies = work.context // math.gcd(shape.kv_heads // work.tensor, work.context)
+    copies = shared = work.context // math.gcd(shape.kv_heads // work.tensor, work.context)
     if work.device == "cuda" and work.precision in ("fp32", "fp16"):
         copies = shape.heads // shape.kv_heads
     traded = q * (work.context > 1)
@@ -133,15 +135,24 @@ def _of_decoder(work: Workload) -> Activations:
         Crest(max(normed + q + stream + 2 * gathered, norm_backward), work.sizes.block / work.tensor),
     )
 
-    selective = work.recompute == "selective"
-    kept, down_output = stream, stream * (selective and not work.compile and work.tensor == 1)
+    selective, elementwise = work.recompute == "selective", work.recompute == "elementwise"
+    in_part, is_split = selective or elementwise, work.tensor * work.context > 1
+    down_output = stream * (in_part and not work.compile and not is_split)
+    kept = stream
+    if in_part:
+        # A fused kernel's output, and what context ranks have received: q, k, v and that output.
+        received = (2 * q + 2 * kv * shared) * (work.context > 1)
+        kept += (0 if _has_scores(work) else q + logsumexp) + received + down_output
     if selective:
-        # The input, q, v, the gate, and a fused kernel's output.
-        kept += q + kv + ffn + down_output + (0 if _has_scores(work) else q + logsumexp)
+        # The gate, q and v. Tensor ranks keep o's scattered sum in q's place.
+        kept += ffn + stream * (work.tensor > 1) + q * (not is_split) + kv * (work.context == 1)
+    if elementwise:
+        # The gate, up and o; and q, k and v, unless the compiler has found that the received ones do.
+        kept += 2 * ffn + stream + (q + 2 * kv) * (work.context == 1 or not work.compile)
     if work.compile:
         # One kernel recomputes the product and gives both gradients, so none is written over another.
-        # With q, v and attention's output at hand, the first norm and k are recomputed only later.
-        more = 2 * ffn - (stream + kv) * selective
+        # The first norm and k are recomputed only later, and where up is kept, so is the second norm.
+        more = 2 * ffn - (gathered + kv * (work.context == 1)) * selective - 2 * gathered * elementwise
         recomputed_crests = (Crest(crests[0].live_bytes + more, 0), *crests[1:])
     else:
         # The input, if the norm has made an fp32 copy of it, and down's output, which is never asked for.

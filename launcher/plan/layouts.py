@@ -106,7 +106,7 @@ def _ladders(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[
     if parallel.zero_stage == 0:  # If the largest micro-batch is refused there, all are.
         check_layout(changed(recipe, {"train.micro_batch": sizes[-1]}), hardware.count)
     mode = train.activation_checkpointing
-    modes = ("none", "selective", "full") if mode == "auto" else (mode,)
+    modes = ("none", "elementwise", "selective", "full") if mode == "auto" else (mode,)
     placeholder = dict(zip(ALL_AUTO, (sizes[0], "none", 3), strict=True))
     base = workload_of(changed(recipe, placeholder), shape, hardware)
     for stage in _stages(recipe):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from operator import mul
 
 from launcher.plan.activations import FP32
 from launcher.plan.calibration import CALIBRATED, Calibration
@@ -21,6 +22,16 @@ COMPILED_LAUNCH_SHARE = 0.5
 HOST_LINK_BYTES_S = 20e9
 HOST_MEMORY_BYTES_S = 100e9
 NVME_BYTES_S = 6e9
+_COMPILED_PASSES = {
+    "none": (28, 4, 8),
+    "elementwise": (29, 4, 9),
+    "selective": (32, 6, 9),
+    "full": (33, 6, 9),
+}
+"""How often a compiled block's kernels read or write the residual stream, q and k, and the MLP's width.
+
+tests/cuda/test_block.py counts them in the code that inductor generates for an H100.
+"""
 
 
 @dataclass(frozen=True)
@@ -79,14 +90,28 @@ def _peak_flops(work: Workload, hardware: Hardware) -> float:
     return hardware.gpu.peak_flops(precision) or hardware.gpu.fp16_tflops * 1e12
 
 
+def recomputed_weights(work: Workload) -> float:
+    """How many of the blocks' weights the backward pass multiplies by once more."""
+    shape = work.shape
+    q, kv = (heads * shape.head_dim * shape.hidden for heads in (shape.heads, shape.kv_heads))
+    o, up = q, shape.hidden * shape.ffn
+    if work.recompute not in ("elementwise", "selective"):
+        # Recomputing stops before down, whose output nothing needs.
+        return work.recomputed_blocks * (work.sizes.block - up)
+    if work.traits.stock_engine:
+        return shape.layers * (kv + o + up) * (work.recompute == "selective")
+    # What goes to other ranks is kept as it comes back. Only the compiler then drops the product itself.
+    scatters, trades = work.tensor > 1, work.context > 1
+    if work.recompute == "elementwise":
+        return shape.layers * o * (scatters and not work.compile)
+    qkv = (q + 2 * kv) * (not work.compile) if trades else kv + q * scatters
+    return shape.layers * (qkv + o * (not scatters or not work.compile) + up)
+
+
 def _matmul_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
     shape, tokens = work.shape, work.rank_tokens
-    # Forward, and two products backward. Recomputing stops before down, whose output nothing needs.
-    weights: float = 3 * shape.layers * work.sizes.block
-    weights += work.recomputed_blocks * (work.sizes.block - shape.hidden * shape.ffn)
-    if work.recompute == "selective":  # k, o and up
-        weights += shape.layers * shape.hidden * ((shape.kv_heads + shape.heads) * shape.head_dim + shape.ffn)
-
+    # Forward, and two products backward.
+    weights: float = 3 * shape.layers * work.sizes.block + recomputed_weights(work)
     if isinstance(shape, StandIn):  # Experts use only some of their weights for a token.
         weights = (shape.flops / 2 - 3 * work.sizes.embedding) * (
             1 + work.recomputed_blocks / shape.layers / 3
@@ -112,17 +137,26 @@ def _attention_s(work: Workload, hardware: Hardware) -> float:
     return flops / (_peak_flops(work, hardware) * hardware.gpu.attention_share)
 
 
+def block_traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
+    """Reads and writes of the norms with their residual sums, the rotations and the activation."""
+    shape, again = work.shape, work.rerun_blocks
+    rotated = (shape.heads + shape.kv_heads) * shape.head_dim * (2 if shape.qk_norm else 1)
+    if work.compile and not work.traits.stock_engine:
+        sizes = (shape.hidden, rotated, shape.ffn)
+        mode = work.recompute if isinstance(work.recompute, str) else "full"
+        plain, rerun = (sum(map(mul, _COMPILED_PASSES[each], sizes)) for each in ("none", mode))
+        return ((shape.layers - again) * plain + again * rerun) * work.rank_tokens * work.width
+    mlp_forward, mlp_backward = (3, 5) if work.traits.gated_mlp else (2, 3)
+    forward = 8 * shape.hidden + 2 * rotated + mlp_forward * shape.ffn
+    backward = 10 * shape.hidden + 2 * rotated + mlp_backward * shape.ffn
+    elements = ((shape.layers + again) * forward + shape.layers * backward) * work.rank_tokens
+    return elements * work.width * (1 if work.compile else fit.eager_traffic)
+
+
 def _traffic_bytes(work: Workload, fit: Calibration) -> float:
     """Of the kernels that do next to no arithmetic, for one micro-batch."""
     shape, width, tokens = work.shape, work.width, work.rank_tokens
-    rotated = (shape.heads + shape.kv_heads) * shape.head_dim * (2 if shape.qk_norm else 1)
-    mlp_forward, mlp_backward = (3, 5) if work.traits.gated_mlp else (2, 3)
-    # Reads and writes of two norms with their residual sums, of the rotations, and of the activation.
-    forward = 8 * shape.hidden + 2 * rotated + mlp_forward * shape.ffn
-    backward = 10 * shape.hidden + 2 * rotated + mlp_backward * shape.ffn
-    again = work.rerun_blocks
-    elements = ((shape.layers + again) * forward + shape.layers * backward) * tokens
-    blocks = elements * width * (1 if work.compile else fit.eager_traffic)
+    blocks, again = block_traffic_bytes(work, fit), work.rerun_blocks
     if not work.traits.flash_attention:
         # Scaling, masking, softmax and dropout each read and write the scores, in every pass.
         blocks += (2 * shape.layers + again) * tokens * shape.heads * work.seq_len * 8 * FP32

@@ -117,7 +117,7 @@ class Workload:
     @property
     def rerun_blocks(self) -> int:
         """Those recomputed in any way."""
-        return self.shape.layers if self.recompute == "selective" else self.recomputed_blocks
+        return self.shape.layers if self.recompute in ("elementwise", "selective") else self.recomputed_blocks
 
     @cached_property
     def kept_blocks(self) -> int:

@@ -1,11 +1,11 @@
 """What must hold of any step on the stand-in. Each check takes the step's counts and its plan."""
 
-import math
 from collections import Counter
 
 from pytest import approx
 
 from launcher.plan.collectives import ranks_and_stride, step_bytes
+from launcher.plan.speed import recomputed_weights
 
 MIB = 2**20
 
@@ -55,23 +55,13 @@ def nothing_breaks_a_graph_or_compiles_again(counts, plan):
 
 def matmul_flops_are_the_models(counts, plan):
     work, teacher = plan.work, plan.work.teacher
-    per_token = work.shape.flops_per_token(work.seq_len, attention_share=0) + 2 * _recomputed_weights(work)
+    per_token = work.shape.flops_per_token(work.seq_len, attention_share=0) + 2 * recomputed_weights(work)
     if teacher:  # Only its forward pass.
         per_token += teacher.shape.flops_per_token(work.seq_len, attention_share=0) / 3
     expected = per_token * work.step_tokens / work.ranks
     # The loss may pad the vocabulary.
     assert expected <= sum(counts["matmul_flops"].values()) <= 1.01 * expected
     assert counts["misaligned_flops"] == {}
-
-
-def _recomputed_weights(work):
-    """Recomputing a block stops before its last product, whose output the backward pass does not need."""
-    sizes = {
-        name.split(".")[-2]: math.prod(size) for name, size in work.shape.block_tensors().items() if size[1:]
-    }
-    if work.recompute == "selective":
-        return work.shape.layers * (sizes["k_proj"] + sizes["o_proj"] + sizes["up_proj"])
-    return work.recomputed_blocks * (sum(sizes.values()) - sizes["down_proj"])
 
 
 def attention_flops_are_the_models(counts, plan):

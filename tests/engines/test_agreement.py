@@ -105,9 +105,8 @@ def test_any_split_of_the_batch_gives_the_same_gradient():
 
 @pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
 def test_recomputation_and_the_plain_loss_change_nothing(engine):
-    settings = [{"activation_checkpointing": mode} for mode in ("selective", "full", 0.5)] + [
-        {"loss": "plain"}
-    ]
+    settings = [{"activation_checkpointing": mode} for mode in ("elementwise", "selective", "full", 0.5)]
+    settings.append({"loss": "plain"})
     check(2, [layout(engine, 3, 2, train=train) for train in settings])
 
 
@@ -147,7 +146,7 @@ def train_compiled(recipes):
     return train_each(recipes), counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
 
-@pytest.mark.parametrize("mode", ["none", "selective", "full"])
+@pytest.mark.parametrize("mode", ["none", "elementwise", "selective", "full"])
 def test_blocks_compile_into_one_graph_on_both_engines(mode):
     train = {"compile": True, "activation_checkpointing": mode}
     for engine in ("fsdp", "deepspeed"):

@@ -44,6 +44,7 @@ def test_they_compose_with_stages_hybrid_sharding_recomputation_offload_and_prec
         4,
         [
             split(both, 1, model={"tie_embeddings": False, "qk_norm": True}, train=selective),
+            *(split(degrees, train={"activation_checkpointing": "elementwise"}) for degrees in DEGREES),
             # A key's bias has next to no gradient, and Adam would magnify its rounding.
             split(both, 0, model={"qkv_bias": True}, train=full, optimizer={"name": "sgd"}),
             split(both, 2, train={"precision": "bf16"}, offload="all"),
@@ -80,7 +81,7 @@ def test_evaluation_sampling_document_masks_and_compiling_give_what_one_process_
     masked = {"data": {"mask_documents": True, "eos_id": 3}}
     recipes = [split(degrees, **masked) for degrees in DEGREES]
     recipes.append(
-        split(DEGREES[2], **masked, train={"compile": True, "activation_checkpointing": "selective"})
+        split(DEGREES[2], **masked, train={"compile": True, "activation_checkpointing": "elementwise"})
     )
     ((expected, expected_texts, _),) = on_ranks(1, judge_and_step, [split({}, **masked)])[0]
     assert expected["eval_accuracy"] > 0

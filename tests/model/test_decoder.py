@@ -81,6 +81,13 @@ def test_selective_recomputation_keeps_attention_and_every_second_product():
     )
 
 
+def test_elementwise_recomputation_keeps_attention_and_every_product():
+    # The input, q, k, v, attention's output and its logsumexp, o, the gate, up and down.
+    assert hidden_states_kept_per_block("elementwise") == pytest.approx(
+        1 + 1 + 0.5 + 0.5 + 1 + 1 / 8 + 1 + 2 * 50 / 32 + 1, abs=0.1
+    )
+
+
 def test_a_share_recomputes_that_share_of_the_blocks():
     none = hidden_states_kept_per_block("none")
     assert none > 10

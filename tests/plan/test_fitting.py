@@ -54,7 +54,8 @@ def test_a_shipped_recipe_fits_the_hardware_in_its_header(name, gpus, tmp_path, 
 def test_auto_is_as_fast_as_any_layout_with_room(engine, name, card, count, job, gpus):
     (recipe, shape), hardware = job(name, *AUTO, f"parallel.engine={engine}"), gpus(card, count)
     times = []
-    for values in itertools.product((1, 2, 4, 8, 16, 32, 64, 128), ("none", "selective", "full"), range(4)):
+    modes = ("none", "elementwise", "selective", "full")
+    for values in itertools.product((1, 2, 4, 8, 16, 32, 64, 128), modes, range(4)):
         try:
             plan = make_plan(changed(recipe, dict(zip(ALL_AUTO, values, strict=True))), shape, hardware)
         except SettingError:

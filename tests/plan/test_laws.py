@@ -1,6 +1,7 @@
 """What must hold of any workload, and the formulas against closed forms and real tensors."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from launcher.recipe.shape import ModelShape
 
 H100 = load_catalogue()["H100-SXM"]
 LLAMA_7B = Workload(ModelShape(32, 4096, 32, 32, 128, 11008, 32000), 4096, 1, 4, 8, "fsdp", 3)
+MODES = ("none", "elementwise", "selective", "full")
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
@@ -36,7 +38,7 @@ def workloads(draw):
         tensor=one_of(*splits), context=one_of(*splits),
         offload=one_of("none", "all" if stage == 3 else "optimizer") if stage else "none",
         dropout=one_of(False, True), mask_documents=one_of(False, True),
-        precision=one_of("fp32", "bf16", "fp16"), recompute=one_of("none", "selective", "full", 0.5),
+        precision=one_of("fp32", "bf16", "fp16"), recompute=one_of(*MODES, 0.5),
         compile=one_of(False, True), fused_loss=one_of(False, True), device=one_of("cuda", "cpu"),
     )  # fmt: skip
 
@@ -71,14 +73,14 @@ def test_more_tokens_never_need_less(work, more):
 @seeded
 @given(workloads())
 def test_recomputing_trades_time_for_memory(work):
-    modes = [replace(work, recompute=mode) for mode in ("none", "selective", "full")]
+    modes = [replace(work, recompute=mode) for mode in MODES]
     peaks = [estimate_memory(each).peak_bytes for each in modes]
     matmuls = [estimate_speed(each, cluster(H100, work.ranks)).parts_s["matmul"] for each in modes]
     saved = [activations(each).saved_bytes for each in modes]
-    assert saved[0] > saved[1] > saved[2]
+    assert saved[0] > saved[1] > saved[2] > saved[3]
     # A recomputed block really does hold a little more during its own backward pass.
-    assert max(peaks[1] - peaks[0], peaks[2] - peaks[1]) < activations(work).block_bytes / 2
-    assert matmuls[0] < matmuls[1] < matmuls[2]
+    assert max(after - before for before, after in pairwise(peaks)) < activations(work).block_bytes / 2
+    assert matmuls[0] <= matmuls[1] < matmuls[2] < matmuls[3]
 
 
 @seeded

@@ -25,7 +25,9 @@ _TORCH_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _PRECISION = choice("fp32", "bf16", "fp16", "fp8", aliases=_TORCH_NAMES)
 _TEACHER_PRECISION = choice("fp32", "bf16", "fp16", aliases=_TORCH_NAMES)
 _ATTENTION = choice("auto", "flash", "flash3", "cudnn", "efficient")
-_RECOMPUTE = choice("none", "selective", "full", "auto", aliases=dict.fromkeys(("true", "yes", "on"), "full"))
+_RECOMPUTE = choice(
+    "none", "elementwise", "selective", "full", "auto", aliases=dict.fromkeys(("true", "yes", "on"), "full")
+)
 
 
 class BatchRamp(Section):
@@ -53,7 +55,7 @@ class Train(Section):
     precision: Annotated[Literal["fp32", "bf16", "fp16", "fp8"], _PRECISION] = "bf16"
     """Type of the working weights and activations. Master weights are always fp32."""
     activation_checkpointing: Annotated[
-        Literal["none", "selective", "full", "auto"] | float, _RECOMPUTE | SHARE
+        Literal["none", "elementwise", "selective", "full", "auto"] | float, _RECOMPUTE | SHARE
     ] = "none"
     """What the backward pass recomputes. A number is the share of blocks recomputed in full."""
     compile: Flag = True
