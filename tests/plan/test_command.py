@@ -3,6 +3,7 @@ import math
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import typer
@@ -13,6 +14,7 @@ from launcher.cli.plan import plan
 from launcher.errors import InputError
 from launcher.plan.memory import estimate_memory
 from launcher.plan.speed import estimate_speed
+from launcher.plan.workload import Traits
 from launcher.recipe.load import load_recipe
 
 app = typer.Typer()
@@ -58,15 +60,17 @@ def test_planning_needs_no_torch_no_tokenizer_and_no_unicode(monkeypatch):
 
 def test_the_command_answers_as_the_benchmark_does(tmp_path):
     runs = [run for name in ("memory", "throughput") for run in load_runs(name)]
-    described = [run for run in runs if run.as_recipe == run.as_published]
+    # These differ from a recipe only in that their engine is the stock one.
+    stock = Traits(stock_engine=True)
+    described = [run for run in runs if replace(run.as_recipe, traits=stock) == run.as_published]
     assert len(described) > 150
     for run in described[::6]:
         (tmp_path / "run.yaml").write_text(json.dumps(run.settings))
         on = run.hardware
         flags = f"--gpu {on.gpu.name} --gpus {on.count} --network {on.network_gbit_s}"
         found = ask(f"--recipe {tmp_path}/run.yaml {flags}")
-        assert found["memory"]["reserved_bytes"] == estimate_memory(run.as_published).reserved_bytes
-        assert found["tokens_per_s_per_gpu"] == estimate_speed(run.as_published, on).tokens_per_s_per_gpu
+        assert found["memory"]["reserved_bytes"] == estimate_memory(run.as_recipe).reserved_bytes
+        assert found["tokens_per_s_per_gpu"] == estimate_speed(run.as_recipe, on).tokens_per_s_per_gpu
 
 
 def test_a_search_keeps_to_its_limits_and_writes_what_it_picked(tmp_path):
