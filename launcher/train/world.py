@@ -211,6 +211,10 @@ def joined(
             timeout=timeout,
             device_id=device if on_gpu else None,
         )
+        if on_gpu:
+            # torch fills these in only for a process's first world, and crashes as it splits a later one.
+            nccl: Any = dist.group.WORLD._get_backend(device)  # type: ignore[union-attr]
+            nccl.options.global_ranks_in_group = list(range(ranks.size))
         host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
         with _default_timeout(timeout):
             yield World(ranks.rank, ranks.size, device, host, saver)
