@@ -76,6 +76,7 @@ class DeepSpeedEngine:
         if stage == 3:
             self._gathers = private.Gathers(self._engine, network.blocks, kept_blocks, device)
             private.Reductions(self._engine)
+            private.sum_norms_at_once(self._engine, device)
         private.read_offloaded_norms_at_once(self._engine)
         self._accumulation = config["gradient_accumulation_steps"]
         self.network, self._device = network, device

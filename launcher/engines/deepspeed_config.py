@@ -34,7 +34,8 @@ def deepspeed_config(
         "reduce_bucket_size": buckets.reduce,
         "allgather_bucket_size": buckets.reduce,
         # Stage 1 would then reduce after every micro-batch, which is what it is chosen to avoid.
-        "overlap_comm": gpu and parallel.zero_stage != 1,
+        # At stage 3 the engine overlaps its own messages.
+        "overlap_comm": gpu and parallel.zero_stage == 2,
     }
     if parallel.zero_stage in (1, 2):
         # Reduce each bucket to the ranks that own it. The default, an all-reduce, moves twice as much.

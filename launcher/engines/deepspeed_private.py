@@ -7,6 +7,7 @@ bulk. pyproject.toml bounds the version, and tests/engines runs every line here 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -99,6 +100,23 @@ def read_offloaded_norms_at_once(engine: Any) -> None:
     wrapper.update_offload_overflow_tracker = lambda gradient: None
 
 
+def sum_norms_at_once(engine: Any, device: torch.device) -> None:
+    """Stage 3 sums each sub-group's norm over the ranks, and waits for it: with offloading, five times."""
+    wrapper = engine.optimizer
+
+    def as_one_group() -> list[Tensor]:
+        if wrapper.offload_optimizer:
+            norms = list(wrapper.norm_for_param_grads.values())
+        else:
+            shards = (shard for group in wrapper.averaged_gradients.values() for shard in group)
+            norms = [torch.linalg.vector_norm(shard, dtype=torch.float64) for shard in shards]
+        total = torch.stack([torch.zeros((), dtype=torch.float64, device=device), *norms]).square().sum()
+        torch.distributed.all_reduce(total, group=wrapper.dp_process_group)
+        return [total.sqrt().to(wrapper.device)]
+
+    wrapper._get_norm_groups = as_one_group
+
+
 def gradient_norm(engine: Any) -> Tensor | None:
     """The norm, as scaled, that DeepSpeed has computed for this update; none at stage 0 in fp32."""
     if engine.optimizer is engine.basic_optimizer:
@@ -187,11 +205,13 @@ class Gathers:
     def __init__(self, engine: Any, blocks: Sequence[nn.Module], kept: int, device: torch.device) -> None:
         self._blocks, self._kept = list(blocks), kept
         self._group, self._device = engine.optimizer.dp_process_group, device
-        self._coming: tuple[list[Any], Gather] | None = None
+        self._coming: list[tuple[list[Any], Gather]] = []
         self._orders: dict[bool, list[nn.Module]] = {True: [], False: []}
         """The modules whose weights the latest micro-batch needed in turn, by whether it trained."""
         self._seen: list[nn.Module] | None = None
         self._training = self._last = False
+        # After each update DeepSpeed would wait for the device, and with offloading for each of these.
+        self._persistent, engine.optimizer.persistent_parameters = engine.optimizer.persistent_parameters, []
         coordinator = engine.optimizer._get_param_coordinator()
         fetch = coordinator.fetch_sub_module
 
@@ -206,6 +226,8 @@ class Gathers:
         """Outside this nothing is in flight, so no gather can bring weights from before an update."""
         self._seen, self._training, self._last = [], training, last
         try:
+            self._send(self._persistent)
+            self._receive(self._persistent)
             yield
             self._orders[training] = self._seen
         finally:
@@ -243,16 +265,19 @@ class Gathers:
 
     def _send(self, parameters: list[Any]) -> None:
         absent = [each for each in parameters if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]
-        shards = [each.ds_tensor.data for each in absent]
-        if self._group.size() == 1 and all(shard.device == self._device for shard in shards):
-            _make_available(absent, shards)
-        elif absent:
-            self._coming = absent, Gather(shards, self._group, self._device)
+        # DeepSpeed keeps in fp32 the weights that a model of transformers names for it.
+        for dtype in dict.fromkeys(each.ds_tensor.dtype for each in absent):
+            alike = [each for each in absent if each.ds_tensor.dtype == dtype]
+            shards = [each.ds_tensor.data for each in alike]
+            if self._group.size() == 1 and all(shard.device == self._device for shard in shards):
+                _make_available(alike, shards)
+            else:
+                self._coming.append((alike, Gather(shards, self._group, self._device)))
 
     def _receive(self, wanted: list[Any]) -> None:
         """If the model has taken another way than last time, what comes is dropped."""
-        if self._coming:
-            (parameters, gather), self._coming = self._coming, None
+        while self._coming:
+            parameters, gather = self._coming.pop()
             gather.wait()
             if not set(parameters).isdisjoint(wanted):
                 _make_available(parameters, gather.unpacked())
@@ -281,7 +306,7 @@ class Reductions:
         self._wrapper = wrapper = engine.optimizer
         self._group = wrapper.dp_process_group
         self._waiting: list[tuple[Any, Tensor]] = []
-        self._going: tuple[list[Any], ReduceScatter] | None = None
+        self._going: ReduceScatter | None = None
         epilogue = wrapper.independent_gradient_partition_epilogue
 
         def end_pass() -> None:
@@ -293,8 +318,6 @@ class Reductions:
 
         wrapper.reduce_ready_partitions_and_remove_grads = self._take
         wrapper.independent_gradient_partition_epilogue = end_pass
-        if wrapper.reduce_and_partition_stream is not None:
-            wrapper.reduce_and_partition_stream = torch.cuda.current_stream()
 
     def _take(self, parameter: Any) -> None:
         if parameter.grad is not None and parameter.ds_numel:
@@ -313,16 +336,15 @@ class Reductions:
         self._receive()
         waiting, self._waiting = sorted(self._waiting, key=lambda pair: pair[0].ds_id), []
         parameters, gradients = [pair[0] for pair in waiting], [pair[1] for pair in waiting]
-        if self._group.size() == 1:
-            self._add(parameters, [each.reshape(-1) for each in gradients])
-        else:
-            self._going = parameters, ReduceScatter(gradients, self._group)
+        self._going = ReduceScatter(gradients, self._group, partial(self._add, parameters))
+        if self._group.size() == 1 and not (self._wrapper.offload_optimizer and gradients[0].is_cuda):
+            self._receive()  # Nothing is sent, so the gradients need not be held.
 
     @torch.no_grad()
     def _receive(self) -> None:
         if self._going:
-            (parameters, reduction), self._going = self._going, None
-            self._add(parameters, reduction.shards())
+            reduction, self._going = self._going, None
+            reduction.wait()
 
     def _add(self, parameters: list[Any], shards: Sequence[Tensor]) -> None:
         # It clears their gradients, and a module that runs twice may have new ones by now.

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import (
 )
 
 from launcher.engines.base import DTYPES
+from launcher.engines.fsdp_private import skip_waits_for_offloaded_gradients
 from launcher.engines.materialise import keeping_buffers, local_rows
 from launcher.engines.optimizer import (
     OptimizerFor,
@@ -68,6 +69,8 @@ class FsdpEngine:
                 reshard_after_forward=parallel.zero_stage == 3 and module not in turning,
                 offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
             )
+            if offload:
+                skip_waits_for_offloaded_gradients(module)
         self._masters_device = torch.device("cpu") if offload else device
         with keeping_buffers(model, device):
             model.to_empty(device=self._masters_device)
@@ -87,6 +90,8 @@ class FsdpEngine:
         self._offloads = offload
         self._arrived: list[tuple[Tensor, Tensor]] = []
         """Offloaded gradients: each sum so far, and a micro-batch's that is still to be added to it."""
+        self._arrival = torch.cuda.Event() if offload and device.type == "cuda" else None
+        """When the latest micro-batch's are in host memory."""
 
     def accumulate(self, *inputs: Any, last: bool) -> Tensor:
         root = cast(FSDPModule, self.model)
@@ -102,6 +107,8 @@ class FsdpEngine:
         # FSDP2 would wait for each offloaded gradient that it has to add to an earlier one.
         if self._offloads or last:
             self._take_gradients()
+        if self._arrival:
+            self._arrival.record()
         return loss.detach()
 
     @torch.no_grad()
@@ -160,6 +167,8 @@ class FsdpEngine:
             master.grad = None
 
     def _add_arrived(self) -> None:
+        if self._arrival:
+            self._arrival.synchronize()
         while self._arrived:
             total, gradient = self._arrived.pop()
             total.add_(gradient)

@@ -7,7 +7,7 @@ ahead. Memory that two streams share is not: the allocator keeps it until the de
 torch's `_chunk_cat` and `_foreach_copy_` are private. FSDP2 packs its own messages with them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,12 +17,15 @@ from torch import Tensor
 
 
 class Gather:
-    """Flat tensors, from the equal shard that each rank has of them. The shards may be in pinned memory."""
+    """Flat tensors, from the equal shard that each rank has of them.
+
+    The shards are of one type, and may be in pinned memory.
+    """
 
     def __init__(self, shards: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
         self._shares = [len(shard) for shard in shards]
         self._rows = torch.empty(group.size(), sum(self._shares), dtype=shards[0].dtype, device=device)
-        self._backend, self._stream = torch.get_device_module(device), _packing_stream(device)
+        self._backend, self._stream = torch.get_device_module(device), _side_stream(device, "gather")
         self._stream.wait_stream(self._backend.current_stream())
         with self._backend.stream(self._stream):
             own = self._rows[group.rank()]
@@ -47,25 +50,54 @@ class Gather:
 
 
 class ReduceScatter:
-    """This rank's shard of each gradient's mean over the ranks, summed in fp32."""
+    """Gives `take` this rank's shard of each gradient's mean over the ranks, summed in fp32.
 
-    def __init__(self, gradients: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-        self._ranks = group.size()
-        self._shares = [-(-gradient.numel() // self._ranks) for gradient in gradients]
-        # One pass pads the gradients, orders them by rank and casts them.
-        self._rows = gradients[0].new_empty(self._ranks, sum(self._shares), dtype=torch.float32)
-        torch._chunk_cat([each.reshape(-1) for each in gradients], 0, self._ranks, out=self._rows)
-        self._own = self._rows[group.rank()]
-        self._work = dist.reduce_scatter_tensor(self._own, self._rows.view(-1), group=group, async_op=True)
+    The shards are padded with zeros. On a GPU, what `take` queues runs beside the kernels too.
+    """
 
-    def shards(self) -> Sequence[Tensor]:
-        """They are padded with zeros. On a GPU it is the computing stream that waits, and not the host."""
-        self._work.wait()
-        shards: Sequence[Tensor] = self._own.div_(self._ranks).split(self._shares)
-        return shards
+    def __init__(
+        self, gradients: Sequence[Tensor], group: dist.ProcessGroup, take: Callable[[Sequence[Tensor]], None]
+    ) -> None:
+        self._ranks, self._take, device = group.size(), take, gradients[0].device
+        self._backend, self._stream = torch.get_device_module(device), _side_stream(device, "reduce")
+        flats = [each.reshape(-1) for each in gradients]
+        if self._ranks == 1:
+            self._work, self._shards = None, flats
+        else:
+            rows = _rows_by_rank(flats, self._ranks)
+            self._own = rows[group.rank()]
+            self._shards = self._own.split([-(-len(each) // self._ranks) for each in flats])
+            self._work = dist.reduce_scatter_tensor(self._own, rows.view(-1), group=group, async_op=True)
+        self._is_queued = device.type == "cuda"
+        if self._is_queued:
+            self._stream.wait_stream(self._backend.current_stream())
+            with self._backend.stream(self._stream):
+                self._finish()
+
+    def wait(self) -> None:
+        """On a GPU it is the computing stream that waits, and not the host."""
+        if self._is_queued:
+            self._backend.current_stream().wait_stream(self._stream)
+        else:
+            self._finish()
+
+    def _finish(self) -> None:
+        if self._work:
+            self._work.wait()
+            self._own.div_(self._ranks)
+        self._take(self._shards)
+
+
+def _rows_by_rank(flats: list[Tensor], ranks: int) -> Tensor:
+    """One pass pads the tensors, orders them by rank and casts them to fp32."""
+    rows = flats[0].new_empty(ranks, sum(-(-len(each) // ranks) for each in flats), dtype=torch.float32)
+    if len({each.dtype for each in flats}) > 1:  # Some of transformers' models keep a few weights in fp32.
+        flats = [each.float() for each in flats]
+    torch._chunk_cat(flats, 0, ranks, out=rows)
+    return rows
 
 
 @cache
-def _packing_stream(device: torch.device) -> Any:
-    """Copies from the host run here, beside the kernels."""
+def _side_stream(device: torch.device, purpose: str) -> Any:
+    """Copies from and to the host run here, beside the kernels."""
     return torch.get_device_module(device).Stream()

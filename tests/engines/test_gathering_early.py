@@ -29,21 +29,27 @@ WAYS = [
 
 
 class Layer(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.router = nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH)
+
     def forward(self, x):
-        return x + super().forward(x).tanh()
+        return x + super().forward(x).tanh() * (x.float() @ self.router).sigmoid().to(x.dtype)
 
 
 class Winding(nn.Module):
+    _keep_in_fp32_modules_strict = ("router",)  # As transformers' models ask it of DeepSpeed.
+
     def __init__(self):
         super().__init__()
         self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.blocks = nn.ModuleList(Layer(WIDTH, WIDTH) for _ in range(3))
+        self.blocks = nn.ModuleList(Layer() for _ in range(3))
 
     def forward(self, x, way):
-        x = self.first(x)
+        x = self.first(x.to(self.first.weight.dtype))
         for index in way:
             x = self.blocks[index](x)
-        return self.last(x).square().mean()
+        return self.last(x).float().square().mean()
 
 
 def seeded(seed):
@@ -65,12 +71,12 @@ def build(recipe, device):
     with torch.device("meta"):
         model = Winding()
     network, parallel = Network(model, list(model.blocks), [model.first]), recipe.parallel
-    optimizer_for = partial(build_optimizer, settings=recipe.optimizer)
+    optimizer_for, precision = partial(build_optimizer, settings=recipe.optimizer), recipe.train.precision
     if parallel.engine == "fsdp":
-        return FsdpEngine(network, parallel, "fp32", optimizer_for, device, kept_blocks=2)
+        return FsdpEngine(network, parallel, precision, optimizer_for, device, kept_blocks=2)
     shape, gpu = resolve_shape(recipe.model), device.type == "cuda"
-    config = deepspeed_config(parallel, "fp32", shape, micro_batch=4, accumulation=3, gpu=gpu)
-    return DeepSpeedEngine(network, config, "fp32", optimizer_for, device, kept_blocks=2)
+    config = deepspeed_config(parallel, precision, shape, micro_batch=4, accumulation=3, gpu=gpu)
+    return DeepSpeedEngine(network, config, precision, optimizer_for, device, kept_blocks=2)
 
 
 def train_each(recipes):
@@ -109,7 +115,9 @@ def plain_curve():
 
 def test_losses_and_norms_are_those_of_plain_autograd():
     layouts = [("deepspeed", 3, "none"), ("deepspeed", 3, "all"), ("fsdp", 3, "all"), ("fsdp", 2, "none")]
-    sgd = {"name": "sgd", "weight_decay": 0}
-    recipes = [recipe_for(e, s, optimizer=sgd, parallel={"offload": offload}) for e, s, offload in layouts]
-    for layout, curve in zip(layouts, on_ranks(RANKS, train_each, recipes)[0], strict=True):
-        assert curve == pytest.approx(plain_curve(), rel=1e-4), layout
+    with_sgd = partial(recipe_for, optimizer={"name": "sgd", "weight_decay": 0})
+    recipes = [with_sgd(engine, stage, parallel={"offload": offload}) for engine, stage, offload in layouts]
+    recipes.append(with_sgd("deepspeed", 3, train={"precision": "bf16"}))
+    for recipe, curve in zip(recipes, on_ranks(RANKS, train_each, recipes)[0], strict=True):
+        bound = 1e-4 if recipe.train.precision == "fp32" else 2e-2
+        assert curve == pytest.approx(plain_curve(), rel=bound), recipe.parallel

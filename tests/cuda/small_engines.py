@@ -1,0 +1,98 @@
+"""Prints the races and the counts of a small model in each layout, as JSON. It runs on the stand-in."""
+
+import json
+import os
+import sys
+
+import torch
+
+from tests.cuda.standin import books
+from tests.cuda.standin.races import Races
+from tests.cuda.step import _as_rank_zero_of
+from tests.support.layouts import batch, own_world, recipe_for, stepper_for, take_step
+
+ACCUMULATION = 3
+
+
+def examine(world, races, engine, stage, offload, precision):
+    train = {"global_batch": 2 * ACCUMULATION * world.size, "micro_batch": 2, "precision": precision}
+    model = {"layers": 3, "tie_embeddings": False}
+    recipe = recipe_for(engine, stage, model=model, train=train, parallel={"offload": offload})
+    stepper = stepper_for(recipe, world)
+    tokens = batch(0, recipe)[0][:1].to(world.device)
+    with races:
+        for _ in range(2):  # The first pass learns the order in which the later ones gather early.
+            take_step(stepper, recipe, 0)
+            with stepper.engine.evaluating() as evaluated:
+                evaluated(tokens), evaluated(tokens)
+    with books.counting() as counts:
+        take_step(stepper, recipe, 0)
+    stepper.engine.close()
+    return counts | {"races": taken(races)}
+
+
+def known_races(races):
+    """Of a missing wait, of a block that is freed too early, and of a host that reads too early."""
+    side, found = torch.cuda.Stream(), {}
+
+    def on_side(tensor):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            tensor[2:].add_(1)
+
+    def read(careful):
+        on_side(tensor := torch.zeros(8, device="cuda"))
+        if careful:
+            torch.cuda.current_stream().wait_stream(side)
+        tensor.sum()
+
+    def freed(careful):
+        on_side(tensor := torch.zeros(8, device="cuda"))
+        if careful:
+            tensor.record_stream(side)
+        del tensor
+        torch.zeros(8, device="cuda")
+
+    def offloaded(careful):
+        tensor = torch.zeros(8, device="cuda").to("cpu", non_blocking=True)
+        if careful:
+            torch.cuda.current_stream().synchronize()
+        tensor.sum()
+
+    def reduced(careful):
+        work = torch.distributed.all_reduce(tensor := torch.zeros(8, device="cuda"), async_op=True)
+        if careful:
+            work.wait()
+        tensor.sum()
+        work.wait()
+
+    for case in (read, freed, offloaded, reduced):
+        for careful in (False, True):
+            with races:
+                case(careful)
+            torch.cuda.synchronize()
+            found.setdefault(case.__name__, []).append(taken(races))
+    return found
+
+
+def taken(races):
+    found, races.found = sorted(races.found), set()
+    return found
+
+
+def main():
+    results, races, found = os.fdopen(os.dup(1), "w"), Races(), {}
+    os.dup2(2, 1)
+    layouts = json.loads(sys.argv[1])
+    for size in sorted({ranks for ranks, *_ in layouts}):
+        with _as_rank_zero_of(size), own_world() as world:
+            found["known"] = known_races(races)
+            for ranks, *layout in layouts:
+                if ranks == size:
+                    found[str((ranks, *layout))] = examine(world, races, *layout)
+    print(json.dumps(found), file=results, flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
