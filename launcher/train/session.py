@@ -274,6 +274,8 @@ def _announce(recipe: Recipe, job: Job, world: World, saved: Saved | None, chang
         train.micro_batch,
         train.activation_checkpointing,
     )
+    if world.device.type == "cpu" and train.precision != "fp32":
+        log.info("Most CPUs are many times faster with train.precision: fp32.")
     if saved:
         log.info("%s from %s.", "Branching" if saved.branch else "Resuming", saved.folder)
         log_new_rules(saved.manifest)
