@@ -57,9 +57,9 @@ def linear_distillation(
         taught = teacher_hidden[rows]
         if head is not None:
             taught = head.logits(taught, out=buffer[: len(taught)])
-        # The KL of padding would be 0 * inf.
-        logits[:, len(weight) :].zero_()
-        logits = logits[:, : len(weight)]
+        if way != "compiled":  # That one masks the padding, and would copy a slice.
+            logits[:, len(weight) :].zero_()
+            logits = logits[:, : len(weight)]
         whole = (statistics[rows], logits, taught[:, : blend.vocab], columns[rows], row_scales[rows])
         for out, *part in zip(*(each.split(few) for each in whole), strict=True):
             out.copy_(gradient_(*part, blend.alpha, blend.temperature))
