@@ -3,7 +3,7 @@
 from launcher.plan.activations import FP32
 from launcher.plan.stand_in import StandIn
 from launcher.plan.workload import Workload
-from pretrain_kernels.chunks import distillation_rows
+from pretrain_kernels.chunks import distillation_rows, padded_vocab
 
 _FUSED_TEMPORARIES = 6
 _PLAIN_TEMPORARIES = 4
@@ -38,9 +38,11 @@ def loss_bytes(work: Workload, chunk_rows: float) -> float:
     """Beyond those of the cross-entropy."""
     if (teacher := work.teacher) is None:
         return 0
-    vocab = work.shape.vocab
+    vocab = padded_vocab(work.shape.vocab)
+    # Its head is copied to pad it, unless it has that padding of its own.
+    head = vocab * teacher.shape.hidden * teacher.width * (min(vocab, teacher.shape.vocab) % 8 > 0)
     if not work.fused_loss:
-        return work.rank_tokens * vocab * (_PLAIN_TEMPORARIES * FP32 + teacher.width)
+        return head + work.rank_tokens * vocab * (_PLAIN_TEMPORARIES * FP32 + teacher.width)
     is_eager = work.device == "cpu" or not work.compile
     rows = min(chunk_rows, distillation_rows(vocab, work.device)) * is_eager
-    return chunk_rows * vocab * teacher.width + rows * vocab * FP32 * _FUSED_TEMPORARIES
+    return head + chunk_rows * vocab * teacher.width + rows * vocab * FP32 * _FUSED_TEMPORARIES

@@ -27,10 +27,9 @@ def the_allocator_never_retries(counts, plan):
 
 def the_device_is_seldom_drained(counts, plan):
     """After a wait for a stream or the device, it idles until the host catches up. Not so for an event."""
-    work, waits = plan.work, Counter(counts["waits"]["stream"]) + Counter(counts["waits"]["device"])
+    waits = Counter(counts["waits"]["stream"]) + Counter(counts["waits"]["device"])
     of_deepspeed = sum(times for place, times in waits.items() if place.startswith("deepspeed/"))
-    # One for the loss, and one for the number of each micro-batch's documents.
-    assert waits.total() - of_deepspeed == 1 + work.accumulation * work.mask_documents, waits
+    assert waits.total() - of_deepspeed == 1, waits  # For the loss.
     # Its update reads the gradient's norm and whether that is finite, however deep the model is.
     assert of_deepspeed <= 6, waits
 
