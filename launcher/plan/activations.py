@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from launcher.plan import loss
 from launcher.plan.stand_in import StandIn
 from launcher.plan.workload import Workload
 from pretrain_kernels.chunks import chunk_tokens
@@ -180,8 +181,10 @@ def _of_decoder(work: Workload) -> Activations:
         },
         readout_bytes=stream * _readout_copies(work) + gathered * (work.tensor > 1),
         readout_backward_bytes=_norm_backward(work, compiled=False, residual=False) * stream,
-        loss_bytes=_loss_bytes(work, chunk_tokens(round(tokens * work.tensor), work.device)),
-        full_chunk_loss_bytes=_loss_bytes(work, min(tokens * work.tensor, chunk_tokens(2**40, work.device))),
+        loss_bytes=loss.held_bytes(work, chunk_tokens(round(tokens * work.tensor), work.device)),
+        full_chunk_loss_bytes=loss.held_bytes(
+            work, min(tokens * work.tensor, chunk_tokens(2**40, work.device))
+        ),
     )
 
 
@@ -231,27 +234,3 @@ def _attention(work: Workload, q: float, kv: float, logsumexp: float) -> tuple[f
     if work.mask_documents and work.device == "cpu":
         kept += work.seq_len**2 * work.micro_batch * work.width  # The mask, as numbers to add.
     return kept, backward
-
-
-def _loss_bytes(work: Workload, chunk_rows: float) -> float:
-    shape, width, tokens = work.shape, work.width, work.rank_tokens
-    # A tensor rank has a part of the vocabulary, and all of its group's tokens.
-    vocab = math.ceil(shape.vocab / work.tensor)
-    head, hidden = vocab * shape.hidden, tokens * work.tensor * shape.hidden * width
-    if not work.fused_loss:
-        logits = tokens * shape.vocab
-        # The logits and their gradient; op by op, the log-probabilities and two gradients in fp32.
-        softmax = logits * (2 * width if work.traits.compiled_loss else 3 * FP32)
-        return max(softmax, logits * width + hidden + head * width)
-    chunk = chunk_rows * vocab
-    # One chunk of logits, the hidden states' gradient, and the head's gradient in fp32.
-    held = chunk * width + hidden + head * FP32
-    if work.tensor > 1 and (work.device == "cpu" or not work.compile):
-        held += chunk * FP32  # The logsumexp's exponentials.
-    if width == FP32:
-        return held
-    # In turn: the eager softmax's fp32 copy of the chunk, and a 16-bit product to add to the gradient.
-    # A CPU never compiles the softmax, and makes an fp32 copy of whatever it adds to fp32. The first
-    # chunk's product is not added.
-    on_cpu, adds = work.device == "cpu", tokens * work.tensor > chunk_rows
-    return held + max(chunk * FP32 * (on_cpu or not work.compile), head * (width + FP32 * (on_cpu and adds)))

@@ -1,5 +1,6 @@
 """The head and its loss alone, in bf16 on GPT-2's odd vocabulary, against the planner's terms."""
 
+import gc
 import json
 import os
 import sys
@@ -62,6 +63,7 @@ def count(work):
     weight = zeros(-(-work.shape.vocab // work.tensor), work.shape.hidden).requires_grad_()
     readout = objective.readout(targets, targets, zeros(4, dtype=torch.double), zeros(dtype=torch.float))
     torch.autograd.grad(readout(hidden, weight), (hidden, weight))
+    gc.collect()  # Compiling leaves tensors in cycles.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with operators.tracing() as traced, books.counting() as counts:
