@@ -28,8 +28,9 @@ def held_bytes(work: Workload, chunk_rows: float) -> float:
     is_eager = work.device == "cpu" or not work.compile
     # Op by op: an fp32 copy of the chunk, and for a split vocabulary the logsumexp's exponentials.
     softmax = chunk * _FP32 * ((width < _FP32) + (work.tensor > 1)) * is_eager
-    # A CPU makes each chunk's product in 16 bits, and an fp32 copy of that to add.
-    product = head * (width + _FP32) * (is_summed and work.device == "cpu")
+    # Only cuBLAS adds a product to that sum as it is made, and other trainers do not ask it to.
+    # A CPU also makes an fp32 copy of what it adds.
+    product = head * is_summed * (width + _FP32 if work.device == "cpu" else width * work.traits.stock_engine)
     sweep = (chunk + copies * head) * width + max(softmax, product)
     return gradients + max(sweep, head * width * is_summed)
 
@@ -60,6 +61,6 @@ def _columns(work: Workload) -> tuple[int, bool]:
     """The width of a rank's logits, and whether the head is copied to pad it to that."""
     vocab = math.ceil(work.shape.vocab / work.tensor)
     is_tiled = work.fused_loss and (work.device, work.width, work.tensor) == ("cpu", _FP32, 1)
-    if work.traits.stock_engine or (is_tiled and not work.teacher):
+    if work.traits.stock_engine or (is_tiled and not work.teacher):  # Neither pads.
         return vocab, False
     return padded_vocab(vocab), padded_vocab(vocab) > vocab
