@@ -6,19 +6,24 @@ from pytest import approx
 
 from launcher.plan.collectives import ranks_and_stride, step_bytes
 from launcher.plan.speed import recomputed_weights
+from pretrain_kernels.chunks import padded_vocab
 
 MIB = 2**20
 
 
 def allocated_memory_is_as_planned(counts, plan):
-    """The plan leaves out the batch, the rotations' tables, and the allocator's rounding."""
-    assert counts["so_far"]["allocated_bytes"] == approx(plan.memory.peak_bytes, rel=0.02, abs=16 * MIB)
+    """The plan leaves out the batch, the rotations' tables and the allocator's rounding.
+
+    Nor has it the tensor with which inductor flushes the L2 cache, while it tunes a new kernel.
+    """
+    planned = plan.memory.peak_bytes
+    margin, tuning = max(0.02 * planned, 16 * MIB), 50 * MIB * plan.work.compile
+    assert planned - margin <= counts["so_far"]["allocated_bytes"] <= planned + margin + tuning
 
 
 def reserved_memory_is_as_planned(counts, plan):
-    """The plan may err on the safe side by more. The allocator takes small blocks 20 MiB at a time."""
-    planned = plan.memory.reserved_bytes
-    assert 0.85 * planned <= counts["so_far"]["reserved_bytes"] <= 1.05 * planned + 128 * MIB
+    """Each stream's pool grows by up to 20 MiB more than it needs, and a step uses up to six streams."""
+    assert counts["so_far"]["reserved_bytes"] <= 1.03 * plan.memory.reserved_bytes + 6 * 20 * MIB
 
 
 def the_allocator_never_retries(counts, plan):
@@ -47,19 +52,25 @@ def collectives_are_as_planned(counts, plan):
 
 
 def nothing_breaks_a_graph_or_compiles_again(counts, plan):
-    so_far = counts["so_far"]
+    so_far, expected = counts["so_far"], {}
     assert (so_far["graphs"] > 0) == plan.work.compile
-    assert (so_far["graph_breaks"], so_far["recompiles"], counts["new_graphs"]) == ({}, {}, 0)
+    if plan.work.teacher and plan.work.compile:  # Its blocks have the student's code, but no gradients.
+        expected = {"Block.forward": 1}
+    recompiles = {function: len(reasons) for function, reasons in so_far["recompiles"].items()}
+    assert (so_far["graph_breaks"], recompiles, counts["new_graphs"]) == ({}, expected, 0), so_far
 
 
 def matmul_flops_are_the_models(counts, plan):
-    work, teacher = plan.work, plan.work.teacher
-    per_token = work.shape.flops_per_token(work.seq_len, attention_share=0) + 2 * recomputed_weights(work)
-    if teacher:  # Only its forward pass.
-        per_token += teacher.shape.flops_per_token(work.seq_len, attention_share=0) / 3
-    expected = per_token * work.step_tokens / work.ranks
-    # The loss may pad the vocabulary.
-    assert expected <= sum(counts["matmul_flops"].values()) <= 1.01 * expected
+    """Exactly, with what the recipe recomputes, and the rows with which the loss pads an odd vocabulary."""
+    work = plan.work
+
+    def forward_flops(shape):
+        padding = padded_vocab(shape.vocab) - shape.vocab
+        return shape.flops_per_token(work.seq_len, attention_share=0) / 3 + 2 * padding * shape.hidden
+
+    per_token = 3 * forward_flops(work.shape) + 2 * recomputed_weights(work)
+    per_token += forward_flops(work.teacher.shape) if work.teacher else 0
+    assert sum(counts["matmul_flops"].values()) == approx(per_token * work.step_tokens / work.ranks)
     assert counts["misaligned_flops"] == {}
 
 

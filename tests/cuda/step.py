@@ -16,6 +16,7 @@ from tests.cuda.standin import install, subject
 
 # The first step compiles, and ZeRO-3 prefetches only once it has seen one.
 _EARLIER_STEPS = 2
+_DOCUMENT_TOKENS = 1000
 
 
 def main():
@@ -62,14 +63,14 @@ def count_step(intent, size, *, traffic=False):
             engine.fill(_zero, optimizer_steps=0)
             stepper = build_stepper(intent, recipe, engine, world)
             rows = recipe.train.global_batch * engine.network.split.ranks // size
-            tokens = torch.zeros(rows, recipe.data.seq_len, dtype=torch.long)
+            batches = _batches(rows, recipe.data.seq_len, recipe.data.eos_id or 0)
             with collecting_by_hand():
                 for _ in range(_EARLIER_STEPS):
-                    stepper.train(tokens, tokens, lr=1e-4)
+                    stepper.train(*next(batches), lr=1e-4)
                 earlier = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
                 torch.cuda.reset_peak_memory_stats()
                 with operators.tracing() as traced, books.counting() as counts:
-                    stepper.train(tokens, tokens, lr=1e-4)
+                    stepper.train(*next(batches), lr=1e-4)
 
     so_far = counts["so_far"]
     counts["allocated_bytes"] = so_far["allocated_bytes"]
@@ -83,6 +84,17 @@ def count_step(intent, size, *, traffic=False):
         **counts,
         **(traced if traffic else {"attention_flops": traced["attention_flops"]}),
     }
+
+
+def _batches(rows, seq_len, eos_id):
+    """Inputs and targets. Documents end at random, so that each batch has another number of them."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        ends = torch.rand(rows, seq_len, generator=generator) < 1 / _DOCUMENT_TOKENS
+        tokens = torch.where(ends, eos_id, int(eos_id == 0))
+        yield tokens, tokens
 
 
 def _zero(piece):

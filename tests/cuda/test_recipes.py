@@ -14,9 +14,18 @@ RECIPES = [
 ]
 
 
+@pytest.fixture(params=RECIPES)
+def counted(request, step):
+    slurm = load_recipe(request.param).recipe.slurm
+    return step(request.param, slurm.nodes * slurm.gpus_per_node)
+
+
 @pytest.mark.parametrize("check", checks.OF_A_TRACED_STEP)
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_shipped_recipe(step, name, check):
-    slurm = load_recipe(name).recipe.slurm
-    counted = step(name, slurm.nodes * slurm.gpus_per_node)
+def test_a_shipped_recipe(counted, check):
     check(counted.counts, counted.plan)
+
+
+def test_the_plan_fits_and_wastes_little(counted):
+    """Only at full depth: the room that a plan leaves for idle blocks is as large for two layers."""
+    assert counted.plan.fits
+    assert counted.counts["so_far"]["reserved_bytes"] >= 0.8 * counted.plan.memory.reserved_bytes

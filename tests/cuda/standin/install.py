@@ -5,7 +5,9 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -52,6 +54,7 @@ def _before(variable: str, *paths: Path) -> str:
 @cache
 def install() -> Path:
     """Returns the folder of the libraries. It is named for their sources, so checkouts can share the rest."""
+    _check_machine()
     sources = [Path(__file__), *sorted((HERE / "c").iterdir())]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     libraries = HOME / "libraries" / digest[:16]
@@ -65,6 +68,13 @@ def install() -> Path:
                 _build(Path(draft))
                 Path(draft, "out").rename(libraries)
     return libraries
+
+
+def _check_machine() -> None:
+    if (machine := f"{platform.machine()} {platform.system()}") != "x86_64 Linux":
+        sys.exit(f"The CUDA stand-in needs x86_64 Linux, and this is {machine}. `make test` runs without it.")
+    if missing := [tool for tool in ("cc", "nm") if not shutil.which(tool)]:
+        sys.exit(f"The CUDA stand-in needs {' and '.join(missing)}. Install gcc and binutils.")
 
 
 def _install_torch() -> None:
