@@ -105,18 +105,20 @@ def model_parallel(work: Workload) -> Iterator[Collective]:
     """The next kernel needs each result, so none of these overlaps."""
     shape, every = work.shape, range(work.accumulation)
     passes, again = 2 * shape.layers, work.rerun_blocks
+    # Our blocks keep what scatters and all-to-alls return, unless they are recomputed in full.
+    resent = again if work.traits.stock_engine else work.recomputed_blocks
     if work.tensor > 1:
         # A gather before attention and the MLP, and a scatter after. Recomputing stops before the last.
         # The embedding and the head add one of each to a pass.
         stream = work.rank_tokens * work.tensor * shape.hidden * work.width
-        gathers, scatters = 2 * passes + 2 + 2 * again, 2 * passes + 2 + again
+        gathers, scatters = 2 * passes + 2 + 2 * again, 2 * passes + 2 + resent
         yield Collective("tensor", "all_gather", gathers * stream, gathers, every)
         yield Collective("tensor", "reduce_scatter", scatters * stream, scatters, every)
     if work.context > 1:
         # q, k, v and the output trade sequence for heads. With few key heads, several ranks get the same.
         kv_heads = math.lcm(max(1, shape.kv_heads // work.tensor), work.context) * work.tensor
         traded = work.rank_tokens * 2 * (shape.heads + kv_heads) * shape.head_dim * work.width
-        yield Collective("context", "all_to_all", (passes + again) * traded, passes + again, every)
+        yield Collective("context", "all_to_all", (passes + resent) * traded, passes + resent, every)
 
 
 def of_teacher(work: Workload) -> Iterator[Collective]:

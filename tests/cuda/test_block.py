@@ -37,6 +37,7 @@ def test_memory_products_and_collectives_are_as_planned(step, mode, overrides):
     checks.allocated_memory_is_as_planned(counted.counts, counted.plan)
     checks.matmul_flops_are_the_models(counted.counts, counted.plan)
     checks.attention_flops_are_the_models(counted.counts, counted.plan)
+    checks.collectives_are_as_planned(counted.counts, counted.plan)
     checks.nothing_breaks_a_graph_or_compiles_again(counted.counts, counted.plan)
 
 

@@ -75,11 +75,12 @@ def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
 
 
 @pytest.mark.parametrize("degree", ["tensor", "context"])
-def test_selective_recomputation_repeats_the_same_exchanges_as_full(degree, gpus):
+def test_selective_recomputation_repeats_only_the_gathers_of_tensor_parallelism(degree, gpus):
     # The weights and their gradients travel once in a long step, and so count for nothing.
     work = replace(LLAMA_7B, stage=1, accumulation=10_000, **{degree: 8})
     none, selective, full = (
         estimate_speed(replace(work, recompute=mode), gpus("H100-SXM", 8)).parts_s["communication"]
         for mode in ("none", "selective", "full")
     )
-    assert none < selective == pytest.approx(full, rel=0.01)
+    # Of the two gathers and one scatter that `full` repeats.
+    assert selective == pytest.approx(none + (full - none) * 2 / 3 * (degree == "tensor"), rel=0.01)

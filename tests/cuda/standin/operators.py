@@ -19,6 +19,7 @@ from torch.profiler import ExecutionTraceObserver
 
 _ATTENTION = re.compile(r"aten::_(flash|efficient)_attention_(forward|backward)")
 _MATMUL = re.compile(r"aten::(mm|addmm_?|bmm|baddbmm_?|_scaled_mm(_v2)?)$")
+_FUNCTIONAL = re.compile(r"_c10d_functional::(all_gather|reduce_scatter|all_to_all)")
 _COPY = re.compile(r"aten::(copy_|_foreach_copy_|cat|_chunk_cat|split_with_sizes_copy)$")
 _WRITES_ONLY = re.compile(r"aten::(copy_|_foreach_copy_|fill_|zero_|_foreach_zero_)$")
 _INDEXES = re.compile(r"aten::(gather|index|index_select|scatter_|scatter_add_|index_add_|_index_put_impl_)$")
@@ -55,6 +56,7 @@ def tracing():
         nodes = {node["id"]: node for node in json.loads(Path(folder, "trace.json").read_text())["nodes"]}
 
     found["attention_flops"] = sum(_attention_flops(n) for n in nodes.values() if _ATTENTION.match(n["name"]))
+    found["flops_beside"] = _flops_beside(nodes)
     for node in nodes.values():
         if _is_kernel(node) and not any(map(_is_kernel, _ancestors(node, nodes))) and (moved := _bytes(node)):
             kernels[_kind(node), node["name"]].update(calls=1, bytes=moved)
@@ -62,6 +64,22 @@ def tracing():
     for (kind, name), counts in sorted(kernels.items(), key=lambda item: -item[1]["bytes"]):
         found["traffic"][kind].update(counts)
         found["kernels"][kind][name] = counts
+
+
+def _flops_beside(nodes):
+    """For each functional collective in turn: its kind, and the products launched before its wait."""
+    collectives, under_way = [], {}
+    for _, node in sorted(nodes.items()):
+        name, inputs = node["name"], node["inputs"]
+        if name == "_c10d_functional::wait_tensor":
+            under_way.pop(inputs["values"][0][1], None)  # By the id of its storage.
+        elif found := _FUNCTIONAL.match(name):
+            collectives.append([found[1], 0])
+            under_way[node["outputs"]["values"][0][1]] = collectives[-1]
+        elif name == "aten::mm":
+            for collective in under_way.values():
+                collective[1] += 2 * math.prod(inputs["shapes"][0]) * inputs["shapes"][1][1]
+    return collectives
 
 
 def _ancestors(node, nodes):
