@@ -21,7 +21,7 @@ train:
   tokens: 2T
   global_batch: 1024          # 4M tokens
   precision: bf16
-  activation_checkpointing: selective
+  activation_checkpointing: auto
 
 optimizer:
   lr: 3e-4
@@ -32,6 +32,7 @@ schedule:
 parallel:
   engine: deepspeed
   zero_stage: 3
+  keep_gathered: auto         # where there is room, gather the weights once a step
 
 checkpoint:
   keep_every: 50000           # each is about 83 GB

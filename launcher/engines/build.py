@@ -87,7 +87,8 @@ def build_engine(
         accumulation=accumulation_steps(train.global_batch, train.micro_batch, dist.get_world_size()),
         gpu=device.type == "cuda",
     )
-    return DeepSpeedEngine(network, config, train.precision, optimizer_for, device, kept)
+    keeps_all = recipe.parallel.keep_gathered is True
+    return DeepSpeedEngine(network, config, train.precision, optimizer_for, device, kept, keeps_all)
 
 
 def build_network(

@@ -41,6 +41,7 @@ class DeepSpeedEngine:
         optimizer_for: OptimizerFor,
         device: torch.device,
         kept_blocks: int = 0,
+        keeps_all: bool = False,
     ) -> None:
         if device.type == "cpu":
             private.adapt_to_cpu()
@@ -74,10 +75,11 @@ class DeepSpeedEngine:
             self._engine.enable_backward_allreduce = False
         self._gathers = None
         if stage == 3:
-            self._gathers = private.Gathers(self._engine, network.blocks, kept_blocks, device)
+            self._gathers = private.Gathers(self._engine, network.blocks, kept_blocks, keeps_all, device)
             private.Reductions(self._engine)
             private.sum_norms_at_once(self._engine, device)
         private.read_offloaded_norms_at_once(self._engine)
+        private.leave_overflow_to_the_norm(self._engine)
         self._accumulation = config["gradient_accumulation_steps"]
         self.network, self._device = network, device
 
@@ -101,12 +103,12 @@ class DeepSpeedEngine:
             if scaled is None:
                 scaled = squared_norm(master.grad for master in masters if master.grad is not None).sqrt()
             norm = scaled / loss_scale
-            condition_step(optimizer, norm.to(masters[0].device), clip, loss_scale, spike)
+            condition_step(optimizer, _moved(norm, masters[0].device), clip, loss_scale, spike)
 
         set_lr(self.optimizer, lr)
         with self.optimizer.register_step_pre_hook(condition):
             self._engine.step()
-        return norm.to(self._device)
+        return _moved(norm, self._device)
 
     @contextmanager
     def evaluating(self) -> Iterator[Callable[..., Tensor]]:
@@ -144,6 +146,11 @@ class DeepSpeedEngine:
                     yield from slices_of_range(
                         name, kind, shape, part.start, flat[part.at : part.at + part.count]
                     )
+
+
+def _moved(number: Tensor, device: torch.device) -> Tensor:
+    """Only a copy to the host need wait for the device."""
+    return number.to(device, non_blocking=device.type == "cuda")
 
 
 def _claim_swap_folder(offload: dict[str, Any]) -> Path | None:

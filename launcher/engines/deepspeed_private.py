@@ -82,6 +82,12 @@ def streams_wait(engine: Any) -> Iterator[None]:
         del accelerator.synchronize, wrapper._wait_for_offload_copies
 
 
+def leave_overflow_to_the_norm(engine: Any) -> None:
+    """In 16 bits stage 0 waits for each parameter's check. It also skips a step whose norm is not finite."""
+    if engine.zero_optimization_stage() == 0 and engine.optimizer is not engine.basic_optimizer:
+        engine.optimizer.overflow_checker.check = lambda: False
+
+
 def read_offloaded_norms_at_once(engine: Any) -> None:
     """With offloading, stages 1 and 2 wait for each parameter's check for overflow, and for its norm."""
     wrapper = engine.optimizer
@@ -202,8 +208,10 @@ class Gathers:
     _HELD = -1
     """As a module's id: DeepSpeed frees no parameter that a module still uses, until the update."""
 
-    def __init__(self, engine: Any, blocks: Sequence[nn.Module], kept: int, device: torch.device) -> None:
-        self._blocks, self._kept = list(blocks), kept
+    def __init__(
+        self, engine: Any, blocks: Sequence[nn.Module], kept: int, keeps_all: bool, device: torch.device
+    ) -> None:
+        self._blocks, self._kept, self._keeps_all = list(blocks), kept, keeps_all
         self._group, self._device = engine.optimizer.dp_process_group, device
         self._coming: list[tuple[list[Any], Gather]] = []
         self._orders: dict[bool, list[nn.Module]] = {True: [], False: []}
@@ -228,6 +236,9 @@ class Gathers:
         try:
             self._send(self._persistent)
             self._receive(self._persistent)
+            # Or DeepSpeed would free them while it learns the order, and they would join a block's memory.
+            for each in self._persistent:
+                each.ds_active_sub_modules.add(self._HELD)
             yield
             self._orders[training] = self._seen
         finally:
@@ -236,9 +247,8 @@ class Gathers:
 
     @torch.no_grad()
     def _enter(self, module: nn.Module, forward: bool) -> None:
-        parameters = _needed_by(module)
-        if all(each.ds_persist for each in parameters):
-            return  # They are gathered once, after each update.
+        if not (parameters := _needed_by(module)):
+            return
         self._receive(parameters)
         self._send(parameters)
         self._receive(parameters)
@@ -254,6 +264,8 @@ class Gathers:
             self._send(_needed_by(following))
 
     def _is_soon_needed(self, module: nn.Module, forward: bool, seen: list[nn.Module]) -> bool:
+        if self._training and self._keeps_all:
+            return forward or not self._last
         if not self._training or not self._blocks:
             return False
         is_other = module not in self._blocks
@@ -284,8 +296,9 @@ class Gathers:
 
 
 def _needed_by(module: nn.Module) -> list[Any]:
-    """In the same order on every rank."""
-    return sorted(set(iter_params(module, recurse=z3_leaf_module(module))), key=lambda each: each.ds_id)
+    """In the same order on every rank. Small ones persist: they are gathered once after each update."""
+    parameters = {each for each in iter_params(module, recurse=z3_leaf_module(module)) if not each.ds_persist}
+    return sorted(parameters, key=lambda each: each.ds_id)
 
 
 def _make_available(parameters: list[Any], padded: list[Tensor]) -> None:
@@ -310,6 +323,10 @@ class Reductions:
         epilogue = wrapper.independent_gradient_partition_epilogue
 
         def end_pass() -> None:
+            # A block that is given its input by keyword has its hook run too early, and leaves them here.
+            for parameters in wrapper.leaf_parameters.values():
+                for parameter in parameters:
+                    self._take(parameter)
             self._send()
             self._receive()
             if wrapper.is_gradient_accumulation_boundary():
@@ -320,7 +337,7 @@ class Reductions:
         wrapper.independent_gradient_partition_epilogue = end_pass
 
     def _take(self, parameter: Any) -> None:
-        if parameter.grad is not None and parameter.ds_numel:
+        if parameter.grad is not None and parameter.grad.numel():
             self._waiting.append((parameter, parameter.grad))
         parameter.grad = None
         if z3_leaf_parameter(parameter):

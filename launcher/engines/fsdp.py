@@ -58,6 +58,7 @@ class FsdpEngine:
         dtypes = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
+        frees = parallel.zero_stage == 3 and parallel.keep_gathered is not True
         units = (*network.lone_modules, *network.blocks, model)
         # The backward pass begins with these, so freeing their weights before it would gain nothing.
         turning = (*network.blocks[-1:], model)
@@ -66,7 +67,7 @@ class FsdpEngine:
                 module,
                 mesh=mesh,
                 mp_policy=dtypes,
-                reshard_after_forward=parallel.zero_stage == 3 and module not in turning,
+                reshard_after_forward=frees and module not in turning,
                 offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
             )
             if offload:
@@ -84,7 +85,7 @@ class FsdpEngine:
         self.optimizer = optimizer_for(self._rows.values())
         self._device = device
         self._keeps_gradients = parallel.zero_stage in (0, 1)
-        later = network.blocks[kept_blocks:] if parallel.zero_stage == 3 else ()
+        later = network.blocks[kept_blocks:] if frees else ()
         self._kept = [cast(FSDPModule, unit) for unit in units if unit not in later]
         """They stay gathered from one micro-batch to the next."""
         self._offloads = offload

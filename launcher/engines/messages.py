@@ -15,6 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_ALIGNED_ELEMENTS = 128
+"""cuBLAS's fastest kernels need a matrix to start at a multiple of 256 bytes."""
+
 
 class Gather:
     """Flat tensors, from the equal shard that each rank has of them.
@@ -44,9 +47,15 @@ class Gather:
         """After `wait`. Each ends with its last shard's padding."""
         if len(self._shares) == 1:
             return [self._rows.view(-1)]
-        wholes = [self._rows.new_empty(len(self._rows), share) for share in self._shares]
-        torch.split_with_sizes_copy(self._rows, self._shares, dim=1, out=wholes)
-        return [whole.view(-1) for whole in wholes]
+        # In one allocation: many small ones would cut up the blocks that activations have left.
+        ranks = len(self._rows)
+        rooms = [-(-ranks * share // _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS for share in self._shares]
+        parts = self._rows.new_empty(sum(rooms)).split(rooms)
+        wholes = [part[: ranks * share] for part, share in zip(parts, self._shares, strict=True)]
+        torch.split_with_sizes_copy(
+            self._rows, self._shares, 1, out=[each.view(ranks, -1) for each in wholes]
+        )
+        return wholes
 
 
 class ReduceScatter:

@@ -127,6 +127,7 @@ def _by_splitting(plan: Plan, required: Changes) -> Iterator[Fix]:
     if plan.work.offload == "nvme":  # FSDP2 lacks it.
         return
     opened = required | ALL_AUTO | {"parallel.engine": "fsdp", "parallel.shard_size": None}
+    opened["parallel.keep_gathered"] = False
     for split in split_plans(changed(plan.recipe, opened), plan.work.shape, plan.hardware):
         degrees = {"parallel.tensor": split.work.tensor, "parallel.context": split.work.context}
         if fix := _try(
@@ -137,13 +138,14 @@ def _by_splitting(plan: Plan, required: Changes) -> Iterator[Fix]:
 
 def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:
     """The fewest GPUs of this kind, and of a few common kinds, with at most a smaller micro-batch."""
-    here, recipe, fixes = plan.hardware, plan.recipe, []
+    here, recipe, fixes = plan.hardware, plan.written, []
     kinds = [cluster(catalogue[name], 1) for name in ("A100-80GB", "H200", "B200") if name in catalogue]
     kinds = [kind for kind in kinds if kind.gpu.name != here.gpu.name]
     leanest = {
         "train.micro_batch": "auto",
         "train.activation_checkpointing": "auto",
         "parallel.zero_stage": 3,
+        "parallel.keep_gathered": False,
     }
     for kind in kinds if here.is_cpu else [here, *kinds]:
         for changes in ({"train.micro_batch": "auto"}, leanest):
@@ -165,6 +167,8 @@ def _levers(plan: Plan) -> Iterator[Changes]:
         yield {"train.loss": "fused"}
     if work.stage < 3:
         yield {"parallel.zero_stage": "auto"}
+    if work.keep_gathered:
+        yield {"parallel.keep_gathered": False}
     if work.shard_size is not None:
         yield {"parallel.shard_size": None}
     if work.offload == "none" and not plan.hardware.is_cpu:
@@ -177,7 +181,7 @@ def _levers(plan: Plan) -> Iterator[Changes]:
 
 
 def _try(recipe: Recipe, changes: Changes, shape: ModelShape, hardware: Hardware) -> Fix | None:
-    """The fix names the values that `auto` chose, and leaves out those that stayed the same."""
+    """The fix names the values that `auto` chose, and leaves out those that stayed the same or are `auto`."""
     try:
         plan = make_plan(changed(recipe, changes), shape, hardware)
     except SettingError:
@@ -187,6 +191,7 @@ def _try(recipe: Recipe, changes: Changes, shape: ModelShape, hardware: Hardware
     different = {}
     for key in changes:
         section, name = key.split(".")
-        if (value := getattr(getattr(plan.recipe, section), name)) != getattr(getattr(recipe, section), name):
-            different[key] = value
+        before, after = (getattr(getattr(each, section), name) for each in (recipe, plan.recipe))
+        if before not in (after, "auto"):
+            different[key] = after
     return Fix(different, plan)

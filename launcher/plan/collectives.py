@@ -84,11 +84,11 @@ def _gathers(work: Workload) -> Iterator[Collective]:
         return
     # FSDP2 never frees the head within a step, nor an embedding that is the head. DeepSpeed frees both.
     tied, is_fsdp = work.shape.tie_embeddings, work.engine == "fsdp"
-    head, embedding = int(not is_fsdp), int(not is_fsdp or not tied)
+    head, embedding = int(not is_fsdp and work.frees_blocks), int(not is_fsdp or not tied)
     yield Collective(
         "shard", "all_gather", weights + table * (tied and head), layers + 1 + embedding, every[:1], "forward"
     )
-    if work.stage == 3:
+    if work.frees_blocks:
         # The last block stays from one pass to the other, and the first ones until the next micro-batch.
         again: list[tuple[Pass, int, int, range]] = [
             ("forward", layers - work.kept_blocks, head, every[1:]),

@@ -154,6 +154,8 @@ def _stage_3(work: Workload, held: Activations) -> Iterator[Moment]:
     norm = FP64 / work.shards * (work.offload != "none")
 
     def moment(phase: str, gathered: float, fresh: float, buffers: float, live: float) -> Moment:
+        if work.keep_gathered and phase != "update":
+            gathered = work.sizes.total + block * (phase == "forward")
         return Moment(phase, own + gathered * size, gradients + fresh * width, lasting + buffers, live)
 
     # The last block stays for its backward pass. A block is copied out of its message, a lone tensor is not.

@@ -26,6 +26,8 @@ RESTART_S = 600
 class Plan:
     recipe: Recipe
     """With no `auto` left."""
+    written: Recipe
+    """With its `auto` keys, which other hardware may settle otherwise."""
     hardware: Hardware
     work: Workload
     memory: Memory
@@ -141,6 +143,7 @@ class Plan:
             "layout": {
                 "engine": work.engine,
                 "zero_stage": work.stage,
+                "keep_gathered": work.keep_gathered,
                 "shard_size": work.shard_size,
                 "tensor": work.tensor,
                 "context": work.context,
@@ -170,7 +173,8 @@ def make_plan(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     """Resolves any `auto`. The plan may not fit. Raises SettingError if the batch cannot be split."""
     layout = best_layout(recipe, shape, hardware)
     speed = estimate_speed(layout.work, hardware)
-    return Plan(changed(recipe, layout_changes(layout.work)), hardware, layout.work, layout.memory, speed)
+    settled = changed(recipe, layout_changes(layout.work))
+    return Plan(settled, recipe, hardware, layout.work, layout.memory, speed)
 
 
 def likely_range(time_or_cost: float) -> tuple[float, float]:

@@ -57,7 +57,7 @@ def _micro_batch(
     """With `keeps`, the root, the embedding and the kept blocks stay gathered for the next micro-batch."""
     width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
     block, head = _groups(work.shape, work.traits.gated_mlp, work.shards, work.tensor)
-    total, tied, frees = _total(work), work.shape.tie_embeddings, work.stage == 3
+    total, tied, frees = _total(work), work.shape.tie_embeddings, work.frees_blocks
     embedding = 0 if tied else head.size
     # Bytes for a parameter's gradient, before its group's backward pass and after it.
     before = {"none": 0, "shards": _shard_bytes(work), "whole": reduced}[earlier]

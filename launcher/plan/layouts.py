@@ -37,7 +37,8 @@ class Layout:
 
 def layout_changes(work: Workload) -> Changes:
     """The values of the keys that can be `auto`."""
-    return dict(zip(ALL_AUTO, (work.micro_batch, work.recompute, work.stage), strict=True))
+    chosen = dict(zip(ALL_AUTO, (work.micro_batch, work.recompute, work.stage), strict=True))
+    return chosen | {"parallel.keep_gathered": work.keep_gathered}
 
 
 def changed(recipe: Recipe, changes: Changes) -> Recipe:
@@ -109,11 +110,15 @@ def _ladders(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[
     modes = ("none", "elementwise", "selective", "full") if mode == "auto" else (mode,)
     placeholder = dict(zip(ALL_AUTO, (sizes[0], "none", 3), strict=True))
     base = workload_of(changed(recipe, placeholder), shape, hardware)
+    # On FSDP2, stage 2 does the same.
+    has_stage_2 = parallel.engine == "fsdp" and parallel.zero_stage == "auto"
+    may_keep = parallel.keep_gathered == "auto" and not has_stage_2
     for stage in _stages(recipe):
         # Only stage 0 has a rule of its own about micro-batches.
         allowed = [size for size in sizes if stage > 0 or _is_allowed(recipe, stage, size, hardware.count)]
-        for recompute in modes if allowed else ():
-            yield _ladder(base, stage, recompute, tuple(allowed))
+        for each in (base, replace(base, keep_gathered=True)) if may_keep and stage == 3 else (base,):
+            for recompute in modes if allowed else ():
+                yield _ladder(each, stage, recompute, tuple(allowed))
 
 
 @lru_cache(maxsize=1024)  # A search asks again for each kind of card.

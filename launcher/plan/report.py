@@ -201,6 +201,7 @@ def _time_and_cost(plan: Plan) -> str:
 def _layout(plan: Plan) -> Rows:
     work, hardware = plan.work, plan.hardware
     engine = [f"{work.engine}, stage {work.stage}"]
+    engine += ["weights kept gathered"] * (work.keep_gathered and work.stage == 3)
     engine += [f"sharded in groups of {work.shard_size}"] * bool(work.shard_size)
     engine += [
         f"{name} {size}" for name, size in (("tensor", work.tensor), ("context", work.context)) if size > 1

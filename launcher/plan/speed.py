@@ -170,13 +170,19 @@ def _traffic_bytes(work: Workload, fit: Calibration) -> float:
         chunks = rows / chunk_tokens(round(rows), work.device)
         loss += chunks * work.sizes.embedding / work.tensor * (width + 2 * FP32)
 
-    parameters = work.sizes.total / work.tensor
-    # Gradients are read and added to those accumulated, or copied into a reduction's input.
-    state = parameters * (width + 2 * work.traits.gradient_bytes)
-    return blocks + loss + state + 2 * _copied_out_bytes(work)
+    return blocks + loss + gradient_traffic_bytes(work) + 2 * copied_out_bytes(work)
 
 
-def _copied_out_bytes(work: Workload) -> float:
+def gradient_traffic_bytes(work: Workload) -> float:
+    """What a micro-batch's gradients move on their way into the step's sum."""
+    parameters, width, summed = work.sizes.total / work.tensor, work.width, work.traits.gradient_bytes
+    is_packed = work.stage >= 2 if work.engine == "fsdp" else work.stage == 3 and not work.traits.stock_engine
+    if is_packed:  # One pass writes a reduce-scatter's input. Only the rank's shard is added up.
+        return parameters * (width + summed + 3 * summed / work.shards)
+    return parameters * (width + 2 * summed)
+
+
+def copied_out_bytes(work: Workload) -> float:
     """The weights that an average micro-batch gathers into a buffer, and copies out of it."""
     gathers = (each for each in data_parallel(work) if each.kind == "all_gather" and each.beside)
     return sum(each.whole_bytes * len(each.micro_batches) for each in gathers) / work.accumulation

@@ -56,6 +56,7 @@ class Workload:
     ranks: int
     engine: Literal["deepspeed", "fsdp"]
     stage: int
+    keep_gathered: bool = False
     shard_size: int | None = None
     tensor: int = 1
     context: int = 1
@@ -119,12 +120,17 @@ class Workload:
         """Those recomputed in any way."""
         return self.shape.layers if self.recompute in ("elementwise", "selective") else self.recomputed_blocks
 
+    @property
+    def frees_blocks(self) -> bool:
+        """Whether a block's whole weights are freed between its forward pass and its backward pass."""
+        return self.stage == 3 and not self.keep_gathered
+
     @cached_property
     def kept_blocks(self) -> int:
         """Those that stay gathered from one micro-batch to the next, as the embedding does."""
         if self.traits.stock_engine or self.accumulation == 1:
             return 0
-        if self.stage < 3:
+        if not self.frees_blocks:
             return self.shape.layers
         if isinstance(self.shape, StandIn):
             return 0
@@ -149,6 +155,7 @@ def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Worklo
         ranks=hardware.count,
         engine=parallel.engine,
         stage=parallel.zero_stage,
+        keep_gathered=parallel.keep_gathered is True,
         shard_size=parallel.shard_size,
         tensor=parallel.tensor,
         context=parallel.context,

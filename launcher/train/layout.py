@@ -118,7 +118,7 @@ def _leanest(recipe: Recipe) -> Changes:
     given = (train.micro_batch, train.activation_checkpointing, recipe.parallel.zero_stage)
     return {
         key: lean for key, own, lean in zip(ALL_AUTO, given, (1, "full", 3), strict=True) if own == "auto"
-    }
+    } | {"parallel.keep_gathered": recipe.parallel.keep_gathered is True}
 
 
 def _readings(device: torch.device, ranks: int) -> dict[str, Any]:

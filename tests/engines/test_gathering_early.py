@@ -48,7 +48,8 @@ class Winding(nn.Module):
     def forward(self, x, way):
         x = self.first(x.to(self.first.weight.dtype))
         for index in way:
-            x = self.blocks[index](x)
+            # Hooks do not see an input that is given by keyword.
+            x = self.blocks[index](x) if index else self.blocks[index](x=x)
         return self.last(x).float().square().mean()
 
 
@@ -76,7 +77,7 @@ def build(recipe, device):
         return FsdpEngine(network, parallel, precision, optimizer_for, device, kept_blocks=2)
     shape, gpu = resolve_shape(recipe.model), device.type == "cuda"
     config = deepspeed_config(parallel, precision, shape, micro_batch=4, accumulation=3, gpu=gpu)
-    return DeepSpeedEngine(network, config, precision, optimizer_for, device, kept_blocks=2)
+    return DeepSpeedEngine(network, config, precision, optimizer_for, device, 2, parallel.keep_gathered)
 
 
 def train_each(recipes):
@@ -118,6 +119,7 @@ def test_losses_and_norms_are_those_of_plain_autograd():
     with_sgd = partial(recipe_for, optimizer={"name": "sgd", "weight_decay": 0})
     recipes = [with_sgd(engine, stage, parallel={"offload": offload}) for engine, stage, offload in layouts]
     recipes.append(with_sgd("deepspeed", 3, train={"precision": "bf16"}))
+    recipes.append(with_sgd("deepspeed", 3, parallel={"keep_gathered": True}))
     for recipe, curve in zip(recipes, on_ranks(RANKS, train_each, recipes)[0], strict=True):
         bound = 1e-4 if recipe.train.precision == "fp32" else 2e-2
         assert curve == pytest.approx(plain_curve(), rel=bound), recipe.parallel

@@ -49,19 +49,21 @@ def count_a_later_step(recipes):
 
 
 def test_each_stage_sends_what_the_planner_counts():
-    def recipe(engine, stage, precision="bf16", tied=False, recompute="none"):
+    def recipe(engine, stage, precision="bf16", tied=False, recompute="none", **parallel):
         model = {"layers": 4, "hidden": 64, "ffn": 128, "tie_embeddings": tied}
         train = {"precision": precision, "global_batch": 48, "micro_batch": 8}
-        return recipe_for(engine, stage, model=model, train=train | {"activation_checkpointing": recompute})
+        train["activation_checkpointing"] = recompute
+        return recipe_for(engine, stage, model=model, train=train, parallel=parallel)
 
     recipes = [recipe(*stage, "bf16" if stage[1] else "fp32") for stage in STAGES]
     recipes.append(recipe("deepspeed", 1, "fp32"))
     recipes += [recipe(engine, 3, tied=True, recompute="full") for engine in ("deepspeed", "fsdp")]
+    recipes += [recipe(engine, 3, tied=True, keep_gathered=True) for engine in ("deepspeed", "fsdp")]
     for each, sent in zip(recipes, on_ranks(RANKS, count_a_later_step, recipes)[0], strict=True):
         train, parallel = each.train, each.parallel
         work = Workload(
             resolve_shape(each.model), each.data.seq_len, train.micro_batch, ACCUMULATION, RANKS,
-            parallel.engine, parallel.zero_stage,
+            parallel.engine, parallel.zero_stage, parallel.keep_gathered,
             precision=train.precision, recompute=train.activation_checkpointing,
         )  # fmt: skip
         planned = {kind: size for (_, kind), size in step_bytes(work).items()}

@@ -69,7 +69,7 @@ def test_all_ranks_take_the_layout_that_fits_the_tightest_or_all_refuse(runs):
     tries = [(long, {}), (long, {1: too_little}), (long, {1: 2**28})]
     first, second = on_ranks(2, settle_in_turn, runs.recipe, runs.folder, tries)
     assert first == second
-    assert first[:2] == [tuple(layout_changes(plan.work).values()) for plan in (roomy, tight)]
+    assert first[:2] == [tuple(map(layout_changes(plan.work).get, ALL_AUTO)) for plan in (roomy, tight)]
     assert "does not fit" in first[2]
 
 

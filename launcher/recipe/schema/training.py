@@ -115,6 +115,8 @@ class Parallel(Section):
     """What shards the model. The loss curve does not depend on it."""
     zero_stage: Annotated[Literal[0, 1, 2, 3, "auto"], choice(0, 1, 2, 3, "auto")] = 3
     """0 replicates; 1 shards the optimizer, 2 also the gradients, 3 also the weights."""
+    keep_gathered: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = False
+    """Stage 3: gather the weights once a step, and hold them whole until its last backward pass."""
     shard_size: OptionalSize = None
     """fsdp: shard within groups of this many ranks, and replicate across the groups."""
     offload: Annotated[
