@@ -1,8 +1,10 @@
 """When a run does not fit: what it needs, and the smallest changes that would make it fit."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from launcher.errors import InputError, SettingError
 from launcher.plan import units
@@ -10,7 +12,7 @@ from launcher.plan.catalogue import Catalogue, load_catalogue
 from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.grouping import split_plans
 from launcher.plan.hardware import Hardware, cluster
-from launcher.plan.layouts import ALL_AUTO, Changes, changed
+from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
 from launcher.plan.search import gpu_counts
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
@@ -27,7 +29,8 @@ class Fix:
 
     @property
     def flags(self) -> str:
-        return " ".join(f"--set {key}={'null' if v is None else v}" for key, v in self.changes.items())
+        words = {key: v if isinstance(v, str) else json.dumps(v) for key, v in self.changes.items()}
+        return " ".join(f"--set {key}={word}" for key, word in words.items())
 
     @property
     def needs(self) -> str:
@@ -51,9 +54,9 @@ def check_fits(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     return plan
 
 
-def out_of_memory_advice(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> str:
-    """For a run that failed although it may have been planned to fit. `recipe` is the one that ran."""
-    plan = make_plan(recipe, shape, hardware)
+def out_of_memory_advice(written: Recipe, ran: Recipe, shape: ModelShape, hardware: Hardware) -> str:
+    """For a run that failed although it may have been planned to fit. `ran` has no `auto` left."""
+    plan = make_plan(ran, shape, hardware)
     # The estimate was too low or something else holds memory, so only a clear saving is worth trying.
     usable_mib = min(hardware.gpu.memory_bytes, plan.memory.required_bytes * AFTER_FAILURE_SHARE) / 2**20
     smaller = replace(hardware, gpu=hardware.gpu.model_copy(update={"memory_mib": usable_mib}))
@@ -62,7 +65,16 @@ def out_of_memory_advice(recipe: Recipe, shape: ModelShape, hardware: Hardware) 
         f"{units.size(plan.memory.required_bytes)} of each rank's {units.size(hardware.gpu.memory_bytes)}. "
         "Check that no other process holds memory there."
     )
-    return "\n".join([first, *advice(replace(plan, hardware=smaller), other_cards=False)])
+    plan = replace(plan, written=written, hardware=smaller)
+
+    def pinned(fixes: list[Fix]) -> list[Fix]:
+        """A key that stayed `auto` would use up the saving again."""
+        autos = [key for key in layout_changes(plan.work) if _value(written, key) == "auto"]
+        return [
+            Fix(fix.changes | {key: _value(fix.plan.recipe, key) for key in autos}, fix.plan) for fix in fixes
+        ]
+
+    return "\n".join([first, *_offers(pinned(smallest_changes(plan)), pinned(other_hardware(plan, {})))])
 
 
 def shortfall(plan: Plan) -> str:
@@ -85,12 +97,14 @@ def shortfall(plan: Plan) -> str:
     )
 
 
-def advice(plan: Plan, catalogue: Catalogue | None = None, *, other_cards: bool = True) -> list[str]:
+def advice(plan: Plan, catalogue: Catalogue | None = None) -> list[str]:
     """Lines that offer other settings, then other hardware."""
-    settings = smallest_changes(plan)
+    return _offers(smallest_changes(plan), other_hardware(plan, catalogue or load_catalogue()))
+
+
+def _offers(settings: list[Fix], machines: list[Fix]) -> list[str]:
     lines = ["It would fit with any one of:" if settings else "No change of settings makes it fit there."]
     lines += [f"  {fix.flags}   # {fix.needs}" for fix in settings]
-    machines = other_hardware(plan, (catalogue or load_catalogue()) if other_cards else {})
     if machines:
         lines.append("It would fit on:")
         lines += [
@@ -188,10 +202,9 @@ def _try(recipe: Recipe, changes: Changes, shape: ModelShape, hardware: Hardware
         return None
     if not plan.fits:
         return None
-    different = {}
-    for key in changes:
-        section, name = key.split(".")
-        before, after = (getattr(getattr(each, section), name) for each in (recipe, plan.recipe))
-        if before not in (after, "auto"):
-            different[key] = after
-    return Fix(different, plan)
+    chosen = {key: _value(plan.recipe, key) for key in changes}
+    return Fix({key: new for key, new in chosen.items() if _value(recipe, key) not in (new, "auto")}, plan)
+
+
+def _value(recipe: Recipe, key: str) -> object:
+    return attrgetter(key)(recipe)

@@ -61,7 +61,9 @@ def settle_layout(
 
 
 @contextmanager
-def explaining_out_of_memory(recipe: Recipe, shape: Blueprint, world: World) -> Iterator[None]:
+def explaining_out_of_memory(
+    written: Recipe, recipe: Recipe, shape: Blueprint, world: World
+) -> Iterator[None]:
     """`recipe` is the settled one. Nothing here is collective, since one rank may fail alone."""
     hardware = device_hardware(world.device, world.size)  # Now, while the device still answers.
     try:
@@ -74,7 +76,7 @@ def explaining_out_of_memory(recipe: Recipe, shape: Blueprint, world: World) -> 
         said = str(error).strip().partition("\n")[0] or type(error).__name__
         advice = "Lower train.micro_batch, or set train.activation_checkpointing: full."
         with suppress(Untraceable):
-            advice = out_of_memory_advice(recipe, _sized(recipe, shape), hardware)
+            advice = out_of_memory_advice(written, recipe, _sized(recipe, shape), hardware)
         raise OutOfMemory(f"Rank {world.rank}: {said}\n{advice}") from error
 
 

@@ -95,7 +95,7 @@ def train(
             check_replaceable(run / final_model.FINAL, intent.files)
             on_rank_zero(partial(final_model.keep_earlier_records, run), world.host_group)
             reporter.begin(job, world, own_plan(recipe, job.intent.shape, world), all_reduce)
-            with explaining_out_of_memory(recipe, job.intent.shape, world):
+            with explaining_out_of_memory(job.recipe, recipe, job.intent.shape, world):
                 ending = _train(loaded, job, recipe, world, lock, supervision, reporter, stop_after)
         # After the ranks have parted: none of them sits in a collective while a large model is written.
         if ending.final and ranks.rank == 0:
@@ -269,7 +269,8 @@ def _announce(recipe: Recipe, job: Job, world: World, saved: Saved | None, chang
             f", {name} {n}"
             for name, n in (("tensor", parallel.tensor), ("context", parallel.context))
             if n > 1
-        ),
+        )
+        + (", weights kept gathered" if parallel.keep_gathered and parallel.zero_stage == 3 else ""),
         train.precision,
         train.micro_batch,
         train.activation_checkpointing,

@@ -131,11 +131,25 @@ def test_offloading_is_refused_on_a_host_with_too_little_ram(job, gpus):
         check_fits(*job("7b", "parallel.offload=optimizer"), gpus("H100-SXM", 8, host_bytes=64 * GIB))
 
 
-def test_after_a_real_failure_only_clear_savings_are_offered(job, gpus):
-    hardware = gpus("H100-SXM", 8)
-    ran = check_fits(*job("7b", "train.micro_batch=4"), hardware)
-    offers = offered_overrides(out_of_memory_advice(ran.recipe, ran.work.shape, hardware))
+@pytest.mark.parametrize("count", [8, 64])
+@pytest.mark.parametrize("own", ["train.micro_batch=4", "train.activation_checkpointing=selective"])
+def test_after_a_real_failure_only_clear_savings_are_offered(job, gpus, own, count):
+    """Also where the recipe's other `auto` keys could take the saving back."""
+    hardware = gpus("H100-SXM", count)
+    ran = check_fits(*job("7b", own), hardware)
+    offers = offered_overrides(out_of_memory_advice(ran.written, ran.recipe, ran.work.shape, hardware))
     assert offers
     for offer in offers:
-        needed = check_fits(*job("7b", "train.micro_batch=4", *offer), hardware).memory.required_bytes
+        needed = check_fits(*job("7b", own, *offer), hardware).memory.required_bytes
         assert needed <= 0.85 * ran.memory.required_bytes
+
+
+def test_weights_are_kept_gathered_where_that_fits_and_saves_time(job, gpus):
+    def plan(*overrides, name="7b"):
+        return make_plan(*job(name, *overrides), gpus("H100-SXM", 64))
+
+    kept, freed = plan(), plan("parallel.keep_gathered=false")
+    assert kept.recipe.parallel.keep_gathered is True and kept.speed.step_s < freed.speed.step_s
+    assert plan(name="70b").recipe.parallel.keep_gathered is False
+    with pytest.raises(InputError, match=r"--set parallel\.keep_gathered=false"):
+        check_fits(*job("13b", "parallel.keep_gathered=true"), gpus("A100-40GB", 16))
