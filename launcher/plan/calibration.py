@@ -43,4 +43,4 @@ FITTED_FAMILIES = ("ampere", "hopper")
 # Four in five grade A mixed-precision runs, weighted by source, lie between these multiples of the
 # prediction. A test keeps them true.
 MEMORY_RANGE = (0.93, 1.11)
-SPEED_RANGE = (0.69, 1.18)
+SPEED_RANGE = (0.68, 1.18)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from operator import mul
 
+from launcher.plan import loss
 from launcher.plan.activations import FP32
 from launcher.plan.calibration import CALIBRATED, Calibration
 from launcher.plan.collectives import Collective, data_parallel, model_parallel, of_teacher
@@ -12,7 +13,6 @@ from launcher.plan.moments import state_bytes
 from launcher.plan.network import collective_s
 from launcher.plan.stand_in import StandIn
 from launcher.plan.workload import Teacher, Workload
-from pretrain_kernels.chunks import chunk_tokens
 
 MEMORY_SHARE = 0.8
 """The share of its memory bandwidth that a streaming kernel achieves."""
@@ -56,7 +56,7 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
     micro = {
         "matmul": _matmul_s(work, hardware, fit),
         "attention": _attention_s(work, hardware),
-        "memory_traffic": _traffic_bytes(work, fit) / bandwidth,
+        "memory_traffic": traffic_bytes(work, fit) / bandwidth,
     }
     if work.teacher:
         micro["teacher"] = _teacher_s(work, work.teacher, hardware, fit)
@@ -79,7 +79,7 @@ def _teacher_s(work: Workload, teacher: Teacher, hardware: Hardware, fit: Calibr
     """A forward pass is a third of training's work. Gathering its weights runs beside it."""
     precision = "fp32" if teacher.width == FP32 else "bf16"
     alone = replace(work, shape=teacher.shape, precision=precision, recompute="none", stage=0, teacher=None)
-    traffic_s = _traffic_bytes(alone, fit) / (hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE)
+    traffic_s = traffic_bytes(alone, fit) / (hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE)
     forward_s = (_matmul_s(alone, hardware, fit) + _attention_s(alone, hardware) + traffic_s) / 3
     return max(forward_s, sum(collective_s(each, work, hardware, fit) for each in of_teacher(work)))
 
@@ -153,27 +153,20 @@ def block_traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
     return elements * work.width * (1 if work.compile else fit.eager_traffic)
 
 
-def _traffic_bytes(work: Workload, fit: Calibration) -> float:
-    """Of the kernels that do next to no arithmetic, for one micro-batch."""
-    shape, width, tokens = work.shape, work.width, work.rank_tokens
+def traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
+    """Of the kernels that do next to no arithmetic, for one micro-batch.
+
+    tests/cuda/test_recipes.py holds the sum to the stand-in's count.
+    """
+    shape, tokens = work.shape, work.rank_tokens
     blocks, again = block_traffic_bytes(work, fit), work.rerun_blocks
     if not work.traits.flash_attention:
         # Scaling, masking, softmax and dropout each read and write the scores, in every pass.
         blocks += (2 * shape.layers + again) * tokens * shape.heads * work.seq_len * 8 * FP32
-
-    # Compiled, the softmax reads the logits twice and writes them once. Op by op: cast, log-softmax,
-    # a zeroed gradient, log-softmax's backward and the cast back, nearly all in fp32.
-    compiled = work.traits.compiled_loss or (work.fused_loss and work.compile)
-    loss = tokens * shape.vocab * (3 * width if compiled else 2 * width + 9 * FP32)
-    if work.fused_loss:  # Each chunk adds to the head's fp32 gradient.
-        rows = tokens * work.tensor
-        chunks = rows / chunk_tokens(round(rows), work.device)
-        loss += chunks * work.sizes.embedding / work.tensor * (width + 2 * FP32)
-
-    return blocks + loss + gradient_traffic_bytes(work) + 2 * copied_out_bytes(work)
+    return blocks + loss.moved_bytes(work) + _gradient_traffic_bytes(work) + 2 * _copied_out_bytes(work)
 
 
-def gradient_traffic_bytes(work: Workload) -> float:
+def _gradient_traffic_bytes(work: Workload) -> float:
     """What a micro-batch's gradients move on their way into the step's sum."""
     parameters, width, summed = work.sizes.total / work.tensor, work.width, work.traits.gradient_bytes
     is_packed = work.stage >= 2 if work.engine == "fsdp" else work.stage == 3 and not work.traits.stock_engine
@@ -182,7 +175,7 @@ def gradient_traffic_bytes(work: Workload) -> float:
     return parameters * (width + 2 * summed)
 
 
-def copied_out_bytes(work: Workload) -> float:
+def _copied_out_bytes(work: Workload) -> float:
     """The weights that an average micro-batch gathers into a buffer, and copies out of it."""
     gathers = (each for each in data_parallel(work) if each.kind == "all_gather" and each.beside)
     return sum(each.whole_bytes * len(each.micro_batches) for each in gathers) / work.accumulation

@@ -68,7 +68,9 @@ def test_a_question_that_chooses_the_model_refuses_fixed_degrees():
 
 def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
     alone, shared = (
-        estimate_speed(replace(LLAMA_7B, tensor=n), gpus("H100-SXM", 8)).parts_s["memory_traffic"]
+        estimate_speed(replace(LLAMA_7B, tensor=n, ranks=8 * n), gpus("H100-SXM", 8 * n)).parts_s[
+            "memory_traffic"
+        ]
         for n in (1, 8)
     )
     assert 8 * shared == pytest.approx(alone)
