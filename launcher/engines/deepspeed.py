@@ -1,6 +1,7 @@
 """The ZeRO stages on DeepSpeed."""
 
 import copy
+import inspect
 import io
 import math
 import shutil
@@ -14,7 +15,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.engines import deepspeed_private as private
 from launcher.engines.base import DTYPES
@@ -77,6 +78,8 @@ class DeepSpeedEngine:
         if stage == 3:
             self._gathers = private.Gathers(self._engine, network.blocks, kept_blocks, keeps_all, device)
             private.Reductions(self._engine)
+            for block in network.blocks:
+                block.register_forward_pre_hook(_input_by_position, prepend=True, with_kwargs=True)
             private.sum_norms_at_once(self._engine, device)
         private.read_offloaded_norms_at_once(self._engine)
         private.leave_overflow_to_the_norm(self._engine)
@@ -146,6 +149,16 @@ class DeepSpeedEngine:
                     yield from slices_of_range(
                         name, kind, shape, part.start, flat[part.at : part.at + part.count]
                     )
+
+
+def _input_by_position(block: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Stage 3 frees a block once its positional inputs have their gradients, or else when the pass ends."""
+    if inputs:
+        return None
+    first = next(iter(inspect.signature(partial(type(block).forward, block)).parameters.values()), None)
+    if first is None or first.kind != first.POSITIONAL_OR_KEYWORD or first.name not in named:
+        return None
+    return (named[first.name],), {name: value for name, value in named.items() if name != first.name}
 
 
 def _moved(number: Tensor, device: torch.device) -> Tensor:

@@ -65,7 +65,7 @@ def streams_wait(engine: Any) -> Iterator[None]:
         return
 
     def for_reductions() -> None:
-        # Before each reduce, this guards gradients that lie outside the buckets, and ours lie inside.
+        # Before each reduce, this guards gradients outside the buckets, as `record_stream` also does.
         # At the end of the pass the computing stream frees the buckets, and reads the sums.
         if (stream := torch.cuda.current_stream()) != wrapper.reduction_stream:
             stream.wait_stream(wrapper.reduction_stream)
@@ -323,7 +323,7 @@ class Reductions:
         epilogue = wrapper.independent_gradient_partition_epilogue
 
         def end_pass() -> None:
-            # A block that is given its input by keyword has its hook run too early, and leaves them here.
+            # A block with no positional input that needs a gradient has its hook run too early.
             for parameters in wrapper.leaf_parameters.values():
                 for parameter in parameters:
                     self._take(parameter)

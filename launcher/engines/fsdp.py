@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
 )
 
 from launcher.engines.base import DTYPES
-from launcher.engines.fsdp_private import skip_waits_for_offloaded_gradients
+from launcher.engines.fsdp_private import reduce_late_gradients, skip_waits_for_offloaded_gradients
 from launcher.engines.materialise import keeping_buffers, local_rows
 from launcher.engines.optimizer import (
     OptimizerFor,
@@ -70,6 +70,7 @@ class FsdpEngine:
                 reshard_after_forward=frees and module not in turning,
                 offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
             )
+            reduce_late_gradients(module)
             if offload:
                 skip_waits_for_offloaded_gradients(module)
         self._masters_device = torch.device("cpu") if offload else device
@@ -124,7 +125,8 @@ class FsdpEngine:
         set_lr(self.optimizer, lr)
         condition_step(self.optimizer, norm.to(self._masters_device), clip, loss_scale, spike)
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        for rows in self._rows.values():  # A user's optimizer may not have them all.
+            rows.grad = None
         return norm
 
     @contextmanager

@@ -1,10 +1,12 @@
 """Weights that are gathered early, or kept, are never stale, whatever way a model takes."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from launcher.engines.deepspeed import DeepSpeedEngine
 from launcher.engines.deepspeed_config import deepspeed_config
@@ -20,11 +22,13 @@ pytestmark = pytest.mark.slow
 
 RANKS, WIDTH, LR = 2, 7, 0.05
 # The blocks that each micro-batch of each step runs: all, fewer, one twice, and in another order.
+# In (0, 1, 1, 2) the model recomputes both runs of block 1 itself.
 WAYS = [
     [(0, 1, 2), (0, 1, 2), (0, 1, 2)],
     [(0, 1, 2), (0, 2), (0, 1, 2)],
     [(0, 1, 1, 2), (0, 1, 2), (0, 1)],
     [(2, 0, 1), (2, 0, 1), (0, 1, 2)],
+    [(0, 1, 1), (0, 1, 2), (0, 1, 1, 2)],
 ]
 
 
@@ -48,8 +52,11 @@ class Winding(nn.Module):
     def forward(self, x, way):
         x = self.first(x.to(self.first.weight.dtype))
         for index in way:
-            # Hooks do not see an input that is given by keyword.
-            x = self.blocks[index](x) if index else self.blocks[index](x=x)
+            block = self.blocks[index]
+            if way == (0, 1, 1, 2) and index == 1 and x.requires_grad:
+                x = checkpoint(block, x, use_reentrant=True)
+            else:
+                x = block(x) if index else block(x=x)  # Hooks do not see an input that is given by keyword.
         return self.last(x).float().square().mean()
 
 
@@ -123,3 +130,46 @@ def test_losses_and_norms_are_those_of_plain_autograd():
     for recipe, curve in zip(recipes, on_ranks(RANKS, train_each, recipes)[0], strict=True):
         bound = 1e-4 if recipe.train.precision == "fp32" else 2e-2
         assert curve == pytest.approx(plain_curve(), rel=bound), recipe.parallel
+
+
+def norms_with_a_partial_optimizer():
+    """Of one batch at a rate of 0, with an overflow in the second step."""
+    with own_world() as world:
+        with torch.device("meta"):
+            model = Winding()
+        network, parallel = Network(model, list(model.blocks), [model.first]), recipe_for("fsdp", 3).parallel
+        engine = FsdpEngine(network, parallel, "fp32", first_only, world.device)
+        engine.fill(partial(fill_from, seeded(0)), 0)
+        norms = []
+        for factor in (1, torch.nan, 1):
+            engine.accumulate(inputs(world.rank, 0).to(world.device) * factor, (0, 1, 2), last=True)
+            norms.append(engine.update(0.0, None, 1.0).item())
+    return norms
+
+
+def first_only(parameters):
+    return torch.optim.SGD(list(parameters)[:1], LR, fused=True)
+
+
+def gathered_when_the_pass_reaches_the_start():
+    with own_world() as world:
+        engine, found = build(recipe_for("deepspeed", 3, optimizer={"name": "sgd"}), world.device), []
+        engine.fill(partial(fill_from, seeded(0)), 0)
+
+        def note(_):
+            found.append([block.weight.numel() > 0 for block in engine.network.blocks])
+
+        engine.model.first.register_forward_hook(lambda _, __, out: out.register_hook(note) and None)
+        for number in range(3):
+            engine.accumulate(inputs(world.rank, 0).to(world.device), (1, 0, 2), last=number == 2)
+    return found[-1]
+
+
+def both():
+    return norms_with_a_partial_optimizer(), gathered_when_the_pass_reaches_the_start()
+
+
+def test_no_gradient_outlives_its_step_and_no_block_its_backward_pass():
+    (first, overflow, third), gathered = on_ranks(RANKS, both)[0]
+    assert math.isnan(overflow) and third == first
+    assert not gathered[0]  # It is given its input by keyword.
