@@ -15,11 +15,14 @@ from launcher.model.split import Split
 
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
+_ATTENTION = {
+    _aten._scaled_dot_product_flash_attention.default: 3,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default: 3,
+    _aten._scaled_dot_product_efficient_attention.default: 5,
+    _aten._scaled_dot_product_cudnn_attention.default: 5,
+}
+"""With the place of `dropout_p` among the arguments."""
 _ALWAYS_KEPT = {
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.torch_attn._varlen_attn.default,
     torch.ops._c10d_functional.all_to_all_single.default,
     _aten.max.default,  # One number, for which fp8 reads a whole tensor.
@@ -40,6 +43,8 @@ class _Kept:
     """The residual stream between attention and the MLP."""
     rotations: bool = False
     """q and k as attention takes them."""
+    random_attention: bool = True
+    """Attention's output even with dropout. Any later dropout would then be replayed with another mask."""
 
 
 def recompute(
@@ -91,7 +96,7 @@ def _kept(block: nn.Module, selective: bool, split: Split, compiled: bool) -> _K
     if split.context and selective:
         but |= {_Q, _V}  # They are kept as they are received.
     if selective or not compiled or not isinstance(block, Block):
-        return _Kept(2 if selective else 1, frozenset(but))
+        return _Kept(2 if selective else 1, frozenset(but), random_attention=isinstance(block, Block))
     # The compiler drops what it does not need, so these take the place of o, q and k, and save their
     # kernels. A norm of q and k would need both.
     return _Kept(1, frozenset(but), sums=True, rotations=isinstance(block.self_attn.q_norm, nn.Identity))
@@ -122,6 +127,8 @@ class _Pass:
             # This is how `matmul` returns a product. torch refuses a kept tensor that was changed in
             # place, but would miss a change made through this view, and give a wrong gradient.
             return after_kept_product
+        if op in _ATTENTION:
+            return self.kept.random_attention or not any(inputs[_ATTENTION[op] :][:1])
         if op == _REDUCE_SCATTER:
             self.scatters += 1
             return self.scatters == 1  # Nothing needs the MLP's.

@@ -11,6 +11,7 @@ from launcher.checkpoint.save import Saver
 from launcher.engines.base import DTYPES, Engine
 from launcher.engines.build import build_network
 from launcher.engines.frozen import Frozen
+from launcher.errors import SettingError
 from launcher.model.attention import HeadsSeen, Trial, check_flash3, choose, preferring, prepare_to_prefer
 from launcher.model.blueprint import Blueprint
 from launcher.model.compile import compile_blocks
@@ -116,6 +117,12 @@ def _attention(shape: Blueprint, recipe: Recipe, world: World, seen: HeadsSeen) 
     if train.attention not in ("auto", "flash3"):
         return train.attention
     is_ours = isinstance(shape, ModelShape)
+    if train.attention == "flash3" and not is_ours:
+        raise SettingError(
+            "train.attention",
+            "train.attention is flash3, which needs the built-in decoder: it would fail on another model's "
+            "dropout. Use auto or flash.",
+        )
     heads = _own_heads(shape, recipe.parallel) if isinstance(shape, ModelShape) else seen.heads
     if world.device.type != "cuda" or heads is None or (train.attention == "auto" and train.deterministic):
         return "flash"
@@ -123,7 +130,7 @@ def _attention(shape: Blueprint, recipe: Recipe, world: World, seen: HeadsSeen) 
     trial = Trial(*size, DTYPES[train.precision], world.device, recipe.model.dropout, masks)
     chosen: str = train.attention
     if chosen == "auto":
-        # Not `math`, which holds every score. FlashAttention 3 would refuse another model's own dropout.
+        # Not `math`, which holds every score.
         names = ["flash", *["flash3"] * is_ours, *["cudnn", "efficient"] * (not masks)]
         chosen = on_rank_zero(lambda: choose(trial, names), world.host_group)
         log.info("The attention kernel is %s.", chosen)

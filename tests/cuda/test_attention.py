@@ -88,6 +88,26 @@ def masked_step(calls, *overrides):
         return count_step(intent, 1) | {"calls": calls}
 
 
+def dropout_offsets(mode):
+    """Where the generator stands at a dropout after attention's: forward, and then when recomputed."""
+    import torch
+
+    from launcher.model.attention import preferring
+    from launcher.model.recompute import recompute
+
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+            offsets.append(torch.cuda.default_generators[0].get_offset())
+            return super().forward(torch.nn.functional.dropout(x, 0.1)).sin()
+
+    offsets, block = [], Block(64, 64, device="cuda", dtype=torch.bfloat16)
+    recompute([block], mode)
+    with preferring("flash"):
+        block(block.weight.new_zeros(2, 4, 128, 64).requires_grad_()).sum().backward()
+    return offsets
+
+
 def run_all(*overrides):
     import torch
 
@@ -98,6 +118,7 @@ def run_all(*overrides):
     found = {name: named(name) for name in ("flash", "efficient")}
     trial = Trial(2, 256, 4, 4, 64, torch.bfloat16, torch.device("cuda"))
     found["without libraries"] = choose(trial, ["cudnn", "flash3", "flash"])
+    found["offsets"] = [dropout_offsets(mode) for mode in ("elementwise", "selective", "full")]
     install_flash3(calls)
     named("flash3"), named("flash")
     found["dense"] = dict(calls)
@@ -128,3 +149,8 @@ def test_masked_documents_take_flash_attention_3_and_neither_wait_nor_compile_ag
     assert counts["calls"] == {"flash3 by document": 4, "flash3 backward": 4}
     assert sum(counts["waits"]["stream"].values()) == 1 and not counts["waits"]["device"]
     assert not counts["so_far"]["recompiles"] and not counts["so_far"]["graph_breaks"]
+
+
+def test_a_dropout_after_attentions_own_is_replayed_with_the_same_mask(found):
+    for forward, recomputed in found["offsets"]:
+        assert forward == recomputed > 0
