@@ -42,18 +42,22 @@ def waiting_in() -> str | None:
     if (cuda := sys.modules["torch"].cuda).is_initialized():
         # The recorder asks CUDA about its events. A new thread would open a context on the first GPU.
         cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return oldest_unfinished([entry for name in _DUMPS.values() for entry in _entries(name)])
+    return oldest_unfinished(*map(_entries, _DUMPS.values()))
 
 
-def oldest_unfinished(entries: Sequence[dict[str, Any]]) -> str | None:
+def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:
     """Each recorder's entries are in the order of their calls."""
     unfinished: dict[str, dict[str, Any]] = {}
-    for entry in entries:
-        if entry["retired"] or entry["state"] == "completed":
-            # A group works in order. The parts of a coalesced call are never marked, only the whole.
-            unfinished.pop(entry["process_group"][0], None)
-        else:
-            unfinished.setdefault(entry["process_group"][0], entry)
+    for entries in recorders:
+        # A call that has not returned, as while NCCL connects a group, has no event yet and so reads as
+        # completed. It is not retired. But with TORCH_NCCL_BLOCKING_WAIT none ever is.
+        latest = entries[-1] if any(entry["retired"] for entry in entries) else None
+        for entry in entries:
+            if entry["retired"] or (entry["state"] == "completed" and entry is not latest):
+                # A group works in order. The parts of a coalesced call are never marked, only the whole.
+                unfinished.pop(entry["process_group"][0], None)
+            else:
+                unfinished.setdefault(entry["process_group"][0], entry)
     if not unfinished:
         return None
     oldest = min(unfinished.values(), key=lambda entry: entry["time_created_ns"])

@@ -31,6 +31,17 @@ def time_all_reduce(device: torch.device, group: dist.ProcessGroup | None) -> tu
     return measured, right
 
 
+def checked_all_reduce(device: torch.device) -> AllReduce:
+    """Over all ranks, before a run. One that cannot add up would train on wrong gradients."""
+    measured, is_right = time_all_reduce(device, None)
+    if not is_right:
+        raise RuntimeError(
+            f"An all-reduce gave rank {dist.get_rank()} wrong sums, so a GPU or a link is faulty. "
+            "`pretrain doctor` checks them."
+        )
+    return measured
+
+
 def _finish(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

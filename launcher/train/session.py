@@ -28,7 +28,7 @@ from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.schema import Recipe
 from launcher.train import final_model, folder, rollback
-from launcher.train.all_reduce import time_all_reduce
+from launcher.train.all_reduce import checked_all_reduce
 from launcher.train.custom import Custom
 from launcher.train.guard_state import log_new_rules
 from launcher.train.guards import Diverged
@@ -85,7 +85,7 @@ def train(
         supervision.begin("start")
         connecting = partial(supervision.begin, "connect")
         with joined(device, ranks, job.recipe.recovery.hang_timeout_s, connecting) as world:
-            all_reduce = time_all_reduce(device, None)[0] if world.size > 1 else None
+            all_reduce = checked_all_reduce(device) if world.size > 1 else None
             supervision.begin("start")
             _check_same_job(job, world)
             log_to_file(run, world.rank)

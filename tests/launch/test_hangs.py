@@ -63,6 +63,11 @@ def test_a_rank_is_in_its_oldest_collective_that_no_later_one_of_the_group_has_o
     stuck = [("0", "gather", "started"), ("2", "scatter", "scheduled"), ("0", "gather", "scheduled")]
     assert oldest_unfinished(entries(*batch, *stuck, *batch)) == "gather number 2 of group 0"
 
+    # The second has not returned, which shows only where finished calls are retired.
+    first, second = entries(("0", "reduce", "completed"), ("1", "gather", "completed"))
+    assert oldest_unfinished([first | {"retired": True}, second]) == "gather number 1 of group 1"
+    assert oldest_unfinished([first, second], [first | {"retired": True}]) is None
+
 
 def test_ranks_that_left_no_record_are_named():
     assert explain(standstills({"collective": GATHER})[:62], 64).endswith("no record of rank 62, 63.")
@@ -98,7 +103,7 @@ def soon():
 def stall_in_the_first_collective():
     soon()
     if os.environ["RANK"] == "1":
-        session.time_all_reduce = lambda *_: threading.Event().wait()
+        session.checked_all_reduce = lambda *_: threading.Event().wait()
 
 
 def deadlock_in_the_first_step():
@@ -134,3 +139,13 @@ def test_a_hang_before_the_first_step_is_done_does_not_take_an_hour(runs, fault,
 def test_a_rank_may_still_be_late_and_compile_for_long_which_leaves_no_record(runs):
     runs.start("run", "train.steps=1", "recovery.hang_timeout_s=2", ranks=2, before=arrive_and_compile_slowly)
     assert runs.saved_steps("run") == [1] and not list(runs.folder.glob("run/logs/hang-*"))
+
+
+def add_up_wrongly():
+    dist.all_reduce = lambda *_, **__: None
+
+
+@pytest.mark.slow
+def test_ranks_that_add_up_wrongly_do_not_train(runs):
+    output = runs.start("run", ranks=2, status=1, before=add_up_wrongly)
+    assert "wrong sums" in output and not runs.saved_steps("run")

@@ -46,6 +46,11 @@ def _skip_comparing_ranks(coordinator):
     coordinator.assert_ints_same_as_other_ranks = lambda numbers: None
 
 
+def _skip_checking_sums(all_reduce):
+    """A run would refuse to start on cards that add nothing up."""
+    all_reduce.checked_all_reduce = lambda device: all_reduce.time_all_reduce(device, None)[0]
+
+
 def _record_steps(loop):
     """Each rank appends each step's counts to a file in the folder that STANDIN_RECORDS names."""
     if not (folder := os.environ.get("STANDIN_RECORDS")):
@@ -68,6 +73,7 @@ _PATCHES = {
     "torch": _make_up_nonzero,
     "torch.distributed.distributed_c10d": _tell_sizes_of_splits,
     "deepspeed.runtime.zero.partitioned_param_coordinator": _skip_comparing_ranks,
+    "launcher.train.all_reduce": _skip_checking_sums,
     "launcher.train.loop": _record_steps,
 }
 
