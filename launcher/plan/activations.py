@@ -120,7 +120,7 @@ def _of_decoder(work: Workload) -> Activations:
     core, core_backward = _attention(work, q, kv * copies, logsumexp)
     attention = normed + core + traded + (q + kv) * norm * shape.qk_norm
     # The gate, up and their product; eager mode also keeps silu(gate). A GELU has an input and an output.
-    mlp = ffn * ((3 if work.compile else 4) if work.traits.gated_mlp else 2)
+    mlp = ffn * ((3 if work.compile or work.triton else 4) if work.traits.gated_mlp else 2)
     block = attention + normed + mlp
 
     # The gradients of the product's two factors. A compiled block writes one over the product's own.

@@ -25,9 +25,8 @@ def held_bytes(work: Workload, chunk_rows: float) -> float:
     # The head's gradient is summed over the chunks in fp32, and rounded once they are freed.
     chunk, is_summed = chunk_rows * vocab, rows > chunk_rows and width < _FP32
     gradients = hidden + head * (_FP32 if is_summed else width)
-    is_eager = work.device == "cpu" or not work.compile
     # Op by op: an fp32 copy of the chunk, and for a split vocabulary the logsumexp's exponentials.
-    softmax = chunk * _FP32 * ((width < _FP32) + (work.tensor > 1)) * is_eager
+    softmax = chunk * _FP32 * ((width < _FP32) + (work.tensor > 1)) * work.has_eager_loss
     # Only cuBLAS adds a product to that sum as it is made, and other trainers do not ask it to.
     # A CPU also makes an fp32 copy of what it adds.
     product = head * is_summed * (width + _FP32 if work.device == "cpu" else width * work.traits.stock_engine)

@@ -131,7 +131,7 @@ def _reserved_bytes(work: Workload, held: Activations, moments: list[Moment], fi
     )
     if gathers and strands:  # Freed weights pile up there while the host runs ahead.
         idle += fit.stranded_share * min(held.saved_bytes, work.sizes.total * work.width)
-    return compute_pool + apart + gather_pool + logits + idle
+    return compute_pool + apart + gather_pool + teacher.gather_pool_bytes(work) + logits + idle
 
 
 def _gloo_bytes(work: Workload) -> float:

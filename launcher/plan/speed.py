@@ -97,7 +97,7 @@ def recomputed_weights(work: Workload) -> float:
     o, up = q, shape.hidden * shape.ffn
     if work.recompute not in ("elementwise", "selective"):
         # Recomputing stops before down, whose output nothing needs.
-        return work.recomputed_blocks * (work.sizes.block - up)
+        return work.recomputed_blocks * (q + 2 * kv + o + up * (1 + work.traits.gated_mlp))
     if work.traits.stock_engine:
         return shape.layers * (kv + o + up) * (work.recompute == "selective")
     # What goes to other ranks is kept as it comes back. Only the compiler then drops the product itself.

@@ -43,6 +43,15 @@ def loss_bytes(work: Workload, chunk_rows: float) -> float:
     head = vocab * teacher.shape.hidden * teacher.width * (min(vocab, teacher.shape.vocab) % 8 > 0)
     if not work.fused_loss:
         return head + work.rank_tokens * vocab * (_PLAIN_TEMPORARIES * FP32 + teacher.width)
-    is_eager = work.device == "cpu" or not work.compile
-    rows = min(chunk_rows, distillation_rows(vocab, work.device)) * is_eager
-    return head + chunk_rows * vocab * teacher.width + rows * vocab * FP32 * _FUSED_TEMPORARIES
+    rows = min(chunk_rows, distillation_rows(vocab, work.device)) * work.has_eager_loss
+    # Where no column is padding, inductor writes the gradient beside the logits and then copies it.
+    copied = not work.has_eager_loss and not work.triton and vocab == work.shape.vocab <= teacher.shape.vocab
+    chunks = chunk_rows * vocab * (teacher.width + work.width * copied)
+    return head + chunks + rows * vocab * FP32 * _FUSED_TEMPORARIES
+
+
+def gather_pool_bytes(work: Workload) -> float:
+    """FSDP2's two latest messages, on a stream of the teacher's own."""
+    if (teacher := work.teacher) is None or work.teacher_shards == 1:
+        return 0
+    return 2 * max(teacher.shape.block_parameters, teacher.shape.vocab * teacher.shape.hidden) * teacher.width

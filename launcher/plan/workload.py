@@ -65,6 +65,7 @@ class Workload:
     recompute: str | float = "none"
     compile: bool = True
     fused_loss: bool = True
+    triton: bool = False
     moments: int = 2
     """The optimizer's tensors per parameter."""
     dropout: bool = False
@@ -94,6 +95,11 @@ class Workload:
         """DeepSpeed's own for stage 1. It keeps whole fp32 gradients for good, and all-reduces them."""
         wide = self.precision in ("bf16", "fp8") and self.traits.gradient_bytes == 4
         return (self.engine, self.stage) == ("deepspeed", 1) and wide and self.offload == "none"
+
+    @property
+    def has_eager_loss(self) -> bool:
+        """Whether the fused loss's softmax runs op by op. A split vocabulary has no Triton kernel."""
+        return self.device == "cpu" or not (self.compile or (self.triton and self.tensor == 1))
 
     @property
     def teacher_shards(self) -> int:
@@ -164,6 +170,7 @@ def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Worklo
         recompute=train.activation_checkpointing,
         compile=train.compile,
         fused_loss=train.loss == "fused" and (not isinstance(shape, StandIn) or shape.fused),
+        triton=train.kernels == "triton",
         moments=int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2,
         dropout=recipe.model.dropout > 0,
         mask_documents=recipe.data.mask_documents,

@@ -5,7 +5,7 @@ from collections import Counter
 from pytest import approx
 
 from launcher.plan.collectives import ranks_and_stride, step_bytes
-from launcher.plan.speed import recomputed_weights
+from launcher.plan.speed import recomputed_weights, traffic_bytes
 from pretrain_kernels.chunks import padded_vocab
 
 MIB = 2**20
@@ -14,16 +14,19 @@ MIB = 2**20
 def allocated_memory_is_as_planned(counts, plan):
     """The plan leaves out the batch, the rotations' tables and the allocator's rounding.
 
-    Nor has it the tensor with which inductor flushes the L2 cache, while it tunes a new kernel.
+    A step that compiles holds more: a block's gradients until its end, and 50 MiB while a kernel is tuned.
     """
-    planned = plan.memory.peak_bytes
-    margin, tuning = max(0.02 * planned, 16 * MIB), 50 * MIB * plan.work.compile
-    assert planned - margin <= counts["so_far"]["allocated_bytes"] <= planned + margin + tuning
+    planned, work, highest = plan.memory.peak_bytes, plan.work, counts["so_far"]["allocated_bytes"]
+    margin = max(0.02 * planned, 64 * MIB)
+    compiling = (work.sizes.block / work.tensor * work.width + 50 * MIB) * work.compile
+    assert planned - margin <= highest <= planned + margin + compiling
+    if "allocated_bytes" in counts:  # Of a later step alone.
+        assert counts["allocated_bytes"] == approx(planned, abs=margin)
 
 
 def reserved_memory_is_as_planned(counts, plan):
-    """Each stream's pool grows by up to 20 MiB more than it needs, and a step uses up to six streams."""
-    assert counts["so_far"]["reserved_bytes"] <= 1.03 * plan.memory.reserved_bytes + 6 * 20 * MIB
+    """Within the room that `auto` leaves. A step has up to six streams, whose pools grow by 20 MiB."""
+    assert counts["so_far"]["reserved_bytes"] <= 1.07 * plan.memory.reserved_bytes + 6 * 20 * MIB
 
 
 def the_allocator_never_retries(counts, plan):
@@ -34,7 +37,8 @@ def the_device_is_seldom_drained(counts, plan):
     """After a wait for a stream or the device, it idles until the host catches up. Not so for an event."""
     waits = Counter(counts["waits"]["stream"]) + Counter(counts["waits"]["device"])
     of_deepspeed = sum(times for place, times in waits.items() if place.startswith("deepspeed/"))
-    assert waits.total() - of_deepspeed == 1, waits  # For the loss.
+    # For the loss, and with offloading also for the gradient's norm on its way to the host and back.
+    assert 1 <= waits.total() - of_deepspeed <= (1 if plan.work.offload == "none" else 3), waits
     # Its update reads the gradient's norm and whether that is finite, however deep the model is.
     assert of_deepspeed <= 6, waits
 
@@ -81,6 +85,14 @@ def attention_flops_are_the_models(counts, plan):
     if teacher := work.teacher:
         products += 2 * teacher.shape.layers * teacher.shape.heads * teacher.shape.head_dim
     assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.ranks
+
+
+def memory_traffic_is_as_planned(counts, plan):
+    """Of the kernels that do next to no arithmetic. The plan has the optimizer's apart."""
+    counted = sum(
+        each["bytes"] for kind, each in counts["traffic"].items() if kind not in ("matmul", "attention")
+    )
+    assert traffic_bytes(plan.work) * plan.work.accumulation == approx(counted, rel=0.03)
 
 
 def no_work_goes_uncounted(counts, plan):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,7 @@ def on_standin():
 
     def run(*command, status=0, env=None):
         variables = install.environment() | (env or {})
+        variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), variables["PATH"]])
         done = subprocess.run(
             [*map(str, command)],
             env=variables,

@@ -4,6 +4,7 @@ The other ranks do not exist. The layout, the engine and the step are the traine
 """
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -67,6 +68,7 @@ def count_step(intent, size, *, traffic=False):
             with collecting_by_hand():
                 for _ in range(_EARLIER_STEPS):
                     stepper.train(*next(batches), lr=1e-4)
+                    gc.collect()  # As the loop does after compiling, which leaves tensors in cycles.
                 earlier = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
                 torch.cuda.reset_peak_memory_stats()
                 with operators.tracing() as traced, books.counting() as counts:

@@ -63,3 +63,11 @@ def test_selective_repeats_no_all_to_all(step):
     counts = two_blocks(step, "selective", *CONTEXT, *EAGER).counts
     # q, k, v and attention's output, in both passes of two blocks.
     assert counts["collectives"]["all_to_all"]["8"]["calls"] == 4 * 2 * 2 * counts["micro_batches"]
+
+
+@EXTENDED
+def test_tensor_parallelisms_backward_scatters_run_beside_products(step):
+    beside = two_blocks(step, "elementwise", *TENSOR).counts["flops_beside"]
+    hidden = [kind for kind, flops in beside if flops]
+    # Each block's two, beside the gradients of the weights.
+    assert hidden.count("reduce_scatter") == 2 * 2 * 2

@@ -15,10 +15,11 @@ from launcher.recipe.shape import ModelShape
 from pretrain_kernels.chunks import chunk_tokens
 
 SHAPE = ModelShape(1, 768, 12, 12, 64, 2048, 50_257)
+EVEN = replace(SHAPE, vocab=50_304)
 COMPILED = Workload(SHAPE, seq_len=4096, micro_batch=4, accumulation=1, ranks=2, engine="fsdp", stage=0)
 FUSED = {
     "compiled": COMPILED,
-    "one chunk, no padding": replace(COMPILED, shape=replace(SHAPE, vocab=50_304), micro_batch=1),
+    "one chunk, no padding": replace(COMPILED, shape=EVEN, micro_batch=1),
     "eager": replace(COMPILED, compile=False),
     "eager in fp32": replace(COMPILED, compile=False, precision="fp32"),
     "split": replace(COMPILED, tensor=2),
@@ -28,6 +29,7 @@ TAUGHT = replace(COMPILED, teacher=Teacher(replace(SHAPE, hidden=1024), 2, is_sh
 CASES = FUSED | {
     "plain": replace(COMPILED, fused_loss=False),
     "distilled": TAUGHT,
+    "distilled, no padding": replace(TAUGHT, shape=EVEN, teacher=Teacher(EVEN, 2, is_sharded=False)),
     "distilled, plain": replace(TAUGHT, fused_loss=False, micro_batch=1),
 }
 
@@ -45,7 +47,8 @@ def objective_of(work, zeros):
     if work.teacher:
         width = work.teacher.shape.hidden
         taught = zeros(work.micro_batch, work.seq_len, width), zeros(vocab, width)
-        return Distillation(lambda _, read, *__: read(*taught), Blend(0.5, 2.0, vocab), work.fused_loss, way)
+        blend = Blend(0.5, 1.0 if work.shape == EVEN else 2.0, vocab)
+        return Distillation(lambda _, read, *__: read(*taught), blend, work.fused_loss, way)
     return NextToken(work.fused_loss, way)
 
 
@@ -104,7 +107,7 @@ def test_every_product_is_aligned_and_nothing_waits(found, name):
     assert not any(found[name]["waits"].values()) and not found[name]["new_graphs"]
 
 
-@pytest.mark.parametrize("name", [*FUSED, "plain", "distilled"])
+@pytest.mark.parametrize("name", [*FUSED, "plain", "distilled", "distilled, no padding"])
 def test_the_planner_knows_what_the_loss_holds(found, name):
     work = CASES[name]
     rows = chunk_tokens(work.micro_batch * work.seq_len, "cuda")

@@ -17,7 +17,7 @@ RECIPES = [
 @pytest.fixture(params=RECIPES)
 def counted(request, step):
     slurm = load_recipe(request.param).recipe.slurm
-    return step(request.param, slurm.nodes * slurm.gpus_per_node)
+    return step(request.param, slurm.nodes * slurm.gpus_per_node, traffic=True)
 
 
 @pytest.mark.parametrize("check", checks.OF_A_TRACED_STEP)
@@ -29,3 +29,7 @@ def test_the_plan_fits_and_wastes_little(counted):
     """Only at full depth: the room that a plan leaves for idle blocks is as large for two layers."""
     assert counted.plan.fits
     assert counted.counts["so_far"]["reserved_bytes"] >= 0.8 * counted.plan.memory.reserved_bytes
+
+
+def test_memory_traffic_is_as_planned(counted):
+    checks.memory_traffic_is_as_planned(counted.counts, counted.plan)
