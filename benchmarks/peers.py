@@ -155,13 +155,11 @@ def litgpt(recipe: Recipe) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=("trainer", "trainer-deepspeed", "trainer-fsdp", "litgpt"))
-    parser.add_argument("--onednn", action="store_true", help="multiply as our trainer does on this CPU")
     parser.add_argument("--recipe", required=True)
     parser.add_argument("--set", action="append", default=[])
     flags = parser.parse_args()
     recipe = load_recipe(flags.recipe, flags.set).recipe
-    if flags.onednn:
-        prefer_onednn()
+    prefer_onednn()  # So that all multiply with the library that our trainer takes on this CPU.
     if flags.peer == "litgpt":
         litgpt(recipe)
     else:

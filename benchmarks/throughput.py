@@ -1,7 +1,7 @@
 """Our trainer beside Hugging Face Trainer and litgpt, on the same model, batch and device.
 
     python -m benchmarks.throughput
-    python -m benchmarks.throughput --shape 32k --shape 49k --shape 128k
+    python -m benchmarks.throughput --shape 32k --shape 50k --shape 128k
     python -m benchmarks.throughput --ranks 2
     python -m benchmarks.throughput --shape 1b --shape 125m       # for a GPU
 
@@ -36,7 +36,7 @@ RECIPE = Path(__file__).with_name("throughput.yaml")
 SHAPES = {
     "tiny": (1, 32, 2, 1, 64, 512, True, 32, 2, "fp32"),
     "32k": (4, 512, 8, 8, 1408, 32_000, False, 256, 8, "fp32"),
-    "49k": (6, 384, 6, 2, 1024, 49_152, True, 512, 4, "fp32"),
+    "50k": (5, 448, 7, 7, 1216, 50_304, True, 512, 4, "fp32"),
     "128k": (4, 192, 3, 1, 512, 128_256, True, 1024, 2, "fp32"),
     "125m": (12, 768, 12, 12, 2048, 49_152, True, 1024, 32, "bf16"),
     "1b": (22, 2048, 32, 4, 5632, 32_000, False, 4096, 4, "bf16"),
@@ -58,7 +58,6 @@ ALONE = {
     "Trainer, eager": ("trainer", ["train.compile=false"]),
     "Trainer, compiled": ("trainer", []),
     "litgpt": ("litgpt", []),
-    "Trainer, compiled, given our oneDNN setting": ("trainer --onednn", []),
 }
 SHARDED = {
     "pretrain, DeepSpeed stage 3": (None, _on("deepspeed", 3)),
@@ -74,7 +73,7 @@ def contender(peer: str | None, overrides: list[str], run: Path, ranks: int) -> 
     command = [sys.executable]
     if ranks > 1:
         command += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    command += ["-m", "benchmarks.peers", *peer.split()] if peer else ["-m", "launcher.run"]
+    command += ["-m", "benchmarks.peers", peer] if peer else ["-m", "launcher.run"]
     command += [f"--recipe={RECIPE}", *(f"--set={each}" for each in (*overrides, f"output={run}"))]
     # Alone, Trainer would spread over every GPU that it sees.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -131,7 +130,7 @@ def run_contenders(
     with tempfile.TemporaryDirectory() as folder:
         overrides = [*overrides, *random_data(recipe, folder)]
         for number, (name, (peer, own)) in enumerate((ALONE if ranks == 1 else SHARDED).items()):
-            if not re.search(only, name) or (on_gpu and "oneDNN" in name):
+            if not re.search(only, name):
                 continue
             if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:
                 skipped[name] = {"skipped": "litgpt is not installed"}
@@ -212,13 +211,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: 49k")
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: 50k")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override the recipe")
     parser.add_argument("--only", default="", help="run the contenders whose name matches this pattern")
     flags = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or suspended contenders would stay behind.
-    for shape in flags.shape or ["49k"]:
+    for shape in flags.shape or ["50k"]:
         show(compare(shape, flags.set, flags.ranks, flags.only))
 
 

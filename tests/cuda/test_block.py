@@ -71,3 +71,15 @@ def test_tensor_parallelisms_backward_scatters_run_beside_products(step):
     hidden = [kind for kind, flops in beside if flops]
     # Each block's two, beside the gradients of the weights.
     assert hidden.count("reduce_scatter") == 2 * 2 * 2
+
+
+@EXTENDED
+def test_in_fp8_only_the_head_multiplies_in_bf16(step):
+    counted = two_blocks(step, "none", "train.precision=fp8")
+    shape, tokens = counted.plan.work.shape, 2 * 16_384
+    assert counted.counts["matmul_flops"] == {
+        "fp8": 6 * 2 * (shape.block_parameters - 2 * shape.hidden) * tokens,
+        "bf16": 6 * shape.vocab * shape.hidden * tokens,
+    }
+    checks.nothing_breaks_a_graph_or_compiles_again(counted.counts, counted.plan)
+    assert counted.counts["allocated_bytes"] <= counted.plan.memory.peak_bytes
