@@ -140,8 +140,10 @@ def exclude_node(job: str, node: str) -> bool:
     if "Partition" not in fields or node in node_names(fields.get("ReqNodeList", "")):
         return False
     excluded = {*node_names(fields.get("ExcNodeList", "")), node}
-    listed = ask("sinfo", "--noheader", "--Node", f"--partition={fields['Partition']}", "--format=%N %G %f")
-    kinds = dict(re.findall(r"^(\S+) (.*)$", listed or "", re.MULTILINE))
+    listing = ("sinfo", "--noheader", "--Node", f"--partition={fields['Partition']}", "--format=%N %G %f")
+    # The requeue's TERM reaches every process of the job, and so may end any of these commands.
+    listed = next(filter(None, (ask(*listing) for _ in _tries())), "")
+    kinds = dict(re.findall(r"^(\S+) (.*)$", listed, re.MULTILINE))
     # Nodes with the same GPUs and features as this one meet whatever the job asks for.
     others = {name for name, kind in kinds.items() if kind == kinds.get(node)} - excluded
     if len(others) < int(fields.get("NumNodes", "1").partition("-")[0]):

@@ -58,7 +58,9 @@ def test_a_job_that_slurm_itself_is_ending_is_tried_again(stand_in, shown, headl
 )
 def test_a_node_is_excluded_only_if_the_job_can_do_without(stand_in, job, excluded):
     stand_in.command("scontrol", f"echo 'Partition=p {job}'")
-    stand_in.command("sinfo", "printf 'n%s gpu:8 h100\\n' 1 2 3 4; echo n5 gpu:8 a100")
+    # The first call is ended, as by the requeue's TERM.
+    nodes = "printf 'n%s gpu:8 h100\\n' 1 2 3 4; echo n5 gpu:8 a100"
+    stand_in.command("sinfo", f"[ $n -gt 1 ] || exit 143; {nodes}")
     assert exclude_node("7", "n1") == bool(excluded)
     assert stand_in.calls("scontrol update") == [f"scontrol update JobId=7 ExcNodeList={excluded}"] * bool(
         excluded
