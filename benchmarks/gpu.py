@@ -32,12 +32,13 @@ def tests(rehearsal: bool) -> Results:
     files = [
         "tests/gpu",
         "tests/kernels/test_triton.py",
+        "tests/model/test_attention.py",
         "tests/engines/test_faster_ways.py",
         "tests/train/test_tuning.py",
     ]
-    for file in ["tests/engines/test_faster_ways.py"] if rehearsal else files:
+    for file in ["tests/model/test_attention.py"] if rehearsal else files:
         with tempfile.TemporaryDirectory() as folder:
-            chosen = ["-k", "attention"] if rehearsal else []
+            chosen = ["-k", "dtype0"] if rehearsal else []
             report = Path(folder, "tests.xml")
             subprocess.run(
                 [sys.executable, "-m", "pytest", "-q", "-m", "device", *chosen, f"--junitxml={report}", file]

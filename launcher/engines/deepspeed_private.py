@@ -265,7 +265,7 @@ class Gathers:
 
     def _is_soon_needed(self, module: nn.Module, forward: bool, seen: list[nn.Module]) -> bool:
         if self._training and self._keeps_all:
-            return forward or not self._last
+            return True
         if not self._training or not self._blocks:
             return False
         is_other = module not in self._blocks

@@ -43,7 +43,7 @@ def trace(plan: Plan) -> Trace:
     recipe = changed(plan.recipe, plain)
     work = replace(plan.work, device="cpu", compile=False, dropout=False, mask_documents=False)
     # The first, a middle and the last micro-batch differ. Further ones repeat the middle one.
-    passes = min(work.accumulation, 3 if work.stage <= 1 else 2)
+    passes = min(work.accumulation, 3)
 
     with _fake_ranks(work.ranks), FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as live:
         engine = build_engine(recipe, work.shape, torch.device("cpu"))

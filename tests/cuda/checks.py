@@ -5,7 +5,7 @@ from collections import Counter
 from pytest import approx
 
 from launcher.plan.collectives import ranks_and_stride, step_bytes
-from launcher.plan.speed import recomputed_weights, traffic_bytes
+from launcher.plan.speed import recomputed_weights
 from pretrain_kernels.chunks import padded_vocab
 
 MIB = 2**20
@@ -85,14 +85,6 @@ def attention_flops_are_the_models(counts, plan):
     if teacher := work.teacher:
         products += 2 * teacher.shape.layers * teacher.shape.heads * teacher.shape.head_dim
     assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.ranks
-
-
-def memory_traffic_is_as_planned(counts, plan):
-    """Of the kernels that do next to no arithmetic. The plan has the optimizer's apart."""
-    counted = sum(
-        each["bytes"] for kind, each in counts["traffic"].items() if kind not in ("matmul", "attention")
-    )
-    assert traffic_bytes(plan.work) * plan.work.accumulation == approx(counted, rel=0.03)
 
 
 def no_work_goes_uncounted(counts, plan):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from launcher.plan.speed import traffic_bytes
 from launcher.recipe.load import load_recipe
 from launcher.recipe.lookup import shipped_names
 from tests.cuda import checks
@@ -31,5 +32,10 @@ def test_the_plan_fits_and_wastes_little(counted):
     assert counted.counts["so_far"]["reserved_bytes"] >= 0.8 * counted.plan.memory.reserved_bytes
 
 
-def test_memory_traffic_is_as_planned(counted):
-    checks.memory_traffic_is_as_planned(counted.counts, counted.plan)
+def test_the_plan_has_all_the_memory_traffic(counted):
+    """It also has what test_loss.py adds to this count: a second read of the logits, and the head's sum."""
+    work, traffic = counted.plan.work, counted.counts["traffic"]
+    if work.teacher:
+        pytest.skip("the plan has the teacher's traffic apart")
+    moved = sum(each["bytes"] for kind, each in traffic.items() if kind not in ("matmul", "attention"))
+    assert 0.97 * moved <= traffic_bytes(work) * work.accumulation <= 1.1 * moved

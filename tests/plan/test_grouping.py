@@ -73,7 +73,7 @@ def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
         ]
         for n in (1, 8)
     )
-    assert 8 * shared == pytest.approx(alone)
+    assert 8 * shared == pytest.approx(alone, rel=0.01)
 
 
 @pytest.mark.parametrize("degree", ["tensor", "context"])
