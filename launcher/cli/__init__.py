@@ -69,7 +69,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
     if sys.argv[1:2] == ["plan"]:
-        atexit.register(gc.freeze)  # It leaves nothing open, so the collections at exit would only cost time.
+        # It leaves nothing open, so collecting at exit only costs time. But Triton would list its leaks.
+        atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     from launcher.errors import PretrainError
     from launcher.monitor.logs import log_to_console
     from launcher.redaction import redact_console

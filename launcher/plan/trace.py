@@ -62,10 +62,10 @@ def trace(plan: Plan) -> Trace:
                 return linear_cross_entropy(hidden, weight, targets)
             return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), targets.flatten())
 
-        for number in range(1, passes + 1):
-            engine.accumulate(tokens, loss, last=number == passes)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
+            for number in range(1, passes + 1):
+                engine.accumulate(tokens, loss, last=number == passes)
             engine.update(recipe.optimizer.lr, recipe.optimizer.clip, loss_scale=1.0)
     return Trace(traced_bytes=live.peak, formula_bytes=estimate_memory(work).peak_bytes)
 
