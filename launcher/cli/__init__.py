@@ -69,8 +69,7 @@ def main() -> None:
     gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
     if sys.argv[1:2] == ["plan"]:
-        # It leaves nothing open, so collecting at exit only costs time. But Triton would list its leaks.
-        atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+        atexit.register(_skip_collecting)
     from launcher.errors import PretrainError
     from launcher.monitor.logs import log_to_console
     from launcher.redaction import redact_console
@@ -88,3 +87,9 @@ def main() -> None:
     except PretrainError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
+
+
+def _skip_collecting() -> None:
+    """`plan` leaves nothing open, so the collections at exit would only cost time."""
+    if "triton" not in sys.modules:  # Its bindings would list pages of leaks.
+        gc.freeze()
