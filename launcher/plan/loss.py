@@ -62,4 +62,5 @@ def _columns(work: Workload) -> tuple[int, bool]:
     is_tiled = work.fused_loss and (work.device, work.width, work.tensor) == ("cpu", _FP32, 1)
     if work.traits.stock_engine or (is_tiled and not work.teacher):  # Neither pads.
         return vocab, False
-    return padded_vocab(vocab), padded_vocab(vocab) > vocab
+    shares = (vocab, work.shape.vocab // work.tensor)  # The ranks' may differ by one.
+    return padded_vocab(vocab), any(padded_vocab(each) > each for each in shares)
