@@ -21,7 +21,7 @@ from launcher.data.cache_check import CacheCheck, index_shards
 from launcher.data.corpus import open_corpus
 from launcher.data.hub import HubText
 from launcher.data.loader import batches, read_batch
-from launcher.data.prepare import TextPreparation
+from launcher.data.prepare_text import TextPreparation
 from launcher.data.run_order import RunOrder
 from launcher.data.text import MOST_PARTS
 from launcher.data.tokenizer import load_tokenizer

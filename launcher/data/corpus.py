@@ -17,8 +17,9 @@ from launcher.data.id_tables import find_id_column
 from launcher.data.local import LocalText
 from launcher.data.order import sample_count
 from launcher.data.overlap import hub_split, validation_refusal
-from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, TextPreparation, check_cost, open_all
+from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
 from launcher.data.prepare_table import TablePreparation
+from launcher.data.prepare_text import TextPreparation
 from launcher.data.selection import select_files
 from launcher.data.special_tokens import check_masked_template, encoding_for
 from launcher.data.split import Split, validation_rows

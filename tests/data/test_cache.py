@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.data import cache, local, prepare, token_files
+from launcher.data import cache, local, prepare_text, token_files
 from launcher.data.corpus import open_corpus
 from launcher.data.stream import Digest
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
@@ -24,9 +24,9 @@ TOKENS = packed(*TEXTS)
 # Opens a.jsonl, notes each batch that it tokenises, and waits for input before the batch numbered argv[1].
 WORKER = """
 import sys
-from launcher.data import corpus, local, part_file, prepare, tokenizer
+from launcher.data import corpus, local, part_file, prepare_text, tokenizer
 from launcher.recipe.schema import Data
-local.SMALLEST_PART_BYTES, prepare.BATCH_CHARS, part_file.SAVE_INTERVAL_S = 1500, 100, 0
+local.SMALLEST_PART_BYTES, prepare_text.BATCH_CHARS, part_file.SAVE_INTERVAL_S = 1500, 100, 0
 bytes_ = tokenizer.load_tokenizer("bytes")
 encode, calls = bytes_.encode, []
 def noting(texts, prompts):
@@ -44,7 +44,7 @@ print(sum(map(len, calls)), opened.fingerprints["web"])
 @pytest.fixture(autouse=True)
 def _source(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1500)
-    monkeypatch.setattr(prepare, "BATCH_CHARS", 100)
+    monkeypatch.setattr(prepare_text, "BATCH_CHARS", 100)
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.data import cache, cache_check, local, prepare
+from launcher.data import cache, cache_check, local, prepare_text
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.cache_check import open_index
 from launcher.data.corpus import check_prepared, open_corpus, prepare_share
@@ -25,7 +25,7 @@ BYTES = load_tokenizer("bytes")
 @pytest.fixture(autouse=True)
 def _source(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1600)
-    monkeypatch.setattr(prepare, "BATCH_CHARS", 100)
+    monkeypatch.setattr(prepare_text, "BATCH_CHARS", 100)
     monkeypatch.setattr(cache, "_SETTLE_NS", -(10**9))
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
 

@@ -39,11 +39,11 @@ def stay_local(event, arguments):
     if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
         raise RuntimeError(f"the test would have left this machine for {arguments[0]}")
 sys.addaudithook(stay_local)
-from launcher.data import allowance, corpus, prepare, tasks, tokenizer
+from launcher.data import allowance, corpus, prepare_text, tasks, tokenizer
 from launcher.errors import PretrainError
 from launcher.recipe.schema import Data
 import datasets
-prepare.BATCH_CHARS = 100
+prepare_text.BATCH_CHARS = 100
 datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
 datasets.config.STREAMING_READ_RETRY_INTERVAL = datasets.config.STREAMING_OPEN_RETRY_INTERVAL = 0
 time.sleep = lambda seconds: None  # The clients wait long between their retries.

@@ -21,7 +21,7 @@ import tokenizers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from launcher.data import cache, local, prepare, progress, workers
+from launcher.data import cache, local, prepare_text, progress, workers
 from launcher.data.allowance import UNLIMITED, Allowance
 from launcher.data.corpus import open_corpus, prepare_share
 from launcher.data.tasks import Task, choose_task
@@ -42,7 +42,7 @@ def lines(texts, end="\n"):
 @pytest.fixture(autouse=True)
 def _sources(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1000)
-    monkeypatch.setattr(prepare, "BATCH_CHARS", 200)
+    monkeypatch.setattr(prepare_text, "BATCH_CHARS", 200)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     Path("all.jsonl").write_bytes(lines(TEXTS))
     Path("d").mkdir()
