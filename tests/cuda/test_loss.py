@@ -87,6 +87,8 @@ def count_all():
         raise RuntimeError("self and mat2 must have the same dtype")
 
     operators.estimate_compiled_bytes()
+    # Autograd's own thread may still hold the first pass's gradients when the memory before is read.
+    torch.autograd.set_multithreading_enabled(False)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2, device_id=0)
     found = {name: count(work) for name, work in CASES.items()}
     torch.addmm = refuse
