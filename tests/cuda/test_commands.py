@@ -5,9 +5,7 @@ replicas, and finishes it. Then it is exported.
 """
 
 import json
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +20,6 @@ from tests.cuda import checks
 from tests.cuda.standin.subject import plan_of
 from tests.support.ranks import free_port
 
-BIN = Path(sys.executable).parent
 SEQ_LEN = 2048
 STARTS = {
     "deepspeed": (2, ["parallel.engine=deepspeed", "train.compile=true"]),
@@ -78,10 +75,10 @@ def starts(recipe, on_standin):
         return Start(done.stdout + done.stderr, ranks, plan_of(loaded, resolve_shape(loaded.model), size))
 
     address = ("--master_addr=127.0.0.1", f"--master_port={free_port()}")
-    launcher = (BIN / "deepspeed", "--num_gpus=2", *address, "launcher/run.py")
+    launcher = ("deepspeed", "--num_gpus=2", *address, "launcher/run.py")
     return {
         "deepspeed": start("deepspeed", *launcher, "--stop-after=4", status=75),
-        "resumed": start("resumed", BIN / "pretrain", "run", "--nproc=4", status=0),
+        "resumed": start("resumed", "pretrain", "run", "--nproc=4", status=0),
     }
 
 
@@ -109,8 +106,8 @@ def test_the_second_start_resumes_the_first(starts):
 
 def test_what_gpus_saved_is_whole_and_exports(starts, recipe, on_standin):
     run, out = recipe.parent / "run", recipe.parent / "exported"
-    on_standin(BIN / "pretrain", "verify", run)
-    on_standin(BIN / "pretrain", "export", run, out)
+    on_standin("pretrain", "verify", run)
+    on_standin("pretrain", "export", run, out)
     for folder in (out, run / "final"):
         with safe_open(folder / "model.safetensors", "pt") as file:
             weights = [file.get_tensor(name) for name in file.keys()]  # noqa: SIM118
@@ -136,17 +133,15 @@ def test_a_profile_has_the_allocators_snapshot(starts, recipe):
 def test_a_checkpoint_is_scored_and_writes_on_a_gpu(starts, recipe, on_standin):
     """The device reads as zeros: a loss of 0, and the token 0."""
     run = recipe.parent / "run"
-    scores = json.loads(on_standin(BIN / "pretrain", "eval", run, "--json").stdout)
+    scores = json.loads(on_standin("pretrain", "eval", run, "--json").stdout)
     assert (scores["step"], scores["eval_loss"]) == (8, 0)
-    written = on_standin(
-        BIN / "pretrain", "generate", run, "--prompt=a", "--tokens=2", "--temperature=0"
-    ).stdout
+    written = on_standin("pretrain", "generate", run, "--prompt=a", "--tokens=2", "--temperature=0").stdout
     assert written == "a\\x00\\x00\n"
 
 
 def test_doctor_finds_the_cards_healthy_and_their_sums_wrong(recipe, on_standin):
     """It is right: these cards add nothing up."""
-    done = on_standin(BIN / "pretrain", "doctor", f"--recipe={recipe}", "--nproc=2", status=EXIT_FAILED)
+    done = on_standin("pretrain", "doctor", f"--recipe={recipe}", "--nproc=2", status=EXIT_FAILED)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     for gpu in (0, 1):
         assert f"ok GPU {gpu} NVIDIA H100 80GB HBM3, 79 GiB, driver 580.65.06" in lines

@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 
 from launcher.errors import InputError, SettingError
+from launcher.plan import loss
 from launcher.plan.advice import check_fits
 from launcher.plan.catalogue import load_catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.question import Question, answer
-from launcher.plan.speed import estimate_speed
+from launcher.plan.speed import estimate_speed, traffic_bytes
 from launcher.recipe.degrees import check_loss
 from tests.plan.test_fitting import offered_overrides
 from tests.plan.test_laws import LLAMA_7B
@@ -67,13 +68,12 @@ def test_a_question_that_chooses_the_model_refuses_fixed_degrees():
 
 
 def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
-    alone, shared = (
-        estimate_speed(replace(LLAMA_7B, tensor=n, ranks=8 * n), gpus("H100-SXM", 8 * n)).parts_s[
-            "memory_traffic"
-        ]
-        for n in (1, 8)
-    )
+    works = [replace(LLAMA_7B, tensor=n, ranks=8 * n) for n in (1, 8)]
+    alone, shared = (estimate_speed(w, gpus("H100-SXM", w.ranks)).parts_s["memory_traffic"] for w in works)
     assert 8 * shared == pytest.approx(alone, rel=0.01)
+    # Exactly, but for the loss: each rank of the group scales the gradient of all its tokens.
+    alone, shared = (traffic_bytes(work) - loss.moved_bytes(work) for work in works)
+    assert 8 * shared == pytest.approx(alone)
 
 
 @pytest.mark.parametrize("degree", ["tensor", "context"])
