@@ -32,6 +32,7 @@ from launcher.recipe.schema import Data
 RUN_TOKENS = 15 * 10**12
 SHARES = {"web": 0.6, "code": 0.2, "books": 0.1, "maths": 0.07, "chat": 0.03}
 LOADER_SECONDS = 2.0
+COMMIT = "0" * 40
 TOKENIZER = load_tokenizer("bytes")
 
 
@@ -58,7 +59,10 @@ def time_loader(folder: Path) -> None:
 
 def huge_data(folder: Path) -> Data:
     # Hub sources, because those are found in the cache without their text.
-    sources = {name: {"path": f"hf://datasets/simulated/{name}", "weight": w} for name, w in SHARES.items()}
+    sources = {
+        name: {"path": f"hf://datasets/simulated/{name}", "revision": COMMIT, "weight": w}
+        for name, w in SHARES.items()
+    }
     stages = [{"after": 0.9, "weights": dict.fromkeys(SHARES, 1)}]
     return Data(seq_len=4096, sources=sources, stages=stages, cache=str(folder))
 
@@ -66,7 +70,7 @@ def huge_data(folder: Path) -> Data:
 def simulate_cache(data: Data) -> None:
     for name, source in data.sources.items():
         own = TextPreparation(
-            name, source, HubText(name, source), TOKENIZER, cache_folder(data.cache), UNLIMITED
+            name, source, HubText(name, source, COMMIT), TOKENIZER, cache_folder(data.cache), UNLIMITED
         )
         own.folder.mkdir(parents=True)
         tokens = int(RUN_TOKENS * SHARES[name]) // MOST_PARTS

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from safetensors import SafetensorError, safe_open
 
+from launcher import hub
 from launcher.checkpoint.shard import cut
 from launcher.errors import InputError, PretrainError
 from launcher.recipe.shape import ModelShape
@@ -33,60 +34,45 @@ _NO_SAFETENSORS = (
 )
 
 
-def download_weights(source: str) -> Path:
+def download_weights(source: str, revision: str | None = None) -> Path:
     """The folder with the weights of a folder or hub id. Call it once first: a download may be slow."""
     folder = Path(source).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
-            raise InputError(f"{source} is not a folder. Give a Hugging Face model's folder or hub id.")
-        folder = _cached(source) or _download(source)
+    if hub.is_model_id(source):
+        commit = hub.model_commit(source, revision)
+        folder = hub.snapshot(source, commit)
+        if not _has_weights(folder) and not _has_weights(hub.download(source, commit, [SINGLE_FILE])):
+            hub.download(source, commit, _shards_on_hub(source, commit))
+    elif not folder.is_dir():
+        raise InputError(f"{source} is not a folder. Give a Hugging Face model's folder or hub id.")
     weight_files(folder, source)
     return folder
 
 
-def _cached(hub_id: str) -> Path | None:
-    """The cache comes first, so that a thousand ranks do not each ask the hub."""
-    from huggingface_hub import try_to_load_from_cache
+def missing_weight_bytes(hub_id: str, commit: str) -> int:
+    """How much `download_weights` would fetch."""
+    if _has_weights(folder := hub.snapshot(hub_id, commit)):
+        return 0
+    if (single := hub.size_bytes(hub_id, commit, SINGLE_FILE)) is not None:
+        return single
+    missing = [name for name in _shards_on_hub(hub_id, commit) if not (folder / name).is_file()]
+    sizes = {name: hub.size_bytes(hub_id, commit, name) for name in missing}
+    if absent := [name for name, size in sizes.items() if size is None]:
+        raise InputError(f"{hub_id} lacks {absent[0]}, though its {INDEX_FILE} lists it.")
+    return sum(filter(None, sizes.values()))
 
-    for name in (SINGLE_FILE, INDEX_FILE):
-        try:
-            if isinstance(path := try_to_load_from_cache(hub_id, name), str):
-                weight_files(Path(path).parent, hub_id)
-                return Path(path).parent
-        except (InputError, ValueError):
-            break  # A download that was cut short, or an id that `_download` will explain.
-    return None
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return bool(weight_files(folder, str(folder)))
+    except InputError:
+        return False
 
 
-def _download(hub_id: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(name: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(hub_id, name))
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise InputError(
-                f"{hub_id} is neither a folder here nor a model that you may read on the Hugging Face hub. "
-                "Check its spelling. If it is gated or private, run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.LocalEntryNotFoundError as error:
-            raise InputError(
-                f"The weights of {hub_id} are not in the Hugging Face cache, and the hub is out of reach. "
-                f"Check the network and HF_HUB_OFFLINE, or run `hf download {hub_id}` on a connected host."
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except OSError as error:
-            raise PretrainError(f"Could not download {name} of {hub_id}: {error}. Try again.") from error
-
-    if single := fetch(SINGLE_FILE):
-        return single.parent
-    index = fetch(INDEX_FILE)
-    if index is None:
+def _shards_on_hub(hub_id: str, commit: str) -> list[str]:
+    index = hub.download(hub_id, commit, [INDEX_FILE]) / INDEX_FILE
+    if not index.is_file():
         raise InputError(f"{hub_id} {_NO_SAFETENSORS}")
-    for name in _indexed_files(index):
-        fetch(name)
-    return index.parent
+    return _indexed_files(index)
 
 
 def _indexed_files(index: Path) -> list[str]:
@@ -130,18 +116,18 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
 
 
-def nonzero_output_biases(source: str) -> list[str]:
+def nonzero_output_biases(source: str, revision: str | None) -> list[str]:
     """The `o_proj` biases of a model that our decoder, which has none, would compute differently."""
     names = []
-    for path in weight_files(download_weights(source), source):
+    for path in weight_files(download_weights(source, revision), source):
         with _reading(path), safe_open(path, framework="pt") as file:
             stored = file.keys()
             names += [name for name in stored if name.endswith(OUTPUT_BIAS) and file.get_tensor(name).any()]
     return names
 
 
-def check_output_biases(source: str) -> None:
-    if names := nonzero_output_biases(source):
+def check_output_biases(source: str, revision: str | None) -> None:
+    if names := nonzero_output_biases(source, revision):
         raise InputError(
             f"{source} has attention_bias, and the built-in decoder has no bias on o_proj. These are not "
             f"zero: {_listed(names)}. To train this model, also name it in model.hf."
@@ -151,13 +137,13 @@ def check_output_biases(source: str) -> None:
 class HubWeights:
     """Fills `weight` slices from a hub id or a folder, reading only the parts that they cover."""
 
-    def __init__(self, source: str, shape: ModelShape) -> None:
+    def __init__(self, source: str, shape: ModelShape, revision: str | None = None) -> None:
         self._source = source
         self._shapes = shape.tensors()
         self._stored: dict[str, Any] = {}
-        check_output_biases(source)
+        check_output_biases(source, revision)
         with ExitStack() as files:
-            for path in weight_files(download_weights(source), source):
+            for path in weight_files(download_weights(source, revision), source):
                 with _reading(path):
                     self._add(files.enter_context(safe_open(path, framework="pt")))
             if shape.tie_embeddings:

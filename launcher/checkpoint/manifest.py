@@ -112,6 +112,8 @@ class RunState(_Record):
     """The tokenizer's fingerprint."""
     fingerprints: dict[str, str] = {}
     """Of `validation` rows, `teacher`, a factory's `model_code`, and a script's `optimizer` or `schedule`."""
+    commits: dict[str, Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]] = {}
+    """The commit of each hub repository, by `owner/name@revision`. A dataset's begins with `datasets/`."""
     eval_loss: float | None = None
     """The validation loss at this very step, if it was evaluated."""
     decay_start_tokens: NonNegativeInt | None = None

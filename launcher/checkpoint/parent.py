@@ -3,11 +3,13 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from launcher import hub
 from launcher.checkpoint import store
 from launcher.checkpoint.export_config import (
     GENERATION_FILE,
@@ -23,8 +25,7 @@ from launcher.checkpoint.export_config import (
 )
 from launcher.checkpoint.manifest import read_extra_files, read_manifest
 from launcher.checkpoint.saved import Saved, open_final
-from launcher.data.hub import http_status
-from launcher.errors import InputError, PassingError, PretrainError
+from launcher.errors import InputError, PretrainError
 from launcher.recipe.hf_config import CONFIG_FILE, read_config, shape_from_config
 from launcher.recipe.schema import Model
 
@@ -48,10 +49,10 @@ _GENERATION_KEYS = (
 _ID_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
 
 
-def parent_files(model: Model, saved: Saved | None, tokenizer: Files) -> Files:
+def parent_files(model: Model, saved: Saved | None, tokenizer: Files, commits: hub.Commits) -> Files:
     """What a run's checkpoints carry of its parent. `saved` is the checkpoint that it resumes or branches."""
     if saved is None:
-        return _of_source(model, tokenizer, frozenset())
+        return _of_source(model, tokenizer, frozenset(), commits)
     return _of_parent_run(saved, tokenizer, frozenset()) if saved.branch else carried_parent_files(saved)
 
 
@@ -62,7 +63,8 @@ def carried_parent_files(saved: Saved, visited: frozenset[Path] = frozenset()) -
         return {name: carried[name] for name in _PARENT_FILES if name in carried}
     model, visited = model_of(saved), visited | {saved.folder.resolve()}
     try:
-        files = _of_source(model, carried, visited) or _of_branch(saved, carried, visited)
+        commits = hub.Commits(saved.manifest.commits)
+        files = _of_source(model, carried, visited, commits) or _of_branch(saved, carried, visited)
         if files and not model.is_foreign:
             _check_same_tensors(saved, json.loads(files[PARENT_FILE]))
         return files
@@ -81,7 +83,7 @@ def _check_same_tensors(saved: Saved, config: Json) -> None:
         raise InputError("Its path now holds a model of another shape.")
 
 
-def _of_source(model: Model, tokenizer: Files, visited: frozenset[Path]) -> Files:
+def _of_source(model: Model, tokenizer: Files, visited: frozenset[Path], commits: hub.Commits) -> Files:
     source = model.init_from or model.hf
     if source is None or model.factory:
         return {}
@@ -89,36 +91,26 @@ def _of_source(model: Model, tokenizer: Files, visited: frozenset[Path]) -> File
     is_ours = path.is_dir() and not (path / CONFIG_FILE).exists()
     if is_ours and (store.was_committed(path) or store.ever_committed(path)):
         return _of_parent_run(open_final(path), tokenizer, visited)
-    config = read_config(source)
+    commit = commits.of_model(source, model.revision)
+    config = read_config(source, commit)
     names = (GENERATION_FILE, TOKENIZER_FILE, *(PROCESSOR_FILES if config.get("vision_config") else ()))
-    paths = {name: found for name in names if (found := _locate(source, name))}
+    paths = {name: found for name in names if (found := _locate(source, commit, name))}
     if GENERATION_FILE in paths:
-        generation = read_config(str(paths[GENERATION_FILE]), GENERATION_FILE)
+        generation = read_config(str(paths[GENERATION_FILE]), kind=GENERATION_FILE)
     else:
         generation = {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}
     files = {name: path.read_bytes() for name, path in paths.items()}
     return _inherited(config, generation, files, tokenizer, has_weights=model.init_from is not None)
 
 
-def _locate(source: str, name: str) -> Path | None:
+def _locate(source: str, commit: str | None, name: str) -> Path | None:
     """A file of a model's folder or hub repository, if it has that file."""
-    path = Path(source).expanduser()
-    if path.exists():
-        return path / name if (path / name).is_file() else None
-    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-
-    # The cache comes first, so that a thousand ranks do not each ask the hub. Offline, it is the model.
-    if (cached := try_to_load_from_cache(source, name)) is not None or constants.HF_HUB_OFFLINE:
-        return Path(cached) if isinstance(cached, str) else None
-    try:
-        return Path(hf_hub_download(source, name))
-    except Exception as error:  # Which class a lost connection raises depends on the client's release.
-        if http_status(error) == 404:
-            return None
-        raise PassingError(
-            f"Cannot download {name} of {source}, which the export needs: {error.__cause__ or error}\n"
-            f"Check the connection, or run `hf download {source}` elsewhere and set HF_HUB_OFFLINE=1."
-        ) from error
+    folder = Path(source).expanduser()
+    if commit:
+        folder = hub.snapshot(source, commit)
+        with suppress(hub.Offline):  # Then the cache is taken to hold all that the model has.
+            hub.download(source, commit, [name])
+    return folder / name if (folder / name).is_file() else None
 
 
 def _of_branch(saved: Saved, tokenizer: Files, visited: frozenset[Path]) -> Files:

@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from launcher.checkpoint import store
-from launcher.checkpoint.manifest import Manifest, check_files, read_manifest
+from launcher.checkpoint.files import DamagedCheckpoint
+from launcher.checkpoint.manifest import Manifest, check_files, read_extra_files, read_manifest
 from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Recipe
 
@@ -38,6 +39,27 @@ class Saved:
         """Whether it was saved under the first version of the rules that turn files into tokens."""
         data = self.manifest.recipe.get("data")
         return isinstance(data, dict) and "bos" not in data
+
+
+def open_latest(output: str, branch_from: str | None) -> Saved | None:
+    """The run's newest checkpoint whose manifest and tokenizer are whole, else the one to branch from.
+
+    Every rank calls this, so it opens no shard. Loading checks those, and may go back to an older one.
+    """
+    own = store.ever_committed(Path(output))
+    damage = []
+    for folder in reversed(own):
+        try:
+            manifest = store.read_own_manifest(folder)
+            read_extra_files(folder, manifest)
+            return Saved(folder, manifest)
+        except DamagedCheckpoint as error:
+            damage.append(error)
+    if own:
+        raise store.none_whole(Path(output), damage)
+    if branch_from is None:
+        return None
+    return open_named("train.branch_from", branch_from, branch=True)
 
 
 def open_named(key: str, path: str, *, branch: bool = False) -> Saved:

@@ -47,11 +47,11 @@ def prepare(
     allowance = Allowance(None, f"pretrain prepare {loaded.arguments()}", workers, ignore_room=force)
     with loaded.locating():
         check_data(loaded.recipe)
-        intent = read_intent(loaded.recipe, allow_change=True)
+        intent = read_intent(loaded.recipe, allow_change=True, keep_commits=True)
         data, vocab = intent.recipe.data, intent.shape.vocab
         if files := describe_files(data):
             say(files)
-        if own.count > 1 and not prepare_share(data, intent.tokenizer, vocab, allowance, own):
+        if own.count > 1 and not prepare_share(data, intent.tokenizer, vocab, allowance, own, intent.commits):
             print(f"Task {own.index} of {own.count} has done its share. The data is ready once all have.")
             return
         job = open_job(intent, allowance)

@@ -144,7 +144,8 @@ def _check_memory(loaded: LoadedRecipe, request: Request, hardware: Hardware | N
 
 
 def _shape(recipe: Recipe, *, read_tokenizer: bool) -> ModelShape:
-    saved = find_saved(recipe) if recipe.model.init_from or recipe.model.hf else None
+    names_a_model = recipe.model.init_from or recipe.model.hf or recipe.distill
+    saved = find_saved(recipe) if names_a_model else None
     return shape_of(recipe, saved, read_tokenizer=read_tokenizer)
 
 

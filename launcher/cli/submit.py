@@ -42,6 +42,7 @@ def submit(
     from launcher.cli.request import Request
     from launcher.launch.frozen import shown
     from launcher.recipe.load import dump_recipe
+    from launcher.train.downloads import download_models
 
     request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
     submission = checked_submission(request, gpu, prepare_jobs or int(prepare))
@@ -52,6 +53,7 @@ def submit(
         log.warning("%s", reason)
     _warn_about_gpus(submission.recipe, gpu, force=force)
     _warn_about_warmup(submission.recipe)
+    download_models(submission.recipe, dry_run=dry_run)
     if submission.prepare_jobs:
         submission = replace(submission, prepare_jobs=array_size(submission.recipe, prepare_jobs))
     elif not force:
@@ -167,12 +169,13 @@ def array_size(recipe: "Recipe", asked: int | None) -> int:
     from launcher.data.allowance import show_bytes
     from launcher.data.corpus import estimate_text_bytes
     from launcher.errors import PassingError
+    from launcher.hub import Offline
     from launcher.launch.submission import prepare_jobs_for
     from launcher.train.resume import with_own_tokens
 
     try:
         text_bytes = estimate_text_bytes(with_own_tokens(recipe).data, ask_hub=True)
-    except PassingError:
+    except (PassingError, Offline):
         log.warning("The data's size cannot be found from here. If it is large, use --prepare-jobs N.")
         return asked or 1
     needed = prepare_jobs_for(recipe, text_bytes)
@@ -200,7 +203,7 @@ def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
         return
     allowance = Allowance(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
     try:
-        check_prepared(intent.recipe.data, intent.tokenizer, intent.shape.vocab, allowance)
+        check_prepared(intent.recipe.data, intent.tokenizer, intent.shape.vocab, allowance, intent.commits)
     except (InputError, PassingError) as error:
         if isinstance(error, InputError) and not dry_run:
             raise

@@ -12,7 +12,7 @@ from launcher.data.document_ends import EndToken
 from launcher.data.earlier_tokens import open_earlier
 from launcher.data.files import File, is_hub_dataset, suffix_of
 from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
-from launcher.data.hub import HubText
+from launcher.data.hub import HubText, dataset_commit, known_commit
 from launcher.data.id_tables import find_id_column
 from launcher.data.local import LocalText
 from launcher.data.order import sample_count
@@ -29,7 +29,8 @@ from launcher.data.text import Text
 from launcher.data.token_files import TokenFiles
 from launcher.data.token_formats import read_layout, side_files
 from launcher.data.tokenizer import Tokenizer
-from launcher.errors import InputError, SettingError
+from launcher.errors import InputError, PassingError, SettingError
+from launcher.hub import Commits
 from launcher.position import Position
 from launcher.recipe.schema import Data, Source
 
@@ -123,10 +124,22 @@ def describe_files(data: Data) -> str:
 
 
 def open_corpus(
-    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance = UNLIMITED
+    data: Data,
+    tokenizer: Tokenizer | None,
+    vocab: int,
+    allowance: Allowance = UNLIMITED,
+    commits: Commits | None = None,
 ) -> Corpus:
     """Open every source, tokenising what the cache lacks. Any number of processes may call this at once."""
-    whole, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    commits = commits or Commits()
+    for key, source in _hub_sources(data).items():
+        try:
+            dataset_commit(key, source, cache_folder(data.cache), commits)
+        except PassingError:
+            # Nodes with GPUs often cannot reach the hub, and then the answer is to prepare elsewhere.
+            allowance.check_tokenising(key, None)
+            raise
+    whole, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance, commits)
     whole |= {key: each.open(vocab) for key, each in token_files.items()}
     whole |= open_all(preparations, cache_folder(data.cache), allowance)
     streams = {name: whole[f"data.sources.{name}"] for name in data.sources}
@@ -146,10 +159,15 @@ def open_corpus(
 
 
 def prepare_share(
-    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, task: Task
+    data: Data,
+    tokenizer: Tokenizer | None,
+    vocab: int,
+    allowance: Allowance,
+    task: Task,
+    commits: Commits | None = None,
 ) -> bool:
     """Do one task's share of every source. Returns whether no task has anything left to do."""
-    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance, commits or Commits())
     # In turn, or else the first task would get every source that has a single part.
     shares = {
         key: Task((task.index - number) % task.count, task.count)
@@ -167,9 +185,11 @@ def prepare_share(
     )
 
 
-def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance) -> None:
+def check_prepared(
+    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, commits: Commits | None = None
+) -> None:
     """Refuse what `open_corpus` would, but tokenise nothing. Raises PassingError if the hub is away."""
-    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance)
+    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance, commits or Commits())
     for files in token_files.values():
         files.open(vocab)
     for each in preparations.values():
@@ -177,6 +197,22 @@ def check_prepared(data: Data, tokenizer: Tokenizer | None, vocab: int, allowanc
         if not each.is_done():
             each.text_left()  # `check_cost` would turn the hub's silence into a refusal.
     check_cost(list(preparations.values()), allowance)
+
+
+def unprepared_hub_sources(
+    data: Data, tokenizer: Tokenizer | None, vocab: int, commits: Commits
+) -> list[str]:
+    """The keys of the hub sources that a start would have to stream. It needs no network."""
+    cache = cache_folder(data.cache)
+
+    def is_done(key: str, source: Source) -> bool:
+        if known_commit(source, cache, commits) is None:
+            return False
+        source, own = encoding_for(key, source, _fitting(key, tokenizer, vocab), vocab)
+        text = HubText(key, source, dataset_commit(key, source, cache, commits))
+        return TextPreparation(key, source, text, own, cache, UNLIMITED).is_done()
+
+    return [key for key, source in _hub_sources(data).items() if not is_done(key, source)]
 
 
 def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
@@ -188,8 +224,8 @@ def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
             continue
         size = sum(text_bytes(file.path, file.size_bytes) for file in files)
         if not files and ask_hub:
-            text = HubText(key, source)
-            size = sum(part.text_bytes or 0 for part in text.parts(text.version()))
+            text = HubText(key, source, dataset_commit(key, source, cache_folder(data.cache), Commits()))
+            size = sum(part.text_bytes or 0 for part in text.parts())
         limit = (source.max_tokens or 0) * USUAL_BYTES_PER_TOKEN
         total += min(filter(None, (size, limit)), default=0)
     return total
@@ -205,6 +241,10 @@ def sources_to_read(data: Data) -> dict[str, Source]:
     return {key: source for key, source in keyed_sources(data).items() if not source.cached_tokens}
 
 
+def _hub_sources(data: Data) -> dict[str, Source]:
+    return {key: source for key, source in sources_to_read(data).items() if is_hub_dataset(source.path)}
+
+
 def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
     """A source's files and their kinds. A hub dataset has none."""
     files = [] if is_hub_dataset(source.path) else select_files(key, source).files
@@ -212,7 +252,7 @@ def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
 
 
 def _open_sources(
-    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance
+    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, commits: Commits
 ) -> tuple[dict[str, TokenStream], dict[str, TokenFiles], dict[str, Preparation]]:
     """By recipe key: an earlier release's tokens, sources that are read in place, and those for the cache."""
     cache, end_token = cache_folder(data.cache), EndToken.of(data.eos_id, tokenizer)
@@ -237,9 +277,11 @@ def _open_sources(
         own = _fitting(key, tokenizer, vocab)
         check_masked_template(key, source, data, own)
         source, own = encoding_for(key, source, own, vocab)
-        text: Text = HubText(key, source)
+        text: Text
         if files:
             text = LocalText(key, source, files, kinds, cache, allowance, own.eos_token)
+        else:
+            text = HubText(key, source, dataset_commit(key, source, cache, commits))
         preparations[key] = TextPreparation(key, source, text, own, cache, allowance)
     return earlier, token_files, preparations
 

@@ -2,53 +2,82 @@
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from launcher import hub
+from launcher.data.cache import name_for, once, read_json, write_json
 from launcher.data.documents import Item, record_items
 from launcher.data.fields import Fields
 from launcher.data.files import HUB_PREFIX
 from launcher.data.formats import text_bytes
 from launcher.data.text import MOST_PARTS, Part
-from launcher.errors import PassingError, PretrainError, SettingError
+from launcher.errors import PassingError, SettingError
 from launcher.recipe.schema import Source
 
 _BATCH_ROWS = 256
 
 
+def known_commit(source: Source, cache: Path, commits: hub.Commits) -> str | None:
+    """A hub source's commit, if that can be found without the hub."""
+    return commits.find(_ref(source)) or _cached_commit(source, cache)
+
+
+def dataset_commit(key: str, source: Source, cache: Path, commits: hub.Commits) -> str:
+    """The run's commit of a hub source, or else the one that the token cache first saw for its revision."""
+    path = _ref_path(source, cache)
+
+    def ask() -> str:
+        with _blaming(key):
+            commit = str(hub.dataset_info(_name(source), source.revision).sha)
+        write_json(path, commit)
+        return commit
+
+    find = functools.partial(_cached_commit, source, cache)
+    return commits.resolve(_ref(source), lambda: once(path.with_suffix(".lock"), key, find, ask))
+
+
+def _name(source: Source) -> str:
+    return source.path.removeprefix(HUB_PREFIX)
+
+
+def _ref(source: Source) -> str:
+    return hub.ref_name("dataset", _name(source), source.revision)
+
+
+def _ref_path(source: Source, cache: Path) -> Path:
+    return cache / "commits" / f"{name_for(_ref(source))}.json"
+
+
+def _cached_commit(source: Source, cache: Path) -> str | None:
+    return source.revision if hub.is_commit(source.revision) else read_json(_ref_path(source, cache))
+
+
+def _blaming(key: str) -> contextlib.AbstractContextManager[None]:
+    return hub.blaming(f"{key}.path", f"{key}.revision")
+
+
 class HubText:
-    def __init__(self, key: str, source: Source) -> None:
+    def __init__(self, key: str, source: Source, commit: str) -> None:
         self._key, self._source, self._fields = key, source, Fields(source)
-        self._name = source.path.removeprefix(HUB_PREFIX)
-        self._exists = False
+        self._name, self._commit = _name(source), commit
 
     def identity(self) -> object:
-        # Not the commit: a warm start needs no network, and a run keeps its data when a branch moves.
-        return ["hub", self._name, self._source.config, self._source.split, self._source.revision]
-
-    def version(self) -> str:
-        return str(self._info(self._source.revision).sha)
+        return ["hub", self._name, self._source.config, self._source.split, self._commit]
 
     def check_unchanged(self) -> None:
         """A commit cannot change."""
 
-    def parts(self, version: str) -> list[Part]:
-        import datasets
-
-        source, sizes = self._source, self._sizes(version)
+    def parts(self) -> list[Part]:
+        sizes = self._sizes()
         with self._explained():
-            try:
-                builder = datasets.load_dataset_builder(self._name, source.config, revision=version)
-                rows = builder.as_streaming_dataset(source.split)
-            except (ValueError, RuntimeError) as error:
-                raise SettingError(
-                    self._key,
-                    f"Cannot open the dataset {self._name}: {error}\nCheck config and split in {self._key}.",
-                ) from None
+            urls, rows = hub.retrying(self._open)
             if columns := self._fields.columns(rows.column_names or ()):
                 # Other columns may be images or sound, which would be decoded for nothing.
                 rows = rows.select_columns(columns)
-        names = [url.partition(f"@{version}/")[2] for url in builder.config.data_files[source.split]]
+        names = [url.partition(f"@{self._commit}/")[2] for url in urls]
         count, each = min(rows.num_shards, MOST_PARTS), None
         if all(name in sizes for name in names):
             each = sum(text_bytes(name, sizes[name]) for name in names) // count
@@ -57,6 +86,31 @@ class HubText:
             Part(place, each, functools.partial(self._items, rows, count, number, place))
             for number, place in enumerate(places)
         ]
+
+    def _open(self) -> tuple[list[str], Any]:
+        """The split's files and its rows."""
+        import datasets
+        from datasets.data_files import EmptyDatasetError
+        from datasets.exceptions import DataFilesNotFoundError
+
+        if datasets.config.HF_HUB_OFFLINE:
+            raise hub.Offline(f"HF_DATASETS_OFFLINE forbids streaming the dataset {self._name}. Unset it.")
+        source = self._source
+        # Without the prefix, `datasets` would take a local folder of the same name.
+        path = HUB_PREFIX + self._name if Path(self._name).is_dir() else self._name
+        try:
+            # If the hub fails, it would fall back on any commit that `load_dataset` has left in its cache.
+            with tempfile.TemporaryDirectory() as empty:
+                builder = datasets.load_dataset_builder(
+                    path, source.config, revision=self._commit, cache_dir=empty
+                )
+                rows = builder.as_streaming_dataset(source.split)
+        except (ValueError, RuntimeError, DataFilesNotFoundError, EmptyDatasetError) as error:
+            raise SettingError(
+                self._key,
+                f"Cannot open the dataset {self._name}: {error}\nCheck config and split in {self._key}.",
+            ) from None
+        return builder.config.data_files[source.split], rows
 
     def _items(self, rows: Any, count: int, number: int, place: str) -> Iterator[Item]:
         batches = rows.shard(count, number, contiguous=True).iter(_BATCH_ROWS)
@@ -70,63 +124,19 @@ class HubText:
                 enumerate(records, start=1), self._fields, lambda row: f"{self._name}, {place}, row {row}"
             )
 
-    def _sizes(self, version: str) -> dict[str, int]:
-        try:
-            files = self._info(version, sizes=True).siblings
-        except PretrainError:
-            # Listing a very large repository can time out, and sizes only serve estimates.
-            files = self._info(version).siblings
+    def _sizes(self) -> dict[str, int]:
+        with _blaming(self._key):
+            try:
+                files = self._info(sizes=True).siblings
+            except PassingError:
+                # Listing a very large repository can time out, and sizes only serve estimates.
+                files = self._info().siblings
         return {file.rfilename: file.size for file in files or () if file.size is not None}
 
-    def _info(self, revision: str | None, sizes: bool = False) -> Any:
-        from huggingface_hub import HfApi
-
-        with self._explained(revision):
-            info = HfApi().dataset_info(self._name, revision=revision, timeout=60, files_metadata=sizes)
-        self._exists = True
-        return info
+    def _info(self, *, sizes: bool = False) -> Any:
+        return hub.dataset_info(self._name, self._commit, sizes=sizes)
 
     @contextlib.contextmanager
-    def _explained(self, revision: str | None = None) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        key, name = self._key, self._name
-        try:
+    def _explained(self) -> Iterator[None]:
+        with _blaming(self._key), hub.explained("dataset", self._name, self._commit, is_open=True):
             yield
-        except PretrainError:
-            raise
-        except errors.RevisionNotFoundError:
-            if revision != self._source.revision:
-                raise SettingError(
-                    f"{key}.revision",
-                    f"{name} no longer has commit {revision}, from which the cache was begun. "
-                    f"Set {key}.revision to a commit that it has.",
-                ) from None
-            raise SettingError(
-                f"{key}.revision",
-                f"{name} has no revision {self._source.revision!r}. Name a branch, tag or commit.",
-            ) from None
-        # The client's failures have no common class: they come from fsspec, pyarrow and its HTTP library.
-        except Exception as error:
-            causes = (error, error.__cause__)
-            if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
-                raise SettingError(
-                    f"{key}.path",
-                    f"The dataset {name} is gated. Accept its terms on its hub page, and set HF_TOKEN.",
-                ) from None
-            if not self._exists and http_status(error) in (401, 404):
-                raise SettingError(
-                    f"{key}.path",
-                    f"{key}.path is {name}, which is neither a local path nor a dataset on the hub. "
-                    "Correct it, or set HF_TOKEN if the dataset is private.",
-                ) from None
-            raise PassingError(
-                f"Cannot stream the dataset {name} from the hub: {type(error).__name__}: {error}\n"
-                "If the connection failed, run the same command again: it goes on where it stopped."
-            ) from error
-
-
-def http_status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of the hub's client, if there was an answer."""
-    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-    return next((response.status_code for response in responses if response is not None), None)

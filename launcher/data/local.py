@@ -62,14 +62,11 @@ class LocalText:
         )
         return [list(pair) for pair in zip(self._kinds.values(), hashes, strict=True)]
 
-    def version(self) -> str:
-        return ""
-
     def check_unchanged(self) -> None:
         for file in self._reading:
             file.check_unchanged()
 
-    def parts(self, version: str) -> list[Part]:
+    def parts(self) -> list[Part]:
         total = sum(file.size_bytes for file in self._kinds)
         size = max(
             SMALLEST_PART_BYTES, min(_EFFICIENT_PART_BYTES, total // _ENOUGH_PARTS), total // MOST_PARTS

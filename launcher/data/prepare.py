@@ -217,16 +217,9 @@ class Preparation(abc.ABC):
 
     @functools.cached_property
     def _plan(self) -> tuple[list[Part], list[PartFile]]:
-        version_path, plan_path = self.folder / "version.json", self.folder / "plan.json"
-
-        def pin() -> str:
-            write_json(version_path, version := self._text.version())
-            return version
-
-        lock = self.folder / "plan.lock"
-        version: str = once(lock, self.label, lambda: read_json(version_path), pin)
-        parts = self._text.parts(version)
-        cuts = [pieces.PIECE_CHARS, version, [part.extent for part in parts]]
+        plan_path, lock = self.folder / "plan.json", self.folder / "plan.lock"
+        parts = self._text.parts()
+        cuts = [pieces.PIECE_CHARS, [part.extent for part in parts]]
         plan: _Plan = {"folder": name_for(cuts)[:16], "parts": len(parts)}
 
         def publish() -> _Plan:

@@ -27,10 +27,7 @@ class Text(Protocol):
     def identity(self) -> object:
         """JSON that names the content, found without the network."""
 
-    def version(self) -> str:
-        """What `identity` stands for now. The first answer is kept, so that all parts are of one version."""
-
-    def parts(self, version: str) -> list[Part]:
+    def parts(self) -> list[Part]:
         """The whole source in order. The cuts depend on its content alone."""
 
     def check_unchanged(self) -> None:

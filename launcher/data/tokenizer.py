@@ -235,11 +235,11 @@ class Tokenizer:
         return TemplateProcessing(single="start $A", pair="start $A start:1 $B:1", special_tokens=[start])
 
 
-def load_tokenizer(spec: str) -> Tokenizer:
+def load_tokenizer(spec: str, revision: str | None = None) -> Tokenizer:
     """`spec` is `bytes`, a tokenizer.json, a folder that holds a saved tokenizer, or a hub id."""
     if spec == "bytes":
         return Tokenizer(_bytes_definition(), END_OF_TEXT, {})
-    return _built(spec, *load_files(spec))
+    return _built(spec, *load_files(spec, revision))
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
@@ -247,9 +247,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return _built(str(folder), *read_files(folder))
 
 
-def is_file_of(tokenizer: Tokenizer, spec: str) -> bool:
+def is_file_of(tokenizer: Tokenizer, spec: str, revision: str | None) -> bool:
     """Whether it is `spec`'s tokenizer.json as it stands, which `AutoTokenizer` may load otherwise."""
-    definition = spec != "bytes" and raw_definition(spec)
+    definition = spec != "bytes" and raw_definition(spec, revision)
     return bool(
         definition and _built(spec, definition, tokenizer.eos_token, {}).fingerprint == tokenizer.fingerprint
     )

@@ -1,13 +1,13 @@
 """Finding and reading the files of a tokenizer: a tokenizer.json, a folder or a hub id."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher import hub
 from launcher.data.auto_tokenizer import NotLoadable, converted
-from launcher.errors import PassingError, SettingError
+from launcher.errors import SettingError
 
 Json = dict[str, Any]
 
@@ -32,9 +32,9 @@ class TokenizerFiles(NamedTuple):
     """The parsed tokenizer_config.json."""
 
 
-def load_files(spec: str) -> TokenizerFiles:
+def load_files(spec: str, revision: str | None) -> TokenizerFiles:
     """As `AutoTokenizer` loads them. A tokenizer.json on its own is taken as it is."""
-    source, files = _locate(spec)
+    source, files = _locate(spec, revision)
     if not files.keys() & {DEFINITION, *_VOCABULARIES}:
         raise SettingError(
             _KEY,
@@ -45,7 +45,7 @@ def load_files(spec: str) -> TokenizerFiles:
     if files.keys() == {DEFINITION}:
         return _with_eos(spec, _read(files[DEFINITION]), {}, model_config)
     try:
-        saved = converted(source, files.values())
+        saved = converted(source, revision, files.values())
     except (NotLoadable, OSError) as error:
         raise SettingError(_KEY, f"transformers cannot load the tokenizer {spec}. {error}") from None
     return _with_eos(spec, saved[DEFINITION], saved[CONFIG], model_config)
@@ -57,14 +57,17 @@ def read_files(folder: Path) -> TokenizerFiles:
     return _with_eos(str(folder), _read(folder / DEFINITION), config, {})
 
 
-def raw_definition(spec: str) -> Json:
+def raw_definition(spec: str, revision: str | None) -> Json:
     """Empty if there is no tokenizer.json."""
-    return _read(_locate(spec)[1].get(DEFINITION))
+    return _read(_locate(spec, revision)[1].get(DEFINITION))
 
 
-def has_tokenizer(source: str) -> bool:
-    """Whether a model's folder holds one. A hub model is taken to."""
+def has_tokenizer(source: str, revision: str | None) -> bool:
+    """Whether a model's folder or hub repository holds one."""
+    if hub.is_model_id(source):
+        return bool(hub_files(source, revision).keys() & {DEFINITION, *_VOCABULARIES})
     path = Path(source).expanduser()
+    # Loading says what is wrong with a path that does not exist.
     return not path.exists() or any((path / name).exists() for name in (DEFINITION, *_VOCABULARIES))
 
 
@@ -102,7 +105,7 @@ def _possible_ends(config: Json, model_config: Json, vocabulary: Mapping[str, in
     yield from _USUAL_ENDS
 
 
-def _locate(spec: str) -> tuple[str, dict[str, Path]]:
+def _locate(spec: str, revision: str | None) -> tuple[str, dict[str, Path]]:
     """The folder or hub id to give transformers, and the tokenizer's files by name."""
     path = Path(spec).expanduser()
     if path.is_file() and path.name not in (DEFINITION, *_VOCABULARIES):
@@ -110,69 +113,34 @@ def _locate(spec: str) -> tuple[str, dict[str, Path]]:
         return spec, {DEFINITION: path}
     if path.exists():
         folder = path if path.is_dir() else path.parent
-        paths = [folder / name for name in (DEFINITION, *_SETTINGS, *_VOCABULARIES, _MERGES)]
-        paths += folder.glob("additional_chat_templates/*.jinja")
-        return str(folder), {each.name: each for each in paths if each.is_file()}
-    if spec.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec):
+        return str(folder), _files_in(folder)
+    if not hub.is_model_id(spec):
         raise SettingError(
             _KEY, f"The tokenizer {spec!r} does not exist. Use bytes, a hub id, a folder or a {DEFINITION}."
         )
-    files = hub_files(spec)
+    files = hub_files(spec, revision)
     # Without the network, transformers cannot tell that a hub id has no config, but it can of a folder.
-    return spec if _MODEL_CONFIG in files else str(next(iter(files.values())).parent), files
+    return spec if _MODEL_CONFIG in files or not files else str(next(iter(files.values())).parent), files
 
 
-def hub_files(repository: str) -> dict[str, Path]:
-    """A hub tokenizer's files by name, from the hub's cache if it has them."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    names = (*_SETTINGS, DEFINITION)
-    try:
-        found = {name: try_to_load_from_cache(repository, name) for name in (*names, *_VOCABULARIES, _MERGES)}
-    except errors.HFValidationError:
-        raise _not_on_hub(repository) from None
-    # A thousand ranks should not each ask the hub, and compute nodes often cannot. These two are fetched
-    # last, so once they are here, a file that is not here does not exist.
-    if found[CONFIG] is None or found[DEFINITION] is None:
-        found = {name: _download(repository, name) for name in names}
-    if not isinstance(found[DEFINITION], str):
-        missing = (name for name in (*_VOCABULARIES, _MERGES) if found.get(name) is None)
-        found |= {name: _download(repository, name) for name in missing}
-    files = {name: Path(path) for name, path in found.items() if isinstance(path, str)}
-    if not files:
-        raise _not_on_hub(repository)
-    return files
+def hub_files(repository: str, revision: str | None = None) -> dict[str, Path]:
+    """A hub tokenizer's files by name."""
+    with hub.blaming(_KEY, f"{_KEY}_revision"):
+        commit = hub.model_commit(repository, revision)
+        folder = hub.snapshot(repository, commit)
+        # `hf download` does not record which files are missing, so only these two are looked for. We fetch
+        # them last.
+        if not hub.is_cached(repository, commit, (CONFIG, DEFINITION)):
+            hub.download(repository, commit, (*_SETTINGS, DEFINITION))
+        if not (folder / DEFINITION).is_file():
+            hub.download(repository, commit, (*_VOCABULARIES, _MERGES))
+    return _files_in(folder)
 
 
-def _download(repository: str, name: str) -> str | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    from launcher.data.hub import http_status
-
-    try:
-        return hf_hub_download(repository, name)
-    except errors.GatedRepoError:
-        raise SettingError(
-            _KEY, f"The tokenizer {repository} is gated. Accept its terms on its hub page, and set HF_TOKEN."
-        ) from None
-    except errors.RepositoryNotFoundError:
-        raise _not_on_hub(repository) from None
-    except Exception as error:  # Which class a lost connection raises depends on the client's release.
-        # Mirrors answer with a bare 404, which the client reports as if the connection had failed.
-        if http_status(error) == 404:
-            return None
-        raise PassingError(
-            f"Cannot download the tokenizer {repository}: {error.__cause__ or error}\n"
-            "Check the name and the connection, or set data.tokenizer to a local copy's folder."
-        ) from error
-
-
-def _not_on_hub(repository: str) -> SettingError:
-    return SettingError(
-        _KEY,
-        f"The tokenizer {repository} is neither a local path nor a model on the hub. "
-        "Correct the name, or set HF_TOKEN if it is private.",
-    )
+def _files_in(folder: Path) -> dict[str, Path]:
+    paths = [folder / name for name in (DEFINITION, *_SETTINGS, *_VOCABULARIES, _MERGES)]
+    paths += folder.glob("additional_chat_templates/*.jinja")
+    return {each.name: each for each in paths if each.is_file()}
 
 
 def _read(path: Path | None) -> Json:

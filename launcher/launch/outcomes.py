@@ -121,10 +121,7 @@ _ECHO = re.compile(
     r"Lost contact with another rank|(?s:gloo.*Connection (closed|reset))|ncclRemoteError"
     r"|remote process exited|DistNetworkError: (Failed to recv|Connection reset|Broken pipe)"
 )
-_PASSING = re.compile(
-    "|".join(os.strerror(code) for code in PASSING_ERRNOS)
-    + r"|Rank \d+ failed: |Could not download|hub did not serve"
-)
+_PASSING = re.compile("|".join(os.strerror(code) for code in PASSING_ERRNOS) + r"|Rank \d+ failed: ")
 
 
 def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Outcome:

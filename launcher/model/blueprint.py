@@ -18,9 +18,18 @@ Blueprint: TypeAlias = "ModelShape | Foreign"
 
 
 def foreign_model(
-    model: Model, *, seq_len: int, vocab: int | None, trusted: Collection[str], carried: Path | None = None
+    model: Model,
+    *,
+    seq_len: int,
+    vocab: int | None,
+    trusted: Collection[str],
+    carried: Path | None = None,
+    commit: str | None = None,
 ) -> Foreign:
-    """`vocab` is for a recipe that gives none. `carried` is a checkpoint's copy of the model's files."""
+    """`vocab` is for a recipe that gives none. `carried` is a checkpoint's copy of the model's files.
+
+    Without that, a hub model is read at `commit`.
+    """
     from launcher.model.factory import factory_model
     from launcher.model.hugging_face import RUN_OPTIONS, hf_model, needs_own_code, own_code_refused
     from launcher.recipe.hf_config import BUFFERS_FILE, read_config, vocab_of
@@ -39,9 +48,9 @@ def foreign_model(
         options = {name: value for name, value in model.options.items() if name in RUN_OPTIONS}
         return hf_model(str(carried), options, key="model.hf", trusted=model.hf in trusted)
     options = model.options
-    if model.vocab and model.vocab != vocab_of(read_config(model.hf)):
+    if model.vocab and model.vocab != vocab_of(read_config(model.hf, commit)):
         options = {"vocab_size": model.vocab, **options}
-    return hf_model(model.hf, options, key="model.hf", trusted=model.hf in trusted)
+    return hf_model(model.hf, options, key="model.hf", trusted=model.hf in trusted, revision=commit)
 
 
 def fitted(recipe: Recipe, blueprint: Blueprint, tokenizer_vocab: int | None) -> Recipe:

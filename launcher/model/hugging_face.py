@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from launcher import hub
 from launcher.errors import InputError, PretrainError, SettingError
 from launcher.model.adapter import Forward
 from launcher.model.balance import (
@@ -37,11 +38,13 @@ RUN_OPTIONS = (*KERNEL_OPTIONS, _BALANCE_OPTION)
 """The options that a run needs besides its checkpoint's copy of the config."""
 
 
-def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool) -> Foreign:
+def hf_model(
+    source: str, options: Mapping[str, Any], *, key: str, trusted: bool, revision: str | None = None
+) -> Foreign:
     """`source` is a hub id, a folder or a config file. Only if it is `trusted` may its own code run."""
     import transformers
 
-    written = read_config(source)
+    written = read_config(source, revision)
     # Its weights would be taken without their scales, and an export would claim to be quantised.
     if any(part.get("quantization_config") for part in (written, written.get("text_config") or {})):
         raise SettingError(key, f"{source} has a quantization_config. Use the model's unquantised release.")
@@ -53,10 +56,10 @@ def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool
     # transformers would download such a kernel from the hub, and import it.
     if re.search(r'_implementation\w*": *("[^"]*/|\{[^}]*/)', json.dumps([written, kernels])) and not trusted:
         raise own_code_refused(source, key)
+    # Given a hub id, transformers would ask the hub on every rank, and take the newest code.
+    path = _code_folder(source, revision, written) if remote else config_path(source, revision)
     with _explained(key, source):
-        config = transformers.AutoConfig.from_pretrained(
-            source if remote else config_path(source), trust_remote_code=remote
-        )
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=remote)
         config = _with_options(config, {name: options[name] for name in options if name not in RUN_OPTIONS})
         is_multimodal = bool(getattr(config, "vision_config", None))
         if not remote:
@@ -70,7 +73,7 @@ def hf_model(source: str, options: Mapping[str, Any], *, key: str, trusted: bool
         with _explained(key, source), training_every_row():
             return _auto().from_config(config, dtype=torch.float32, trust_remote_code=remote, **kernels)  # type: ignore[no-any-return]
 
-    files = {CONFIG_FILE: config.to_json_string(use_diff=False).encode(), **(_code(source) if remote else {})}
+    files = {CONFIG_FILE: config.to_json_string(use_diff=False).encode(), **(_code(path) if remote else {})}
     if (stored := Path(source).expanduser() / BUFFERS_FILE).is_file():
         files[BUFFERS_FILE] = stored.read_bytes()
     forward_of = partial(_forward_of, balances=balances)
@@ -215,12 +218,19 @@ def _forward_of(module: nn.Module, *, balances: bool) -> Forward:
     return run
 
 
-def _code(source: str) -> dict[str, bytes]:
-    folder = config_path(source).parent
-    if not Path(source).expanduser().exists():
-        from huggingface_hub import snapshot_download
+def _code_folder(source: str, revision: str | None, config: Mapping[str, Any]) -> Path:
+    """The folder with the model's config and its own Python files."""
+    if not hub.is_model_id(source):
+        return config_path(source).parent
+    classes = (config["auto_map"].get(name) for name in ("AutoConfig", "AutoModelForCausalLM"))
+    # `owner/name--module.Class` is another repository's, which transformers fetches itself.
+    modules = {
+        f"{each.partition('.')[0]}.py" for each in classes if isinstance(each, str) and "--" not in each
+    }
+    return hub.download_code(source, revision, sorted(modules))
 
-        folder = Path(snapshot_download(source, allow_patterns="*.py"))
+
+def _code(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in folder.glob("*.py") if not path.name.startswith("_")}
 
 

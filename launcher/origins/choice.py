@@ -3,8 +3,10 @@
 from launcher.checkpoint.manifest import TOKENIZER
 from launcher.checkpoint.saved import Saved
 from launcher.errors import SettingError
+from launcher.hub import Commits
 from launcher.model.blueprint import Blueprint, foreign_model
 from launcher.origins.origin import Origin
+from launcher.origins.revisions import model_commit
 from launcher.recipe.schema import Model, Recipe
 from launcher.recipe.shape import resolve_shape
 from launcher.redaction import same_but_for_secrets
@@ -12,17 +14,22 @@ from launcher.redaction import same_but_for_secrets
 _FIRST = "model.init_from"
 
 
-def first_weights(recipe: Recipe, saved: Saved | None = None) -> Origin | None:
+def first_weights(recipe: Recipe, commits: Commits, saved: Saved | None = None) -> Origin | None:
     """A run that has started stands in for its source, which it needs no more and may have lost."""
     if (source := recipe.model.init_from) is None:
         return None
     if saved and saved.recipe.model.init_from == source:
         return Origin(_FIRST, source, saved)
-    return Origin.open(_FIRST, source)
+    return Origin.open(_FIRST, source, model_commit(recipe.model, source, commits))
 
 
 def choose_model(
-    recipe: Recipe, saved: Saved | None, first: Origin | None, teacher: Origin | None, ids: int | None
+    recipe: Recipe,
+    saved: Saved | None,
+    first: Origin | None,
+    teacher: Origin | None,
+    ids: int | None,
+    commits: Commits,
 ) -> Blueprint:
     """`ids` is the size of the tokenizer. No weights are read, so the constants of `first` are missing."""
     model = recipe.model
@@ -37,7 +44,9 @@ def choose_model(
             )
         return resolve_shape(model, first.decoder_shape() if first else None, ids)
     # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
-    runs = (run for run in (saved, first and first.run) if run)
+    runs = [saved] if saved else []
+    if first and first.run and model.revision in (None, first.run.recipe.model.revision):
+        runs.append(first.run)
     same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
     if model.factory and first and not first.run:
         raise SettingError(_FIRST, f"{_FIRST} must be one of your runs, for a model from model.factory.")
@@ -47,6 +56,7 @@ def choose_model(
         vocab=same.recipe.model.vocab if same else ids,
         trusted=recipe.trust_code,
         carried=same.folder / TOKENIZER if same else None,
+        commit=model_commit(model, model.hf, commits) if model.hf and not same else None,
     )
 
 

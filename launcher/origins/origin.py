@@ -32,33 +32,39 @@ class Origin:
     run: Saved | None
     gets_bos: bool = True
     """Whether it is given the first token that its tokenizer adds."""
+    commit: str | None = None
+    """Of a hub model. All its files are read at this one."""
 
     @classmethod
-    def open(cls, key: str, source: str) -> Origin:
+    def open(cls, key: str, source: str, commit: str | None = None) -> Origin:
         path = Path(source).expanduser()
         is_run = path.is_dir() and not (path / "config.json").exists()
         is_run = is_run and (was_committed(path) or bool(ever_committed(path)))
-        return cls(key, source, open_named(key, source) if is_run else None)
+        return cls(key, source, open_named(key, source) if is_run else None, commit=commit)
 
     @property
     def has_tokenizer(self) -> bool:
-        return bool(self.run.manifest.tokenizer) if self.run else has_tokenizer(self.source)
+        return bool(self.run.manifest.tokenizer) if self.run else has_tokenizer(self.source, self.commit)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if not self.has_tokenizer:
             return None
-        return read_tokenizer(self.run.folder / TOKENIZER) if self.run else load_tokenizer(self.source)
+        return (
+            read_tokenizer(self.run.folder / TOKENIZER)
+            if self.run
+            else load_tokenizer(self.source, self.commit)
+        )
 
     @property
     def vocab(self) -> int | None:
-        return self.run.recipe.model.vocab if self.run else vocab_of(read_config(self.source))
+        return self.run.recipe.model.vocab if self.run else vocab_of(read_config(self.source, self.commit))
 
     @property
     def context(self) -> int:
         """The longest sequence that the model was made for."""
         if self.run is None:
-            return context_of(read_config(self.source))
+            return context_of(read_config(self.source, self.commit))
         return self.run.recipe.data.seq_len
 
     def bos_id(self) -> int | None:
@@ -72,7 +78,7 @@ class Origin:
         if self.run:
             return self.run.manifest.checksum
         samples = []
-        for path in weight_files(download_weights(self.source), self.source):
+        for path in weight_files(download_weights(self.source, self.commit), self.source):
             with path.open("rb") as file:
                 for eighth in range(8):
                     file.seek(path.stat().st_size * eighth // 8)
@@ -83,7 +89,11 @@ class Origin:
         architecture = self.architecture(trusted)
         if self.run and not isinstance(architecture, ModelShape):
             return replace(architecture, files=read_extra_files(self.run.folder, self.run.manifest))
-        if not self.run and has_output_bias(read_config(self.source)) and nonzero_output_biases(self.source):
+        if (
+            not self.run
+            and has_output_bias(read_config(self.source, self.commit))
+            and nonzero_output_biases(self.source, self.commit)
+        ):
             architecture = self._hf_model(trusted)
         return self.with_constants(architecture)
 
@@ -103,12 +113,14 @@ class Origin:
 
         # It is only run, so it needs no balance loss.
         options = {"output_router_logits": False}
-        return hf_model(self.source, options, key=self.key, trusted=self.source in trusted)
+        return hf_model(
+            self.source, options, key=self.key, trusted=self.source in trusted, revision=self.commit
+        )
 
     def decoder_shape(self) -> ModelShape:
         if self.run:
             return resolve_shape(self.run.recipe.model)
-        return shape_from_config(read_config(self.source), self.source)
+        return shape_from_config(read_config(self.source, self.commit), self.source)
 
     def with_constants(self, model: Blueprint) -> Blueprint:
         if isinstance(model, ModelShape):
@@ -119,7 +131,7 @@ class Origin:
         if self.run:
             constants = final_buffers(read_extra_files(self.run.folder, self.run.manifest))
             return replace(model, files={**model.files, **constants})
-        return with_buffers_of(partial(download_weights, self.source), model)
+        return with_buffers_of(partial(download_weights, self.source, self.commit), model)
 
     @contextmanager
     def weights(self, blueprint: Blueprint) -> Iterator[Callable[[Slice], None]]:
@@ -130,13 +142,13 @@ class Origin:
                 reader.require_tensors(blueprint.tensors())
                 yield reader.fill
         elif isinstance(blueprint, ModelShape):
-            with HubWeights(self.source, blueprint) as weights:
+            with HubWeights(self.source, blueprint, self.commit) as weights:
                 yield weights.fill
         else:
             from launcher.model.hugging_face import pretrained
             from launcher.model.skeleton import fill_from
 
-            model = pretrained(download_weights(self.source), blueprint)
+            model = pretrained(download_weights(self.source, self.commit), blueprint)
             yield lambda piece: fill_from(model.get_parameter(piece.name), piece)
 
 

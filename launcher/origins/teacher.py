@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import InputError, SettingError
+from launcher.hub import Commits
 from launcher.origins.origin import Origin
+from launcher.origins.revisions import teacher_commit
 from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
 
@@ -18,11 +20,11 @@ class Teacher:
     shared_vocab: int
 
 
-def open_teacher(recipe: Recipe) -> Origin | None:
+def open_teacher(recipe: Recipe, commits: Commits) -> Origin | None:
     if recipe.distill is None:
         return None
     try:
-        teacher = Origin.open(KEY, recipe.distill.teacher)
+        teacher = Origin.open(KEY, recipe.distill.teacher, teacher_commit(recipe.distill, commits))
         _ = teacher.context
     except SettingError:
         raise
@@ -70,7 +72,7 @@ def _check_context(teacher: Origin, seq_len: int) -> None:
     if seq_len < teacher.context or teacher.bos_id() is None:
         return
     # A table of positions has no room for one more, where RoPE just goes on.
-    config = read_config(teacher.source)
+    config = read_config(teacher.source, teacher.commit)
     if not any("rope" in key for key in config.get("text_config") or config):
         raise SettingError(
             "data.seq_len",

@@ -167,7 +167,7 @@ def _reverse(
 ) -> Report:
     def recipe_for(other: ModelShape) -> Recipe:
         if question.recipe is not None:
-            return with_shape(changed(recipe, {"model.init_from": None}), other)
+            return with_shape(changed(recipe, {"model.init_from": None, "model.revision": None}), other)
         return recipe_for_shape(other, question.overrides, count).recipe
 
     for key, degree in (

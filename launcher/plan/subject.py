@@ -14,7 +14,7 @@ from launcher.plan.stand_in import plannable
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.load import LoadedRecipe, load_recipe
 from launcher.recipe.lookup import shipped_folder
-from launcher.recipe.schema import Data, Recipe
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:
@@ -36,16 +36,20 @@ def shape_of(recipe: Recipe, saved: "Saved | None" = None, *, read_tokenizer: bo
     """
     model = recipe.model
     if not (model.is_foreign or model.init_from or recipe.distill):
-        ids = None if model.vocab else _tokenizer_vocab(recipe.data) if read_tokenizer else BYTES_VOCAB
+        ids = None if model.vocab else _tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB
         return resolve_shape(model, None, ids)
     from launcher.model.blueprint import fitted
     from launcher.origins.choice import choose_model, first_weights
     from launcher.origins.teacher import open_teacher
+    from launcher.plan.hub_models import commits_of, with_shipped_configs
 
-    first, teacher = first_weights(recipe, saved), open_teacher(recipe)
+    commits = commits_of(recipe.output, recipe.train.branch_from)
+    named = with_shipped_configs(recipe, commits)
+    first = first_weights(recipe if saved else named, commits, saved)
+    teacher = open_teacher(named, commits)
     is_open = not (model.vocab or model.hf or teacher or (first and not model.factory))
-    ids = (_tokenizer_vocab(recipe.data) if read_tokenizer else BYTES_VOCAB) if is_open else None
-    blueprint = choose_model(recipe, saved, first, teacher, ids)
+    ids = (_tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB) if is_open else None
+    blueprint = choose_model(recipe, saved, first, teacher, ids, commits)
     fitted(recipe, blueprint, None)  # Refuses a sequence that is too long for the model.
     return plannable(blueprint, recipe.data.seq_len, recipe.train.precision)
 
@@ -138,7 +142,12 @@ def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int 
     return load_recipe(path, [*own, *overrides])
 
 
-def _tokenizer_vocab(data: Data) -> int | None:
+def _tokenizer_vocab(recipe: Recipe) -> int | None:
     from launcher.data.tokenizer import load_tokenizer
+    from launcher.origins.revisions import tokenizer_commit
+    from launcher.plan.hub_models import commits_of
 
-    return load_tokenizer(data.tokenizer).vocab_size if data.tokenizer else None
+    if (spec := recipe.data.tokenizer) is None:
+        return None
+    commit = tokenizer_commit(recipe, commits_of(recipe.output, recipe.train.branch_from))
+    return load_tokenizer(spec, commit).vocab_size

@@ -176,7 +176,14 @@ def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Worklo
         mask_documents=recipe.data.mask_documents,
         device="cpu" if hardware.is_cpu else "cuda",
         workspace_bytes=0 if hardware.is_cpu else 2 * _cublas_workspace_bytes(hardware.gpu.family),
-        teacher=_teacher(recipe.distill, recipe.trust_code, recipe.data.seq_len, train.precision)
+        teacher=_teacher(
+            recipe.distill,
+            recipe.trust_code,
+            recipe.data.seq_len,
+            train.precision,
+            recipe.output,
+            train.branch_from,
+        )
         if recipe.distill
         else None,
     )
@@ -188,11 +195,27 @@ def _cublas_workspace_bytes(family: str | None) -> int:
 
 
 @lru_cache(maxsize=16)
-def _teacher(distill: Distill, trusted: tuple[str, ...], seq_len: int, students_precision: str) -> Teacher:
+def _teacher(
+    distill: Distill,
+    trusted: tuple[str, ...],
+    seq_len: int,
+    students_precision: str,
+    output: str,
+    branch_from: str | None,
+) -> Teacher:
+    """At the commit that the run in `output` has, if it has one."""
     from launcher.origins.origin import Origin
+    from launcher.origins.revisions import teacher_commit
+    from launcher.plan.hub_models import commits_of, config_source
 
+    commits = commits_of(output, branch_from)
+    distill = distill.model_copy(
+        update={"teacher": config_source(distill.teacher, distill.revision, commits)}
+    )
     precision = distill.teacher_precision(students_precision)
-    model = Origin.open("distill.teacher", distill.teacher).architecture(trusted)
+    model = Origin.open("distill.teacher", distill.teacher, teacher_commit(distill, commits)).architecture(
+        trusted
+    )
     shape = plannable(model, seq_len, precision)
     is_sharded = distill.shards_teacher(shape.parameters, students_precision)
     return Teacher(shape, 4 if precision == "fp32" else 2, is_sharded)

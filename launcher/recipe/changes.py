@@ -28,11 +28,15 @@ MODEL_CODE = "model_code"
 """What a change to a factory's source is listed as, among the keys."""
 
 _PLACES = (
+    "model.revision",
     "data.tokenizer",
+    "data.tokenizer_revision",
     "distill.teacher",
+    "distill.revision",
     "data.sources.*.path",
     "data.sources.*.revision",
     "data.validation.path",
+    "data.validation.revision",
 )
 """These say where to find things. A run compares what is found there by its content."""
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 LENGTH_KEYS = ("tokens", "steps", "epochs")
 _REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
-_ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "factory", "options")
+_ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "revision", "factory", "options")
 
 
 class RuledOut(SettingError):
@@ -27,6 +27,7 @@ class RuledOut(SettingError):
 def check_recipe(recipe: Recipe) -> None:
     check_model(recipe.model)
     check_window(recipe.data.seq_len, recipe.model.sliding_window)
+    _check_revisions(recipe.model, recipe.data)
     _check_sources(recipe.data)
     _check_stages(recipe.data)
     _check_length(recipe.train)
@@ -171,6 +172,21 @@ def _check_rope_scaling(scaling: RopeScaling) -> None:
                 f"{section}.{low} is {getattr(scaling, low):g}, but must be below {high}, "
                 f"{getattr(scaling, high):g}.",
             )
+
+
+def _check_revisions(model: Model, data: Data) -> None:
+    """Whether a name is a local path is checked when it is opened."""
+    if model.revision and not (model.init_from or model.hf):
+        raise SettingError(
+            "model.revision",
+            "model.revision is for a hub id in model.init_from or model.hf. Set one, or remove it.",
+        )
+    if data.tokenizer_revision and data.tokenizer in (None, "bytes"):
+        raise SettingError(
+            "data.tokenizer_revision",
+            f"data.tokenizer_revision is for a hub id, but data.tokenizer is {data.tokenizer or 'null'}. "
+            "Remove it. A tokenizer that comes with a model follows model.revision or distill.revision.",
+        )
 
 
 def _check_sources(data: Data) -> None:

@@ -2,13 +2,13 @@
 
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from launcher.errors import InputError, PretrainError, SettingError
+from launcher import hub
+from launcher.errors import InputError, SettingError
 from launcher.recipe.schema import Model, RopeScaling
 from launcher.recipe.shape import ModelShape, resolve_shape
 from launcher.recipe.values import show
@@ -17,7 +17,6 @@ CONFIG_FILE = "config.json"
 BUFFERS_FILE = "buffers.safetensors"
 """Ours, beside the config in a checkpoint: constants that a model stores with its weights."""
 _MAX_BYTES = 2**24
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 _SHAPE_NAMES = {
     "layers": "num_hidden_layers",
@@ -74,10 +73,10 @@ _QWEN = _LLAMA | {
 _DEFAULTS = {"llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN, "qwen3": _QWEN | {"head_dim": 128}}
 
 
-def read_config(source: str, kind: str = CONFIG_FILE) -> dict[str, Any]:
+def read_config(source: str, revision: str | None = None, *, kind: str = CONFIG_FILE) -> dict[str, Any]:
     """The config of a `config.json` path, a model folder or a hub id."""
     try:
-        path = config_path(source)
+        path = config_path(source, revision)
         with path.open("rb") as file:
             config = json.loads(file.read(_MAX_BYTES))
     except OSError as error:
@@ -114,7 +113,7 @@ def positions_of(config: dict[str, Any]) -> int:
     )
 
 
-def config_path(source: str) -> Path:
+def config_path(source: str, revision: str | None = None) -> Path:
     path = Path(source).expanduser() if source.startswith("~/") else Path(source)
     if path.is_dir():
         if not (path / CONFIG_FILE).is_file():
@@ -122,36 +121,12 @@ def config_path(source: str) -> Path:
         return path / CONFIG_FILE
     if path.exists():
         return path
-    if source.endswith(".json") or not _HUB_ID.fullmatch(source):
+    if not hub.is_model_id(source):
         raise InputError(f"{source} does not exist. Give a model folder, a {CONFIG_FILE} or a hub id.")
-    return _download(source)
-
-
-def _download(hub_id: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(hub_id, CONFIG_FILE))
-    except errors.GatedRepoError:
-        raise InputError(
-            f"{hub_id} is gated. Accept its terms at https://huggingface.co/{hub_id}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(
-            f"{hub_id} is neither a folder here nor a model on the Hugging Face hub. "
-            "Check its spelling. If it is private, run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except errors.LocalEntryNotFoundError:
-        raise InputError(
-            f"{hub_id} is neither a folder here nor in the Hugging Face cache, and the hub is out of reach. "
-            f"Check the network and HF_HUB_OFFLINE, or run `hf download {hub_id}` where there is a network."
-        ) from None
-    except errors.EntryNotFoundError:
-        raise InputError(f"{hub_id} has no {CONFIG_FILE}, so it is not a transformers model.") from None
-    except errors.HfHubHTTPError as error:
-        raise PretrainError(f"The Hugging Face hub did not serve {hub_id}: {error}") from None
+    path = hub.download(source, revision, [CONFIG_FILE]) / CONFIG_FILE
+    if not path.is_file():
+        raise InputError(f"{source} has no {CONFIG_FILE}, so it is not a transformers model.")
+    return path
 
 
 def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:

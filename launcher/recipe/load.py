@@ -102,6 +102,7 @@ def recipe_from_files(files: Sequence[RecipeFile], overrides: Sequence[str] = ()
         settings.apply((), _parse_file(file)[0])
     for override in overrides:
         settings.apply(*_parse_override(override))
+    settings.drop_stale_revisions()
 
     defaults = {"output": f"runs/{path.stem}", "model": {}, "data": {}, "train": {}}
     while True:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.errors import InputError
+from launcher.hub import is_model_id
 from launcher.recipe.checks import LENGTH_KEYS, decoder_keys
 from launcher.recipe.document import Node
 from launcher.recipe.keys import SOURCES, Key, section_at, unknown_key_message
@@ -17,6 +18,12 @@ _TOKENIZER, _YIELDS_TO = ("data", "tokenizer"), ("data", "tokenizer_yields_to")
 # Elsewhere, null would read as "off" but bring back the defaults.
 _CLEARABLE_SECTIONS = ("model", "slurm")
 _DATASET_KEYS = ("config", "split", "revision", "text_field")
+# Each revision, and the keys beside it that can name its repository.
+_REVISIONS: dict[Key, tuple[str, ...]] = {
+    ("model", "revision"): ("init_from", "hf"),
+    ("data", "tokenizer_revision"): ("tokenizer",),
+    ("distill", "revision"): ("teacher",),
+}
 
 
 class Settings:
@@ -31,6 +38,8 @@ class Settings:
         self._layers: dict[str, float] = {}
         """The layer that last set each dotted key."""
         self._tokenizer_has_token_files = False
+        self._revised: dict[Key, set[str]] = {}
+        """The hub ids that each revision was given for."""
 
     def apply(self, key: Key, node: Node) -> None:
         """Lays one file (with an empty key) or one override over what came before."""
@@ -45,6 +54,21 @@ class Settings:
         self._assign(key, node)
         if _TOKENIZER in self.places:
             self._mark_inherited_tokenizer()
+        for revision in _REVISIONS:
+            if revision in self._in_this_layer or not self._revised.get(revision):
+                self._revised[revision] = self._hub_ids(revision)
+
+    def drop_stale_revisions(self) -> None:
+        """Remove each revision that a file gave for a repository which a later layer has replaced."""
+        for revision, names in self._revised.items():
+            is_from_a_file = self._layers.get(".".join(revision), math.inf) < math.inf
+            if is_from_a_file and names and not names & self._hub_ids(revision):
+                self._remove(revision)
+
+    def _hub_ids(self, revision: Key) -> set[str]:
+        section = self.values.get(revision[0])
+        names = [section.get(key) for key in _REVISIONS[revision]] if isinstance(section, dict) else []
+        return {name for name in names if isinstance(name, str) and not is_null(name) and is_model_id(name)}
 
     def drop_replaced(self, dotted: str, choices: Sequence[str]) -> bool:
         """Remove a key if a later layer set one of `choices`. Returns whether it was removed."""

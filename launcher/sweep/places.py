@@ -15,6 +15,7 @@ from launcher.launch.processes import die_with_parent
 from launcher.launch.submission import Submission
 from launcher.monitor.liveness import is_running
 from launcher.slurm import ask
+from launcher.train.downloads import download_models
 
 LOG = "logs/sweep.out"
 _LONGEST_PAUSE_S = 30.0
@@ -91,7 +92,9 @@ class SlurmJobs:
         self._submission(recipe, overrides)
 
     def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
-        self._submission(recipe, overrides).queue(code)
+        submission = self._submission(recipe, overrides)
+        download_models(submission.recipe)
+        submission.queue(code)
         self._queued, self._changed_at = None, time.monotonic()
 
     def is_active(self, run: Path) -> bool:

@@ -12,15 +12,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from launcher import hub
 from launcher.checkpoint import store
 from launcher.checkpoint.files import DamagedCheckpoint
 from launcher.checkpoint.saved import Saved
 from launcher.data.run_order import stage_starts
 from launcher.errors import InputError, SettingError
 from launcher.monitor.timeline import Train, read_timeline
+from launcher.origins.origin import Origin
+from launcher.origins.revisions import MODEL_KEY, revised_model
 from launcher.position import Position
 from launcher.recipe.changes import Effect, differences
-from launcher.recipe.schema import Recipe
+from launcher.recipe.hf_config import read_config
+from launcher.recipe.schema import Model, Recipe
 from launcher.train.resume import continued
 from launcher.train.schedule import Schedule, last_step, run_tokens
 
@@ -116,6 +120,32 @@ def _check_origin(saved: Saved, recipe: Recipe) -> None:
                 f"To go on, set it back to {old or 'null'}, which is not read again. To start from {new}, "
                 f"{anew}",
             )
+
+
+def check_model_revision(saved: Saved, model: Model, commits: hub.Commits) -> None:
+    """Refuse a new `model.revision` with another config or other weights than the run began from."""
+    before = saved.recipe.model
+    if model.revision in (None, before.revision):
+        return
+    name = revised_model(model)
+    began = saved.manifest.commits.get(hub.ref_name("model", name, before.revision))
+    if began is None:
+        return  # The checkpoint has no record to compare with.
+    with hub.blaming(MODEL_KEY, MODEL_KEY):
+        commit = commits.of_model(name, model.revision)
+        origins = [Origin(MODEL_KEY, name, None, commit=each) for each in (began, commit)]
+        is_same = commit == began or (
+            read_config(name, began) == read_config(name, commit)
+            and (name != model.init_from or origins[0].fingerprint() == origins[1].fingerprint())
+        )
+    if not is_same:
+        anew = "remove train.branch_from" if saved.branch else "choose a new folder with --set output=..."
+        raise SettingError(
+            MODEL_KEY,
+            f"{MODEL_KEY} is now {model.revision}, where {name} is another model, but would be ignored: "
+            f"the run began from commit {began}, and goes on from {saved.folder}. To go on, set it back to "
+            f"{before.revision or 'null'}. To start from {model.revision}, {anew}",
+        )
 
 
 def _check_ramp(old: Recipe, new: Recipe, position: Position) -> None:

@@ -11,8 +11,10 @@ from launcher.data.corpus import needs_tokenizer
 from launcher.data.run_order import stage_starts
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import SettingError
+from launcher.hub import Commits
 from launcher.model.blueprint import Blueprint, fitted
 from launcher.origins.choice import choose_model, first_weights
+from launcher.origins.revisions import run_commits
 from launcher.origins.teacher import Teacher, open_teacher, shared_vocab
 from launcher.origins.tokenizer import choose_tokenizer
 from launcher.position import Position
@@ -21,7 +23,7 @@ from launcher.recipe.degrees import check_loss
 from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
-from launcher.train.continuation import check_continuation
+from launcher.train.continuation import check_continuation, check_model_revision
 from launcher.train.custom import Custom
 from launcher.train.earlier_data import with_earlier_tokens
 from launcher.train.resume import check_changes, find_saved
@@ -40,13 +42,15 @@ class Intent:
     allow_change: bool
     teacher: Teacher | None = None
     custom: Custom = field(default_factory=Custom)
+    commits: Commits = field(default_factory=Commits)
+    """Opening the data adds those of hub datasets."""
 
     @cached_property
     def files(self) -> dict[str, bytes]:
         """What every checkpoint carries."""
         own = {} if isinstance(self.shape, ModelShape) else self.shape.files
         tokenizer = self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {}
-        return {**parent_files(self.recipe.model, self.saved, tokenizer), **own, **tokenizer}
+        return {**parent_files(self.recipe.model, self.saved, tokenizer, self.commits), **own, **tokenizer}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -72,16 +76,24 @@ class Intent:
         return self.tokenizer.fingerprint if self.tokenizer else None
 
 
-def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = None) -> Intent:
-    """Refuses a recipe that does not match the run in its folder, before any data is tokenised."""
+def read_intent(
+    recipe: Recipe, *, allow_change: bool, custom: Custom | None = None, keep_commits: bool = False
+) -> Intent:
+    """Refuses a recipe that does not match the run in its folder, before any data is tokenised.
+
+    With `keep_commits`, the hub commits that it takes are written into the run's folder, and bind the run.
+    """
     check_loss(recipe)
-    saved, teacher, custom = find_saved(recipe), open_teacher(recipe), custom or Custom()
-    first = first_weights(recipe, saved)
+    saved, custom = find_saved(recipe), custom or Custom()
+    commits = run_commits(recipe.output, saved, write=keep_commits)
+    teacher, first = open_teacher(recipe, commits), first_weights(recipe, commits, saved)
     recipe = with_earlier_tokens(recipe, saved)
-    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=custom.dataset is None)
+    tokenizer, recipe = choose_tokenizer(
+        recipe, saved, first, teacher, commits, reads_sources=custom.dataset is None
+    )
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
-    shape = choose_model(recipe, saved, first, teacher, ids)
+    shape = choose_model(recipe, saved, first, teacher, ids, commits)
     recipe = fitted(recipe, shape, ids)
     recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
     if saved and recipe.schedule.warmup_steps is None:
@@ -89,7 +101,7 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
     taught = None
     if teacher:
         taught = Teacher(teacher, shared_vocab(teacher, tokenizer, shape.vocab, recipe.data.seq_len))
-    intent = Intent(recipe, shape, tokenizer, saved, allow_change, taught, custom)
+    intent = Intent(recipe, shape, tokenizer, saved, allow_change, taught, custom, commits)
     if not saved and not recipe.train.epochs:  # Refuses stages that are out of order.
         stage_starts(recipe.data, run_tokens(recipe, Position(), last_step(recipe, Position(), 0)))
     if saved:
@@ -102,6 +114,7 @@ def read_intent(recipe: Recipe, *, allow_change: bool, custom: Custom | None = N
             fingerprints=saved.manifest.fingerprints | intent.model_code,  # The rest may need a download.
             allow_change=allow_change,
         )
+        check_model_revision(saved, recipe.model, commits)
     files = intent.files  # Now, so that `prepare` downloads them, and a parent that is damaged is refused.
     if recipe.model.hf and not saved:
         check_exportable(json.loads(files[CONFIG_FILE]), files)
@@ -119,10 +132,13 @@ def read_data_intent(recipe: Recipe) -> Intent:
     if recipe.model.vocab is None:
         raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
     saved, only_vocab = find_saved(recipe), ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
-    first, teacher = (None, None) if saved else (first_weights(recipe), open_teacher(recipe))
+    commits = run_commits(recipe.output, saved)
+    first, teacher = (
+        (None, None) if saved else (first_weights(recipe, commits), open_teacher(recipe, commits))
+    )
     recipe = with_earlier_tokens(recipe, saved)
-    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, reads_sources=True)
-    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True)
+    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, commits, reads_sources=True)
+    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True, commits=commits)
 
 
 def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:

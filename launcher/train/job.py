@@ -92,6 +92,7 @@ class Job:
             sources=before.sources | sources,
             tokenizer=intent.tokenizer_id,
             fingerprints=intent.fingerprints | {"validation": scored_on},
+            commits=before.commits | intent.commits.known,
             eval_loss=None if rescored else before.eval_loss,
         )
         if saved:
@@ -170,13 +171,13 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
     if custom.dataset is None:
         earlier = intent.saved.recipe.data if intent.saved else None
         check_shared_files(recipe.data, earlier)
-        corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance)
+        corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance, intent.commits)
         check_shared_tokens(recipe.data, corpus.fingerprints, earlier)
         if recipe.data.mask_documents and not intent.saved:
             check_document_ends(corpus, recipe.data.eos_id)
     else:
         corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
-    if intent.saved is None and (first := first_weights(recipe)):
+    if intent.saved is None and (first := first_weights(recipe, intent.commits)):
         intent = _with_weights(intent, first)
     _ = intent.fingerprints
     if recipe.eval.patience and not corpus.validation(recipe.eval.tokens):
@@ -196,9 +197,9 @@ def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
 def _with_weights(intent: Intent, first: Origin) -> Intent:
     """Download the initial weights, and add the constants that are stored among them to the model."""
     if not first.run:
-        download_weights(first.source)
+        download_weights(first.source, first.commit)
     if not isinstance(intent.shape, ModelShape):
         return replace(intent, shape=first.with_constants(intent.shape))
     if not first.run:
-        check_output_biases(first.source)
+        check_output_biases(first.source, first.commit)
     return intent

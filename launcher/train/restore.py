@@ -40,7 +40,7 @@ def restore(engine: Engine, intent: Intent, world: World) -> Saved | None:
     if intent.saved:
         with Reader(intent.saved.folder) as reader:
             everything(reader)
-    elif first := first_weights(recipe):
+    elif first := first_weights(recipe, intent.commits):
         with first.weights(shape) as fill:
             weights_only(fill)
     elif isinstance(shape, ModelShape):

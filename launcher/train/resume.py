@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
-from launcher.checkpoint import store
-from launcher.checkpoint.files import DamagedCheckpoint
-from launcher.checkpoint.manifest import RunState, read_extra_files
-from launcher.checkpoint.saved import Saved, open_named
+from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.saved import Saved, open_latest
 from launcher.data.cache import cache_folder
 from launcher.data.corpus import check_sources
 from launcher.data.overlap import check_shared_files
@@ -22,24 +19,7 @@ TOKENS_OF = "content of "
 
 
 def find_saved(recipe: Recipe) -> Saved | None:
-    """The run's newest checkpoint whose manifest and tokenizer are whole, else the one to branch from.
-
-    Every rank calls this, so it opens no shard. Loading checks those, and may go back to an older one.
-    """
-    own = store.ever_committed(Path(recipe.output))
-    damage = []
-    for folder in reversed(own):
-        try:
-            manifest = store.read_own_manifest(folder)
-            read_extra_files(folder, manifest)
-            return Saved(folder, manifest)
-        except DamagedCheckpoint as error:
-            damage.append(error)
-    if own:
-        raise store.none_whole(Path(recipe.output), damage)
-    if recipe.train.branch_from is None:
-        return None
-    return open_named("train.branch_from", recipe.train.branch_from, branch=True)
+    return open_latest(recipe.output, recipe.train.branch_from)
 
 
 def with_own_tokens(recipe: Recipe) -> Recipe:

@@ -78,7 +78,7 @@ def train(
         if step := final_model.check_final(loaded.recipe, force=force, custom=custom):
             log.info("The last checkpoint is gone. To train again, move %s away.", run / final_model.FINAL)
             return Ending(step, finished=True)
-        intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom)
+        intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom, keep_commits=True)
         job, saved = open_job(intent, _allowance(loaded, device)), intent.saved
         if not force:
             job.refuse_endless_repeats()
@@ -114,6 +114,7 @@ def _check_same_job(job: Job, world: World) -> None:
     """Nodes read their own copies of recipe, tokenizer and data, and any difference would go unnoticed."""
     own = {
         "recipe": checksum(job.recipe.model_dump_json(exclude={"data": {"cache"}}).encode()),
+        "commits of hub repositories": job.intent.commits.known,
         "tokenizer": job.intent.tokenizer_id,
         "data": job.corpus.fingerprints,
         "validation data": job.scored_on,

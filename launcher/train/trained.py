@@ -18,6 +18,7 @@ from launcher.engines.base import DTYPES
 from launcher.engines.build import network_of
 from launcher.engines.frozen import Frozen
 from launcher.errors import InputError
+from launcher.hub import Commits
 from launcher.model.attention import for_inference, preferring
 from launcher.model.documents import check_masking
 from launcher.model.generate import Sampling
@@ -54,6 +55,7 @@ class TrainedModel:
         assert self.recipe.model.vocab is not None, "a saved recipe has it"
         self._vocab = self.recipe.model.vocab
         self._sources, self.device = saved.manifest.sources, _usable(device)
+        self._commits = Commits(saved.manifest.commits)
         precision = precision or ("fp32" if self.device.type == "cpu" else self.recipe.train.precision)
         if precision not in DTYPES:
             raise InputError(f"The precision is {precision}, but must be fp32, bf16 or fp16.")
@@ -127,7 +129,7 @@ class TrainedModel:
         advice = "Give a file to score with --data."
         if data.sources.get(NAME) == SOURCE:
             raise InputError(f"{self.recipe.output} was trained on a script's own dataset. {advice}")
-        corpus = open_corpus(data, self.tokenizer, self._vocab)
+        corpus = open_corpus(data, self.tokenizer, self._vocab, commits=self._commits)
         if saved := self._origin.run:
             corpus.exclude_trained(saved.manifest.position, saved.recipe.data.seq_len)
         if not (rows := corpus.validation(tokens)):
@@ -143,7 +145,9 @@ class TrainedModel:
 
     def _taught_by(self, source: str) -> Objective:
         distill = self.recipe.distill
-        teacher = replace(Origin.open("--teacher", source), gets_bos=distill is None or distill.bos)
+        revision = distill.revision if distill and distill.teacher == source else None
+        teacher = Origin.open("--teacher", source, self._commits.of_model(source, revision))
+        teacher = replace(teacher, gets_bos=distill is None or distill.bos)
         blend = Blend(1.0, 1.0, shared_vocab(teacher, self.tokenizer, self._vocab, self.recipe.data.seq_len))
         return Distillation(with_first_token(self._load(teacher), teacher.bos_id()), blend, fused=True)
 

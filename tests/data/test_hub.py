@@ -8,17 +8,15 @@ import os
 import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from launcher.data.tokenizer import load_tokenizer
+from tests.support.hub import Repository, environment, serving
 
-MAIN, OLD, LINES = "a" * 40, "b" * 40, "c" * 40
+MAIN, OLD, LINES, NO_DATA = "a" * 40, "b" * 40, "c" * 40, "d" * 40
 CARD = b"""---
 configs:
 - config_name: en
@@ -87,91 +85,23 @@ def commit(label):
     return {"README.md": CARD} | {f"{name}.parquet": parquet(f"{label} {name}") for name in names}
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        url = urlsplit(self.path)
-        path = unquote(url.path)
-        self.server.requests.append(path)
-        if "everything" in self.server.failing:
-            self.close_connection = True
-            return None
-        if path.startswith("/acme/bytes/resolve/"):
-            content = load_tokenizer("bytes").files().get(path.rsplit("/", 1)[1])
-            return self.send_file(content, MAIN) if content else self.send(404)
-        if "acme/gated" in path:
-            return self.send(403, **{"X-Error-Code": "GatedRepo"})
-        route = re.fullmatch(r"(?:/api)?/datasets/acme/text(?:/([\w-]+)/([^/]+)/?(.*))?", path)
-        if not route:
-            return self.send(404, **{"X-Error-Code": "RepoNotFound"})
-        action, revision, name = route.groups()
-        sha = self.server.branches.get(revision or "main", revision)
-        files = self.server.commits.get(sha)
-        if files is None:
-            return self.send(404, **{"X-Error-Code": "RevisionNotFound"})
-        folders = {file.rpartition("/")[0] for file in files} - {""}
-        entries = [{"type": "directory", "path": folder, "oid": sha} for folder in folders]
-        entries += [{"type": "file", "path": file, "oid": sha, "size": len(files[file])} for file in files]
-        match action:
-            case None | "revision":
-                siblings = [{"rfilename": file, "size": len(files[file])} for file in files]
-                answer = {"id": "acme/text", "sha": sha, "siblings": siblings}
-            case "paths-info":
-                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
-                answer = [entry for entry in entries if entry["path"] in asked]
-            case "tree" if name in {"", *folders}:
-                deep = "recursive=true" in url.query.lower() and not name
-                answer = [entry for entry in entries if deep or entry["path"].rpartition("/")[0] == name]
-            case "resolve" if name in self.server.failing:
-                self.close_connection = True
-                return None
-            case "resolve" if name in files:
-                return self.send_file(files[name], sha)
-            case _:
-                return self.send(404, **{"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha})
-        return self.send(200, json.dumps(answer).encode())
-
-    do_HEAD = do_POST = do_GET
-
-    def send_file(self, content, sha):
-        headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": sha}
-        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.send(206, content[int(part[1]) : int(part[2]) + 1], **headers)
-        return self.send(200, content, **headers)
-
-    def send(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture(scope="module")
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits = {MAIN: commit("new"), OLD: commit("old")}
-        server.commits[LINES] = {f"train-{n}.jsonl.gz": json_lines(str(n)) for n in range(2)}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving() as server:
+        commits = {MAIN: commit("new"), OLD: commit("old"), NO_DATA: {"README.md": b"Soon."}}
+        commits[LINES] = {f"train-{n}.jsonl.gz": json_lines(str(n)) for n in range(2)}
+        server.text = server.repositories["datasets/acme/text"] = Repository(commits)
+        server.push("acme/bytes", load_tokenizer("bytes").files())
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
 def client(server, tmp_path_factory):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path_factory.mktemp("hub")),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-        "NO_PROXY": "127.0.0.1",
-        "USE_TORCH": "0",
-    }
+    own = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    own |= environment(server.url, home := tmp_path_factory.mktemp("hub")) | {"USE_TORCH": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", CLIENT], env=environment, text=True, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", CLIENT], env=own, text=True, **pipes) as process:
+        process.home = home
         yield process
         try:
             process.communicate(timeout=60)
@@ -182,7 +112,8 @@ def client(server, tmp_path_factory):
 
 @pytest.fixture
 def ask(server, client, tmp_path):
-    server.requests, server.failing, server.branches = [], set(), {"main": MAIN, "v1": OLD}
+    server.requests, server.failing, server.errors = [], set(), []
+    server.text.branches = {"main": MAIN, "v1": OLD}
 
     def ask(tokenizer=None, task=None, limit=None, **source):
         question = [str(tmp_path), tokenizer or {"path": "acme/text", "config": "en", **source}, task, limit]
@@ -225,14 +156,14 @@ def test_after_a_lost_connection_it_goes_on_with_the_same_commit(ask, server, ma
         "exit 1: Cannot stream the dataset acme/text.*run the same command again", ask(), re.DOTALL
     )
     server.failing.clear()
-    server.branches["main"] = main
+    server.text.branches["main"] = main
     assert ask() == WHOLE
 
 
 def test_tasks_share_the_files_and_the_result_needs_no_network(ask, server):
     assert ask(task=[0, 2]) is False
     assert "train-1.parquet" not in downloaded(server)
-    server.branches["main"] = OLD
+    server.text.branches["main"] = OLD
     assert ask(task=[1, 2]) is True
     server.requests.clear()
     assert ask(limit=0) == WHOLE
@@ -266,8 +197,30 @@ def test_a_dataset_of_compressed_json_lines_is_streamed_too(ask):
 
 def test_a_commit_that_has_gone_since_the_cache_was_begun_is_named(ask, server, monkeypatch):
     ask(task=[0, 2], revision="v1")
-    monkeypatch.delitem(server.commits, OLD)
+    monkeypatch.delitem(server.text.commits, OLD)
     assert f"no longer has commit {OLD}" in ask(revision="v1")
+
+
+@pytest.mark.parametrize("route", ["^/api/datasets/acme/text$", "/revision/", "/tree/"])
+def test_a_busy_hub_is_asked_again(ask, server, route):
+    server.text.commits[new := hashlib.sha1(route.encode()).hexdigest()] = commit("new")
+    server.text.branches["main"] = new  # The clients remember the listings of a commit.
+    server.errors += [(route, 429, {"Retry-After": 1}), (route, 503, {})]
+    assert ask() == WHOLE
+    assert not server.errors
+
+
+def test_a_hub_that_fails_is_not_replaced_by_what_load_dataset_once_cached(ask, server, client):
+    (client.home / "datasets/acme___text/en/0.0.0/old").mkdir(parents=True)
+    server.text.commits["e" * 40] = commit("new")
+    server.errors += [("README.md", 503, {})] * 100
+    assert re.match("exit 1: Cannot stream.*LocalEntryNotFoundError", ask(revision="e" * 40))
+
+
+def test_the_splits_of_a_dataset_come_from_one_commit(ask, server):
+    ask()
+    server.text.branches["main"] = OLD
+    assert ask(split="test") == [*texts("new en/test"), ""]
 
 
 def test_a_template_joins_a_datasets_columns(ask):
@@ -280,6 +233,7 @@ def test_a_template_joins_a_datasets_columns(ask):
         ({"path": "acme/typo"}, "neither a local path nor a dataset on the hub"),
         ({"path": "acme/gated"}, "is gated"),
         ({"revision": "v2"}, "has no revision 'v2'"),
+        ({"revision": NO_DATA, "config": None}, "Cannot open the dataset"),
         ({"config": "fr"}, r"\['en', 'de'\]"),
         ({"config": None}, r"\['en', 'de'\]"),
         ({"split": "dev"}, r"\['train', 'test'\]"),

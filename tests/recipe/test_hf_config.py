@@ -1,11 +1,6 @@
 import copy
 import json
-import os
-import subprocess
-import sys
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -152,55 +147,3 @@ def test_a_folder_without_a_good_config_is_refused(tmp_path, content, problem):
 def test_a_missing_path_is_not_taken_for_a_hub_id(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         read_config(str(tmp_path / "gone"))
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves test/good. For any other model, its name is the error code to answer with."""
-
-    def do_HEAD(self):
-        name = self.path.split("/")[2]
-        self.send_response({"good": 200, "GatedRepo": 403}.get(name, 404))
-        if name != "good":
-            self.send_header("X-Error-Code", name)
-        self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", '"1"')
-        self.send_header("Content-Length", str(len(json.dumps(SMALL))))
-        self.end_headers()
-
-    def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(json.dumps(SMALL).encode())
-
-
-def read_in_fresh_process(hub_ids, **environment):
-    """huggingface_hub reads its settings once, on import."""
-    script = """if True:
-        import sys
-        from launcher.errors import InputError
-        from launcher.recipe.hf_config import read_config
-        for hub_id in sys.argv[1:]:
-            try:
-                print(read_config(hub_id)["model_type"])
-            except InputError as error:
-                print(error)
-    """
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment = inherited | {"no_proxy": "127.0.0.1"} | environment
-    return subprocess.check_output([sys.executable, "-c", script, *hub_ids], env=environment, text=True)
-
-
-def test_the_hubs_refusals_are_explained_and_its_cache_works_offline(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        names = ["test/good", "test/GatedRepo", "test/RepoNotFound", "test/EntryNotFound"]
-        good, gated, missing, empty = read_in_fresh_process(names, **hub).splitlines()
-        server.shutdown()
-    cached, unreachable = read_in_fresh_process(
-        ["test/good", "test/new"], **hub, HF_HUB_OFFLINE="1"
-    ).splitlines()
-    assert good == cached == "llama"
-    assert "is gated" in gated
-    assert "Check its spelling" in missing
-    assert "has no config.json" in empty
-    assert "out of reach" in unreachable

@@ -11,6 +11,7 @@ from launcher.recipe.schema.fields import (
     OptionalCount,
     OptionalNonNegative,
     OptionalText,
+    Revision,
     Section,
     Size,
     Text,
@@ -115,6 +116,8 @@ _YIELDS_TO = values.sequence(choice("init_from", "token_files"), "a list of init
 class Data(Section):
     tokenizer: OptionalText = None
     """`bytes`, a hub id, a folder or a `tokenizer.json`. Null: that of `init_from`. Token files need none."""
+    tokenizer_revision: Revision = None
+    """A hub `tokenizer`'s branch, tag or commit. Null: that of a model or teacher with the same id."""
     tokenizer_yields_to: Annotated[tuple[str, ...], _YIELDS_TO] = ()
     """What `tokenizer` gives way to. It is set for you when a later file or `--set` names either."""
     replace_tokenizer: Flag = False

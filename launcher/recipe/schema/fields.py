@@ -1,11 +1,12 @@
 """The types that recipe keys share."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from launcher.recipe import values
-from launcher.recipe.values import NULL, choice, real, whole
+from launcher.recipe.values import NULL, Kind, choice, real, whole
 
 Flag = Annotated[bool, values.FLAG]
 Text = Annotated[str, values.TEXT]
@@ -23,6 +24,23 @@ Size = Annotated[int, SIZE]
 OptionalSize = Annotated[int | None, SIZE | NULL]
 FRACTION = real(at_least=0, below=1)
 SHARE = real(at_least=0, at_most=1)
+
+
+def _parse_revision(value: object) -> object:
+    revision = values.TEXT.parse(value)
+    # Git's rules, as far as they matter: the hub's cache uses a revision as a file's path.
+    if re.search(r"\s|\.\.|^/|/$", str(revision)):
+        raise values.MismatchError
+    return revision
+
+
+Revision = Annotated[
+    str | None,
+    Kind(
+        "a branch, tag or commit, or null",
+        lambda each: None if values.is_null(each) else _parse_revision(each),
+    ),
+]
 
 
 class Section(BaseModel):

@@ -12,6 +12,7 @@ from launcher.recipe.schema.fields import (
     OptionalSize,
     OptionalText,
     Positive,
+    Revision,
     Section,
 )
 from launcher.recipe.values import NULL, Kind, choice, real, whole
@@ -84,6 +85,8 @@ class Model(Section):
     """Hub id, Hugging Face folder or run that supplies the weights, and the shape keys left null."""
     hf: OptionalText = None
     """Hub id, folder or config of a transformers model to train instead. `init_from` adds its weights."""
+    revision: Revision = None
+    """The branch, tag or commit of the hub id in `init_from` or `hf`."""
     factory: Annotated[str | None, _FACTORY | NULL] = None
     """The function that builds your own model, to train instead."""
     options: Annotated[dict[str, JsonValue], values.OPTIONS] = {}  # noqa: RUF012 (pydantic copies it)

@@ -15,6 +15,7 @@ from launcher.recipe.schema.fields import (
     OptionalSize,
     OptionalText,
     Positive,
+    Revision,
     Section,
     Size,
     Text,
@@ -134,6 +135,8 @@ class Parallel(Section):
 class Distill(Section):
     teacher: Text
     """Hub id, Hugging Face folder or run of the teacher."""
+    revision: Revision = None
+    """A hub teacher's branch, tag or commit."""
     alpha: Annotated[float, SHARE] = 0.5
     """Weight of the teacher's term; cross-entropy gets the rest."""
     temperature: Positive = 1.0
