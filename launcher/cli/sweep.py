@@ -73,6 +73,7 @@ def _place(wanted: "Sweep") -> "Place":
     from launcher.cli.supervise import given_hosts
     from launcher.errors import InputError
     from launcher.sweep.places import SlurmJobs, ThisMachine
+    from launcher.train.downloads import download_models
 
     def request(recipe: Path, overrides: Sequence[str]) -> Request:
         return Request(str(recipe), overrides, stop_after=None, allow_change=False, dry_run=False)
@@ -80,7 +81,9 @@ def _place(wanted: "Sweep") -> "Place":
     if wanted.slurm_jobs:
         if shutil.which("sbatch") is None:
             raise InputError("sbatch is not on the PATH. Sweep from a login node, or without slurm_jobs.")
-        return SlurmJobs(wanted.slurm_jobs, lambda *trial: checked_submission(request(*trial), wanted.gpu))
+        return SlurmJobs(
+            wanted.slurm_jobs, lambda *trial: checked_submission(request(*trial), wanted.gpu), download_models
+        )
     ranks = given_hosts(None, wanted.nproc, wanted.recipe.train.device, "train")[0].slots or 1
     return ThisMachine(ranks, lambda *trial: check(request(*trial), ranks))
 

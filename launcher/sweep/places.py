@@ -14,8 +14,8 @@ from launcher.launch.frozen_code import on_copy
 from launcher.launch.processes import die_with_parent
 from launcher.launch.submission import Submission
 from launcher.monitor.liveness import is_running
+from launcher.recipe.schema import Recipe
 from launcher.slurm import ask
-from launcher.train.downloads import download_models
 
 LOG = "logs/sweep.out"
 _LONGEST_PAUSE_S = 30.0
@@ -83,8 +83,13 @@ class ThisMachine:
 class SlurmJobs:
     outlives_sweep = True
 
-    def __init__(self, at_once: int, submission: Callable[[Path, Sequence[str]], Submission]) -> None:
-        self.at_once, self._submission = at_once, submission
+    def __init__(
+        self,
+        at_once: int,
+        submission: Callable[[Path, Sequence[str]], Submission],
+        download: Callable[[Recipe], None],
+    ) -> None:
+        self.at_once, self._submission, self._download = at_once, submission, download
         self._queued: set[str] | None = None
         self._asked_at = self._changed_at = time.monotonic()
 
@@ -93,7 +98,7 @@ class SlurmJobs:
 
     def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
         submission = self._submission(recipe, overrides)
-        download_models(submission.recipe)
+        self._download(submission.recipe)
         submission.queue(code)
         self._queued, self._changed_at = None, time.monotonic()
 

@@ -19,6 +19,7 @@ from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import ModelShape
 from launcher.sweep.places import SlurmJobs
+from launcher.train.downloads import download_models
 from launcher.train.intent import read_intent
 from tests.launch.stand_in import StandIn
 from tests.support.hub import purge, serving, use_hub
@@ -184,7 +185,9 @@ def test_a_sweep_fetches_them_before_it_queues_a_trial(site):
             queued.append(len(list(site.home.glob("hub/*/snapshots/*/model.safetensors"))))
 
     queued = []
-    SlurmJobs(1, lambda *_: Submission()).start(site.runs.folder / "trial", site.runs.recipe, [], None)
+    SlurmJobs(1, lambda *_: Submission(), download_models).start(
+        site.runs.folder / "trial", site.runs.recipe, [], None
+    )
     assert queued == [2]
 
 
