@@ -8,17 +8,22 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 _TIMEOUT_S = 30
 _RETRY_PAUSES_S = (1.0, 3.0, 10.0, 30.0)
 """A busy controller drops calls."""
 _STILL_RUNNING = ("SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")
 """Shown in place of RUNNING for a job that goes on. The first lasts as long as a node is slow to answer."""
+_USERS_DEFAULTS = re.compile(r"(SQUEUE|SINFO|SCANCEL|SCONTROL|SACCT)_")
+"""Variables such as SQUEUE_PARTITION and SQUEUE_STATES, which would hide jobs or list ended ones."""
+_GPU_ENTRY = re.compile(r"(?:gres[:/])?gpu(?::(?P<type>(?!\d+$)[^:=]+))?(?:[:=](?P<count>\d+))?")
 
 
 def ask(*command: str) -> str | None:
     """What a Slurm command prints, with times in seconds since 1970. None if it fails."""
-    env = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+    env = {name: value for name, value in os.environ.items() if not _USERS_DEFAULTS.match(name)}
+    env["SLURM_TIME_FORMAT"] = "%s"
     try:
         return subprocess.run(
             command,
@@ -42,9 +47,49 @@ def _tries() -> Iterator[None]:
         yield
 
 
-def granted_gpus() -> int:
-    """On this node."""
-    return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+def job_id() -> str | None:
+    """This job, as scontrol and scancel must be told it."""
+    env = os.environ
+    job = env.get("SLURM_JOB_ID")
+    # One task of an array has the array's id, which alone would mean all tasks. The others have their own,
+    # and a job that a task has queued inherits that task's variables.
+    if job and job == env.get("SLURM_ARRAY_JOB_ID") and "SLURM_ARRAY_TASK_ID" in env:
+        return f"{job}_{env['SLURM_ARRAY_TASK_ID']}"
+    return job
+
+
+@cache
+def release() -> tuple[int, ...]:
+    """Slurm's, such as (22, 5). Empty if it does not say."""
+    match = re.search(r"(\d+)\.(\d+)", ask("scontrol", "--version") or "")
+    return tuple(map(int, match.groups())) if match else ()
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int
+    type: str | None
+
+    def times(self, factor: int) -> "Gpus":
+        return Gpus(self.count * factor, self.type)
+
+
+def gpus_in(gres: str) -> Gpus | None:
+    """The GPUs in a list such as `gpu:h100:8(S:0-1),nic:1` or `gres/gpu=2`. None if it names none."""
+    plain = re.sub(r"\(.*?\)", "", re.sub(r"\(CNT:(\d+)\)", r":\1", gres))
+    entries = (_GPU_ENTRY.fullmatch(entry) for entry in plain.split(","))
+    if not (found := list(filter(None, entries))):
+        return None
+    return Gpus(sum(int(each["count"] or 1) for each in found), found[0]["type"])
+
+
+def time_limit_s(limit: str | None) -> int:
+    """Slurm reads `M`, `M:S`, `H:M:S`, and `D-H` with or without more. 0 stands for no limit."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit or "")):
+        return 0
+    days, parts = match[1], [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def node_names(nodes: str) -> list[str]:
@@ -91,18 +136,25 @@ class JobState:
         return self.cancelled or not (self.state == "RUNNING" or self.preempted or self.timed_out)
 
 
-def _job_fields(job: str, *, insist: bool) -> dict[str, str] | None:
+def show_job(job: str, *, insist: bool = False, details: bool = False) -> str | None:
+    """With `insist`, a question that fails is repeated for most of a minute."""
     for _ in _tries() if insist else [None]:
-        if (shown := ask("scontrol", "--oneliner", "show", "job", job)) is not None:
-            # The first of each name, since a command or a comment further on may hold anything.
-            return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S+)", shown.replace("(null)", ""))))
+        if (
+            shown := ask("scontrol", "--details" if details else "--oneliner", "show", "job", job)
+        ) is not None:
+            return shown
     return None
 
 
+def fields_of(shown: str) -> dict[str, str]:
+    """The first of each name, since a command or a comment further on may hold anything."""
+    return dict(reversed(re.findall(r"(?<!\S)([\w/]+)=(\S+)", shown.replace("(null)", ""))))
+
+
 def job_state(job: str, *, insist: bool = False) -> JobState | None:
-    """With `insist`, a question that fails is repeated for most of a minute."""
-    if (fields := _job_fields(job, insist=insist)) is None:
+    if (shown := show_job(job, insist=insist)) is None:
         return None
+    fields = fields_of(shown)
     state, timed_out = fields.get("JobState", ""), fields.get("Reason") == "TimeLimit"
     preempted_at, end = _time(fields.get("PreemptTime")), _time(fields.get("EndTime"))
     # While its script lives, a cancelled job only shows as completing.
@@ -136,7 +188,7 @@ def requeue(job: str, *, headless: bool = False) -> bool:
 
 def exclude_node(job: str, node: str) -> bool:
     """Keep a job off a node, unless it could then never start. Slurm allows it once the job is requeued."""
-    fields = _job_fields(job, insist=True) or {}
+    fields = fields_of(show_job(job, insist=True) or "")
     if "Partition" not in fields or node in node_names(fields.get("ReqNodeList", "")):
         return False
     excluded = {*node_names(fields.get("ExcNodeList", "")), node}
@@ -152,17 +204,6 @@ def exclude_node(job: str, node: str) -> bool:
     return any(ask(*update) is not None for _ in _tries())
 
 
-def memory_mb_per_core(partition: str | None) -> int | None:
-    """The least among the partition's nodes. None if Slurm does not say, or does not count memory."""
-    listed = ask("sinfo", "--noheader", "--exact", "--format=%P %m %c") or ""
-    shares = [
-        int(memory) // int(cores)
-        for name, default, memory, cores in re.findall(r"^(\S+?)(\*?) (\d+) ([1-9]\d*)", listed, re.MULTILINE)
-        if (name in partition.split(",") if partition else default)
-    ]
-    return min(shares, default=0) or None
-
-
 @dataclass(frozen=True)
 class Deadline:
     save_at: float
@@ -172,9 +213,9 @@ class Deadline:
 def job_deadline(margin_s: float) -> Deadline | None:
     """When this job must begin its last save. It counts from the job's end, however late we started."""
     env = os.environ
-    if "SLURM_JOB_ID" not in env:
+    if (own := job_id()) is None:
         return None
-    if job := job_state(env["SLURM_JOB_ID"]):
+    if job := job_state(own):
         start, end = job.start_time, job.end_time
     else:
         start, end = _time(env.get("SLURM_JOB_START_TIME")), _time(env.get("SLURM_JOB_END_TIME"))

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from launcher import __version__
 
@@ -37,6 +37,15 @@ COMMANDS = {
 
 def application(names: Iterable[str] = COMMANDS) -> "typer.Typer":
     import typer
+    from typer.core import TyperCommand, TyperGroup
+
+    class Command(TyperCommand):
+        def get_params(self, ctx: Any) -> list[Any]:
+            return _without_types_of_flags(super().get_params(ctx))
+
+    class Group(TyperGroup):
+        def get_params(self, ctx: Any) -> list[Any]:
+            return _without_types_of_flags(super().get_params(ctx))
 
     def print_version(is_asked: bool) -> None:
         if is_asked:
@@ -52,6 +61,7 @@ def application(names: Iterable[str] = COMMANDS) -> "typer.Typer":
 
     app = typer.Typer(
         help="Pretrain language models from one YAML recipe.",
+        cls=Group,
         callback=own_options,
         no_args_is_help=True,
         add_completion=False,
@@ -59,8 +69,16 @@ def application(names: Iterable[str] = COMMANDS) -> "typer.Typer":
     )
     for name in names:
         module, function = COMMANDS[name]
-        app.command(name)(getattr(importlib.import_module(f"launcher.cli.{module}"), function))
+        app.command(name, cls=Command)(getattr(importlib.import_module(f"launcher.cli.{module}"), function))
     return app
+
+
+def _without_types_of_flags(parameters: list[Any]) -> list[Any]:
+    """typer's help shows `<bool>` beside a flag, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
 
 
 def main() -> None:

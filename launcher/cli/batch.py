@@ -6,23 +6,28 @@ import sys
 from launcher.cli.supervise import supervise
 from launcher.cli.worker import parse_request
 from launcher.errors import PretrainError
-from launcher.launch.allocation import allocated_hosts
+from launcher.launch.allocation import allocated_hosts, check_in_allocation
 from launcher.launch.frozen import warn_if_changed
 from launcher.launch.frozen_code import use_copied_modules
+from launcher.launch.job_details import job_details
+from launcher.launch.script import DEFAULT_RECIPE
 from launcher.monitor.logs import log_to_console
 from launcher.redaction import redact_console
+from launcher.slurm import job_id
 
 if __name__ == "__main__":
     log_to_console()
     redact_console(stdout=True)
-    request = parse_request(None, default_recipe="7b")
+    request = parse_request(None, default_recipe=DEFAULT_RECIPE)
     try:
+        check_in_allocation()
+        job = job_details(job_id() or "", insist=True)
         # Only a batch job can be requeued, and salloc's shell or srun may run the script too.
-        batch_job = os.environ.get("SLURM_JOB_ID") if os.environ.get("ENVIRONMENT") == "BATCH" else None
-        hosts = allocated_hosts("train", batch_job)
+        batch_job = job_id() if os.environ.get("ENVIRONMENT") == "BATCH" else None
+        hosts = allocated_hosts("train", job, batch_job)
         use_copied_modules()
         warn_if_changed(request.recipe)
-        sys.exit(supervise(request, hosts, batch_job))
+        sys.exit(supervise(request, hosts, batch_job, job))
     except PretrainError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)

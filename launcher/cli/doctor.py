@@ -25,7 +25,9 @@ def doctor(
     from launcher.doctor.visit import visit
     from launcher.errors import EXIT_FAILED, InputError
     from launcher.launch.allocation import allocated_hosts, in_allocation
+    from launcher.launch.job_details import job_details
     from launcher.recipe.load import load_recipe
+    from launcher.slurm import job_id
 
     if overrides and recipe is None:
         raise InputError("--set changes a recipe. Name one with --recipe.")
@@ -33,7 +35,8 @@ def doctor(
     # Inside a step, such as `srun --pty bash`, the doctor keeps to what that step was given.
     in_step = os.environ.get("SLURM_STEP_NUM_TASKS") is not None
     if in_allocation() and hostfile is None and not in_step:
-        hosts = [replace(host, slots=nproc) for host in allocated_hosts("doctor")]
+        hosts = allocated_hosts("doctor", job_details(job_id() or "", insist=True))
+        hosts = [replace(host, slots=nproc or host.slots) for host in hosts]
     else:
         hosts = given_hosts(hostfile, nproc, loaded.train.device if loaded else "auto", "doctor")
     findings = visit(hosts, loaded)

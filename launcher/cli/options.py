@@ -23,7 +23,9 @@ Nproc = Annotated[
 ]
 Hostfile = Annotated[
     Path | None,
-    typer.Option("--hostfile", metavar="FILE", help="Nodes to reach over ssh, as lines of `node1 slots=8`."),
+    typer.Option(
+        "--hostfile", metavar="FILE", help="Nodes to reach over ssh, in a DeepSpeed or MPI host file."
+    ),
 ]
 StopAfter = Annotated[
     int | None, typer.Option("--stop-after", metavar="STEP", help="Save and stop after this step.")

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from launcher.cli.options import Overrides
 from launcher.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,11 @@ def show(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Left out: list what ships with the package.")
     ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="R", help="For pretrain.sh: ask for this recipe's resources, and train it."),
+    ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Print a shipped recipe or sweep, or the Slurm script, to read it or to start your own from it.
 
@@ -26,7 +32,11 @@ def show(
     from launcher.recipe.lookup import shipped_files
 
     files = shipped_files()
-    if name is None:
+    if recipe or overrides:
+        if not recipe or Path(name or "").name.lower() != "pretrain.sh":
+            raise InputError("--recipe and --set are for the script: pretrain show pretrain.sh --recipe R")
+        typer.echo(_script(recipe, overrides or []), nl=False)
+    elif name is None:
         for each, path in files.items():
             about = next(line for line in path.read_text(encoding="utf-8").splitlines() if line[:2] == "# ")
             typer.echo(f"{each:<{max(map(len, files))}}  {about[2:].partition('. ')[0].rstrip('.')}")
@@ -34,6 +44,20 @@ def show(
         typer.echo(found.read_text(encoding="utf-8"), nl=False)
     else:
         raise InputError(f"{name} does not ship with the package. These do: {', '.join(files)}.")
+
+
+def _script(recipe: str, overrides: list[str]) -> str:
+    from launcher.launch.script import script_for
+    from launcher.recipe.batch import check_slots
+    from launcher.recipe.load import load_recipe
+    from launcher.recipe.sbatch import JobRequest
+    from launcher.recipe.secrets import check_has_secrets
+
+    loaded = load_recipe(recipe, overrides)
+    with loaded.locating():
+        check_has_secrets(loaded.recipe, with_slurm=True)
+        check_slots(loaded.recipe, JobRequest.of(loaded.recipe).slots)
+        return script_for(loaded.recipe, [f"--recipe={recipe}", *(f"--set={each}" for each in overrides)])
 
 
 def from_deepspeed(

@@ -1,7 +1,7 @@
 """What `pretrain run` and a rank are both asked to do, and the checks that need no worker."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import Hardware, launch_hardware, slurm_hardware
 from launcher.plan.subject import shape_of
 from launcher.ranks import Ranks
-from launcher.recipe.batch import check_layout
+from launcher.recipe.batch import check_layout, check_slots
 from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
@@ -80,6 +80,16 @@ def check_elsewhere(request: Request, ranks: int, gpu: str | None = None) -> Loa
     loaded = _check_recipe(request, ranks)
     _check_memory(loaded, request, slurm_hardware(loaded.recipe, ranks, gpu))
     return loaded
+
+
+def check_team(
+    checker: Callable[[Request, int], LoadedRecipe], request: Request, slots: Sequence[int]
+) -> LoadedRecipe:
+    """`check` or `check_elsewhere`, for nodes that run so many ranks each."""
+    loaded = request.load()
+    with loaded.locating():
+        check_slots(loaded.recipe, slots)
+    return checker(request, sum(slots))
 
 
 def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:

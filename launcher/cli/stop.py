@@ -2,12 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli.options import RunFolder
+from launcher.cli.status import check_is_known, unidentified
 from launcher.errors import InputError, PretrainError
+
+if TYPE_CHECKING:
+    from launcher.launch.queue import RunJobs
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +25,8 @@ def stop(
     Example: pretrain stop runs/7b
     """
     from launcher.checkpoint.store import committed, step_of
+    from launcher.launch.queue import jobs_of
     from launcher.launch.stops import request_stop, withdraw_stop
-    from launcher.monitor.history import check_is_run
     from launcher.monitor.liveness import heartbeats, wait_for_end
     from launcher.sweep.ledger import LEDGER
 
@@ -31,14 +35,16 @@ def stop(
             f"{run} holds a sweep. Stop that with Ctrl-C or TERM, or one of its trials with "
             f"`pretrain stop {run}/trial-NNN`."
         )
-    check_is_run(run)
+    jobs = jobs_of(run)
+    check_is_known(run, jobs)
     if not heartbeats(run):
-        print(f"Nothing is running in {run}.{_keep_from_starting(run)}")
+        print(f"Nothing is running in {run}.{_cancel(run, jobs)}{_advice(run, jobs)}")
         return
+    # First, since a job that waits for the running one would start as soon as that has saved.
+    cancelled = _cancel(run, jobs, only_pending=True)
     request_stop(run)
     if not wait:
-        # A killed job has left its locks, and Slurm may have requeued it.
-        print(f"Asked {run} to save and stop.{_keep_from_starting(run, only_pending=True)}")
+        print(f"Asked {run} to save and stop.{cancelled}")
         return
     log.info("Asked %s to save and stop. Waiting for it.", run)
     ended = wait_for_end(run)
@@ -46,22 +52,31 @@ def stop(
     saved = committed(run)
     where = f"Its newest checkpoint is of step {step_of(saved[-1])}." if saved else "It has no checkpoint."
     state = f"{run} is stopped." if ended else f"Nothing is running in {run}: its job died."
-    print(f"{state} {where}{_keep_from_starting(run)}")
+    jobs = jobs_of(run)
+    print(f"{state} {where}{cancelled}{_cancel(run, jobs)}{_advice(run, jobs)}")
 
 
-def _keep_from_starting(run: Path, *, only_pending: bool = False) -> str:
-    """Cancels the job that `pretrain submit` queued. Returns a sentence to add, or nothing."""
-    from launcher.launch.events import read_events
-    from launcher.launch.queue import submitted_job
+def _cancel(run: Path, jobs: "RunJobs | None", *, only_pending: bool = False) -> str:
+    """Cancel the jobs that would start the run. Returns a sentence for each."""
     from launcher.slurm import ask
 
-    job = submitted_job(run)
-    if job and job.is_active and (job.waits_for or not only_pending):
-        if ask("scancel", job.id) is None:
-            raise PretrainError(f"Job {job.id} will still train {run}: `scancel {job.id}` failed. Try it.")
-        return f" Job {job.id}, which would have started it, is cancelled."
-    # Nothing shows that a job of sbatch's is still this run's, so that is for the user to judge.
+    said = ""
+    for job in reversed(jobs.active) if jobs else []:
+        if job.waits_for or not only_pending:
+            if ask("scancel", job.id) is None:
+                raise PretrainError(
+                    f"Job {job.id} will still train {run}: `scancel {job.id}` failed. Try it."
+                )
+            said += f" Job {job.id}, which would have started it, is cancelled."
+    return said
+
+
+def _advice(run: Path, jobs: "RunJobs | None") -> str:
+    """About the jobs that may start the run, but cannot be shown to."""
+    from launcher.launch.events import read_events
+
+    notes = unidentified(jobs)
     for last in read_events(run)[-1:]:
-        if last.event == "requeue" and not (job and job.id == last.job):
-            return f" Its job was requeued: `scancel {last.job}` keeps it from starting."
-    return ""
+        if last.event == "requeue" and jobs is None:  # This machine does not reach Slurm.
+            notes.append(f"Its job was requeued: `scancel {last.job}` keeps it from starting.")
+    return "".join(f" {note}" for note in notes)

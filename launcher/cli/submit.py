@@ -72,39 +72,43 @@ def submit(
 def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs: int = 0) -> "Submission":
     """Raises InputError for whatever a login node can tell would fail. `.queue()` submits the result."""
     from dataclasses import replace
+    from functools import partial
 
-    from launcher.cli.request import check_elsewhere, check_start
+    from launcher.cli.request import check_elsewhere, check_start, check_team
     from launcher.launch.frozen import SUBMITTED_FILES, next_folder
-    from launcher.launch.submission import Submission, gpus_per_node
+    from launcher.launch.submission import Submission
     from launcher.recipe.load import RESOLVED_FILE
+    from launcher.recipe.sbatch import JobRequest
     from launcher.recipe.secrets import check_has_secrets
     from launcher.train.output import check_not_in_sources
     from launcher.train.recipe_files import as_written
 
     request = request.frozen()
-    wanted = request.load().recipe
-    ranks = wanted.slurm.nodes * max(gpus_per_node(wanted), 1)
-    loaded = check_elsewhere(request, ranks, gpu)
+    loaded = request.load()
+    with loaded.locating():
+        job = JobRequest.of(loaded.recipe)
+    loaded = check_team(partial(check_elsewhere, gpu=gpu), request, job.slots)
     with loaded.locating():
         check_has_secrets(loaded.recipe, with_slurm=True)
         check_not_in_sources(loaded.recipe, SUBMITTED_FILES)
         check_start(loaded.recipe, allow_change=request.allow_change)
     folder = next_folder(loaded.recipe)
     arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[], snapshot=None).arguments()
-    return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)
+    with loaded.locating():
+        return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)
 
 
 def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
-    from launcher.launch.submission import gpus_per_node
     from launcher.plan.hardware import slurm_hardware
+    from launcher.recipe.sbatch import JobRequest
 
-    if not (gpus := gpus_per_node(recipe)):
+    if not (job := JobRequest.of(recipe)).gpus:
         return
     if recipe.train.device == "cpu":
         log.warning(
             "train.device is cpu, but the job asks for GPUs. To free them, set slurm.gpus_per_node: 0."
         )
-    elif not force and slurm_hardware(recipe, recipe.slurm.nodes * gpus, gpu) is None:
+    elif not force and slurm_hardware(recipe, sum(job.slots), gpu) is None:
         log.warning("Whether the run fits will be known when it starts. To know now, add --gpu NAME.")
 
 
@@ -121,14 +125,16 @@ def _warn_about_warmup(recipe: "Recipe") -> None:
 def nothing_to_submit(recipe: "Recipe") -> str | None:
     """Why not, if the job would wait for its GPUs only to find the run taken, or finished."""
     from launcher.errors import InputError
-    from launcher.launch.queue import submitted_job
+    from launcher.launch.queue import jobs_of
     from launcher.recipe.changes import differences
     from launcher.recipe.load import RESOLVED_FILE, load_recipe
 
     run = Path(recipe.output)
-    if not _has_dependency(recipe) and (job := submitted_job(run)) and job.is_active:
+    jobs = None if _has_dependency(recipe) else jobs_of(run)
+    if job := jobs.active[-1] if jobs and jobs.active else None:
         taken = f"{run} already has job {job.id}, which is {'queued' if job.waits_for else 'running'}"
-        found = differences(load_recipe(job.folder / RESOLVED_FILE).recipe, recipe)
+        theirs = load_recipe(job.submission / RESOLVED_FILE).recipe if job.submission else recipe
+        found = differences(theirs, recipe)
         if changes := "".join(f"\n  {change}" for change in found if change.key != "output"):
             raise InputError(
                 f"{taken}, and the recipe has changed:{changes}\n"
@@ -161,7 +167,9 @@ def _is_finished(recipe: "Recipe") -> bool:
 
 
 def _has_dependency(recipe: "Recipe") -> bool:
-    return any(each.startswith("--dependency") for each in recipe.slurm.options)
+    from launcher.recipe.sbatch import SbatchOptions
+
+    return SbatchOptions(recipe.slurm.options).has("dependency")
 
 
 def array_size(recipe: "Recipe", asked: int | None) -> int:
@@ -192,12 +200,12 @@ def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     from launcher.data.allowance import Allowance
     from launcher.data.corpus import check_prepared
     from launcher.errors import InputError, PassingError
-    from launcher.launch.submission import gpus_per_node
+    from launcher.recipe.sbatch import JobRequest
     from launcher.train.intent import read_intent
 
     limit_bytes = recipe.data.prepare_limit_bytes
     waits = _has_dependency(recipe)
-    if limit_bytes is None or waits or not gpus_per_node(recipe) or recipe.train.device == "cpu":
+    if limit_bytes is None or waits or not JobRequest.of(recipe).gpus or recipe.train.device == "cpu":
         return
     if (intent := read_intent(recipe, allow_change=True)).is_resuming:
         return

@@ -20,7 +20,7 @@ from launcher.launch.watch import Watch
 from launcher.monitor.logs import log_to_console
 from launcher.ranks import Ranks, claim_rank
 from launcher.redaction import redact_console
-from launcher.slurm import ask
+from launcher.slurm import ask, job_id
 
 
 def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = None) -> Request:
@@ -157,4 +157,4 @@ class _Worker:
         """Unlike the other launchers, srun leaves the remaining ranks waiting, unless it was given -K."""
         env = os.environ
         if self._ranks.size > 1 and env.get("SLURM_STEP_NUM_TASKS") == str(self._ranks.size):
-            ask("scancel", "--signal=TERM", f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}")
+            ask("scancel", "--signal=TERM", f"{job_id()}.{env['SLURM_STEP_ID']}")

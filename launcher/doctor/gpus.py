@@ -37,13 +37,14 @@ def _reading(query: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _check(gpu: object, subject: str) -> Iterator[Finding]:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(gpu)
+    memory = _reading(pynvml.nvmlDeviceGetMemoryInfo, gpu)
     problems = list(_problems(gpu, subject))
-    if memory.used > _BUSY_SHARE * memory.total:
+    if memory and memory.used > _BUSY_SHARE * memory.total:
         detail = f"{memory.used / 2**30:.0f} GiB of its memory is in use"
         problems.append(Finding.warn(subject, detail, "End the processes that nvidia-smi lists on it."))
     name, driver = pynvml.nvmlDeviceGetName(gpu), pynvml.nvmlSystemGetDriverVersion()
-    yield from problems or [Finding.ok(subject, f"{name}, {memory.total / 2**30:.0f} GiB, driver {driver}")]
+    size = f"{memory.total / 2**30:.0f} GiB" if memory else "unified memory"
+    yield from problems or [Finding.ok(subject, f"{name}, {size}, driver {driver}")]
 
 
 def _problems(gpu: object, subject: str) -> Iterator[Finding]:

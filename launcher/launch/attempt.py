@@ -115,7 +115,7 @@ def _listen(nodes: Nodes, team: Sequence[Node], wishes: Wishes) -> list[Outcome]
 
 
 def _start(team: Sequence[Node], arguments: Sequence[str]) -> int:
-    addresses, slots = _addresses(team), [node.slots for node in team]
+    addresses, slots = _addresses(team), [node.host.slots for node in team]
     assert team[0].idle
     port = team[0].idle.port
     for index, node in enumerate(team):

@@ -16,25 +16,23 @@ from typing import Any
 from launcher import __version__
 from launcher.checkpoint.files import replace, writing
 from launcher.errors import PretrainError
-from launcher.launch.frozen_code import copy_code, on_copy
+from launcher.launch.frozen_code import copy_code
+from launcher.launch.script import SCRIPT, frozen_script
 from launcher.model.own_modules import factories_of, read_modules
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, dump_recipe
-from launcher.recipe.lookup import shipped_folder
 from launcher.recipe.schema import Recipe
 from launcher.redaction import redact_options
 from launcher.slurm import ask
 
 log = logging.getLogger(__name__)
 
-SCRIPT, VERSIONS, COMMAND, CODE = "pretrain.sh", "versions.json", "command.txt", "code"
+VERSIONS, COMMAND, CODE = "versions.json", "command.txt", "code"
 SUBMITTED_FILES = (
     "logs/slurm-1.out",
     *(f"submissions/001/{name}" for name in (SCRIPT, VERSIONS, COMMAND, f"{CODE}/launcher/api.py")),
 )
 """One of each kind that a submission adds to the run's folder."""
 _PACKAGE = Path(__file__).resolve().parents[1]
-_RESOURCE_LINE = re.compile(r"^#SBATCH --(nodes|gpus-per-node|cpus-per-task|mem)\b.*\n", re.MULTILINE)
-_ON_COPY_LINE = re.compile(r"^on_copy=.*", re.MULTILINE)
 
 
 def next_folder(recipe: Recipe) -> Path:
@@ -55,20 +53,9 @@ def freeze(recipe: Recipe, as_written: str, folder: Path, code: Path | None = No
         (folder / RESOLVED_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
         (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
         copy_code(read_modules(factories_of(recipe)), folder / CODE, code)
-        (folder / SCRIPT).write_bytes(os.fsencode(_script(folder / CODE)))
+        (folder / SCRIPT).write_bytes(os.fsencode(frozen_script(folder / CODE)))
         versions = _versions(folder / CODE / "launcher") | {"git": _git()}
         (folder / VERSIONS).write_text(json.dumps(versions, indent=2) + "\n")
-
-
-def _script(code: Path) -> str:
-    # The recipe decides the resources, and the script's own would clash with some of its flags.
-    script = _RESOURCE_LINE.sub("", (shipped_folder("slurm") / SCRIPT).read_text())
-    # In the script, since `--export` in slurm.options can keep our variables from the job.
-    lines = [
-        f"on_copy=({shlex.join(on_copy(code, []))})",
-        f"PRETRAIN_PYTHON=${{PRETRAIN_PYTHON:-{shlex.quote(sys.executable)}}}",
-    ]
-    return _ON_COPY_LINE.sub(lambda _: "\n".join(lines), script)
 
 
 def shown(command: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from launcher.errors import PASSING_ERRNOS
 from launcher.launch.deputy import VERDICT_S, requeue_if_headless, warn_if_powerless
 from launcher.launch.messages import (
     BEAT_S,
@@ -44,7 +45,6 @@ from launcher.launch.processes import (
 from launcher.launch.stops import STOP_FILE
 from launcher.launch.watchdog import STACKS_FILE
 from launcher.ranks import this_host
-from launcher.slurm import granted_gpus
 
 _TICK_S = 0.05
 _STACKS_S = 2.0
@@ -134,6 +134,28 @@ class _Attempt:
         os.waitpid(self._torchrun.pid, 0)
 
 
+def _enter_folders(setup: Setup) -> Outcome | None:
+    """Change to the supervisor's folder, and look for the run's. Returns why this node cannot train."""
+    folder = os.fsdecode(setup.folder)
+    what = f"the working folder, {folder}"
+    try:
+        os.chdir(folder)
+        os.environ["PWD"] = folder
+        if setup.shared:
+            # In a container without that mount, the ranks would save into a folder that ends with the job.
+            shared = Path(os.fsdecode(setup.shared))
+            what = f"the run's folder, {shared.parent}"
+            list(shared.parent.iterdir())  # This makes NFS forget that it has not seen the folder.
+            shared.stat()
+    except OSError as error:
+        return Outcome(
+            kind=Kind.NODE_LOST if error.errno in PASSING_ERRNOS else Kind.REFUSED,
+            message=f"Node {this_host()} does not see {what}: {error.strerror}. All nodes need it at the "
+            "same path, so use a shared file system, and mount it into any container.",
+        )
+    return None
+
+
 class Keeper:
     def __init__(self) -> None:
         # Nothing that a rank or a library prints or reads may end up in the conversation.
@@ -158,6 +180,9 @@ class Keeper:
             setup = Setup.model_validate_json(line)
             # The second keeps torch from initialising CUDA just to count GPUs, which would rule out forking.
             os.environ.update(setup.env, PRETRAIN_NODE_NAME=setup.name, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+            if refusal := _enter_folders(setup):
+                self._say(Ended(outcome=refusal))
+                return
             warn_if_powerless()
             self._obey(load(), setup.patience_s)
             verdict_s = VERDICT_S  # The supervisor has fallen silent, and Slurm may not know why yet.
@@ -216,7 +241,7 @@ class Keeper:
 
     def _say_idle(self) -> None:
         client, _, server, _ = os.environ.get("SSH_CONNECTION", "").split() or [""] * 4
-        self._say(Idle(port=free_port(), gpus=granted_gpus() or None, ssh_client=client, ssh_server=server))
+        self._say(Idle(port=free_port(), ssh_client=client, ssh_server=server))
 
     def _say(self, news: News) -> None:
         # On a line of its own, whatever a login script may have printed before.

@@ -6,7 +6,7 @@ A pipe, ssh and srun all carry these. They need no port, and their end tells eac
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from launcher.launch.outcomes import Outcome, Reason
 
@@ -16,10 +16,16 @@ Entry = Callable[[Sequence[str]], None]
 
 
 class Setup(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     say: Literal["setup"] = "setup"
     name: str
     env: dict[str, str] = Field(repr=False)
     """Here and not on a command line, where every user of the node could read a token."""
+    folder: bytes
+    """The supervisor's working folder. srun's --chdir or a container would give the keeper another."""
+    shared: bytes | None
+    """A folder that the supervisor has made in the run's."""
     patience_s: float | None
     """After this long without a word from the supervisor, the keeper kills its ranks."""
 
@@ -58,8 +64,6 @@ class Idle(BaseModel):
     say: Literal["idle"] = "idle"
     port: int
     """Free a moment ago."""
-    gpus: int | None
-    """As granted by Slurm."""
     ssh_client: str
     ssh_server: str
     """The two ends of the ssh connection, or empty."""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -26,8 +27,8 @@ _TICK_S = 0.05
 @dataclass(frozen=True)
 class Host:
     name: str
-    slots: int | None
-    """Ranks. None for one per GPU that Slurm grants there."""
+    slots: int
+    """Ranks."""
     command: Sequence[str]
     """Starts a keeper there."""
     address: str | None = None
@@ -59,10 +60,6 @@ class Node:
         self.unread = b""
         self.unsent = b""
 
-    @property
-    def slots(self) -> int:
-        return self.host.slots or (self.idle.gpus if self.idle else None) or 1
-
     def send(self, order: Order) -> None:
         self.unsent += encode(order)
         self.flush()
@@ -78,7 +75,9 @@ class Node:
 class Nodes:
     """All of a job's nodes. Ranks go to the first ones, and the rest stand by."""
 
-    def __init__(self, hosts: Sequence[Host], recovery: Recovery) -> None:
+    def __init__(self, hosts: Sequence[Host], recovery: Recovery, shared: Path | None = None) -> None:
+        """`shared` is a folder that exists while the job runs, and that every node must see."""
+        self._shared = os.fsencode(shared.absolute()) if shared else None
         self.all = [Node(host) for host in hosts]
         self.silence_limit_s = recovery.silence_timeout_s or min(max(recovery.hang_timeout_s, 15.0), 90.0)
         self._selector = selectors.DefaultSelector()
@@ -106,7 +105,10 @@ class Nodes:
         self._selector.register(process.stdout, selectors.EVENT_READ, node)
         # A node that is cut off gives up first, so that its ranks are gone before others take their place.
         patience_s = self.silence_limit_s * 2 / 3 if node.host.remote else None
-        node.send(Setup(name=node.host.name, env=dict(node.host.env), patience_s=patience_s))
+        env, folder = dict(node.host.env), os.fsencode(Path.cwd())
+        node.send(
+            Setup(name=node.host.name, env=env, folder=folder, shared=self._shared, patience_s=patience_s)
+        )
         os.set_blocking(process.stdin.fileno(), False)
 
     def poll(self) -> list[tuple[Node, Outcome | Reason]]:
@@ -148,6 +150,10 @@ class Nodes:
             except ValidationError:
                 print(f"{node.host.name}: {line.decode(errors='replace')}", file=sys.stderr)
                 continue
+            if isinstance(news, Ended) and not node.has_spoken:  # The keeper cannot work there, and leaves.
+                self._disconnect(node, 1)
+                yield news.outcome
+                return
             node.has_spoken = True
             node.silence.reset()
             match news:

@@ -1,6 +1,7 @@
 """The recipe's files and modules as a command first read them. Restarts and requeues read none again."""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -22,6 +23,24 @@ JOBS_FOLDER = ".pretrain-jobs"
 class Snapshot(BaseModel):
     files: tuple[RecipeFile, ...]
     modules: Modules = {}
+
+
+class _StoredJob(Snapshot):
+    run: str | None = None
+    """The run's folder, as an absolute path."""
+    command: str | None = None
+    """As Slurm shows it. It tells the job from an earlier one that had the same id."""
+
+
+def recorded_run(ids: Sequence[str], folder: Path, command: str) -> Path | None:
+    """The run of a job that plain `sbatch` queued in `folder`, once the job has read its recipe."""
+    for parent, job in itertools.product((folder, Path.home()), set(ids)):
+        with suppress(OSError, ValidationError):
+            for path in (parent / JOBS_FOLDER).glob(f"{job}-*.json"):
+                stored = _StoredJob.model_validate_json(path.read_bytes())
+                if stored.run and stored.command == command:
+                    return Path(stored.run)
+    return None
 
 
 class JobRecord:
@@ -52,9 +71,10 @@ class JobRecord:
         log.warning("This job was requeued without a record of its recipe, so it reads the file.")
         return None
 
-    def write(self, snapshot: Snapshot, run: Path) -> None:
+    def write(self, snapshot: Snapshot, run: Path, command: str | None) -> None:
         """The recipe may hold secrets, so the record is private, and is never among the run's files."""
         self.remove()
+        stored = _StoredJob(**dict(snapshot), run=str(run.absolute()), command=command)
         for path in self._paths:
             if path.resolve().is_relative_to(run.resolve()):
                 continue
@@ -63,7 +83,7 @@ class JobRecord:
                 (path.parent / ".gitignore").write_text("*\n")
                 draft = path.with_suffix(".tmp")
                 draft.touch(mode=0o600)
-                draft.write_text(snapshot.model_dump_json(), encoding="utf-8")
+                draft.write_text(stored.model_dump_json(), encoding="utf-8")
                 draft.replace(path)
                 return
         raise InputError(

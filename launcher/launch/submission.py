@@ -12,44 +12,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.errors import InputError
-from launcher.launch.frozen import CODE, SCRIPT, freeze, record_job, shown
+from launcher.errors import InputError, SettingError
+from launcher.launch.frozen import CODE, freeze, record_job, shown
 from launcher.launch.frozen_code import on_copy
+from launcher.launch.resources import flags, prepare_cpus, prepare_options, prepare_time, training_options
+from launcher.launch.script import SCRIPT, kept_variables, secret_variables
 from launcher.recipe.load import RESOLVED_FILE
+from launcher.recipe.sbatch import SbatchOptions
 from launcher.recipe.schema import Recipe
 from launcher.recipe.secrets import SECRETS_VARIABLE, secrets_environment
-from launcher.slurm import ask, memory_mb_per_core
+from launcher.slurm import ask, time_limit_s
 
-_PREPARE_CPUS = 16
 _PREPARE_BYTES_PER_CORE_S = 500_000
 """Half of the rate in docs/data.md, since downloads take time too."""
 _ASSUMED_LIMIT_S = 12 * 3600
 _LARGEST_ARRAY = 1000
-_WHOLE_NODE_GPUS = 8
-_CPUS_PER_GPU = 4
-
-
-def gpus_per_node(recipe: Recipe) -> int:
-    if recipe.slurm.gpus_per_node is not None:
-        return recipe.slurm.gpus_per_node
-    return 0 if recipe.train.device == "cpu" else _WHOLE_NODE_GPUS
+_SET_BY_A_JOB = re.compile(r"(SLURMD?|PMIX?)_.*|SRUN_(CPUS_PER_TASK|DEBUG)|(CUDA|ROCR)_VISIBLE_DEVICES")
+_FINDS_THE_CLUSTER = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|SACK_\w+)")
 
 
 def prepare_jobs_for(recipe: Recipe, text_bytes: int) -> int:
-    """How many jobs tokenise that much within the recipe's time limit."""
-    cores = recipe.slurm.cpus_per_task or _PREPARE_CPUS
-    each_bytes = _PREPARE_BYTES_PER_CORE_S * cores * (_seconds(recipe.slurm.time) or _ASSUMED_LIMIT_S)
+    """How many jobs tokenise that much within their time limit."""
+    limit_s = time_limit_s(prepare_time(recipe)) or _ASSUMED_LIMIT_S
+    each_bytes = _PREPARE_BYTES_PER_CORE_S * prepare_cpus(recipe) * limit_s
     return min(max(math.ceil(text_bytes / each_bytes), 1), _LARGEST_ARRAY)
-
-
-def _seconds(limit: str | None) -> int:
-    """Slurm reads `M`, `M:S`, `H:M:S`, and `D-H` with or without more. 0 stands for no limit."""
-    if limit is None or not limit[0].isdecimal():
-        return 0
-    days, _, clock = limit.rpartition("-")
-    parts = [int(part) for part in clock.split(":")]
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 class Queued(NamedTuple):
@@ -69,6 +55,17 @@ class Submission:
     """For the script."""
     prepare_jobs: int = 0
 
+    def __post_init__(self) -> None:
+        dependency = SbatchOptions(self.recipe.slurm.options).get("dependency") or ""
+        SbatchOptions(self.recipe.slurm.prepare_options, "slurm.prepare_options")
+        if self.prepare_jobs and "?" in dependency:
+            raise SettingError(
+                "slurm.options",
+                f"slurm.options has --dependency={dependency}. The job must also wait for its data, and "
+                "Slurm cannot combine `?` (any of) with `,` (all of). Use commas, or run `pretrain prepare` "
+                "first and submit without --prepare.",
+            )
+
     def queue(self, code: Path | None = None) -> Queued:
         """If Slurm refuses either job, nothing stays queued. `code` is as for `freeze`."""
         if shutil.which("sbatch") is None:
@@ -76,9 +73,10 @@ class Submission:
         freeze(self.recipe, self.as_written, self.folder, code)
         preparing = None
         try:
-            preparing = _sbatch(self.prepare_command(), self.recipe) if self.prepare_jobs else None
+            if self.prepare_jobs:
+                preparing = _sbatch(self.prepare_command(), self.recipe, "slurm.prepare_options")
             command = self.train_command(after=preparing)
-            job = _sbatch(command, self.recipe)
+            job = _sbatch(command, self.recipe, "the recipe's `slurm` section")
         except InputError:
             if preparing:
                 ask("scancel", preparing)
@@ -88,88 +86,71 @@ class Submission:
         return Queued(job, preparing)
 
     def train_command(self, after: str | None) -> list[str]:
-        recipe, slurm, gpus = self.recipe, self.recipe.slurm, gpus_per_node(self.recipe)
-        options = _options(
-            recipe,
-            job_name=Path(recipe.output).name,
-            output=_log_file(recipe, "slurm-%j.out"),
-            nodes=slurm.nodes + recipe.recovery.spare_nodes,
-            gpus_per_node=gpus or None,
-            partition=slurm.partition,
-            constraint=slurm.constraint,
-            dependency=after and f"afterok:{after}",
-            kill_on_invalid_dep=after and "yes",
-        )
-        cores = slurm.cpus_per_task or _CPUS_PER_GPU * max(gpus, 1)
-        # --exclusive grants every GPU of a node, so it is only for a recipe that asks for a whole one.
-        if slurm.cpus_per_task is None and gpus >= _WHOLE_NODE_GPUS:
-            options += ["--exclusive"]
-        elif not any(each.startswith("--cpus-per-gpu") for each in slurm.options):
-            options += [f"--cpus-per-task={cores}"]
-        if not any(re.match(r"--mem($|[= ]|-per-)", each) for each in slurm.options):
-            options += ["--mem=0"] if gpus >= _WHOLE_NODE_GPUS else _memory_for(cores, slurm.partition)
-        options += _exporting_secrets(slurm.options) if secrets_environment(recipe) else slurm.options
-        return ["sbatch", *options, str(self.folder / SCRIPT), *self.arguments]
+        recipe, given = self.recipe, SbatchOptions(self.recipe.slurm.options)
+        options = flags(job_name=Path(recipe.output).name, output=_log_file(recipe, "slurm-%j.out"))
+        options += training_options(recipe)
+        if after:
+            dependency = ",".join(filter(None, [f"afterok:{after}", given.get("dependency")]))
+            options += [
+                *flags(dependency=dependency, kill_on_invalid_dep="yes"),
+                *given.without("dependency"),
+            ]
+        else:
+            options += given.words
+        script = str(self.folder / SCRIPT)
+        return ["sbatch", "--parsable", *_exporting_secrets(options, recipe), script, *self.arguments]
 
     def prepare_command(self) -> list[str]:
         recipe, jobs = self.recipe, self.prepare_jobs
-        cores = recipe.slurm.cpus_per_task or _PREPARE_CPUS
-        partition = recipe.slurm.prepare_partition or recipe.slurm.partition
-        options = _options(
-            recipe,
+        options = flags(
             job_name=f"{Path(recipe.output).name}-prepare",
             output=_log_file(recipe, "prepare-%j.out"),
-            cpus_per_task=cores,
-            partition=partition,
             array=f"0-{jobs - 1}" if jobs > 1 else None,
         )
+        options = _exporting_secrets(options + prepare_options(recipe), recipe)
         frozen = self.folder / RESOLVED_FILE
         prepare = [sys.executable, "-P", "-m", "launcher", "prepare", f"--recipe={frozen}"]
         prepare += ["--force"] if "--force" in self.arguments else []
         prepare = on_copy(self.folder / CODE, prepare)
-        if os.environ.get("PRETRAIN_SITE"):  # It may load the interpreter's libraries, or move the cache.
-            prepare = ["bash", "-c", 'set -e; source "$PRETRAIN_SITE"; exec "$0" "$@"', *prepare]
-        return ["sbatch", *options, *_memory_for(cores, partition), f"--wrap=exec {shlex.join(prepare)}"]
+        if site := kept_variables().get("PRETRAIN_SITE"):  # It may load libraries, or move the cache.
+            prepare = ["bash", "-c", 'set -e; source "$0"; exec "$@"', site, *prepare]
+        return ["sbatch", "--parsable", *options, f"--wrap=exec {shlex.join(prepare)}"]
 
 
-def _exporting_secrets(options: Sequence[str]) -> list[str]:
-    """An `--export` without ALL would keep the recipe's own secrets from the job."""
-    changed = list(options)
-    for index, option in enumerate(options):
-        flag = "--export=" if option.startswith("--export=") else ""
-        if flag or (index and options[index - 1] == "--export"):
-            names = option.removeprefix(flag)
-            if names.upper() in ("NONE", "NIL"):
-                changed[index] = flag + SECRETS_VARIABLE
-            elif "ALL" not in names.upper().split(","):
-                changed[index] = f"{flag}{SECRETS_VARIABLE},{names}"
-    return changed
-
-
-def _memory_for(cores: int, partition: str | None) -> list[str]:
-    """The cores' share of a node. A site's default may be far less, or all of a node that others share."""
-    share_mb = memory_mb_per_core(partition)
-    return [f"--mem={cores * share_mb}M"] if share_mb else []
-
-
-def _options(recipe: Recipe, **own: object) -> list[str]:
-    given = {"account": recipe.slurm.account, "qos": recipe.slurm.qos, "time": recipe.slurm.time, **own}
-    flags = (f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None)
-    return ["--parsable", *flags]
+def _exporting_secrets(options: Sequence[str], recipe: Recipe) -> list[str]:
+    """Secrets travel in the environment, which an `--export` or SBATCH_EXPORT without ALL would drop."""
+    given = SbatchOptions(options)
+    names = [SECRETS_VARIABLE] if secrets_environment(recipe) else []
+    names += secret_variables()
+    export = given.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL"
+    if not names or "ALL" in export.upper().split(","):
+        return list(options)
+    names += [] if export.upper() in ("NONE", "NIL") else [export]
+    return [*given.without("export"), f"--export={','.join(names)}"]
 
 
 def _log_file(recipe: Recipe, pattern: str) -> str:
     return f"{str(Path(recipe.output).absolute()).replace('%', '%%')}/logs/{pattern}"
 
 
-def _sbatch(command: list[str], recipe: Recipe) -> str:
-    env = os.environ | {"PRETRAIN_PYTHON": sys.executable} | secrets_environment(recipe)
+def _environment() -> dict[str, str]:
+    """Without the variables of a job that we are in. The new job would take them for its own."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _FINDS_THE_CLUSTER.fullmatch(name) or not _SET_BY_A_JOB.fullmatch(name)
+    }
+
+
+def _sbatch(command: list[str], recipe: Recipe, to_change: str) -> str:
+    env = _environment() | secrets_environment(recipe)
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode or not done.stdout.strip():
         raise InputError(
             f"Slurm refused the job:\n{done.stderr.strip()}\n"
-            "If that is about resources or an account, change the recipe's `slurm` section. "
-            f"The call was: {shown(command)}"
+            f"If that is about resources or an account, change {to_change}. The call was: {shown(command)}"
         )
     sys.stderr.write(done.stderr)
     return done.stdout.split()[-1].partition(";")[0]

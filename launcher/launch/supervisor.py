@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from launcher.checkpoint import store
 from launcher.checkpoint.lock import lock_run
-from launcher.errors import InputError, PretrainError, SettingError
+from launcher.errors import InputError, PretrainError
 from launcher.launch.attempt import Wishes, attempt, gather, pause
 from launcher.launch.events import Event, Name, append_event, read_events
 from launcher.launch.nodes import Host, Node, Nodes
@@ -20,6 +20,7 @@ from launcher.launch.processes import raise_file_limit
 from launcher.launch.stops import listen_for_stops
 from launcher.monitor.liveness import SUPERVISOR_LOCK
 from launcher.ranks import this_host
+from launcher.recipe.sbatch import working_nodes
 from launcher.recipe.schema import Recipe
 from launcher.slurm import job_state
 
@@ -37,17 +38,6 @@ class Verdict(NamedTuple):
     requeue: bool = False
     avoid: str | None = None
     """A node that the requeued job should not get again."""
-
-
-def working_nodes(recipe: Recipe, nodes: int) -> int:
-    """How many of the nodes train, while the others stand by."""
-    if (spare := recipe.recovery.spare_nodes) >= nodes:
-        raise SettingError(
-            "recovery.spare_nodes",
-            f"recovery.spare_nodes is {spare}, which leaves none of the {nodes} at hand to train. "
-            "Add nodes, or lower it.",
-        )
-    return nodes - spare
 
 
 @contextmanager
@@ -69,31 +59,35 @@ class Supervisor:
         recipe: Recipe,
         arguments: Sequence[str],
         hosts: Sequence[Host],
-        check: Callable[[int], object],
+        check: Callable[[list[int]], object],
         batch_job: str | None = None,
     ) -> None:
-        """`check` raises InputError if the recipe cannot run on that many ranks.
+        """`check` raises InputError if the recipe cannot run on nodes with so many ranks each.
 
         `batch_job` is the id of the Slurm job, if this process is its script and so may requeue it.
         """
         self._recipe, self._arguments, self._check, self._batch_job = recipe, arguments, check, batch_job
         self._run = Path(recipe.output)
         self._wanted = working_nodes(recipe, len(hosts))
-        self._nodes = Nodes(hosts, recipe.recovery)
+        self._nodes = Nodes(hosts, recipe.recovery, shared=self._run / SUPERVISOR_LOCK)
+        self._checked_slots = [host.slots for host in hosts[: self._wanted]]
         self._wishes = Wishes()
         self._job = batch_job or f"{this_host()}-{os.getpid()}-{int(time.time())}"
         self._history: list[Event] = []
         self._unfit: dict[str, Outcome] = {}
 
-    def run(self) -> Verdict:
-        """The last word, and whether to requeue the job. That is left to the caller, whom Slurm will kill."""
+    def run(self, notice: str | None = None) -> Verdict:
+        """Return the outcome and whether to requeue. The caller requeues, because that kills this process.
+
+        `notice` is recorded with the launch, for `pretrain status`.
+        """
         raise_file_limit()
         wishes = self._wishes
         wishes.catch_signals()
         listen_for_stops(self._run, self._recipe.slurm.save_margin_s, wishes.stop, wishes.note_end_of_job)
         with _holding(self._run):
             self._history = [event for event in read_events(self._run) if event.job == self._job]
-            self._record("launch", host=this_host())
+            self._record("launch", host=this_host(), message=notice)
             with closing(self._nodes):
                 outcome = self._train()
             return self._conclude(outcome)
@@ -101,6 +95,11 @@ class Supervisor:
     def _train(self) -> Outcome:
         """Attempt after attempt, until one ends in something that a restart cannot or may not mend."""
         lost = gather(self._nodes, self._wishes)
+        if refusals := [each for each in lost if each.kind == Kind.REFUSED]:
+            # A folder that was there at an earlier launch is missing because the node's mount has failed.
+            if len(self._history) == 1:
+                return refusals[0]
+            lost = _as_faults(lost)
         first = True
         while not self._wishes.reason:
             if team := self._team():
@@ -148,7 +147,7 @@ class Supervisor:
         if not had_team:
             self._unfit.clear()  # There are no others, and these may have been mended.
         # With a full team at hand, no time goes to nodes that may be dead.
-        return [] if len(self._usable()) >= self._wanted else gather(self._nodes, self._wishes)
+        return [] if len(self._usable()) >= self._wanted else _as_faults(gather(self._nodes, self._wishes))
 
     def _usable(self) -> list[Node]:
         return [node for node in self._nodes.connected if node.host.name not in self._unfit]
@@ -161,13 +160,18 @@ class Supervisor:
     def _team(self) -> list[Node]:
         """As many nodes as wanted, or else the most that the user allows and the batch can be split over."""
         ready = self._usable()[: self._wanted]
-        if len(ready) == self._wanted:
+        if [node.host.slots for node in ready] == self._checked_slots:
             return ready
-        for count in range(len(ready), (self._recipe.recovery.min_nodes or self._wanted) - 1, -1):
-            with suppress(PretrainError):
-                self._check(sum(node.slots for node in ready[:count]))
+        fewest = min(self._recipe.recovery.min_nodes or self._wanted, self._wanted)
+        for count in range(len(ready), fewest - 1, -1):
+            try:
+                self._check([node.host.slots for node in ready[:count]])
+            except PretrainError as error:
+                log.info("%d of the nodes that are left cannot train: %s", count, error)
+                continue
+            if count < self._wanted:
                 log.warning("Going on with %d of %d nodes.", count, self._wanted)
-                return ready[:count]
+            return ready[:count]
         return []
 
     def _conclude(self, outcome: Outcome) -> Verdict:
@@ -242,6 +246,10 @@ class Supervisor:
     def _record(self, name: Name, **details: Any) -> bool:
         self._history.append(Event(event=name, job=self._job, step=self._saved_step(), **details))
         return append_event(self._run, self._history[-1])
+
+
+def _as_faults(lost: list[Outcome]) -> list[Outcome]:
+    return [each.model_copy(update={"kind": Kind.NODE_LOST}) for each in lost]
 
 
 def _about(outcome: Outcome) -> dict[str, Any]:

@@ -28,6 +28,16 @@ def log_to_console(rank: int = 0) -> None:
     handler.setFormatter(_Redacting())
     _ours.handlers, _ours.propagate = [handler], False
     _ours.setLevel(logging.DEBUG)
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_not_from_importing_torchao)
+
+
+def _is_not_from_importing_torchao(record: logging.LogRecord) -> bool:
+    """transformers imports it wherever it is installed. fp8 training uses none of its compiled kernels."""
+    message = record.getMessage()
+    if record.name == "torchao":
+        return not message.startswith(("Failed to load", "Skipping import of cpp extensions"))
+    return "Calling register_constant() on Enum subclasses" not in message
 
 
 def log_to_file(run: Path, rank: int) -> None:

@@ -81,7 +81,7 @@ class WandbSink(Sink):
     def _open(self, mode: Literal["online", "offline", "disabled"]) -> wandb.Run:
         return wandb.init(
             id=self._id,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # Offline too, so that `wandb sync` adds each start to the same run.
             mode=mode,
             dir=self._folder,
             project=self._settings.project,

@@ -12,7 +12,7 @@ from launcher.plan.catalogue import Catalogue, load_catalogue
 from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.grouping import split_plans
 from launcher.plan.hardware import Hardware, cluster
-from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
+from launcher.plan.layouts import ALL_AUTO, Changes, changed, device_bytes, layout_changes
 from launcher.plan.search import gpu_counts
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
@@ -83,7 +83,7 @@ def shortfall(plan: Plan) -> str:
     if plan.lacks_precision:
         return f"train.precision is {plan.work.precision}, which the {hardware.gpu.name} cannot compute in."
     model = f"{units.count(plan.work.sizes.total)} parameters"
-    if memory.required_bytes <= hardware.gpu.memory_bytes:
+    if (needed_bytes := device_bytes(memory, hardware)) <= hardware.gpu.memory_bytes:
         return (
             f"Training {model} needs {units.size(memory.host_bytes * hardware.ranks_per_node)} of RAM on "
             "each node, for offloaded state and checkpoints, "
@@ -91,7 +91,7 @@ def shortfall(plan: Plan) -> str:
         )
     largest = sorted(memory.parts.items(), key=lambda part: -part[1])[:4]
     return (
-        f"Training {model} does not fit on {hardware}: each rank needs {units.size(memory.required_bytes)} "
+        f"Training {model} does not fit on {hardware}: each rank needs {units.size(needed_bytes)} "
         f"and has {units.size(hardware.gpu.memory_bytes)}.\n"
         f"The largest parts are {', '.join(f'{name} {units.size(n)}' for name, n in largest if n)}."
     )

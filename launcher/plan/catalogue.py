@@ -29,6 +29,8 @@ class Gpu(BaseModel):
     device_name: str | None = None
     """Words that the driver's name for the card contains, where `name` does not give them."""
     memory_mib: Positive
+    unified_memory: bool = False
+    """Whether that memory is also the machine's RAM, as in a DGX Spark."""
     fp16_tflops: Positive
     bf16_tflops: Positive | None = None
     fp8_tflops: Positive | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from launcher.errors import InputError
 from launcher.plan.catalogue import Catalogue, Gpu, find_gpu, load_catalogue, match_device
+from launcher.recipe.sbatch import JobRequest
 from launcher.recipe.schema import Recipe
 
 CPU_CORE_TFLOPS = 0.1
@@ -112,6 +113,8 @@ def device_gpu(
     memory_bytes: int,
     capability: tuple[int, int] | None = None,
     catalogue: Catalogue | None = None,
+    *,
+    unified_memory: bool = False,
 ) -> Gpu:
     """The card that a driver reports. Its memory is taken as reported, whatever the catalogue says.
 
@@ -120,11 +123,12 @@ def device_gpu(
     memory_mib = memory_bytes / 2**20
     known = match_device(device_name, catalogue or load_catalogue())
     if known is not None:
-        return known.model_copy(update={"memory_mib": memory_mib})
+        return known.model_copy(update={"memory_mib": memory_mib, "unified_memory": unified_memory})
     return Gpu(
         name=device_name,
         family="unknown",
         memory_mib=memory_mib,
+        unified_memory=unified_memory,
         fp16_tflops=150,
         bf16_tflops=150 if capability is None or capability >= (8, 0) else None,
         fp8_tflops=300 if capability is None or capability >= (8, 9) else None,
@@ -146,12 +150,14 @@ def local_hardware(catalogue: Catalogue | None = None) -> Hardware | None:
         visible = [handles[i] for i in _visible([pynvml.nvmlDeviceGetUUID(handle) for handle in handles])]
         if not visible:
             return None
-        smallest = min(visible, key=lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+        smallest = min(visible, key=lambda handle: _own_memory_bytes(handle) or 0)
+        memory_bytes = _own_memory_bytes(smallest)
         gpu = device_gpu(
             pynvml.nvmlDeviceGetName(smallest),
-            pynvml.nvmlDeviceGetMemoryInfo(smallest).total,
+            memory_bytes or host_ram_bytes(),
             pynvml.nvmlDeviceGetCudaComputeCapability(smallest),
             catalogue,
+            unified_memory=memory_bytes is None,
         )
     except pynvml.NVMLError as error:
         raise InputError(
@@ -161,6 +167,16 @@ def local_hardware(catalogue: Catalogue | None = None) -> Hardware | None:
     finally:
         pynvml.nvmlShutdown()
     return cluster(gpu, len(visible), len(visible), host_bytes=host_ram_bytes())
+
+
+def _own_memory_bytes(handle: object) -> int | None:
+    """None for a GPU that uses the machine's RAM."""
+    import pynvml
+
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError_NotSupported:
+        return None
 
 
 def launch_hardware(device: str, ranks: int) -> Hardware | None:
@@ -182,12 +198,11 @@ def launch_hardware(device: str, ranks: int) -> Hardware | None:
 
 def slurm_hardware(recipe: Recipe, ranks: int, gpu: str | None = None) -> Hardware | None:
     """The named card, or the one that a constraint or a typed request such as `--gres=gpu:h200:8` names."""
-    slurm, catalogue = recipe.slurm, load_catalogue()
-    per_node = math.ceil(ranks / slurm.nodes)
+    job, catalogue = JobRequest.of(recipe), load_catalogue()
+    per_node = math.ceil(ranks / job.working_nodes)
     if gpu is not None:
         return cluster(find_gpu(gpu, catalogue), ranks, per_node)
-    typed = (re.match(r"--(?:gres[= ]gpu:|gpus(?:-per-node)?[= ])([^:]+):", each) for each in slurm.options)
-    names = [match[1] for match in typed if match] + [slurm.constraint or ""]
+    names = [job.gpu_type or "", job.constraint or ""]
     # A family's name, such as a100, matches nothing: its cards differ in memory. `|` offers a choice.
     cards = (match_device(name, catalogue) for name in names if "|" not in name)
     card = next(filter(None, cards), None)

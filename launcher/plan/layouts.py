@@ -54,7 +54,12 @@ def changed(recipe: Recipe, changes: Changes) -> Recipe:
 def has_room(memory: Memory, hardware: Hardware, share: float = 1.0) -> bool:
     host_bytes = memory.host_bytes * hardware.ranks_per_node
     host_has_room = hardware.host_bytes is None or host_bytes <= hardware.host_bytes
-    return memory.required_bytes <= share * hardware.gpu.memory_bytes and host_has_room
+    return device_bytes(memory, hardware) <= share * hardware.gpu.memory_bytes and host_has_room
+
+
+def device_bytes(memory: Memory, hardware: Hardware) -> int:
+    """What a rank takes of its GPU's memory. Where that is the RAM too, offloading frees none of it."""
+    return memory.required_bytes + (memory.host_bytes if hardware.gpu.unified_memory else 0)
 
 
 def choose_auto(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Recipe:

@@ -1,7 +1,9 @@
 """How a global batch is split over ranks and accumulation steps."""
 
+from collections.abc import Sequence
+
 from launcher.errors import SettingError
-from launcher.recipe.degrees import divisors
+from launcher.recipe.degrees import check_within_node, divisors
 from launcher.recipe.pace import batch_unit, early_batches
 from launcher.recipe.schema import Recipe, Train
 
@@ -75,6 +77,13 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
             f"parallel.zero_stage is 0, where deepspeed would add up the gradients of {steps} micro-batches "
             f"in {train.precision} and lose the small ones.\nUse zero_stage: 1, which adds them in fp32.",
         )
+
+
+def check_slots(recipe: Recipe, slots: Sequence[int]) -> None:
+    """`check_layout` for nodes that run so many ranks each."""
+    check_layout(recipe, sum(slots))
+    for count in slots:
+        check_within_node(recipe.parallel.tensor, count)
 
 
 def _check_ramp(train: Train, ranks: int, micro_batch: int) -> None:

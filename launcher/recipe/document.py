@@ -44,15 +44,15 @@ class Node:
         return self.value
 
 
-def read_text(path: Path) -> str:
-    """A recipe's text, however an editor encoded it."""
+def read_text(path: Path, kind: str = "recipe") -> str:
+    """A small file's text, however an editor encoded it."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
-        raise InputError(f"{path}: is over 1 MB, too large for a recipe. Check that this is the right file.")
+        raise InputError(f"{path}: is over 1 MB, too large for a {kind}. Check that this is the right file.")
     # A legacy encoding does no harm in a comment, so undecodable bytes are refused only inside a value.
     text = raw.decode(_encoding(raw), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")

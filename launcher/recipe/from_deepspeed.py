@@ -1,12 +1,13 @@
 """Turning a DeepSpeed JSON config into recipe settings. Every key is accounted for."""
 
-import json
-import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+import hjson
 
 from launcher.errors import InputError
 from launcher.recipe.document import read_text
@@ -73,18 +74,21 @@ class Translation:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """DeepSpeed reads Hjson, so configs in use have comments and trailing commas."""
-    text = read_text(path)
-    for extra in (r"(?://|#)[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
-        pattern = re.compile(rf'("(?:[^"\\]|\\.)*")|{extra}', re.DOTALL)
-        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    """Read Hjson, of which JSON is a part, as DeepSpeed does."""
     try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON: {error}.") from None
+        content = hjson.loads(read_text(path, "config"), object_pairs_hook=_without_repeats)
+    # hjson raises IndexError for a text that ends inside a comment or a multi-line string.
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON or Hjson: {error}.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a DeepSpeed config, which is a JSON object.")
     return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it has {repeated[0]!r} twice, which DeepSpeed refuses too")
+    return dict(pairs)
 
 
 def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:

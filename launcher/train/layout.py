@@ -128,6 +128,7 @@ def _readings(device: torch.device, ranks: int) -> dict[str, Any]:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         readings |= {"name": card.name, "memory": card.total_memory, "capability": (card.major, card.minor)}
+        readings["unified"] = bool(card.is_integrated)
     return readings
 
 
@@ -137,5 +138,5 @@ def _tightest(readings: list[dict[str, Any]], device: torch.device) -> Hardware:
     if device.type == "cpu":
         return cpu_hardware(node["ranks"], node["node_ranks"], node["ram"])
     card = min(readings, key=lambda each: each["memory"])
-    gpu = device_gpu(card["name"], card["memory"], tuple(card["capability"]))
+    gpu = device_gpu(card["name"], card["memory"], tuple(card["capability"]), unified_memory=card["unified"])
     return cluster(gpu, node["ranks"], node["node_ranks"], host_bytes=node["ram"])

@@ -33,6 +33,7 @@ class Recovery(Section):
 
 
 _TIME_LIMIT = values.pattern(r"(\d+-)?\d+(:\d\d?){0,2}|unlimited", "a time such as 48:00:00 or 2-00:00:00")
+_Options = Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")]
 
 
 class Slurm(Section):
@@ -56,5 +57,7 @@ class Slurm(Section):
     """sbatch's `--qos`."""
     constraint: OptionalText = None
     """sbatch's `--constraint`."""
-    options: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
-    """Further sbatch options, such as `--mem=500G`."""
+    options: _Options = ()
+    """Further sbatch options, such as `--mem=500G`. One that asks for GPUs replaces `gpus_per_node`."""
+    prepare_options: _Options = ()
+    """Further sbatch options for the job of `pretrain submit --prepare`, which gets none of `options`."""

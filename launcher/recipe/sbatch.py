@@ -1,0 +1,190 @@
+"""The job that a recipe's `slurm` section asks for, with `slurm.options` read as sbatch reads them."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launcher.errors import SettingError
+from launcher.recipe.schema import Recipe
+from launcher.slurm import Gpus, gpus_in
+
+DEFAULT_GPUS_PER_NODE = 8
+
+_SHORT = {
+    "A": "account",
+    "C": "constraint",
+    "c": "cpus-per-task",
+    "d": "dependency",
+    "G": "gpus",
+    "N": "nodes",
+    "n": "ntasks",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+}
+# The options that we read. sbatch also takes them by any prefix that only one has, such as --depend.
+_LONG = (
+    *_SHORT.values(),
+    *("gres", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task", "sockets-per-node"),
+    *("ntasks-per-node", "ntasks-per-gpu", "cpus-per-gpu", "mem", "mem-per-cpu", "mem-per-gpu", "export"),
+)
+
+
+class SbatchOptions:
+    """Options with each one and its value in one word, such as `--gres=gpu:8` for `--gres`, `gpu:8`."""
+
+    def __init__(self, items: Sequence[str], key: str = "slurm.options") -> None:
+        self.key = key
+        self.words: list[str] = []
+        for item in map(str.strip, items):
+            if not item.isprintable():
+                raise SettingError(key, f"{key} has {item!r}. Write each option on one line, as one item.")
+            last = self.words[-1] if self.words else ""
+            if item.startswith("-"):
+                self.words.append(_long_form(item))
+            elif re.fullmatch(r"--[\w-]+|-\w", last):
+                self.words[-1] = _long_form(f"{last} {item}")
+            else:
+                raise SettingError(key, f"{key} has {item!r}, which is no option. Write it as --name=value.")
+
+    def get(self, name: str) -> str | None:
+        """The value of the last one of that name, which is the one that sbatch uses."""
+        values = [word.partition("=")[2] for word in self.words if word.partition("=")[0] == f"--{name}"]
+        return values[-1] if values else None
+
+    def has(self, *names: str) -> bool:
+        return any(self.get(name) is not None for name in names)
+
+    def count(self, name: str) -> int | None:
+        """Of a range, such as --nodes=2-4, the least."""
+        if (value := self.get(name)) is None:
+            return None
+        if not (match := re.match(r"[1-9]\d*", value)):
+            raise SettingError(self.key, f"{self.key} has --{name}={value}, which needs a number above 0.")
+        return int(match[0])
+
+    def without(self, name: str) -> list[str]:
+        return [word for word in self.words if word.partition("=")[0] != f"--{name}"]
+
+
+def _long_form(item: str) -> str:
+    if match := re.fullmatch(r"--([\w-]+)(?:(?:=|\s+)(.*))?", item):
+        name, value = match.groups()
+        meant = [each for each in _LONG if each.startswith(name)]
+        name = meant[0] if len(meant) == 1 else name
+        return f"--{name}" if value is None else f"--{name}={value}"
+    letter, value = item[1:2], item[2:].lstrip()
+    return f"--{_SHORT[letter]}={value}" if letter in _SHORT and value else f"-{letter}{value}"
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """Where an option and a key say the same thing, the option counts, as it does for sbatch."""
+
+    options: SbatchOptions
+    nodes: int
+    """With the spares."""
+    working_nodes: int
+    gpus: int
+    """On all nodes."""
+    gpu_type: str | None
+    options_ask_for_gpus: bool
+    tasks_per_node: int
+    time: str | None
+    partition: str | None
+    account: str | None
+    qos: str | None
+    constraint: str | None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "JobRequest":
+        slurm, options = recipe.slurm, SbatchOptions(recipe.slurm.options)
+        nodes = options.count("nodes") or slurm.nodes + recipe.recovery.spare_nodes
+        tasks = _tasks(options, nodes, slurm.gpus_per_node)
+        if (gpus := _gpus(options, nodes, tasks)) is None:
+            default = 0 if recipe.train.device == "cpu" else DEFAULT_GPUS_PER_NODE
+            count = nodes * (default if slurm.gpus_per_node is None else slurm.gpus_per_node)
+        else:
+            count = gpus.count
+        if (tasks_per_gpu := options.count("ntasks-per-gpu")) and count:
+            tasks = count * tasks_per_gpu
+        return cls(
+            options=options,
+            nodes=nodes,
+            working_nodes=working_nodes(recipe, nodes),
+            gpus=count,
+            gpu_type=gpus.type if gpus else None,
+            options_ask_for_gpus=gpus is not None,
+            tasks_per_node=math.ceil(tasks / nodes),
+            time=options.get("time") or slurm.time,
+            partition=options.get("partition") or slurm.partition,
+            account=options.get("account") or slurm.account,
+            qos=options.get("qos") or slurm.qos,
+            constraint=options.get("constraint") or slurm.constraint,
+        )
+
+    @property
+    def gpus_per_node(self) -> int:
+        return math.ceil(self.gpus / self.nodes)
+
+    @property
+    def slots(self) -> list[int]:
+        """The ranks on each node that trains, if Slurm spreads the GPUs evenly."""
+        return even_slots(self.gpus, self.nodes)[: self.working_nodes]
+
+
+def working_nodes(recipe: Recipe, nodes: int) -> int:
+    """How many of the nodes train, while the others stand by."""
+    if (spare := recipe.recovery.spare_nodes) >= nodes:
+        raise SettingError(
+            "recovery.spare_nodes",
+            f"recovery.spare_nodes is {spare}, which leaves none of the {nodes} at hand to train. "
+            "Add nodes, or lower it.",
+        )
+    return nodes - spare
+
+
+def even_slots(gpus: int, nodes: int) -> list[int]:
+    """Ranks for each node: one for each of its GPUs, or one without any."""
+    each, left_over = divmod(gpus, nodes)
+    return [each + 1] * left_over + [max(each, 1)] * (nodes - left_over)
+
+
+def _per_task(options: SbatchOptions) -> Gpus | None:
+    return _named(options, "gpus-per-task") or gpus_in(options.get("tres-per-task") or "")
+
+
+def _named(options: SbatchOptions, name: str) -> Gpus | None:
+    """From one of the --gpus options, whose values are `[type:]count`."""
+    if (value := options.get(name)) is None:
+        return None
+    if not re.fullmatch(r"([^:,]+:)?\d+(,([^:,]+:)?\d+)*", value):
+        raise SettingError(options.key, f"{options.key} has --{name}={value}. Write 8, or h100:8.")
+    return gpus_in(",".join(f"gpu:{each}" for each in value.split(",")))
+
+
+def _tasks(options: SbatchOptions, nodes: int, gpus_per_node: int | None) -> int:
+    if tasks := options.count("ntasks"):
+        return tasks
+    if each := options.count("ntasks-per-node"):
+        return nodes * each
+    if (per_task := _per_task(options)) and per_task.count:
+        given = _gpus_given_directly(options, nodes)
+        return max((given.count if given else nodes * (gpus_per_node or 0)) // per_task.count, nodes)
+    return nodes
+
+
+def _gpus_given_directly(options: SbatchOptions, nodes: int) -> Gpus | None:
+    if in_all := _named(options, "gpus"):
+        return in_all
+    per_node = gpus_in(options.get("gres") or "") or _named(options, "gpus-per-node")
+    if per_node is None and (per_socket := _named(options, "gpus-per-socket")):
+        per_node = per_socket.times(options.count("sockets-per-node") or 1)
+    return per_node.times(nodes) if per_node else None
+
+
+def _gpus(options: SbatchOptions, nodes: int, tasks: int) -> Gpus | None:
+    """On all nodes. None if no option asks for any."""
+    per_task = _per_task(options)
+    return _gpus_given_directly(options, nodes) or (per_task.times(tasks) if per_task else None)
