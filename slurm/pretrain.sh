@@ -18,8 +18,6 @@
 set -eo pipefail
 trap '' USR1 # It means save and requeue, and must not kill the job before there is anything to save.
 
-defaults=() # These go before the script's own arguments.
-
 # Your site's set-up goes here, or in the file that PRETRAIN_SITE names. Every node inherits it.
 # torch brings its own CUDA libraries, so it needs no CUDA module.
 #   module load gcc
@@ -29,6 +27,9 @@ if [[ -n $PRETRAIN_SITE ]]; then
     # shellcheck source=/dev/null
     source "$PRETRAIN_SITE"
 fi
+
+# `pretrain show pretrain.sh --recipe R` puts R here. The script's own arguments follow these.
+defaults=()
 
 on_copy=() # `pretrain submit` sets this, to run the code that it has copied.
 

@@ -1,4 +1,6 @@
 import os
+import shlex
+import shutil
 
 import pytest
 
@@ -27,6 +29,21 @@ def _own_token_cache(tmp_path_factory):
         for variable, folder in (("HF_HOME", "huggingface"), ("TORCH_EXTENSIONS_DIR", "torch_extensions")):
             patch.setenv(variable, os.environ.get(variable, f"{user_cache}/{folder}"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_foreign_slurm(tmp_path_factory):
+    """Slurm's commands fail unless a test names its own cluster. They would look for the site's."""
+    folder = tmp_path_factory.mktemp("slurm-clients")
+    for name in ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"):
+        if real := shutil.which(name):
+            (folder / name).write_text(f'#!/bin/sh\n[ -n "$SLURM_CONF" ] && exec {shlex.quote(real)} "$@"\n')
+            (folder / name).chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+            patch.delenv(name)
+        patch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
         yield
 
 

@@ -20,7 +20,7 @@ DEFAULT_RECIPE = "7b"
 
 _RESOURCE_LINES = re.compile(r"(^#SBATCH --(job-name|nodes|gpus-per-node|cpus-per-task|mem)\b.*\n)+", re.M)
 _USAGE = re.compile(r"^#   sbatch .*?(?= Flags given to sbatch)", re.M | re.S)
-_DEFAULTS = re.compile(r"^defaults=\((.*?)\)(?: # [^\n']*)?$", re.M | re.S)
+_DEFAULTS = re.compile(r"^defaults=\((.*?)\)$", re.M | re.S)
 _ON_COPY = re.compile(r"^on_copy=.*", re.M)
 _SETTINGS = "# Your site's set-up goes here"
 _KEPT_VARIABLES = ("PRETRAIN_SITE", "PRETRAIN_NODE_PYTHON", "PRETRAIN_SRUN_OPTIONS")
@@ -76,7 +76,10 @@ def default_arguments(script: str) -> list[str] | None:
     # What is left outside single quotes, the shell would expand.
     if defaults and re.search(r"[$`]", re.sub(r"'[^']*'", "", defaults[1])):
         return None
-    return [f"--recipe={DEFAULT_RECIPE}", *(shlex.split(defaults[1]) if defaults else [])]
+    try:
+        return [f"--recipe={DEFAULT_RECIPE}", *(shlex.split(defaults[1]) if defaults else [])]
+    except ValueError:
+        return None
 
 
 def _template() -> str:

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from launcher.cli import COMMANDS, application
 from tests.support.ranks import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -79,3 +81,15 @@ def test_token_files_on_fsdp_need_no_optional_library(runs):
     done = command(sys.executable, "-X", "importtime", RUN_PY, *runs.arguments("run", "train.steps=1"))
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "torch" in imported and not imported & {"deepspeed", "datasets", "transformers", "wandb"}
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
+def test_help_shows_no_value_beside_a_flag(command):
+    shown = CliRunner().invoke(application(), [*command, "--help"]).output
+    assert "--help" in shown and "<bool>" not in shown
+
+
+@pytest.mark.slow
+def test_importing_torchao_prints_nothing():
+    script = "from launcher.monitor.logs import log_to_console; log_to_console(); import torchao.float8"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""

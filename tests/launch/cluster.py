@@ -40,9 +40,9 @@ class Cluster:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def sbatch(self, job, flags, arguments):
+    def sbatch(self, job, flags, arguments, script=SCRIPT):
         job.env |= self.env
-        command = ["sbatch", "--parsable", f"--output={job.slurm_log}", *flags, SCRIPT, *arguments]
+        command = ["sbatch", "--parsable", f"--output={job.slurm_log}", *flags, script, *arguments]
         return job.start(*command).wait(0).out.strip()
 
     def field(self, number, name):
@@ -86,7 +86,7 @@ def _free_ports():
 
 
 @contextmanager
-def slurm_cluster(nodes=2):
+def slurm_cluster(nodes=2, cpus=64, config=_CONFIG):
     for name in ("slurmctld", "slurmd", "sbatch", "munged"):
         tool(name)
     folder, first = tempfile.mkdtemp(prefix="slurm-", dir="/tmp"), _free_ports()  # short, for its sockets
@@ -95,7 +95,8 @@ def slurm_cluster(nodes=2):
         "MINISLURM_PORT": str(first),
         "MINISLURM_SRUN_PORTS": f"{first + 10}-{first + _PORTS - 1}",
         "MINISLURM_KILL_WAIT": "30",
-        "MINISLURM_EXTRA_CONF": _CONFIG,
+        "MINISLURM_CPUS": str(cpus),
+        "MINISLURM_EXTRA_CONF": config,
     }
     try:
         subprocess.run([_MINISLURM, "up", folder], env=env, check=True, stdout=subprocess.DEVNULL)

@@ -77,9 +77,9 @@ write_config() {
         # Slurm drops a GPU that has no File=, but any character device will do.
         for ((i = 0; i < gpus; i++)); do
             ln -sf /dev/null "$dir/dev/gpu$i"
-            echo "Name=gpu File=$dir/dev/gpu$i" >>"$dir/gres.conf"
+            echo "Name=gpu Type=h100 File=$dir/dev/gpu$i" >>"$dir/gres.conf"
         done
-        gres="Gres=gpu:$gpus"
+        gres="Gres=gpu:h100:$gpus"
     fi
     {
         cat <<CONF

@@ -12,7 +12,7 @@ from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause
 
 @pytest.mark.parametrize(("late", "cause"), [(Kind.CUT_OFF, Kind.INTERRUPTED), (Kind.CRASHED, Kind.CRASHED)])
 def test_a_rank_that_loses_one_that_was_told_to_stop_is_no_fault(late, cause):
-    node, idle = Node(this_machine("n1", 2, "train")), Idle(port=1, gpus=None, ssh_client="", ssh_server="")
+    node, idle = Node(this_machine("n1", 2, "train")), Idle(port=1, ssh_client="", ssh_server="")
     node.process, node.idle = SimpleNamespace(stdin=None), idle
     reports = [Kind.INTERRUPTED, late]
 

@@ -48,6 +48,12 @@ HEALTHY = {
         ),
         ("nvmlDeviceGetCurrPcieLinkWidth", 8, "warn", "8 of 16 lanes"),
         ("nvmlDeviceGetMemoryInfo", SimpleNamespace(used=2**35, total=2**36), "warn", "32 GiB"),
+        (
+            "nvmlDeviceGetMemoryInfo",
+            pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED),
+            "ok",
+            "unified memory",
+        ),
         ("nvmlDeviceGetMemoryInfo", pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST), "FAIL", "lost"),
         ("nvmlInit", pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND), "warn", "cannot be read"),
     ],

@@ -75,7 +75,7 @@ def test_a_snapshot_needs_no_file_and_still_names_the_users_lines():
 def test_only_a_requeue_of_the_same_job_finds_its_record(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     snapshot = Snapshot(files=load_recipe("tiny").files)
-    JobRecord("7", ["a"]).write(snapshot, Path("run"))
+    JobRecord("7", ["a"]).write(snapshot, Path("run"), None)
     assert [path.stat().st_mode & 0o777 for path in Path(JOBS_FOLDER).glob("7-*")] == [0o600]
     assert JobRecord("7", ["a"]).read() is None
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
@@ -85,7 +85,7 @@ def test_only_a_requeue_of_the_same_job_finds_its_record(monkeypatch, tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "work").mkdir()
     monkeypatch.chdir("work")
-    JobRecord("9", []).write(snapshot, Path())
+    JobRecord("9", []).write(snapshot, Path(), None)
     assert JobRecord("9", []).read() == snapshot and not list(Path().iterdir())
 
 
@@ -132,7 +132,7 @@ def test_sbatch_gets_the_secret_and_the_submission_does_not(stand_in, capsys):
     frozen = Path("runs/mine/submissions/001")
     assert (frozen / "recipe.original.yaml").read_text().endswith("HF_TOKEN=<redacted>'] # mine\n")
 
-    stand_in.command("squeue", f"echo '7|PENDING|None|{frozen.absolute()}/pretrain.sh'")
+    stand_in.list_job("PENDING", f"{frozen.absolute()}/pretrain.sh")
     submit("mine.yaml", [ON_CPU])
     assert "already has job 7" in capsys.readouterr().out
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from launcher.errors import InputError
-from launcher.launch.hostfile import read_hostfile
+from launcher.launch.hostfile import read_hostfile, ssh_hosts
 from tests.launch.jobs import ENDLESS, PRETRAIN
 from tests.launch.machines import loopback_hosts
 
@@ -24,20 +24,50 @@ def run(job, runs, ssh, hosts, *words):
     return job.start(*PRETRAIN, "run", "--hostfile=hosts", *runs.arguments("run", ENDLESS, *words))
 
 
-def test_a_host_file_is_read_in_order(tmp_path):
-    (tmp_path / "hosts").write_text("\ufeff# ours\nb-2.site slots=8  # new\r\n\n me@a\n10.0.0.3\tslots=1\n")
-    assert list(read_hostfile(tmp_path / "hosts").items()) == [
-        ("b-2.site", 8),
-        ("me@a", None),
-        ("10.0.0.3", 1),
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("text", "slots"),
+    [
+        (
+            "# ours\nb-2.site slots=8  # new\r\n\n me@a\n10.0.0.3\tslots=1\n",
+            {"b-2.site": 8, "me@a": None, "10.0.0.3": 1},
+        ),
+        ("a slots=8 the new one\nb slots=0\nfe80::1 slots=04", {"a": 8, "fe80::1": 4}),  # DeepSpeed
+        (
+            "a slots = 4 max-slots=8\nb max_slots=2 // c\nc cpu=3 user=me",
+            {"a": 4, "b": 2, "me@c": 3},
+        ),  # Open MPI
+        ("a:4\nb:2 binding=user:0,1\na:2", {"a": 6, "b": 2}),  # MPICH and Intel MPI
+        ("a\na\nb\nb\na", {"a": 3, "b": 2}),  # PBS, and `srun hostname`
+    ],
+)
+def test_a_host_file_means_what_it_does_to_deepspeed_or_mpi(tmp_path, text, slots, encoding):
+    (tmp_path / "hosts").write_text(text, encoding=encoding)
+    assert [(name, host.slots) for name, host in read_hostfile(tmp_path / "hosts").items()] == [
+        *slots.items()
     ]
+
+
+def test_a_hosts_port_goes_to_ssh(tmp_path):
+    (tmp_path / "hosts").write_text("a slots=2 port=2222")
+    assert ssh_hosts(tmp_path / "hosts", 1, "train")[0].command[-4:-1] == ["-p", "2222", "a"]
+
+
+def test_a_tensor_group_must_fit_every_node_before_any_is_reached(job, runs):
+    (runs.folder / "hosts").write_text("a slots=2\nb slots=1\nc slots=1\n")
+    job.env["PRETRAIN_SSH"] = "false"
+    job.start(*PRETRAIN, "run", "--hostfile=hosts", *runs.arguments("run", "parallel.tensor=2")).wait(2)
+    assert "parallel.tensor is 2, but a node has 1 ranks" in job.err
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("a\nb slots=two", "hosts:2: 'b slots=two' is not a host"),
-        ("a slots=0", "hosts:1: 'a slots=0' is not a host"),
+        ("a slot=8", "hosts:1: 'a slot=8' is not a host"),
+        ("a:22 slots=8", "hosts:1: 'a:22 slots=8' is not a host"),
+        ("a slots=2\na slots=2", "hosts:2: a is listed twice"),
+        ("a slots=0", "names no host"),
         ("-v", "hosts:1: '-v' is not a host"),
         ("a\nb\na slots=2", "hosts:3: a is listed twice"),
         ("# nothing", "names no host"),
@@ -77,6 +107,15 @@ def test_a_spare_replaces_a_node_whose_rank_died_and_ranks_end_with_their_superv
     assert [(fault["host"], fault["rank"]) for fault in job.events("fault")] == [("node2", 1)]
     job.process.kill()
     job.assert_none_left()
+
+
+@pytest.mark.slow
+def test_a_spare_with_which_the_batch_cannot_be_split_is_not_used(job, runs, ssh):
+    words = ["recovery.spare_nodes=1", "recovery.min_nodes=1"]
+    run(job, runs, ssh, "node1\nnode2\nnode3 slots=3\n", *words).next_step()
+    job.ranks("node2")[0].kill()
+    job.recovered(1)
+    assert [rank["host"] for rank in job.team()] == ["node1", "node2"]
 
 
 @pytest.mark.slow

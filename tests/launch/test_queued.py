@@ -1,16 +1,20 @@
 """`submit`, `status` and `stop` on a run whose job Slurm already has."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from launcher.cli.recipes import show
 from launcher.cli.status import status
 from launcher.cli.stop import stop
 from launcher.cli.submit import submit
 from launcher.errors import InputError
 from launcher.launch.events import Event, append_event
-from launcher.launch.queue import submitted_job
+from launcher.launch.queue import jobs_of
+from launcher.slurm import release
+from tests.launch.cluster import SCRIPT
 from tests.support.runs import write_tokens
 
 RUN = Path("runs/tiny")
@@ -60,11 +64,58 @@ def test_a_job_that_has_ended_its_run_no_longer_counts_unless_slurm_requeued_it(
 ):
     stand_in.command("sbatch", "echo 7")
     submit("tiny", HELD)
-    stand_in.command(
-        "squeue", f"echo '7|{state}|None|{RUN.absolute()}/submissions/001/pretrain.sh --recipe=r'"
-    )
+    stand_in.list_job(state, f"{RUN.absolute()}/submissions/001/pretrain.sh --recipe=r")
     append_event(RUN, Event(event=event, job="7", step=0))
-    assert submitted_job(RUN).is_active == is_active
+    assert bool(jobs_of(RUN).active) == is_active
+
+
+@pytest.mark.slow
+def test_jobs_from_plain_sbatch_are_shown_and_stopped_before_the_run_has_a_folder(
+    cluster, monkeypatch, capsys
+):
+    def queue(script, *arguments, flags=()):
+        return cluster.call("sbatch", "--parsable", "--hold", *flags, script, *arguments)
+
+    monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
+    monkeypatch.setenv("SQUEUE_STATES", "RUNNING")  # as in a user's profile
+    if release() >= (23, 2):
+        pytest.skip("This Slurm shows a job's arguments only through an accounting database.")
+    run, own = Path("runs/a b"), Path("my job.sh")
+    bare, other = queue(SCRIPT), queue(SCRIPT, "--recipe", "tiny")
+    first = queue(SCRIPT, "--recipe", "tiny", "--set", f"output={run}", "--force")
+    show("pretrain.sh", "tiny", [f"output={run}"])
+    own.write_text(capsys.readouterr().out)
+    second = queue(own, flags=["--array=0-1"])
+    own.write_text(own.read_text().replace("\ndefaults=", "\ncd /elsewhere\ndefaults="))
+    moving = queue(own)
+
+    status(Path("runs/7b"))
+    said = capsys.readouterr().out
+    assert f"is queued, as job {bare} " in said and "nodes: 1, but the recipe asks for 8" in said
+    assert re.search(r"\d days on 8 x H100-SXM in this job, and [\d.]+ days on 64 x H100-SXM", said), said
+    assert "sbatch --nodes=8 --gpus-per-node=8 --time=48:00:00 --partition=main --exclusive" in said
+    submit("tiny", [f"output={run}"])
+    assert "already has job" in capsys.readouterr().out
+    stop(run)
+    assert set(re.findall(r"Job (\S+),", capsys.readouterr().out)) == {first, f"{second}_0", f"{second}_1"}
+    left = cluster.call("squeue", "--noheader", "--states=PENDING", "--format=%i")
+    assert set(left.split()) == {bare, other, moving} and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(("recipe", "cancels"), [("tiny", 1), ("1b", 0), (None, 0)])
+def test_where_slurm_hides_a_jobs_arguments_they_come_from_sacct_or_it_is_left(
+    stand_in, capsys, recipe, cancels
+):
+    RUN.mkdir(parents=True)
+    append_event(RUN, Event(event="stop", job="5", step=0))
+    stand_in.list_job("PENDING", str(SCRIPT))
+    stand_in.command("scontrol", f"case $1 in --version) echo slurm 24.11.5;; write) cat {SCRIPT};; esac")
+    stand_in.command("scancel", "true")
+    if recipe:
+        stand_in.command("sacct", f"echo sbatch --nodes=2 slurm/pretrain.sh --recipe {recipe}")
+    stop(RUN)
+    assert len(stand_in.calls("scancel")) == cancels
+    assert ("does not show their recipes: 7." in capsys.readouterr().out) == (recipe is None)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -191,33 +192,33 @@ def test_a_spare_takes_over_when_slurm_takes_a_node_away(cluster, job, runs):
         cluster.call("scontrol", "update", "NodeName=node2", "State=RESUME")
 
 
-@pytest.mark.parametrize(
-    ("flags", "hosts"),
-    [
-        (["--gres=gpu:2", "--ntasks-per-node=2", "--cpus-per-task=1"], ["node1", "node1"]),
-        (["--nodelist=node[1,3]", "--nodes=2", "--gpus-per-node=0"], ["node1", "node3"]),
-    ],
-)
-def test_there_is_one_rank_for_each_granted_gpu_or_else_one_for_each_node(cluster, job, runs, flags, hosts):
+def test_without_gpus_there_is_one_rank_on_each_node_with_the_sites_set_up(cluster, job, runs):
     (site := runs.folder / "site.sh").write_text("export FROM_THE_SITE=yes\n")
     job.env["PRETRAIN_SITE"] = str(site)
-    number = sbatch(cluster, job, runs, flags)
+    number = sbatch(cluster, job, runs, ["--nodelist=node[1,3]", "--nodes=2", "--gpus-per-node=0"])
     assert cluster.wait_until_over(number, job) == ("COMPLETED", 0), job.output()
     assert [(rank["host"], rank["env"]["FROM_THE_SITE"]) for rank in job.team()] == [
-        (h, "yes") for h in hosts
+        ("node1", "yes"),
+        ("node3", "yes"),
     ]
+    assert "differs" not in job.output(), "the recipe has no slurm section"
 
 
 def test_bare_from_a_checkout_it_finds_the_environment_and_takes_7b(cluster, job, tmp_path):
     (tmp_path / "checkout/slurm").mkdir(parents=True)
     (script := tmp_path / "checkout/slurm/pretrain.sh").write_text(SCRIPT.read_text())
     (tmp_path / "checkout/.venv").symlink_to(sys.prefix)
-    job.env |= cluster.env | {"PRETRAIN_PYTHON": "", "VIRTUAL_ENV": "", "PATH": "/usr/bin:/bin"}
+    job.env |= cluster.env | {
+        "PRETRAIN_PYTHON": "",
+        "VIRTUAL_ENV": "",
+        "PATH": f"{Path(tool('sbatch')).parent}:/usr/bin:/bin",
+    }
     job.start(
         tool("sbatch"), "--parsable", f"--output={job.slurm_log}", script, "--set=train.global_batch=12"
     )
     assert cluster.wait_until_over(job.wait(0).out.strip(), job) == ("FAILED", 2), job.output()
     assert "8 ranks" in job.output() and "Requeueing" not in job.output()
+    assert "nodes: 1, but the recipe asks for 8" in job.slurm_log.read_text().splitlines()[1]
 
 
 def test_run_py_also_runs_under_srun(cluster, job, runs):

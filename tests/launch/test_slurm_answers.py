@@ -7,10 +7,11 @@ import time
 import pytest
 
 from launcher.launch.allocation import allocated_hosts
+from launcher.launch.job_details import job_details
 from launcher.launch.outcomes import Reason
 from launcher.launch.stops import listen_for_stops, request_stop
 from launcher.ranks import Ranks, claim_rank
-from launcher.slurm import job_deadline, node_names
+from launcher.slurm import job_deadline, job_id, node_names
 
 
 @pytest.fixture
@@ -32,15 +33,50 @@ def test_without_scontrol_nodes_meet_at_the_first_ones_name_and_never_on_loopbac
     env.update(SLURM_PROCID="17", SLURM_LOCALID="1", SLURM_NODEID="2")
     assert claim_rank() == Ranks(rank=17, size=20, local_rank=1, local_size=4)
     assert env["MASTER_ADDR"] == "gpu08"
-    assert [host.address for host in allocated_hosts("train")] == ["gpu08", "gpu09", "gpu10"]
+    assert [host.address for host in allocated_hosts("train", None)] == ["gpu08", "gpu09", "gpu10"]
 
 
-def test_the_jobs_binding_of_gpus_does_not_reach_a_nodes_step(env):
-    env.update(
-        SLURM_JOB_NODELIST="a", SLURM_TRES_PER_TASK="gres/gpu:1", SLURM_TRES_BIND="x", SLURM_GPU_BIND="x"
+def test_what_describes_one_task_or_the_whole_job_does_not_reach_a_nodes_step(env):
+    names = ["TRES_PER_TASK", "TRES_BIND", "GPU_BIND", "GPUS", "GPUS_PER_TASK", "NTASKS_PER_NODE", "CPU_BIND"]
+    names += ["CPUS_PER_TASK", "CPUS_PER_GPU", "MEM_PER_CPU", "MEM_PER_NODE"]
+    env.update({f"SLURM_{name}": "1" for name in names}, SRUN_CPUS_PER_TASK="1", SRUN_OUTPUT="log")
+    env.update(SLURM_JOB_NODELIST="a", SLURM_GPUS_ON_NODE="4")
+    (host,) = allocated_hosts("train", None)
+    assert env.keys() - {"PYTEST_CURRENT_TEST"} == {
+        "PATH",
+        "SLURM_JOB_ID",
+        "SLURM_JOB_NODELIST",
+        "SLURM_GPUS_ON_NODE",
+    }
+    assert host.slots == 4
+
+
+@pytest.mark.parametrize(
+    ("release", "tres", "asked"),
+    [
+        ("22.05.8", "gres:gpu:3,gres:nic:1", ["--gpus=3", "--gres=nic:1"]),
+        ("24.11.5", "gres/gpu:3,gres/nic:1", ["--gres=gpu:3,nic:1"]),
+    ],
+)
+def test_a_step_asks_for_its_nodes_gpus_and_keeps_its_other_devices(
+    stand_in, monkeypatch, release, tres, asked
+):
+    shown = (
+        "  Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:1g.10gb:6(IDX:0-3,5,7),gpu:2g.20gb:2(IDX:8-9),nic:1(IDX:0)\n"
+        f"  Nodes=n3 CPU_IDs=0 Mem=0 GRES=gpu(CNT:3),nic:1(IDX:0)\n  TresPerNode={tres}"
     )
-    allocated_hosts("train")
-    assert {name for name in env if "SLURM" in name} == {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"}
+    stand_in.command("scontrol", f"[ $1 = --version ] && echo slurm {release} || echo '{shown}'")
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-3]")
+    hosts = allocated_hosts("train", job_details("7"))
+    assert [host.slots for host in hosts] == [8, 8, 3]
+    assert [word for word in hosts[2].command if word.startswith("--g")] == asked
+
+
+@pytest.mark.parametrize(("array", "named"), [("7", "7_3"), ("5", "7")])
+def test_only_the_task_that_has_its_arrays_id_is_named_by_its_index(env, array, named):
+    """The variables may also be those of an array from which this job was queued."""
+    env.update(SLURM_ARRAY_JOB_ID=array, SLURM_ARRAY_TASK_ID="3")
+    assert job_id() == named
 
 
 @pytest.mark.parametrize(("length_s", "margin_s"), [(86400, 300), (600, 200)])

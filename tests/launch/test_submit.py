@@ -14,6 +14,7 @@ from launcher.errors import InputError
 from launcher.launch.frozen import freeze
 from launcher.launch.submission import prepare_jobs_for
 from launcher.recipe.load import load_recipe
+from launcher.recipe.sbatch import JobRequest
 from tests.launch.jobs import PRETRAIN
 
 
@@ -50,19 +51,82 @@ def test_the_slurm_section_becomes_sbatchs_flags(tmp_path):
     }
 
 
+def asked(command, *starts):
+    return [word for word in command if word.startswith(starts)]
+
+
 def test_jobs_ask_for_their_share_of_a_nodes_memory(stand_in):
     def memory(*overrides):
         made = submission("slurm.prepare_partition=cpu", *overrides)
-        return [
-            [w for w in call if w.startswith("--mem")]
-            for call in (made.train_command(None), made.prepare_command())
-        ]
+        return asked(made.train_command(None) + made.prepare_command(), "--mem", "--exclusive")
 
-    stand_in.command("sinfo", "echo 'gpu* 800000 100'; echo 'gpu* 900000 100'; echo cpu 64000 32")
-    assert memory("slurm.gpus_per_node=2") == [["--mem=64000M"], ["--mem=32000M"]]
-    assert memory("slurm.gpus_per_node=8", "slurm.cpus_per_task=10") == [["--mem=0"], ["--mem=20000M"]]
-    stand_in.command("sinfo", "echo 'gpu* 1 100'")
-    assert memory("slurm.gpus_per_node=2") == [[], []]
+    nodes = ["gpu* 2000000 224 gpu:h100:8(S:0-1)", "gpu* 2240000 224 gpu:h200:8", "gpu* 9000 8 (null)"]
+    nodes += ["cpu 64000 32 (null)", "large 1600000 128 gpu:16", "small 256000 64 gpu:4"]
+    stand_in.command("sinfo", "; ".join(f"echo '{line}'" for line in nodes))
+    assert memory("slurm.gpus_per_node=4") == ["--mem=1000000M", "--mem=32000M"]
+    assert memory("slurm.options=[--gres=gpu:h200:2]")[0] == "--mem=560000M"
+    assert memory("slurm.gpus_per_node=1", "slurm.cpus_per_task=112")[0] == "--mem=1000000M"
+    assert memory("slurm.gpus_per_node=8", "slurm.cpus_per_task=10") == ["--mem=0", "--mem=20000M"]
+    assert memory("slurm.gpus_per_node=4", "slurm.partition=small")[:-1] == ["--mem=0"]
+    assert memory("slurm.gpus_per_node=8", "slurm.partition=large")[:-1] == ["--mem=800000M"]
+    stand_in.command("sinfo", "echo 'gpu* 1 100 gpu:8'")
+    assert memory("slurm.gpus_per_node=2") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "slots", "added"),
+    [
+        ("--gres=gpu:h100:4", [4, 4], ["--cpus-per-task=16"]),
+        ("--gres, 'nic:1,gpu'", [1, 1], ["--cpus-per-task=4"]),
+        ("--gres=nic:1", [2, 2], ["--gpus-per-node=2", "--cpus-per-task=8"]),
+        ("--gpus-per-node h100:4", [4, 4], ["--cpus-per-task=16"]),
+        ("-G8", [4, 4], ["--cpus-per-task=16"]),
+        ("--gpus=4, -N, '1'", [4], ["--cpus-per-task=16"]),
+        ("--gpus-per-task=1, --ntasks-per-node=4", [4, 4], ["--cpus-per-task=4"]),
+        ("--gpus-per-task=2, -n 4, -c 3", [4, 4], []),
+        ("--gpus-per-task=1", [2, 2], ["--ntasks-per-node=2", "--cpus-per-task=4"]),
+        ("--tres-per-task=gres/gpu:h100=2, --ntasks=2", [2, 2], ["--cpus-per-task=8"]),
+    ],
+)
+def test_a_gpu_request_among_the_options_replaces_ours_and_gives_the_ranks(options, slots, added):
+    made = submission("slurm.nodes=2", "slurm.gpus_per_node=2", f"slurm.options=[{options}]")
+    job = JobRequest.of(made.recipe)
+    own = [word for word in made.train_command(None) if word not in job.options.words]
+    assert (job.slots, asked(own, "--gpus", "--ntasks", "--cpus")) == (slots, added)
+
+
+@pytest.mark.parametrize("dependency", ["--dependency=afterany:5", "-d, afterany:5", "--depend afterany:5"])
+def test_the_job_waits_for_its_data_and_for_the_users_own_dependency(dependency):
+    made = submission(f"slurm.options=[{dependency}]", prepare_jobs=1)
+    assert asked(made.train_command(after="9"), "--dep", "-d") == ["--dependency=afterok:9,afterany:5"]
+
+
+def test_a_choice_of_dependencies_is_refused_only_beside_a_prepare_job():
+    either = "slurm.options=['--dependency=afterok:5?afterok:6']"
+    assert "--dependency=afterok:5?afterok:6" in submission(either).train_command(None)
+    with pytest.raises(InputError, match=r"--set slurm.options: .*cannot combine"):
+        submission(either, prepare_jobs=1)
+
+
+def test_the_prepare_job_has_options_of_its_own():
+    slurm = "{account: gpu, qos: long, time: '48:00:00', options: [--reservation=r], prepare_options: %s}"
+    made = submission("slurm=" + slurm % "[-A, cpu, --qos=, --time=12:00:00, -c 4, --mem=8G]")
+    kinds = ("--account", "--qos", "--time", "--cpus", "--mem", "--reservation")
+    assert asked(made.prepare_command(), *kinds) == [
+        *("--account=cpu", "--time=12:00:00", "--cpus-per-task=4", "--mem=8G")
+    ]
+    assert "--account=gpu" in made.train_command(None)
+    assert prepare_jobs_for(made.recipe, 864 * 10**9) == 10
+
+
+def test_secrets_reach_a_job_whose_site_exports_nothing_and_are_not_stored(stand_in, monkeypatch, tmp_path):
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")
+    monkeypatch.setenv("PRETRAIN_SRUN_OPTIONS", "--container-image=https://me:a-made-up-one@images.invalid/x")
+    stand_in.command("sbatch", "echo 7")
+    submission().queue()
+    assert " --export=PRETRAIN_SRUN_OPTIONS " in stand_in.calls("sbatch")[0]
+    stored = tmp_path.glob("runs/tiny/submissions/001/*.*")
+    assert not any("a-made-up-one" in path.read_text() for path in stored)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +158,7 @@ def test_the_prepare_job_has_the_sites_set_up(stand_in, monkeypatch, tmp_path):
     made = submission(prepare_jobs=1)
     monkeypatch.setattr("sys.executable", str(stand_in.folder / "python"))
     script = made.prepare_command()[-1].removeprefix("--wrap=")
+    monkeypatch.delenv("PRETRAIN_SITE")
     assert subprocess.check_output(["sh", "-c", script], text=True) == "/the/sites prepare\n"
 
 
@@ -108,6 +173,11 @@ def test_a_dry_run_shows_both_calls_and_writes_nothing(stand_in, job, tmp_path):
     ("overrides", "gpu", "message"),
     [
         (["slurm.nodes=5"], None, "5 ranks"),
+        (["slurm.options=[--gres=gpu:h100:7]"], None, "7 ranks"),
+        (["slurm.nodes=2", "slurm.options=[--gpus-per-task=1, --ntasks-per-node=5]"], None, "10 ranks"),
+        (["slurm.nodes=2", "parallel={engine: fsdp, tensor: 2}"], None, "a node has 1 ranks"),
+        (["slurm.options=[--gpus=many]"], None, "slurm.options has --gpus=many"),
+        (["slurm.options=[exclusive]"], None, "'exclusive', which is no option"),
         (["model.layers=400", "model.hidden=8192", "model.ffn=28672"], "h100-sxm", "fit"),
     ],
 )

@@ -87,6 +87,7 @@ def test_tensorboard_and_wandb_hold_one_run_across_a_rollback_and_a_resume(runs,
 
     (first, axes, early), (second, _, late) = wandb_starts(run)
     assert first.run_id == second.run_id and (first.project, first.display_name) == ("p", "run")
+    assert second.resume, "`wandb sync` would not add this start to the first"
     assert (second.entity, second.display_name) == ("e", "renamed")
     config = {item.key: json.loads(item.value_json) for item in second.config.update}
     assert (config["optimizer"]["lr"], config["model"]["head_dim"]) == (3e-3, 8)

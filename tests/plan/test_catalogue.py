@@ -1,6 +1,7 @@
 import sys
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from launcher.errors import InputError
@@ -105,6 +106,7 @@ def test_local_gpus_are_the_visible_ones_at_the_smallest_memory(monkeypatch, vis
     cards = [("GPU-aa", 79), ("GPU-bb", 39), ("GPU-cc", 79)]
     driver = SimpleNamespace(
         NVMLError=OSError,
+        NVMLError_NotSupported=NotImplementedError,
         nvmlInit=lambda: None,
         nvmlShutdown=lambda: None,
         nvmlDeviceGetCount=lambda: len(cards),
@@ -121,3 +123,29 @@ def test_local_gpus_are_the_visible_ones_at_the_smallest_memory(monkeypatch, vis
     found = local_hardware()
     expected = (count, gib * GIB, f"A100-{gib + 1}GB") if count else None
     assert (found and (found.count, found.gpu.memory_bytes, found.gpu.name)) == expected
+
+
+def test_a_gpu_with_unified_memory_shares_the_ram_with_its_rank(monkeypatch, job):
+    def not_supported(card):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    answers = {"Init": None, "Shutdown": None, "DeviceGetCount": 1, "DeviceGetHandleByIndex": 0}
+    answers |= {
+        "DeviceGetUUID": "GPU-a",
+        "DeviceGetName": "NVIDIA GB10",
+        "DeviceGetCudaComputeCapability": (12, 1),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", not_supported)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+    def plan(ram_bytes):
+        monkeypatch.setattr("launcher.plan.hardware.host_ram_bytes", lambda: ram_bytes)
+        return make_plan(
+            *job("1b", "train.micro_batch=1", "train.activation_checkpointing=full"), local_hardware()
+        )
+
+    roomy = plan(120 * GIB)
+    assert roomy.fits and roomy.hardware.gpu.memory_bytes == 120 * GIB
+    assert not plan(max(roomy.memory.required_bytes, roomy.memory.host_bytes) + GIB).fits

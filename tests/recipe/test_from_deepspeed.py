@@ -136,6 +136,12 @@ def test_comments_and_trailing_commas_are_read_but_not_inside_text(tmp_path, cap
     assert converted(tmp_path, capsys, config)[0].log.wandb.project == "a//b#c,}"
 
 
+def test_hjson_is_read(tmp_path, capsys):
+    config = "train_batch_size: 64\noptimizer: {\n  type: AdamW\n  params: {lr: 1e-4, betas: [0.9\n0.99]}\n}"
+    recipe = converted(tmp_path, capsys, config)[0]
+    assert (recipe.train.global_batch, recipe.optimizer.lr, recipe.optimizer.betas) == (64, 1e-4, (0.9, 0.99))
+
+
 def test_a_batch_that_the_gpus_cannot_split_is_refused(tmp_path, capsys):
     with pytest.raises(InputError, match="3 ranks"):
         converted(tmp_path, capsys, {"train_batch_size": 64}, gpus=3)
@@ -159,6 +165,8 @@ def test_an_optimizer_that_we_lack_is_not_replaced_in_silence():
     [
         (CONFIG, "Add --gpus"),
         ("{", "is not JSON"),
+        ("{/* open", "is not JSON"),
+        ('{"train_batch_size": 8, "train_batch_size": 16}', "'train_batch_size' twice"),
         ("[]", "a JSON object"),
         ({"train_batch_size": "many"}, "train_batch_size is 'many'"),
         ({"train_batch_size": 8, "gradient_accumulation_steps": "two"}, "steps is 'two'"),

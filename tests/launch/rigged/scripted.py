@@ -15,7 +15,7 @@ from launcher.ranks import this_host
 
 _FINISH = Path(os.environ["PRETRAIN_TEST_ORDERS"], "finish")
 _SHOWN = ("NCCL_DEBUG", "HF_TOKEN", "MY_SETTING", "MY_OTHER", "MASTER_ADDR", "FROM_THE_SITE")
-_SHOWN += ("PYTORCH_NVML_BASED_CUDA_CHECK",)
+_SHOWN += ("PYTORCH_NVML_BASED_CUDA_CHECK", "SLURM_GPUS_ON_NODE", "SLURM_CPUS_ON_NODE")
 
 
 def train(loaded, ranks, supervision, *, stop_after, **options):
@@ -59,6 +59,7 @@ def _place(ranks):
 
 def _introduce(ranks):
     about = {"host": this_host(), "size": ranks.size, "env": {n: os.environ.get(n) for n in _SHOWN}}
+    about |= {"folder": str(Path.cwd()), "cpus": len(os.sched_getaffinity(0))}
     about["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)
     Path(os.environ["PRETRAIN_TEST_ORDERS"], f"rank-{ranks.rank}.json").write_text(json.dumps(about))
 
