@@ -1,15 +1,18 @@
 """The notice that a Slurm job has other resources than its recipe asks for."""
 
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from launcher.errors import InputError, PretrainError
 from launcher.launch.frozen import shown
 from launcher.launch.job_details import JobDetails
-from launcher.launch.queue import script_defaults
+from launcher.launch.queue import batch_script
 from launcher.launch.resources import training_options
+from launcher.launch.script import default_arguments
 from launcher.plan import units
 from launcher.plan.catalogue import Gpu, find_gpu, load_catalogue, match_device
 from launcher.plan.estimate import make_plan
@@ -22,6 +25,10 @@ from launcher.slurm import time_limit_s
 from launcher.train.resume import find_saved
 
 _ASSUMED_GPU = "h100-sxm"
+_STAYS = re.compile(
+    r"^#SBATCH\b.*( -[Gn]|--(exclusive|gres|gpus(?!-per-node=)|ntasks|tres|\w+-per-[cg]pu))", re.M
+)
+"""Lines of a script that our flags would not replace."""
 _NAMES = ("partition", "account", "qos", "constraint")
 
 
@@ -45,7 +52,10 @@ def describe_mismatch(
     lines.append(f"Planned for the whole run: {here} in this job, and {there} as the recipe asks.")
     if arguments is not None:
         stop = shlex.join(["pretrain", "stop", recipe.output])
-        lines.append(f"sbatch does not read the recipe. To go on with its resources, run `{stop}` and then:")
+        lines.append(
+            f"sbatch does not read the recipe. To go on with its resources, run `{stop}` in {Path.cwd()}, "
+            "and then this, with any other flags of yours:"
+        )
         lines.append(f"  {shown(_command(wanted, request, job_id, job, arguments))}")
     return "\n".join(lines)
 
@@ -67,12 +77,14 @@ def _differences(wanted: Recipe, request: JobRequest, job: JobDetails) -> list[t
         found.append(("nodes", job.nodes, request.nodes))
     if (gpus := math.ceil(job.gpus / job.nodes)) != request.gpus_per_node:
         found.append(("GPUs on each node", gpus, request.gpus_per_node))
+    elif len(set(job.slots)) > len(set(request.slots)):
+        found.append(("GPUs on each node", ", ".join(map(str, job.slots)), request.gpus_per_node))
     if job.gpu_type and request.gpu_type not in (None, job.gpu_type):
         found.append(("GPU type", job.gpu_type, request.gpu_type))
     # Slurm rounds CPUs up to whole cores or nodes, and times up to minutes.
     if (cpus := job.cpus // job.nodes) < (wanted.slurm.cpus_per_task or 0):
         found.append(("CPUs on each node", cpus, wanted.slurm.cpus_per_task))
-    if time_limit_s(job.time) != 60 * math.ceil(time_limit_s(request.time) / 60):
+    if request.time and time_limit_s(job.time) != 60 * math.ceil(time_limit_s(request.time) / 60):
         found.append(("time limit", job.time or "none", request.time))
     for name in _NAMES:
         has, asks = getattr(job, name), getattr(request, name)
@@ -113,14 +125,16 @@ def _command(
     wanted: Recipe, request: JobRequest, job_id: str, job: JobDetails, arguments: Sequence[str]
 ) -> list[str]:
     """The sbatch command, if flags can override the lines of the job's script."""
-    script = job.command.partition(" -")[0]
-    is_overridable = not request.options.has("cpus-per-gpu", "mem-per-cpu", "mem-per-gpu")
-    if not (is_overridable and script.startswith("/") and script_defaults(job_id)):
-        return ["pretrain", "submit", *arguments]
+    path, script = job.command.partition(" -")[0], batch_script(job_id)
     options = training_options(wanted) + request.options.words
+    clashes = SbatchOptions(options).has("cpus-per-gpu", "mem-per-cpu", "mem-per-gpu") or _STAYS.search(
+        script
+    )
+    if clashes or not path.startswith("/") or default_arguments(script) is None:
+        return ["pretrain", "submit", *arguments]
     given = SbatchOptions(options)
     if not given.has("gpus-per-node"):
         options.append("--gpus-per-node=0")  # Slurm refuses the script's own count beside another request.
     if not given.has("cpus-per-task"):
         options.append(f"--cpus-per-task={max(job.cpus_per_task // request.tasks_per_node, 1)}")
-    return ["sbatch", *options, script, *arguments]
+    return ["sbatch", *options, path, *arguments]

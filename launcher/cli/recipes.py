@@ -47,16 +47,16 @@ def show(
 
 
 def _script(recipe: str, overrides: list[str]) -> str:
+    from launcher.launch.resources import expected_slots
     from launcher.launch.script import script_for
     from launcher.recipe.batch import check_slots
     from launcher.recipe.load import load_recipe
-    from launcher.recipe.sbatch import JobRequest
     from launcher.recipe.secrets import check_has_secrets
 
     loaded = load_recipe(recipe, overrides)
     with loaded.locating():
         check_has_secrets(loaded.recipe, with_slurm=True)
-        check_slots(loaded.recipe, JobRequest.of(loaded.recipe).slots)
+        check_slots(loaded.recipe, expected_slots(loaded.recipe))
         return script_for(loaded.recipe, [f"--recipe={recipe}", *(f"--set={each}" for each in overrides)])
 
 

@@ -85,7 +85,7 @@ def _mismatch(job: "QueuedJob") -> list[str]:
     from launcher.cli.mismatch import describe_mismatch
     from launcher.launch.job_details import job_details
 
-    if not job.arguments or (details := job_details(job.id)) is None:
+    if job.is_submitted or not job.arguments or (details := job_details(job.id)) is None:
         return []
     loaded = job.load()
     with chdir(job.folder), loaded.locating():

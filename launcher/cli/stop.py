@@ -68,6 +68,9 @@ def _cancel(run: Path, jobs: "RunJobs | None", *, only_pending: bool = False) ->
                     f"Job {job.id} will still train {run}: `scancel {job.id}` failed. Try it."
                 )
             said += f" Job {job.id}, which would have started it, is cancelled."
+            if job.waits_for and job.preparing and ask("squeue", "--noheader", f"--jobs={job.preparing}"):
+                outcome = "could not be" if ask("scancel", job.preparing) is None else "is"
+                said += f" Its prepare job, {job.preparing}, {outcome} cancelled. Finished work is kept."
     return said
 
 

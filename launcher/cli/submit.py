@@ -76,9 +76,9 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
 
     from launcher.cli.request import check_elsewhere, check_start, check_team
     from launcher.launch.frozen import SUBMITTED_FILES, next_folder
+    from launcher.launch.resources import expected_slots
     from launcher.launch.submission import Submission
     from launcher.recipe.load import RESOLVED_FILE
-    from launcher.recipe.sbatch import JobRequest
     from launcher.recipe.secrets import check_has_secrets
     from launcher.train.output import check_not_in_sources
     from launcher.train.recipe_files import as_written
@@ -86,8 +86,8 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     request = request.frozen()
     loaded = request.load()
     with loaded.locating():
-        job = JobRequest.of(loaded.recipe)
-    loaded = check_team(partial(check_elsewhere, gpu=gpu), request, job.slots)
+        slots = expected_slots(loaded.recipe)
+    loaded = check_team(partial(check_elsewhere, gpu=gpu), request, slots)
     with loaded.locating():
         check_has_secrets(loaded.recipe, with_slurm=True)
         check_not_in_sources(loaded.recipe, SUBMITTED_FILES)
@@ -127,13 +127,12 @@ def nothing_to_submit(recipe: "Recipe") -> str | None:
     from launcher.errors import InputError
     from launcher.launch.queue import jobs_of
     from launcher.recipe.changes import differences
-    from launcher.recipe.load import RESOLVED_FILE, load_recipe
 
     run = Path(recipe.output)
     jobs = None if _has_dependency(recipe) else jobs_of(run)
     if job := jobs.active[-1] if jobs and jobs.active else None:
         taken = f"{run} already has job {job.id}, which is {'queued' if job.waits_for else 'running'}"
-        theirs = load_recipe(job.submission / RESOLVED_FILE).recipe if job.submission else recipe
+        theirs = job.load().recipe if job.arguments else recipe
         found = differences(theirs, recipe)
         if changes := "".join(f"\n  {change}" for change in found if change.key != "output"):
             raise InputError(

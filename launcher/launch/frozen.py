@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher import __version__
 from launcher.checkpoint.files import replace, writing
@@ -63,19 +63,31 @@ def shown(command: Sequence[str]) -> str:
     return shlex.join(redact_options(command))
 
 
-def record_job(folder: Path, job: str, command: Sequence[str]) -> None:
+class Queued(NamedTuple):
+    job: str
+    preparing: str | None
+    """The id of the job or array that it waits for."""
+
+
+def record_job(folder: Path, queued: Queued, command: Sequence[str]) -> None:
+    after = f", after job {queued.preparing}" if queued.preparing else ""
     with suppress(PretrainError):
-        replace(folder / COMMAND, f"# job {job}\n{shown(command)}\n")
+        replace(folder / COMMAND, f"# job {queued.job}{after}\n{shown(command)}\n")
+
+
+def recorded_job(folder: Path) -> Queued | None:
+    with suppress(OSError):
+        text = (folder / COMMAND).read_text(errors="replace")
+        if match := re.match(r"# job (\d+)(?:, after job (\d+))?", text):
+            return Queued(match[1], match[2])
+    return None
 
 
 def latest_job(run: Path) -> tuple[str, Path] | None:
     """The id of the job that was submitted last, and its folder."""
-    records = run.glob(f"submissions/*/{COMMAND}")
-    with suppress(OSError):
-        if record := max(records, key=lambda path: path.parent.name.zfill(9), default=None):
-            match = re.match(rb"# job (\d+)", record.read_bytes())
-            return (match[1].decode(), record.parent) if match else None
-    return None
+    folders = (path.parent for path in run.glob(f"submissions/*/{COMMAND}"))
+    folder = max(folders, key=lambda path: path.name.zfill(9), default=None)
+    return (queued.job, folder) if folder and (queued := recorded_job(folder)) else None
 
 
 def _versions(package: Path) -> dict[str, Any]:

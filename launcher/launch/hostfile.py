@@ -65,6 +65,8 @@ def _parse_line(text: str) -> tuple[str, HostEntry] | None:
         return None
     slots, port = keys.get("slots", keys.get("max_slots")), keys.get("port")
     adds_up = slots is None
+    if slots and (digits := re.match(r"[0-9]+", slots)):
+        slots = digits[0]
     if mpich := _MPICH_COUNT.fullmatch(name):
         if slots is not None:
             return None  # The number may be a port.

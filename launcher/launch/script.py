@@ -74,7 +74,7 @@ def default_arguments(script: str) -> list[str] | None:
     ):
         return None
     # What is left outside single quotes, the shell would expand.
-    if defaults and re.search(r"[$`]", re.sub(r"'[^']*'", "", defaults[1])):
+    if defaults and re.search(r"[$`]", re.sub("'[^']*'|\"'\"", "", defaults[1])):
         return None
     try:
         return [f"--recipe={DEFAULT_RECIPE}", *(shlex.split(defaults[1]) if defaults else [])]

@@ -10,10 +10,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from launcher.errors import InputError, SettingError
-from launcher.launch.frozen import CODE, freeze, record_job, shown
+from launcher.launch.frozen import CODE, Queued, freeze, record_job, shown
 from launcher.launch.frozen_code import on_copy
 from launcher.launch.resources import flags, prepare_cpus, prepare_options, prepare_time, training_options
 from launcher.launch.script import SCRIPT, kept_variables, secret_variables
@@ -36,12 +35,6 @@ def prepare_jobs_for(recipe: Recipe, text_bytes: int) -> int:
     limit_s = time_limit_s(prepare_time(recipe)) or _ASSUMED_LIMIT_S
     each_bytes = _PREPARE_BYTES_PER_CORE_S * prepare_cpus(recipe) * limit_s
     return min(max(math.ceil(text_bytes / each_bytes), 1), _LARGEST_ARRAY)
-
-
-class Queued(NamedTuple):
-    job: str
-    preparing: str | None
-    """The id of the job or array that it waits for."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +75,8 @@ class Submission:
                 ask("scancel", preparing)
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
-        record_job(self.folder, job, command)
-        return Queued(job, preparing)
+        record_job(self.folder, queued := Queued(job, preparing), command)
+        return queued
 
     def train_command(self, after: str | None) -> list[str]:
         recipe, given = self.recipe, SbatchOptions(self.recipe.slurm.options)

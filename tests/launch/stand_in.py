@@ -13,9 +13,12 @@ class StandIn:
         (self.folder / name).write_text(f"#!/bin/sh\n{count}\n{script}\n")
         (self.folder / name).chmod(0o755)
 
-    def list_job(self, state, command):
+    def list_job(self, state, command, started="N/A"):
         """Have squeue show job 7, queued in the working folder."""
-        self.command("squeue", f"printf '7\\0377\\037{state}\\037None\\037%s\\037%s\\n' \"$PWD\" '{command}'")
+        self.command(
+            "squeue",
+            f"printf '7\\0377\\037{state}\\037None\\037{started}\\037%s\\037%s\\n' \"$PWD\" '{command}'",
+        )
 
     def calls(self, start):
         return [line for line in (self.folder / "calls").read_text().splitlines() if line.startswith(start)]

@@ -154,9 +154,9 @@ def test_a_job_submitted_from_another_job_at_a_site_that_exports_nothing_trains(
     words = [ON_CPU, "train.steps=2", "slurm.options=[--gpus-per-task=1, --ntasks=2, --mem=1G]", "--prepare"]
     submit = [*PRETRAIN, "submit", *runs.arguments("run", *words)]
     enclosing = ["srun", "--mem-per-cpu=100", "--cpu-bind=none"]
-    said = job.start(*enclosing, "env", "SBATCH_EXPORT=NIL", *submit).wait(0).out
+    said = job.start(*enclosing, "env", "SBATCH_EXPORT=NIL", "SBATCH_TIMELIMIT=60", *submit).wait(0).out
     assert cluster.wait_until_over(said.split()[2].rstrip(","), job) == ("COMPLETED", 0), job.output()
     assert (runs.folder / "env-run-prepare").exists() and len(runs.saved("run")[0].files) == 2
     inherited = (runs.folder / "env-run").read_text()
-    assert "SLURM_MEM_PER_NODE" in inherited
+    assert "SLURM_MEM_PER_NODE" in inherited and "differs" not in job.output()
     assert not any(name in inherited for name in ("SLURM_MEM_PER_CPU", "SLURM_CPU_BIND", "SLURM_STEP_ID"))

@@ -32,7 +32,7 @@ def run(job, runs, ssh, hosts, *words):
             "# ours\nb-2.site slots=8  # new\r\n\n me@a\n10.0.0.3\tslots=1\n",
             {"b-2.site": 8, "me@a": None, "10.0.0.3": 1},
         ),
-        ("a slots=8 the new one\nb slots=0\nfe80::1 slots=04", {"a": 8, "fe80::1": 4}),  # DeepSpeed
+        ("a slots=8 the new one\nb slots=0\nfe80::1 slots=04,x", {"a": 8, "fe80::1": 4}),  # DeepSpeed
         (
             "a slots = 4 max-slots=8\nb max_slots=2 // c\nc cpu=3 user=me",
             {"a": 4, "b": 2, "me@c": 3},

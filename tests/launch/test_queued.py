@@ -46,6 +46,12 @@ def test_a_waiting_job_is_shown_is_not_doubled_and_can_be_stopped(cluster, monke
 
     assert f"Job {job}, which would have started it, is cancelled" in said(stop, RUN) and not queue()
     assert f"Job {job} was cancelled" in said(status, RUN)
+    held = [*HELD, "slurm.prepare_options=[--hold]"]
+    said(submit, "tiny", held, None, True)
+    frozen = RUN.absolute() / "submissions/002"
+    words = [frozen / "pretrain.sh", f"--recipe={frozen}/recipe.yaml", "--set=output=runs/other"]
+    borrowed = cluster.call("sbatch", "--parsable", "--hold", *words)
+    assert "Its prepare job" in said(stop, RUN) and queue() == [borrowed]
     assert "Submitted" in said(submit, "tiny", HELD)
     assert "Submitted" in said(submit, "tiny", [*HELD, "slurm.options=[--hold, --dependency=singleton]"])
 
@@ -80,14 +86,14 @@ def test_jobs_from_plain_sbatch_are_shown_and_stopped_before_the_run_has_a_folde
     monkeypatch.setenv("SQUEUE_STATES", "RUNNING")  # as in a user's profile
     if release() >= (23, 2):
         pytest.skip("This Slurm shows a job's arguments only through an accounting database.")
-    run, own = Path("runs/a b"), Path("my job.sh")
+    run, own = Path("runs/it's $a b"), Path("my job.sh")
     bare, other = queue(SCRIPT), queue(SCRIPT, "--recipe", "tiny")
     first = queue(SCRIPT, "--recipe", "tiny", "--set", f"output={run}", "--force")
     show("pretrain.sh", "tiny", [f"output={run}"])
     own.write_text(capsys.readouterr().out)
     second = queue(own, flags=["--array=0-1"])
     own.write_text(own.read_text().replace("\ndefaults=", "\ncd /elsewhere\ndefaults="))
-    moving = queue(own)
+    moving, unclear = queue(own), queue(SCRIPT, "--recipe=tiny", f"--set=output={run} --old")
 
     status(Path("runs/7b"))
     said = capsys.readouterr().out
@@ -96,10 +102,12 @@ def test_jobs_from_plain_sbatch_are_shown_and_stopped_before_the_run_has_a_folde
     assert "sbatch --nodes=8 --gpus-per-node=8 --time=48:00:00 --partition=main --exclusive" in said
     submit("tiny", [f"output={run}"])
     assert "already has job" in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"optimizer\.lr"):
+        submit("tiny", [f"output={run}", "optimizer.lr=1e-5"])
     stop(run)
     assert set(re.findall(r"Job (\S+),", capsys.readouterr().out)) == {first, f"{second}_0", f"{second}_1"}
     left = cluster.call("squeue", "--noheader", "--states=PENDING", "--format=%i")
-    assert set(left.split()) == {bare, other, moving} and not Path("runs").exists()
+    assert set(left.split()) == {bare, other, moving, unclear} and not Path("runs").exists()
 
 
 @pytest.mark.parametrize(("recipe", "cancels"), [("tiny", 1), ("1b", 0), (None, 0)])
@@ -141,6 +149,14 @@ def test_status_does_not_leave_one_waiting_for_a_requeued_job_that_is_gone(stand
     stand_in.command("squeue", "true")
     status(RUN)
     assert "Job 7 has since left the queue" in capsys.readouterr().out
+
+
+def test_a_job_that_was_requeued_by_hand_after_it_stopped_counts_from_its_new_start(stand_in):
+    stand_in.command("sbatch", "echo 7")
+    submit("tiny", HELD)
+    append_event(RUN, Event(event="stop", job="7", step=0, time=1000))
+    stand_in.list_job("RUNNING", f"{RUN.absolute()}/submissions/001/pretrain.sh", started=2000)
+    assert jobs_of(RUN).active
 
 
 def test_a_cpu_run_that_would_hold_gpus_is_warned_of(caplog):

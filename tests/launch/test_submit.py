@@ -69,6 +69,8 @@ def test_jobs_ask_for_their_share_of_a_nodes_memory(stand_in):
     assert memory("slurm.gpus_per_node=8", "slurm.cpus_per_task=10") == ["--mem=0", "--mem=20000M"]
     assert memory("slurm.gpus_per_node=4", "slurm.partition=small")[:-1] == ["--mem=0"]
     assert memory("slurm.gpus_per_node=8", "slurm.partition=large")[:-1] == ["--mem=800000M"]
+    uneven = ["slurm.nodes=2", "slurm.options=[--gpus=15]", "train.global_batch=30", "train.micro_batch=1"]
+    assert memory(*uneven)[:-1] == ["--mem-per-gpu=250000M"]
     stand_in.command("sinfo", "echo 'gpu* 1 100 gpu:8'")
     assert memory("slurm.gpus_per_node=2") == []
 
@@ -80,12 +82,13 @@ def test_jobs_ask_for_their_share_of_a_nodes_memory(stand_in):
         ("--gres, 'nic:1,gpu'", [1, 1], ["--cpus-per-task=4"]),
         ("--gres=nic:1", [2, 2], ["--gpus-per-node=2", "--cpus-per-task=8"]),
         ("--gpus-per-node h100:4", [4, 4], ["--cpus-per-task=16"]),
-        ("-G8", [4, 4], ["--cpus-per-task=16"]),
+        ("-G8", [4, 4], ["--cpus-per-gpu=4"]),
         ("--gpus=4, -N, '1'", [4], ["--cpus-per-task=16"]),
         ("--gpus-per-task=1, --ntasks-per-node=4", [4, 4], ["--cpus-per-task=4"]),
-        ("--gpus-per-task=2, -n 4, -c 3", [4, 4], []),
+        ("--gpus-per-task=2, -n 4, -c 3", [4, 4], ["--ntasks-per-node=2"]),
         ("--gpus-per-task=1", [2, 2], ["--ntasks-per-node=2", "--cpus-per-task=4"]),
-        ("--tres-per-task=gres/gpu:h100=2, --ntasks=2", [2, 2], ["--cpus-per-task=8"]),
+        ("--tres-per-task=gres/gpu:h100=2, --ntasks=2", [2, 2], ["--ntasks-per-node=1", "--cpus-per-task=8"]),
+        ("--tres-per-task=cpu=8", [2, 2], ["--gpus-per-node=2", "--ntasks-per-node=1"]),
     ],
 )
 def test_a_gpu_request_among_the_options_replaces_ours_and_gives_the_ranks(options, slots, added):
@@ -108,12 +111,21 @@ def test_a_choice_of_dependencies_is_refused_only_beside_a_prepare_job():
         submission(either, prepare_jobs=1)
 
 
+@pytest.mark.parametrize(("options", "sharing"), [("[--exclusive]", "NO"), ("[]", "EXCLUSIVE")])
+def test_an_exclusive_job_is_checked_with_all_the_gpus_that_it_will_get(stand_in, options, sharing):
+    stand_in.command("sinfo", f"echo 'gpu* 64000 64 gpu:8 {sharing}'")
+    words = [f"slurm.options={options}", "slurm.gpus_per_node=4", "train.micro_batch=1"]
+    assert "--mem=0" in submission(*words, "train.global_batch=16").train_command(None)
+    with pytest.raises(InputError, match="8 ranks"):
+        submission(*words, "train.global_batch=12")
+
+
 def test_the_prepare_job_has_options_of_its_own():
     slurm = "{account: gpu, qos: long, time: '48:00:00', options: [--reservation=r], prepare_options: %s}"
-    made = submission("slurm=" + slurm % "[-A, cpu, --qos=, --time=12:00:00, -c 4, --mem=8G]")
-    kinds = ("--account", "--qos", "--time", "--cpus", "--mem", "--reservation")
+    made = submission("slurm=" + slurm % "[-A, cpu, --qos=, --time=12:00:00, -c 4, --mem=8G, --comment=YQ==]")
+    kinds = ("--account", "--qos", "--time", "--cpus", "--mem", "--reservation", "--comment")
     assert asked(made.prepare_command(), *kinds) == [
-        *("--account=cpu", "--time=12:00:00", "--cpus-per-task=4", "--mem=8G")
+        *("--account=cpu", "--time=12:00:00", "--cpus-per-task=4", "--mem=8G", "--comment=YQ==")
     ]
     assert "--account=gpu" in made.train_command(None)
     assert prepare_jobs_for(made.recipe, 864 * 10**9) == 10
