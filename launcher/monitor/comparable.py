@@ -117,7 +117,8 @@ def _data_keys(history: History, *, with_eval_tokens: bool) -> dict[str, str]:
     origins = (
         recipe.get(key) for key in ("data.tokenizer", "model.init_from", "model.hf", "distill.teacher")
     )
-    return keys | {"data.tokenizer": next(filter(None, origins), "")}
+    tokenizer, revision = next(filter(None, origins), ""), keys.pop("data.tokenizer_revision", None)
+    return keys | {"data.tokenizer": f"{tokenizer}@{revision}" if revision else tokenizer}
 
 
 def _mixture_id(history: History, manifest: Manifest | None) -> str:

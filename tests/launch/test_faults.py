@@ -51,7 +51,7 @@ def test_a_file_system_that_is_away_is_a_fault_and_a_wrong_path_is_not(name):
 def test_a_tokenizer_that_cannot_be_downloaded_is_a_fault(monkeypatch):
     from launcher.data.tokenizer_files import hub_files
 
-    def fail(*arguments):
+    def fail(*arguments, **_):
         raise ConnectionError("down")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
