@@ -23,18 +23,18 @@ from rich.console import Console
 from rich.table import Table
 from torch.distributed.tensor import DTensor
 
-from launcher.checkpoint.agree import all_gather_json
 from launcher.checkpoint.load import load_latest
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.save import Saver
+from launcher.core.collectives import all_gather_json
+from launcher.core.position import Position
+from launcher.core.ranks import claim_rank
 from launcher.engines.build import build_engine
-from launcher.position import Position
-from launcher.ranks import claim_rank
+from launcher.model.loss import NextToken
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import resolve_shape
-from launcher.train.objective import NextToken
-from launcher.train.step import Stepper
-from launcher.train.world import World, choose_device, configure_torch, joined
+from launcher.train.device import World, choose_device, configure_torch, joined
+from launcher.train.trainer import Stepper
 
 REPEATS = 3
 

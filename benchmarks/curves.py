@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import api
-from launcher.recipe.lookup import shipped_names
+from launcher.recipe.load import shipped_names
 from tests.support.foreign import save_model
 from tests.support.runs import Runs
 

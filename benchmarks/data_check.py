@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.data.allowance import Allowance
 from launcher.data.corpus import open_corpus
+from launcher.data.prepare_limits import Allowance
 from launcher.data.workers import usable_cores
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 
 VOCAB = 50_257
 BLOCK_TOKENS, BLOCKS = 1 << 24, 32

@@ -15,19 +15,17 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.data.allowance import UNLIMITED
+from launcher.core.position import Position
 from launcher.data.cache import FORMAT_VERSION, cache_folder, write_json
 from launcher.data.cache_check import CacheCheck, index_shards
 from launcher.data.corpus import open_corpus
-from launcher.data.hub import HubText
-from launcher.data.loader import batches, read_batch
-from launcher.data.prepare_text import TextPreparation
-from launcher.data.run_order import RunOrder
-from launcher.data.text import MOST_PARTS
+from launcher.data.loader import RunOrder, batches, read_batch
+from launcher.data.prepare_limits import UNLIMITED
+from launcher.data.prepare_sources import TextPreparation
+from launcher.data.readers.text import MOST_PARTS, HubText
 from launcher.data.tokenizer import load_tokenizer
-from launcher.position import Position
-from launcher.recipe.pace import Pace
-from launcher.recipe.schema import Data
+from launcher.recipe.layout import Pace
+from launcher.recipe.sections import Data
 
 RUN_TOKENS = 15 * 10**12
 SHARES = {"web": 0.6, "code": 0.2, "books": 0.1, "maths": 0.07, "chat": 0.03}

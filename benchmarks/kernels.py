@@ -18,9 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.model.decoder import swiglu
-from launcher.model.rope import rotate
-from launcher.monitor.memory import PeakMemory
+from launcher.model.decoder import rotate, swiglu
+from launcher.monitor.device import PeakMemory
 from pretrain_kernels.cross_entropy import linear_cross_entropy
 from pretrain_kernels.distillation import Blend, linear_distillation
 
@@ -79,9 +78,7 @@ def operations(
 
 
 def _triton(tables: dict[str, Tensor]) -> Ways:
-    from pretrain_kernels.triton.rms_norm import rms_norm
-    from pretrain_kernels.triton.rope import rope
-    from pretrain_kernels.triton.swiglu import swiglu
+    from pretrain_kernels.triton.blocks import rms_norm, rope, swiglu
 
     return {"rms_norm": partial(rms_norm, eps=1e-5), "rope": partial(rope, **tables), "swiglu": swiglu}
 

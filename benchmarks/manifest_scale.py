@@ -11,14 +11,22 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
-from launcher.checkpoint.commit import build_manifest, shard_name
-from launcher.checkpoint.index import Part, number_tensors, summarise
-from launcher.checkpoint.locate import Locator
-from launcher.checkpoint.manifest import ELEMENT_BYTES, MANIFEST, RunState, ShardFile, read_manifest
+from launcher.checkpoint.load import Locator
+from launcher.checkpoint.manifest import (
+    ELEMENT_BYTES,
+    MANIFEST,
+    Part,
+    RunState,
+    ShardFile,
+    number_tensors,
+    read_manifest,
+    summarise,
+)
+from launcher.checkpoint.save import build_manifest, shard_name
 from launcher.checkpoint.shard import Header, cut_parts, decode_header, encode_header
-from launcher.position import Position
+from launcher.core.position import Position
+from launcher.core.slices import Box, Shape, boxes_of_range
 from launcher.recipe.shape import ModelShape
-from launcher.slices import Box, Shape, boxes_of_range
 
 LLAMA_70B = ModelShape(layers=80, hidden=8192, heads=64, kv_heads=8, head_dim=128, ffn=28672, vocab=128256)
 TENSORS = LLAMA_70B.tensors()

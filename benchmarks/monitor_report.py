@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from launcher.monitor.jsonl import JsonlSink
+from launcher.core.position import Position
 from launcher.monitor.metrics import Gauges, Metrics
+from launcher.monitor.sinks import JsonlSink
 from launcher.monitor.timeline import End, Start, Timeline, Train
-from launcher.position import Position
 
 STEPS = 1_000_000
 BATCH_TOKENS = 4 * 2**20

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from launcher.monitor.memory import PeakMemory
+from launcher.monitor.device import PeakMemory
 from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape
-from launcher.train.onednn import prefer_onednn
+from launcher.train.device import prefer_onednn
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 

@@ -23,8 +23,7 @@ import numpy as np
 import yaml
 
 from launcher.cli.worker import main as worker
-from launcher.plan.catalogue import load_catalogue
-from launcher.plan.hardware import local_hardware
+from launcher.plan.hardware import load_catalogue, local_hardware
 from launcher.plan.question import Question, answer
 from tests.support.ranks import start
 

@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.plan.calibration import CALIBRATED, Calibration
-from launcher.plan.catalogue import Gpu, load_catalogue
-from launcher.plan.hardware import Hardware, cluster
+from launcher.plan.hardware import Gpu, Hardware, cluster, load_catalogue
 from launcher.plan.memory import GIB, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Traits, Workload, workload_of

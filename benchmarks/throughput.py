@@ -160,9 +160,9 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     import torch
 
     from launcher.engines.base import DTYPES
-    from launcher.monitor.flops import matmul_flops
-    from launcher.plan.catalogue import device_peak_flops
-    from launcher.train.onednn import prefer_onednn
+    from launcher.monitor.device import matmul_flops
+    from launcher.plan.hardware import device_peak_flops
+    from launcher.train.device import prefer_onednn
 
     overrides = [*shape_overrides(shape_name, ranks), *overrides]
     recipe = load_recipe(RECIPE, overrides).recipe

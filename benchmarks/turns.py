@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from launcher.launch.processes import descendants
-from launcher.monitor.lines import read_lines
+from launcher.monitor.timeline import read_lines
 
 WARM_UP_STEPS = 4
 

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from launcher.core.errors import InputError, PretrainError
 from launcher.data.own_dataset import NAME, SOURCE, Dataset
-from launcher.errors import InputError, PretrainError
 from launcher.recipe import load
 from launcher.recipe.load import LoadedRecipe
-from launcher.train.custom import Callback, Custom, Progress, Rate
+from launcher.train.spec import Callback, Custom, Progress, Rate
 
 if TYPE_CHECKING:
     import torch
 
+    from launcher.evaluate.trained import TrainedModel
     from launcher.plan.estimate import Plan
-    from launcher.train.trained import TrainedModel
 
 __all__ = [
     "InputError",
@@ -50,8 +50,8 @@ class Result:
 
     def metrics(self) -> list[dict[str, float | None]]:
         """The lines of metrics.jsonl."""
-        from launcher.monitor.jsonl import METRICS
-        from launcher.monitor.lines import read_lines
+        from launcher.monitor.sinks import METRICS
+        from launcher.monitor.timeline import read_lines
 
         return list(read_lines(self.run / METRICS))
 
@@ -68,9 +68,8 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) 
 
 def plan(recipe: RecipeLike, *, gpu: str = "cpu", gpus: int = 1) -> Plan:
     """Memory, speed and cost on that hardware. `as_json()` gives what `pretrain plan --json` prints."""
-    from launcher.plan.catalogue import find_gpu, load_catalogue
     from launcher.plan.estimate import make_plan
-    from launcher.plan.hardware import cluster, cpu_hardware
+    from launcher.plan.hardware import cluster, cpu_hardware, find_gpu, load_catalogue
     from launcher.plan.subject import shape_of
 
     if gpus < 1:
@@ -94,11 +93,11 @@ def train(
     force: bool = False,
 ) -> Result:
     """Train in this process, or resume. Under torchrun, DeepSpeed's launcher or srun, each rank calls it."""
-    from launcher.monitor.logs import log_to_console
-    from launcher.ranks import claim_rank
-    from launcher.recipe.batch import check_layout
-    from launcher.recipe.secrets import check_has_secrets
-    from launcher.train import session
+    from launcher.core.logs import log_to_console
+    from launcher.core.ranks import claim_rank
+    from launcher.recipe.layout import check_layout
+    from launcher.recipe.load import check_has_secrets
+    from launcher.train import trainer
     from launcher.train.in_process import InProcess
     from launcher.train.output import check_output
     from launcher.train.resume import check_data
@@ -119,7 +118,7 @@ def train(
         check_output(loaded)
         if dataset is None:
             check_data(loaded.recipe)
-        ending = session.train(
+        ending = trainer.train(
             loaded,
             ranks,
             supervision,
@@ -139,7 +138,7 @@ def load_model(
     trust_code: Collection[str] = (),
 ) -> TrainedModel:
     """A checkpoint, or a run's newest, whole in this process. After an early stop it is the best one."""
-    from launcher.train.trained import TrainedModel
+    from launcher.evaluate.trained import TrainedModel
 
     folder = run.run if isinstance(run, Result) else run
     return TrainedModel(folder, device=device, precision=precision, trust_code=trust_code)

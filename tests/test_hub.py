@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from launcher import hub as client
 from launcher.checkpoint.hf_import import INDEX_FILE, download_weights, missing_weight_bytes
+from launcher.core import hub as client
+from launcher.core.errors import InputError, PassingError, PretrainError
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError, PassingError, PretrainError
-from launcher.launch.outcomes import outcome_of
+from launcher.launch.policy import outcome_of
 from launcher.recipe.hf_config import read_config
 from tests.support.hub import environment, serving, use_hub
 
@@ -107,7 +107,7 @@ def test_a_hub_that_is_away_is_a_fault_to_restart_after(hub, read, fault, tmp_pa
 def test_so_is_a_proxy_that_refuses(hub, tmp_path):
     script = """if True:
         from launcher.checkpoint.hf_import import download_weights
-        from launcher.errors import PassingError
+        from launcher.core.errors import PassingError
         from launcher.recipe.hf_config import read_config
         for read in (read_config, download_weights):
             try:

@@ -9,9 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens
-from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales, softmax_terms, target_mask
+from pretrain_kernels.cross_entropy import (
+    IGNORE,
+    columns_and_scales,
+    scoring_chunk,
+    softmax_terms,
+    target_mask,
+)
 from pretrain_kernels.head import PaddedHead, Rule, Way, head_loss
-from pretrain_kernels.scores import scoring_chunk
 
 
 @dataclass(frozen=True)

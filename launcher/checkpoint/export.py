@@ -1,52 +1,123 @@
-"""A checkpoint's weights as a Hugging Face model folder, written by one process a few rows at a time."""
+"""Write a checkpoint's weights as a Hugging Face model folder, from one process."""
 
 import json
 import logging
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import safetensors.torch
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from launcher.checkpoint.export_config import (
     GENERATION_FILE,
+    ID_KEYS,
     PARENT_FILE,
+    PROCESSOR_FILES,
     TOKENIZER_FILE,
     Json,
     as_llama,
+    carried_parent_files,
     encode,
     export_configs,
+    ids_in,
+    keeps_ids,
     model_of,
     setting,
     with_dtype,
+    with_max_length,
+    with_plain_class,
+    without_mtp,
 )
 from launcher.checkpoint.export_folder import RECORD, Record, adopt, read_record, scratch, staged
-from launcher.checkpoint.export_tokenizer import keeps_ids, with_max_length, with_plain_class
-from launcher.checkpoint.files import write_new
 from launcher.checkpoint.hf_import import HEAD, INDEX_FILE, OUTPUT_BIAS, SINGLE_FILE
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import Manifest, check_files, read_extra_files, read_manifest
-from launcher.checkpoint.parent import carried_parent_files
-from launcher.checkpoint.saved import Saved
+from launcher.checkpoint.manifest import TOKENIZER, Manifest, check_files, read_extra_files, read_manifest
 from launcher.checkpoint.shard import cut, frame_header
-from launcher.model.buffers import TRAINED_BUFFERS_FILE, final_buffers
+from launcher.checkpoint.store import Saved
+from launcher.core.files import write_new
+from launcher.core.slices import WEIGHT, Box, Shape, Slice
+from launcher.model.external.hugging_face import hf_model, numbers_positions_by_padding
+from launcher.model.external.skeleton import TRAINED_BUFFERS_FILE, final_buffers
+from launcher.model.external.spec import Foreign
 from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, has_output_bias, positions_of
-from launcher.recipe.schema import Model
+from launcher.recipe.sections import Model
 from launcher.recipe.shape import resolve_shape
-from launcher.slices import WEIGHT, Box, Shape, Slice
 
+_CHUNK_BYTES = 32 << 20
 log = logging.getLogger(__name__)
 
 Dtype = Literal["fp32", "bf16"]
 
 MAX_SHARD_BYTES = 5 * 10**9
-_CHUNK_BYTES = 32 << 20
 _DTYPES = {"fp32": (torch.float32, "F32"), "bf16": (torch.bfloat16, "BF16")}
+
+
+def foreign_config(
+    config: Json, files: Mapping[str, bytes], checkpoint: Path, *, is_native: bool
+) -> tuple[Json, dict[str, bytes]]:
+    """The config of the weights that were trained, with `config`'s special ids, and the files that fit it."""
+    trained = json.loads(files[CONFIG_FILE])
+    ids = {key: config[key] for key in ID_KEYS}
+    if not is_native:
+        # We cannot tell what a model's own code does with its padding id.
+        return _for_serving(config | {"pad_token_id": trained.get("pad_token_id")}), dict(files)
+    module: Any = _model(checkpoint).outline
+    if numbers_positions_by_padding(module):
+        del ids["pad_token_id"]
+    for part in (module.config, module.config.get_text_config(decoder=True)):
+        for key, value in ids.items():
+            _set_id(part, key, value)
+    config = json.loads(module.config.to_json_string(use_diff=False))
+    if not any("mtp" in name for name, _ in module.named_parameters()):
+        config = without_mtp(config)
+    unused = () if config.get("vision_config") else PROCESSOR_FILES
+    if config["model_type"] != trained["model_type"]:
+        # Such as Mllama, whose language model `AutoModelForCausalLM` finds only under the whole model's type.
+        whole = {"model_type": trained["model_type"], "architectures": [type(module).__name__]}
+        config = whole | {"text_config": config}
+    return _for_serving(config), {name: content for name, content in files.items() if name not in unused}
+
+
+def _set_id(config: Any, key: str, value: object) -> None:
+    """Some configs take no list, or no null. The generation config has every end token all the same."""
+    for choice in (value, *ids_in(value)[:1]):
+        with suppress(StrictDataclassError):
+            setattr(config, key, choice)
+            return
+
+
+def _for_serving(config: Json) -> Json:
+    """With `output_router_logits`, generation would compute the balance loss, and fail on a cache."""
+    parts = {key: _for_serving(part) for key, part in config.items() if key == "text_config" and part}
+    return config | parts | ({"output_router_logits": False} if "output_router_logits" in config else {})
+
+
+def _model(checkpoint: Path) -> Foreign:
+    return hf_model(str(checkpoint / TOKENIZER), {}, key="model.hf", trusted=False)
+
+
+def save_pretrained(
+    reader: Reader, files: Mapping[str, bytes], folder: Path, dtype: torch.dtype, max_shard_bytes: int
+) -> list[Path]:
+    """Returns the files of weights, and their index. The whole model is in memory meanwhile."""
+    module: Any = replace(_model(reader.folder), files=files).skeleton()
+    for name, parameter in module.named_parameters():
+        whole = Box.whole(tuple(parameter.shape))
+        values = torch.empty(whole.shape, dtype=dtype)
+        for box in cut(whole, _CHUNK_BYTES):
+            reader.fill(Slice(name, WEIGHT, box.offset, rows := torch.empty(box.shape, dtype=torch.float32)))
+            values[box.within(whole)] = rows
+        # In place, so that tied weights stay tied.
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(values))
+    module.save_pretrained(folder, max_shard_size=max_shard_bytes)
+    return sorted(folder.glob("model*.safetensors*"))
 
 
 @dataclass(frozen=True)
@@ -92,8 +163,6 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         carried |= {**carried_parent_files(saved), **final_buffers(carried)}
         config, generation = export_configs(saved, carried)
         if model.hf:
-            from launcher.checkpoint.export_foreign import foreign_config
-
             config, carried = foreign_config(config, carried, checkpoint, is_native=converts)
         config, carried = _with_same_ids(model, config, carried)
         config = with_dtype(config, str(_DTYPES[dtype][0]).removeprefix("torch."))
@@ -127,8 +196,6 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
             for name, shard in shards.items():
                 _write_weights(stage / name, shard, reader)
             if converts:
-                from launcher.checkpoint.export_foreign import save_pretrained
-
                 with scratch(stage) as folder:
                     written = save_pretrained(reader, carried, folder, _DTYPES[dtype][0], max_shard_bytes)
                     adopt(stage, record, written)

@@ -10,7 +10,11 @@ from pathlib import Path
 import xxhash
 from pydantic import BaseModel, ValidationError
 
-from launcher.checkpoint.files import (
+from launcher.checkpoint.hf_import import INDEX_FILE, SINGLE_FILE
+from launcher.checkpoint.manifest import Manifest, RunIdentity
+from launcher.checkpoint.store import identity_of
+from launcher.core.errors import InputError
+from launcher.core.files import (
     DamagedCheckpoint,
     FileName,
     dated,
@@ -22,11 +26,7 @@ from launcher.checkpoint.files import (
     write_new,
     writing,
 )
-from launcher.checkpoint.hf_import import INDEX_FILE, SINGLE_FILE
-from launcher.checkpoint.lock import lock_run
-from launcher.checkpoint.manifest import Manifest, RunIdentity
-from launcher.checkpoint.store import identity_of
-from launcher.errors import InputError
+from launcher.core.lock import lock_run
 from launcher.recipe.hf_config import CONFIG_FILE
 
 log = logging.getLogger(__name__)

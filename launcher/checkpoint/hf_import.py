@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from launcher import hub
 from launcher.checkpoint.shard import cut
-from launcher.errors import InputError, PretrainError
+from launcher.core import hub
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.slices import WEIGHT, Box, Slice
 from launcher.recipe.shape import ModelShape
-from launcher.slices import WEIGHT, Box, Slice
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,10 +1,18 @@
-"""manifest.json: what a checkpoint holds. docs/checkpoints.md specifies it."""
+"""manifest.json: a checkpoint's state, and which boxes each shard holds. docs/checkpoints.md specifies it.
 
+Tensors are numbered by shape, then name. An engine cuts tensors of one shape alike, so one span
+describes a rank's box of every layer at once, and the index does not grow with the model's depth.
+"""
+
+import itertools
 import json
 import math
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -19,7 +27,8 @@ from pydantic import (
     model_validator,
 )
 
-from launcher.checkpoint.files import (
+from launcher.core.errors import InputError
+from launcher.core.files import (
     Checksum,
     DamagedCheckpoint,
     FileName,
@@ -30,10 +39,11 @@ from launcher.checkpoint.files import (
     read_small,
     reading,
 )
-from launcher.checkpoint.index import Count, Dimensions, Holding
-from launcher.errors import InputError
-from launcher.position import Position
+from launcher.core.position import Position
+from launcher.core.slices import Box, Shape
 
+Count = Annotated[int, Field(ge=0, le=2**48, strict=True)]
+Dimensions = Annotated[tuple[Count, ...], Field(max_length=5)]
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
@@ -43,6 +53,113 @@ MAX_EXTRA_BYTES = 256 << 20
 
 SHARD_PATTERN = r"^rank-[0-9]{5,9}(\.[0-9]{1,9})?\.safetensors$"
 ShardName = Annotated[str, StringConstraints(pattern=SHARD_PATTERN)]
+
+
+@dataclass(frozen=True)
+class Flaw:
+    element: Shape
+    missing: bool
+    """False if the element is covered too often."""
+
+    @property
+    def problem(self) -> str:
+        return "is missing" if self.missing else "is there once too often"
+
+
+def first_flaw(parts: Iterable[Box], region: Iterable[Box]) -> Flaw | None:
+    """The first element that `parts` and `region` do not cover equally often.
+
+    Differencing a box's indicator function along every axis leaves +1 or -1 at each of its corners,
+    and loses nothing. So two sets of boxes cover the same elements equally often exactly when their
+    signed corners cancel. Comparing volumes would let an overlap hide a hole.
+    """
+    corners: defaultdict[Shape, int] = defaultdict(int)
+    for boxes, weight in ((parts, 1), (region, -1)):
+        for box in boxes:
+            ends = [(start, start + size) for start, size in zip(box.offset, box.shape, strict=True)]
+            for number, corner in enumerate(itertools.product(*ends)):
+                corners[corner] += -weight if number.bit_count() % 2 else weight
+    first = min((corner for corner, count in corners.items() if count), default=None)
+    return None if first is None else Flaw(first, missing=corners[first] < 0)
+
+
+class Part(NamedTuple):
+    """A slice without its data."""
+
+    name: str
+    kind: str
+    box: Box
+
+
+class Span(NamedTuple):
+    """The same box of `length` consecutive tensors."""
+
+    first: Count
+    length: Count
+    offset: Dimensions
+    shape: Dimensions
+
+    @property
+    def stacked(self) -> Box:
+        """The span as one box, with the tensor's number as a leading axis."""
+        return Box((self.first, *self.offset), (self.length, *self.shape))
+
+
+class Holding(BaseModel):
+    """Spans that a shard holds of each of these kinds."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kinds: tuple[str, ...]
+    spans: tuple[Span, ...]
+
+    @property
+    def numel(self) -> int:
+        return len(self.kinds) * sum(span.length * math.prod(span.shape) for span in self.spans)
+
+
+def number_tensors(tensors: Mapping[str, Shape]) -> dict[str, int]:
+    return {name: n for n, name in enumerate(sorted(tensors, key=lambda name: (tensors[name], name)))}
+
+
+def summarise(parts: Iterable[Part], numbers: Mapping[str, int]) -> tuple[Holding, ...]:
+    """One shard's entry in the index."""
+    holders: defaultdict[str, defaultdict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for name, kind, box in parts:
+        holders[kind][box].append(numbers[name])
+    kinds_of: defaultdict[tuple[Span, ...], list[str]] = defaultdict(list)
+    for kind, boxes in holders.items():
+        spans = sorted(span for box, held in boxes.items() for span in _spans(box, sorted(held)))
+        kinds_of[tuple(spans)].append(kind)
+    return tuple(Holding(kinds=tuple(kinds), spans=spans) for spans, kinds in kinds_of.items())
+
+
+def _spans(box: Box, numbers: list[int]) -> Iterable[Span]:
+    start = 0
+    for end in range(1, len(numbers) + 1):
+        if end == len(numbers) or numbers[end] != numbers[end - 1] + 1:
+            yield Span(numbers[start], end - start, box.offset, box.shape)
+            start = end
+
+
+def spans_of(holdings: Iterable[Holding], kind: str) -> list[Span]:
+    return [span for holding in holdings for held in holding.kinds if held == kind for span in holding.spans]
+
+
+def coverage_problem(
+    tensors: Mapping[str, Shape], kinds: Iterable[str], holdings: list[Holding]
+) -> str | None:
+    """Name an element that the holdings do not hold exactly once, if there is one."""
+    names = list(number_tensors(tensors))
+    whole = [Span(n, 1, (0,) * len(tensors[name]), tensors[name]).stacked for n, name in enumerate(names)]
+    proven: list[Span] | None = None
+    for kind in kinds:
+        spans = spans_of(holdings, kind)
+        if spans != proven and (flaw := first_flaw((span.stacked for span in spans), whole)):
+            number, *element = flaw.element
+            return f"element {element} of {names[number]} ({kind}) {flaw.problem}"
+        proven = spans
+    return None
 
 
 class NewerFormat(InputError):

@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from launcher import heartbeat
-from launcher.checkpoint.files import (
+from launcher.checkpoint.manifest import ELEMENT_BYTES, Count, Dimensions, Part, ShardFile, check_size
+from launcher.core import heartbeat
+from launcher.core.errors import PretrainError
+from launcher.core.files import (
     Checksum,
     DamagedCheckpoint,
     checksum,
@@ -26,10 +28,7 @@ from launcher.checkpoint.files import (
     reading,
     writing,
 )
-from launcher.checkpoint.index import Count, Dimensions, Part
-from launcher.checkpoint.manifest import ELEMENT_BYTES, ShardFile, check_size
-from launcher.errors import PretrainError
-from launcher.slices import Box
+from launcher.core.slices import Box
 
 Floats = NDArray[np.float32]
 

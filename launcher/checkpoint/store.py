@@ -1,4 +1,9 @@
-"""A run's checkpoints: where they are, which of them count, and which are kept."""
+"""Find, open and rotate a run's checkpoints.
+
+A file is deleted only if the journal names it and the manifest does not. That one rule cleans up
+after a killed save, a killed deletion and a replaced checkpoint, and spares whatever else is there.
+It also tells an unfinished checkpoint, which has a journal, from one that has lost its manifest.
+"""
 
 import itertools
 import logging
@@ -7,27 +12,93 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from launcher.checkpoint import journal
-from launcher.checkpoint.files import DamagedCheckpoint, reading, remove_if_empty, sync_folder
+from pydantic import BaseModel, JsonValue, ValidationError
+
 from launcher.checkpoint.manifest import (
     MANIFEST,
+    MAX_MANIFEST_BYTES,
     SHARD_PATTERN,
+    TOKENIZER,
     Manifest,
     RunIdentity,
     RunState,
+    ShardName,
     check_files,
+    read_extra_files,
     read_manifest,
 )
-from launcher.errors import InputError, PretrainError
-from launcher.recipe.schema import Checkpoint
+from launcher.core.errors import InputError, PretrainError, SettingError
+from launcher.core.files import (
+    DamagedCheckpoint,
+    FileName,
+    compact_json,
+    read_small,
+    reading,
+    remove_file,
+    remove_if_empty,
+    sync_folder,
+    write_new,
+)
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Checkpoint
 
+JOURNAL = "unfinished.json"
+MANIFEST_DRAFT = "manifest.json.draft"
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 MILESTONE = "milestone"
 """An empty file in each checkpoint that `keep_every` has kept. No later recipe deletes such a checkpoint."""
+
+
+class _Journal(BaseModel):
+    """The keys are the manifest's, so a renamed manifest is a journal: deleting needs no free space."""
+
+    files: dict[ShardName, JsonValue] = {}
+    extra_files: dict[FileName, JsonValue] = {}
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / JOURNAL).is_file()
+
+
+def begin(folder: Path, shards: list[str], extra_files: list[str]) -> None:
+    """Record the files that will be ours to delete, before any of them is created."""
+    names = {"files": dict.fromkeys(shards), "extra_files": dict.fromkeys(extra_files)}
+    write_new(folder / JOURNAL, compact_json(names))
+    sync_folder(folder)
+
+
+def uncommit(folder: Path) -> None:
+    """In one step, make a checkpoint cease to be one and mark its files for `sweep`."""
+    (folder / MANIFEST).replace(folder / JOURNAL)
+
+
+def sweep(folder: Path) -> None:
+    """Delete what the journal names and the manifest does not, then the journal."""
+    if folder.is_symlink() or not is_unfinished(folder):
+        return
+    # A power cut must not bring back a manifest whose files are gone.
+    sync_folder(folder)
+    try:
+        journal = _Journal.model_validate_json(read_small(folder / JOURNAL, MAX_MANIFEST_BYTES))
+    except ValidationError:
+        journal = _Journal()  # Cut short itself, so nothing was written after it.
+    kept = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else _Journal()
+    for name in sorted(journal.files.keys() - kept.files.keys()):
+        remove_file(folder / name)
+    if not (folder / TOKENIZER).is_symlink():
+        for name in sorted(journal.extra_files.keys() - kept.extra_files.keys()):
+            remove_file(folder / TOKENIZER / name)
+        remove_if_empty(folder / TOKENIZER)
+    remove_file(folder / MANIFEST_DRAFT)
+    sync_folder(folder)
+    remove_file(folder / JOURNAL)
+    remove_if_empty(folder)
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -71,7 +142,7 @@ def was_committed(folder: Path) -> bool:
     names = _names_in(folder)
     if MANIFEST in names or (folder.is_symlink() and not folder.exists()):
         return True
-    return journal.JOURNAL not in names and any(re.match(SHARD_PATTERN, name) for name in names)
+    return JOURNAL not in names and any(re.match(SHARD_PATTERN, name) for name in names)
 
 
 def find_checkpoints(path: Path) -> list[Path]:
@@ -137,7 +208,7 @@ def sweep_leftovers(run: Path) -> None:
     """Clean up after killed saves and deletions. Only the holder of the run's lock may call this."""
     for folder in _step_folders(run):
         try:
-            journal.sweep(folder)
+            sweep(folder)
             remove_if_empty(folder)
         except (OSError, PretrainError) as error:
             log.warning("Could not clean up %s: %s", folder, error)
@@ -238,7 +309,80 @@ def rotate(run: Path, policy: Checkpoint, saved_step: int) -> None:
     for step in sorted(states.keys() - milestones - steps_to_keep(states, policy)):
         folder = step_folder(run, step)
         try:
-            journal.uncommit(folder)
-            journal.sweep(folder)
+            uncommit(folder)
+            sweep(folder)
         except (OSError, PretrainError) as error:
             log.warning("Could not delete %s: %s", folder, error)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that a run goes on from: its own, or with `branch` another run's."""
+
+    folder: Path
+    manifest: Manifest
+    branch: bool = False
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        try:
+            recipe = Recipe.model_validate(self.manifest.recipe)
+        except (ValidationError, SettingError) as error:
+            raise InputError(
+                f"The recipe in {self.folder} needs a later release of pretrain-launcher:\n{error}"
+            ) from None
+        if self.predates_data_rules and self.manifest.tokenizer:
+            # No document got a start token then.
+            return recipe.model_copy(update={"data": recipe.data.model_copy(update={"bos": False})})
+        return recipe
+
+    @property
+    def predates_data_rules(self) -> bool:
+        """Whether it was saved under the first version of the rules that turn files into tokens."""
+        data = self.manifest.recipe.get("data")
+        return isinstance(data, dict) and "bos" not in data
+
+
+def open_latest(output: str, branch_from: str | None) -> Saved | None:
+    """The run's newest checkpoint whose manifest and tokenizer are whole, else the one to branch from.
+
+    Every rank calls this, so it opens no shard. Loading checks those, and may go back to an older one.
+    """
+    own = ever_committed(Path(output))
+    damage = []
+    for folder in reversed(own):
+        try:
+            manifest = read_own_manifest(folder)
+            read_extra_files(folder, manifest)
+            return Saved(folder, manifest)
+        except DamagedCheckpoint as error:
+            damage.append(error)
+    if own:
+        raise none_whole(Path(output), damage)
+    if branch_from is None:
+        return None
+    return open_named("train.branch_from", branch_from, branch=True)
+
+
+def open_named(key: str, path: str, *, branch: bool = False) -> Saved:
+    """The checkpoint that a recipe key names. Of a run, a branch takes the newest, and others the final."""
+    try:
+        if not branch:
+            return open_final(Path(path).expanduser())
+        folder = find_checkpoint(Path(path).expanduser())
+        manifest = read_manifest(folder)
+        check_files(folder, manifest)
+        return Saved(folder, manifest, branch)
+    except InputError as error:
+        raise SettingError(key, f"{key}: {error}") from None
+
+
+def open_final(path: Path) -> Saved:
+    """The checkpoint at `path`; for a run, its newest, or its best after an early stop."""
+    folder = find_checkpoint(path)
+    saved = Saved(folder, read_manifest(folder))
+    if folder != path and saved.manifest.best:
+        folder = final_checkpoint(path, saved.manifest, saved.recipe.eval.patience)
+        saved = Saved(folder, read_manifest(folder))
+    check_files(saved.folder, saved.manifest)
+    return saved

@@ -8,19 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from launcher.checkpoint import store
-from launcher.checkpoint.coverage import first_flaw
-from launcher.checkpoint.files import DamagedCheckpoint
-from launcher.checkpoint.index import Span, coverage_problem, number_tensors, spans_of
 from launcher.checkpoint.manifest import (
     ELEMENT_BYTES,
     MANIFEST,
     Manifest,
+    Span,
+    coverage_problem,
+    first_flaw,
+    number_tensors,
     read_extra_files,
     read_manifest,
+    spans_of,
 )
 from launcher.checkpoint.shard import MAX_PIECE_BYTES, OpenShard
-from launcher.errors import InputError
-from launcher.slices import Box
+from launcher.core.errors import InputError
+from launcher.core.files import DamagedCheckpoint
+from launcher.core.slices import Box
 
 
 def verify_index(folder: Path, manifest: Manifest) -> None:

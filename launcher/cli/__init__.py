@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 COMMANDS = {
     "run": ("run", "run"),
     "submit": ("submit", "submit"),
-    "stop": ("stop", "stop"),
+    "stop": ("status", "stop"),
     "status": ("status", "status"),
-    "report": ("report", "report"),
-    "sweep": ("sweep", "sweep"),
-    "doctor": ("doctor", "doctor"),
+    "report": ("status", "report"),
+    "sweep": ("run", "sweep"),
+    "doctor": ("run", "doctor"),
     "plan": ("plan", "plan"),
-    "prepare": ("prepare", "prepare"),
-    "samples": ("samples", "samples"),
-    "verify": ("checkpoints", "verify"),
-    "export": ("checkpoints", "export"),
-    "eval": ("judge", "evaluate"),
-    "generate": ("judge", "generate"),
+    "prepare": ("data", "prepare"),
+    "samples": ("data", "samples"),
+    "verify": ("models", "verify"),
+    "export": ("models", "export"),
+    "eval": ("models", "evaluate"),
+    "generate": ("models", "generate"),
     "show": ("recipes", "show"),
     "from-deepspeed": ("recipes", "from_deepspeed"),
     "schema": ("recipes", "schema"),
@@ -88,9 +88,9 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
     if sys.argv[1:2] == ["plan"]:
         atexit.register(_skip_collecting)
-    from launcher.errors import PretrainError
-    from launcher.monitor.logs import log_to_console
-    from launcher.redaction import redact_console
+    from launcher.core.errors import PretrainError
+    from launcher.core.logs import log_to_console
+    from launcher.core.redaction import redact_console
 
     app = application([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)
     log_to_console()
@@ -98,7 +98,7 @@ def main() -> None:
     redact_console(stdout=sys.argv[1:2] in (["run"], ["submit"], ["prepare"], ["sweep"], ["status"]))
     try:
         if "PRETRAIN_CODE" in os.environ:
-            from launcher.launch.frozen_code import use_copied_modules
+            from launcher.launch.snapshot import use_copied_modules
 
             use_copied_modules()
         app(prog_name="pretrain")

@@ -5,15 +5,15 @@ import sys
 
 from launcher.cli.supervise import supervise
 from launcher.cli.worker import parse_request
-from launcher.errors import PretrainError
-from launcher.launch.allocation import allocated_hosts, check_in_allocation
-from launcher.launch.frozen import warn_if_changed
-from launcher.launch.frozen_code import use_copied_modules
-from launcher.launch.job_details import job_details
+from launcher.core.errors import PretrainError
+from launcher.core.logs import log_to_console
+from launcher.core.redaction import redact_console
+from launcher.core.slurm import job_id
+from launcher.launch.hosts import allocated_hosts, check_in_allocation
 from launcher.launch.script import DEFAULT_RECIPE
-from launcher.monitor.logs import log_to_console
-from launcher.redaction import redact_console
-from launcher.slurm import job_id
+from launcher.launch.slurm import job_details
+from launcher.launch.snapshot import use_copied_modules
+from launcher.launch.submission import warn_if_changed
 
 if __name__ == "__main__":
     log_to_console()

@@ -5,9 +5,9 @@ import importlib
 import os
 import sys
 
-from launcher.launch.keeper import Keeper
-from launcher.launch.messages import Entry
-from launcher.redaction import redact_console
+from launcher.core.redaction import redact_console
+from launcher.launch.daemon import Keeper
+from launcher.launch.nodes import Entry
 
 
 def _load_trainer() -> Entry:
@@ -15,7 +15,7 @@ def _load_trainer() -> Entry:
 
     # Ranks are forked from here, so a restart pays for none of this. DeepSpeed is left out, because
     # importing it initialises CUDA.
-    for module in ("launcher.train.session", "launcher.engines.fsdp", "torch._dynamo"):
+    for module in ("launcher.train.trainer", "launcher.engines.fsdp", "torch._dynamo"):
         importlib.import_module(module)
     gc.freeze()
     return main

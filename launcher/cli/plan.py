@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 
 _MONEY = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 _DAYS = {"": 1, "d": 1, "day": 1, "days": 1, "h": 1 / 24, "hours": 1 / 24, "w": 7, "week": 7, "weeks": 7}
@@ -84,7 +84,7 @@ def plan(
 
     Example: pretrain plan --model 7b --tokens 1T --html plan.html
     """
-    from launcher.plan.catalogue import load_catalogue
+    from launcher.plan.hardware import load_catalogue
     from launcher.plan.question import Question, Reverse, answer, other_counts
 
     cards = load_catalogue(catalogue)
@@ -92,7 +92,7 @@ def plan(
         if as_json:
             typer.echo(json.dumps([card.model_dump() for card in cards.values()], indent=2))
         else:
-            from launcher.plan.terminal import render_catalogue
+            from launcher.plan.render import render_catalogue
 
             print(render_catalogue(cards))
         return
@@ -126,9 +126,9 @@ def plan(
     if write is not None and write.exists():  # Now, or a new page would stand beside the old recipe.
         raise InputError(f"{write} exists, so nothing was written. Choose another name, or remove it.")
     if html is not None and html.is_file():
-        from launcher.monitor import signatures
+        from launcher.core import files
 
-        signatures.check_ours(html, signatures.PLAN, "Choose another name, or remove it.")
+        files.check_ours(html, files.PLAN, "Choose another name, or remove it.")
     if trace:
         typer.echo("Tracing a step, which can take minutes for a deep model.", err=True)
     report = answer(question, cards)
@@ -136,11 +136,11 @@ def plan(
     if as_json:
         typer.echo(json.dumps(report.as_json(), indent=2))
     else:
-        from launcher.plan.terminal import render_report
+        from launcher.plan.render import render_report
 
         print(render_report(report))
     if html is not None:
-        from launcher.plan.page import render_page
+        from launcher.plan.render import render_page
 
         _save(html, render_page(report, [] if report.search else other_counts(report.plan)), "w")
     if write is not None:

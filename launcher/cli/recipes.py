@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from launcher.cli.options import Overrides
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def show(
 
     Example: pretrain show 1b > mine.yaml
     """
-    from launcher.recipe.lookup import shipped_files
+    from launcher.recipe.load import shipped_files
 
     files = shipped_files()
     if recipe or overrides:
@@ -47,11 +47,9 @@ def show(
 
 
 def _script(recipe: str, overrides: list[str]) -> str:
-    from launcher.launch.resources import expected_slots
-    from launcher.launch.script import script_for
-    from launcher.recipe.batch import check_slots
-    from launcher.recipe.load import load_recipe
-    from launcher.recipe.secrets import check_has_secrets
+    from launcher.launch.script import expected_slots, script_for
+    from launcher.recipe.layout import check_slots
+    from launcher.recipe.load import check_has_secrets, load_recipe
 
     loaded = load_recipe(recipe, overrides)
     with loaded.locating():
@@ -78,8 +76,8 @@ def from_deepspeed(
     """
     import yaml
 
-    from launcher.recipe.batch import check_layout
     from launcher.recipe.from_deepspeed import read_config, translate
+    from launcher.recipe.layout import check_layout
     from launcher.recipe.load import recipe_from_text
 
     found = translate(read_config(config), gpus)
@@ -101,8 +99,8 @@ def from_deepspeed(
 
 def _nodes_for(gpus: int, extends: str) -> dict[str, int]:
     """A recipe for several nodes shows how many GPUs each has. Otherwise they are taken to have eight."""
-    from launcher.recipe.degrees import divisors
     from launcher.recipe.load import load_recipe
+    from launcher.recipe.schema import divisors
 
     most = 8
     with suppress(InputError):  # It may be complete only with the config's settings.
@@ -122,6 +120,6 @@ def schema() -> None:
 
     Example: pretrain schema > recipe.schema.json
     """
-    from launcher.recipe.json_schema import json_schema
+    from launcher.recipe.reference import json_schema
 
     typer.echo(json.dumps(json_schema(), indent=2))

@@ -1,32 +1,37 @@
-"""What `pretrain run` and a rank are both asked to do, and the checks that need no worker."""
+"""Describe what a command is asked to train, and check it before any rank starts."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.checkpoint.hf_import import weight_files
+from launcher.checkpoint.hf_import import download_weights, missing_weight_bytes, weight_files
+from launcher.core import hub
+from launcher.core.errors import InputError, PassingError, Untraceable
+from launcher.core.ranks import Ranks
+from launcher.data.corpus import unprepared_hub_sources
+from launcher.data.prepare_limits import show_bytes
 from launcher.engines.deepspeed_config import deepspeed_config
-from launcher.errors import InputError, Untraceable
 from launcher.launch.snapshot import Snapshot
-from launcher.model.own_modules import use_modules
+from launcher.model.external.own_modules import use_modules
 from launcher.plan.advice import check_fits
-from launcher.plan.catalogue import load_catalogue
 from launcher.plan.estimate import make_plan
-from launcher.plan.hardware import Hardware, launch_hardware, slurm_hardware
+from launcher.plan.hardware import Hardware, launch_hardware, load_catalogue, slurm_hardware
 from launcher.plan.subject import shape_of
-from launcher.ranks import Ranks
-from launcher.recipe.batch import check_layout, check_slots
+from launcher.pretrained.source import first_weights
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.load import LoadedRecipe, dump_recipe, load_recipe, recipe_from_files
+from launcher.recipe.layout import check_layout, check_slots
+from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
-from launcher.recipe.secrets import check_has_secrets
 from launcher.recipe.shape import ModelShape, with_shape
 from launcher.train.final_model import check_final
-from launcher.train.intent import read_intent
 from launcher.train.output import check_output
 from launcher.train.resume import check_data, find_saved
+from launcher.train.spec import read_intent
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,8 @@ def check_team(
 
 def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
     """For --dry-run: the plan on this machine, the resolved recipe and DeepSpeed's config."""
+    from launcher.plan.render import render_report
     from launcher.plan.report import Report
-    from launcher.plan.terminal import render_report
 
     recipe = loaded.recipe
     hardware = launch_hardware(recipe.train.device, ranks) or _ask_torch(recipe, ranks)
@@ -160,7 +165,41 @@ def _shape(recipe: Recipe, *, read_tokenizer: bool) -> ModelShape:
 
 
 def _ask_torch(recipe: Recipe, ranks: int) -> Hardware:
+    from launcher.train.device import choose_device
     from launcher.train.layout import device_hardware
-    from launcher.train.world import choose_device
 
     return device_hardware(choose_device(recipe.train, Ranks()), ranks)
+
+
+def download_models(recipe: Recipe, *, dry_run: bool = False) -> None:
+    """Fetch the initial weights and the teacher, after saying their size. With `dry_run`, only say it.
+
+    The commits are kept in the run's folder, so that the job takes these very files. Hub datasets are too
+    large for a login node, so those that the token cache lacks are only named.
+    """
+    intent = read_intent(recipe, allow_change=True, keep_commits=not dry_run)
+    first = None if intent.saved else first_weights(recipe, intent.commits)
+    origins = filter(None, [first, intent.teacher.origin if intent.teacher else None])
+    missing = {}
+    for name, commit in dict.fromkeys((each.source, each.commit) for each in origins if each.commit):
+        try:
+            if size_bytes := missing_weight_bytes(name, commit):
+                missing[name, commit] = size_bytes
+        except (PassingError, hub.Offline) as error:
+            if not dry_run:
+                raise
+            log.warning("Would download the weights of %s, whose size cannot be found now. %s", name, error)
+    for (name, commit), size_bytes in missing.items():
+        verb = "Would download" if dry_run else "Downloading"
+        log.info("%s the weights of %s (commit %s): %s.", verb, name, commit[:8], show_bytes(size_bytes))
+    if not dry_run:
+        for name, commit in missing:
+            download_weights(name, commit)
+
+    data, vocab = intent.recipe.data, intent.shape.vocab
+    if unprepared := unprepared_hub_sources(data, intent.tokenizer, vocab, intent.commits):
+        log.warning(
+            "Hub datasets are not downloaded here, and the token cache lacks %s. If the compute nodes have "
+            "no network, first run `pretrain prepare` with this recipe where there is one.",
+            " and ".join(unprepared),
+        )

@@ -1,5 +1,6 @@
-"""`pretrain status`."""
+"""`pretrain status`, `pretrain stop` and `pretrain report`."""
 
+import logging
 from contextlib import chdir
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from launcher.cli.options import RunFolder
-from launcher.errors import InputError
+from launcher.core.errors import InputError, PretrainError
 
 if TYPE_CHECKING:
-    from launcher.launch.queue import QueuedJob, RunJobs
+    from launcher.launch.slurm import QueuedJob, RunJobs
+
+log = logging.getLogger(__name__)
 
 
 def status(
@@ -23,12 +26,11 @@ def status(
 
     Example: pretrain status runs/7b
     """
-    from launcher.launch.queue import jobs_of
-    from launcher.monitor.facts import facts
+    from launcher.core.lock import is_running
+    from launcher.launch.slurm import jobs_of
     from launcher.monitor.history import read_history
-    from launcher.monitor.liveness import is_running
-    from launcher.monitor.summary import summarize
-    from launcher.monitor.text import plain, show, table
+    from launcher.monitor.metrics import plain, show, table
+    from launcher.monitor.summary import facts, summarize
 
     running = is_running(run)
     jobs = None if running else jobs_of(run)
@@ -82,8 +84,8 @@ def _launch_notice(run: Path) -> list[str]:
 
 
 def _mismatch(job: "QueuedJob") -> list[str]:
-    from launcher.cli.mismatch import describe_mismatch
-    from launcher.launch.job_details import job_details
+    from launcher.cli.supervise import describe_mismatch
+    from launcher.launch.slurm import job_details
 
     if job.is_submitted or not job.arguments or (details := job_details(job.id)) is None:
         return []
@@ -95,7 +97,7 @@ def _mismatch(job: "QueuedJob") -> list[str]:
 
 def _why_not_queued(run: Path) -> list[str]:
     from launcher.launch.events import read_events
-    from launcher.launch.frozen import latest_job
+    from launcher.launch.submission import latest_job
 
     events = read_events(run)
     latest = latest_job(run)
@@ -112,3 +114,117 @@ def _why_never_trained(job: str, logs: Path) -> str:
     if any(logs.glob("prepare-*.out")):
         return f"Job {job} was cancelled, as it is if preparing the data fails. See {logs}/prepare-*.out."
     return f"Job {job} was cancelled, or ended before it could open its log in {logs}."
+
+
+def stop(
+    run: RunFolder,
+    wait: Annotated[bool, typer.Option(help="Return only when the run has saved and ended.")] = True,
+) -> None:
+    """Have a run save and stop, from any machine that sees its folder. A queued job is cancelled.
+
+    Example: pretrain stop runs/7b
+    """
+    from launcher.checkpoint.store import committed, step_of
+    from launcher.core.lock import heartbeats, wait_for_end
+    from launcher.launch.slurm import jobs_of
+    from launcher.launch.watch import request_stop, withdraw_stop
+    from launcher.sweep.store import LEDGER
+
+    if (run / LEDGER).exists():
+        raise InputError(
+            f"{run} holds a sweep. Stop that with Ctrl-C or TERM, or one of its trials with "
+            f"`pretrain stop {run}/trial-NNN`."
+        )
+    jobs = jobs_of(run)
+    check_is_known(run, jobs)
+    if not heartbeats(run):
+        print(f"Nothing is running in {run}.{_cancel(run, jobs)}{_advice(run, jobs)}")
+        return
+    # First, since a job that waits for the running one would start as soon as that has saved.
+    cancelled = _cancel(run, jobs, only_pending=True)
+    request_stop(run)
+    if not wait:
+        print(f"Asked {run} to save and stop.{cancelled}")
+        return
+    log.info("Asked %s to save and stop. Waiting for it.", run)
+    ended = wait_for_end(run)
+    withdraw_stop(run)
+    saved = committed(run)
+    where = f"Its newest checkpoint is of step {step_of(saved[-1])}." if saved else "It has no checkpoint."
+    state = f"{run} is stopped." if ended else f"Nothing is running in {run}: its job died."
+    jobs = jobs_of(run)
+    print(f"{state} {where}{cancelled}{_cancel(run, jobs)}{_advice(run, jobs)}")
+
+
+def _cancel(run: Path, jobs: "RunJobs | None", *, only_pending: bool = False) -> str:
+    """Cancel the jobs that would start the run. Returns a sentence for each."""
+    from launcher.core.slurm import ask
+
+    said = ""
+    for job in reversed(jobs.active) if jobs else []:
+        if job.waits_for or not only_pending:
+            if ask("scancel", job.id) is None:
+                raise PretrainError(
+                    f"Job {job.id} will still train {run}: `scancel {job.id}` failed. Try it."
+                )
+            said += f" Job {job.id}, which would have started it, is cancelled."
+            if job.waits_for and job.preparing and ask("squeue", "--noheader", f"--jobs={job.preparing}"):
+                outcome = "could not be" if ask("scancel", job.preparing) is None else "is"
+                said += f" Its prepare job, {job.preparing}, {outcome} cancelled. Finished work is kept."
+    return said
+
+
+def _advice(run: Path, jobs: "RunJobs | None") -> str:
+    """About the jobs that may start the run, but cannot be shown to."""
+    from launcher.launch.events import read_events
+
+    notes = unidentified(jobs)
+    for last in read_events(run)[-1:]:
+        if last.event == "requeue" and jobs is None:  # This machine does not reach Slurm.
+            notes.append(f"Its job was requeued: `scancel {last.job}` keeps it from starting.")
+    return "".join(f" {note}" for note in notes)
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The folders of one or more runs.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(help="Write only the page, to here. For several runs: comparison.html.", metavar="FILE"),
+    ] = None,
+) -> None:
+    """Write a run's report, summary and README anew. Given several runs, lay them over one another.
+
+    Example: pretrain report runs/a runs/b
+    """
+    from launcher.core import files
+    from launcher.core.errors import InputError
+    from launcher.core.files import replace
+    from launcher.core.lock import is_running
+    from launcher.monitor.curves import Comparison
+    from launcher.monitor.history import check_is_run, read_history
+    from launcher.monitor.metrics import plain, show, table
+    from launcher.monitor.report import distinct_names, page_of, recipe_differences
+    from launcher.monitor.results import REPORT, write_results
+    from launcher.monitor.summary import summarize
+
+    for run in runs:
+        check_is_run(run)
+    if output and output.is_dir():
+        raise InputError(f"--output is the folder {output}, but must name a file, such as {output / REPORT}.")
+    if len(runs) == 1 and output is None:
+        write_results(runs[0], running=is_running(runs[0]))
+        show(f"Wrote {plain(runs[0] / REPORT)}")
+        return
+
+    states = [is_running(run) for run in runs]
+    histories = [read_history(run) for run in runs]
+    summaries = [summarize(each, running=state) for each, state in zip(histories, states, strict=True)]
+    output = output or Path("comparison.html")
+    files.check_ours(output, files.REPORT, "Name another file with --output, or remove it.")
+    replace(output, page_of(list(zip(histories, summaries, strict=True))))
+    if differences := recipe_differences(histories):
+        rows = [(key, *values) for key, values in differences.items()]
+        show(table([("", *distinct_names(histories)), *rows]) + "\n")
+    for note in Comparison(histories).notes(distinct_names(histories)):
+        show(plain(note))
+    show(f"Wrote {plain(output)}")

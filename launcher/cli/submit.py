@@ -39,10 +39,9 @@ def submit(
     """
     from dataclasses import replace
 
-    from launcher.cli.request import Request
-    from launcher.launch.frozen import shown
+    from launcher.cli.request import Request, download_models
+    from launcher.launch.submission import shown
     from launcher.recipe.load import dump_recipe
-    from launcher.train.downloads import download_models
 
     request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
     submission = checked_submission(request, gpu, prepare_jobs or int(prepare))
@@ -75,13 +74,10 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from functools import partial
 
     from launcher.cli.request import check_elsewhere, check_start, check_team
-    from launcher.launch.frozen import SUBMITTED_FILES, next_folder
-    from launcher.launch.resources import expected_slots
-    from launcher.launch.submission import Submission
-    from launcher.recipe.load import RESOLVED_FILE
-    from launcher.recipe.secrets import check_has_secrets
-    from launcher.train.output import check_not_in_sources
-    from launcher.train.recipe_files import as_written
+    from launcher.launch.script import expected_slots
+    from launcher.launch.submission import SUBMITTED_FILES, Submission, next_folder
+    from launcher.recipe.load import RESOLVED_FILE, check_has_secrets
+    from launcher.train.output import as_written, check_not_in_sources
 
     request = request.frozen()
     loaded = request.load()
@@ -115,8 +111,8 @@ def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
 def _warn_about_warmup(recipe: "Recipe") -> None:
     """A length in epochs is known only with the data, so then the job warns."""
     from launcher.checkpoint.store import ever_committed
-    from launcher.position import Position
-    from launcher.train.schedule import last_step, warn_of_long_warmup
+    from launcher.core.position import Position
+    from launcher.optim.schedule import last_step, warn_of_long_warmup
 
     if recipe.schedule.warmup_steps and not recipe.train.epochs and not ever_committed(Path(recipe.output)):
         warn_of_long_warmup(recipe, Position(), last_step(recipe, Position(), epoch_samples=0))
@@ -124,8 +120,8 @@ def _warn_about_warmup(recipe: "Recipe") -> None:
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:
     """Why not, if the job would wait for its GPUs only to find the run taken, or finished."""
-    from launcher.errors import InputError
-    from launcher.launch.queue import jobs_of
+    from launcher.core.errors import InputError
+    from launcher.launch.slurm import jobs_of
     from launcher.recipe.changes import differences
 
     run = Path(recipe.output)
@@ -148,7 +144,7 @@ def _is_finished(recipe: "Recipe") -> bool:
     from launcher.monitor.results import finished_step
     from launcher.recipe.changes import differences
     from launcher.train.final_model import check_final
-    from launcher.train.intent import read_intent
+    from launcher.train.spec import read_intent
 
     run = Path(recipe.output)
     if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
@@ -173,10 +169,10 @@ def _has_dependency(recipe: "Recipe") -> bool:
 
 def array_size(recipe: "Recipe", asked: int | None) -> int:
     """How many jobs prepare the data: as many as asked for, or else as should finish in time."""
-    from launcher.data.allowance import show_bytes
+    from launcher.core.errors import PassingError
+    from launcher.core.hub import Offline
     from launcher.data.corpus import estimate_text_bytes
-    from launcher.errors import PassingError
-    from launcher.hub import Offline
+    from launcher.data.prepare_limits import show_bytes
     from launcher.launch.submission import prepare_jobs_for
     from launcher.train.resume import with_own_tokens
 
@@ -196,11 +192,11 @@ def array_size(recipe: "Recipe", asked: int | None) -> int:
 
 def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     """Refuse a job that would wait for its GPUs, only to find that its data must be prepared first."""
-    from launcher.data.allowance import Allowance
+    from launcher.core.errors import InputError, PassingError
     from launcher.data.corpus import check_prepared
-    from launcher.errors import InputError, PassingError
+    from launcher.data.prepare_limits import Allowance
     from launcher.recipe.sbatch import JobRequest
-    from launcher.train.intent import read_intent
+    from launcher.train.spec import read_intent
 
     limit_bytes = recipe.data.prepare_limit_bytes
     waits = _has_dependency(recipe)

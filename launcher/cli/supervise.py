@@ -1,33 +1,165 @@
-"""From a request and its nodes to an exit status, for `pretrain run` and the Slurm script alike."""
+"""Check a request against its nodes and supervise it, for `pretrain run` and the Slurm script alike."""
 
 import logging
+import math
 import os
+import re
+import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from launcher.cli.mismatch import describe_mismatch
 from launcher.cli.request import Request, check, check_elsewhere, check_team, describe
 from launcher.cli.worker import show
-from launcher.launch.frozen_code import running_copy
-from launcher.launch.hostfile import ssh_hosts
-from launcher.launch.job_details import JobDetails
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.ranks import this_host
+from launcher.core.slurm import exclude_node, requeue, time_limit_s
+from launcher.launch.hosts import ssh_hosts
 from launcher.launch.nodes import Host, this_machine
-from launcher.launch.outcomes import Kind
-from launcher.launch.snapshot import JobRecord, Snapshot
+from launcher.launch.policy import Kind
+from launcher.launch.script import default_arguments, training_options
+from launcher.launch.slurm import JobDetails, batch_script
+from launcher.launch.snapshot import JobRecord, Snapshot, running_copy
+from launcher.launch.submission import shown
 from launcher.launch.supervisor import Supervisor
-from launcher.model.own_modules import factories_of, read_modules
+from launcher.model.external.own_modules import factories_of, read_modules
 from launcher.monitor.timeline import TIMELINE
-from launcher.plan.hardware import local_hardware
-from launcher.ranks import this_host
-from launcher.recipe.sbatch import working_nodes
+from launcher.plan import units
+from launcher.plan.estimate import make_plan
+from launcher.plan.hardware import (
+    Gpu,
+    cluster,
+    cpu_hardware,
+    find_gpu,
+    load_catalogue,
+    local_hardware,
+    match_device,
+)
+from launcher.plan.subject import shape_of
+from launcher.recipe.sbatch import JobRequest, SbatchOptions, working_nodes
 from launcher.recipe.schema import Recipe
-from launcher.slurm import exclude_node, requeue
-from launcher.train.intent import read_intent
+from launcher.recipe.shape import with_shape
+from launcher.train.resume import find_saved
+from launcher.train.spec import read_intent
 
+_ASSUMED_GPU = "h100-sxm"
+_STAYS = re.compile(
+    r"^#SBATCH\b.*( -[Gn]|--(exclusive|gres|gpus(?!-per-node=)|ntasks|tres|\w+-per-[cg]pu))", re.M
+)
+"""Lines of a script that our flags would not replace."""
+_NAMES = ("partition", "account", "qos", "constraint")
 log = logging.getLogger(__name__)
+
+
+def describe_mismatch(
+    recipe: Recipe, job_id: str, job: JobDetails, arguments: Sequence[str] | None, *, is_here: bool
+) -> str | None:
+    """None if the job has what the recipe asks for.
+
+    `arguments` are those of a job from plain sbatch. `is_here` says whether this is one of its nodes.
+    """
+    wanted = recipe if arguments is None else _completed(recipe, job)
+    request = JobRequest.of(wanted)
+    if not (differences := _differences(wanted, request, job)):
+        return None
+    lines = [f"Job {job_id} differs from the recipe's slurm section:"]
+    lines += [f"  {name}: {has}, but the recipe asks for {asks}" for name, has, asks in differences]
+    slots = job.slots[: max(job.nodes - recipe.recovery.spare_nodes, 1)]
+    gpu = _card(job, is_here) if recipe.train.device != "cpu" else None
+    here = _planned(recipe, gpu if job.gpus else None, slots)
+    there = _planned(recipe, gpu if request.gpus else None, request.slots)
+    lines.append(f"Planned for the whole run: {here} in this job, and {there} as the recipe asks.")
+    if arguments is not None:
+        stop = shlex.join(["pretrain", "stop", recipe.output])
+        lines.append(
+            f"sbatch does not read the recipe. To go on with its resources, run `{stop}` in {Path.cwd()}, "
+            "and then this, with any other flags of yours:"
+        )
+        lines.append(f"  {shown(_command(wanted, request, job_id, job, arguments))}")
+    return "\n".join(lines)
+
+
+def _completed(recipe: Recipe, job: JobDetails) -> Recipe:
+    """The recipe, with the job's own resources for the keys that it leaves out."""
+    slurm = recipe.slurm
+    own: dict[str, object] = {name: getattr(slurm, name) or getattr(job, name) for name in ("time", *_NAMES)}
+    if "nodes" not in slurm.model_fields_set:
+        own["nodes"] = max(job.nodes - recipe.recovery.spare_nodes, 1)
+    if slurm.gpus_per_node is None:
+        own["gpus_per_node"] = math.ceil(job.gpus / job.nodes)
+    return recipe.model_copy(update={"slurm": slurm.model_copy(update=own)})
+
+
+def _differences(wanted: Recipe, request: JobRequest, job: JobDetails) -> list[tuple[str, object, object]]:
+    found: list[tuple[str, object, object]] = []
+    if job.nodes != request.nodes:
+        found.append(("nodes", job.nodes, request.nodes))
+    if (gpus := math.ceil(job.gpus / job.nodes)) != request.gpus_per_node:
+        found.append(("GPUs on each node", gpus, request.gpus_per_node))
+    elif len(set(job.slots)) > len(set(request.slots)):
+        found.append(("GPUs on each node", ", ".join(map(str, job.slots)), request.gpus_per_node))
+    if job.gpu_type and request.gpu_type not in (None, job.gpu_type):
+        found.append(("GPU type", job.gpu_type, request.gpu_type))
+    # Slurm rounds CPUs up to whole cores or nodes, and times up to minutes.
+    if (cpus := job.cpus // job.nodes) < (wanted.slurm.cpus_per_task or 0):
+        found.append(("CPUs on each node", cpus, wanted.slurm.cpus_per_task))
+    if request.time and time_limit_s(job.time) != 60 * math.ceil(time_limit_s(request.time) / 60):
+        found.append(("time limit", job.time or "none", request.time))
+    for name in _NAMES:
+        has, asks = getattr(job, name), getattr(request, name)
+        if (
+            asks
+            and (has or "").lower() != asks.lower()
+            and not (name == "partition" and has in asks.split(","))
+        ):
+            found.append((name, has or "none", asks))
+    return found
+
+
+def _card(job: JobDetails, is_here: bool) -> Gpu:
+    with suppress(InputError):
+        if is_here and (local := local_hardware()) and local.gpu.speed_is_known:
+            return local.gpu
+    catalogue = load_catalogue()
+    return match_device(job.gpu_type or "", catalogue) or find_gpu(_ASSUMED_GPU, catalogue)
+
+
+def _planned(recipe: Recipe, gpu: Gpu | None, slots: Sequence[int]) -> str:
+    hardware = cluster(gpu, sum(slots), max(slots)) if gpu else cpu_hardware(sum(slots), max(slots))
+    where = str(hardware) if gpu else f"{sum(slots)} x CPU"
+    try:
+        shape = shape_of(recipe, find_saved(recipe), read_tokenizer=False)
+        plan = make_plan(with_shape(recipe, shape), shape, hardware)
+    except PretrainError:  # The job's own checks say why.
+        return f"no plan for {where}"
+    if not plan.fits:
+        return f"too little memory on {where}"
+    if plan.days is None:  # The length is in epochs.
+        return f"{units.count(plan.speed.tokens_per_s_per_gpu * hardware.count)} tokens/s on {where}"
+    length = f"{units.rounded(plan.days)} days" if plan.days >= 2 else units.duration(plan.days)
+    return f"{length} on {where}"
+
+
+def _command(
+    wanted: Recipe, request: JobRequest, job_id: str, job: JobDetails, arguments: Sequence[str]
+) -> list[str]:
+    """The sbatch command, if flags can override the lines of the job's script."""
+    path, script = job.command.partition(" -")[0], batch_script(job_id)
+    options = training_options(wanted) + request.options.words
+    clashes = SbatchOptions(options).has("cpus-per-gpu", "mem-per-cpu", "mem-per-gpu") or _STAYS.search(
+        script
+    )
+    if clashes or not path.startswith("/") or default_arguments(script) is None:
+        return ["pretrain", "submit", *arguments]
+    given = SbatchOptions(options)
+    if not given.has("gpus-per-node"):
+        options.append("--gpus-per-node=0")  # Slurm refuses the script's own count beside another request.
+    if not given.has("cpus-per-task"):
+        options.append(f"--cpus-per-task={max(job.cpus_per_task // request.tasks_per_node, 1)}")
+    return ["sbatch", *options, path, *arguments]
 
 
 def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str) -> list[Host]:

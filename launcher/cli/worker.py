@@ -12,15 +12,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 from launcher.cli.request import Request, check, describe
-from launcher.launch.network import prepare_to_meet
-from launcher.launch.outcomes import Kind, Outcome, Reason, node_folder, outcome_of, report
-from launcher.launch.processes import raise_file_limit
+from launcher.core.logs import log_to_console
+from launcher.core.ranks import Ranks, claim_rank
+from launcher.core.redaction import redact_console
+from launcher.core.slurm import ask, job_id
+from launcher.launch.policy import Kind, Outcome, Reason, node_folder, outcome_of, report
+from launcher.launch.processes import prepare_to_meet, raise_file_limit
 from launcher.launch.snapshot import Snapshot
 from launcher.launch.watch import Watch
-from launcher.monitor.logs import log_to_console
-from launcher.ranks import Ranks, claim_rank
-from launcher.redaction import redact_console
-from launcher.slurm import ask, job_id
 
 
 def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = None) -> Request:
@@ -93,7 +92,7 @@ class _Worker:
             if node_folder() is None:
                 prepare_to_meet(ranks)
             # Only now, so that a wrong recipe does not wait for torch.
-            from launcher.train.session import train
+            from launcher.train.trainer import train
 
             ending = train(
                 loaded,

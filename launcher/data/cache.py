@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
-from launcher.data.files import File
-from launcher.data.progress import say, shown_on, touch_locks
-from launcher.data.tasks import Task
-from launcher.errors import PassingError, PretrainError, SettingError
+from launcher.core.errors import PassingError, PretrainError, SettingError
+from launcher.data.prepare_limits import Task, say, shown_on, touch_locks
+from launcher.data.readers.files import File
 
 FORMAT_VERSION = 1
 # Raise this when the same files and settings come to give other tokens. It is part of the cache's keys.

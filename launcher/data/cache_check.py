@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.core.errors import SettingError
 from launcher.data.cache import (
     cache_folder,
     is_settled,
@@ -23,12 +23,10 @@ from launcher.data.cache import (
     unless_busy,
     write_json,
 )
-from launcher.data.files import unreadable
-from launcher.data.progress import Progress, say
-from launcher.data.reading import read_digest
+from launcher.data.prepare_limits import UNLIMITED, Allowance, Progress, Task, say
+from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Shard, TokenStream
-from launcher.data.tasks import Task
-from launcher.errors import SettingError
+from launcher.data.workers import read_digest
 
 _ALONE = Task()
 

@@ -1,42 +1,42 @@
-"""A recipe's sources, opened as tokens and divided into training and validation."""
+"""Open a recipe's sources as tokens, divided into training and validation."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.core.errors import InputError, PassingError, SettingError
+from launcher.core.hub import Commits
+from launcher.core.position import Position
 from launcher.data.cache import cache_folder
-from launcher.data.document_ends import EndToken
 from launcher.data.earlier_tokens import open_earlier
-from launcher.data.files import File, is_hub_dataset, suffix_of
-from launcher.data.formats import Kind, check_settings, kinds_of, text_bytes
-from launcher.data.hub import HubText, dataset_commit, known_commit
-from launcher.data.id_tables import find_id_column
-from launcher.data.local import LocalText
 from launcher.data.order import sample_count
-from launcher.data.overlap import hub_split, validation_refusal
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
-from launcher.data.prepare_table import TablePreparation
-from launcher.data.prepare_text import TextPreparation
-from launcher.data.selection import select_files
-from launcher.data.special_tokens import check_masked_template, encoding_for
-from launcher.data.split import Split, validation_rows
+from launcher.data.prepare_limits import UNLIMITED, Allowance, Task
+from launcher.data.prepare_sources import (
+    TablePreparation,
+    TextPreparation,
+    check_masked_template,
+    encoding_for,
+)
+from launcher.data.readers.files import File, is_hub_dataset, suffix_of
+from launcher.data.readers.formats import Kind, check_settings, kinds_of, text_bytes
+from launcher.data.readers.id_tables import find_id_column
+from launcher.data.readers.selection import select_files
+from launcher.data.readers.text import HubText, LocalText, Text, dataset_commit, known_commit
+from launcher.data.readers.token_files import TokenFiles
+from launcher.data.readers.token_formats import EndToken, read_layout, side_files
+from launcher.data.split import Split, hub_split, validation_refusal, validation_rows
 from launcher.data.stream import TokenStream
-from launcher.data.tasks import Task
-from launcher.data.text import Text
-from launcher.data.token_files import TokenFiles
-from launcher.data.token_formats import read_layout, side_files
 from launcher.data.tokenizer import Tokenizer
-from launcher.errors import InputError, PassingError, SettingError
-from launcher.hub import Commits
-from launcher.position import Position
-from launcher.recipe.schema import Data, Source
+from launcher.recipe.sections import Data, Source
 
 log = logging.getLogger(__name__)
 
 _VALIDATION = "data.validation"
+KEY = "data.sources.scored"
 
 
 class Corpus:
@@ -311,3 +311,22 @@ def _check_size(key: str, source: Source, tokens: int, usable: int, seq_len: int
             f"{key} ({source.path}) is too small: it has {tokens:,} tokens{held_out}, and one sample "
             f"needs {seq_len + 1:,}. Add data, or lower data.seq_len.",
         )
+
+
+class WholeSource(Sequence[NDArray[np.int64]]):
+    """Each token but the first is a target once. The last row is padded with tokens that are none."""
+
+    def __init__(
+        self, data: Data, source: Source, tokenizer: Tokenizer | None, vocab: int, most: int | None
+    ) -> None:
+        alone = {"sources": {"scored": source}, "stages": (), "validation": 0.0, "seq_len": 1}
+        self._stream = open_corpus(data.model_copy(update=alone), tokenizer, vocab).splits["scored"].stream
+        self._seq_len, self._end = data.seq_len, min(len(self._stream), (most or len(self._stream)) + 1)
+
+    def __len__(self) -> int:
+        return -(-(self._end - 1) // self._seq_len)
+
+    def __getitem__(self, row: Any) -> Any:
+        start = range(len(self))[row] * self._seq_len
+        tokens = self._stream.read(start, min(start + self._seq_len + 1, self._end))
+        return np.pad(tokens, (0, self._seq_len + 1 - len(tokens)), constant_values=~0)

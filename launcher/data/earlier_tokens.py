@@ -13,18 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from launcher.data.allowance import Allowance
+from launcher.core.errors import InputError
 from launcher.data.cache import examine_once, name_for, read_json, stamp_of
 from launcher.data.cache_check import index_stream, open_index
-from launcher.data.files import File, is_hub_dataset, list_files
-from launcher.data.formats import kinds_of
-from launcher.data.local import hash_file
-from launcher.data.progress import Progress
-from launcher.data.reading import read_digest
-from launcher.data.selection import select_files
+from launcher.data.prepare_limits import Allowance, Progress
+from launcher.data.readers.files import File, is_hub_dataset, list_files
+from launcher.data.readers.formats import kinds_of
+from launcher.data.readers.selection import select_files
+from launcher.data.readers.text import hash_file
 from launcher.data.stream import Digest, Shard, TokenStream
-from launcher.errors import InputError
-from launcher.recipe.schema import Source
+from launcher.data.workers import read_digest
+from launcher.recipe.sections import Source
 
 log = logging.getLogger(__name__)
 

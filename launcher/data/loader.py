@@ -1,20 +1,110 @@
-"""Batches: each step has one global list of samples, and a rank reads its own part of it."""
+"""Read batches. Each step has one global list of samples, of which a rank reads its share."""
 
+import itertools
 import queue
 import threading
-from collections.abc import Callable, Generator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher import heartbeat
+from launcher.core import heartbeat
+from launcher.core.errors import SettingError
+from launcher.core.position import Position
 from launcher.data.corpus import Corpus
-from launcher.data.rows import inputs_and_targets
-from launcher.data.run_order import RunOrder
-from launcher.position import Position
+from launcher.data.order import Mixture, SourceOrder
+from launcher.data.stream import inputs_and_targets
+from launcher.recipe.layout import Pace
+from launcher.recipe.sections import Data
 
+_SEQ_LEN = "data.seq_len"
 _PREFETCHED_BATCHES = 2
+
+
+class RunOrder:
+    """Holds for every position that has the same list of changes as `position`."""
+
+    def __init__(
+        self, corpus: Corpus, data: Data, *, seed: int, pace: Pace, position: Position, run_tokens: int
+    ) -> None:
+        """`run_tokens` is the run's whole length, of which a stage's start may be a share."""
+        self.corpus, self.pace = corpus, pace
+        own = {
+            name: corpus.samples[name] if s.weight is None else s.weight for name, s in data.sources.items()
+        }
+        self.stage_tokens = stage_starts(data, run_tokens)
+        self._mixtures = [Mixture(weights) for weights in (own, *(stage.weights for stage in data.stages))]
+
+        changes = [change for change in position.changes if _SEQ_LEN in change.before]
+        lengths = [*(int(str(change.before[_SEQ_LEN])) for change in changes), data.seq_len]
+        self._orders = {}
+        for name, split in corpus.splits.items():
+            starts = [0, *(change.samples.get(name, 0) for change in changes)]
+            history = list(zip(starts, lengths, strict=True))
+            self._orders[name] = SourceOrder(seed, name, split.training_tokens, history)
+
+    def samples(self, position: Position, rows: range | None = None) -> list[tuple[str, int]]:
+        """The source and index of some rows, by default all, of the step after `position`."""
+        rows = range(self.pace.batch(position.tokens)) if rows is None else rows
+        # The mixture only says whose turn it is. What a source then gives follows from its own count
+        # in the position, so new weights can neither repeat a sample, skip one, nor try to catch up.
+        given = self._given(position, rows.start)
+        sources = [mixture.source(draw) for mixture, draws in self._draws(position, rows) for draw in draws]
+        indices = {
+            name: iter(self._orders[name].indices(given[name], count).tolist())
+            for name, count in Counter(sources).items()
+        }
+        return [(name, next(indices[name])) for name in sources]
+
+    def after(self, position: Position, steps: int = 1) -> Position:
+        """Where the run stands so many steps later. The time that this takes does not grow with them."""
+        tokens = self.pace.tokens_after(position.tokens, steps)
+        given = self._given(position, (tokens - position.tokens) // self.pace.seq_len)
+        moved = {"step": position.step + steps, "tokens": tokens, "samples": dict(sorted(given.items()))}
+        return position.model_copy(update=moved)
+
+    def shares(self, tokens: int, rows: int) -> dict[str, float]:
+        """Each source's planned share of the `rows` samples that follow `tokens`. They may span stages."""
+        shares: defaultdict[str, Fraction] = defaultdict(Fraction)
+        for mixture, draws in self._draws(Position(tokens=tokens), range(rows)):
+            for name, share in mixture.shares.items():
+                shares[name] += share * Fraction(len(draws), rows)
+        return {name: float(share) for name, share in shares.items()}
+
+    def _given(self, position: Position, rows: int) -> Counter[str]:
+        """The samples that each source has given, once `rows` more have been taken."""
+        given = Counter(position.samples)
+        for mixture, draws in self._draws(position, range(rows)):
+            given += Counter(mixture.counts(draws.start, draws.stop))
+        return given
+
+    def _draws(self, position: Position, rows: range) -> Iterator[tuple[Mixture, range]]:
+        """Rows counted from `position`, as draws counted from the run's start, stage by stage."""
+        drawn = sum(position.samples.values())
+        # A stage begins at a sample, not at a step, so the order does not depend on the batch's size.
+        first_rows = (-((position.tokens - start) // self.pace.seq_len) for start in self.stage_tokens)
+        edges = [rows.start, *(min(max(row, rows.start), rows.stop) for row in first_rows), rows.stop]
+        for mixture, (start, stop) in zip(self._mixtures, itertools.pairwise(edges), strict=True):
+            if start < stop:
+                yield mixture, range(drawn + start, drawn + stop)
+
+
+def stage_starts(data: Data, run_tokens: int) -> list[int]:
+    starts = [
+        stage.after if isinstance(stage.after, int) else int(Fraction(str(stage.after)) * run_tokens)
+        for stage in data.stages
+    ]
+    for number, (earlier, later) in enumerate(itertools.pairwise(starts), start=2):
+        if later < earlier:
+            raise SettingError(
+                "data.stages",
+                f"Stage {number} of data.stages would begin after {later:,} tokens, and the one before it "
+                f"after {earlier:,}. List the stages in the order in which they begin.",
+            )
+    return starts
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The order in which one source gives its samples.
+"""Compute which source each sample comes from, and the order of a source's samples.
+
+Everything here is unsigned 64-bit arithmetic, so no release of numpy can change a result. Saved runs
+depend on that: a change to a constant or a formula makes them repeat and skip samples on resuming.
 
 A source is cut into lanes of neighbouring samples. An epoch is a series of rounds, each of which takes
 the next sample from every lane, in a freshly shuffled order. A lane starts at a random sample and
@@ -6,20 +9,66 @@ wraps around at its end.
 
 A plain shuffle would leave the unseen text in scraps of one sample. Here it is one stretch in each
 lane, so a run can change its sequence length and finish the epoch without seeing anything twice.
+
+The sources are the leaves of a binary tree. Of the first n draws that reach a fork, the left side gets
+its share of n, rounded to the nearest whole number. So any draw is found without those before it, and
+shares hold over every window, not just on average.
 """
 
 from __future__ import annotations
 
+import hashlib
+import heapq
+import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 import numpy as np
+from numpy.typing import NDArray
 
-from launcher.data.permutation import Indices, key_of, permute, scramble
+Indices = NDArray[np.int64]
+Keys = NDArray[np.uint64]
 
+_ROUNDS = 8
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 # Each call of numpy has a fixed cost, which a few samples do not repay.
 _AHEAD_SAMPLES = 4096
+
+
+def key_of(*labels: int | str) -> int:
+    """A 64-bit key that differs for each list of labels."""
+    return int.from_bytes(hashlib.sha256(json.dumps(labels).encode()).digest()[:8], "little")
+
+
+def scramble(key: int | Keys, values: Indices | Keys) -> Keys:
+    """A pseudo-random number for each value: that element of the SplitMix64 sequence seeded by `key`."""
+    state: Keys = (values.astype(np.uint64) + np.uint64(1)) * _STRIDE + np.asarray(key, np.uint64)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def permute(values: Indices, size: int, keys: Keys) -> Indices:
+    """Send each value through the permutation of range(size) that its key selects."""
+    result = values.astype(np.uint64)
+    # The network permutes a square, which may be larger than `size`. Applying it again to whatever
+    # lands outside gives a permutation of the smaller range.
+    pending = np.arange(len(values))
+    while len(pending):
+        result[pending] = _feistel(result[pending], np.uint64(math.isqrt(size - 1) + 1), keys[pending])
+        pending = pending[result[pending] >= np.uint64(size)]
+    return result.astype(np.int64)
+
+
+def _feistel(values: Keys, side: np.uint64, keys: Keys) -> Keys:
+    left, right = np.divmod(values, side)
+    for turn in range(_ROUNDS):
+        noise = scramble(keys, right * np.uint64(_ROUNDS) + np.uint64(turn)) % side
+        left, right = right, (left + noise) % side
+    joined: Keys = left * side + right
+    return joined
 
 
 def sample_count(tokens: int, seq_len: int) -> int:
@@ -151,3 +200,54 @@ class SourceOrder:
             return self._sweep, taken
         epochs, taken = divmod(taken - self._sweep.size, self._whole.size)
         return replace(self._whole, epoch=self._sweep.epoch + 1 + epochs), taken
+
+
+@dataclass(frozen=True, order=True)
+class _Node:
+    weight: int
+    name: str
+    """The source; at a fork, the first one on its left. It settles ties between equal weights."""
+    sides: tuple[_Node, _Node] | None = field(default=None, compare=False)
+
+    def part(self, draws: int, side: _Node) -> int:
+        return (2 * draws * side.weight + self.weight) // (2 * self.weight)
+
+
+class Mixture:
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        """Weights may have any sum. Sources of weight zero are never drawn."""
+        # The decimal that the user wrote, so that 0.7 and 0.3 repeat after exactly ten draws.
+        exact = {name: Fraction(str(weight)) for name, weight in weights.items() if weight > 0}
+        total = sum(exact.values())
+        self.shares = {name: weight / total for name, weight in exact.items()}
+        scale = math.lcm(*(weight.denominator for weight in exact.values()))
+        nodes = sorted(_Node(int(weight * scale), name) for name, weight in exact.items())
+        # Joining the lightest first keeps each fork's rounding error from piling up on one source.
+        while len(nodes) > 1:
+            left, right = heapq.heappop(nodes), heapq.heappop(nodes)
+            heapq.heappush(nodes, _Node(left.weight + right.weight, left.name, (left, right)))
+        self._root = nodes[0]
+
+    def source(self, draw: int) -> str:
+        """The source of a draw, counted from zero."""
+        node = self._root
+        while node.sides:
+            left, right = node.sides
+            # `part` of this draw and of the next, in one division: this runs for every sample.
+            before, rest = divmod(2 * draw * left.weight + node.weight, 2 * node.weight)
+            node, draw = (left, before) if rest >= 2 * right.weight else (right, draw - before)
+        return node.name
+
+    def counts(self, start: int, stop: int) -> dict[str, int]:
+        """How many of the draws in range(start, stop) each source gets."""
+        counts = {}
+        pending = [(self._root, start, stop)]
+        while pending:
+            node, start, stop = pending.pop()
+            if node.sides:
+                left, right = node.sides
+                left_start, left_stop = node.part(start, left), node.part(stop, left)
+                pending += [(left, left_start, left_stop), (right, start - left_start, stop - left_stop)]
+            else:
+                counts[node.name] = stop - start
+        return counts

@@ -9,11 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.core.errors import InputError
 from launcher.data.corpus import Corpus
-from launcher.data.rows import NO_LOSS
-from launcher.data.stream import TokenStream
-from launcher.errors import InputError
-from launcher.recipe.schema import Data, Source
+from launcher.data.stream import NO_LOSS, TokenStream
+from launcher.recipe.sections import Data, Source
 
 NAME = "dataset"
 SOURCE = Source(path="python:dataset")

@@ -1,4 +1,4 @@
-"""A source's tokens as one long array, read from the files that hold them."""
+"""Read a source's tokens as one long array, and turn stored samples into inputs and targets."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.files import File
-from launcher.errors import PretrainError
+from launcher.core.errors import PretrainError
+from launcher.data.readers.files import File
 
 Tokens = NDArray[np.integer[Any]]
 
@@ -27,6 +27,10 @@ _MODULUS = 1 << 64
 _ROW_TOKENS = 1 << 12
 _BLOCK_TOKENS = 1 << 16
 _RECHECK_S = 1.0
+NO_LOSS = -100
+"""The target that torch's cross-entropy, and ours, leave out."""
+
+_Id = TypeVar("_Id", np.int32, np.int64)
 
 
 @dataclass(frozen=True)
@@ -196,3 +200,16 @@ class _OpenArray:
 
 # A corpus can have more shards than a process may have open.
 _opened = functools.lru_cache(maxsize=128)(_OpenShard)
+
+
+def ids_of(stored: NDArray[_Id]) -> NDArray[_Id]:
+    ids: NDArray[_Id] = np.maximum(stored, ~stored)
+    return ids
+
+
+def inputs_and_targets(stored: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """`stored` is [rows, seq_len + 1]."""
+    targets = stored[:, 1:]
+    if stored.min(initial=0) >= 0:
+        return stored[:, :-1].copy(), targets.copy()
+    return ids_of(stored[:, :-1]), np.where(targets < 0, NO_LOSS, targets)

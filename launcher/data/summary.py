@@ -1,15 +1,26 @@
-"""The table that shows, before training, what a run will take from each source."""
+"""Describe a run's data for people: the share of each source, and the text of past samples."""
 
+import copy
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.core.errors import SettingError
+from launcher.core.position import Change, Position, Skip
 from launcher.data.corpus import Corpus
-from launcher.data.rows import ids_of
-from launcher.data.run_order import RunOrder
-from launcher.data.stream import TokenStream
-from launcher.errors import SettingError
-from launcher.position import Position
+from launcher.data.loader import RunOrder
+from launcher.data.stream import TokenStream, ids_of
+from launcher.data.tokenizer import Tokenizer
+from launcher.recipe.schema import Recipe
 
 _SEARCHED_TOKENS = 1 << 20
 _NOTED_EPOCHS = 4
 _MAX_EPOCHS = 1000
+# Scraped text can hold escape sequences, which a terminal would obey.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def check_epochs(order: RunOrder, position: Position, last_step: int) -> None:
@@ -76,3 +87,65 @@ def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: i
                 "so data.mask_documents finds no documents there. Check data.eos_id."
             )
     return "\n".join([*lines, *repeated])
+
+
+def decoded(stored: NDArray[np.int64], tokenizer: Tokenizer) -> str:
+    """An id that the tokenizer lacks is shown as its number, where the library would drop it."""
+    runs = itertools.groupby(ids_of(stored).tolist(), key=lambda token: token < tokenizer.vocab_size)
+    return "".join(
+        tokenizer.decode(ids) if known else "".join(f"<id {token}>" for token in ids) for known, ids in runs
+    )
+
+
+def for_terminal(stored: NDArray[np.int64], tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, stored.tolist()))
+    stretches = np.split(stored, np.flatnonzero(np.diff(stored < 0)) + 1)
+    text = "".join(
+        f"<no loss>{decoded(each, tokenizer)}</no loss>" if each[0] < 0 else decoded(each, tokenizer)
+        for each in stretches
+    )
+    return _CONTROL.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+
+
+def as_before_step(
+    recipe: Recipe, position: Position, step: int, rollbacks: int | None = None
+) -> tuple[Recipe, Position]:
+    """The recipe of a step, and a position from which the run went straight on to it.
+
+    With `rollbacks`, it is the step as it was taken when only so many had happened.
+    """
+    known = position
+    if rollbacks is not None:
+        known = _until(position, _drawn(position.skips[rollbacks]) - 1)
+    anchor = known.anchor(step - 1)
+    anchor = _until(anchor, _drawn(anchor))
+    settings = recipe.model_dump(mode="json")
+    for change in reversed(position.changes[len(anchor.changes) :]):
+        for key, value in change.before.items():
+            if key.partition(".")[0] in settings:  # Not a teacher's weights, say.
+                _put(settings, key, value)
+    sources = settings["data"]["sources"]
+    settings["data"]["sources"] = {name: source for name, source in sources.items() if source is not None}
+    return Recipe.model_validate(settings), anchor
+
+
+def _drawn(mark: Position | Change | Skip) -> int:
+    """The run's clock: unlike steps, samples never go back."""
+    return sum(mark.samples.values())
+
+
+def _until(position: Position, drawn: int) -> Position:
+    changes = tuple(change for change in position.changes if _drawn(change) <= drawn)
+    skips = tuple(skip for skip in position.skips if _drawn(skip) <= drawn)
+    return position.model_copy(update={"changes": changes, "skips": skips})
+
+
+def _put(section: dict[str, Any], key: str, value: object) -> None:
+    # Not `key.split`, since a source's name may have dots in it.
+    within = [name for name in section if key.startswith(f"{name}.") and isinstance(section[name], dict)]
+    if key in section or not within:
+        section[key] = copy.deepcopy(value)
+    else:
+        name = max(within, key=len)
+        _put(section[name], key.removeprefix(f"{name}."), value)

@@ -1,4 +1,4 @@
-"""Tokenising batches on every core.
+"""Tokenise text and read arrays of ids on every core.
 
 The tokenizer has threads of its own, but turning its results into arrays holds Python's lock, which would
 cap the rate on a large node. So each core gets a process. They are not multiprocessing's: forking a rank
@@ -14,21 +14,30 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from launcher.data.pieces import Piece, encode_pieces
+import numpy as np
+
+from launcher.core.errors import PassingError, PretrainError
+from launcher.data.prepare_limits import Progress
+from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Tokens
-from launcher.data.tokenizer import Tokenizer
-from launcher.errors import PretrainError
+from launcher.data.tokenizer import Piece, Tokenizer, encode_pieces
 
 # A source with less text than this is done before processes would have started.
 WORTH_PROCESSES_CHARS = 1 << 21
 # About as many as one reader can feed.
 _MOST_WORKERS = 64
 _START = "import sys; sys.path[:] = sys.argv[1:]; from launcher.data.workers import serve; serve()"
+CHUNK_TOKENS = 1 << 22
+# Each thread holds a chunk in memory, and this many outrun any file system.
+_MOST_THREADS = 32
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Batch(NamedTuple):
@@ -140,3 +149,53 @@ def serve() -> None:
         while True:
             pickle.dump(encode(tokenizer, dtype, pickle.load(questions)), answers)
             answers.flush()
+
+
+def read_array(path: Path | str, dtype: str, start: int, count: int, offset_bytes: int = 0) -> Tokens:
+    """`count` items from item `start` of an array that begins at `offset_bytes`."""
+    try:
+        array = np.fromfile(path, dtype, count, offset=offset_bytes + start * np.dtype(dtype).itemsize)
+    except OSError as error:
+        raise unreadable(Path(path), error) from None
+    if len(array) < count:
+        raise PassingError(f"{path} was cut short while it was read. Start again once nothing writes to it.")
+    return array
+
+
+def map_in_threads(
+    function: Callable[[T], R], items: Iterable[T], threads: int | None = None
+) -> Generator[R, None, None]:
+    """In order, and only a little ahead of the caller. Reading and numpy both release the GIL."""
+    threads = min(threads or usable_cores(), _MOST_THREADS)
+    pending: collections.deque[Future[R]] = collections.deque()
+    pool = ThreadPoolExecutor(threads, "check")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def read_digest(
+    path: Path | str,
+    dtype: str,
+    tokens: int,
+    progress: Progress | None = None,
+    threads: int | None = None,
+    offset_bytes: int = 0,
+) -> Digest:
+    """The digest of so many `tokens` of a file, from `offset_bytes` on."""
+
+    def of_chunk(start: int) -> Digest:
+        return Digest.of(read_array(path, dtype, start, min(CHUNK_TOKENS, tokens - start), offset_bytes))
+
+    digest = Digest()
+    for chunk in map_in_threads(of_chunk, range(0, tokens, CHUNK_TOKENS), threads):
+        digest += chunk
+        if progress:
+            progress.add(chunk.tokens)
+    return digest

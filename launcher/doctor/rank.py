@@ -1,36 +1,160 @@
-"""What each rank of `pretrain doctor` measures. Keepers start these as they would a run's ranks."""
+"""Check one rank's GPU, CPUs, limits and network."""
 
+import os
 import platform
+import resource
 import shutil
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+import pynvml
 import torch
 import torch.distributed as dist
 
 from launcher import __version__
-from launcher.checkpoint.agree import all_gather_json
-from launcher.doctor.findings import Finding, RankReport
-from launcher.doctor.gpus import gpu_health
-from launcher.doctor.limits import check_cpus, check_open_files
-from launcher.doctor.network import judge_network
-from launcher.doctor.storage import check_data, check_output
-from launcher.errors import InputError
-from launcher.launch.outcomes import Kind, Outcome, outcome_of, report
+from launcher.core.collectives import all_gather_json
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.ranks import Ranks, claim_rank, this_host
+from launcher.doctor.findings import Finding, RankReport, check_data, check_output
+from launcher.launch.policy import Kind, Outcome, outcome_of, report
 from launcher.launch.watchdog import DONE, Watchdog
-from launcher.monitor.flops import matmul_flops
-from launcher.ranks import Ranks, claim_rank, this_host
-from launcher.recipe.schema import Recipe, Train
-from launcher.train.affinity import near_gpu
-from launcher.train.all_reduce import time_all_reduce
+from launcher.monitor.device import matmul_flops
+from launcher.plan.estimate import FAR_SLOWER, AllReduce, make_plan, remedy, step_s_at
+from launcher.plan.hardware import Hardware
+from launcher.plan.subject import shape_of
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Train
+from launcher.recipe.shape import with_shape
+from launcher.train.device import (
+    CPUS_PER_RANK,
+    World,
+    choose_device,
+    configure_torch,
+    joined,
+    near_gpu,
+    time_all_reduce,
+)
 from launcher.train.layout import device_hardware
-from launcher.train.world import World, choose_device, configure_torch, joined
 
+_REPORT_IT = "Exclude this node, and tell its administrators."
+# Not the software power cap, at which a busy GPU normally runs.
+_SLOWDOWNS = {0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "its power supply"}
+_BUSY_SHARE = 0.1
+_FILES_PER_RANK = 4
+"""A socket to each other rank in two gloo groups, and on the first node those of the store and of NCCL."""
+_OTHER_FILES = 512
+_SUBJECT = "all-reduce"
+_NOTICEABLY_SLOWER = 1.1
+_LEAST_SHARE = 0.5
+"""Of the assumed rate, where there is no recipe to say what a lower one costs."""
+_SOCKETS_GB_S = 5
+"""For a card that the planner does not know. Below this, NCCL is most likely on plain Ethernet."""
 _LIMIT_S = 300
 _CPU = torch.device("cpu")
+
+
+def gpu_health(uuid: str, index: int) -> list[Finding]:
+    """By UUID, because NVML and CUDA number the devices differently."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            return list(_check(pynvml.nvmlDeviceGetHandleByUUID(uuid), f"GPU {index}"))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError_GpuIsLost:
+        return [Finding.fail(f"GPU {index}", "the driver has lost contact with it", _REPORT_IT)]
+    except pynvml.NVMLError as error:
+        remedy = "Check that nvidia-smi works here. A container needs the driver's `utility` capability."
+        return [Finding.warn(f"GPU {index}", f"its health cannot be read: {error}", remedy)]
+
+
+def _reading(query: Callable[..., Any], *arguments: object) -> Any:
+    """None for what this kind of card does not have, such as ECC."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError_NotSupported:
+        return None
+
+
+def _check(gpu: object, subject: str) -> Iterator[Finding]:
+    memory = _reading(pynvml.nvmlDeviceGetMemoryInfo, gpu)
+    problems = list(_problems(gpu, subject))
+    if memory and memory.used > _BUSY_SHARE * memory.total:
+        detail = f"{memory.used / 2**30:.0f} GiB of its memory is in use"
+        problems.append(Finding.warn(subject, detail, "End the processes that nvidia-smi lists on it."))
+    name, driver = pynvml.nvmlDeviceGetName(gpu), pynvml.nvmlSystemGetDriverVersion()
+    size = f"{memory.total / 2**30:.0f} GiB" if memory else "unified memory"
+    yield from problems or [Finding.ok(subject, f"{name}, {size}, driver {driver}")]
+
+
+def _problems(gpu: object, subject: str) -> Iterator[Finding]:
+    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    if errors := _reading(pynvml.nvmlDeviceGetTotalEccErrors, gpu, *uncorrected):
+        yield Finding.fail(subject, f"{errors} uncorrected memory errors since its last reset", _REPORT_IT)
+    _, _, pending, failed = _reading(pynvml.nvmlDeviceGetRemappedRows, gpu) or (0, 0, 0, 0)
+    if pending or failed:
+        state = "could not be replaced" if failed else "wait for a reset"
+        yield Finding.fail(subject, f"faulty rows of its memory {state}", _REPORT_IT)
+    reasons = _reading(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu) or 0
+    if causes := sorted({cause for bit, cause in _SLOWDOWNS.items() if reasons & bit}):
+        yield Finding.fail(subject, f"slowed down by {' and '.join(causes)}", _REPORT_IT)
+    lanes = _reading(pynvml.nvmlDeviceGetCurrPcieLinkWidth, gpu)
+    most = _reading(pynvml.nvmlDeviceGetMaxPcieLinkWidth, gpu)
+    if lanes and most and lanes < most:
+        remedy = "Saving and offloading will be slower. Have the card's slot checked."
+        yield Finding.warn(subject, f"its PCIe link uses {lanes} of {most} lanes", remedy)
+
+
+def check_cpus(gpus: int) -> Finding:
+    cpus = len(os.sched_getaffinity(0))
+    detail = f"{cpus} for {gpus} GPU(s)"
+    if cpus >= CPUS_PER_RANK * gpus:
+        return Finding.ok("CPUs", detail)
+    remedy = f"The GPUs may wait for them. Ask for {CPUS_PER_RANK * gpus} or more, as with --cpus-per-task."
+    return Finding.warn("CPUs", detail, remedy)
+
+
+def check_open_files(ranks: int) -> Finding:
+    limit, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], _FILES_PER_RANK * ranks + _OTHER_FILES
+    if limit == resource.RLIM_INFINITY or limit >= needed:
+        return Finding.ok("open files", f"a process may have the {needed:,} that {ranks} rank(s) need")
+    return Finding.fail(
+        "open files",
+        f"a process may have {limit:,}, and {ranks} rank(s) need about {needed:,}",
+        "Raise the hard limit (`ulimit -Hn`): in limits.conf, slurmd's LimitNOFILE, or the container's.",
+    )
+
+
+def judge_network(measured: AllReduce, hardware: Hardware, recipe: Recipe | None) -> Finding:
+    over = f"over {measured.ranks} ranks ({'gloo' if hardware.is_cpu else 'NCCL'})"
+    if not hardware.gpu.speed_is_known:
+        detail = f"{measured.bus_gb_s:.3g} GB/s {over}"
+        is_fine = hardware.is_cpu or measured.bus_gb_s >= _SOCKETS_GB_S
+        return Finding.ok(_SUBJECT, detail) if is_fine else Finding.warn(_SUBJECT, detail, remedy(hardware))
+    detail = f"{over}: {measured.beside_plan(hardware)}"
+    if recipe:
+        with suppress(PretrainError):  # The batch may not split over these ranks, or the hub be away.
+            return _by_its_cost(measured, hardware, recipe, detail)
+    if measured.bus_gb_s < _LEAST_SHARE * measured.as_planned(hardware).bus_gb_s:
+        return Finding.warn(_SUBJECT, detail, remedy(hardware))
+    return Finding.ok(_SUBJECT, detail)
+
+
+def _by_its_cost(measured: AllReduce, hardware: Hardware, recipe: Recipe, detail: str) -> Finding:
+    shape = shape_of(recipe, read_tokenizer=False)
+    plan = make_plan(with_shape(recipe, shape), shape, hardware)
+    step_s = step_s_at(measured, plan)
+    if (slowdown := step_s / plan.speed.step_s) < _NOTICEABLY_SLOWER:
+        return Finding.ok(_SUBJECT, f"{detail}, which is enough for this recipe")
+    detail += f". A step would take {step_s:.3g} s in place of {plan.speed.step_s:.3g}"
+    if plan.days:
+        detail += f", and the run {slowdown * plan.days:.3g} days in place of {plan.days:.3g}"
+    return (Finding.fail if slowdown > FAR_SLOWER else Finding.warn)(_SUBJECT, detail, remedy(hardware))
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -11,25 +11,21 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from launcher.core.errors import SettingError
 from launcher.engines.base import Engine
-from launcher.engines.deepspeed_config import deepspeed_config
-from launcher.engines.kept import kept_blocks
-from launcher.engines.optimizer import build_optimizer
-from launcher.engines.own_optimizer import OptimizerFactory
-from launcher.errors import SettingError
-from launcher.model.blueprint import Blueprint
-from launcher.model.compile import compile_blocks
-from launcher.model.context_parallel import split_context
+from launcher.engines.deepspeed_config import deepspeed_config, kept_blocks
 from launcher.model.decoder import Decoder
 from launcher.model.documents import check_masking
-from launcher.model.kernels import check_triton, use_fp8, use_triton
-from launcher.model.network import Network
-from launcher.model.recompute import recompute
-from launcher.model.split import Split
-from launcher.model.tensor_parallel import split_tensors
-from launcher.recipe.batch import accumulation_steps
-from launcher.recipe.checks import document_end
-from launcher.recipe.schema import Parallel, Recipe
+from launcher.model.parts import Network
+from launcher.model.spec import Blueprint
+from launcher.optim.build import OptimizerFactory, build_optimizer
+from launcher.parallel.context import split_context
+from launcher.parallel.mesh import Split
+from launcher.parallel.parallelize import check_triton, compile_blocks, recompute, use_fp8, use_triton
+from launcher.parallel.tensor import split_tensors
+from launcher.recipe.layout import accumulation_steps
+from launcher.recipe.schema import Recipe, document_end
+from launcher.recipe.sections import Parallel
 from launcher.recipe.shape import ModelShape
 
 

@@ -17,20 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.core.errors import SettingError
+from launcher.core.slices import WEIGHT, Slice, slices_of_range
 from launcher.engines import deepspeed_private as private
-from launcher.engines.base import DTYPES
-from launcher.engines.materialise import keeping_buffers, materialise
-from launcher.engines.optimizer import (
-    OptimizerFor,
-    condition_step,
-    set_lr,
-    set_steps,
-    squared_norm,
-    state_of,
-)
-from launcher.errors import SettingError
-from launcher.model.network import Network
-from launcher.slices import WEIGHT, Slice, slices_of_range
+from launcher.engines.base import DTYPES, keeping_buffers, materialise
+from launcher.model.parts import Network
+from launcher.optim.build import OptimizerFor, condition_step, set_lr, set_steps, squared_norm, state_of
 
 
 class DeepSpeedEngine:

@@ -8,9 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from launcher.monitor.lines import on_a_new_line
-from launcher.monitor.timeline import EVENTS
-from launcher.redaction import redact
+from launcher.core.redaction import redact
+from launcher.monitor.timeline import EVENTS, on_a_new_line
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from launcher.launch.messages import Entry, Start
-from launcher.launch.outcomes import Kind, Outcome, report
+from launcher.core.ranks import this_host
+from launcher.launch.nodes import Entry, Start
+from launcher.launch.policy import Kind, Outcome, report
 from launcher.launch.processes import die_with_parent
-from launcher.ranks import this_host
 
 _MEET_TIMEOUT_S = 120
 """Every keeper is idle when an attempt starts, so only a firewall or a wrong address can use this up."""

@@ -15,7 +15,7 @@ from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
 from launcher.model.decoder import Mix
 from launcher.model.documents import find_documents
 

@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 import torch
 
+from launcher.core.slices import Box, Slice
 from launcher.recipe.shape import ModelShape
-from launcher.slices import Box, Slice
 
 # Each band of rows has its own random stream, so a rank draws little more than its own slice.
 _BAND_ELEMENTS = 1 << 16

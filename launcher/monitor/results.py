@@ -1,21 +1,181 @@
-"""The files that a run leaves for people to read."""
+"""Write the files that a run leaves for people to read, and keep their notes in its README.md.
 
+The file ends with a comment that lists a checksum of each generated line. Every other line is a note.
+"""
+
+import itertools
 import json
 import logging
 import re
+import shlex
+import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from difflib import SequenceMatcher
 from pathlib import Path
 
-from launcher.checkpoint.files import replace
-from launcher.monitor import signatures
+from launcher.core import files
+from launcher.core import files as signatures
+from launcher.core.files import replace
 from launcher.monitor.history import History, read_history
-from launcher.monitor.readme import write_readme
-from launcher.monitor.summary import SUMMARY, Summary, summarize
+from launcher.monitor.metrics import markdown, plain
+from launcher.monitor.summary import SUMMARY, Summary, facts, summarize, time_spent
 from launcher.monitor.timeline import End
+from launcher.recipe.load import RESOLVED_FILE
 
+_COMMENT = "<!-- Lines that you add or change are kept. pretrain-launcher wrote these: {} -->"
+_COMMENT_PATTERN = re.compile(_COMMENT.format("([0-9a-f ]*)"))
+_ABOVE_ALL, _FIRST_SECTION = "", "#"
+
+Notes = dict[str, list[str]]
+"""Lines by the generated section that they stand in."""
+README = "README.md"
+_SIGNATURE = "A pretrain-launcher run. Its status is"
+_FILES = {
+    "report.html": "Curves, samples and events, for a browser",
+    "summary.json": "The figures above",
+    RESOLVED_FILE: "Every setting, as resolved",
+    "metrics.jsonl": "Each step and each evaluation",
+    "final": "The model, as a Hugging Face folder",
+    "checkpoints": "The states to resume from",
+}
+# The lines that summary.json does not determine: they depend on the time zone, the command or other files.
+_VARYING = re.compile(
+    r"\| Last heard of \| [\d-]+ [\d:]+ \S+ \||## Curves|To resume it, run its command again, or:"
+    rf"|    pretrain run --recipe ('?)\S*{RESOLVED_FILE}\1 --set (?:'output=[^']*'|output=\S*)"
+)
+_PICTURE = re.compile(r"!\[[^\n]*?\]\((curves/[\w-]+\.png)\)")
 log = logging.getLogger(__name__)
 
 REPORT, CURVES = "report.html", "curves"
+
+
+def checksums(text: str) -> list[str]:
+    return [_checksum(line) for line in text.split("\n") if line.strip()]
+
+
+def listed_checksums(text: str) -> list[str] | None:
+    """Of the generated lines. None if the file does not list them."""
+    lists = _COMMENT_PATTERN.findall(text)
+    return lists[-1].split() if lists else None
+
+
+def find_notes(text: str, generated: Sequence[str]) -> Notes:
+    """`generated` has the checksums of the generated lines, in their order."""
+    lines = _COMMENT_PATTERN.sub("", text.removeprefix("\ufeff")).split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    # Matched in order, because a note may repeat a generated line, such as the rule of a table.
+    matcher = SequenceMatcher(None, [_checksum(lines[n]) for n in filled], generated, autojunk=False)
+    ours = {n for block in matcher.get_matching_blocks() for n in filled[block.a : block.a + block.size]}
+
+    notes: Notes = {}
+    section, block = _ABOVE_ALL, list[str]()
+    for number, line in enumerate([*lines, ""]):
+        if number not in ours and number < len(lines):
+            block.append(line.removesuffix("\r"))
+            continue
+        if note := re.sub(r"\A\s*\n|\n\s*\Z", "", "\n".join(block)).strip("\n"):
+            notes.setdefault(section, []).extend([note] if note.strip() else [])
+        section, block = line.strip() if line.startswith("## ") else section or _FIRST_SECTION, []
+    return notes
+
+
+def with_notes(generated: str, notes: Notes) -> str:
+    """Put each note at the end of its section, where it cannot split a table."""
+    first, *others = re.split(r"\n\n(?=## )", generated.rstrip("\n"))
+    sections = [(_FIRST_SECTION, first), *((each.partition("\n")[0], each) for each in others)]
+    # A section that has no content this time keeps its heading, so that its notes stay under it.
+    present = {_ABOVE_ALL, *dict(sections)}
+    sections += [(heading, heading) for heading in notes if heading not in present]
+    parts = list(notes.get(_ABOVE_ALL, []))
+    for heading, content in sections:
+        parts += [content, *notes.get(heading, [])]
+    listed = " ".join(checksums("\n".join(content for _, content in sections)))
+    return "\n\n".join([*parts, _COMMENT.format(listed)]) + "\n"
+
+
+def _checksum(line: str) -> str:
+    return f"{zlib.crc32(line.rstrip().encode(errors='backslashreplace')):08x}"
+
+
+def is_someones_readme(run: Path) -> bool:
+    """Whether the folder has a README with nothing of ours in it, as a project's folder does."""
+    if not (path := run / README).is_file():
+        return path.exists()
+    text = path.read_bytes().decode(errors="replace")
+    return listed_checksums(text) is None and not re.search(f"^{_SIGNATURE} ", text, re.MULTILINE)
+
+
+def write_readme(
+    history: History, summary: Summary, curves: Mapping[str, str], earlier: Summary | None = None
+) -> None:
+    """Keeps the notes in it, and leaves someone's own README alone.
+
+    `earlier` is what summary.json said when the README was last written.
+    """
+    path = (history.run / README).resolve()
+    if is_someones_readme(history.run):
+        return
+    text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
+    if (generated := listed_checksums(text)) is None:
+        generated = _unlisted_checksums(text, history, earlier or summary)
+    content = with_notes(_render(history, summary, curves), find_notes(text, generated))
+    replace(path, content.encode(errors="surrogateescape"))
+
+
+def _unlisted_checksums(text: str, history: History, summary: Summary) -> list[str]:
+    """For a README that does not list its generated lines: those that we would have written."""
+    expected = _render(history, summary, {}).split("\n")
+    expected += [f"| [{name}]({name}) | {holds} |" for name, holds in _FILES.items()]
+    generated = [""]
+    lines = [line.rstrip() for line in text.removeprefix("\ufeff").split("\n")]
+    for above, line in itertools.pairwise(["", *lines]):
+        if line == "| --- | --- |" and above != generated[-1]:
+            continue  # It belongs to someone's own table.
+        picture = _PICTURE.fullmatch(line)
+        is_chart = picture and not signatures.is_foreign(history.run / picture[1], signatures.CHART)
+        if line in expected:
+            expected.remove(line)
+            generated.append(line)
+        elif is_chart or _VARYING.fullmatch(line):
+            generated.append(line)
+    return checksums("\n".join(generated))
+
+
+def _render(history: History, summary: Summary, curves: Mapping[str, str]) -> str:
+    """`curves` has each picture's title by its path within the run."""
+    run = history.run
+    sections = [
+        f"# {markdown(history.name)}",
+        f"{_SIGNATURE} **{summary.status}**.",
+    ]
+    if summary.message:
+        sections.append(_code(summary.message))
+    sections.append(
+        _table(("Figure", "Value"), {label: markdown(text) for label, text in facts(summary).items()})
+    )
+    if summary.status in ("stopped", "failed") and (run / RESOLVED_FILE).exists():
+        words = ["pretrain", "run", "--recipe", str(run / RESOLVED_FILE), "--set", f"output={run}"]
+        sections += ["To resume it, run its command again, or:", _code(shlex.join(words))]
+    if curves:
+        sections += [
+            "## Curves",
+            "\n".join(f"![{markdown(title)}]({path})" for path, title in curves.items()),
+        ]
+    if summary.goodput:
+        parts = {label: f"{length} ({share:.1%})" for label, length, share in time_spent(summary.goodput)}
+        sections += ["## Where the time went", _table(("Part", "Time"), parts)]
+    files = {f"[{name}]({name})": holds for name, holds in _FILES.items() if (run / name).exists()}
+    return "\n\n".join([*sections, "## Files", _table(("Path", "Holds"), files)]) + "\n"
+
+
+def _table(head: tuple[str, str], rows: Mapping[str, str]) -> str:
+    return "\n".join(f"| {left} | {right} |" for left, right in [head, ("---", "---"), *rows.items()])
+
+
+def _code(text: str) -> str:
+    """Indented, because text could close a fence."""
+    return "\n".join(f"    {plain(line)}" for line in text.splitlines())
 
 
 def leave_results(run: Path, *, report: bool) -> None:
@@ -47,9 +207,9 @@ def _ending(run: Path) -> tuple[int, bool] | None:
 
 def write_results(run: Path, *, running: bool = False, report: bool = True) -> None:
     """The quickest files come first, for a job that may be killed at any moment."""
-    signatures.check_ours(run / SUMMARY, signatures.SUMMARY)
+    files.check_ours(run / SUMMARY, files.SUMMARY)
     if report:
-        signatures.check_ours(run / REPORT, signatures.REPORT)
+        files.check_ours(run / REPORT, files.REPORT)
     history, earlier = read_history(run), _stored_summary(run)
     summary = summarize(history, running=running)
     replace(run / SUMMARY, summary.model_dump_json(indent=2) + "\n")
@@ -67,12 +227,12 @@ def _stored_summary(run: Path) -> Summary | None:
 
 
 def _write_report(history: History, summary: Summary) -> dict[str, str]:
-    from launcher.monitor.page import draw, run_page  # matplotlib
+    from launcher.monitor.report import draw, run_page
 
     pictures, titles = draw([(history, summary)]), {}
     for picture in pictures:
         path = f"{CURVES}/{re.sub('[^A-Za-z0-9_-]', '_', picture.name)[:100]}.png"
-        if signatures.is_foreign(history.run / path, signatures.CHART):
+        if files.is_foreign(history.run / path, files.CHART):
             log.warning("%s is not ours, so that chart is only in %s.", history.run / path, REPORT)
             continue
         replace(history.run / path, picture.png)

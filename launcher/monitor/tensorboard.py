@@ -5,8 +5,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from launcher.monitor.metrics import Record, Samples, Sink
-from launcher.monitor.text import samples_table
+from launcher.monitor.metrics import Record, Samples, Sink, samples_table
 
 
 class TensorBoardSink(Sink):

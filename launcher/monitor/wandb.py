@@ -8,12 +8,11 @@ from typing import Literal
 
 import wandb
 
-from launcher.monitor.metrics import Record, Samples, Sink
-from launcher.monitor.text import samples_table
+from launcher.core.redaction import redact
+from launcher.core.slurm import ask
+from launcher.monitor.metrics import Record, Samples, Sink, samples_table
+from launcher.recipe.load import without_secrets
 from launcher.recipe.schema import Recipe
-from launcher.recipe.secrets import without_secrets
-from launcher.redaction import redact
-from launcher.slurm import ask
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,76 @@
-"""Bytes that a micro-batch holds on one rank, beyond the model's own state."""
+"""Count the bytes that a micro-batch holds on one rank: activations, the loss and a teacher.
+
+tests/cuda/test_loss.py holds the fused loss's terms to the counts of the CUDA stand-in.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from launcher.plan import loss
-from launcher.plan.stand_in import StandIn
-from launcher.plan.workload import Workload
-from pretrain_kernels.chunks import chunk_tokens
+from launcher.plan.workload import StandIn, Workload
+from pretrain_kernels.chunks import chunk_tokens, distillation_rows, padded_vocab
 
+_FP32 = 4
 FP32 = 4
 _TRACED_SHARE_KEPT: dict[str | float, float] = {"elementwise": 0.7, "selective": 0.5}
 """Of what another model's block keeps when nothing is recomputed. About as for the decoder."""
+_FUSED_TEMPORARIES = 6
+_PLAIN_TEMPORARIES = 4
+
+
+def held_bytes(work: Workload, chunk_rows: float) -> float:
+    """At its peak."""
+    shape, width, rows = work.shape, work.width, work.rank_tokens * work.tensor
+    vocab, copies = _columns(work)
+    head, hidden = vocab * shape.hidden, rows * shape.hidden * width
+    if not work.fused_loss:
+        logits = rows * vocab
+        # The logits and their gradient; op by op, the log-probabilities and two gradients in fp32.
+        softmax = logits * (2 * width if work.traits.compiled_loss else 3 * _FP32)
+        return max(softmax, logits * width + hidden + head * width) + copies * head * width
+
+    # The head's gradient is summed over the chunks in fp32, and rounded once they are freed.
+    chunk, is_summed = chunk_rows * vocab, rows > chunk_rows and width < _FP32
+    gradients = hidden + head * (_FP32 if is_summed else width)
+    # Op by op: an fp32 copy of the chunk, and for a split vocabulary the logsumexp's exponentials.
+    softmax = chunk * _FP32 * ((width < _FP32) + (work.tensor > 1)) * work.has_eager_loss
+    # Only cuBLAS adds a product to that sum as it is made, and other trainers do not ask it to.
+    # A CPU also makes an fp32 copy of what it adds.
+    product = head * is_summed * (width + _FP32 if work.device == "cpu" else width * work.traits.stock_engine)
+    sweep = (chunk + copies * head) * width + max(softmax, product)
+    return gradients + max(sweep, head * width * is_summed)
+
+
+def moved_bytes(work: Workload) -> float:
+    """Beyond what its three products would move if each were done whole."""
+    width, rows = work.width, work.rank_tokens * work.tensor
+    vocab, copies = _columns(work)
+    head = vocab * work.shape.hidden
+    padding = copies * head * 2 * width
+    # Compiled, the softmax reads the logits twice and writes them once.
+    if not work.fused_loss:
+        # Op by op: cast, log-softmax, a zeroed gradient, log-softmax's backward and the cast back.
+        return padding + rows * vocab * (3 * width if work.traits.compiled_loss else 2 * width + 9 * _FP32)
+
+    # Op by op: maximum, subtraction, exponential, sum and scaling, between two casts. A split vocabulary
+    # casts, subtracts and exponentiates again once it has the other ranks' sums.
+    passes, casts = (12, 3) if work.tensor > 1 else (8, 2)
+    softmax = 3 * width if work.compile else passes * _FP32 + casts * (width + _FP32) * (width < _FP32)
+    chunks = math.ceil(rows / chunk_tokens(round(rows), work.device))
+    # Each later chunk's product reads and writes the fp32 sum, which is rounded at the end.
+    summing = (chunks - 1) * 2 * _FP32 + 2 * _FP32 * (chunks > 1 and width < _FP32)
+    scaling = (head + rows * work.shape.hidden) * 2 * width  # The backward pass scales both gradients.
+    return padding + rows * vocab * softmax + head * summing + scaling
+
+
+def _columns(work: Workload) -> tuple[int, bool]:
+    """The width of a rank's logits, and whether the head is copied to pad it to that."""
+    vocab = math.ceil(work.shape.vocab / work.tensor)
+    is_tiled = work.fused_loss and (work.device, work.width, work.tensor) == ("cpu", _FP32, 1)
+    if work.traits.stock_engine or (is_tiled and not work.teacher):  # Neither pads.
+        return vocab, False
+    shares = (vocab, work.shape.vocab // work.tensor)  # The ranks' may differ by one.
+    return padded_vocab(vocab), any(padded_vocab(each) > each for each in shares)
 
 
 class Crest(NamedTuple):
@@ -181,10 +240,8 @@ def _of_decoder(work: Workload) -> Activations:
         },
         readout_bytes=stream * _readout_copies(work) + gathered * (work.tensor > 1),
         readout_backward_bytes=_norm_backward(work, compiled=False, residual=False) * stream,
-        loss_bytes=loss.held_bytes(work, chunk_tokens(round(tokens * work.tensor), work.device)),
-        full_chunk_loss_bytes=loss.held_bytes(
-            work, min(tokens * work.tensor, chunk_tokens(2**40, work.device))
-        ),
+        loss_bytes=held_bytes(work, chunk_tokens(round(tokens * work.tensor), work.device)),
+        full_chunk_loss_bytes=held_bytes(work, min(tokens * work.tensor, chunk_tokens(2**40, work.device))),
     )
 
 
@@ -234,3 +291,91 @@ def _attention(work: Workload, q: float, kv: float, logsumexp: float) -> tuple[f
     if work.mask_documents and work.device == "cpu":
         kept += work.seq_len**2 * work.micro_batch * work.width  # The mask, as numbers to add.
     return kept, backward
+
+
+class Moment(NamedTuple):
+    """The bytes that come and go, at one point of a step that can be its peak."""
+
+    phase: str
+    weights: float = 0
+    """The working copies, gathered blocks included."""
+    gradients: float = 0
+    buffers: float = 0
+    """Of collectives, and the engine's temporary copies."""
+    activations: float = 0
+    loss: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.buffers + self.activations + self.loss
+
+
+def backward_phase(block: int, layers: int) -> str:
+    return "early backward" if 2 * (block + 1) > layers else "late backward"
+
+
+def state_bytes(work: Workload) -> tuple[float, float]:
+    """The rank's share of the masters, and of the optimizer's moments."""
+    share = work.sizes.total / work.tensor / work.shards
+    width = FP32 if work.traits.master_weights else work.width
+    return share * width, share * width * work.moments
+
+
+def tied_sum_bytes(work: Workload) -> float:
+    """The plain loss gives the head a view as its gradient, so autograd adds the embedding's into a third."""
+    return (
+        work.sizes.embedding / work.tensor * work.width * (work.shape.tie_embeddings and not work.fused_loss)
+    )
+
+
+def offloads(work: Workload) -> bool:
+    """Whether offloading frees the device's memory. On a CPU it moves tensors to where they already are."""
+    return work.offload != "none" and work.device != "cpu"
+
+
+def resident_bytes(work: Workload) -> float:
+    """Its weights, and its last hidden states, which last as long as the student's micro-batch."""
+    if (teacher := work.teacher) is None:
+        return 0
+    shape, head = teacher.shape, teacher.shape.vocab * teacher.shape.hidden
+    # Sharded, the head is held gathered beside its shard.
+    weights = shape.parameters / work.teacher_shards + head * (work.teacher_shards > 1)
+    has_logits = isinstance(shape, StandIn) and not shape.fused
+    return (weights + work.rank_tokens * (shape.vocab if has_logits else shape.hidden)) * teacher.width
+
+
+def forward_bytes(work: Workload) -> float:
+    """At the crest of one of its blocks, which keeps nothing for later."""
+    if (teacher := work.teacher) is None:
+        return 0
+    shape = teacher.shape
+    gathered = max(3 * shape.block_parameters, 2 * shape.vocab * shape.hidden * (not shape.tie_embeddings))
+    live = work.rank_tokens * (2 * shape.hidden + 3 * shape.ffn) * teacher.width
+    if isinstance(shape, StandIn):
+        live = work.rank_tokens * max(
+            3 * shape.largest_bytes, 2 * shape.vocab * teacher.width * (not shape.fused)
+        )
+    return gathered * teacher.width * (work.teacher_shards > 1) + live
+
+
+def loss_bytes(work: Workload, chunk_rows: float) -> float:
+    """Beyond those of the cross-entropy."""
+    if (teacher := work.teacher) is None:
+        return 0
+    vocab = padded_vocab(work.shape.vocab)
+    # Its head is copied to pad it, unless it has that padding of its own.
+    head = vocab * teacher.shape.hidden * teacher.width * (min(vocab, teacher.shape.vocab) % 8 > 0)
+    if not work.fused_loss:
+        return head + work.rank_tokens * vocab * (_PLAIN_TEMPORARIES * FP32 + teacher.width)
+    rows = min(chunk_rows, distillation_rows(vocab, work.device)) * work.has_eager_loss
+    # Where no column is padding, inductor writes the gradient beside the logits and then copies it.
+    copied = not work.has_eager_loss and not work.triton and vocab == work.shape.vocab <= teacher.shape.vocab
+    chunks = chunk_rows * vocab * (teacher.width + work.width * copied)
+    return head + chunks + rows * vocab * FP32 * _FUSED_TEMPORARIES
+
+
+def gather_pool_bytes(work: Workload) -> float:
+    """FSDP2's two latest messages, on a stream of the teacher's own."""
+    if (teacher := work.teacher) is None or work.teacher_shards == 1:
+        return 0
+    return 2 * max(teacher.shape.block_parameters, teacher.shape.vocab * teacher.shape.hidden) * teacher.width

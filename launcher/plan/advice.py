@@ -6,14 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from launcher.errors import InputError, SettingError
+from launcher.core.errors import InputError, SettingError
 from launcher.plan import units
-from launcher.plan.catalogue import Catalogue, load_catalogue
 from launcher.plan.estimate import Plan, make_plan
-from launcher.plan.grouping import split_plans
-from launcher.plan.hardware import Hardware, cluster
+from launcher.plan.hardware import Catalogue, Hardware, cluster, load_catalogue
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, device_bytes, layout_changes
-from launcher.plan.search import gpu_counts
+from launcher.plan.search import gpu_counts, split_plans
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 

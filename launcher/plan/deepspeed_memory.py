@@ -1,19 +1,88 @@
-"""DeepSpeed's live tensors through a step, with the buckets of engines/deepspeed_config.py.
+"""Count DeepSpeed's live tensors through a step, with the buckets of engines/deepspeed_config.py.
 
 With tied embeddings, the head's gradient waits through the whole backward pass for the embedding's.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
-from launcher.plan.activations import FP32, Activations
-from launcher.plan.deepspeed_buckets import first_bucket, first_overflow, largest_sub_group, touched
-from launcher.plan.moments import Moment, backward_phase, offloads, state_bytes, tied_sum_bytes
-from launcher.plan.workload import Workload
+from launcher.plan.activations import (
+    FP32,
+    Activations,
+    Moment,
+    backward_phase,
+    offloads,
+    state_bytes,
+    tied_sum_bytes,
+)
+from launcher.plan.workload import Workload, block_tensors
+from launcher.recipe.shape import ModelShape
 
 FP64 = 8
 """The gradient's norm is taken of an fp64 copy of each tensor in turn."""
 ALL_REDUCE_BUCKET = 500_000_000
 """Where no ZeRO optimizer reduces the gradients, DeepSpeed's own default holds."""
+
+
+class Flush(NamedTuple):
+    """When a block's gradients first overflow the bucket."""
+
+    layer: str
+    """Whose gradient does not fit."""
+    size: int
+    content: int
+    waiting: int
+    """That gradient, and the block's later ones."""
+
+
+def _matrices(shape: ModelShape, gated_mlp: bool) -> list[int]:
+    """The sizes of the optimizer's first group, in order."""
+    block = [math.prod(size) for size in block_tensors(shape, gated_mlp).values() if len(size) > 1]
+    embedding = [shape.vocab * shape.hidden]
+    return embedding + block * shape.layers + ([] if shape.tie_embeddings else embedding)
+
+
+@lru_cache(maxsize=256)
+def first_overflow(shape: ModelShape, gated_mlp: bool, capacity: int) -> Flush:
+    """In the last block. Where the bucket is one block large, it is at the same tensor in all of them."""
+    order = list(block_tensors(shape, gated_mlp).items())[::-1]
+    sizes = [math.prod(size) for _, size in order]
+    head = shape.vocab * shape.hidden
+    content = shape.hidden + (0 if shape.tie_embeddings or head + shape.hidden > capacity else head)
+    index = 0
+    while index < len(sizes) - 1 and content + sizes[index] <= capacity:
+        content, index = content + sizes[index], index + 1
+    return Flush(order[index][0].split(".")[-2], sizes[index], content, sum(sizes[index:]))
+
+
+@lru_cache(maxsize=256)
+def first_bucket(shape: ModelShape, gated_mlp: bool, capacity: int) -> int:
+    """Filled from the embedding on. Nothing, if that is larger than the bucket."""
+    return max((n for n in itertools.accumulate(_matrices(shape, gated_mlp)) if n <= capacity), default=0)
+
+
+@lru_cache(maxsize=256)
+def touched(shape: ModelShape, gated_mlp: bool, shards: int) -> int:
+    """The most parameters in tensors that one rank's range touches. It keeps their gradients whole."""
+    sizes = _matrices(shape, gated_mlp)
+    share, touched = math.ceil(sum(sizes) / shards), [0] * shards
+    for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
+        for rank in range((end - size) // share, (end - 1) // share + 1):
+            touched[rank] += size
+    return max(touched)
+
+
+@lru_cache(maxsize=256)
+def largest_sub_group(shape: ModelShape, gated_mlp: bool, shards: int, capacity: int) -> float:
+    """The largest. Each takes whole tensors' shards until it has reached the capacity."""
+    largest = size = 0.0
+    for tensor in _matrices(shape, gated_mlp):
+        size = (size if size < capacity else 0) + tensor / shards
+        largest = max(largest, size)
+    return largest
 
 
 def deepspeed_state(work: Workload) -> tuple[float, float]:

@@ -1,16 +1,18 @@
-"""A plan: one recipe on one cluster, with its memory, speed, time and cost."""
+"""Plan one recipe on one cluster: its memory, speed, time and cost."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.plan.calibration import SPEED_RANGE
+from launcher.core.errors import InputError
+from launcher.plan.calibration import CALIBRATED, SPEED_RANGE
 from launcher.plan.hardware import Hardware
 from launcher.plan.layouts import COMFORTABLE_SHARE, best_layout, changed, has_room, layout_changes
 from launcher.plan.memory import Memory, checkpoint_bytes
+from launcher.plan.network import group
 from launcher.plan.speed import Speed, estimate_speed
 from launcher.plan.workload import Workload
-from launcher.recipe.pace import Pace
+from launcher.recipe.layout import Pace
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
@@ -20,6 +22,8 @@ FACILITY_POWER_FACTOR = 1.5
 HOST_COPY_BYTES_S = 5e9
 SAVE_BARRIER_S = 1.0
 RESTART_S = 600
+FAR_SLOWER = 1 / SPEED_RANGE[0]
+"""A step that takes this many times its plan is beyond the planner's usual error."""
 
 
 @dataclass(frozen=True)
@@ -184,3 +188,81 @@ def likely_range(time_or_cost: float) -> tuple[float, float]:
 
 def _product(first: float | None, second: float | None) -> float | None:
     return None if first is None or second is None else first * second
+
+
+@dataclass(frozen=True)
+class Ownership:
+    purchase_usd: float
+    power_usd: float
+    """For one run."""
+    rent_usd: float
+    """For the same run."""
+    break_even_runs: float | None
+    """None if power alone costs more than renting."""
+    break_even_days: float | None
+    """Of training without a pause."""
+
+
+def buy_or_rent(plan: Plan, usd_per_gpu: float, usd_per_kwh: float) -> Ownership:
+    """`usd_per_gpu` includes a card's share of its server. Staff, space and resale are left out."""
+    name = plan.hardware.gpu.name
+    if plan.days is None:
+        raise InputError(
+            "--buy needs the run's time: a length in tokens or steps, and a card in the catalogue."
+        )
+    if plan.cost_usd is None:
+        raise InputError(f"--buy needs a rent to compare with, and {name} has none. Give one with --price.")
+    if plan.energy_kwh is None:
+        raise InputError(f"--buy needs the power of {name}. Give its power_w in a --catalogue file.")
+    purchase_usd, power_usd = usd_per_gpu * plan.hardware.count, plan.energy_kwh * usd_per_kwh
+    saved_usd = plan.cost_usd - power_usd
+    runs = purchase_usd / saved_usd if saved_usd > 0 else None
+    return Ownership(purchase_usd, power_usd, plan.cost_usd, runs, None if runs is None else runs * plan.days)
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """One over all ranks."""
+
+    ranks: int
+    whole_bytes: int
+    seconds: float
+
+    @property
+    def bus_gb_s(self) -> float:
+        """What each link carries in a ring, as nccl-tests count it."""
+        return 2 * self.whole_bytes * (self.ranks - 1) / self.ranks / self.seconds / 1e9
+
+    def as_planned(self, hardware: Hardware) -> "AllReduce":
+        seconds = group(self.ranks, 1, hardware, CALIBRATED).all_reduce_s(self.whole_bytes)
+        return replace(self, seconds=seconds)
+
+    def beside_plan(self, hardware: Hardware) -> str:
+        return f"{self.bus_gb_s:.3g} GB/s, where the plan assumes {self.as_planned(hardware).bus_gb_s:.3g}"
+
+
+def step_s_at(measured: AllReduce, plan: Plan) -> float:
+    """The plan's step, with the network, or on one node its links, as slow as was measured."""
+    hardware, planned_s = plan.hardware, measured.as_planned(plan.hardware).seconds
+    if measured.seconds <= planned_s:
+        return plan.speed.step_s
+    ranks = group(measured.ranks, 1, hardware, CALIBRATED)
+    latency_s = replace(ranks, bytes_per_s=math.inf).all_reduce_s(measured.whole_bytes)
+    share = (planned_s - latency_s) / (measured.seconds - latency_s)
+    if hardware.nodes == 1:
+        slower = replace(
+            hardware, gpu=hardware.gpu.model_copy(update={"link_gb_s": hardware.gpu.link_gb_s * share})
+        )
+    else:
+        cards_gbit_s = share * ranks.bytes_per_s * 8 / 1e9 / CALIBRATED.network_share
+        slower = replace(hardware, network_gbit_s=cards_gbit_s / hardware.gpus_per_node)
+    return estimate_speed(plan.work, slower).step_s
+
+
+def remedy(hardware: Hardware) -> str:
+    if hardware.nodes == 1:
+        return "`nvidia-smi topo -m` shows how the GPUs are linked. Look for ACS, and for NCCL_P2P_DISABLE."
+    return (
+        "NCCL_DEBUG=INFO shows if NCCL has fallen back to sockets; set NCCL_IB_HCA or NCCL_SOCKET_IFNAME. "
+        "If the network is no faster, compare layouts with `pretrain plan --network GBIT`."
+    )

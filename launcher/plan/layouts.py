@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
 from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
-from launcher.recipe.batch import allowed_micro_batches, check_layout
-from launcher.recipe.degrees import check_degrees, check_within_node
-from launcher.recipe.schema import Recipe
+from launcher.recipe.layout import allowed_micro_batches, check_layout
+from launcher.recipe.schema import Recipe, check_degrees, check_within_node
 from launcher.recipe.shape import ModelShape
 
 Changes = dict[str, Any]

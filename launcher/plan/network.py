@@ -1,17 +1,140 @@
-"""The time of one collective, on a node's links or across the network."""
+"""List the collectives of one step, and time each on a node's links or across the network."""
 
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from launcher.plan.calibration import Calibration
-from launcher.plan.collectives import Collective, ranks_and_stride
 from launcher.plan.hardware import Hardware
 from launcher.plan.workload import Workload
 
+Group = Literal["shard", "replica", "tensor", "context", "teacher"]
+Kind = Literal["all_gather", "reduce_scatter", "reduce", "all_reduce", "all_to_all"]
+Pass = Literal["forward", "backward"]
 LINK_HOP_S = 3e-6
 
 
+class Collective(NamedTuple):
+    """Messages of one kind, which each of some micro-batches sends."""
+
+    group: Group
+    kind: Kind
+    whole_bytes: float
+    """Of all the messages: what a gather returns, or what any other kind is given."""
+    messages: float
+    micro_batches: range
+    beside: Pass | None = None
+    """The pass that runs meanwhile, if one does."""
+
+
+def step_bytes(work: Workload) -> dict[tuple[Group, Kind], float]:
+    """`whole_bytes` over a step, in each group of more than one rank."""
+    sums: dict[tuple[Group, Kind], float] = defaultdict(float)
+    for each in (*data_parallel(work), *model_parallel(work), *of_teacher(work)):
+        if ranks_and_stride(work, each.group)[0] > 1 and each.micro_batches:
+            sums[each.group, each.kind] += each.whole_bytes * len(each.micro_batches)
+    return dict(sums)
+
+
+def ranks_and_stride(work: Workload, group: Group) -> tuple[int, int]:
+    """How many ranks the group has, and how far apart they lie."""
+    match group:
+        case "shard":
+            return work.shards, work.tensor
+        case "replica":
+            return work.data_ranks // work.shards, work.tensor * work.shards
+        case "tensor":
+            return work.tensor, 1
+        case "context":
+            return work.context, work.tensor
+        case "teacher":
+            return work.teacher_shards, 1
+
+
+def data_parallel(work: Workload) -> Iterator[Collective]:
+    """Gathering weights and reducing gradients, in a message for each block and one for the rest."""
+    units, parameters = work.shape.layers + 1, work.sizes.total / work.tensor
+    weights, gradients = parameters * work.width, parameters * work.traits.gradient_bytes
+    every = range(work.accumulation)
+    last = every[-1:]
+    if work.engine == "deepspeed" and work.stage < 3:
+        when: tuple[range, Pass | None] = (every, "backward") if work.stage == 2 else (last, None)
+        if work.stage == 0 or work.has_bf16_optimizer or work.traits.stock_engine:
+            yield Collective("shard" if work.stage else "replica", "all_reduce", gradients, units, *when)
+        else:  # Each bucket goes to the rank that owns it, and is cut where two ranks' ranges meet.
+            messages = parameters / work.sizes.deepspeed_bucket + work.shards
+            yield Collective("shard", "reduce", gradients, messages, *when)
+        yield Collective("shard", "all_gather", weights, units, last)  # After the update.
+        return
+    yield from _gathers(work)
+    yield Collective(
+        "shard", "reduce_scatter", gradients, units, every if work.stage >= 2 else last, "backward"
+    )
+    yield Collective("replica", "all_reduce", gradients / work.shards, units, last, "backward")
+
+
+def _gathers(work: Workload) -> Iterator[Collective]:
+    """Of FSDP2, and of DeepSpeed's stage 3."""
+    layers, every = work.shape.layers, range(work.accumulation)
+    size = work.width / work.tensor
+    weights, block, table = work.sizes.total * size, work.sizes.block * size, work.sizes.embedding * size
+    if work.traits.stock_engine:
+        whole = Collective("shard", "all_gather", weights, layers + 1, every, "forward")
+        yield whole if work.stage >= 2 else whole._replace(micro_batches=every[:1])
+        if work.stage == 3:
+            yield whole._replace(beside="backward")
+        return
+    # FSDP2 never frees the head within a step, nor an embedding that is the head. DeepSpeed frees both.
+    tied, is_fsdp = work.shape.tie_embeddings, work.engine == "fsdp"
+    head, embedding = int(not is_fsdp and work.frees_blocks), int(not is_fsdp or not tied)
+    yield Collective(
+        "shard", "all_gather", weights + table * (tied and head), layers + 1 + embedding, every[:1], "forward"
+    )
+    if work.frees_blocks:
+        # The last block stays from one pass to the other, and the first ones until the next micro-batch.
+        again: list[tuple[Pass, int, int, range]] = [
+            ("forward", layers - work.kept_blocks, head, every[1:]),
+            ("backward", layers - 1, embedding, every),
+        ]
+        for beside, blocks, tables, when in again:
+            if blocks + tables:
+                yield Collective(
+                    "shard", "all_gather", blocks * block + tables * table, blocks + tables, when, beside
+                )
+
+
+def model_parallel(work: Workload) -> Iterator[Collective]:
+    """The next kernel needs each result, so none of these overlaps."""
+    shape, every = work.shape, range(work.accumulation)
+    passes, again = 2 * shape.layers, work.rerun_blocks
+    # Our blocks keep what scatters and all-to-alls return, unless they are recomputed in full.
+    resent = again if work.traits.stock_engine else work.recomputed_blocks
+    if work.tensor > 1:
+        # A gather before attention and the MLP, and a scatter after. Recomputing stops before the last.
+        # The embedding and the head add one of each to a pass.
+        stream = work.rank_tokens * work.tensor * shape.hidden * work.width
+        gathers, scatters = 2 * passes + 2 + 2 * again, 2 * passes + 2 + resent
+        yield Collective("tensor", "all_gather", gathers * stream, gathers, every)
+        yield Collective("tensor", "reduce_scatter", scatters * stream, scatters, every)
+    if work.context > 1:
+        # q, k, v and the output trade sequence for heads. With few key heads, several ranks get the same.
+        kv_heads = math.lcm(max(1, shape.kv_heads // work.tensor), work.context) * work.tensor
+        traded = work.rank_tokens * 2 * (shape.heads + kv_heads) * shape.head_dim * work.width
+        yield Collective("context", "all_to_all", (passes + resent) * traded, passes + resent, every)
+
+
+def of_teacher(work: Workload) -> Iterator[Collective]:
+    if teacher := work.teacher:
+        shape, every = teacher.shape, range(work.accumulation)
+        # Its head is gathered once and for all.
+        weights = (shape.parameters - shape.vocab * shape.hidden) * teacher.width
+        yield Collective("teacher", "all_gather", weights, shape.layers, every, "forward")
+
+
 @dataclass(frozen=True)
-class Group:
+class Ring:
     """The ranks that take part in a collective."""
 
     size: int
@@ -28,15 +151,15 @@ class Group:
         return 2 * ((self.size - 1) * whole_bytes / self.size / self.bytes_per_s + hops * self.hop_s)
 
 
-def group(size: int, stride: int, hardware: Hardware, fit: Calibration) -> Group:
+def group(size: int, stride: int, hardware: Hardware, fit: Calibration) -> Ring:
     """`size` ranks that lie `stride` apart. `stride` such groups work side by side."""
     link = hardware.gpu.link_gb_s * 1e9 * fit.link_share
     if size * stride <= hardware.gpus_per_node:
-        return Group(size, link, LINK_HOP_S)
+        return Ring(size, link, LINK_HOP_S)
     # NCCL runs one ring through each network card, so a group has the cards of all its members on a node.
     members = max(1, hardware.gpus_per_node // stride)
     network = members * hardware.network_gbit_s / 8 * 1e9 * fit.network_share
-    return Group(size, min(link, network), fit.hop_s)
+    return Ring(size, min(link, network), fit.hop_s)
 
 
 def collective_s(each: Collective, work: Workload, hardware: Hardware, fit: Calibration) -> float:

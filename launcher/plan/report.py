@@ -7,10 +7,9 @@ from typing import Any
 from launcher.plan import units
 from launcher.plan.advice import advice, shortfall
 from launcher.plan.calibration import FITTED_FAMILIES, MEMORY_RANGE
-from launcher.plan.catalogue import Catalogue
-from launcher.plan.estimate import DAY_S, Plan, likely_range
+from launcher.plan.estimate import DAY_S, Ownership, Plan, likely_range
+from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
-from launcher.plan.ownership import Ownership
 from launcher.plan.search import AS_CHEAP, PATIENCE_DAYS, Search
 from launcher.recipe.load import dump_recipe
 from launcher.recipe.shape import with_shape

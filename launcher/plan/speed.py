@@ -4,15 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from operator import mul
 
-from launcher.plan import loss
-from launcher.plan.activations import FP32
+from launcher.plan import activations
+from launcher.plan.activations import FP32, state_bytes
 from launcher.plan.calibration import CALIBRATED, Calibration
-from launcher.plan.collectives import Collective, data_parallel, model_parallel, of_teacher
 from launcher.plan.hardware import Hardware
-from launcher.plan.moments import state_bytes
-from launcher.plan.network import collective_s
-from launcher.plan.stand_in import StandIn
-from launcher.plan.workload import Teacher, Workload
+from launcher.plan.network import Collective, collective_s, data_parallel, model_parallel, of_teacher
+from launcher.plan.workload import StandIn, Teacher, Workload
 
 MEMORY_SHARE = 0.8
 """The share of its memory bandwidth that a streaming kernel achieves."""
@@ -163,7 +160,9 @@ def traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
     if not work.traits.flash_attention:
         # Scaling, masking, softmax and dropout each read and write the scores, in every pass.
         blocks += (2 * shape.layers + again) * tokens * shape.heads * work.seq_len * 8 * FP32
-    return blocks + loss.moved_bytes(work) + _gradient_traffic_bytes(work) + 2 * _copied_out_bytes(work)
+    return (
+        blocks + activations.moved_bytes(work) + _gradient_traffic_bytes(work) + 2 * _copied_out_bytes(work)
+    )
 
 
 def _gradient_traffic_bytes(work: Workload) -> float:

@@ -8,17 +8,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.plan.layouts import ALL_AUTO
-from launcher.plan.stand_in import plannable
+from launcher.plan.workload import plannable
 from launcher.recipe.hf_config import read_config, shape_from_config
-from launcher.recipe.load import LoadedRecipe, load_recipe
-from launcher.recipe.lookup import shipped_folder
+from launcher.recipe.load import LoadedRecipe, load_recipe, shipped_folder
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:
-    from launcher.checkpoint.saved import Saved
+    from launcher.checkpoint.store import Saved
 
 TOKENS_PER_PARAMETER = 20
 """The Chinchilla rule for the lowest loss at a given compute."""
@@ -38,10 +37,10 @@ def shape_of(recipe: Recipe, saved: "Saved | None" = None, *, read_tokenizer: bo
     if not (model.is_foreign or model.init_from or recipe.distill):
         ids = None if model.vocab else _tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB
         return resolve_shape(model, None, ids)
-    from launcher.model.blueprint import fitted
-    from launcher.origins.choice import choose_model, first_weights
-    from launcher.origins.teacher import open_teacher
-    from launcher.plan.hub_models import commits_of, with_shipped_configs
+    from launcher.model.spec import fitted
+    from launcher.plan.workload import commits_of, with_shipped_configs
+    from launcher.pretrained.source import choose_model, first_weights
+    from launcher.pretrained.teacher import open_teacher
 
     commits = commits_of(recipe.output, recipe.train.branch_from)
     named = with_shipped_configs(recipe, commits)
@@ -94,7 +93,7 @@ def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None
 
 def _recipe_for_hf(model: str, overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
     """For an architecture that the built-in decoder does not implement."""
-    from launcher.model.blueprint import foreign_model
+    from launcher.model.spec import foreign_model
 
     named = [f"model.hf={json.dumps(model)}"]
     recipe = _open_recipe("7b", named, overrides, gpus).recipe
@@ -144,8 +143,8 @@ def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int 
 
 def _tokenizer_vocab(recipe: Recipe) -> int | None:
     from launcher.data.tokenizer import load_tokenizer
-    from launcher.origins.revisions import tokenizer_commit
-    from launcher.plan.hub_models import commits_of
+    from launcher.plan.workload import commits_of
+    from launcher.pretrained.source import tokenizer_commit
 
     if (spec := recipe.data.tokenizer) is None:
         return None

@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 from launcher.engines import fsdp
 from launcher.engines.build import build_engine
-from launcher.model import split as splitting
+from launcher.parallel import mesh as splitting
 from launcher.plan.estimate import Plan
 from launcher.plan.layouts import changed
 from launcher.plan.memory import estimate_memory

@@ -1,16 +1,106 @@
-"""One training job, reduced to what decides its memory and its speed."""
+"""Reduce a training job and its model to what decides its memory and its speed.
+
+The copies in `configs/` hold only the sizes of the models that shipped recipes name. docs/planner.md gives
+their sources. Training never reads them.
+"""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Literal
 
-from launcher.engines.deepspeed_config import Buckets
-from launcher.engines.kept import kept_blocks
+from launcher.checkpoint.store import open_latest
+from launcher.core import hub
+from launcher.core.errors import InputError
+from launcher.engines.deepspeed_config import Buckets, kept_blocks
+from launcher.model.spec import Blueprint
 from launcher.plan.hardware import Hardware
-from launcher.plan.stand_in import StandIn, plannable
-from launcher.recipe.schema import Distill, Recipe
+from launcher.pretrained.source import run_commits
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Distill
 from launcher.recipe.shape import ModelShape
+
+_CONFIGS = Path(__file__).with_name("configs")
+
+
+def commits_of(output: str, branch_from: str | None) -> hub.Commits:
+    saved = None
+    with suppress(InputError):  # A plan needs no checkpoint.
+        saved = open_latest(output, branch_from)
+    return run_commits(output, saved)
+
+
+def config_source(source: str, revision: str | None, commits: hub.Commits) -> str:
+    """The shipped copy's path, for a model that has one and of which no commit is chosen or cached yet."""
+    copy = _CONFIGS / f"{source.replace('/', '--')}.json"
+    if revision or not hub.is_model_id(source) or not copy.is_file():
+        return source
+    is_known = commits.find(hub.ref_name("model", source, None)) or hub.cached_commit(source, None)
+    return source if is_known else str(copy)
+
+
+def with_shipped_configs(recipe: Recipe, commits: hub.Commits) -> Recipe:
+    model, distill = recipe.model, recipe.distill
+    if model.init_from:
+        model = model.model_copy(
+            update={"init_from": config_source(model.init_from, model.revision, commits)}
+        )
+    if distill:
+        distill = distill.model_copy(
+            update={"teacher": config_source(distill.teacher, distill.revision, commits)}
+        )
+    return recipe.model_copy(update={"model": model, "distill": distill})
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandIn(ModelShape):
+    total: int
+    flops: float
+    """For each token, as all of the following."""
+    block_bytes: float
+    other_bytes: float
+    largest_bytes: float
+    fused: bool
+
+    @property
+    def parameters(self) -> int:
+        return self.total
+
+    def flops_per_token(self, seq_len: int, attention_share: float = 1.0) -> float:
+        return self.flops
+
+
+def plannable(model: Blueprint, seq_len: int, precision: str) -> ModelShape:
+    """Raises InputError for a model that cannot be traced."""
+    if isinstance(model, ModelShape):
+        return model
+    from launcher.model.external.spec import trace_model
+
+    traced = trace_model(model, seq_len, precision)
+    layers, hidden, vocab = max(traced.blocks, 1), traced.hidden, traced.logits
+    tied = model.parameters - traced.in_blocks < 1.5 * vocab * hidden
+    # What is neither embedding nor head is spread over the blocks, a third to attention as is usual.
+    block = max(model.parameters - vocab * hidden * (1 if tied else 2), 0) / layers
+    head_dim = max(2, min(hidden, round(block / (12 * hidden))))
+    ffn = max(1, round((block - (4 * head_dim + 2) * hidden) / (3 * hidden)))
+    return StandIn(
+        layers=layers,
+        hidden=hidden,
+        heads=1,
+        kv_heads=1,
+        head_dim=head_dim,
+        ffn=ffn,
+        vocab=vocab,
+        tie_embeddings=tied,
+        total=model.parameters,
+        flops=traced.flops / seq_len,
+        block_bytes=traced.block_bytes / seq_len,
+        other_bytes=traced.other_bytes / seq_len,
+        largest_bytes=traced.largest_bytes / seq_len,
+        fused=traced.fused,
+    )
 
 
 @dataclass(frozen=True)
@@ -204,9 +294,7 @@ def _teacher(
     branch_from: str | None,
 ) -> Teacher:
     """At the commit that the run in `output` has, if it has one."""
-    from launcher.origins.origin import Origin
-    from launcher.origins.revisions import teacher_commit
-    from launcher.plan.hub_models import commits_of, config_source
+    from launcher.pretrained.source import Origin, teacher_commit
 
     commits = commits_of(output, branch_from)
     distill = distill.model_copy(

@@ -8,9 +8,10 @@ from fnmatch import fnmatchcase
 
 from pydantic import JsonValue
 
-from launcher.recipe.schema import Recipe, Source
-from launcher.recipe.secrets import without_secrets
-from launcher.redaction import same_but_for_secrets
+from launcher.core.redaction import same_but_for_secrets
+from launcher.recipe.load import without_secrets
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Source
 
 
 class Effect(IntEnum):

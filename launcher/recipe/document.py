@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.values import Unquoted, show
 
 MAX_BYTES = 2**20

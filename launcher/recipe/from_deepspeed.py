@@ -9,7 +9,7 @@ from typing import Any
 
 import hjson
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.document import read_text
 
 _OPTIMIZERS = {"adam": "adamw", "fusedadam": "adamw", "adamw": "adamw", "sgd": "sgd"}

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from launcher import hub
-from launcher.errors import InputError, SettingError
-from launcher.recipe.schema import Model, RopeScaling
+from launcher.core import hub
+from launcher.core.errors import InputError, SettingError
+from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.shape import ModelShape, resolve_shape
 from launcher.recipe.values import show
 

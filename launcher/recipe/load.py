@@ -1,28 +1,134 @@
-"""From a recipe's name and overrides to a checked Recipe, and back to YAML."""
+"""Find and load a recipe, and write it back to YAML without its secrets."""
 
+import difflib
+import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from pathlib import Path
+from typing import Any, Literal
 
 import yaml
 from pydantic import ValidationError
 
-from launcher.errors import InputError, SettingError
-from launcher.recipe.checks import RuledOut
+from launcher.core.errors import InputError, SettingError
+from launcher.core.redaction import REDACTED, redact_recipe, same_but_for_secrets
 from launcher.recipe.document import Node, parse, read_text
-from launcher.recipe.keys import Key, unknown_key_message
-from launcher.recipe.lookup import find_recipe
-from launcher.recipe.schema import Recipe
-from launcher.recipe.secrets import with_secrets, without_secrets
-from launcher.recipe.settings import OVERRIDE, Settings
+from launcher.recipe.schema import Recipe, RuledOut
+from launcher.recipe.settings import OVERRIDE, Key, Settings, unknown_key_message
 from launcher.recipe.values import Unquoted, is_null, needs_quotes, show
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+_SHARED_BASE = "base"
+SECRETS_VARIABLE = "PRETRAIN_SECRETS"
+_Key = tuple[str | int, ...]
 RESOLVED_FILE, ORIGINAL_FILE = "recipe.yaml", "recipe.original.yaml"
 """In the folder of a run, or of a submission."""
 _MAX_EXTENDS = 32
 _MAX_PROBLEMS_SHOWN = 10
+
+
+def shipped_folder(name: Literal["recipes", "slurm", "sweeps"] = "recipes") -> Path:
+    """A wheel carries these folders inside the package; a checkout has them at its top."""
+    packaged = _PACKAGE / "shipped"
+    return (packaged if packaged.is_dir() else _PACKAGE.parent) / name
+
+
+def shipped_files() -> dict[str, Path]:
+    """Recipes and sweeps by their names, and the Slurm script by its file's."""
+    found = [*sorted(shipped_folder().glob("*.yaml")), *sorted(shipped_folder("sweeps").glob("*.yaml"))]
+    return {path.stem: path for path in found} | {"pretrain.sh": shipped_folder("slurm") / "pretrain.sh"}
+
+
+def shipped_names() -> list[str]:
+    """The shipped recipes that can be trained as they are."""
+    return sorted(path.stem for path in shipped_folder().glob("*.yaml") if path.stem != _SHARED_BASE)
+
+
+def find_recipe(name: str | Path, folder: Path = Path(), child: Path | None = None) -> Path:
+    """The file `name` in `folder`, else the shipped recipe of that name.
+
+    `child` is the file that extends it, so that a user's 7b.yaml can say `extends: 7b`.
+    """
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 - pathlib's raises on an unknown ~user
+    candidates = [path, *(Path(f"{path}{suffix}") for suffix in (".yaml", ".yml"))]
+    # Only a bare name: a missing base.yaml must not silently become the shipped one.
+    if str(name).replace("-", "").isalnum():
+        candidates.append(shipped_folder() / f"{str(name).lower()}.yaml")
+    try:
+        found = [each for each in candidates if each.exists() and not each.is_dir()]
+        if found:
+            is_file = child is not None and child.exists()  # A script's recipe has none.
+            return next(
+                (each for each in found if not (child and is_file and each.samefile(child))), found[0]
+            )
+        if path.is_dir():
+            inside = path / "recipe.yaml"
+            advice = f"Did you mean {inside}?" if inside.exists() else "Name a YAML file."
+            raise InputError(f"{path} is a folder, not a recipe. {advice}")
+        neighbours = [str(each) for each in path.parent.glob("*.y*ml") if each != child]
+    except OSError as error:
+        raise InputError(f"The recipe {path} cannot be read: {error.strerror}.") from None
+    names = shipped_names()
+    close = difflib.get_close_matches(path.name, [Path(each).name for each in neighbours], n=1, cutoff=0.75)
+    guesses = [str(path.parent / each) for each in close] or difflib.get_close_matches(path.stem, names, n=1)
+    guess = f" Did you mean {guesses[0]}?" if guesses else ""
+    raise InputError(f"There is no recipe {path}.{guess} The shipped recipes are {', '.join(names)}.")
+
+
+def without_secrets(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as it may be stored."""
+    return redact_recipe(recipe.model_dump(mode="json"))
+
+
+def secrets_environment(recipe: Recipe, *, with_slurm: bool = False) -> dict[str, str]:
+    """What a process needs to load the stored form of this recipe. Only sbatch reads `slurm.options`."""
+    real = dict(_leaves(recipe.model_dump(mode="json")))
+    keys = [key for key in _redacted_keys(without_secrets(recipe)) if with_slurm or key[0] != "slurm"]
+    return {SECRETS_VARIABLE: json.dumps([(key, real[key]) for key in keys])} if keys else {}
+
+
+def with_secrets(recipe: Recipe) -> Recipe:
+    """Put back the secrets that `secrets_environment` passed on."""
+    if SECRETS_VARIABLE not in os.environ:
+        return recipe
+    given = {tuple(key): value for key, value in json.loads(os.environ[SECRETS_VARIABLE])}
+    settings = recipe.model_dump(mode="json")
+    keys = [key for key in _redacted_keys(settings) if key in given]
+    for key in keys:
+        parent: Any = reduce(getitem, key[:-1], settings)  # type: ignore[arg-type]
+        if same_but_for_secrets(parent[key[-1]], given[key]):
+            parent[key[-1]] = given[key]
+    return Recipe.model_validate(settings) if keys else recipe
+
+
+def check_has_secrets(recipe: Recipe, *, with_slurm: bool = False) -> None:
+    """Refuse a stored recipe that would pass `<redacted>` on as if it were the secret."""
+    for key in _redacted_keys(recipe.model_dump(mode="json")):
+        # A template or a prompt may say it of its own accord.
+        if key[0] == "model" or (with_slurm and key[0] == "slurm"):
+            dotted = ".".join(part for part in key if isinstance(part, str))
+            raise SettingError(
+                dotted,
+                f"{dotted} has {REDACTED} in place of a secret, because stored recipes keep none. "
+                f"Use your own recipe, or give the value with --set {dotted}=...",
+            )
+
+
+def _redacted_keys(settings: dict[str, Any]) -> list[_Key]:
+    return [key for key, value in _leaves(settings) if isinstance(value, str) and REDACTED in value]
+
+
+def _leaves(value: Any, key: _Key = ()) -> Iterator[tuple[_Key, Any]]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, (*key, name))
+    else:
+        yield key, value
 
 
 @dataclass(frozen=True)

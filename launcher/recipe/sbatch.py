@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
+from launcher.core.slurm import Gpus, gpus_in
 from launcher.recipe.schema import Recipe
-from launcher.slurm import Gpus, gpus_in
 
 DEFAULT_GPUS_PER_NODE = 8
 

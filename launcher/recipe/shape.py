@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from launcher.errors import SettingError
-from launcher.recipe.checks import check_model, check_whole_shape, check_window
-from launcher.recipe.degrees import check_degrees
-from launcher.recipe.schema import Model, Recipe, RopeScaling
+from launcher.core.errors import SettingError
+from launcher.recipe.schema import Recipe, check_degrees, check_model, check_whole_shape, check_window
+from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.values import show
 
 # Weights fit only a model that agrees with them on these. The others may change, as for a longer context.

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import BaseModel, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from launcher.redaction import redact
+from launcher.core.redaction import redact
 
 _YAML_NULLS = frozenset({"", "~", "null"})
 _NULL_WORDS = _YAML_NULLS | {"none", "off"}

@@ -14,9 +14,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.samplers import BaseSampler, BruteForceSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from launcher.sweep.file import Sweep
-from launcher.sweep.ledger import Trial, comparable
-from launcher.sweep.space import Choices, Dimension, Range
+from launcher.sweep.file import Choices, Dimension, Range, Sweep
+from launcher.sweep.store import Trial, comparable
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 

@@ -1,21 +1,37 @@
-"""A sweep's YAML file."""
+"""Read a sweep's YAML file: its settings, and the values that each recipe key may take."""
 
 import difflib
+import json
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args
 
-from launcher.errors import InputError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from launcher.core.errors import InputError
+from launcher.core.redaction import redact_options
 from launcher.recipe import values
 from launcher.recipe.document import Node, parse, read_text
-from launcher.recipe.load import load_recipe
-from launcher.recipe.lookup import find_recipe, shipped_folder
+from launcher.recipe.load import find_recipe, load_recipe, shipped_folder
 from launcher.recipe.schema import Recipe
-from launcher.redaction import redact_options
-from launcher.sweep.space import Choices, Dimension, read, read_dimension, read_value, spelled
-from launcher.sweep.validation import changes_validation
+from launcher.recipe.sections import Source
+from launcher.recipe.settings import SOURCES, section_at, unknown_key_message
 
+_ALWAYS = (
+    "data.tokenizer*",
+    "data.seq_len",
+    "data.bos",
+    "data.mask_documents",
+    "data.validation*",
+    "eval.tokens",
+)
+_OF_A_SOURCE = tuple(f"data.sources.*.{name}" for name in Source.model_fields if name != "weight")
 _KINDS = {
     "recipe": values.TEXT,
     "output": values.TEXT,
@@ -30,6 +46,147 @@ _KINDS = {
 _SECTIONS = ("set", "search", "start")
 KEYS = (*_KINDS, *_SECTIONS)
 _DEFAULT_TRIALS = 20
+
+
+class Choices(BaseModel):
+    options: tuple[str, ...]
+
+
+class Range(BaseModel):
+    min: float
+    max: float
+    log: bool
+    step: float | None
+    whole: bool
+
+    def spell(self, value: float) -> str:
+        if self.whole:
+            return str(round(value))
+        # A short number reads better, and no search can tell it from its neighbours. A narrow range can.
+        short = float(f"{value:.3g}")
+        is_close = abs(short - value) <= (self.max - self.min) / 100 and self.min <= short <= self.max
+        return f"{short if is_close and not self.step else value:.12g}"
+
+
+Dimension = Choices | Range
+
+
+def spelled(node: Node, *, nested: bool = False) -> str:
+    value = node.value
+    if isinstance(value, list):
+        return f"[{', '.join(spelled(each, nested=True) for each in value)}]"
+    if isinstance(value, dict):
+        pairs = (f"{_word(name)}: {spelled(each, nested=True)}" for name, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if not isinstance(value, values.Unquoted):
+        return json.dumps(value, ensure_ascii=False)
+    return (_word(value) if nested else str(value)) if value else "null"
+
+
+def _word(text: str) -> str:
+    return str(text) if re.fullmatch(r"[\w./+~-][\w./+%-]*", text) else json.dumps(text, ensure_ascii=False)
+
+
+def read(kind: values.Kind, name: str, node: Node) -> Any:
+    with _blaming(name, node):
+        return TypeAdapter(Annotated[Any, kind]).validate_python(node.bare())
+
+
+def read_dimension(key: str, node: Node, *, grid: bool) -> Dimension:
+    field = _field(key, node)
+    if isinstance(node.value, list) and node.value:
+        for option in node.value:
+            _checked(key, field, option)
+        return Choices(options=tuple(dict.fromkeys(map(spelled, node.value))))
+    if not isinstance(node.value, dict) or not {"min", "max"} <= node.value.keys():
+        raise InputError(
+            f"{node.place}: {key} must have a list of values, or a range such as "
+            "{min: 1e-4, max: 1e-2, log: true}. A key with one value belongs under `set`."
+        )
+    if grid:
+        raise InputError(f"{node.place}: a grid needs a list of values for {key}, and not a range.")
+    return _read_range(key, field, node.value, node.place)
+
+
+def read_value(key: str, dimension: Dimension, node: Node) -> str:
+    """One of the dimension's values, however it is spelled here."""
+    field = _field(key, node)
+    value = _checked(key, field, node)
+    if isinstance(dimension, Range):
+        if isinstance(value, int | float) and dimension.min <= value <= dimension.max:
+            steps = (value - dimension.min) / dimension.step if dimension.step else 0
+            if abs(steps - round(steps)) < 1e-8:
+                return str(value) if dimension.whole else f"{value:.12g}"
+    else:
+        for option in dimension.options:
+            if option == spelled(node) or _is_same(key, field, option, value):
+                return option
+    raise InputError(f"{node.place}: {spelled(node)} is not among the values that `search` gives {key}.")
+
+
+def _is_same(key: str, field: FieldInfo | None, option: str, value: object) -> bool:
+    is_plain = not option.startswith(("[", "{", '"'))
+    return is_plain and bool(_checked(key, field, Node(values.Unquoted(option), "")) == value)
+
+
+def _read_range(key: str, field: FieldInfo | None, given: dict[str, Node], place: str) -> Range:
+    for name, node in given.items():
+        if name not in ("min", "max", "log", "step"):
+            raise InputError(f"{node.place}: a range has min, max, log and step, but no {values.show(name)}.")
+    low, high = (_checked(key, field, given[end]) for end in ("min", "max"))
+    if not all(type(end) in (int, float) for end in (low, high)):
+        raise InputError(f"{place}: the ends of {key} are not both numbers. Give it a list of values.")
+    whole = float not in _types(field.annotation if field else None)
+    log = "log" in given and read(values.FLAG, "log", given["log"])
+    stride = values.whole(1) if whole else values.real(above=0)
+    step = read(stride, "step", given["step"]) if "step" in given else None
+    if low >= high:
+        raise InputError(f"{place}: the min of {key} must be below its max.")
+    if log and (low <= 0 or step):
+        raise InputError(f"{place}: with `log: true`, {key} needs a min above 0, and can have no step.")
+    if step and abs((high - low) / step - round((high - low) / step)) > 1e-8:
+        raise InputError(f"{place}: steps of {step:g} from {low:g} miss {high:g}. Change the range of {key}.")
+    return Range(min=low, max=high, log=log, step=step, whole=whole)
+
+
+def _field(key: str, node: Node) -> FieldInfo | None:
+    """None for a section or a source, which only a whole recipe can judge."""
+    path = tuple(key.split("."))
+    for depth in range(1, len(path) + 1):
+        section = section_at(path[: depth - 1])
+        if path[: depth - 1] != SOURCES and (section is None or path[depth - 1] not in section.model_fields):
+            raise InputError(f"{node.place}: {unknown_key_message(path[:depth])}")
+    if key == "output":
+        raise InputError(f"{node.place}: the sweep chooses each trial's output. Remove it.")
+    parent = section_at(path[:-1])
+    return None if parent is None or section_at(path) or path == SOURCES else parent.model_fields[path[-1]]
+
+
+def _checked(key: str, field: FieldInfo | None, node: Node) -> Any:
+    if field is None:
+        return node.bare()
+    annotation: Any = Annotated[field.annotation, *field.metadata, None]
+    with _blaming(key, node):
+        return TypeAdapter(annotation).validate_python(node.bare())
+
+
+def _types(annotation: object) -> set[object]:
+    return {annotation}.union(*map(_types, get_args(annotation)))
+
+
+@contextmanager
+def _blaming(name: str, node: Node) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"{node.place}: {name} {problem}") from None
+
+
+def changes_validation(key: str, recipe: Recipe) -> bool:
+    """False for a whole section or source, which may differ in other keys only. Its trials will tell."""
+    patterns = _ALWAYS if isinstance(recipe.data.validation, Source) else _ALWAYS + _OF_A_SOURCE
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from launcher.checkpoint.agree import all_gather_json, on_all_ranks
-from launcher.checkpoint.files import checksum
 from launcher.checkpoint.manifest import MAX_EXTRA_BYTES, read_extra_files
-from launcher.checkpoint.saved import Saved
-from launcher.errors import SettingError
-from launcher.model.blueprint import Blueprint
-from launcher.model.buffers import (
+from launcher.checkpoint.store import Saved
+from launcher.core.collectives import all_gather_json, on_all_ranks
+from launcher.core.errors import SettingError
+from launcher.core.files import checksum
+from launcher.model.external.skeleton import (
     TRAINED_BUFFERS_FILE,
     copy_of,
     joined_file,
@@ -22,8 +21,9 @@ from launcher.model.buffers import (
     rank_file,
     saved_ranks,
 )
+from launcher.model.spec import Blueprint
 from launcher.recipe.shape import ModelShape
-from launcher.train.world import World
+from launcher.train.device import World
 
 log = logging.getLogger(__name__)
 

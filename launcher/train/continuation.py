@@ -12,21 +12,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher import hub
 from launcher.checkpoint import store
-from launcher.checkpoint.files import DamagedCheckpoint
-from launcher.checkpoint.saved import Saved
-from launcher.data.run_order import stage_starts
-from launcher.errors import InputError, SettingError
+from launcher.checkpoint.store import Saved
+from launcher.core import hub
+from launcher.core.errors import InputError, SettingError
+from launcher.core.files import DamagedCheckpoint
+from launcher.core.position import Position
+from launcher.data.loader import stage_starts
 from launcher.monitor.timeline import Train, read_timeline
-from launcher.origins.origin import Origin
-from launcher.origins.revisions import MODEL_KEY, revised_model
-from launcher.position import Position
+from launcher.optim.schedule import Schedule, last_step, run_tokens
+from launcher.pretrained.source import MODEL_KEY, Origin, revised_model
 from launcher.recipe.changes import Effect, differences
 from launcher.recipe.hf_config import read_config
-from launcher.recipe.schema import Model, Recipe
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Model
 from launcher.train.resume import continued
-from launcher.train.schedule import Schedule, last_step, run_tokens
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Whose model a run's final/ holds, and whether this start may replace it. Imports no torch."""
+"""Write a run's final/, and tell whether the model there is the run's own."""
 
 import logging
 import shutil
@@ -6,19 +6,19 @@ from pathlib import Path
 
 from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import Record, model_in
-from launcher.checkpoint.files import dated, make_folder, remove_file, writing
-from launcher.checkpoint.manifest import RunIdentity
-from launcher.checkpoint.saved import Saved
-from launcher.errors import InputError
-from launcher.monitor.jsonl import METRICS, SAMPLES
+from launcher.checkpoint.manifest import RunIdentity, read_manifest
+from launcher.checkpoint.store import Saved
+from launcher.core.errors import InputError
+from launcher.core.files import dated, make_folder, remove_file, writing
+from launcher.monitor.results import says_finished
+from launcher.monitor.sinks import METRICS, SAMPLES
 from launcher.monitor.summary import SUMMARY
 from launcher.monitor.timeline import End, Entry, Save, Train, read_timeline
 from launcher.recipe.changes import differences
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, load_recipe
 from launcher.recipe.schema import Recipe
-from launcher.train.custom import Custom
-from launcher.train.intent import read_intent, with_warmup
 from launcher.train.resume import find_saved
+from launcher.train.spec import Custom, read_intent, with_warmup
 
 log = logging.getLogger(__name__)
 
@@ -141,3 +141,28 @@ def keep_earlier_records(run: Path) -> None:
                 shutil.copyfile(run / name, kept / name)
         remove_file(run / SUMMARY)  # It would pass for this run's.
     log.warning("%s held an earlier run. Its metrics and recipe are kept in %s.", run, kept)
+
+
+def is_complete(run: Path, checkpoint: Path) -> bool:
+    """Whether all that follows the last step was done for this checkpoint."""
+    from launcher.checkpoint.export import is_export_of
+
+    last = next(reversed(read_timeline(run)), None)
+    ended = isinstance(last, End) and last.status == "finished" and says_finished(run, last)
+    return ended and is_export_of(run / FINAL, checkpoint)
+
+
+def write_final(run: Path, checkpoint: Path, *, force: bool) -> None:
+    from launcher.checkpoint.export import default_dtype, export, is_export_of
+
+    if is_export_of(run / FINAL, checkpoint):
+        return
+    manifest, model = read_manifest(checkpoint), model_in(run / FINAL)
+    # The start has checked this too, but that may be weeks ago.
+    if model and not force and not model.is_from(identify(run, Saved(checkpoint, manifest))):
+        raise InputError(
+            f"The run is trained and saved, but {run / FINAL} now holds the model of another run. "
+            "Move that away or add --force, and run the same command again."
+        )
+    log.info("Writing the model to %s.", run / FINAL)
+    export(checkpoint, run / FINAL, default_dtype(manifest))

@@ -1,4 +1,4 @@
-"""Skipping gradient spikes and detecting divergence. Imports no torch.
+"""Skip spikes, detect divergence and stop early, from state that checkpoints keep.
 
 Every input is the same on all ranks and every result is stored in checkpoints, so the ranks agree
 without communicating, and a resumed run decides as an uninterrupted one would.
@@ -8,14 +8,20 @@ import logging
 import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import numpy as np
 
-from launcher.checkpoint.manifest import Health, LossScale, RunState
-from launcher.errors import PretrainError
-from launcher.position import Position
-from launcher.recipe.schema import Recipe, Recovery
+from launcher.checkpoint.export_config import setting
+from launcher.checkpoint.manifest import Best, Health, LossScale, RunState
+from launcher.core.errors import PretrainError
+from launcher.core.position import Position
+from launcher.data.loader import RunOrder
+from launcher.optim.schedule import Schedule
+from launcher.recipe.changes import Difference, Effect
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Recovery
 
 log = logging.getLogger(__name__)
 
@@ -246,3 +252,123 @@ def _next_scale(now: LossScale, overflowed: bool) -> LossScale:
     if now.good_steps + 1 == _GOOD_STEPS_TO_DOUBLE:
         return LossScale(scale=now.scale * 2, good_steps=0)
     return LossScale(scale=now.scale, good_steps=now.good_steps + 1)
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    """A run stops only once its recipe plans nothing more that could lower the loss."""
+
+    patience: int | None
+    warmup_tokens: int = 0
+    last_stage_tokens: int = 0
+    """Where the run stands after the first sample of its last data stage."""
+    decay_end_tokens: int = 0
+    """The run's end, if its schedule has a final decay. Most of a decay's gain comes late in it."""
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, schedule: Schedule, stage_tokens: Sequence[int], *, has_own_schedule: bool
+    ) -> "EarlyStop":
+        end = schedule.total_tokens
+        begun = (start + recipe.data.seq_len for start in stage_tokens)
+        last_stage = max((tokens for tokens in begun if tokens <= end), default=0)
+        if has_own_schedule:
+            return cls(recipe.eval.patience, last_stage_tokens=last_stage)
+        decays = schedule.name in ("wsd", "one_cycle") and schedule.decay_start < end
+        return cls(recipe.eval.patience, schedule.warmup_tokens, last_stage, end if decays else 0)
+
+    def after_evaluation(self, state: RunState, loss: float | None) -> RunState:
+        """Keep the best validation loss, and count the evaluations that have not beaten it."""
+        best, position = state.best, state.position
+        state = state.model_copy(update={"eval_loss": loss})
+        if is_sick(state):
+            return state  # It recovers or is rolled back. An early stop could export these weights.
+        if loss is not None and (best is None or loss < best.loss or (best.outdated and self.patience)):
+            best = Best(step=position.step, loss=loss)
+        elif best:
+            count = best.evaluations_since + 1 if position.tokens > self.warmup_tokens else 0
+            planned = self._still_planned(position.tokens)
+            best = best.model_copy(update={"evaluations_since": count, "stop_deferred": bool(planned)})
+            if planned and count == self.patience:
+                log.info("eval.patience is used up, but the run goes on until %s.", planned)
+        return state.model_copy(update={"best": best})
+
+    def resumed(self, best: Best, tokens: int) -> Best:
+        """A stored count, under a recipe that may now plan more than the one that it was stored with."""
+        if tokens <= self.warmup_tokens:
+            best = best.model_copy(update={"evaluations_since": 0})
+        if best.evaluations_since and self._still_planned(tokens):
+            best = best.model_copy(update={"stop_deferred": True})
+        return best
+
+    def _still_planned(self, tokens: int) -> str | None:
+        if tokens < self.decay_end_tokens:
+            return "the learning rate has decayed"
+        return "its last data stage has been tried" if tokens < self.last_stage_tokens else None
+
+
+def before_step(state: RunState, order: RunOrder, chance_loss: float) -> RunState:
+    """If the next step has another mixture, neither the usual loss nor the best one applies to it."""
+    tokens, best = state.position.tokens, state.best
+    mixture = order.shares(tokens, order.pace.batch(tokens))
+    if best and mixture != state.health.mixture:
+        best = best.model_copy(update={"outdated": True})
+    return state.model_copy(update={"health": with_mixture(state.health, mixture, chance_loss), "best": best})
+
+
+def resumed(
+    state: RunState, changes: Sequence[Difference], order: RunOrder, early_stop: EarlyStop, chance_loss: float
+) -> RunState:
+    """`state` has the checkpoint's `health` and `best`, and the other arguments are of today's recipe."""
+    keys = [change.key for change in changes if change.effect > Effect.HARMLESS]
+    if has_no_mixture(state):
+        state = _with_inferred_mixture(state, keys, order)
+        if setting(state, "model", "hf"):
+            # The padding row, which was frozen at zero, has a large gradient until it has been trained.
+            state = state.model_copy(update={"health": state.health.model_copy(update={"norms": ()})})
+    best = state.best and early_stop.resumed(state.best, state.position.tokens)
+    state = state.model_copy(update={"health": after_changes(state.health, keys), "best": best})
+    # Now, so that a run which had stopped early is not taken for finished.
+    return before_step(state, order, chance_loss) if keys else state
+
+
+def has_no_mixture(state: RunState) -> bool:
+    """Whether the state was saved by the first release, whose guards did not record the mixture."""
+    return state.position.step > 0 and state.health.mixture is None
+
+
+def log_new_rules(saved: RunState) -> None:
+    if has_no_mixture(saved):
+        log.info(
+            "This checkpoint is from an earlier release. The corrected guards apply from here on: a rare "
+            "source is no spike, a run that ends blown up is rolled back, and early stopping waits for "
+            "planned stages and decays."
+        )
+        if setting(saved, "model", "hf"):
+            log.info(
+                "From here on, a model.hf also trains the embedding of pad_token_id, and adds a balance loss "
+                "if it has experts. Either changes the loss curve."
+            )
+
+
+def _with_inferred_mixture(state: RunState, keys: Sequence[str], order: RunOrder) -> RunState:
+    position, best = state.position, state.best
+
+    def mixture_up_to(tokens: int) -> dict[str, float]:
+        return order.shares(max(tokens - order.pace.seq_len, 0), 1)
+
+    def may_change_mixture(key: str) -> bool:
+        # A stage may begin at a share of the run's length.
+        is_length = key in ("train.steps", "train.tokens", "train.epochs")
+        return key.startswith(("data.sources", "data.stages")) or (is_length and bool(order.stage_tokens))
+
+    # `order` is of the new recipe, so after such a change the old mixture is unknown.
+    mixture = {} if any(map(may_change_mixture, keys)) else mixture_up_to(position.tokens)
+    if best:
+        anchor = position.anchor(best.step)
+        then = mixture_up_to(order.pace.tokens_after(anchor.tokens, best.step - anchor.step))
+        since = (key for change in position.changes if change.step >= best.step for key in change.after)
+        best = best.model_copy(update={"outdated": then != mixture or any(map(may_change_mixture, since))})
+    return state.model_copy(
+        update={"health": state.health.model_copy(update={"mixture": mixture}), "best": best}
+    )

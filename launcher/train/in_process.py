@@ -12,9 +12,9 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
-from launcher.errors import InputError
-from launcher.train import onednn
-from launcher.train.supervision import Phase
+from launcher.core.errors import InputError
+from launcher.train import device
+from launcher.train.spec import Phase
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class InProcess:
             torch.are_deterministic_algorithms_enabled(),
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
-        if onednn.is_unset():
-            self._undo.callback(onednn.unset)
+        if device.is_unset():
+            self._undo.callback(device.unset)
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         self._undo.enter_context(torch.random.fork_rng(devices=gpus))
         ours = logging.getLogger("launcher")

@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
-from launcher.checkpoint.agree import all_gather_json, on_rank_zero
-from launcher.errors import OutOfMemory, Untraceable
-from launcher.model.blueprint import Blueprint
-from launcher.model.compile import can_compile
+from launcher.core.collectives import all_gather_json, on_rank_zero
+from launcher.core.errors import OutOfMemory, Untraceable
+from launcher.model.spec import Blueprint
+from launcher.parallel.parallelize import can_compile
 from launcher.plan import units
 from launcher.plan.advice import check_fits, out_of_memory_advice, shortfall
 from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.hardware import Hardware, cluster, cpu_hardware, device_gpu, host_ram_bytes, node_ranks
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
-from launcher.plan.stand_in import plannable
-from launcher.recipe.degrees import check_within_node
-from launcher.recipe.schema import Recipe
+from launcher.plan.workload import plannable
+from launcher.recipe.schema import Recipe, check_within_node
 from launcher.recipe.shape import ModelShape, resolve_shape
-from launcher.train.world import World
+from launcher.train.device import World
 
 log = logging.getLogger(__name__)
 

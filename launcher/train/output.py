@@ -1,41 +1,96 @@
-"""Refuse an output folder in which a run would harm someone's files or its own inputs. Imports no torch.
+"""Check that a run may write to its output folder, and write its recipes there.
 
 The output may be any folder, such as a project's own. These checks write nothing.
 """
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import yaml
+
 from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import check_replaceable
-from launcher.checkpoint.files import check_can_be_folder
 from launcher.checkpoint.manifest import MANIFEST
+from launcher.checkpoint.store import Saved, ever_committed
+from launcher.core import files
+from launcher.core.errors import InputError, SettingError
+from launcher.core.files import check_can_be_folder, dated, is_foreign, replace, replace_keeping_copy
+from launcher.core.lock import SUPERVISOR_LOCK
+from launcher.core.redaction import redact
 from launcher.data.corpus import keyed_sources
-from launcher.data.files import is_hub_dataset
-from launcher.errors import InputError, SettingError
-from launcher.monitor import signatures
-from launcher.monitor.jsonl import METRICS, SAMPLES, SYSTEM
-from launcher.monitor.liveness import SUPERVISOR_LOCK
-from launcher.monitor.readme import README, is_someones_readme
-from launcher.monitor.results import CURVES, REPORT
-from launcher.monitor.signatures import is_foreign
+from launcher.data.readers.files import is_hub_dataset
+from launcher.monitor.results import CURVES, README, REPORT, is_someones_readme
+from launcher.monitor.sinks import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.summary import SUMMARY
-from launcher.monitor.timeline import EVENTS, TIMELINE
+from launcher.monitor.timeline import EVENTS, TIMELINE, read_timeline
+from launcher.recipe.document import read_text
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.load import RESOLVED_FILE, LoadedRecipe
+from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe, is_as_dumped
 from launcher.recipe.schema import Recipe
 from launcher.train.final_model import FINAL
-from launcher.train.recipe_files import foreign_recipes, has_recipes
 
+log = logging.getLogger(__name__)
 _CHARTS = re.compile(r"loss(_by_epoch)?|lr|grad_norm|tokens_per_s|memory|accuracy|bits_per_byte|.*_by_source")
 _ALWAYS_WRITTEN = (
     *(METRICS, TIMELINE, SUMMARY, RESOLVED_FILE, README, "logs/rank-00000.log", f"{FINAL}/{CONFIG_FILE}"),
     f"{store.CHECKPOINTS}/step-000001/{MANIFEST}",
 )
+
+
+def has_recipes(run: Path) -> bool:
+    """Whether a start has written both recipes there."""
+    return (run / ORIGINAL_FILE).is_file() and is_as_dumped(_text(run / RESOLVED_FILE) or "")
+
+
+def foreign_recipes(loaded: LoadedRecipe) -> list[Path]:
+    """In an output that holds no run yet, the files with those two names of which no copy would be kept."""
+    run = Path(loaded.recipe.output)
+    paths = [run / RESOLVED_FILE, run / ORIGINAL_FILE]
+    # A queued job is not refused for an edit that was made while it waited. `write_recipes` keeps that.
+    if _is_resolved(loaded) or has_recipes(run) or ever_committed(run) or read_timeline(run):
+        return [path for path in paths if path.is_dir()]
+    return [path for path in paths if path.exists() and _text(path) != as_written(loaded)]
+
+
+def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: Saved | None = None) -> None:
+    """`saved` is the checkpoint that the run goes on from."""
+    run = Path(resolved.output)
+    own, original, dumped = run / RESOLVED_FILE, as_written(loaded), dump_recipe(resolved)
+    if (text := _text(own)) is not None and text not in (original, dumped):
+        if not (run / ORIGINAL_FILE).is_file() or not is_as_dumped(text):
+            replace(aside := dated(own), own.read_bytes())
+            log.warning("%s was edited, and the run writes its own there. Yours is kept as %s.", own, aside)
+        elif text != loaded.text and not (saved and yaml.safe_load(text) == saved.manifest.recipe):
+            # Its values were edited, or are those of a start that never saved.
+            replace(aside := dated(own), redact(text))
+            log.info("This start does not use the settings that were in %s. They are kept as %s.", own, aside)
+    replace_keeping_copy(run / ORIGINAL_FILE, original)
+    replace(own, dumped)
+
+
+def as_written(loaded: LoadedRecipe) -> str:
+    """The user's text without its secrets. A run's or a submission's resolved recipe has it beside it."""
+    return redact(read_text(loaded.path.with_name(ORIGINAL_FILE)) if _is_resolved(loaded) else loaded.text)
+
+
+def _is_resolved(loaded: LoadedRecipe) -> bool:
+    path, run = loaded.path, Path(loaded.recipe.output).resolve()
+    is_inside = path.name == RESOLVED_FILE and path.resolve().is_relative_to(run)
+    return is_inside and path.with_name(ORIGINAL_FILE).is_file()
+
+
+def _text(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    try:
+        return read_text(path)
+    except InputError:
+        return path.read_text(encoding="utf-8", errors="replace")
 
 
 def check_output(loaded: LoadedRecipe) -> None:
@@ -65,24 +120,24 @@ def _foreign_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
     """Checked at every start, since a file may have been put there between two."""
     run = Path(recipe.output)
     records = {
-        run / METRICS: signatures.STEPS if has_started else signatures.METRICS,
-        run / SAMPLES: signatures.SAMPLES,
-        run / TIMELINE: signatures.TIMELINE,
-        run / EVENTS: signatures.EVENTS,
-        run / SUMMARY: signatures.SUMMARY,
+        run / METRICS: files.STEPS if has_started else files.METRICS,
+        run / SAMPLES: files.SAMPLES,
+        run / TIMELINE: files.TIMELINE,
+        run / EVENTS: files.EVENTS,
+        run / SUMMARY: files.SUMMARY,
     }
     if recipe.log.system_every_s:
-        records[run / SYSTEM] = signatures.READINGS
+        records[run / SYSTEM] = files.READINGS
     if recipe.log.report:
-        records[run / REPORT] = signatures.REPORT
+        records[run / REPORT] = files.REPORT
         charts = (path for path in sorted(run.glob(f"{CURVES}/*.png")) if _CHARTS.fullmatch(path.stem))
-        records |= dict.fromkeys(charts, signatures.CHART)
+        records |= dict.fromkeys(charts, files.CHART)
     return [path for path, signature in records.items() if is_foreign(path, signature)]
 
 
 def _has_started(run: Path) -> bool:
     """A start's first line goes into the supervisor's events or the timeline."""
-    logs = {run / EVENTS: signatures.EVENTS, run / TIMELINE: signatures.TIMELINE}
+    logs = {run / EVENTS: files.EVENTS, run / TIMELINE: files.TIMELINE}
     has_line = any(path.is_file() and not is_foreign(path, signature) for path, signature in logs.items())
     return has_line or has_recipes(run) or bool(store.ever_committed(run))
 
@@ -90,7 +145,7 @@ def _has_started(run: Path) -> bool:
 def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
     run, log = Path(recipe.output), recipe.log
     for path in sorted(run.glob("logs/rank-[0-9][0-9][0-9][0-9][0-9].log")):
-        if is_foreign(path, signatures.LOG):
+        if is_foreign(path, files.LOG):
             yield path
     patterns = {
         f"{store.CHECKPOINTS}/step-{'[0-9]' * 6}*": True,

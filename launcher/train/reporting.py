@@ -8,29 +8,23 @@ import psutil
 import torch
 
 from launcher.checkpoint.manifest import RunState
+from launcher.core.errors import PretrainError
+from launcher.core.position import Position
+from launcher.core.ranks import Ranks, this_host
 from launcher.engines.base import DTYPES
-from launcher.errors import PretrainError
-from launcher.monitor.background import Background
-from launcher.monitor.console import ConsoleSink
-from launcher.monitor.flops import matmul_flops
-from launcher.monitor.jsonl import JsonlSink
-from launcher.monitor.memory import PeakMemory
+from launcher.monitor.device import PeakMemory, matmul_flops
 from launcher.monitor.metrics import Metrics, Sink
 from launcher.monitor.results import leave_results, says_finished
+from launcher.monitor.sinks import Background, ConsoleSink, JsonlSink
 from launcher.monitor.system import NodeReader
 from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
-from launcher.plan.bandwidth import AllReduce
-from launcher.plan.catalogue import device_peak_flops
-from launcher.plan.estimate import Plan
-from launcher.position import Position
-from launcher.ranks import Ranks, this_host
+from launcher.plan.estimate import AllReduce, Plan
+from launcher.plan.hardware import device_peak_flops
 from launcher.recipe.schema import Recipe
-from launcher.train.job import Job
-from launcher.train.slowness import Slowness
-from launcher.train.stragglers import Times
-from launcher.train.supervision import Supervision
-from launcher.train.validation import validation_digest
-from launcher.train.world import World
+from launcher.train.callbacks import Slowness, Times
+from launcher.train.device import World
+from launcher.train.resume import validation_digest
+from launcher.train.spec import Job, Supervision
 
 
 class Reporter:

@@ -11,7 +11,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from launcher.checkpoint import store
-from launcher.checkpoint.files import (
+from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, RunState
+from launcher.core.errors import PretrainError
+from launcher.core.files import (
     DamagedCheckpoint,
     parsing,
     read_small,
@@ -20,9 +22,7 @@ from launcher.checkpoint.files import (
     write_new,
     writing,
 )
-from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, RunState
-from launcher.errors import PretrainError
-from launcher.position import Skip
+from launcher.core.position import Skip
 from launcher.train.guards import Diverged
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM
 
 from launcher import api
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
-from launcher.engines.own_optimizer import OwnOptimizer
 from launcher.model.decoder import Decoder
-from launcher.train.custom import Custom
+from launcher.optim.build import OwnOptimizer
+from launcher.train.spec import Custom
 from tests.support.layouts import initial_weights
 from tests.support.ranks import on_ranks
 from tests.support.reference import reference_model
@@ -166,9 +166,9 @@ class Subclass(torch.optim.Adamax):
 
 
 def with_first_scale(recipe, scale):
-    from launcher.train import job
+    from launcher.train import spec
 
-    job.FIRST_LOSS_SCALE = scale
+    spec.FIRST_LOSS_SCALE = scale
     torch.optim.Adamax([torch.zeros(1)])  # From now on its step runs the hooks too.
     api.train(recipe, dataset=items(), optimizer=Subclass)
 
@@ -298,8 +298,8 @@ def test_eval_and_generate_agree_with_the_run_and_with_transformers(runs):
     assert shown.startswith("def") and "\\x01" in shown and "\x01" not in shown
     # Two ranks with sharded weights wrote what one process writes.
     samples = (run / "samples.jsonl").read_text()
-    from launcher.model.generate import Sampling
-    from launcher.train.objective import NextToken
+    from launcher.evaluate.evaluator import Sampling
+    from launcher.model.loss import NextToken
 
     written = trained._evaluator(NextToken(True)).write([[*b"def"], [*b"x"]], Sampling(32, top_k=50), 16)
     assert all(json.dumps(text) in samples for text in written)

@@ -1,7 +1,7 @@
 """Checkpoints of a tiny decoder, for exporting."""
 
 from launcher.data.tokenizer import load_tokenizer
-from launcher.recipe.schema import Model
+from launcher.recipe.sections import Model
 from launcher.recipe.shape import resolve_shape
 from tests.checkpoint.states import ranges, run_state, save_as_ranks, values
 

@@ -6,17 +6,16 @@ import zlib
 
 import torch
 
-from launcher.checkpoint import commit, journal, store
-from launcher.checkpoint.files import checksum, compact_json
-from launcher.checkpoint.index import number_tensors, summarise
+from launcher.checkpoint import save as commit
+from launcher.checkpoint import store
 from launcher.checkpoint.load import load_latest
-from launcher.checkpoint.manifest import RunState, ShardFile
-from launcher.checkpoint.save import Saver
+from launcher.checkpoint.manifest import RunState, ShardFile, number_tensors, summarise
+from launcher.checkpoint.save import HostBuffer, Saver, own_share
 from launcher.checkpoint.shard import cut_parts, write_shard
-from launcher.checkpoint.snapshot import HostBuffer, own_share
-from launcher.position import Position
-from launcher.recipe.schema import Checkpoint
-from launcher.slices import Slice, slices_of_range
+from launcher.core.files import checksum, compact_json
+from launcher.core.position import Position
+from launcher.core.slices import Slice, slices_of_range
+from launcher.recipe.sections import Checkpoint
 
 TENSORS = {"embed": (257, 6), "a.norm": (6,), "a.proj": (7, 6), "b.norm": (6,), "b.proj": (7, 6), "gain": ()}
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
@@ -128,7 +127,7 @@ def save_as_ranks(run, state, slices_by_rank, tensors=TENSORS, replicas=1, extra
         files[name] = ShardFile(size=size, header_checksum=digest, holds=holds)
     commit.write_draft(folder, commit.build_manifest(state, tensors, files, extra_files))
     commit.publish(folder)
-    journal.sweep(folder)
+    store.sweep(folder)
     return folder
 
 

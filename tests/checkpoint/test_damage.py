@@ -8,13 +8,13 @@ import tracemalloc
 
 import pytest
 
-from launcher.checkpoint.files import DamagedCheckpoint, checksum
 from launcher.checkpoint.load import Reader
 from launcher.checkpoint.manifest import NewerFormat, read_manifest
 from launcher.checkpoint.shard import frame_header
 from launcher.checkpoint.verify import verify
-from launcher.errors import InputError, PretrainError
-from launcher.recipe.schema import Checkpoint
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.files import DamagedCheckpoint, checksum
+from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import (
     blank,
     files_under,

@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 from launcher.checkpoint import export as exporting
 from launcher.checkpoint.export import export, is_export_of
-from launcher.checkpoint.files import DamagedCheckpoint
-from launcher.cli import checkpoints as commands
-from launcher.errors import InputError
-from launcher.recipe.schema import Model
+from launcher.cli import models as commands
+from launcher.core.errors import InputError
+from launcher.core.files import DamagedCheckpoint
+from launcher.recipe.sections import Model
 from launcher.recipe.shape import resolve_shape
 from tests.checkpoint.exports import MODEL, TENSORS, save_model
 from tests.checkpoint.kills import killed_at

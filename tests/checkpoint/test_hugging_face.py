@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from launcher.checkpoint.export import export
 from launcher.checkpoint.hf_import import HubWeights, download_weights
+from launcher.core.errors import InputError
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError
 from launcher.recipe.hf_config import read_config, shape_from_config
-from launcher.recipe.schema import Model
+from launcher.recipe.sections import Model
 from launcher.recipe.shape import resolve_shape
 from tests.checkpoint.exports import MODEL, TENSORS, save_model
 from tests.checkpoint.states import blank, columns, ranges, same, values, whole

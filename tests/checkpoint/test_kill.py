@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from launcher.checkpoint.lock import lock_run
 from launcher.checkpoint.verify import verify
-from launcher.recipe.schema import Checkpoint
+from launcher.core.lock import lock_run
+from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.kills import killed_at
 from tests.checkpoint.states import files_under, make_saver, resume, run_state, same, save, values, whole
 from tests.support.ranks import on_ranks

@@ -13,10 +13,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from launcher.checkpoint import lock as locking
 from launcher.checkpoint import save as saving
-from launcher.checkpoint.lock import lock_run
-from launcher.errors import InputError, PretrainError
+from launcher.core import lock as locking
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.lock import lock_run
 from tests.checkpoint.states import files_under, make_saver, resume, run_state, same, save, values, whole
 
 HOLDER = """

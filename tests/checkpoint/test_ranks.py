@@ -10,12 +10,11 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from launcher.checkpoint import commit
 from launcher.checkpoint import save as saving
-from launcher.checkpoint.agree import all_gather_json
 from launcher.checkpoint.load import load_latest
-from launcher.errors import PretrainError
-from launcher.recipe.schema import Checkpoint
+from launcher.core.collectives import all_gather_json
+from launcher.core.errors import PretrainError
+from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import (
     LAYOUTS,
     blank,
@@ -110,7 +109,7 @@ def out_of_step(run, group):
 
 
 def unshared(run, group):
-    with mock.patch.object(commit, "VISIBLE_WITHIN_S", 0):
+    with mock.patch.object(saving, "VISIBLE_WITHIN_S", 0):
         save_together(run / f"node-{group.rank() // 2}", group, 1)
 
 

@@ -16,12 +16,11 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from launcher.checkpoint import load, shard
-from launcher.checkpoint.coverage import first_flaw
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import read_manifest
+from launcher.checkpoint.manifest import first_flaw, read_manifest
 from launcher.checkpoint.verify import find_damage
-from launcher.errors import InputError, PretrainError
-from launcher.slices import Box, Slice
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.slices import Box, Slice
 from tests.checkpoint.states import (
     LAYOUTS,
     TENSORS,

@@ -13,10 +13,10 @@ import torch
 from launcher.checkpoint import save as saving
 from launcher.checkpoint.load import Reader
 from launcher.checkpoint.manifest import LossScale, RunState, read_extra_files, read_manifest
-from launcher.errors import PretrainError
-from launcher.position import Change, Position
-from launcher.recipe.schema import Checkpoint
-from launcher.slices import Slice
+from launcher.core.errors import PretrainError
+from launcher.core.position import Change, Position
+from launcher.core.slices import Slice
+from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import (
     TOKENIZER_FILES,
     files_under,

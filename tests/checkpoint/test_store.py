@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from launcher.checkpoint.store import find_checkpoint
-from launcher.errors import InputError, PretrainError
-from launcher.recipe.schema import Checkpoint
+from launcher.core.errors import InputError, PretrainError
+from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import files_under, resume, same, save, steps, values
 
 KEEP_ONE = Checkpoint(keep_last=1)
@@ -121,7 +121,7 @@ def test_a_checkpoint_is_found_from_its_run_or_by_its_own_path(tmp_path):
 
 def test_looking_at_checkpoints_needs_no_torch():
     modules = ", ".join(f"launcher.checkpoint.{name}" for name in ("store", "lock", "verify", "hf_import"))
-    code = f"import sys, {modules}, launcher.cli.checkpoints; sys.exit('torch' in sys.modules)"
+    code = f"import sys, {modules}, launcher.cli.models; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -91,5 +91,5 @@ def test_help_shows_no_value_beside_a_flag(command):
 
 @pytest.mark.slow
 def test_importing_torchao_prints_nothing():
-    script = "from launcher.monitor.logs import log_to_console; log_to_console(); import torchao.float8"
+    script = "from launcher.core.logs import log_to_console; log_to_console(); import torchao.float8"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""

@@ -8,14 +8,14 @@ import tomllib
 import pytest
 
 from launcher.cli.recipes import show
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 from tests.cli.test_entry_points import ROOT, command
 
 SCRIPT = """
 import runpy, sys
 from pathlib import Path
-from launcher.recipe.lookup import shipped_files
+from launcher.recipe.load import shipped_files
 from launcher.sweep.file import load_sweep
 print(*shipped_files().values(), load_sweep(Path("tiny-lr")).output, sep="\\n")
 before = list(sys.path)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from pytest import approx
 
-from launcher.plan.collectives import ranks_and_stride, step_bytes
+from launcher.plan.network import ranks_and_stride, step_bytes
 from launcher.plan.speed import recomputed_weights
 from pretrain_kernels.chunks import padded_vocab
 

@@ -43,13 +43,12 @@ def main():
 def count_step(intent, size, *, traffic=False):
     import torch
 
+    from launcher.core.ranks import claim_rank
     from launcher.engines.build import build_engine
     from launcher.plan.layouts import layout_changes
-    from launcher.ranks import claim_rank
+    from launcher.train.device import choose_device, configure_torch, joined
     from launcher.train.layout import settle_layout
-    from launcher.train.loop import collecting_by_hand
-    from launcher.train.rig import build_stepper
-    from launcher.train.world import choose_device, configure_torch, joined
+    from launcher.train.trainer import build_stepper, collecting_by_hand
     from tests.cuda.standin import books, operators
 
     if traffic:
@@ -120,9 +119,9 @@ def _as_rank_zero_of(size):
     patches = ExitStack()
     for name, replacement in {
         "torch.distributed.new_group": alone_on_gloo,
-        "launcher.train.world._store": lambda *_: store,
+        "launcher.train.device._store": lambda *_: store,
         "launcher.train.layout.host_ram_bytes": lambda: subject.NODE_RAM_BYTES,
-        "launcher.origins.origin.Origin.weights": lambda *_: nullcontext(_zero),
+        "launcher.pretrained.source.Origin.weights": lambda *_: nullcontext(_zero),
     }.items():
         patches.enter_context(patch(name, replacement))
     return patches

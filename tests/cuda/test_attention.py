@@ -67,7 +67,7 @@ def masked_step(calls, *overrides):
     import torch
 
     from launcher.model.attention import Trial
-    from launcher.train.step import Stepper
+    from launcher.train.trainer import Stepper
     from tests.cuda.standin import subject
     from tests.cuda.step import count_step
 
@@ -93,7 +93,7 @@ def dropout_offsets(mode):
     import torch
 
     from launcher.model.attention import preferring
-    from launcher.model.recompute import recompute
+    from launcher.parallel.parallelize import recompute
 
     class Block(torch.nn.Linear):
         def forward(self, x):

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from safetensors import safe_open
 
-from launcher.errors import EXIT_FAILED
+from launcher.core.errors import EXIT_FAILED
 from launcher.plan.estimate import Plan
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import resolve_shape

@@ -14,7 +14,7 @@ import json, os, pickle, sys, threading
 from pathlib import Path
 import torch, torch.distributed as dist
 from launcher.launch import flight_recorder
-from launcher.ranks import Ranks
+from launcher.core.ranks import Ranks
 from launcher.train import affinity
 from tests.cuda.standin import books
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from launcher.plan import loss, teacher
+from launcher.plan import activations
 from launcher.plan.workload import Teacher, Workload
 from launcher.recipe.shape import ModelShape
 from pretrain_kernels.chunks import chunk_tokens
@@ -37,7 +37,7 @@ CASES = FUSED | {
 def objective_of(work, zeros):
     import torch.distributed as dist
 
-    from launcher.train.objective import Distillation, NextToken, SplitNextToken
+    from launcher.model.loss import Distillation, NextToken, SplitNextToken
     from pretrain_kernels.distillation import Blend
     from pretrain_kernels.split_vocabulary import SplitVocabulary
 
@@ -113,7 +113,7 @@ def test_every_product_is_aligned_and_nothing_waits(found, name):
 def test_the_planner_knows_what_the_loss_holds(found, name):
     work = CASES[name]
     rows = chunk_tokens(work.micro_batch * work.seq_len, "cuda")
-    planned = loss.held_bytes(work, rows) + teacher.loss_bytes(work, rows)
+    planned = activations.held_bytes(work, rows) + activations.loss_bytes(work, rows)
     assert planned == approx(found[name]["held_bytes"], rel=0.01)
 
 
@@ -129,7 +129,7 @@ def test_the_planner_knows_what_the_loss_moves(found, name):
     counted -= vocab * SHAPE.hidden * (4 if rows > 4096 else work.width)
     # Inductor's estimate leaves out that one kernel reads each row twice.
     counted += rows * vocab * work.width * (work.compile and work.tensor == 1)
-    assert loss.moved_bytes(work) == approx(counted, rel=0.02)
+    assert activations.moved_bytes(work) == approx(counted, rel=0.02)
 
 
 @pytest.mark.parametrize(("name", "tensors"), [("compiled", 2), ("distilled", 3)])

@@ -3,8 +3,7 @@
 import pytest
 
 from launcher.plan.speed import traffic_bytes
-from launcher.recipe.load import load_recipe
-from launcher.recipe.lookup import shipped_names
+from launcher.recipe.load import load_recipe, shipped_names
 from tests.cuda import checks
 
 # `tiny` and its kin are for a laptop's CPU, and alone train in fp32.

@@ -5,7 +5,7 @@ import pytest
 
 from launcher.data.corpus import open_corpus
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.data import cache, local, prepare_text, token_files
+from launcher.core.errors import PassingError, PretrainError, SettingError
+from launcher.data import cache, prepare_sources
 from launcher.data.corpus import open_corpus
+from launcher.data.readers import text as local
+from launcher.data.readers import token_files
 from launcher.data.stream import Digest
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
-from launcher.errors import PassingError, PretrainError, SettingError
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 from tests.data.sources import packed
 
 TEXTS = [f"document number {number}" for number in range(200)]
@@ -44,7 +46,7 @@ print(sum(map(len, calls)), opened.fingerprints["web"])
 @pytest.fixture(autouse=True)
 def _source(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1500)
-    monkeypatch.setattr(prepare_text, "BATCH_CHARS", 100)
+    monkeypatch.setattr(prepare_sources, "BATCH_CHARS", 100)
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from launcher.data import cache, cache_check, local, prepare_text
-from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.core.errors import SettingError
+from launcher.data import cache, cache_check, prepare_sources
 from launcher.data.cache_check import open_index
 from launcher.data.corpus import check_prepared, open_corpus, prepare_share
-from launcher.data.tasks import Task
+from launcher.data.prepare_limits import UNLIMITED, Allowance, Task
+from launcher.data.readers import text as local
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import SettingError
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 from tests.data.sources import packed
 
 TEXTS = [f"document number {number:03}" for number in range(200)]
@@ -25,7 +25,7 @@ BYTES = load_tokenizer("bytes")
 @pytest.fixture(autouse=True)
 def _source(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1600)
-    monkeypatch.setattr(prepare_text, "BATCH_CHARS", 100)
+    monkeypatch.setattr(prepare_sources, "BATCH_CHARS", 100)
     monkeypatch.setattr(cache, "_SETTLE_NS", -(10**9))
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from launcher.data.corpus import open_corpus
-from launcher.data.hub import HubText
+from launcher.data.readers.text import HubText
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.recipe.load import load_recipe
 

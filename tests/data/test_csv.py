@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.data.quoting import is_quoted
-from launcher.errors import InputError
+from launcher.core.errors import InputError
+from launcher.data.readers.csv_records import is_quoted
 from tests.data.sources import packed, write
 
 

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from launcher.data import json_records
+from launcher.core.errors import InputError, SettingError
 from launcher.data.corpus import check_sources
-from launcher.errors import InputError, SettingError
-from launcher.recipe.schema import Data
+from launcher.data.readers import records
+from launcher.recipe.sections import Data
 from tests.data.sources import packed, write
 
 TEXTS = ['One, "two";\n\nthree\t|', "naïve 日本語 🙂", "007", "NA", " spaced "]
@@ -103,7 +103,7 @@ AS_SAVED = {
 
 @pytest.mark.parametrize("name", AS_SAVED)
 def test_files_as_people_save_them(read, monkeypatch, name):
-    monkeypatch.setattr(json_records, "_READ_CHARS", 3)
+    monkeypatch.setattr(records, "_READ_CHARS", 3)
     text = AS_SAVED[name]
     for content in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
         assert read(write(name, content)) == packed(*TEXTS)

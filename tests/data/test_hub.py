@@ -38,7 +38,7 @@ def stay_local(event, arguments):
         raise RuntimeError(f"the test would have left this machine for {arguments[0]}")
 sys.addaudithook(stay_local)
 from launcher.data import allowance, corpus, prepare_text, tasks, tokenizer
-from launcher.errors import PretrainError
+from launcher.core.errors import PretrainError
 from launcher.recipe.schema import Data
 import datasets
 prepare_text.BATCH_CHARS = 100

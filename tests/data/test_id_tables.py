@@ -8,11 +8,10 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from launcher.data import local
-from launcher.data.allowance import UNLIMITED
+from launcher.core.errors import InputError, SettingError
 from launcher.data.corpus import needs_tokenizer, prepare_share
-from launcher.data.tasks import Task
-from launcher.errors import InputError, SettingError
+from launcher.data.prepare_limits import UNLIMITED, Task
+from launcher.data.readers import text
 from tests.data.sources import packed
 from tests.data.test_token_files import EOS, VOCAB, data_of, ended, fingerprint_of, ids_of, stream_of
 
@@ -129,7 +128,7 @@ def test_a_wrong_row_is_named(columns, message):
 
 
 def test_tasks_and_limits_give_the_same_tokens(monkeypatch):
-    monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 20_000)
+    monkeypatch.setattr(text, "SMALLEST_PART_BYTES", 20_000)
     rng = np.random.default_rng(0)
     rows = [rng.integers(0, 200, rng.integers(1, 9)).tolist() for _ in range(2500)]
     table("d/0.arrow", input_ids=rows[:600])

@@ -10,13 +10,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from launcher.core.errors import PassingError, PretrainError, SettingError
+from launcher.core.position import Change, Position
 from launcher.data.corpus import open_corpus
-from launcher.data.loader import batches, epoch
-from launcher.data.run_order import RunOrder
-from launcher.errors import PassingError, PretrainError, SettingError
-from launcher.position import Change, Position
-from launcher.recipe.pace import Pace
-from launcher.recipe.schema import Data
+from launcher.data.loader import RunOrder, batches, epoch
+from launcher.recipe.layout import Pace
+from launcher.recipe.sections import Data
 
 MILLION = 10**6
 START = Position()

@@ -4,9 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from launcher.data.mixture import Mixture
-from launcher.data.order import SourceOrder
-from launcher.data.permutation import permute, scramble
+from launcher.data.order import Mixture, SourceOrder, permute, scramble
 
 
 def order(tokens, *lengths, seed=0, name="web"):

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from launcher.data.overlap import check_shared_files
-from launcher.errors import SettingError
-from launcher.recipe.schema import Data, Recipe
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.core.errors import SettingError
+from launcher.data.split import check_shared_files
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Data
 from launcher.train.resume import check_data
+from launcher.train.spec import open_job, read_intent
 from tests.data.sources import write
 
 ROWS = "".join(json.dumps({"text": f"row {n}", "de": f"Zeile {n}"}) + "\n" for n in range(50))

@@ -21,13 +21,13 @@ import tokenizers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from launcher.data import cache, local, prepare_text, progress, workers
-from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.core.errors import InputError, PretrainError, SettingError
+from launcher.data import cache, prepare_limits, prepare_sources, workers
 from launcher.data.corpus import open_corpus, prepare_share
-from launcher.data.tasks import Task, choose_task
+from launcher.data.prepare_limits import UNLIMITED, Allowance, Task, choose_task
+from launcher.data.readers import text as local
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError, PretrainError, SettingError
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 from tests.data.sources import packed
 
 BYTES = load_tokenizer("bytes")
@@ -42,7 +42,7 @@ def lines(texts, end="\n"):
 @pytest.fixture(autouse=True)
 def _sources(_private_cache, monkeypatch):
     monkeypatch.setattr(local, "SMALLEST_PART_BYTES", 1000)
-    monkeypatch.setattr(prepare_text, "BATCH_CHARS", 200)
+    monkeypatch.setattr(prepare_sources, "BATCH_CHARS", 200)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     Path("all.jsonl").write_bytes(lines(TEXTS))
     Path("d").mkdir()
@@ -119,7 +119,7 @@ def test_many_files_are_checked_in_groups_that_are_remembered(monkeypatch):
 
 
 def test_progress_shows_tokens_rate_and_time_left(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_INTERVAL_S", 0)
+    monkeypatch.setattr(prepare_limits, "_INTERVAL_S", 0)
     tokens_of(data_of("all.jsonl"))
     shown = [line for line in capsys.readouterr().err.splitlines() if " of about " in line]
     assert all("a second" in line and line.endswith(" left") for line in shown)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from launcher import cli
-from launcher.data.decoding import for_terminal
+from launcher.data.summary import for_terminal
 from launcher.data.tokenizer import load_tokenizer
 
 RECIPE = """
@@ -26,7 +26,7 @@ data:
 
 @pytest.fixture
 def samples(monkeypatch, capsys):
-    monkeypatch.setattr("launcher.monitor.logs.log_to_console", lambda: None)
+    monkeypatch.setattr("launcher.core.logs.log_to_console", lambda: None)
 
     def samples(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["pretrain", "samples", *map(str, arguments)])
@@ -73,7 +73,7 @@ def test_a_wrong_request_is_refused(samples, arguments, message):
 def record_batches_and_diverge_once():
     """The ninth to eleventh batches that the run reads give no finite loss."""
     from launcher.model.decoder import Block
-    from launcher.train.step import Stepper
+    from launcher.train.trainer import Stepper
 
     train, forward, factor = Stepper.train, Block.forward, [1]
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from launcher.data import whole_source
+from launcher.core.errors import InputError, SettingError
+from launcher.data import corpus as whole_source
 from launcher.data.corpus import check_sources, describe_files, open_corpus
-from launcher.data.selection import select_files
+from launcher.data.readers.selection import select_files
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError, SettingError
-from launcher.recipe.schema import Data, Source
+from launcher.recipe.sections import Data, Source
 from tests.data.sources import packed, write
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "a" * 64 + "\nsize 123456\n"

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.data import documents, fields, json_records
+from launcher.core.errors import InputError, SettingError
 from launcher.data.corpus import check_sources, needs_tokenizer, open_corpus
-from launcher.data.files import is_hub_dataset, list_files
-from launcher.errors import InputError, SettingError
-from launcher.recipe.schema import Data
+from launcher.data.readers import records
+from launcher.data.readers import text as documents
+from launcher.data.readers.files import is_hub_dataset, list_files
+from launcher.recipe.sections import Data
 from tests.data.sources import packed, write
 
 TEXTS = ["First line\nsecond line\n", "naïve 日本語 🙂 \u2028 <|endoftext|>", "third"]
@@ -61,8 +62,8 @@ def test_blank_lines_and_empty_documents_add_nothing(read):
 def test_a_broken_line_is_named_and_skipped_only_if_the_recipe_says_so(
     read, monkeypatch, capsys, line, message
 ):
-    monkeypatch.setattr(json_records, "MAX_LINE_CHARS", 5500)
-    monkeypatch.setattr(fields, "MAX_DOCUMENT_CHARS", 100)
+    monkeypatch.setattr(records, "MAX_LINE_CHARS", 5500)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARS", 100)
     write("a.jsonl", b'{"text": "fine"}\n\n' + line + b'\n{"text": "last"}')
     for _ in range(2):
         with pytest.raises(InputError, match=rf"a\.jsonl:3: .*{message}.*\n.*web\.skip_broken"):
@@ -85,7 +86,7 @@ def test_a_cut_gzip_file_is_an_error_not_a_shorter_source(read):
 
 @pytest.mark.parametrize("text", ["some words " * 40, "x" * 333, "a " + "é" * 200], ids=range(3))
 def test_a_long_document_is_read_in_pieces_and_ends_once(read, monkeypatch, encoded, text):
-    monkeypatch.setattr("launcher.data.pieces.PIECE_CHARS", 1100)
+    monkeypatch.setattr("launcher.data.tokenizer.PIECE_CHARS", 1100)
     monkeypatch.setattr(documents, "_READ_CHARS", 1100)
     text *= 60
     assert read(write("a.txt", text)) == read(write("a.jsonl", json.dumps({"text": text}))) == packed(text)

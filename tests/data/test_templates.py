@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from launcher.data import pieces
-from launcher.data.rows import NO_LOSS, inputs_and_targets
-from launcher.errors import InputError
+from launcher.core.errors import InputError
+from launcher.data import tokenizer
+from launcher.data.stream import NO_LOSS, inputs_and_targets
 from launcher.recipe.load import dump_recipe, load_recipe
 
 TEMPLATE = "Q: {question}\nA: {answer}"
@@ -31,7 +31,7 @@ def test_a_template_joins_fields(read):
 
 @pytest.mark.parametrize("repeats", [1, 700])
 def test_only_the_answer_and_the_end_are_targets(read, monkeypatch, repeats):
-    monkeypatch.setattr(pieces, "PIECE_CHARS", 1100)
+    monkeypatch.setattr(tokenizer, "PIECE_CHARS", 1100)
     path = write(
         {"question": "é or ü?" * repeats, "answer": "é it is" * repeats}, {"question": "2+2", "answer": 4}
     )

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.data import cache, reading, stream, token_files
-from launcher.data.allowance import UNLIMITED, Allowance
+from launcher.core.errors import InputError, PassingError, SettingError
+from launcher.data import cache, stream, workers
 from launcher.data.corpus import check_sources, needs_tokenizer, open_corpus, prepare_share
+from launcher.data.prepare_limits import UNLIMITED, Allowance, Task
+from launcher.data.readers import token_files
 from launcher.data.stream import Digest
-from launcher.data.tasks import Task
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError, PassingError, SettingError
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 from tests.data.sources import write
 
 VOCAB = 200_000
@@ -45,7 +45,7 @@ def fingerprint_of(ids):
 @pytest.fixture
 def small_ranges(monkeypatch):
     monkeypatch.setattr(token_files, "RANGE_TOKENS", 100)
-    monkeypatch.setattr(reading, "CHUNK_TOKENS", 37)
+    monkeypatch.setattr(workers, "CHUNK_TOKENS", 37)
     monkeypatch.setattr(stream, "_BLOCK_TOKENS", 16)
     monkeypatch.setattr(cache, "_SETTLE_NS", -(10**9))
 
@@ -303,7 +303,7 @@ def test_a_stopped_check_goes_on_within_the_file(small_ranges, monkeypatch, coun
     fingerprint = stream_of(path).fingerprint
     assert sum(scanned) == 300
     monkeypatch.setattr(token_files, "RANGE_TOKENS", 10**6)
-    monkeypatch.setattr(reading, "CHUNK_TOKENS", 10**6)
+    monkeypatch.setattr(workers, "CHUNK_TOKENS", 10**6)
     assert fingerprint == fingerprint_of(range(1000))
 
 

@@ -9,11 +9,11 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from launcher.data import pieces
+from launcher.core.errors import InputError
+from launcher.data import tokenizer as pieces
 from launcher.data.corpus import open_corpus
 from launcher.data.tokenizer import load_tokenizer, read_tokenizer
-from launcher.errors import InputError
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 
 WORDS = ["river", "Stone", "lamp", "naïve", "日本語", "🙂", "2024", "1234567", "it's", "x=1;", "-----"]
 GAPS = [" ", " ", " ", "  ", "\n", "\n\n", "\t", " \n", ""]
@@ -276,7 +276,7 @@ def test_a_stretch_that_cannot_be_cut_is_refused_beyond_a_limit(tmp_path, read, 
 @pytest.mark.parametrize("read_chars", [1, 7, 1 << 17])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_line_that_is_only_an_end_mark_ends_a_document(tmp_path, read, monkeypatch, read_chars, line_end):
-    monkeypatch.setattr("launcher.data.documents._READ_CHARS", read_chars)
+    monkeypatch.setattr("launcher.data.readers.text._READ_CHARS", read_chars)
     llama_3(tmp_path)
     theirs = Theirs(tmp_path)
     documents = ["river\n\nlamp\n", "\n\n</s> lamp\nlamp <|endoftext|>\n", "2024\n"]

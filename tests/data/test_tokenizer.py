@@ -5,8 +5,8 @@ import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers, processors
 
+from launcher.core.errors import SettingError
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import SettingError
 
 TEXT = "def f(x):\n\treturn 'naïve 日本語 🙂' + 12345  \r\n" + "".join(map(chr, range(0x250)))
 HUB = [

@@ -4,10 +4,10 @@ import shutil
 import numpy as np
 import pytest
 
+from launcher.core.errors import SettingError
+from launcher.core.position import Change, Position
 from launcher.data.corpus import check_sources, open_corpus
-from launcher.errors import SettingError
-from launcher.position import Change, Position
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 
 
 def corpus_of(path, seq_len, validation):

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from launcher.data import cache, progress
-from launcher.errors import PassingError
+from launcher.core.errors import PassingError
+from launcher.data import cache, prepare_limits
 
 
 @pytest.mark.parametrize("stuck", [False, True])
@@ -15,12 +15,12 @@ def test_a_slow_holder_is_waited_for_and_a_stuck_one_is_not(tmp_path, monkeypatc
     monkeypatch.setattr(cache, "_STUCK_S", 0.5)
     monkeypatch.setattr(cache, "_LONGEST_POLL_S", 0.05)
     monkeypatch.setattr(cache, "touch_locks", lambda: None)  # The waiter shares the holder's process here.
-    monkeypatch.setattr(progress, "_INTERVAL_S", 0)
+    monkeypatch.setattr(prepare_limits, "_INTERVAL_S", 0)
     made, holding = [], threading.Event()
 
     def make():
         holding.set()
-        counter = progress.Progress("web", "tokens")
+        counter = prepare_limits.Progress("web", "tokens")
         for _ in range(30):
             time.sleep(0.05)
             if not stuck:

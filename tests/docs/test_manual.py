@@ -15,7 +15,7 @@ import yaml
 
 from launcher.cli import application
 from launcher.cli.worker import parse_request
-from launcher.plan.catalogue import load_catalogue
+from launcher.plan.hardware import load_catalogue
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
 from tests.support.ranks import start

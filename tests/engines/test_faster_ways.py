@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from launcher.core.errors import SettingError
 from launcher.engines.build import build_engine
-from launcher.errors import SettingError
 from launcher.recipe.shape import resolve_shape
 from tests.engines.test_agreement import assert_matches_reference, reference
 from tests.kernels.triton_checks import ENV

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from launcher.core.slices import WEIGHT
 from launcher.engines.deepspeed import DeepSpeedEngine
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.engines.fsdp import FsdpEngine
-from launcher.engines.optimizer import build_optimizer
-from launcher.model.network import Network
+from launcher.model.parts import Network
+from launcher.optim.build import build_optimizer
 from launcher.recipe.shape import resolve_shape
-from launcher.slices import WEIGHT
 from tests.support.layouts import own_world, recipe_for
 from tests.support.ranks import on_ranks
 

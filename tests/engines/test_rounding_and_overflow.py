@@ -11,9 +11,9 @@ from torch import nn
 from launcher.engines.deepspeed import DeepSpeedEngine
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.engines.fsdp import FsdpEngine
-from launcher.engines.optimizer import build_optimizer
 from launcher.model.decoder import Block
-from launcher.model.network import Network
+from launcher.model.parts import Network
+from launcher.optim.build import build_optimizer
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import STAGES, own_state, own_world, recipe_for, stepper_for, take_step
 from tests.support.ranks import on_ranks

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from launcher.data.tokenizer import load_tokenizer
-from launcher.model.generate import Sampling
-from launcher.train.evaluation import Evaluator
+from launcher.evaluate.evaluator import Evaluator, Sampling
 from tests.engines.test_agreement import assert_matches_reference, check, reference
 from tests.kernels.triton_checks import ENV
 from tests.support.layouts import assemble, own_world, recipe_for, stepper_for, take_step, train_each

@@ -10,11 +10,10 @@ import typer
 
 from launcher import api
 from launcher.cli import application
-from launcher.monitor.goodput import Goodput
-from launcher.monitor.summary import Summary
-from launcher.recipe.keys import all_keys
+from launcher.evaluate.trained import TrainedModel
+from launcher.monitor.summary import Goodput, Summary
+from launcher.recipe.settings import all_keys
 from launcher.sweep.file import KEYS as SWEEP_KEYS
-from launcher.train.trained import TrainedModel
 
 ROOT = Path(__file__).parents[2]
 RECORDED = set(Path(__file__).with_name("public-names.txt").read_text().splitlines())

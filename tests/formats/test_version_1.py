@@ -22,9 +22,8 @@ from launcher.launch.events import read_events
 from launcher.recipe.changes import differences
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
-from launcher.sweep.ledger import open_ledger
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.sweep.store import open_ledger
+from launcher.train.spec import open_job, read_intent
 from tests.support.runs import read_checkpoint
 
 ZERO, TENSOR = (Path(__file__).with_name(name) for name in ("version-1", "version-1-tensor"))

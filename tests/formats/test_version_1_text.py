@@ -13,18 +13,17 @@ from unittest import mock
 
 import pytest
 
-from launcher.checkpoint.saved import Saved
-from launcher.cli.samples import samples
+from launcher.checkpoint.store import Saved
+from launcher.cli.data import samples
 from launcher.cli.submit import array_size
+from launcher.core.errors import InputError
+from launcher.core.position import Change
 from launcher.data.corpus import needs_tokenizer
-from launcher.doctor import storage
-from launcher.errors import InputError
-from launcher.position import Change
+from launcher.doctor import findings
 from launcher.recipe.load import load_recipe
-from launcher.recipe.schema import Data
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.recipe.sections import Data
 from launcher.train.resume import check_data
+from launcher.train.spec import open_job, read_intent
 
 FIXTURE = Path(__file__).with_name("version-1-text")
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -155,7 +154,7 @@ def test_a_source_that_the_release_dropped_is_shown_and_may_return(capsys):
     drop = Change(step=4, tokens=position.tokens, samples=position.samples, before=before, after={})
     position = position.model_copy(update={"changes": (drop,)})
     dropped = Saved(saved.folder, saved.manifest.model_copy(update={"recipe": recipe, "position": position}))
-    with mock.patch("launcher.train.intent.find_saved", return_value=dropped):
+    with mock.patch("launcher.train.spec.find_saved", return_value=dropped):
         assert start(allow_change=True)[1].sources == THEN["sources"]
         capsys.readouterr()
         samples(2, recipe="recipe.yaml", overrides=["data.sources.dump=null"], as_json=True)
@@ -166,7 +165,7 @@ def test_a_source_that_todays_rules_refuse_passes_the_doctor_and_submission():
     Path("dump/download.sh").rename("dump/later.jsonl.part")
     recipe = load_recipe("recipe.yaml", []).recipe
     assert array_size(recipe, None) == 1
-    assert {each.level for each in storage.check_data(recipe)[0] if "dump" in each.subject} == {"ok"}
+    assert {each.level for each in findings.check_data(recipe)[0] if "dump" in each.subject} == {"ok"}
     assert start()[1].sources == THEN["sources"]
 
 

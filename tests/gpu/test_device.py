@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from launcher.monitor.gpus import Gpus
+from launcher.monitor.system import Gpus
 from tests.engines.test_agreement import check, layout
 from tests.support.device import DEVICE
 from tests.support.layouts import STAGES

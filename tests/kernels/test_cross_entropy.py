@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from pretrain_kernels import head
 from pretrain_kernels.chunks import chunk_tokens
 from pretrain_kernels.cross_entropy import gradient_by, linear_cross_entropy
+from pretrain_kernels.head import TILE
 from pretrain_kernels.split_vocabulary import compiled_halves
-from pretrain_kernels.tiles import TILE
 from tests.kernels.watch import LargestTensor
 
 

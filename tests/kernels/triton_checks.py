@@ -5,7 +5,7 @@ import os
 import torch
 import torch.nn.functional as F
 
-from launcher.model.rope import rotate
+from launcher.model.decoder import rotate
 from pretrain_kernels.cross_entropy import linear_cross_entropy
 from pretrain_kernels.distillation import Blend, linear_distillation
 from tests.kernels import test_cross_entropy as entropy
@@ -22,9 +22,7 @@ def _on_device(*tensors):
 
 
 def _operations():
-    from pretrain_kernels.triton.rms_norm import rms_norm
-    from pretrain_kernels.triton.rope import rope
-    from pretrain_kernels.triton.swiglu import swiglu
+    from pretrain_kernels.triton.blocks import rms_norm, rope, swiglu
 
     angles = torch.rand(7, 1, 5, generator=torch.Generator().manual_seed(0)).to(DEVICE) * 6
     cos, sin = angles.cos(), angles.sin()
@@ -84,10 +82,8 @@ def errors_of_losses():
 def far_rows_equal_near_ones():
     """The third row begins past element 2³¹. The pages between are never touched, so cost nothing."""
     from pretrain_kernels.triton import losses
-    from pretrain_kernels.triton.rms_norm import _backward, rms_norm
-    from pretrain_kernels.triton.rope import rope
-    from pretrain_kernels.triton.swiglu import _backward as swiglu_backward
-    from pretrain_kernels.triton.swiglu import swiglu
+    from pretrain_kernels.triton.blocks import _backward, rms_norm, rope, swiglu
+    from pretrain_kernels.triton.blocks import _swiglu_gradients as swiglu_backward
 
     stride, near = 2**30 + 8, torch.randn(3, 8, device=DEVICE).half()
     far = near.new_empty(2 * stride + 8).as_strided((3, 8), (stride, 1))
@@ -113,7 +109,7 @@ def compile_for(capability):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from pretrain_kernels.triton import losses, rms_norm, rope, swiglu
+    from pretrain_kernels.triton import blocks, losses
 
     assert "TRITON_INTERPRET" not in os.environ
     constants = {"VOCAB": 128_256, "SHARED": 128_000, "BLOCK": 4096, "WIDTH": 4096, "ROWS": 32}
@@ -122,7 +118,7 @@ def compile_for(capability):
     types |= dict.fromkeys(("alpha", "temperature", "eps", "direction"), "fp32") | {"targets": "*i64"}
     types |= dict.fromkeys(("rows", "width", "seq_len"), "i32") | dict.fromkeys(constants, "constexpr")
     sizes = {}
-    for module in (losses, rms_norm, rope, swiglu):
+    for module in (losses, blocks):
         for name, kernel in vars(module).items():
             if name.endswith("_kernel"):
                 signature = {

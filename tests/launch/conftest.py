@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from launcher import slurm
+from launcher.core import slurm
 from tests.launch.cluster import slurm_cluster
 from tests.launch.jobs import Job
 from tests.launch.stand_in import StandIn

@@ -4,10 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.launch.attempt import Wishes, attempt
-from launcher.launch.messages import Idle
-from launcher.launch.nodes import Node, this_machine
-from launcher.launch.outcomes import Kind, Outcome, Reason, first_cause
+from launcher.launch.nodes import Idle, Node, this_machine
+from launcher.launch.policy import Kind, Outcome, Reason, first_cause
+from launcher.launch.supervisor import Wishes, attempt
 
 
 @pytest.mark.parametrize(("late", "cause"), [(Kind.CUT_OFF, Kind.INTERRUPTED), (Kind.CRASHED, Kind.CRASHED)])

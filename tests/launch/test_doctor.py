@@ -10,10 +10,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from launcher.doctor.findings import Finding, RankReport, examine
-from launcher.doctor.gpus import gpu_health
-from launcher.doctor.limits import check_open_files
-from launcher.doctor.storage import check_data, check_output
+from launcher.doctor.findings import Finding, RankReport, check_data, check_output, examine
+from launcher.doctor.rank import check_open_files, gpu_health
 from launcher.recipe.load import load_recipe
 from tests.launch.jobs import PRETRAIN
 from tests.launch.machines import network

@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 
+from launcher.core.errors import InputError
+from launcher.core.ranks import Ranks
 from launcher.driver import Driver, has_kernels
-from launcher.errors import InputError
-from launcher.launch.outcomes import FOLDER_VARIABLE, Kind, outcome_of
-from launcher.ranks import Ranks
+from launcher.launch.policy import FOLDER_VARIABLE, Kind, outcome_of
 from launcher.recipe.load import load_recipe
-from launcher.train import world
+from launcher.train import device
 from tests.launch.jobs import ROOT, RUN_PY
 from tests.support.system import tool
 
@@ -33,7 +33,7 @@ import sys
 
 class Finder:
     def find_spec(self, name, *_):
-        if name == "launcher.train.world":
+        if name == "launcher.train.device":
             import torch
             torch.__version__, torch.version.cuda = type(torch.__version__)("2.13.0+cu130"), "13.0"
             torch.cuda.is_available = lambda: False
@@ -111,11 +111,11 @@ def test_kernels_run_within_their_generation_and_ptx_on_any_later_card():
 def refusal(monkeypatch, driver, build):
     """Of a supervised rank with `device: auto`."""
     monkeypatch.setenv(FOLDER_VARIABLE, "folder")
-    monkeypatch.setattr(world, "read_driver", lambda: driver)
+    monkeypatch.setattr(device, "read_driver", lambda: driver)
     monkeypatch.setattr(torch.version, "cuda", build)
     monkeypatch.setattr(torch, "__version__", "2.13.0+local")
     with pytest.raises(InputError) as caught:
-        world.choose_device(load_recipe("tiny", ["train.device=auto"]).recipe.train, Ranks())
+        device.choose_device(load_recipe("tiny", ["train.device=auto"]).recipe.train, Ranks())
     return outcome_of(caught.value, 0)
 
 
@@ -133,7 +133,7 @@ def refusal(monkeypatch, driver, build):
 def test_only_a_fitting_torch_that_finds_no_gpu_blames_the_node(monkeypatch, driver, build, kind, said):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(world, "_has_device_files", lambda: not (driver and driver.cards))
+    monkeypatch.setattr(device, "_has_device_files", lambda: not (driver and driver.cards))
     outcome = refusal(monkeypatch, driver, build)
     assert outcome.kind == kind and said in outcome.message
 

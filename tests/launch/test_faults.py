@@ -10,14 +10,14 @@ import psutil
 import pytest
 import torch
 
-from launcher.data.files import unreadable
-from launcher.launch import keeper
+from launcher.core.ranks import Ranks
+from launcher.data.readers.files import unreadable
+from launcher.launch import daemon
 from launcher.launch.nodes import Nodes
-from launcher.launch.outcomes import FOLDER_VARIABLE, Kind, Outcome, first_cause, outcome_of
+from launcher.launch.policy import FOLDER_VARIABLE, Kind, Outcome, first_cause, outcome_of
 from launcher.launch.processes import is_alive
-from launcher.ranks import Ranks
 from launcher.recipe.load import load_recipe
-from launcher.train.world import choose_device
+from launcher.train.device import choose_device
 from tests.launch.jobs import wait_for
 
 LINGERING = """
@@ -84,10 +84,10 @@ def test_a_zombie_with_a_thread_left_is_alive():
 
 @pytest.mark.parametrize(("bound_s", "beats"), [(300, 3), (0, 0)])
 def test_a_keeper_beats_while_killed_ranks_linger_but_not_for_ever(monkeypatch, tmp_path, bound_s, beats):
-    attempt, heard, answers = object.__new__(keeper._Attempt), [], iter([True, True, True, False])
+    attempt, heard, answers = object.__new__(daemon._Attempt), [], iter([True, True, True, False])
     attempt.folder, attempt.kill = tmp_path / "gone", lambda: ["a rank"]
     attempt._torchrun = psutil.Process(os.posix_spawnp("true", ["true"], os.environ))
-    monkeypatch.setattr(keeper, "is_alive", lambda process: next(answers))
-    monkeypatch.setattr(keeper, "_RELEASE_S", bound_s)
+    monkeypatch.setattr(daemon, "is_alive", lambda process: next(answers))
+    monkeypatch.setattr(daemon, "_RELEASE_S", bound_s)
     attempt.clean_up(lambda: heard.append("beat"))
     assert len(heard) == beats

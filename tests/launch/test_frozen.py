@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.submit import submit
-from launcher.launch.frozen_code import copy_code, on_copy
-from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot
-from launcher.model.own_modules import factories_of, read_modules
+from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot, copy_code, on_copy
+from launcher.model.external.own_modules import factories_of, read_modules
 from launcher.recipe.load import load_recipe, recipe_from_files
 from tests.launch.jobs import ENDLESS, PRETRAIN, ROOT
 
@@ -111,8 +110,8 @@ def test_a_copy_runs_our_code_and_the_recipes_modules_without_their_files(tmp_pa
     Path("late.py").write_text("A = 0")
 
     script = (
-        "from launcher.launch.frozen_code import use_copied_modules; use_copied_modules()\n"
-        "import inspect, os, own.net, pretrain_kernels; from launcher.plan.catalogue import SHIPPED\n"
+        "from launcher.launch.snapshot import use_copied_modules; use_copied_modules()\n"
+        "import inspect, os, own.net, pretrain_kernels; from launcher.plan.hardware import SHIPPED\n"
         "assert 'importlib' in inspect.getsource(own.net.build) and SHIPPED.is_file()\n"
         "ours = map(os.path.realpath, [SHIPPED, *pretrain_kernels.__path__])\n"
         "print(own.net.build(), own.net.__file__, *ours, sep='|')"

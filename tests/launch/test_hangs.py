@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from launcher.launch import watchdog
-from launcher.launch.flight_recorder import Standstill, behind, explain, oldest_unfinished
-from launcher.train import session
-from launcher.train.step import Stepper
+from launcher.launch.watchdog import Standstill, behind, explain, oldest_unfinished
+from launcher.train import trainer
+from launcher.train.trainer import Stepper
 from tests.launch.jobs import ENDLESS, PRETRAIN
 from tests.launch.machines import loopback_hosts
 
@@ -103,7 +103,7 @@ def soon():
 def stall_in_the_first_collective():
     soon()
     if os.environ["RANK"] == "1":
-        session.checked_all_reduce = lambda *_: threading.Event().wait()
+        trainer.checked_all_reduce = lambda *_: threading.Event().wait()
 
 
 def deadlock_in_the_first_step():
@@ -119,7 +119,7 @@ def arrive_and_compile_slowly():
 
     soon()
     if os.environ["RANK"] == "1":
-        session.open_job, Stepper.train = slowly(session.open_job), slowly(Stepper.train)
+        trainer.open_job, Stepper.train = slowly(trainer.open_job), slowly(Stepper.train)
 
 
 @pytest.mark.slow

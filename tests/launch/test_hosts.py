@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from launcher.errors import InputError
-from launcher.launch.hostfile import read_hostfile, ssh_hosts
+from launcher.core.errors import InputError
+from launcher.launch.hosts import read_hostfile, ssh_hosts
 from tests.launch.jobs import ENDLESS, PRETRAIN
 from tests.launch.machines import loopback_hosts
 

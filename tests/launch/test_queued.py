@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.recipes import show
-from launcher.cli.status import status
-from launcher.cli.stop import stop
+from launcher.cli.status import status, stop
 from launcher.cli.submit import submit
-from launcher.errors import InputError
+from launcher.core.errors import InputError
+from launcher.core.slurm import release
 from launcher.launch.events import Event, append_event
-from launcher.launch.queue import jobs_of
-from launcher.slurm import release
+from launcher.launch.slurm import jobs_of
 from tests.launch.cluster import SCRIPT
 from tests.support.runs import write_tokens
 

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from launcher.launch.events import read_events
-from launcher.train import session
+from launcher.train import trainer
 from tests.launch.jobs import ENDLESS, PRETRAIN
 from tests.support.runs import assert_identical
 
@@ -133,14 +133,14 @@ def test_slow_preparing_compiling_and_exporting_are_no_hangs(new_job, runs):
 
 
 def _prepare_slowly():
-    open_job = session.open_job
+    open_job = trainer.open_job
 
     def slowly(*arguments):
         assert not dist.is_initialized()
         time.sleep(3 * (os.environ["RANK"] == "0"))
         return open_job(*arguments)
 
-    session.open_job = slowly
+    trainer.open_job = slowly
 
 
 def test_the_real_trainer_prepares_before_any_collective_can_time_out(runs):

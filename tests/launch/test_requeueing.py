@@ -4,13 +4,13 @@ import os
 
 import pytest
 
-from launcher import slurm
-from launcher.launch import deputy
+from launcher.core import slurm
+from launcher.core.slurm import exclude_node, job_state, requeue
+from launcher.launch import daemon
 from launcher.launch.nodes import this_machine
-from launcher.launch.outcomes import Kind, Outcome
+from launcher.launch.policy import Kind, Outcome
 from launcher.launch.supervisor import Supervisor
 from launcher.recipe.load import load_recipe
-from launcher.slurm import exclude_node, job_state, requeue
 
 
 def test_a_busy_controller_is_asked_again(stand_in):
@@ -89,18 +89,18 @@ def test_a_crash_is_requeued_unless_cancelled_or_uncounted(stand_in, tmp_path, s
 
 
 def test_a_deputy_stays_one_until_its_requeue_has_worked(stand_in, monkeypatch):
-    monkeypatch.setenv(deputy.DEPUTY_VARIABLE, "7")
+    monkeypatch.setenv(daemon.DEPUTY_VARIABLE, "7")
     stand_in.command(
         "scontrol", "[ $1 = requeue ] && exit $((n < 5)); echo JobState=RUNNING BatchHost=a NodeList=b"
     )
-    deputy.requeue_if_headless()
-    assert deputy.DEPUTY_VARIABLE in os.environ
-    deputy.requeue_if_headless()
-    assert deputy.DEPUTY_VARIABLE not in os.environ and len(stand_in.calls("scontrol requeue")) == 5
+    daemon.requeue_if_headless()
+    assert daemon.DEPUTY_VARIABLE in os.environ
+    daemon.requeue_if_headless()
+    assert daemon.DEPUTY_VARIABLE not in os.environ and len(stand_in.calls("scontrol requeue")) == 5
 
 
 def test_a_deputy_without_scontrol_says_so(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv(deputy.DEPUTY_VARIABLE, "7")
+    monkeypatch.setenv(daemon.DEPUTY_VARIABLE, "7")
     monkeypatch.setenv("PATH", str(tmp_path))
-    deputy.warn_if_powerless()
+    daemon.warn_if_powerless()
     assert "cannot requeue job 7" in capsys.readouterr().err

@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from launcher.launch.allocation import allocated_hosts
-from launcher.launch.job_details import job_details
-from launcher.launch.outcomes import Reason
-from launcher.launch.stops import listen_for_stops, request_stop
-from launcher.ranks import Ranks, claim_rank
-from launcher.slurm import job_deadline, job_id, node_names
+from launcher.core.ranks import Ranks, claim_rank
+from launcher.core.slurm import job_deadline, job_id, node_names
+from launcher.launch.hosts import allocated_hosts
+from launcher.launch.policy import Reason
+from launcher.launch.slurm import job_details
+from launcher.launch.watch import listen_for_stops, request_stop
 
 
 @pytest.fixture

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from launcher.checkpoint import manifest
-from launcher.data.allowance import Allowance
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
+from launcher.data.prepare_limits import Allowance
 from launcher.plan import hardware
 from launcher.recipe.load import load_recipe
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.train.spec import open_job, read_intent
 
 SAVED = Path(__file__).parents[1] / "formats/version-1"
 

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from launcher.cli.stop import stop
-from launcher.errors import InputError
+from launcher.cli.status import stop
+from launcher.core.errors import InputError
 from tests.launch.jobs import ENDLESS, PRETRAIN, wait_for
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,8 @@ import yaml
 
 from launcher.cli.request import Request
 from launcher.cli.submit import array_size, check_cache, checked_submission
-from launcher.errors import InputError
-from launcher.launch.frozen import freeze
-from launcher.launch.submission import prepare_jobs_for
+from launcher.core.errors import InputError
+from launcher.launch.submission import freeze, prepare_jobs_for
 from launcher.recipe.load import load_recipe
 from launcher.recipe.sbatch import JobRequest
 from tests.launch.jobs import PRETRAIN
@@ -34,7 +33,7 @@ def _elsewhere(tmp_path, monkeypatch):
 def test_a_package_installed_from_git_records_its_commit(tmp_path, monkeypatch, origin, git):
     (info := tmp_path / "pretrain_launcher-1.dist-info").mkdir()
     (info / "direct_url.json").write_text(json.dumps(origin))
-    monkeypatch.setattr("launcher.launch.frozen._PACKAGE", tmp_path / "launcher")
+    monkeypatch.setattr("launcher.launch.submission._PACKAGE", tmp_path / "launcher")
     freeze(load_recipe("tiny").recipe, "", tmp_path / "runs/tiny/001")
     assert json.loads((tmp_path / "runs/tiny/001/versions.json").read_text())["git"] == git
 

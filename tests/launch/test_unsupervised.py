@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from launcher.errors import InputError
-from launcher.launch.network import prepare_to_meet
-from launcher.ranks import Ranks
+from launcher.core.errors import InputError
+from launcher.core.ranks import Ranks
+from launcher.launch.processes import prepare_to_meet
 from tests.launch.jobs import BIN, ENDLESS, RUN_PY
 
 HOST = socket.gethostname()

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn import attention as registry
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
+from launcher.evaluate.trained import TrainedModel
 from launcher.model.attention import (
     HeadsSeen,
     Trial,
@@ -18,7 +19,6 @@ from launcher.model.attention import (
     for_inference,
     preferring,
 )
-from launcher.train.trained import TrainedModel
 from tests.support.device import DEVICE
 from tests.train.test_distillation import save_teacher
 

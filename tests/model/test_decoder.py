@@ -5,11 +5,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from launcher.core.slices import WEIGHT, Slice, slices_of_range
 from launcher.model.decoder import Decoder
 from launcher.model.init import RandomWeights
-from launcher.model.recompute import recompute
+from launcher.parallel.parallelize import recompute
 from launcher.recipe.shape import ModelShape, resolve_shape
-from launcher.slices import WEIGHT, Slice, slices_of_range
 from tests.support.layouts import initial_weights, recipe_for
 from tests.support.reference import reference_model
 

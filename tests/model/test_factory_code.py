@@ -8,12 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from launcher.errors import SettingError
-from launcher.model.factory import factory_model
-from launcher.model.factory_code import source_fingerprint
+from launcher.core.errors import SettingError
+from launcher.model.external.factory import factory_model, source_fingerprint
 from launcher.train.buffer_state import BufferState
+from launcher.train.device import World
 from launcher.train.resume import _part_differences
-from launcher.train.world import World
 
 SOURCE = b"""
 class Net:

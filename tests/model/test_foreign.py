@@ -15,17 +15,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import InputError, load_recipe, plan
 from launcher.checkpoint.manifest import TOKENIZER
+from launcher.core.slices import WEIGHT, Slice
 from launcher.engines.build import network_of
-from launcher.engines.frozen import Frozen
-from launcher.model import skeleton
-from launcher.model.factory import factory_model
-from launcher.model.hugging_face import hf_model, pretrained
-from launcher.model.network import logits_of
-from launcher.origins.choice import choose_model
-from launcher.origins.origin import Origin
+from launcher.engines.fsdp import Frozen
+from launcher.model.external import skeleton
+from launcher.model.external.factory import factory_model
+from launcher.model.external.hugging_face import hf_model, pretrained
+from launcher.model.parts import logits_of
+from launcher.pretrained.source import Origin, choose_model
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.shape import ModelShape
-from launcher.slices import WEIGHT, Slice
 from tests.support.foreign import CONFIGS, save_model
 
 GOOD = """

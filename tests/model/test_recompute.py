@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from launcher.model.decoder import Decoder
-from launcher.model.recompute import recompute
+from launcher.parallel.parallelize import recompute
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import recipe_for
 

@@ -4,13 +4,13 @@ import subprocess
 import sys
 from unittest.mock import patch
 
+from launcher.core.position import Position
 from launcher.launch.events import Event, append_event
 from launcher.monitor.history import read_history
-from launcher.monitor.jsonl import JsonlSink
 from launcher.monitor.metrics import Metrics
+from launcher.monitor.sinks import JsonlSink
 from launcher.monitor.summary import summarize
 from launcher.monitor.timeline import End, Rollback, Save, Start, Timeline, Train
-from launcher.position import Position
 
 
 def log_step(metrics, step, *, loss=2.0, step_s=1.0, skipped=False, **extra):

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import yaml
 
-from launcher.monitor.comparable import mixture_ids, validation_ids
 from launcher.monitor.curves import charts_of
-from launcher.monitor.history import read_history
-from launcher.monitor.page import page_of
+from launcher.monitor.history import mixture_ids, read_history, validation_ids
+from launcher.monitor.report import page_of
 from launcher.monitor.summary import summarize
 from tests.monitor.folders import Folder, pretrain
 from tests.monitor.test_report import Page

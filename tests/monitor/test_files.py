@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.monitor import lines
+from launcher.monitor import timeline
 from launcher.monitor.history import read_history
-from launcher.monitor.lines import LineFile, Tail, lines_after, read_lines
+from launcher.monitor.timeline import LineFile, Tail, lines_after, read_lines
 from tests.monitor.folders import log_step
 
 DAMAGE = [b"", b"\0\0\0", b'{"step": 3, "lo', b"\xff\xfe", b"[1]", b"null", b'{"step": "x"}', b"[" * 5000]
@@ -30,7 +30,7 @@ def test_reading_forwards_and_backwards_agree_whatever_the_damage(tmp_path_facto
     path.write_bytes(b"".join(text + b"\n" for text in texts) + b'{"step": 99}')
     good = [n for n, part in enumerate(parts) if part is None]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_BLOCK_BYTES", block_bytes)
+        patch.setattr(timeline, "_BLOCK_BYTES", block_bytes)
         assert [line["step"] for line in read_lines(path) if line["step"] != "x"] == good
         later, size = lines_after(path, step)
     assert [line["step"] for line in later] == [n for n in good if n > step]

@@ -7,9 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from launcher.cli.plan import plan
-from launcher.cli.report import report
-from launcher.errors import InputError
-from launcher.launch.stops import request_stop
+from launcher.cli.status import report
+from launcher.core.errors import InputError
+from launcher.launch.watch import request_stop
 from launcher.monitor.results import write_results
 
 RELEASED = Path(__file__).with_name("version-1-readme")

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from launcher.monitor.curves import MOST_POINTS, charts_of, thinned
-from launcher.monitor.drawing import COLOURS, Easel
 from launcher.monitor.history import read_history
+from launcher.monitor.report import COLOURS, Easel
 from launcher.monitor.results import write_results
 from tests.monitor.folders import Folder, pretrain
 

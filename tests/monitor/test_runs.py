@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from launcher.model.decoder import Block
-from launcher.monitor.lines import read_lines
-from launcher.train.step import Stepper
+from launcher.monitor.timeline import read_lines
+from launcher.train.trainer import Stepper
 from tests.monitor.folders import pretrain
 
 pytestmark = pytest.mark.slow

@@ -5,10 +5,9 @@ import threading
 
 import pytest
 
-from launcher.monitor import background
-from launcher.monitor.background import Background
-from launcher.monitor.console import ConsoleSink
+from launcher.monitor import sinks
 from launcher.monitor.metrics import Metrics, Sink
+from launcher.monitor.sinks import Background, ConsoleSink
 from tests.launch.jobs import wait_for
 from tests.monitor.folders import log_step
 
@@ -57,7 +56,7 @@ def test_a_sink_that_blocks_costs_one_warning_and_is_used_again_when_it_recovers
     recorder = Recorder(outage.wait)
     metrics = Metrics([Background("Board", lambda: recorder, every=1)], 1)
     with monkeypatch.context() as patch:
-        patch.setattr(background, *limit)
+        patch.setattr(sinks, *limit)
         wait_for(lambda: log_step(metrics, next(steps)) or warnings, "the warning")
         log_step(metrics, next(steps))
     assert recorder.steps == []
@@ -68,7 +67,7 @@ def test_a_sink_that_blocks_costs_one_warning_and_is_used_again_when_it_recovers
 
 
 def test_a_sink_that_never_opens_does_not_keep_the_run_from_ending(warnings, monkeypatch):
-    monkeypatch.setattr(background, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(sinks, "PATIENCE_S", 0.05)
     Background("Board", threading.Event().wait, every=1).close(failed=False)
     assert len(warnings) == 1
 
@@ -83,7 +82,7 @@ def test_the_console_shows_a_bar_further_metrics_and_samples_as_text(monkeypatch
     handler.emit = lambda record: lines.append(record.getMessage())
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("COLUMNS", "100")
-    logger = logging.getLogger("launcher.monitor.console")
+    logger = logging.getLogger("launcher.monitor.sinks")
     monkeypatch.setattr(logger, "handlers", [handler])
     monkeypatch.setattr(logger, "isEnabledFor", lambda level: True)
 

@@ -3,9 +3,8 @@ import os
 
 import pytest
 
-from launcher.checkpoint.lock import lock_run
-from launcher.monitor import liveness
-from launcher.monitor.liveness import is_running
+from launcher.core import lock
+from launcher.core.lock import is_running, lock_run
 from tests.monitor.folders import Folder, pretrain
 
 
@@ -30,7 +29,7 @@ def test_how_a_run_ended(folder, ending, status, said):
     assert said in summary.message if said else summary.message is None
 
 
-@pytest.mark.parametrize("holder", [".", liveness.SUPERVISOR_LOCK])
+@pytest.mark.parametrize("holder", [".", lock.SUPERVISOR_LOCK])
 def test_a_run_is_running_while_its_rank_or_its_supervisor_lives(folder, holder):
     with lock_run(folder.run / holder):
         assert is_running(folder.run)
@@ -38,7 +37,7 @@ def test_a_run_is_running_while_its_rank_or_its_supervisor_lives(folder, holder)
 
 
 def test_a_lock_that_a_killed_job_left_is_no_sign_of_life(folder, monkeypatch):
-    monkeypatch.setattr(liveness, "_SILENCE_S", 0.2)
+    monkeypatch.setattr(lock, "_SILENCE_S", 0.2)
     (folder.run / ".lock-1").touch()
     assert not is_running(folder.run)
 

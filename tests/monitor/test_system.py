@@ -4,10 +4,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from launcher.monitor.gpus import Gpus
-from launcher.monitor.lines import read_lines
 from launcher.monitor.metrics import Gauges, Sink
-from launcher.monitor.system import NodeReader, summed_up
+from launcher.monitor.system import Gpus, NodeReader, summed_up
+from launcher.monitor.timeline import read_lines
 from tests.launch.jobs import wait_for
 
 CARDS = [

@@ -2,8 +2,7 @@ from collections.abc import Callable
 
 import pytest
 
-from launcher.plan.catalogue import CATALOGUE_VARIABLE, load_catalogue
-from launcher.plan.hardware import Hardware, cluster
+from launcher.plan.hardware import CATALOGUE_VARIABLE, Hardware, cluster, load_catalogue
 from launcher.recipe.load import load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape

@@ -4,10 +4,17 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from launcher.errors import InputError
-from launcher.plan.catalogue import device_peak_flops, find_gpu, load_catalogue, match_device
+from launcher.core.errors import InputError
 from launcher.plan.estimate import make_plan
-from launcher.plan.hardware import cluster, device_gpu, local_hardware
+from launcher.plan.hardware import (
+    cluster,
+    device_gpu,
+    device_peak_flops,
+    find_gpu,
+    load_catalogue,
+    local_hardware,
+    match_device,
+)
 
 GIB = 2**30
 

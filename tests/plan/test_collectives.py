@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.plan.collectives import step_bytes
+from launcher.plan.network import step_bytes
 from launcher.plan.workload import Workload
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import STAGES, own_world, recipe_for, stepper_for, take_step

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchmarks.planner_published import load_runs
 from launcher.cli.plan import plan
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.plan.memory import estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Traits

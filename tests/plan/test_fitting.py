@@ -7,15 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from launcher.errors import InputError, SettingError
+from launcher.core.errors import InputError, SettingError
 from launcher.plan.advice import check_fits, out_of_memory_advice
 from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import cpu_hardware
 from launcher.plan.layouts import ALL_AUTO, changed, choose_auto
 from launcher.plan.subject import shape_of
-from launcher.recipe.batch import check_layout
-from launcher.recipe.load import load_recipe
-from launcher.recipe.lookup import find_recipe, shipped_names
+from launcher.recipe.layout import check_layout
+from launcher.recipe.load import find_recipe, load_recipe, shipped_names
 from launcher.recipe.schema import Recipe
 from tests.support.hub_configs import HUB_CONFIGS
 

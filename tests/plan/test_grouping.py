@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.errors import InputError, SettingError
-from launcher.plan import loss
+from launcher.core.errors import InputError, SettingError
+from launcher.plan import activations
 from launcher.plan.advice import check_fits
-from launcher.plan.catalogue import load_catalogue
+from launcher.plan.hardware import load_catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.question import Question, answer
 from launcher.plan.speed import estimate_speed, traffic_bytes
-from launcher.recipe.degrees import check_loss
+from launcher.recipe.schema import check_loss
 from tests.plan.test_fitting import offered_overrides
 from tests.plan.test_laws import LLAMA_7B
 
@@ -72,7 +72,7 @@ def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
     alone, shared = (estimate_speed(w, gpus("H100-SXM", w.ranks)).parts_s["memory_traffic"] for w in works)
     assert 8 * shared == pytest.approx(alone, rel=0.01)
     # Exactly, but for the loss: each rank of the group scales the gradient of all its tokens.
-    alone, shared = (traffic_bytes(work) - loss.moved_bytes(work) for work in works)
+    alone, shared = (traffic_bytes(work) - activations.moved_bytes(work) for work in works)
     assert 8 * shared == pytest.approx(alone)
 
 

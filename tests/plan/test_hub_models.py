@@ -5,10 +5,10 @@ import json
 import pytest
 
 from launcher import api
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import load_recipe
-from launcher.train.intent import read_intent
+from launcher.train.spec import read_intent
 from tests.support.hub import serving, use_hub
 from tests.support.hub_configs import HUB_CONFIGS
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from launcher.cli.request import Request, check, describe
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.plan import hardware
 from launcher.plan.estimate import make_plan
 from launcher.plan.layouts import ALL_AUTO, layout_changes
@@ -40,9 +40,9 @@ def limit_ram(folder, bytes_by_rank):
 def settle_in_turn(recipe_file, folder, tries):
     import torch
 
-    from launcher.ranks import claim_rank
+    from launcher.core.ranks import claim_rank
+    from launcher.train.device import joined
     from launcher.train.layout import settle_layout
-    from launcher.train.world import joined
 
     results = []
     with joined(torch.device("cpu"), claim_rank(), 60) as world:

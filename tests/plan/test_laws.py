@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.plan.activations import activations
-from launcher.plan.catalogue import load_catalogue
-from launcher.plan.hardware import cluster
+from launcher.plan.hardware import cluster, load_catalogue
 from launcher.plan.memory import estimate_memory, step_moments
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload
@@ -138,8 +137,7 @@ def test_offloading_moves_the_state_to_the_host_and_costs_time(engine):
 def test_a_block_saves_what_autograd_really_saves(precision, qk_norm):
     import torch
 
-    from launcher.model.decoder import Block
-    from launcher.model.rope import rotations
+    from launcher.model.decoder import Block, rotations
 
     shape, dtype = (
         ModelShape(1, 128, 4, 2, 32, 384, 257, qk_norm=qk_norm),

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import planner_memory
-from launcher.monitor.memory import PeakMemory
-from launcher.ranks import claim_rank
-from launcher.train.world import joined
+from launcher.core.ranks import claim_rank
+from launcher.monitor.device import PeakMemory
+from launcher.train.device import joined
 from tests.support.ranks import on_ranks
 
 MIB = 2**20

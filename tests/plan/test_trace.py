@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks import planner_memory
-from launcher.errors import InputError
-from launcher.plan.catalogue import load_catalogue
+from launcher.core.errors import InputError
+from launcher.plan.hardware import load_catalogue
 from launcher.plan.question import Question, answer
-from launcher.plan.terminal import render_report
+from launcher.plan.render import render_report
 from tests.support.ranks import on_ranks
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 
 PARENT = """\

@@ -1,7 +1,7 @@
 import pytest
 
-from launcher.errors import SettingError
-from launcher.recipe.batch import accumulation_steps, check_layout, micro_batches
+from launcher.core.errors import SettingError
+from launcher.recipe.layout import accumulation_steps, check_layout, micro_batches
 
 
 @pytest.mark.parametrize(

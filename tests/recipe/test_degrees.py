@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.api import InputError, load_recipe, plan
-from launcher.train.intent import read_intent
+from launcher.train.spec import read_intent
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_the_plain_loss_is_refused_under_tensor_parallelism():
 
 
 def test_the_search_splits_a_sequence_that_no_gpu_could_hold():
-    from launcher.plan.catalogue import load_catalogue
+    from launcher.plan.hardware import load_catalogue
     from launcher.plan.question import Question, answer
 
     long = ("data.seq_len=524288", "train.global_batch=8")

@@ -9,13 +9,13 @@ import torch
 from launcher.cli.request import Request
 from launcher.cli.submit import checked_submission
 from launcher.data.tokenizer import load_tokenizer
+from launcher.evaluate.evaluator import Evaluator
 from launcher.model.decoder import Decoder
-from launcher.model.split import Split
-from launcher.recipe.schema import Eval
+from launcher.model.loss import next_token
+from launcher.parallel.mesh import Split
+from launcher.recipe.sections import Eval
 from launcher.recipe.shape import resolve_shape
-from launcher.train.evaluation import Evaluator
-from launcher.train.objective import next_token
-from launcher.train.world import World
+from launcher.train.device import World
 from tests.support.layouts import initial_weights, recipe_for
 from tests.support.reference import reference_model
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 
 TEXT = "# café\nextends: parent.yaml\noptimizer:\n  lr: 1e-4  # peak\n"

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from launcher.cli.recipes import from_deepspeed
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.from_deepspeed import translate
-from launcher.recipe.json_schema import json_schema
-from launcher.recipe.keys import ANY_SOURCE, all_keys
 from launcher.recipe.load import load_recipe
+from launcher.recipe.reference import json_schema
+from launcher.recipe.settings import ANY_SOURCE, all_keys
 
 CONFIG = {
     "train_micro_batch_size_per_gpu": 2,

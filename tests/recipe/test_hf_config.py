@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.hf_config import config_from_shape, read_config, shape_from_config
-from launcher.recipe.schema import RopeScaling
+from launcher.recipe.sections import RopeScaling
 from launcher.recipe.shape import ModelShape
 
 SHAPE = ModelShape(layers=2, hidden=48, heads=6, kv_heads=2, head_dim=16, ffn=80, vocab=257, rope_theta=5e5)

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from launcher.errors import InputError, SettingError
-from launcher.recipe.keys import all_keys
+from launcher.core.errors import InputError, SettingError
 from launcher.recipe.load import dump_recipe, load_recipe
-from launcher.recipe.schema import Recipe, Source
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Source
+from launcher.recipe.settings import all_keys
 
 
 def test_overrides_beat_the_child_which_beats_its_parent(load):

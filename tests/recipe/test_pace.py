@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.errors import InputError, SettingError
-from launcher.recipe.batch import allowed_micro_batches, check_layout
-from launcher.recipe.pace import Pace
-from launcher.recipe.schema import Train
+from launcher.core.errors import InputError, SettingError
+from launcher.recipe.layout import Pace, allowed_micro_batches, check_layout
+from launcher.recipe.sections import Train
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)

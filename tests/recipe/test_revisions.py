@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.load import dump_recipe, load_recipe
 
 BASE = """

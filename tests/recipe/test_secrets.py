@@ -2,19 +2,25 @@
 
 import pytest
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
+from launcher.core.redaction import redact, redact_options
 from launcher.recipe.changes import differences
-from launcher.recipe.load import dump_recipe, load_recipe, recipe_from_text
-from launcher.recipe.lookup import shipped_files
-from launcher.recipe.secrets import check_has_secrets, secrets_environment, without_secrets
-from launcher.redaction import redact, redact_options
+from launcher.recipe.load import (
+    check_has_secrets,
+    dump_recipe,
+    load_recipe,
+    recipe_from_text,
+    secrets_environment,
+    shipped_files,
+    without_secrets,
+)
 
 OWN_MODEL = ["model.factory=net.py:build"]
 
 
 @pytest.fixture(autouse=True)
 def _no_secret_is_known_yet(monkeypatch):
-    monkeypatch.setattr("launcher.redaction._known", set())
+    monkeypatch.setattr("launcher.core.redaction._known", set())
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
 from launcher.recipe.load import dump_recipe, load_recipe
-from launcher.recipe.schema import Model, RopeScaling
+from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.shape import ModelShape, resolve_shape, with_shape
 
 BASE = ModelShape(

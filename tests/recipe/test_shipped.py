@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from launcher.recipe.batch import check_layout
-from launcher.recipe.keys import all_keys, section_at
-from launcher.recipe.load import load_recipe
-from launcher.recipe.lookup import shipped_names
+from launcher.recipe.layout import check_layout
+from launcher.recipe.load import load_recipe, shipped_names
 from launcher.recipe.reference import key_reference
+from launcher.recipe.settings import all_keys, section_at
 from launcher.recipe.shape import resolve_shape
 
 GUIDE = Path(__file__).parents[2] / "docs" / "recipes.md"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from launcher.recipe.schema import Source, Train
+from launcher.recipe.sections import Source, Train
 
 
 def as_file(key, text):

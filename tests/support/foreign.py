@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from launcher.core.position import Position
 from launcher.data.loader import read_batch
-from launcher.position import Position
 from launcher.recipe.load import load_recipe
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.train.spec import open_job, read_intent
 
 _LLAMA = {
     "num_hidden_layers": 2,

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from launcher.core.ranks import claim_rank
+from launcher.core.slices import WEIGHT, Box, Slice
 from launcher.engines.build import build_engine
+from launcher.evaluate.evaluator import Evaluator
 from launcher.model.init import RandomWeights
-from launcher.ranks import claim_rank
+from launcher.model.loss import next_token
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape
-from launcher.slices import WEIGHT, Box, Slice
-from launcher.train.evaluation import Evaluator
-from launcher.train.objective import next_token
-from launcher.train.step import Stepper
-from launcher.train.world import configure_torch, joined
+from launcher.train.device import configure_torch, joined
+from launcher.train.trainer import Stepper
 from tests.support.device import DEVICE
 
 MODEL = {

@@ -17,7 +17,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401  # Most of what an
 
 import launcher.engines.deepspeed
 import launcher.engines.fsdp
-import launcher.train.session  # noqa: F401
+import launcher.train.trainer  # noqa: F401
 
 # DeepSpeed collects garbage dozens of times as it starts; spare it the imported modules.
 gc.freeze()

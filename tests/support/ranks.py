@@ -20,7 +20,7 @@ _PORTS = 1000
 _turns = itertools.count(os.getpid())
 _context = multiprocessing.get_context("forkserver")
 # Importing DeepSpeed for a GPU starts CUDA, which does not survive a fork.
-_context.set_forkserver_preload(["tests.support.preload" if DEVICE == "cpu" else "launcher.train.session"])
+_context.set_forkserver_preload(["tests.support.preload" if DEVICE == "cpu" else "launcher.train.trainer"])
 
 
 @dataclass

@@ -10,7 +10,7 @@ import yaml
 from launcher.checkpoint.load import Reader
 from launcher.checkpoint.store import committed
 from launcher.cli.worker import main
-from launcher.slices import Slice
+from launcher.core.slices import Slice
 from tests.support.layouts import MODEL
 from tests.support.ranks import start
 

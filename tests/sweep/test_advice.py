@@ -5,8 +5,8 @@ import statistics
 import pytest
 
 from launcher.sweep.advice import is_hopeless, propose
-from launcher.sweep.ledger import Trial
-from launcher.sweep.progress import Progress
+from launcher.sweep.runner import Progress
+from launcher.sweep.store import Trial
 from tests.monitor.folders import Folder
 
 

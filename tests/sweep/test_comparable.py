@@ -6,11 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.sweep.advice import is_hopeless
-from launcher.sweep.conductor import Conductor
-from launcher.sweep.ledger import Trial
-from launcher.sweep.ranking import write_ranking
+from launcher.sweep.runner import Conductor
+from launcher.sweep.store import Trial, write_ranking
 from tests.monitor.folders import Folder
 
 

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 from launcher.sweep.advice import propose
 from launcher.sweep.file import load_sweep
-from launcher.sweep.ledger import Trial, open_ledger
+from launcher.sweep.store import Trial, open_ledger
 
 LR = "search: {optimizer.lr: [1e-3, 1e-2]}"
 

@@ -5,18 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.errors import InputError
-from launcher.sweep import conductor
+from launcher.core.errors import InputError
+from launcher.sweep import runner
 from launcher.sweep.file import load_sweep
-from launcher.sweep.ledger import Trial
-from launcher.sweep.ranking import write_ranking
+from launcher.sweep.store import Trial, write_ranking
 
 
 def sweep(runs, monkeypatch, refusals):
     """The trials, and those that were accepted. `refusals` says how often each is not."""
     monkeypatch.chdir(runs.folder)
-    monkeypatch.setattr(conductor, "_RESUBMIT_S", 0)
-    monkeypatch.setattr(conductor, "_POLL_S", 0)
+    monkeypatch.setattr(runner, "_RESUBMIT_S", 0)
+    monkeypatch.setattr(runner, "_POLL_S", 0)
     path, accepted = runs.folder / "search.yaml", []
     path.write_text("{recipe: recipe.yaml, output: out, method: grid, search: {seed: [0, 1, 2, 3]}}")
 
@@ -30,7 +29,7 @@ def sweep(runs, monkeypatch, refusals):
     place = SimpleNamespace(
         at_once=1, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
     )
-    conducting = conductor.Conductor(load_sweep(path), place)
+    conducting = runner.Conductor(load_sweep(path), place)
     assert conducting.run(threading.Event())
     return conducting.trials, accepted
 
@@ -56,10 +55,10 @@ def test_a_hopeless_trial_is_stopped_only_in_a_sweep_that_prunes(load, monkeypat
         ending.set()
         return True
 
-    monkeypatch.setattr(conductor, "_SLURM_POLL_S", 0)
-    monkeypatch.setattr(conductor, "Progress", lambda run: SimpleNamespace(news=lambda: {50: 9.0}))
+    monkeypatch.setattr(runner, "_SLURM_POLL_S", 0)
+    monkeypatch.setattr(runner, "Progress", lambda run: SimpleNamespace(news=lambda: {50: 9.0}))
     place = SimpleNamespace(at_once=1, outlives_sweep=True, is_active=is_active, stop=stopped.append)
-    conducting = conductor.Conductor(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
+    conducting = runner.Conductor(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
     good = {"values": {}, "state": "finished", "eval_loss": 1, "curve": {50: 1}}
     conducting.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
     conducting.run(ending)

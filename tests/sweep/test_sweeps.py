@@ -11,7 +11,7 @@ import yaml
 
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
-from launcher.sweep.ledger import Trial, open_ledger
+from launcher.sweep.store import Trial, open_ledger
 from tests.launch.cluster import slurm_cluster
 from tests.launch.jobs import PRETRAIN, Job, lines_of, wait_for
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from launcher.train.step import Stepper
+from launcher.train.trainer import Stepper
 from tests.support.runs import SAMPLES, Runs, assert_identical, write_tokens
 
 pytestmark = pytest.mark.slow

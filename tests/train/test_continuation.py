@@ -7,10 +7,9 @@ import shutil
 import pytest
 
 from launcher.checkpoint.manifest import Best
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.train.spec import open_job, read_intent
 from tests.support.runs import Runs, write_tokens
 
 pytestmark = pytest.mark.slow

@@ -11,11 +11,11 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM
 
 from launcher.api import load_model
+from launcher.core.errors import InputError
 from launcher.data.tokenizer import load_tokenizer
-from launcher.engines import frozen
-from launcher.errors import InputError
+from launcher.engines import fsdp
 from launcher.recipe.load import load_recipe
-from launcher.train.intent import read_intent
+from launcher.train.spec import read_intent
 from tests.support.foreign import assert_follows, plain_loop, save_model
 from tests.support.layouts import initial_weights
 from tests.support.reference import reference_model
@@ -51,7 +51,7 @@ def blended(teacher, alpha, t, seen):
 
 def remember_few_passes():
     """Left alone, FSDP2's list of the blocks that it has run would grow for as long as the run lasts."""
-    frozen._PASSES_REMEMBERED, call = 3, frozen.Frozen.__call__
+    fsdp._PASSES_REMEMBERED, call = 3, fsdp.Frozen.__call__
 
     def checked(self, *inputs):
         out = call(self, *inputs)
@@ -59,7 +59,7 @@ def remember_few_passes():
         return out
 
     if hasattr(FSDPModule, "reset_iter_state"):
-        frozen.Frozen.__call__ = checked
+        fsdp.Frozen.__call__ = checked
 
 
 @pytest.mark.slow
@@ -98,13 +98,13 @@ def test_a_sharded_teacher_with_other_padding_teaches_as_in_plain_autograd(runs,
 
 
 def expect_a_bf16_teacher():
-    call = frozen.Frozen.__call__
+    call = fsdp.Frozen.__call__
 
     def checked(self, *inputs):
         assert {each.dtype for each in self.module.parameters()} == {torch.bfloat16}
         return call(self, *inputs)
 
-    frozen.Frozen.__call__ = checked
+    fsdp.Frozen.__call__ = checked
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ import torch
 from launcher.checkpoint.export import export
 from launcher.checkpoint.store import committed
 from launcher.model.decoder import Block
-from launcher.train import rollback, stragglers
-from launcher.train.objective import NextToken
-from launcher.train.step import Stepper
+from launcher.model.loss import NextToken
+from launcher.train import callbacks, rollback
+from launcher.train.trainer import Stepper
 from tests.support.runs import assert_identical, write_tokens
 from tests.train.test_resume import start_with_a_loss_scale_that_overflows
 
@@ -178,7 +178,7 @@ def die_in_a_rollback():
 
 
 def slow_down_rank_one():
-    stragglers._STEPS_BETWEEN_COMPARISONS = 5
+    callbacks._STEPS_BETWEEN_COMPARISONS = 5
     if os.environ["RANK"] == "1":
         forward = Block.forward
         Block.forward = lambda *inputs: time.sleep(0.05) or forward(*inputs)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
 from launcher.model import documents
 from launcher.model.decoder import Decoder
 from launcher.recipe.shape import resolve_shape

@@ -6,12 +6,11 @@ import pytest
 
 from launcher.checkpoint.export_folder import read_record
 from launcher.checkpoint.manifest import Best, Health, RunState
-from launcher.checkpoint.saved import Saved
+from launcher.checkpoint.store import Saved
+from launcher.evaluate.evaluator import Evaluator
 from launcher.recipe.load import load_recipe
-from launcher.train import guard_state
-from launcher.train.evaluation import Evaluator
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.train import guards
+from launcher.train.spec import open_job, read_intent
 from tests.support.foreign import save_model
 from tests.support.runs import write_tokens
 
@@ -38,7 +37,7 @@ def follow(job, losses, state=None):
     for loss in losses[state.position.step :]:
         if job.is_finished(state):
             break
-        state = guard_state.before_step(state, order, job.chance_loss)
+        state = guards.before_step(state, order, job.chance_loss)
         state = state.model_copy(update={"position": order.after(state.position)})
         state = early_stop.after_evaluation(state, loss)
     return state

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import load_model
-from launcher.train.step import Stepper
+from launcher.train.trainer import Stepper
 from tests.support.foreign import CONFIGS, assert_follows, logits_of, next_token_loss, plain_loop, save_model
 from tests.support.runs import assert_identical
 

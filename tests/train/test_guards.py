@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from launcher.checkpoint.manifest import RunState
-from launcher.data.mixture import Mixture
-from launcher.position import Position
-from launcher.recipe.schema import Recovery
+from launcher.core.position import Position
+from launcher.data.order import Mixture
+from launcher.recipe.sections import Recovery
 from launcher.train import guards
-from launcher.train.stragglers import Times, slow_ranks
+from launcher.train.callbacks import Times, slow_ranks
 from tests.support.layouts import recipe_for
 
 RECIPE = recipe_for(optimizer={"clip": 1.0})

@@ -13,14 +13,14 @@ from safetensors.torch import save
 
 from launcher import cli
 from launcher.checkpoint.store import committed
+from launcher.cli.request import download_models
+from launcher.core.errors import InputError
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError
 from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import ModelShape
-from launcher.sweep.places import SlurmJobs
-from launcher.train.downloads import download_models
-from launcher.train.intent import read_intent
+from launcher.sweep.runner import SlurmJobs
+from launcher.train.spec import read_intent
 from tests.launch.stand_in import StandIn
 from tests.support.hub import purge, serving, use_hub
 from tests.support.ranks import start

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from launcher.errors import SettingError
+from launcher.core.errors import SettingError
 from launcher.recipe.load import load_recipe
-from launcher.train.intent import read_intent
-from launcher.train.job import open_job
+from launcher.train.spec import open_job, read_intent
 from tests.support.runs import write_tokens
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from launcher.cli.prepare import prepare
+from launcher.cli.data import prepare
 from launcher.cli.submit import submit
-from launcher.position import Position
+from launcher.core.position import Position
+from launcher.optim.schedule import warn_of_long_warmup
 from launcher.recipe.load import load_recipe
-from launcher.train.schedule import warn_of_long_warmup
 
 ADVICE = "set schedule.warmup_steps: null"
 

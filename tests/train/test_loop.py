@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launcher.checkpoint.export_folder import read_record
-from launcher.checkpoint.lock import lock_run
-from launcher.checkpoint.saved import open_final
-from launcher.cli.checkpoints import export
+from launcher.checkpoint.store import open_final
+from launcher.cli.models import export
+from launcher.core.lock import lock_run
+from launcher.evaluate.evaluator import Evaluator
 from launcher.model.decoder import Block
 from launcher.recipe.load import load_recipe
-from launcher.train.evaluation import Evaluator
-from launcher.train.step import Stepper, seed_step
+from launcher.train.trainer import Stepper, seed_step
 from tests.support.runs import SAMPLES, write_tokens
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.train.objective import Distillation, NextToken, SplitNextToken, with_first_token
+from launcher.model.loss import Distillation, NextToken, SplitNextToken, with_first_token
 from pretrain_kernels.distillation import Blend
 from pretrain_kernels.split_vocabulary import SplitVocabulary
 from tests.kernels.test_cross_entropy import error, problem

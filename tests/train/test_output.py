@@ -8,7 +8,7 @@ import pytest
 from launcher import api
 from launcher.cli.request import Request, check_elsewhere
 from launcher.cli.submit import checked_submission
-from launcher.errors import InputError
+from launcher.core.errors import InputError
 
 RELEASED = Path(__file__).parents[1] / "monitor/version-1-readme"
 EVERYTHING = ("log.tensorboard=true", "log.report=true", "log.profile_steps=[1]", "log.wandb.project=p")

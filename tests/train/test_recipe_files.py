@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from launcher.checkpoint.files import writing
 from launcher.cli.request import Request, check_elsewhere
 from launcher.cli.submit import checked_submission
-from launcher.errors import InputError
-from launcher.launch.frozen import freeze
+from launcher.core.errors import InputError
+from launcher.core.files import writing
+from launcher.launch.submission import freeze
 from launcher.recipe.load import dump_recipe, is_as_dumped, load_recipe
-from launcher.train.recipe_files import write_recipes
+from launcher.train.output import write_recipes
 
 MINE = "# Mine.\nextends: tiny\noutput: .\n"
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from launcher import api
-from launcher.cli.prepare import prepare
-from launcher.errors import InputError
+from launcher.cli.data import prepare
+from launcher.core.errors import InputError
 from tests.support.runs import write_tokens
 
 ENDLESS = "train.steps=6000"

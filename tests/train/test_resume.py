@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 import torch
 
-from launcher.checkpoint import commit, journal, save, store
-from launcher.train.step import Stepper
+from launcher.checkpoint import save, store
+from launcher.train.trainer import Stepper
 from tests.support.layouts import STAGES
 from tests.support.runs import assert_identical
 from tests.support.system import require_libaio
@@ -81,9 +81,9 @@ def test_state_on_nvme_is_streamed_out_and_in(runs):
 
 
 def start_with_a_loss_scale_that_overflows():
-    from launcher.train import job
+    from launcher.train import spec
 
-    job.FIRST_LOSS_SCALE = job.FIRST_LOSS_SCALE.model_copy(update={"scale": 2.0**22})
+    spec.FIRST_LOSS_SCALE = spec.FIRST_LOSS_SCALE.model_copy(update={"scale": 2.0**22})
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
@@ -103,7 +103,7 @@ def test_the_loss_scale_and_adams_lagging_count_survive_a_resume(runs, engine):
 
 def die_in(module, name, rank, call, after):
     """SIGKILL this rank at one call of a function."""
-    original, calls = getattr({"commit": commit, "save": save, "journal": journal}[module], name), []
+    original, calls = getattr({"commit": save, "save": save, "journal": store}[module], name), []
 
     def wrapper(*arguments, **keywords):
         calls.append(None)
@@ -115,7 +115,7 @@ def die_in(module, name, rank, call, after):
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
-    setattr({"commit": commit, "save": save, "journal": journal}[module], name, wrapper)
+    setattr({"commit": save, "save": save, "journal": store}[module], name, wrapper)
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,15 @@
 import pytest
 import torch
 
-from launcher.position import Position
-from launcher.recipe import schema
-from launcher.train.schedule import Schedule
+from launcher.core.position import Position
+from launcher.optim.schedule import Schedule
+from launcher.recipe.sections import Schedule as ScheduleKeys
 from tests.support.layouts import recipe_for
 
 
 def rates(name, steps=20, **settings):
     recipe = recipe_for(train={"steps": steps}, optimizer={"lr": 1.0})
-    recipe = recipe.model_copy(
-        update={"schedule": schema.Schedule(name=name, **{"warmup_steps": 4} | settings)}
-    )
+    recipe = recipe.model_copy(update={"schedule": ScheduleKeys(name=name, **{"warmup_steps": 4} | settings)})
     schedule = Schedule.of(recipe, Position(), steps)
     return [schedule.lr(step * 18 * 16) for step in range(1, steps + 1)]
 

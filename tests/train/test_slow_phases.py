@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from launcher import heartbeat
 from launcher.checkpoint import shard
+from launcher.core import heartbeat
 from launcher.launch import watchdog
 from launcher.model.decoder import Decoder
-from launcher.train.step import Stepper
+from launcher.train.trainer import Stepper
 
 LIMIT_S = 3
 SHORT = [

@@ -6,20 +6,17 @@ import time
 
 import pytest
 
-from launcher.doctor.network import judge_network
+from launcher.doctor.rank import judge_network
 from launcher.model.decoder import Block
 from launcher.monitor.timeline import Timeline, read_timeline
-from launcher.plan.bandwidth import AllReduce, step_s_at
 from launcher.plan.calibration import CALIBRATED
-from launcher.plan.catalogue import Gpu, find_gpu, load_catalogue
-from launcher.plan.estimate import make_plan
-from launcher.plan.hardware import cluster, device_gpu
+from launcher.plan.estimate import AllReduce, make_plan, step_s_at
+from launcher.plan.hardware import Gpu, cluster, device_gpu, find_gpu, load_catalogue
 from launcher.plan.speed import estimate_speed
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import load_recipe
-from launcher.train import slowness, stragglers
-from launcher.train.slowness import Slowness
-from launcher.train.stragglers import Times
+from launcher.train import callbacks
+from launcher.train.callbacks import Slowness, Times
 from tests.monitor.folders import pretrain
 
 H100 = find_gpu("h100-sxm", load_catalogue())
@@ -97,9 +94,9 @@ def test_the_largest_excess_decides_the_advice(tmp_path, changed, gb_s, said):
 
 
 def trust_the_plan_for_a_cpu_and_slow_the_blocks():
-    Gpu.speed_is_known, stragglers._STEPS_BETWEEN_COMPARISONS = True, 3
+    Gpu.speed_is_known, callbacks._STEPS_BETWEEN_COMPARISONS = True, 3
     forward = Block.forward
-    Block.forward = lambda *inputs: time.sleep(slowness._LEAST_EXCESS_S) or forward(*inputs)
+    Block.forward = lambda *inputs: time.sleep(callbacks._LEAST_EXCESS_S) or forward(*inputs)
 
 
 @pytest.mark.slow

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from launcher.core.errors import InputError
 from launcher.data.tokenizer import load_tokenizer
-from launcher.errors import InputError
 from launcher.recipe.load import dump_recipe, load_recipe
-from launcher.train.intent import read_intent
+from launcher.train.spec import read_intent
 from tests.data.test_token_ids import llama_3
 from tests.support.foreign import save_model
 

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from launcher.train.step import Stepper
+from launcher.train.trainer import Stepper
 from tests.support.device import DEVICE
 
 pytestmark = pytest.mark.slow

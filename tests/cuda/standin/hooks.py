@@ -73,8 +73,8 @@ _PATCHES = {
     "torch": _make_up_nonzero,
     "torch.distributed.distributed_c10d": _tell_sizes_of_splits,
     "deepspeed.runtime.zero.partitioned_param_coordinator": _skip_comparing_ranks,
-    "launcher.train.all_reduce": _skip_checking_sums,
-    "launcher.train.loop": _record_steps,
+    "launcher.train.device": _skip_checking_sums,
+    "launcher.train.trainer": _record_steps,
 }
 
 

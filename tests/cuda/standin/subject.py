@@ -7,8 +7,7 @@ from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import cluster, device_gpu
 from launcher.plan.layouts import changed
 from launcher.recipe.load import load_recipe
-from launcher.train.custom import Custom
-from launcher.train.intent import read_intent
+from launcher.train.spec import Custom, read_intent
 from tests.support.hub_configs import HUB_CONFIGS
 
 NODE_RANKS = 8

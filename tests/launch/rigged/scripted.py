@@ -9,9 +9,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
-from launcher.checkpoint.lock import lock_run
 from launcher.checkpoint.store import committed, step_of
-from launcher.ranks import this_host
+from launcher.core.lock import lock_run
+from launcher.core.ranks import this_host
 
 _FINISH = Path(os.environ["PRETRAIN_TEST_ORDERS"], "finish")
 _SHOWN = ("NCCL_DEBUG", "HF_TOKEN", "MY_SETTING", "MY_OTHER", "MASTER_ADDR", "FROM_THE_SITE")

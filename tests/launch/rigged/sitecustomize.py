@@ -11,8 +11,8 @@ import time
 import types
 from pathlib import Path
 
-from launcher.errors import InputError, MissingGpu, OutOfMemory
-from launcher.launch import hostfile, stops, supervisor, watch, watchdog
+from launcher.core.errors import InputError, MissingGpu, OutOfMemory
+from launcher.launch import hosts, supervisor, watch, watchdog
 
 ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
 _begin = watch.Watch.begin
@@ -52,15 +52,15 @@ def begin(self, phase, step=None):
 watch.Watch.begin = begin
 watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watchdog.EXIT_LIMIT_S))
 supervisor._BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
-stops._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", stops._ASK_SLURM_EVERY_S))
-hostfile.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hostfile.CONNECT_TIMEOUT_S))
+watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
+hosts.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hosts.CONNECT_TIMEOUT_S))
 
 if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
     import scripted
 
-    from launcher.train import intent
+    from launcher.train import spec
 
-    intent.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
-    sys.modules["launcher.train.session"] = scripted
+    spec.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
+    sys.modules["launcher.train.trainer"] = scripted
     for name in ("launcher.engines.fsdp", "torch._dynamo"):
         sys.modules[name] = types.ModuleType(name)

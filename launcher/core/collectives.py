@@ -1,0 +1,81 @@
+"""Ranks exchange small values, and their failures, as JSON. torch's object collectives would use pickle."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from launcher.checkpoint.manifest import NewerFormat
+from launcher.core.errors import InputError, PretrainError, SettingError
+from launcher.core.files import DamagedCheckpoint
+
+log = logging.getLogger(__name__)
+
+_ERRORS = (DamagedCheckpoint, NewerFormat, SettingError, InputError, PretrainError)
+"""The most specific first."""
+
+
+def rank_in(group: ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
+
+
+def all_gather_json(value: Any, group: ProcessGroup | None) -> list[Any]:
+    """Every rank's value, in rank order. No group means that this process is alone."""
+    payload = json.dumps(value).encode()
+    if group is None:
+        return [json.loads(payload)]
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    longest = torch.tensor([len(payload)], device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+    # JSON ignores the spaces that bring every payload to one length.
+    mine = torch.frombuffer(bytearray(payload.ljust(int(longest))), dtype=torch.uint8).to(device)
+    gathered = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(gathered, mine, group=group)
+    return [json.loads(theirs.cpu().numpy().tobytes()) for theirs in gathered]
+
+
+def on_all_ranks(action: Callable[[], Any], group: ProcessGroup | None) -> list[Any]:
+    """Run `action` everywhere and gather the results. If it fails anywhere, all raise the same error."""
+    cause = None
+    try:
+        outcome = {"result": action()}
+    except Exception as error:
+        cause = error
+        outcome = _describe(error, rank_in(group))
+    outcomes = all_gather_json(outcome, group)
+    errors = [_rebuild(**theirs) for theirs in outcomes if "error" in theirs]
+    if errors:
+        # Damage lets a resume go on to an older checkpoint, so any other failure comes first.
+        raise min(errors, key=lambda error: isinstance(error, DamagedCheckpoint)) from cause
+    return [theirs["result"] for theirs in outcomes]
+
+
+def on_rank_zero(action: Callable[[], Any], group: ProcessGroup | None) -> Any:
+    """Run `action` on rank 0. Every rank gets its result, or its error."""
+    return on_all_ranks(action if rank_in(group) == 0 else lambda: None, group)[0]
+
+
+def _describe(error: Exception, rank: int) -> dict[str, Any]:
+    if isinstance(error, DamagedCheckpoint | SettingError):
+        arguments = [str(argument) for argument in error.args]
+    elif isinstance(error, PretrainError):
+        arguments = [str(error)]
+    else:
+        log.error("Unexpected error on rank %d", rank, exc_info=error)
+        return {"error": PretrainError.__name__, "arguments": [f"Rank {rank} failed: {error!r}"]}
+    return {
+        "error": next(kind.__name__ for kind in _ERRORS if isinstance(error, kind)),
+        "arguments": arguments,
+    }
+
+
+def _rebuild(error: str, arguments: list[str]) -> PretrainError:
+    if error == DamagedCheckpoint.__name__:
+        return DamagedCheckpoint(Path(arguments[0]), arguments[1])
+    kind: type[PretrainError] = next(kind for kind in _ERRORS if kind.__name__ == error)
+    return kind(*arguments)

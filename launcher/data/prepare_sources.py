@@ -1,0 +1,199 @@
+"""Feed the cache from each kind of source: tokenise text, or copy a table's ids."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from launcher.core.errors import InputError, PretrainError, SettingError
+from launcher.data import tokenizer as pieces
+from launcher.data.cache import RULES_VERSION, name_for
+from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Encode, Preparation, stored_type
+from launcher.data.prepare_limits import Allowance, say
+from launcher.data.readers.files import File
+from launcher.data.readers.formats import Kind
+from launcher.data.readers.id_tables import IdColumn, IdTable
+from launcher.data.readers.text import Broken, Item, LocalText, Part, Text
+from launcher.data.readers.token_formats import EndToken
+from launcher.data.stream import Digest
+from launcher.data.tokenizer import Tokenizer
+from launcher.data.workers import Batch, Encoded, Workers
+from launcher.recipe.sections import Data, Source, template_parts
+
+BATCH_CHARS = 1 << 17
+_BATCH_ITEMS = 8192
+_NAMED_BROKEN = 10
+# A setting at its default is left out of the key, so that adding a setting invalidates no cache.
+_KEYED_SETTINGS = {
+    "text_field": "text",
+    "template": None,
+    "prompt_loss": True,
+    "special_tokens": False,
+    "max_document_chars": None,
+}
+
+
+def encoding_for(key: str, source: Source, tokenizer: Tokenizer, vocab: int) -> tuple[Source, Tokenizer]:
+    """The source to read and the tokenizer for it. A template's own special tokens always count."""
+    special = tokenizer.special_ids()
+    pattern, parts = tokenizer.special_tokens_pattern(), template_parts(source.template or "")
+    in_template = sorted({token for fixed, _ in parts for token in pattern.findall(fixed)})
+    highest = max([*tokenizer.start_ids, *(special[token] for token in in_template)], default=0)
+    if source.special_tokens:
+        highest = tokenizer.vocab_size - 1
+    if highest >= vocab:
+        raise SettingError(
+            key,
+            f"{key} can give the special token {tokenizer.decode([highest])}, id {highest}, but the model "
+            f"has ids 0 to {vocab - 1}. Raise model.vocab, or check data.bos, template and special_tokens.",
+        )
+    if source.special_tokens:
+        return source, tokenizer.matching_special_tokens()
+    if not in_template:
+        return source, tokenizer
+    tokenizer, placeholders = tokenizer.with_placeholders(in_template)
+    template = ""
+    for fixed, field in parts:
+        text = pattern.sub(lambda token: placeholders[token[0]], fixed).replace("{", "{{").replace("}", "}}")
+        template += text if field is None else f"{text}{{{field}}}"
+    return source.model_copy(update={"template": template}), tokenizer
+
+
+def check_masked_template(key: str, source: Source, data: Data, tokenizer: Tokenizer) -> None:
+    """A chat model's end-of-text token often ends each turn, where masking would hide the question."""
+    before_fields = (fixed for fixed, field in template_parts(source.template or "")[1:] if field)
+    if data.mask_documents and any(tokenizer.eos_token in fixed for fixed in before_fields):
+        raise SettingError(
+            f"{key}.template",
+            f"{key}.template has the end-of-text token {tokenizer.eos_token} between its fields, so "
+            "data.mask_documents would hide each from the next. Turn that off, or use another token.",
+        )
+
+
+class TextPreparation(Preparation):
+    """Text, with one tokenizer."""
+
+    def __init__(
+        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, allowance: Allowance
+    ) -> None:
+        settings = {
+            n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
+        }
+        key = [text.identity(), settings, tokenizer.fingerprint, tokenizer.start_ids, RULES_VERSION]
+        super().__init__(
+            label,
+            source,
+            text,
+            cache / "tokens" / name_for(key),
+            allowance,
+            dtype=stored_type(tokenizer.vocab_size, has_loss_mask=not source.prompt_loss),
+            eos_id=tokenizer.eos_id,
+            bytes_per_token=1 if tokenizer.is_bytes else USUAL_BYTES_PER_TOKEN,
+        )
+        self._tokenizer, self._named = tokenizer, 0
+
+    @contextlib.contextmanager
+    def _encoder(self) -> Iterator[Encode]:
+        with contextlib.closing(Workers(self._tokenizer, self._dtype, self._allowance.workers)) as workers:
+            yield lambda part, done: workers.map(
+                self._batches(itertools.islice(self._cut(part.items()), done, None))
+            )
+
+    def _refuse_skipped(self, part: Part) -> None:
+        for _ in self._batches(part.items()):
+            pass
+
+    def _cut(self, items: Iterator[Item]) -> Iterator[Item]:
+        cutter = pieces.Cutter(self._tokenizer)
+        try:
+            for item in items:
+                yield from [item] if isinstance(item, Broken) else cutter.add(item)
+        except pieces.NoCut as error:
+            raise InputError(
+                f"{self.label} has a document with over {pieces.MAX_PIECE_CHARS:,} characters in a row that "
+                f"can only be tokenised at once, around {error.args[0]!r}. Split it, or leave it out with "
+                "max_document_chars and skip_broken."
+            ) from None
+
+    def _batches(self, items: Iterator[Item]) -> Iterator[Batch]:
+        """What precedes a failure still comes, so that a fault beyond `max_tokens` stops nothing."""
+        size = min(BATCH_CHARS, USUAL_BYTES_PER_TOKEN * self._limit) if self._limit else BATCH_CHARS
+        batch, chars, skipped = Batch([], 0), 0, 0
+        try:
+            for item in items:
+                if isinstance(item, Broken):
+                    self._skip(item)
+                    skipped += 1
+                else:
+                    batch.pieces.append(item)
+                    chars += len(item.text)
+                if chars >= size or len(batch.pieces) >= _BATCH_ITEMS:
+                    yield batch._replace(skipped=skipped)
+                    batch, chars, skipped = Batch([], 0), 0, 0
+        except PretrainError:
+            yield batch._replace(skipped=skipped)
+            raise
+        yield batch._replace(skipped=skipped)
+
+    def _skip(self, broken: Broken) -> None:
+        if not self._source.skip_broken:
+            raise InputError(f"{broken}\nTo leave such documents out, set {self.label}.skip_broken to true.")
+        self._named += 1
+        if self._named <= _NAMED_BROKEN:
+            say(f"warning: skipped {broken}")
+        if self._named == _NAMED_BROKEN + 1:
+            say(f"warning: more of {self.label} is broken. The rest is counted, but not named.")
+
+
+class TablePreparation(Preparation):
+    """A part's items are its rows. They come in the same batches each time, so it resumes between two."""
+
+    _activity = "copying"
+
+    def __init__(
+        self,
+        label: str,
+        source: Source,
+        kinds: Mapping[File, Kind],
+        column: IdColumn,
+        end_token: EndToken,
+        vocab: int,
+        cache: Path,
+        allowance: Allowance,
+    ) -> None:
+        files = LocalText(label, source, list(kinds), list(kinds.values()), cache, allowance, eos_token="")
+        key = [files.identity(), asdict(column), asdict(end_token), vocab, RULES_VERSION]
+        super().__init__(
+            label,
+            source,
+            files,
+            cache / "tokens" / name_for(key),
+            allowance,
+            dtype=stored_type(vocab, has_loss_mask=column.has_loss_mask),
+            eos_id=end_token.eos_id,
+            bytes_per_token=USUAL_BYTES_PER_TOKEN,
+        )
+        self._kinds, self._column, self._end_token, self._vocab = kinds, column, end_token, vocab
+
+    def _encoder(self) -> contextlib.AbstractContextManager[Encode]:
+        return contextlib.nullcontext(self._encode)
+
+    def _refuse_skipped(self, part: Part) -> None:
+        """No row of ids is ever skipped."""
+
+    def _encode(self, part: Part, rows_done: int) -> Generator[Encoded, None, None]:
+        rows_read = 0
+        for span in part.spans:
+            table = IdTable(
+                span.file, self._kinds[span.file], self._column.name, self._end_token, self._vocab
+            )
+            for ids, rows in table.batches(span):
+                if not self._column.has_loss_mask and ids.min(initial=0) < 0:
+                    raise InputError(
+                        f"{span.file.path} has tokens that get no loss, but the source's first file has no "
+                        "column that marks any. Make them two sources."
+                    )
+                rows_read += rows
+                if rows_read > rows_done:
+                    yield Encoded(ids.astype(self._dtype), Digest.of(ids), rows, 0)

@@ -1,0 +1,343 @@
+"""List the files that a source's path matches, and open them in any compression and encoding."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import contextlib
+import functools
+import glob
+import gzip
+import io
+import itertools
+import lzma
+import os
+import re
+import stat
+import sys
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from launcher.core.errors import PASSING_ERRNOS, InputError, PassingError, PretrainError, SettingError
+
+BUILTIN_PYTHON = "builtin:python"
+HUB_PREFIX = "hf://datasets/"
+
+_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_DATA_SUFFIXES = {".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
+_DATA_SUFFIXES |= {".npy", ".bin", ".idx", ".zip", ".tar"}
+# Tests, installed packages, and the files in which a build records the paths of its machine.
+_NOT_LIBRARY = re.compile(
+    r"tests?|idle_test|\w+-packages|__pycache__|config-.*|_sysconfig.*|sitecustomize.py"
+)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when it was listed."""
+
+    path: Path
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+    """The inode's change time, which tools such as `cp -p` cannot set back."""
+    inode: tuple[int, int] = field(default=(0, 0), compare=False)
+    """The device and the inode's number."""
+
+    @classmethod
+    def of(cls, path: Path) -> File:
+        status = _status(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file. Save its content to one, and use that.")
+        inode = status.st_dev, status.st_ino
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, inode)
+
+    @property
+    def identity(self) -> object:
+        """The same for all links to one file. Some FUSE mounts have no inode numbers, or repeat them."""
+        return (self.inode, self.size_bytes, self.modified_ns) if self.inode[1] else self.path.resolve()
+
+    def check_unchanged(self) -> None:
+        now = _status(self.path)
+        # Not the change time: a `chmod` or a new hard link is no reason to stop a run.
+        if (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns):
+            # The next start reads it through, and refuses it only if its content is new.
+            raise PassingError(
+                f"{self.path} changed while it was in use. Start again once nothing writes to it."
+            )
+
+
+def is_hub_dataset(path: str) -> bool:
+    """Whether a path has the form owner/name, and nothing suggests that a local one was meant."""
+    if path.startswith(HUB_PREFIX):
+        return True
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
+        return False
+    return not (Path(path).parent.is_dir() or suffix_of(path) in _DATA_SUFFIXES or uncompressed(path) != path)
+
+
+def list_files(path: str, key: str) -> list[File]:
+    """All files that a local path matches, in the order of their names. `key` is the recipe key of `path`."""
+    if path == BUILTIN_PYTHON:
+        return _distinct(_standard_library())
+    if path.startswith("builtin:"):
+        raise SettingError(key, f"{key} is {path}, but the only built-in source is {BUILTIN_PYTHON}.")
+
+    place = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    # A name that exists is never a pattern, even if it has brackets in it.
+    matches = [Path(place)] if path and os.path.lexists(place) else _glob(place)
+    if not matches and os.path.lexists(f"{place}.idx"):
+        # Megatron names a pair of files by their common prefix.
+        matches = [Path(f"{place}.idx")]
+    if not matches:
+        raise SettingError(
+            key,
+            f"{key} is {path!r}, but no file or folder matches that (the working folder is {Path.cwd()}). "
+            f"Correct the path, or name a hub dataset as {HUB_PREFIX}OWNER/NAME.",
+        )
+    try:
+        matches = [match.absolute() for match in matches]
+        paths = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
+        return _distinct(map(_ids_for_index, paths))
+    except InputError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def root_of(path: str) -> Path:
+    """The file or folder that a path names. For a glob, the folder above its first wildcard."""
+    place = Path(os.path.expanduser(path))  # noqa: PTH111
+    if not os.path.lexists(place):
+        place = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), place.parts))
+    return place.absolute()
+
+
+def suffix_of(path: Path | str) -> str:
+    """In lower case, and after taking off that of a compression."""
+    # Not pathlib, which is several times slower, and a source may have millions of files.
+    stem, dot, suffix = uncompressed(str(path)).rpartition("/")[2].rpartition(".")
+    return dot + suffix.lower() if stem else ""
+
+
+def uncompressed(name: str) -> str:
+    """The name without the suffix of a compression."""
+    return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSIONS) else name
+
+
+def _ids_for_index(path: Path) -> Path:
+    is_megatron = path.suffix == ".idx" and path.with_suffix(".bin").exists()
+    return path.with_suffix(".bin") if is_megatron else path
+
+
+def _glob(pattern: str) -> list[Path]:
+    return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207 (it may be absolute)
+
+
+def _walk(folder: Path) -> list[Path]:
+    """A folder's files at any depth, except hidden ones."""
+
+    def refuse(error: OSError) -> None:
+        if error.errno in PASSING_ERRNOS:
+            raise unreadable(Path(error.filename), error)
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+    paths = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if name[0] != "."
+            and name != "__pycache__"
+            and os.path.realpath(Path(parent, name)) not in visited
+        ]
+        paths += [Path(parent, name) for name in names if name[0] != "."]
+    return paths
+
+
+def _standard_library() -> list[Path]:
+    paths = []
+    for parent, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = [name for name in folders if not _NOT_LIBRARY.fullmatch(name)]
+        paths += [Path(parent, n) for n in names if n.endswith(".py") and not _NOT_LIBRARY.fullmatch(n)]
+    return paths
+
+
+def _distinct(paths: Iterable[Path]) -> list[File]:
+    """Sorted, and each once: `**` matches a folder and what is in it, and a link gives a folder two names."""
+    real_folder = functools.cache(os.path.realpath)
+    first: dict[tuple[str, str], Path] = {}
+    for path in sorted(paths, key=lambda path: path.parts):
+        first.setdefault((real_folder(path.parent), path.name), path)
+    return [File.of(path) for path in first.values()]
+
+
+def _status(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        if os.path.islink(path) and "annex/objects/" in str(path.readlink()):  # noqa: PTH114 (it never raises)
+            raise InputError(
+                f"{path} is a git-annex link, and its content is missing. Fetch it with `git annex get`."
+            ) from None
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: OSError) -> PretrainError:
+    if error.errno in PASSING_ERRNOS:
+        return PassingError(f"Cannot read {path}: {error.strerror}. Check its file system, and try again.")
+    return InputError(f"Cannot read {path}: {error.strerror or error}. Restore it, or leave it out.")
+
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_READ_BYTES = 1 << 16
+# The second mark of zstd is a skippable frame's, with which pzstd begins.
+_COMPRESSION = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\0)|(?P<bz2>BZh\d1AY&SY)"
+)
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_ENCODINGS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Span(NamedTuple):
+    """A range of a file's bytes. A reader takes the lines or groups of rows that fall into it."""
+
+    file: File
+    start: int
+    stop: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.file.size_bytes
+
+    def share_of(self, count: int) -> range:
+        return range(count * self.start // self.file.size_bytes, count * self.stop // self.file.size_bytes)
+
+
+def first_bytes(path: Path, count: int = 16) -> bytes:
+    with _explained(path), path.open("rb") as raw:
+        return raw.read(count)
+
+
+def is_compressed(start: bytes) -> bool:
+    return _COMPRESSION.match(start) is not None
+
+
+def encoding_of(start: bytes) -> str:
+    return next((name for name, marks in _ENCODINGS.items() if start.startswith(marks)), "utf-8-sig")
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """The decompressed content, as a stream that can `peek`. Its first bytes decide, not its name."""
+    with _explained(path), io.BufferedReader(io.FileIO(path), _READ_BYTES) as raw:
+        match (found := _COMPRESSION.match(raw.peek(16))) and found.lastgroup:
+            case "gzip":
+                stream: Any = gzip.GzipFile(fileobj=raw)
+            case "xz":
+                stream = lzma.LZMAFile(raw)  # noqa: SIM115 (closed below)
+            case "bz2":
+                stream = bz2.BZ2File(raw)
+            case "zstd":
+                # By default, zstd refuses windows over 128 MiB. `--long=31` writes the largest there is.
+                stream = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+            case _:
+                yield raw
+                return
+        with io.BufferedReader(stream, _READ_BYTES) as content:
+            yield content
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    with open_bytes(path) as content, _decoded(content, encoding_of(content.peek(4))) as text:
+        yield text
+
+
+@contextlib.contextmanager
+def open_lines(span: Span) -> Iterator[IO[str]]:
+    """The lines that begin within a span. Only plain UTF-8 has spans that are not whole."""
+    if span.is_whole:
+        with open_text(span.file.path) as text:
+            yield text
+        return
+    with _explained(span.file.path), span.file.path.open("rb") as raw:
+        yield _decoded(_stretch(raw, _line_start(raw, span.start), _line_start(raw, span.stop)), "utf-8")
+
+
+def lines_before(span: Span) -> int:
+    """It reads the file up to the span, so it is for messages only."""
+    with _explained(span.file.path), span.file.path.open("rb") as raw:
+        text = _decoded(_stretch(raw, 0, _line_start(raw, span.start)), "latin-1")
+        return sum(chunk.count("\n") for chunk in iter(lambda: text.read(1 << 20), ""))
+
+
+def first_flaw(text: str) -> tuple[int, str] | None:
+    """The place of the first byte that was not text, and a message about it."""
+    if ("\0" in text or not is_unicode(text)) and (bad := _NOT_TEXT.search(text)):
+        byte = ord(bad[0]) & 0xFF
+        return bad.start(), f"byte 0x{byte:02x} is not UTF-8 text. Save the file as UTF-8, if it is text."
+    return None
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _decoded(content: Any, encoding: str) -> IO[str]:
+    # Bad bytes come through as surrogates, so that the reader can say which line has them.
+    return io.TextIOWrapper(content, encoding, "surrogateescape")
+
+
+def _line_start(raw: IO[bytes], offset: int) -> int:
+    """Where the first line begins that begins at `offset` or later."""
+    raw.seek(max(offset - 1, 0))
+    while offset and (chunk := raw.readline(_READ_BYTES)) and not chunk.endswith(b"\n"):
+        pass
+    return raw.tell()
+
+
+def _stretch(raw: IO[bytes], start: int, stop: int) -> IO[bytes]:
+    class Stretch(io.RawIOBase):
+        def readable(self) -> bool:
+            return True
+
+        def readinto(self, buffer: Any) -> int:
+            chunk = raw.read(min(len(buffer), stop - raw.tell()))
+            buffer[: len(chunk)] = chunk
+            return len(chunk)
+
+    raw.seek(start)
+    return io.BufferedReader(Stretch(), _READ_BYTES)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, UnicodeError) as error:
+        # The system's errors have a number, and the decompressors' have none.
+        if isinstance(error, OSError) and error.errno:
+            raise unreadable(path, error) from None
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is damaged or cut short: {str(error).rstrip('. ')}. Copy or download it again."
+    )

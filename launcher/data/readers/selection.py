@@ -1,0 +1,396 @@
+"""Choose a source's data among the files that its path matches: by split and config, and without strays."""
+
+import glob
+import heapq
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from launcher.core.errors import InputError, SettingError
+from launcher.data.readers.files import BUILTIN_PYTHON, File, list_files, root_of, suffix_of, uncompressed
+from launcher.data.readers.formats import LARGEST_BYTES, Kind, stand_in_problem
+from launcher.data.readers.strays import (
+    CODE,
+    Sieve,
+    check_copies,
+    leave_other_kinds,
+    leave_strays,
+    some_names,
+)
+from launcher.recipe.sections import Source
+
+TRAIN, ALL = "train", "all"
+SCORED = "data.sources.scored"
+"""The key of the data that `pretrain eval` is given, which has no `split` to set."""
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("heldout", "holdout"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_WORD = re.compile(rf"(?<![^-._= \d/*])({'|'.join(_SPLITS)})(?=(?:data|set)*(?![^-._ \d/*]))", re.IGNORECASE)
+_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
+_NUMBERS = re.compile(r"-of-\d+(-[0-9a-f]+)?|[-._ \d]")
+# After a split's word these say nothing more, as in test_data.jsonl or Megatron's val_text_document.bin.
+_FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocument)+$", re.IGNORECASE)
+_MARKUP_SUFFIXES = {".md", ".rst", ".html", ".htm", ".tex"}
+_NAMED_FILES = 8
+_CHECKED_FILES = 64
+_LEFT_OUT: dict[object, dict[str, list[File]]] = {}
+
+
+class Layout(NamedTuple):
+    splits: dict[File, str]
+    """The split of each file that has one."""
+    unclear: list[tuple[list[File], list[File]]]
+    """For each folder that mixes them, files without a split and the held-out files beside them."""
+
+
+class _Entry(NamedTuple):
+    """A file or a sub-folder whose name has a split's word in it."""
+
+    split: str
+    before: str
+    after: str
+    """With `before`, the rest of the name, without numbers, separators or suffix."""
+    is_numbered: bool
+
+
+def canonical(split: str) -> str:
+    return _SPLITS.get(split.lower(), split)
+
+
+def splits_in(path: str) -> set[str]:
+    """The splits that a path spells."""
+    return {canonical(word) for word in _WORD.findall(path)}
+
+
+def find_splits(root: Path, kinds: Mapping[File, Kind]) -> Layout:
+    layout = Layout({}, [])
+    # A word in a document's name is weaker evidence than one in a table's.
+    is_text = set(kinds.values()) == {Kind.TEXT}
+    _visit(root, list(kinds), is_text, layout)
+    return layout
+
+
+def _visit(folder: Path, files: list[File], is_text: bool, layout: Layout) -> None:
+    depth = len(folder.parts)
+    members: dict[str, list[File]] = {}
+    for file in files:
+        members.setdefault(file.path.parts[depth], []).append(file)
+    folders = {name for name, own in members.items() if len(own[0].path.parts) > depth + 1}
+    if folders and (folder / "dataset_dict.json").exists():
+        splits = {name: name for name in folders if (folder / name / "state.json").exists()}
+    else:
+        splits = _named_splits(members, folders, is_text)
+    if not splits or ({canonical(split) for split in splits.values()} == {TRAIN} and folders):
+        for name in sorted(folders):
+            _visit(folder / name, members[name], is_text, layout)
+        for name, split in splits.items():
+            layout.splits.update({file: split for file in members[name] if file not in layout.splits})
+        return
+    layout.splits.update({file: split for name, split in splits.items() for file in members[name]})
+    held_out = [file for name, split in splits.items() if canonical(split) != TRAIN for file in members[name]]
+    if held_out and (unnamed := [file for name in members if name not in splits for file in members[name]]):
+        layout.unclear.append((unnamed, held_out))
+
+
+def _named_splits(members: Mapping[str, list[File]], folders: set[str], is_text: bool) -> dict[str, str]:
+    """The split of each name in one folder. Empty unless the names together show that it has splits."""
+    entries = {name: entry for name in members if (entry := _entry(name, name in folders, is_text))}
+    train = [entry for entry in entries.values() if canonical(entry.split) == TRAIN]
+    held_out = [entry for entry in entries.values() if canonical(entry.split) != TRAIN]
+    is_whole = len(entries) == len(members)
+    has_bare = any(not entry.before and not entry.after for entry in held_out)
+    has_pair = bool({entry[1:3] for entry in train} & {entry[1:3] for entry in held_out})
+    if not held_out:
+        has_splits = bool(train)
+    elif is_text:
+        # In a source tree, train/ and test/ are parts like any other. A script or two makes no tree.
+        named_bytes = sum(file.size_bytes for name in entries for file in members[name])
+        others = (file for name, own in members.items() if name not in entries for file in own)
+        is_tree = sum(file.size_bytes for file in others if _is_code_or_markup(file.path.name)) > named_bytes
+        has_several = len({canonical(entry.split) for entry in entries.values()}) > 1
+        has_one_stem = len({entry[1:3] for entry in entries.values()}) == 1
+        has_splits = (
+            (has_several and (has_pair or has_bare or has_one_stem))
+            if is_whole
+            else (has_pair and not is_tree)
+        )
+    else:
+        stems = {_NUMBERS.sub("", _stem(name, name in folders)) for name in members if name not in entries}
+        has_splits = (
+            has_bare
+            or bool(train)
+            or (is_whole and len({canonical(entry.split) for entry in held_out}) > 1)
+            or any(not entry.after and (entry.is_numbered or entry.before in stems) for entry in held_out)
+        )
+    if not has_splits:
+        return {}
+    # Beside train-00000-of-00001, the same form with any other word is a split too, such as `unsupervised`.
+    shards = {name: shard[1] for name in members if (shard := _HUB_SHARD.fullmatch(name))}
+    unknown = {name: split for name, split in shards.items() if name not in entries}
+    return (unknown if len(unknown) < len(shards) else {}) | {
+        name: entry.split for name, entry in entries.items()
+    }
+
+
+def _entry(name: str, is_folder: bool, is_text: bool) -> _Entry | None:
+    # The suffix counts: some corpora are named corpus.train and corpus.dev.
+    words = list(_WORD.finditer(name))
+    if not words or (is_text and not is_folder and _is_code_or_markup(name)):
+        return None
+    word, stem = words[-1], _stem(name, is_folder)
+    if (shard := _HUB_SHARD.fullmatch(name)) and _WORD.match(name):
+        return _Entry(shard[1], "", "", True)  # The hub's own names, such as train_sft.
+    before, after = name[: word.start()], stem[word.end() :]
+    rest = _NUMBERS.sub("", after)
+    return _Entry(word[0].lower(), _NUMBERS.sub("", before), _FILLERS.sub("", rest), bool(after) and not rest)
+
+
+def _stem(name: str, is_folder: bool) -> str:
+    return name if is_folder else os.path.splitext(uncompressed(name))[0].lower()  # noqa: PTH122
+
+
+def _is_code_or_markup(name: str) -> bool:
+    return bool(CODE.fullmatch(name)) or suffix_of(name) in _MARKUP_SUFFIXES
+
+
+def choose_config(
+    key: str, source: Source, root: Path, files: list[File]
+) -> tuple[list[File], Layout | None]:
+    """The files of the config that a folder's source means, and their splits if the card gives them."""
+    cards, default = _card_configs(root, files)
+    folders = _config_folders(root, files, source.config)
+    configs = {name: list(splits) for name, splits in cards.items()} or folders
+    if not configs and source.config in (None, "default"):
+        return files, None
+    name = source.config or (next(iter(configs)) if len(configs) == 1 else default)
+    if name in cards:
+        return configs[name], Layout(cards[name], []) if any(cards[name].values()) else None
+    if name in folders:
+        return folders[name], None
+    listed = ", ".join(list(configs)[:20]) + (", ..." if len(configs) > 20 else "")
+    if source.config:
+        advice = f"It has: {listed}." if configs else "It has no configs, so remove that."
+        raise SettingError(f"{key}.config", f"{key}.config is {name}, which {source.path} lacks. {advice}")
+    raise SettingError(
+        f"{key}.path",
+        f"{source.path} holds several configs, which may repeat each other's text: {listed}. Choose one with "
+        f"{key}.config, or take them all with the glob {Path(source.path, '*')}.",
+    )
+
+
+def _config_folders(root: Path, files: list[File], wanted: str | None) -> dict[str, list[File]]:
+    """Sub-folders that are datasets of their own, if there are several, and the one that is `wanted`."""
+    depth = len(root.parts)
+    members: dict[str, list[File]] = {}
+    for file in files:
+        if len(file.path.parts) > depth + 1:
+            members.setdefault(file.path.parts[depth], []).append(file)
+    found = {
+        name: own
+        for name, own in members.items()
+        if not splits_in(name)
+        and (
+            (root / name / "dataset_dict.json").exists()
+            or any(_HUB_SHARD.fullmatch(file.path.name) and _WORD.match(file.path.name) for file in own)
+        )
+    }
+    if wanted in members:
+        return {wanted: members[wanted]}
+    return found if len(found) > 1 else {}
+
+
+def _card_configs(root: Path, files: list[File]) -> tuple[dict[str, dict[File, str]], str | None]:
+    """The configs in a hub dataset's README.md whose files are here, and the name of the default one."""
+    by_path = {os.path.normpath(file.path): file for file in files}
+    configs, default = {}, None
+    try:
+        before, header, _ = (root / "README.md").read_text("utf-8-sig").split("---\n", 2)
+        for config in [] if before.strip() else yaml.safe_load(header)["configs"]:
+            name, folder = str(config["config_name"]), root / config.get("data_dir", "")
+            splits = {
+                by_path[path]: split
+                for split, pattern in _card_patterns(config.get("data_files", "**"))
+                for match in glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+                if (path := os.path.normpath(folder / match)) in by_path
+            }
+            if splits:
+                configs[name] = splits
+                default = name if config.get("default") or (name == "default" and not default) else default
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
+        return {}, None  # Most READMEs are no dataset cards.
+    return configs, default
+
+
+def _card_patterns(data_files: Any) -> list[tuple[str, str]]:
+    """Each glob with its split, which is empty where the card names none."""
+
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    return [
+        ("", pattern) if isinstance(each, str) else (str(each["split"]), pattern)
+        for each in listed(data_files)
+        for pattern in listed(each if isinstance(each, str) else each["path"])
+    ]
+
+
+def choose_split(key: str, source: Source, files: list[File], layout: Layout) -> set[File]:
+    """The files of the source's split. Files outside any split count as training data."""
+    wanted, present = source.split, sorted(set(layout.splits.values()))
+    if wanted == ALL:
+        return set(files)
+    if canonical(wanted) == TRAIN:
+        if layout.unclear:
+            unnamed, held_out = layout.unclear[0]
+            raise SettingError(
+                f"{key}.path",
+                f"{key}.path includes {some_names(held_out)}, named like held-out data, beside "
+                f"{some_names(unnamed)}, named for no split. Choose the files to train on with a glob, or "
+                f"set {key}.split to all if they are all meant.",
+            )
+        chosen = {file for file in files if canonical(layout.splits.get(file, TRAIN)) == TRAIN}
+        # With no training split here, validation needs no `split`, nor does a glob that spells one.
+        is_spelled = not Path(source.path).exists() and splits_in(Path(source.path).name)
+        if not chosen and (key in ("data.validation", SCORED) or is_spelled):
+            return set(files)
+        if key == SCORED and len(chosen) < len(files):
+            raise SettingError(
+                f"{key}.path",
+                f"{source.path} has the splits {', '.join(present)}. Name the folder or the files of one.",
+            )
+    else:
+        names = [wanted] if wanted in present else [s for s in present if canonical(s) == canonical(wanted)]
+        chosen = {file for file, split in layout.splits.items() if split in names}
+        if (
+            not chosen
+            and not present
+            and canonical(wanted) in splits_in("/".join(Path(source.path).parts[-2:]))
+        ):
+            return set(files)
+    if chosen:
+        return chosen
+    if not present:
+        raise SettingError(
+            f"{key}.split",
+            f"{key}.split applies to hub datasets and to folders with splits, but {source.path} has no split "
+            f"{wanted}. Remove it, and name the files themselves.",
+        )
+    raise SettingError(
+        f"{key}.split",
+        f"{source.path} has no split {wanted}, only {', '.join(present)}. Set {key}.split to one of those, "
+        "or name the files with a glob.",
+    )
+
+
+@dataclass(frozen=True)
+class Selection:
+    root: Path
+    files: list[File]
+    left: dict[str, list[File]]
+    """The files that are left out, by reason."""
+
+    def describe(self, key: str) -> str:
+        size = f"{len(self.files):,} file(s), {sum(file.size_bytes for file in self.files):,} bytes"
+        lines = [f"{key}: took {size}: {self._names(self.files)}"]
+        lines += [
+            f"{key}: left {len(files):,} ({reason}): {self._names(files)}"
+            for reason, files in self.left.items()
+        ]
+        return "\n".join(lines)
+
+    def _names(self, files: Sequence[File]) -> str:
+        is_long = len(files) > _NAMED_FILES
+        shown = [*files[: _NAMED_FILES - 1], files[-1]] if is_long else files
+        names = [_printable(os.path.relpath(file.path, self.root)) for file in shown]
+        return ", ".join([*names[:-1], "...", names[-1]] if is_long else names)
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)
+
+
+def select_files(key: str, source: Source) -> Selection:
+    """The files of a local source, in the order of their names. `key` is the source's recipe key."""
+    sieve, root = Sieve(list_files(source.path, f"{key}.path")), root_of(source.path)
+    if sieve.files and source.path != BUILTIN_PYTHON and root.is_dir():
+        try:
+            _sift_once(key, source, root, sieve)
+        except SettingError as error:
+            # What was left out often explains the refusal.
+            left = Selection(root, sieve.files, sieve.left).describe(key).splitlines()[1:]
+            raise SettingError(error.key, "\n".join([error.message, *left])) from None
+    elif sieve.files:
+        root = Path(os.path.commonpath([file.path.parent for file in sieve.files]))
+        # Named files have no configs or splits, so these only refuse the settings.
+        if source.config:
+            choose_config(key, source, root, [])
+        choose_split(key, source, sieve.files, Layout({}, []))
+    if not any(file.size_bytes for file in sieve.files):
+        raise SettingError(
+            f"{key}.path", f"{key}.path is {source.path!r}, which is empty. Point it at files that hold data."
+        )
+    if source.format != "text" and source.path != BUILTIN_PYTHON:
+        _check_stand_ins(key, sieve.files)
+    return Selection(root, sieve.files, sieve.left)
+
+
+def _sift_once(key: str, source: Source, root: Path, sieve: Sieve) -> None:
+    """A start chooses a source's files several times, and that takes much longer than listing them."""
+    listing = key, source.model_dump_json(), root, hash(tuple(sieve.files))
+    if listing not in _LEFT_OUT:
+        _sift(key, source, root, sieve)
+        _LEFT_OUT[listing] = sieve.left
+    elif left := {file for files in _LEFT_OUT[listing].values() for file in files}:
+        sieve.files, sieve.left = [file for file in sieve.files if file not in left], _LEFT_OUT[listing]
+
+
+def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
+    is_folder = root == Path(source.path).expanduser().absolute()
+    # `*.md` asks for READMEs too, and `*` no more than the folder does.
+    kinds = leave_strays(key, source, sieve, is_glob_of_names=not is_folder and source.path[-1] not in "*/")
+    leave_other_kinds(key, source, sieve, kinds)
+    if not sieve.files:
+        raise SettingError(
+            f"{key}.path",
+            f"{key}.path is {source.path!r}, which is empty of data. Point it at data, or name the files "
+            "that are meant with a glob such as folder/*.log.",
+        )
+    layout = None
+    if is_folder or source.config:
+        files, layout = choose_config(key, source, root, sieve.files)
+        in_config = set(files)
+        sieve.leave("not in the config", lambda file: file not in in_config)
+    layout = layout or find_splits(
+        root, {file: Kind.TOKENS if source.dtype else kinds[file] for file in sieve.files}
+    )
+    chosen = choose_split(key, source, sieve.files, layout)
+    for split in sorted({layout.splits.get(file, "") for file in sieve.files if file not in chosen}):
+        others = {file for file in sieve.files if file not in chosen and layout.splits.get(file, "") == split}
+        sieve.leave(
+            f"split {split}" if split else f"not in split {canonical(source.split)}", others.__contains__
+        )
+    first: dict[object, File] = {}
+    sieve.leave(
+        "link to a file that is taken", lambda file: first.setdefault(file.identity, file) is not file
+    )
+    check_copies(key, sieve.files)
+
+
+def _check_stand_ins(key: str, files: Sequence[File]) -> None:
+    """Stand-ins are small, so the smallest files show them early. Readers of text check the rest."""
+    small = (file for file in files if file.size_bytes <= LARGEST_BYTES)
+    for file in heapq.nsmallest(_CHECKED_FILES, small, key=lambda file: file.size_bytes):
+        try:
+            problem = stand_in_problem(file)
+        except InputError as error:
+            raise SettingError(f"{key}.path", str(error)) from None
+        if problem:
+            raise SettingError(f"{key}.path", f"{file.path} {problem}")

@@ -1,0 +1,333 @@
+"""Tell a source's data from the files that lie beside it."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from launcher.core.errors import InputError, SettingError
+from launcher.data.readers.csv_records import csv_records
+from launcher.data.readers.files import File, Span, first_bytes, suffix_of, uncompressed
+from launcher.data.readers.formats import (
+    NUMBERING,
+    TOKEN_INDEXES,
+    UNREADABLE,
+    Kind,
+    apparent_kinds,
+    kind_by_name,
+    stand_in_problem,
+)
+from launcher.data.readers.records import Fields, Flaw, json_records
+from launcher.recipe.sections import Source
+
+
+def _names(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+PROSE_SUFFIXES = {".txt", ".text", ".raw", ".tokens", ".md", ".rst"}
+CODE = _names(
+    r".*\.(py|ipynb|sh|bash|zsh|bat|ps1|pl|rb|r|js|ts|c|cc|cpp|h|go|rs|java|sql|slurm|sbatch)", "makefile"
+)
+
+# Never data, whatever lies beside them.
+_NOTES = _names(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?", r"thumbs\.db", r"desktop\.ini")
+_BACKUPS = _names(
+    r".*\.([a-z]+[_-])?(bak|bk|backup|old|orig|save|swp|tmp|temp)([._-]?\d+)*",
+    r".*~(\d+~)?",
+    r"#.*#",
+    r"~\$.*",
+)
+_BACKUP_MARK = _names(r"( - |[ ._-])(bak|backup|old|orig|copy)[ \d_-]*(?=\.)", r"(?<=/)old/")
+_BACKUP_FOLDER = _names(r"/(backups?|bak)/")
+_CHECKSUMS = _names(
+    r"(.*[._-])?(md5|sha\d+)sums?(\.txt)?", r"checksums?(\.txt)?", r".*\.(md5|sha\d+|crc|sfv)"
+)
+_UNFINISHED = _names(r"\.(part|partial|crdownload|download|incomplete|filepart|aria2|dvc)$")
+# Not data beside plain text, tables or tokens, though they could be in a source tree.
+_TOOLS = _names(
+    r".*\.(sh|bash|bat|ps1|slurm|sbatch|log|lock|cff)",
+    r"(download|fetch|get|prepare|preprocess|process|convert|clean|scrape|make|build)[\w-]*\.(py|ipynb)",
+    r"nohup\.out|slurm-[\d_]+\.out|wget-log(\.\d+)?|_success|makefile",
+)
+# Not data beside tables or tokens, though they could be in a folder of documents.
+_DESCRIPTIONS = _names(
+    r"(.*[ ._-])?(readme|licen[cs]e|copying|notices?|changelog|changes|citation|authors|contributors"
+    r"|contributing|credits|terms|todo|notes?|about|info|description|(data|dataset)?card|datasheet|manifest"
+    r"|index|files|file_?list|paths|urls?|links|md5|sha\d+|checksums?|hashes|stats|statistics|metadata|schema"
+    r"|version|requirements|logs?|errors|token|vocab|merges|robots|attributions?|acknowledge?ments?|usage"
+    r"|sources|provenance|disclaimer|instructions|summary|report|config)([ ._-].*)?",
+    r"(?-i:[A-Z_-]{3,})\.(md|rst)",
+)
+_ASSETS = _names(r".*\.(ya?ml|toml|cfg|ini|env|bib|png|jpe?g|gif|svg|webp|pdf|pyc)")
+_LOGS = _names(r".*\.log(\.\d+)?")
+_LIST_LINE = _names(
+    r"\w+://\S+",
+    r"[0-9a-f]{32,}(\s.*)?",
+    r"\S+\.(jsonl?|csv|tsv|parquet|arrow|gz|zst|bin|npy)(\s+[\d,]+)?",
+    r"(\w+=)?hf_\w+",
+)
+_LIBRARY_FILES = _names(
+    r"(state|dataset_(dict|infos?))\.json",  # `datasets`, whose cache files hold the same rows again
+    r"cache-[0-9a-f_of]+\.arrow",
+    r"_(common_)?metadata|_success|_(started|committed)_\d+",  # Spark
+)
+_METADATA = _names(
+    r"(.*[._-])?(meta|metadata|info|stats|statistics|summary|manifest|index|config|schema|croissant|checksums?"
+    r"|files|urls|datapackage|tokenizer|vocab)\.(jsonl?|csv|tsv)"
+)
+_TOKEN_SIDE_FILES = _names(
+    TOKEN_INDEXES.pattern,
+    r"(.*[._-])?(idx|index|offsets|lengths|lens|masks?)\.(npy|bin)|labels?_mask.*\.npy",
+    r"(.*[._-])?tokenizer\.bin|.*\.(pkl|dsc|model)",
+)
+_LARGEST_METADATA_BYTES = 1 << 24
+# Files of another kind count as part of the corpus from this share of the data's bytes.
+_CORPUS_SHARE = 0.1
+_MOST_STRAY_FILES = 20
+_MOST_STRAY_BYTES = 1 << 20
+_COMPARED_BYTES = 1 << 12
+
+
+class Sieve:
+    """The files that are still taken, and those left out, by reason."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = list(files)
+        self.left: dict[str, list[File]] = {}
+
+    def leave(self, reason: str, test: Callable[[File], object], *, even_all: bool = False) -> None:
+        """Leave out the files that pass `test`. If all do, they stay, unless `even_all`."""
+        passed = [bool(test(file)) for file in self.files]
+        if any(passed) and (even_all or not all(passed)):
+            self.left.setdefault(reason, []).extend(itertools.compress(self.files, passed))
+            self.files = [file for file, is_left in zip(self.files, passed, strict=True) if not is_left]
+
+    def leave_named(self, reason: str, names: re.Pattern[str], *, even_all: bool = False) -> None:
+        self.leave(reason, lambda file: names.fullmatch(uncompressed(file.path.name)), even_all=even_all)
+
+
+def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bool) -> dict[File, Kind]:
+    """Leave out all that is certainly no data. Returns the apparent kind of the rest."""
+    # `*.sh` asks for scripts, but a folder that holds only a script has no data yet.
+    even_all = not is_glob_of_names
+    if not is_glob_of_names:
+        sieve.leave_named("README or licence", _NOTES, even_all=True)
+    sieve.leave_named("backup or temporary file", _BACKUPS, even_all=even_all)
+    if source.format == "text":
+        return dict.fromkeys(sieve.files, Kind.TEXT)
+    sieve.leave_named("checksums", _CHECKSUMS, even_all=even_all)
+    _leave_unfinished(key, sieve)
+    sieve.leave_named("metadata", _LIBRARY_FILES, even_all=even_all)
+    tools = {file for file in sieve.files if _TOOLS.fullmatch(file.path.name)}
+    is_source_tree = any(CODE.fullmatch(file.path.name) and file not in tools for file in sieve.files)
+    if (
+        not is_source_tree
+        and len(tools) <= _MOST_STRAY_FILES
+        and _size_bytes(list(tools)) <= _MOST_STRAY_BYTES
+    ):
+        sieve.leave("script or log", tools.__contains__, even_all=even_all)
+
+    kinds = dict(zip(sieve.files, apparent_kinds(source, sieve.files), strict=True))
+    if source.dtype or set(kinds.values()) != {Kind.TEXT}:
+        _leave_metadata(source, sieve, kinds)
+    if any(source.dtype or source.format != "auto" or kinds[file] is not Kind.TEXT for file in sieve.files):
+        _leave_side_files(sieve, kinds)
+    return {file: kinds[file] for file in sieve.files}
+
+
+def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
+    """Beside tables or token files, decide on the remaining files, whose names do not say what they are."""
+    data = [file for file in sieve.files if kinds[file] is not Kind.TEXT]
+    if source.dtype or any(kinds[file] is Kind.TOKENS and "train" in file.path.stem for file in data):
+        # nanoGPT and llm.c keep the text beside its tokens.
+        sieve.leave(
+            "text beside token files",
+            lambda file: kinds[file] not in (Kind.TEXT, Kind.TOKENS) or _is_prose(file),
+        )
+        data = [file for file in data if kinds[file] is Kind.TOKENS]
+    elif any(kinds[file] is Kind.TOKENS for file in data):
+        sieve.leave("notes or lists", lambda file: suffix_of(file.path) == ".md")
+    if source.format in ("csv", "arrow") or not data:
+        # These formats are not recognised by content, so any file may have them.
+        if source.dtype or source.format not in ("auto", "text"):
+            sieve.leave(
+                "not a data file", lambda file: _is_code_or_asset(file) or suffix_of(file.path) == ".md"
+            )
+        return
+    # Archives, and further down stand-ins, stay to be refused later.
+    others = [
+        file for file in sieve.files if kinds[file] is Kind.TEXT and suffix_of(file.path) not in UNREADABLE
+    ]
+    prose = [file for file in others if _is_prose(file) and file.size_bytes]
+    rest = [file for file in others if not _is_prose(file)]
+    shapes = {_shape(file) for file in data}
+    if _is_corpus(rest, data):
+        unclear = rest
+    else:
+        unknown = [file for file in rest if not _is_code_or_asset(file)]
+        rest = [file for file in rest if file not in unknown or not stand_in_problem(file)]
+        unclear = [
+            file
+            for file in unknown
+            if file in rest
+            and file.size_bytes
+            and (_shape(file) in shapes or (source.dtype and b"\0" in first_bytes(file.path, 256)))
+        ]
+    sieve.leave("not a data file", set(rest).difference(unclear).__contains__)
+    if _size_bytes(prose) < _CORPUS_SHARE * _size_bytes(data):
+        # A text file is one more shard if it is named like the tables.
+        stems = {stem for stem, _ in shapes}
+        unclear += [file for file in prose if _shape(file)[0] not in stems]
+    if unclear and source.format == "auto":
+        raise SettingError(
+            f"{key}.path",
+            f"{key}.path includes {some_names(data)}, and also {some_names(unclear)}, which may not be "
+            f"data. Choose with a glob such as folder/**/*{data[0].path.suffix}, and make any other data a "
+            f"second source. If all files are of one format, set {key}.format.",
+        )
+
+
+def check_copies(key: str, files: Sequence[File]) -> None:
+    """Refuse a file beside its compressed copy, or a table beside a second download or its own pieces."""
+    first: dict[str, File] = {}
+    for file in files:
+        if (other := first.setdefault(uncompressed(str(file.path)), file)) is not file:
+            raise _twice(key, other, file)
+    for name, file in first.items():
+        other = first.get(uncompressed(re.sub(r" ?\(\d+\)(?=\.)", "", NUMBERING.sub("", name))), file)
+        count = min(file.size_bytes, other.size_bytes, _COMPARED_BYTES)
+        if other is not file and count and first_bytes(file.path, count) == first_bytes(other.path, count):
+            raise _twice(key, other, file)
+
+
+def some_names(files: Sequence[File], most: int = 3) -> str:
+    more = f" and {len(files) - most:,} more" if len(files) > most else ""
+    return ", ".join(file.path.name for file in files[:most]) + more
+
+
+def _twice(key: str, first: File, second: File) -> SettingError:
+    return SettingError(
+        f"{key}.path",
+        f"{key}.path includes both {first.path} and {second.path.name}, so their text would come twice. "
+        "Remove one, or choose with a glob.",
+    )
+
+
+def _leave_unfinished(key: str, sieve: Sieve) -> None:
+    """A partial download or a DVC pointer is harmless beside the whole file. Without it, data is missing."""
+    for file in sieve.files:
+        whole, found = _UNFINISHED.subn("", str(file.path))
+        if not found or (os.path.exists(whole) and file.path.suffix != ".aria2"):  # noqa: PTH110
+            continue
+        if file.path.suffix == ".dvc":
+            problem = "is a DVC pointer, and its data is missing. Fetch that with `dvc pull`"
+        elif kind_by_name(whole) or suffix_of(whole) in PROSE_SUFFIXES:
+            problem = "belongs to a download that has not finished. Finish it"
+        else:
+            continue
+        raise SettingError(
+            f"{key}.path", f"{file.path} {problem}, or leave it out with a glob such as folder/*.jsonl."
+        )
+    sieve.leave("pointer or partial download", lambda file: _UNFINISHED.search(file.path.name))
+
+
+def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
+    sieve.leave_named("index or side file", _TOKEN_SIDE_FILES)
+    paths = {str(file.path) for file in sieve.files if kinds[file] is not Kind.TEXT}
+    # The source itself may lie in a folder of backups.
+    shared_chars = len(os.path.commonpath([sieve.files[0].path.parent, sieve.files[-1].path.parent]))
+
+    def is_backup(file: File) -> bool:
+        """As `a_old.jsonl`, `old/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
+        path = str(file.path)
+        originals = (path[: mark.start()] + path[mark.end() :] for mark in _BACKUP_MARK.finditer(path))
+        if any(original in paths for original in originals):
+            return True
+        return not kind_by_name(path) and path.rpartition(".")[0] in paths
+
+    sieve.leave("backup or temporary file", lambda file: _BACKUP_FOLDER.search(str(file.path), shared_chars))
+    sieve.leave("copy or side file of another", is_backup)
+    sieve.leave_named("log", _LOGS)
+    texts = [file for file in sieve.files if kinds[file] is Kind.TEXT]
+    described = {file for file in texts if _DESCRIPTIONS.fullmatch(file.path.name)}
+    if len(texts) <= _MOST_STRAY_FILES:
+        described |= {file for file in texts if _is_list(file)}
+    # Many or large files with such words in their names are a corpus of notes or logs.
+    if not _is_corpus(list(described), [file for file in sieve.files if file not in described]):
+        sieve.leave("notes or lists", described.__contains__)
+
+
+def _leave_metadata(source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
+    """Leave out JSON and CSV that describe the data. A shard that lacks the field stays, to be refused."""
+    fields = Fields(source)
+    has_tokens = bool(source.dtype) or Kind.TOKENS in kinds.values()
+    named = {file for file in sieve.files if _METADATA.fullmatch(uncompressed(file.path.name))}
+    data = [
+        file
+        for file in sieve.files
+        if file not in named and (kinds[file] is not Kind.TEXT or suffix_of(file.path) in PROSE_SUFFIXES)
+    ]
+    other_data = has_tokens or any(suffix_of(file.path) != ".json" for file in data)
+    token_stems = {file.path.with_suffix("") for file in data if kinds[file] is Kind.TOKENS}
+
+    def is_metadata(file: File) -> bool:
+        suffix = suffix_of(file.path)
+        if kinds[file] is Kind.CSV and file.path.with_name(uncompressed(file.path.name)[:-4]) in token_stems:
+            return True  # OLMo's lists of documents
+        if file not in named and not (suffix == ".json" and other_data):
+            return False
+        if suffix == ".json" and file.size_bytes > _LARGEST_METADATA_BYTES:
+            return file in named and other_data
+        if file not in named and stand_in_problem(file):
+            return False
+        count, has_fields = _first_records(file, kinds[file], fields)
+        if file in named:
+            return not has_fields or (count == 1 and suffix == ".json" and other_data)
+        return not has_fields and (count == 1 or has_tokens)
+
+    if data or source.dtype:
+        sieve.leave("metadata", is_metadata)
+
+
+def _first_records(file: File, kind: Kind, fields: Fields) -> tuple[int, bool]:
+    """How many records the file has, up to two, and whether the first has the source's fields."""
+    whole = Span(file, 0, file.size_bytes)
+    records = csv_records(file.path, fields) if kind is Kind.CSV else json_records(whole, fields)
+    try:
+        start = [record for _, record in itertools.islice(records, 2)]
+    except InputError:
+        return 0, False
+    return len(start), bool(start and not isinstance(start[0], Flaw) and fields.columns(start[0]))
+
+
+def _is_list(file: File) -> bool:
+    """Whether a text file lists URLs, checksums or files, or holds an access token."""
+    lines = first_bytes(file.path, _COMPARED_BYTES).decode(errors="replace").splitlines()[:10]
+    lines = [line for line in lines if line.strip() and not line.startswith("#")]
+    return bool(lines) and all(_LIST_LINE.fullmatch(line.strip()) for line in lines)
+
+
+def _shape(file: File) -> tuple[str, str]:
+    """The stem and suffix that the shards of a series have in common."""
+    stem = file.path.name.partition(".")[0]
+    return re.sub(r"\d+|(?<![^x._-])[a-z]{2}$", "", stem), NUMBERING.sub("", suffix_of(file.path))
+
+
+def _is_corpus(files: Sequence[File], data: Sequence[File]) -> bool:
+    """Whether there is too much of `files`, also next to `data`, for them to be strays."""
+    size_bytes = _size_bytes(files)
+    is_much = len(files) > _MOST_STRAY_FILES or size_bytes > _MOST_STRAY_BYTES
+    return is_much and size_bytes >= _CORPUS_SHARE * _size_bytes(data)
+
+
+def _is_prose(file: File) -> bool:
+    return suffix_of(file.path) in PROSE_SUFFIXES
+
+
+def _is_code_or_asset(file: File) -> bool:
+    return any(names.fullmatch(file.path.name) for names in (_TOOLS, CODE, _ASSETS))
+
+
+def _size_bytes(files: Sequence[File]) -> int:
+    return sum(file.size_bytes for file in files)

@@ -1,0 +1,417 @@
+"""Read documents from local files or a hub dataset, in parts that can be tokenised independently."""
+
+import contextlib
+import functools
+import itertools
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import xxhash
+
+from launcher.core import hub
+from launcher.core.errors import InputError, PassingError, SettingError
+from launcher.data.cache import RULES_VERSION, examine_once, name_for, once, read_json, write_json
+from launcher.data.prepare_limits import Allowance, Progress
+from launcher.data.readers.csv_records import csv_records
+from launcher.data.readers.files import (
+    HUB_PREFIX,
+    File,
+    Span,
+    encoding_of,
+    first_bytes,
+    first_flaw,
+    is_compressed,
+    lines_before,
+    open_text,
+    unreadable,
+)
+from launcher.data.readers.formats import Kind, kind_by_content, stand_in_problem, text_bytes
+from launcher.data.readers.records import (
+    PARQUET_MARK,
+    Fields,
+    Flaw,
+    Record,
+    arrow_records,
+    has_one_per_line,
+    json_records,
+    may_be_wrapped,
+    parquet_records,
+    too_long,
+)
+from launcher.data.tokenizer import Piece
+from launcher.data.tokenizer_files import END_OF_TEXT
+from launcher.recipe.sections import Source
+
+_READ_CHARS = 1 << 17
+_LONGEST_MARK_LINE = 1024
+# So many records without the field, before any that has it, mean a wrong recipe and not broken lines.
+_MOST_LACKING = 100
+MOST_PARTS = 4096
+SMALLEST_PART_BYTES = 1 << 25
+# The workers run dry at each part's end, which costs little only if parts are this large.
+_EFFICIENT_PART_BYTES = 1 << 29
+_ENOUGH_PARTS = 256
+_READ_BYTES = 1 << 22
+_BATCH_ROWS = 256
+
+
+class Broken(NamedTuple):
+    """What stands in the place of a document that cannot be read."""
+
+    problem: str
+    where: Callable[[], str]
+    """Finding a line's number can take long."""
+
+    def __str__(self) -> str:
+        return f"{self.where()}: {self.problem}"
+
+
+Item = Piece | Broken
+
+
+def record_items(records: Iterable[Record], fields: Fields, where: Callable[[int], str]) -> Iterator[Item]:
+    lacking: list[Broken] | None = []
+    for number, record in records:
+        document = record if isinstance(record, Flaw) else fields.document(record)
+        if isinstance(document, Flaw):
+            yield (broken := Broken(document.problem, functools.partial(where, number)))
+            if document.lacks_field and lacking is not None:
+                lacking.append(broken)
+                if len(lacking) == _MOST_LACKING:
+                    raise InputError(str(lacking[0]))
+            continue
+        lacking, (text, prompt_chars) = None, document
+        if text:
+            yield Piece(text, True, prompt_chars)
+
+
+def text_file_items(path: Path, max_chars: int | None, eos_token: str) -> Iterator[Item]:
+    """The file's documents. It is checked to its end first, so that it comes whole or not at all."""
+    line, chars, chunk = 1, 0, ""
+    for chunk in _chunks(path):
+        chars += len(chunk)
+        if flaw := first_flaw(chunk):
+            line += chunk.count("\n", 0, flaw[0])
+            yield Broken(flaw[1], functools.partial("{}:{}".format, path, line))
+            return
+        line += chunk.count("\n")
+    pieces = _between_marks([chunk] if chars == len(chunk) else _chunks(path), eos_token)
+    yield from pieces if max_chars is None else _within_limit(pieces, max_chars, path)
+
+
+def _chunks(path: Path) -> Iterator[str]:
+    """Each ends with a line, unless that is too long to be an end-of-text mark."""
+    with open_text(path) as text:
+        yield from iter(lambda: text.read(_READ_CHARS) + text.readline(_LONGEST_MARK_LINE), "")
+
+
+def _between_marks(chunks: Iterable[str], eos_token: str) -> Iterator[Piece]:
+    """A line that holds only an end-of-text mark ends a document. Blank lines alone make none."""
+    marks = {END_OF_TEXT, eos_token}
+    mark_line = re.compile(rf"^[ \t]*(?:{'|'.join(map(re.escape, marks))})[ \t]*$\n?", re.MULTILINE)
+    held, has_text, has_mark, begins_line = "", False, False, True
+    for chunk in chunks:
+        # Searching for a fixed text is much faster.
+        found = mark_line.finditer(chunk, 0 if begins_line else 1) if any(m in chunk for m in marks) else ()
+        start = 0
+        for mark in found:
+            held += chunk[start : mark.start()]
+            if has_text or held.strip():
+                yield Piece(held, True)
+            held, has_text, has_mark, start = "", False, True, mark.end()
+        if has_text or held.strip():
+            yield Piece(held, False)
+            held, has_text = "", True
+        held, begins_line = held + chunk[start:], chunk.endswith("\n")
+    if has_text or (held.strip() if has_mark else held):
+        yield Piece(held, True)
+
+
+def _within_limit(pieces: Iterable[Piece], max_chars: int, path: Path) -> Iterator[Item]:
+    texts, chars = [], 0
+    for piece in pieces:
+        chars += len(piece.text)
+        if chars <= max_chars:
+            texts.append(piece.text)
+        if piece.ends_document:
+            yield (
+                Piece("".join(texts), True)
+                if chars <= max_chars
+                else Broken(too_long(max_chars), path.__str__)
+            )
+            texts, chars = [], 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """Consecutive documents of a source: what one process tokenises into one file."""
+
+    extent: object
+    """JSON that tells this part from one of the same source that was cut otherwise."""
+    text_bytes: int | None
+    """An estimate, if there is one."""
+    items: Callable[[], Iterator[Item]]
+    spans: Sequence[Span] = ()
+    """Where it lies in local files."""
+
+
+class Text(Protocol):
+    def identity(self) -> object:
+        """JSON that names the content, found without the network."""
+
+    def parts(self) -> list[Part]:
+        """The whole source in order. The cuts depend on its content alone."""
+
+    def check_unchanged(self) -> None:
+        """Raise if the content is no longer what `identity` named."""
+
+
+class LocalText:
+    def __init__(
+        self,
+        label: str,
+        source: Source,
+        files: Sequence[File],
+        kinds: Sequence[Kind],
+        cache: Path,
+        allowance: Allowance,
+        eos_token: str,
+    ) -> None:
+        self._label, self._source, self._cache, self._allowance = label, source, cache, allowance
+        self._kinds = dict(zip(files, kinds, strict=True))
+        self._fields, self._eos_token = Fields(source), eos_token
+        self._reading: set[File] = set()
+        """The files that have been opened, and not seen unchanged since they were closed."""
+
+    def identity(self) -> object:
+        files = list(self._kinds)
+        progress = Progress(f"{self._label}: checking", "bytes", sum(file.size_bytes for file in files))
+        # A memo holds one list of files, and one path gives another list for each split.
+        choice = [] if self._source.split == "train" else [self._source.split]
+        hashes = examine_once(
+            self._cache,
+            self._label,
+            ["bytes", RULES_VERSION, str(files[0].path.parent), self._source.path, *choice],
+            files,
+            lambda file: hash_file(file, progress),
+            lambda unread: self._allowance.check_reading(self._label, sum(f.size_bytes for f in unread)),
+        )
+        return [list(pair) for pair in zip(self._kinds.values(), hashes, strict=True)]
+
+    def check_unchanged(self) -> None:
+        for file in self._reading:
+            file.check_unchanged()
+
+    def parts(self) -> list[Part]:
+        total = sum(file.size_bytes for file in self._kinds)
+        size = max(
+            SMALLEST_PART_BYTES, min(_EFFICIENT_PART_BYTES, total // _ENOUGH_PARTS), total // MOST_PARTS
+        )
+        groups: list[list[Span]] = []
+        filled = size
+        for span in itertools.chain.from_iterable(self._spans(file, size) for file in self._kinds):
+            if filled + (span.stop - span.start) / 2 > size:
+                groups.append([])
+                filled = 0
+            groups[-1].append(span)
+            filled += span.stop - span.start
+        return [
+            Part(
+                [len(spans), spans[0].start, spans[-1].stop],
+                sum(text_bytes(span.file.path, span.stop - span.start) for span in spans),
+                functools.partial(self._items, spans),
+                spans,
+            )
+            for spans in groups
+        ]
+
+    def _spans(self, file: File, size: int) -> list[Span]:
+        count = -(-file.size_bytes // size)
+        if count > 1 and not _can_be_cut(file.path, self._kinds[file]):
+            count = 1
+        return [
+            Span(file, n * file.size_bytes // count, (n + 1) * file.size_bytes // count) for n in range(count)
+        ]
+
+    def _items(self, spans: Sequence[Span]) -> Iterator[Item]:
+        for span in spans:
+            self._reading.add(span.file)
+            yield from self._checked_items(span)
+            span.file.check_unchanged()
+            self._reading.remove(span.file)
+
+    def _checked_items(self, span: Span) -> Iterator[Item]:
+        """Choosing the files looked only at a sample of them, so each is looked at before it is read."""
+        path, kind = span.file.path, self._kinds[span.file]
+        is_stated_text = self._source.format == "text"
+        if problem := stand_in_problem(span.file, is_stated_text=is_stated_text):
+            if not is_stated_text:
+                raise InputError(f"{path} {problem}")
+            return iter([Broken(f"it {problem}", lambda: str(path))])
+        if kind is Kind.TEXT and not is_stated_text and (found := kind_by_content(path)) is not Kind.TEXT:
+            raise InputError(
+                f"{path} holds {found} records, but the files beside it are plain text. Make it a source of "
+                f"its own, or set {self._label}.format to text to train on it as it stands."
+            )
+        return _read(span, kind, self._fields, self._eos_token)
+
+
+def _read(span: Span, kind: Kind, fields: Fields, eos_token: str) -> Iterator[Item]:
+    path = span.file.path
+    match kind:
+        case Kind.JSON:
+            above = functools.cache(lambda: lines_before(span))
+            return record_items(json_records(span, fields), fields, lambda line: f"{path}:{above() + line}")
+        case Kind.CSV:
+            return record_items(csv_records(path, fields), fields, lambda line: f"{path}:{line}")
+        case Kind.PARQUET | Kind.ARROW:
+            records = parquet_records(span, fields) if kind is Kind.PARQUET else arrow_records(span, fields)
+            return record_items(records, fields, lambda row: f"{path}, row {row}")
+        case _:
+            return text_file_items(path, fields.max_text_file_chars, eos_token)
+
+
+def _can_be_cut(path: Path, kind: Kind) -> bool:
+    start = first_bytes(path)
+    if kind is Kind.JSON:
+        is_plain = not is_compressed(start) and encoding_of(start) == "utf-8-sig"
+        return is_plain and has_one_per_line(path) and not may_be_wrapped(path)
+    return kind is Kind.PARQUET and start.startswith(PARQUET_MARK)
+
+
+def hash_file(file: File, progress: Progress) -> str:
+    content = xxhash.xxh3_128()
+    try:
+        with file.path.open("rb") as raw:
+            while chunk := raw.read(_READ_BYTES):
+                content.update(chunk)
+                progress.add(len(chunk))
+    except OSError as error:
+        raise unreadable(file.path, error) from None
+    return content.hexdigest()
+
+
+def known_commit(source: Source, cache: Path, commits: hub.Commits) -> str | None:
+    """A hub source's commit, if that can be found without the hub."""
+    return commits.find(_ref(source)) or _cached_commit(source, cache)
+
+
+def dataset_commit(key: str, source: Source, cache: Path, commits: hub.Commits) -> str:
+    """The run's commit of a hub source, or else the one that the token cache first saw for its revision."""
+    path = _ref_path(source, cache)
+
+    def ask() -> str:
+        with _blaming(key):
+            commit = str(hub.dataset_info(_name(source), source.revision).sha)
+        write_json(path, commit)
+        return commit
+
+    find = functools.partial(_cached_commit, source, cache)
+    return commits.resolve(_ref(source), lambda: once(path.with_suffix(".lock"), key, find, ask))
+
+
+def _name(source: Source) -> str:
+    return source.path.removeprefix(HUB_PREFIX)
+
+
+def _ref(source: Source) -> str:
+    return hub.ref_name("dataset", _name(source), source.revision)
+
+
+def _ref_path(source: Source, cache: Path) -> Path:
+    return cache / "commits" / f"{name_for(_ref(source))}.json"
+
+
+def _cached_commit(source: Source, cache: Path) -> str | None:
+    return source.revision if hub.is_commit(source.revision) else read_json(_ref_path(source, cache))
+
+
+def _blaming(key: str) -> contextlib.AbstractContextManager[None]:
+    return hub.blaming(f"{key}.path", f"{key}.revision")
+
+
+class HubText:
+    def __init__(self, key: str, source: Source, commit: str) -> None:
+        self._key, self._source, self._fields = key, source, Fields(source)
+        self._name, self._commit = _name(source), commit
+
+    def identity(self) -> object:
+        return ["hub", self._name, self._source.config, self._source.split, self._commit]
+
+    def check_unchanged(self) -> None:
+        """A commit cannot change."""
+
+    def parts(self) -> list[Part]:
+        sizes = self._sizes()
+        with self._explained():
+            urls, rows = hub.retrying(self._open)
+            if columns := self._fields.columns(rows.column_names or ()):
+                # Other columns may be images or sound, which would be decoded for nothing.
+                rows = rows.select_columns(columns)
+        names = [url.partition(f"@{self._commit}/")[2] for url in urls]
+        count, each = min(rows.num_shards, MOST_PARTS), None
+        if all(name in sizes for name in names):
+            each = sum(text_bytes(name, sizes[name]) for name in names) // count
+        places = names if len(names) == count else [f"part {n + 1} of {count}" for n in range(count)]
+        return [
+            Part(place, each, functools.partial(self._items, rows, count, number, place))
+            for number, place in enumerate(places)
+        ]
+
+    def _open(self) -> tuple[list[str], Any]:
+        """The split's files and its rows."""
+        import datasets
+        from datasets.data_files import EmptyDatasetError
+        from datasets.exceptions import DataFilesNotFoundError
+
+        if datasets.config.HF_HUB_OFFLINE:
+            raise hub.Offline(f"HF_DATASETS_OFFLINE forbids streaming the dataset {self._name}. Unset it.")
+        source = self._source
+        # Without the prefix, `datasets` would take a local folder of the same name.
+        path = HUB_PREFIX + self._name if Path(self._name).is_dir() else self._name
+        try:
+            # If the hub fails, it would fall back on any commit that `load_dataset` has left in its cache.
+            with tempfile.TemporaryDirectory() as empty:
+                builder = datasets.load_dataset_builder(
+                    path, source.config, revision=self._commit, cache_dir=empty
+                )
+                rows = builder.as_streaming_dataset(source.split)
+        except (ValueError, RuntimeError, DataFilesNotFoundError, EmptyDatasetError) as error:
+            raise SettingError(
+                self._key,
+                f"Cannot open the dataset {self._name}: {error}\nCheck config and split in {self._key}.",
+            ) from None
+        return builder.config.data_files[source.split], rows
+
+    def _items(self, rows: Any, count: int, number: int, place: str) -> Iterator[Item]:
+        batches = rows.shard(count, number, contiguous=True).iter(_BATCH_ROWS)
+        records = (
+            dict(zip(batch, row, strict=True))
+            for batch in batches
+            for row in zip(*batch.values(), strict=True)
+        )
+        with self._explained():
+            yield from record_items(
+                enumerate(records, start=1), self._fields, lambda row: f"{self._name}, {place}, row {row}"
+            )
+
+    def _sizes(self) -> dict[str, int]:
+        with _blaming(self._key):
+            try:
+                files = self._info(sizes=True).siblings
+            except PassingError:
+                # Listing a very large repository can time out, and sizes only serve estimates.
+                files = self._info().siblings
+        return {file.rfilename: file.size for file in files or () if file.size is not None}
+
+    def _info(self, *, sizes: bool = False) -> Any:
+        return hub.dataset_info(self._name, self._commit, sizes=sizes)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        with _blaming(self._key), hub.explained("dataset", self._name, self._commit, is_open=True):
+            yield

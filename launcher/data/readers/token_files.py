@@ -1,0 +1,306 @@
+"""Files of token ids, checked once and then read in place."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from launcher.core.errors import InputError, PassingError
+from launcher.data import workers
+from launcher.data.cache import (
+    RULES_VERSION,
+    Examination,
+    Subject,
+    backdate,
+    examine_once,
+    name_for,
+    replacing,
+)
+from launcher.data.cache_check import CacheCheck
+from launcher.data.prepare_limits import Allowance, Progress, Task, say
+from launcher.data.readers.files import File
+from launcher.data.readers.token_formats import EndToken, Layout, MegatronIndex, read_layout, side_files
+from launcher.data.stream import Digest, InsertedEnds, Shard, Tokens, TokenStream
+from launcher.data.workers import map_in_threads, read_array
+from launcher.recipe.sections import Source
+
+# A file is checked in ranges of this size. Processes share them out, and each result is remembered.
+RANGE_TOKENS = 1 << 28
+
+
+class _Header(Layout):
+    end_id: int | None
+    """What to put after each document of a Megatron file that does not end in it."""
+
+
+class _EndsFile(TypedDict):
+    name: str
+    count: int
+    entries: int
+    digest: int
+
+
+class _Content(TypedDict):
+    tokens: int
+    digest: int
+    lowest: int
+    highest: int
+    is_masked: bool
+    ends: _EndsFile | None
+
+
+@dataclass(frozen=True)
+class _Range:
+    file: File
+    sides: Mapping[str, File]
+    header: _Header
+    start: int
+    tokens: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.tokens * np.dtype(self.header["dtype"]).itemsize
+
+    def chunks(self) -> Iterator["_Range"]:
+        return self.split(workers.CHUNK_TOKENS)
+
+    def split(self, tokens: int) -> Iterator["_Range"]:
+        stop = self.start + self.tokens
+        for start in range(self.start, stop, tokens):
+            yield replace(self, start=start, tokens=min(tokens, stop - start))
+
+
+class _Scanned(NamedTuple):
+    digest: Digest
+    lowest: int
+    highest: int
+    is_masked: bool
+    inserted: Tokens
+    """The positions of the end tokens that were added."""
+
+
+class TokenFiles:
+    """One source of token files. Any number of processes may check it at once."""
+
+    def __init__(
+        self,
+        label: str,
+        source: Source,
+        files: Sequence[File],
+        cache: Path,
+        end_token: EndToken,
+        allowance: Allowance,
+    ) -> None:
+        self._label, self._source, self._cache, self._allowance = label, source, cache, allowance
+        self._place = [
+            RULES_VERSION,
+            str(Path(source.path).absolute()),
+            source.split,
+            source.config,
+            source.dtype,
+        ]
+        self._ranges = list(self._list_ranges(files, end_token))
+        subjects = [
+            Subject(
+                each,
+                (each.file, *each.sides.values()),
+                each.size_bytes,
+                each.start // RANGE_TOKENS,
+                f"{each.start} {each.tokens} {each.header['end_id']}",
+            )
+            for each in self._ranges
+        ]
+        end_ids = sorted({str(each.header["end_id"]) for each in self._ranges})
+        self._purpose = ["token ids", self._place, source.max_tokens, end_ids]
+        self._scan = Examination(
+            cache, label, self._purpose, subjects, self._scan_ranges, self._has_ends_file
+        )
+        self._progress = Progress(f"{label}: checking", "tokens")
+
+    def do_share(self, task: Task) -> None:
+        self._progress.expect(sum(each.tokens for each in self._scan.unexamined()) // task.count)
+        self._scan.do_share(task)
+
+    def is_shared_work_done(self) -> bool:
+        return self._scan.is_shared_work_done()
+
+    def open(self, vocab: int) -> TokenStream:
+        contents = self._contents()
+        shards: list[Shard] = []
+        for each, content in zip(self._ranges, contents, strict=True):
+            if content["lowest"] < 0 or content["highest"] >= vocab:
+                outside = content["lowest"] if content["lowest"] < 0 else content["highest"]
+                raise outside_vocabulary(str(each.file.path), outside, vocab)
+            if content["ends"]:
+                check_end_id(each.header["end_id"], vocab)
+            shard = self._shard(each, content)
+            if each.start and not (shard.ends or shards[-1].ends):
+                # One shard for the file, so that it is opened once.
+                earlier = shards.pop()
+                mask = earlier.loss_mask or shard.loss_mask
+                shard = replace(earlier, digest=earlier.digest + shard.digest, loss_mask=mask)
+            shards.append(shard)
+        return TokenStream(list(self._limited(shards)))
+
+    def _list_ranges(self, files: Sequence[File], end_token: EndToken) -> Iterator[_Range]:
+        sides = {file: side_files(file) for file in files}
+
+        def read_header(file: File) -> _Header:
+            layout = read_layout(self._label, file, sides[file], self._source.dtype)
+            index = sides[file].get(".idx")
+            return {**layout, "end_id": MegatronIndex(index, file).choose_end(end_token) if index else None}
+
+        is_megatron = any(".idx" in each for each in sides.values())
+        headers = Examination(
+            self._cache,
+            self._label,
+            ["token headers", self._place, asdict(end_token) if is_megatron else None],
+            [Subject(file, (file, *sides[file].values()), 0) for file in files],
+            functools.partial(map_in_threads, read_header, threads=self._allowance.workers),
+        ).results()
+        left = self._source.max_tokens or sum(header["tokens"] for header in headers)
+        for file, header in zip(files, headers, strict=True):
+            tokens = min(header["tokens"], left)
+            left -= tokens
+            yield from _Range(file, sides[file], header, 0, tokens).split(RANGE_TOKENS)
+
+    def _contents(self) -> list[_Content]:
+        # A second time if a file of end positions was damaged: it is deleted, and its range is read again.
+        for _ in range(2):
+            if unread := self._scan.unexamined():
+                self._allowance.check_reading(self._label, sum(each.size_bytes for each in unread))
+                self._progress.expect(sum(each.tokens for each in unread))
+            contents = self._scan.results()
+            ends = [content["ends"] for content in contents if content["ends"]]
+            if not ends:
+                return contents
+            if unread:
+                added = sum(each["count"] for each in ends)
+                say(f"{self._label}: {added:,} documents lack an end token, and get one when they are read")
+            summary = self._cache / "ends" / name_for(self._purpose)
+            if CacheCheck(self._label, [*map(self._as_shard, ends)], self._allowance, summary=summary).run():
+                return contents
+        raise PassingError(f"Files in {self._cache / 'ends'} changed meanwhile. Run the same command again.")
+
+    def _scan_ranges(self, ranges: Sequence[_Range]) -> Generator[_Content, None, None]:
+        chunks = itertools.chain.from_iterable(each.chunks() for each in ranges)
+        with contextlib.closing(map_in_threads(_scan, chunks, self._allowance.workers)) as scanned:
+            for each in ranges:
+                digest, parts, inserted = Digest(), [], []
+                for chunk in each.chunks():
+                    parts.append(part := next(scanned))
+                    inserted.append(part.inserted + digest.tokens)
+                    digest += part.digest
+                    self._progress.add(chunk.tokens)
+                yield {
+                    "tokens": digest.tokens,
+                    "digest": digest.value,
+                    "lowest": min(part.lowest for part in parts),
+                    "highest": max(part.highest for part in parts),
+                    "is_masked": any(part.is_masked for part in parts),
+                    "ends": self._write_ends(each, np.concatenate(inserted), digest.tokens),
+                }
+
+    def _write_ends(self, of: _Range, positions: Tokens, tokens: int) -> _EndsFile | None:
+        if not len(positions):
+            return None
+        content = InsertedEnds.file_content(positions, tokens)
+        digest = Digest.of(content)
+        name = name_for([self._purpose, str(of.file.path), of.start, digest.value])
+        ends: _EndsFile = {
+            "name": f"{name}.ends",
+            "count": len(positions),
+            "entries": digest.tokens,
+            "digest": digest.value,
+        }
+        # One that is there and intact may be in use by a run.
+        if not CacheCheck(self._label, [self._as_shard(ends)]).run():
+            path = self._ends_path(ends)
+            path.parent.mkdir(exist_ok=True)
+            with replacing(path) as file:
+                file.write(content.tobytes())
+            backdate(path)
+            CacheCheck(self._label, [self._as_shard(ends)]).run()
+        return ends
+
+    def _has_ends_file(self, content: _Content) -> bool:
+        ends = content["ends"]
+        return ends is None or CacheCheck(self._label, [self._as_shard(ends)]).is_whole()
+
+    def _ends_path(self, ends: _EndsFile) -> Path:
+        return self._cache / "ends" / ends["name"]
+
+    def _as_shard(self, ends: _EndsFile) -> Shard:
+        return Shard(self._ends_path(ends), InsertedEnds.DTYPE, Digest(ends["entries"], ends["digest"]))
+
+    def _shard(self, of: _Range, content: _Content) -> Shard:
+        dtype, end_id, ends = of.header["dtype"], of.header["end_id"], content["ends"]
+        return Shard(
+            of.file.path,
+            dtype,
+            Digest(content["tokens"], content["digest"]),
+            of.header["offset_bytes"] + of.start * np.dtype(dtype).itemsize,
+            of.file,
+            InsertedEnds(self._ends_path(ends), ends["count"], end_id)
+            if ends and end_id is not None
+            else None,
+            of.sides[".loss"] if content["is_masked"] else None,
+        )
+
+    def _limited(self, shards: Sequence[Shard]) -> Iterator[Shard]:
+        """The ranges hold at most `max_tokens` of the files' ids, but added end tokens count too."""
+        left = self._source.max_tokens or sum(shard.digest.tokens for shard in shards)
+        for shard in shards:
+            if shard.digest.tokens > left:
+                yield replace(shard, digest=Digest(left, self._digest_of_start(shard, left)))
+                return
+            left -= shard.digest.tokens
+            yield shard
+
+    def _digest_of_start(self, shard: Shard, tokens: int) -> int:
+        def read(file: File) -> int:
+            stream, size = TokenStream([shard]), workers.CHUNK_TOKENS
+            chunks = (stream.read(start, min(start + size, tokens)) for start in range(0, tokens, size))
+            return sum(map(Digest.of, chunks), Digest()).value
+
+        purpose = ["first token ids", self._purpose, shard.digest.value, tokens]
+        return examine_once(self._cache, self._label, purpose, [File.of(Path(shard.path))], read)[0]
+
+
+def outside_vocabulary(where: str, token: int, vocab: int) -> InputError:
+    return InputError(
+        f"{where} holds token id {token}, but the vocabulary has ids 0 to {vocab - 1}. "
+        "Raise model.vocab, or check the tokenizer and the integer type that made the file."
+    )
+
+
+def check_end_id(end_id: int | None, vocab: int) -> None:
+    if end_id is not None and end_id >= vocab:
+        raise InputError(
+            f"Documents would end in id {end_id}, but the vocabulary has ids 0 to {vocab - 1}. "
+            "Correct data.eos_id, or raise model.vocab."
+        )
+
+
+def _scan(chunk: _Range) -> _Scanned:
+    header, start = chunk.header, chunk.start
+    ids = read_array(chunk.file.path, header["dtype"], start, chunk.tokens, header["offset_bytes"])
+    lowest, highest = int(ids.min()), int(ids.max())
+    is_masked, unended = False, np.empty(0, np.int64)
+    if mask_file := chunk.sides.get(".loss"):
+        mask = read_array(mask_file.path, "u1", start, chunk.tokens)
+        if is_masked := not mask.all():
+            ids = np.where(mask, ids, ~ids.astype(np.int64))
+    if (end_id := header["end_id"]) is not None:
+        index = MegatronIndex(chunk.sides[".idx"], chunk.file)
+        ends = index.document_ends(start, start + chunk.tokens).astype(np.int64) - start
+        unended = ends[ids[ends - 1].astype(np.int64) != end_id]
+        if len(unended):
+            wide_enough = np.promote_types(ids.dtype, np.min_scalar_type(end_id))
+            ids = np.insert(ids.astype(wide_enough, copy=False), unended, end_id)
+    return _Scanned(Digest.of(ids), lowest, highest, is_masked, unended + np.arange(len(unended)))

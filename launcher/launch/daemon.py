@@ -1,0 +1,303 @@
+"""The long-lived process on each node. It runs torchrun for each attempt, and reports how the ranks end.
+
+The script asks for `--no-kill`, so that a spare can replace a failed node. Slurm then no longer requeues
+the job by itself, not even when the failed node is the one that ran the script. So two keepers see to it.
+"""
+
+import os
+import re
+import select
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from launcher.core.errors import PASSING_ERRNOS
+from launcher.core.ranks import this_host
+from launcher.core.slurm import JobState, ask, job_state, requeue
+from launcher.launch.nodes import (
+    BEAT_S,
+    ORDER,
+    Beat,
+    Ended,
+    Entry,
+    Idle,
+    Kill,
+    News,
+    Setup,
+    Start,
+    Stop,
+    encode,
+)
+from launcher.launch.policy import FOLDER_VARIABLE, Kind, Outcome, Reason, collect
+from launcher.launch.processes import (
+    STOP_SIGNALS,
+    Stopwatch,
+    descendants,
+    die_with_parent,
+    free_port,
+    in_group,
+    interface_towards,
+    is_alive,
+    kill_all,
+    raise_file_limit,
+)
+from launcher.launch.watch import STOP_FILE
+from launcher.launch.watchdog import STACKS_FILE
+
+DEPUTY_VARIABLE = "PRETRAIN_DEPUTY_OF_JOB"
+VERDICT_S = 900.0
+"""Slurm takes its SlurmdTimeout, 300 s by default, to declare a silent node dead."""
+_ASK_EVERY_S = 5.0
+_TICK_S = 0.05
+_STACKS_S = 2.0
+_RELEASE_S = 300.0
+"""For killed ranks to go. Freeing a terabyte of pinned memory takes minutes."""
+
+
+def warn_if_powerless() -> None:
+    if (job := os.environ.get(DEPUTY_VARIABLE)) and not shutil.which("scontrol"):
+        print(
+            f"{this_host()} has no scontrol, so it cannot requeue job {job} if the job's first node fails, "
+            "and the job would idle until its time limit. Mount Slurm's commands, configuration and munge "
+            "socket into the container.",
+            file=sys.stderr,
+        )
+
+
+def requeue_if_headless(patience_s: float = 0.0, *, insist: bool = False) -> None:
+    """Does nothing unless this keeper is a deputy, and Slurm takes the first node away within that time."""
+    deadline = time.monotonic() + patience_s
+    while (job := os.environ.get(DEPUTY_VARIABLE)) and shutil.which("scontrol"):
+        state = job_state(job, insist=insist)
+        if state and state.state in ("CANCELLED", "PENDING"):
+            return
+        if state and _is_headless(state) and requeue(job, headless=True):
+            del os.environ[DEPUTY_VARIABLE]
+            return
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(_ASK_EVERY_S)
+
+
+def _is_headless(job: JobState) -> bool:
+    if not job.batch_host or job.batch_host in job.nodes:
+        return False
+    # A job that is ending for any reason, such as a cancel, gives up its nodes one by one.
+    node = ask("scontrol", "--oneliner", "show", "node", job.batch_host) or ""
+    return job.state == "RUNNING" or bool(re.search(r"\bState=\S*DOWN", node))
+
+
+class _Attempt:
+    def __init__(self, start: Start, entry: Entry, start_method: str, private: Sequence[int]) -> None:
+        from launcher.launch.torchrun import run_ranks
+
+        self.folder = Path(tempfile.mkdtemp(prefix="pretrain-"))
+        self.unreported = start.slots
+        self._terminated: set[int] | None = None
+        # Blocked and not ignored, so that a rank finds a signal that came before its handlers did.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        pid = os.fork()
+        if pid == 0:
+            try:
+                die_with_parent()
+                os.setpgid(0, 0)
+                for descriptor in private:
+                    os.close(descriptor)
+                os.environ[FOLDER_VARIABLE] = str(self.folder)
+                # gloo would offer the address of the host's name, which is 127.0.1.1 on Debian and Ubuntu.
+                if interface := interface_towards(start.peer):
+                    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                run_ranks(start, entry, start_method, self.folder)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        self._torchrun = psutil.Process(pid)
+
+    def outcomes(self) -> list[Outcome]:
+        gone = not is_alive(self._torchrun)
+        outcomes = collect(self.folder)
+        self.unreported -= len(outcomes)
+        if gone and self.unreported > 0:
+            self.unreported = 0
+            outcomes.append(Outcome(kind=Kind.CRASHED, message=f"torchrun on {this_host()} died."))
+        return outcomes
+
+    def tell_ranks(self, name: str, text: str = "") -> bool:
+        try:
+            (self.folder / name).write_text(text)
+        except OSError:
+            return False
+        return True
+
+    def stop(self, reason: Reason) -> None:
+        if not self.tell_ranks(STOP_FILE, reason) and self._terminated is None:
+            self._terminated = set()
+            with suppress(OSError):
+                print(f"{this_host()} cannot write in {self.folder}, so its ranks get TERM.", file=sys.stderr)
+
+    def signal_if_untold(self) -> None:
+        """TERM asks a rank for the same as the file would have. Some may not have been started yet."""
+        if self._terminated is not None:
+            with suppress(psutil.Error):
+                for rank in self._torchrun.children():
+                    if rank.pid not in self._terminated:
+                        self._terminated.add(rank.pid)
+                        rank.terminate()
+
+    def kill(self) -> list[psutil.Process]:
+        # The group also holds the children of ranks that have died, and the ranks if torchrun has.
+        processes = [self._torchrun, *descendants(self._torchrun.pid), *in_group(self._torchrun.pid)]
+        with suppress(OSError):
+            os.killpg(self._torchrun.pid, signal.SIGKILL)
+        kill_all(processes)
+        return processes
+
+    def clean_up(self, beat: Callable[[], None] = lambda: None) -> None:
+        """Waits until the ranks are gone, and with them their GPU memory and the run's lock.
+
+        One that a driver never lets go ends the beats at last, so that the node counts as lost.
+        """
+        processes = self.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        waited = Stopwatch()
+        while any(map(is_alive, processes)):
+            if waited.read() < _RELEASE_S:
+                beat()
+            time.sleep(0.01)
+        os.waitpid(self._torchrun.pid, 0)
+
+
+def _enter_folders(setup: Setup) -> Outcome | None:
+    """Change to the supervisor's folder, and look for the run's. Returns why this node cannot train."""
+    folder = os.fsdecode(setup.folder)
+    what = f"the working folder, {folder}"
+    try:
+        os.chdir(folder)
+        os.environ["PWD"] = folder
+        if setup.shared:
+            # In a container without that mount, the ranks would save into a folder that ends with the job.
+            shared = Path(os.fsdecode(setup.shared))
+            what = f"the run's folder, {shared.parent}"
+            list(shared.parent.iterdir())  # This makes NFS forget that it has not seen the folder.
+            shared.stat()
+    except OSError as error:
+        return Outcome(
+            kind=Kind.NODE_LOST if error.errno in PASSING_ERRNOS else Kind.REFUSED,
+            message=f"Node {this_host()} does not see {what}: {error.strerror}. All nodes need it at the "
+            "same path, so use a shared file system, and mount it into any container.",
+        )
+    return None
+
+
+class Keeper:
+    def __init__(self) -> None:
+        # Nothing that a rank or a library prints or reads may end up in the conversation.
+        self._orders, self._news = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._unread = b""
+        self._attempt: _Attempt | None = None
+        self._signalled: list[Reason] = []
+        self._since_beat = Stopwatch()
+        raise_file_limit()
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda n, _: self._signalled.append(Reason[signal.Signals(n).name]))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def serve(self, load: Callable[[], Entry]) -> None:
+        """Until the supervisor is gone. `load` imports all that ranks need, and returns what they run."""
+        verdict_s = 0.0
+        try:
+            while (line := self._read_line()) is None:
+                pass
+            setup = Setup.model_validate_json(line)
+            # The second keeps torch from initialising CUDA just to count GPUs, which would rule out forking.
+            os.environ.update(setup.env, PRETRAIN_NODE_NAME=setup.name, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+            if refusal := _enter_folders(setup):
+                self._say(Ended(outcome=refusal))
+                return
+            warn_if_powerless()
+            self._obey(load(), setup.patience_s)
+            verdict_s = VERDICT_S  # The supervisor has fallen silent, and Slurm may not know why yet.
+        except (EOFError, BrokenPipeError):
+            pass
+        finally:
+            if self._attempt:
+                self._attempt.clean_up()
+        requeue_if_headless(verdict_s, insist=True)
+
+    def _obey(self, entry: Entry, patience_s: float | None) -> None:
+        from launcher.launch.torchrun import choose_start_method
+
+        start_method = choose_start_method()
+        self._say_idle()
+        silence = Stopwatch()
+        while patience_s is None or silence.read() < patience_s:
+            if (line := self._read_line()) is not None:
+                silence.reset()
+                match ORDER.validate_json(line):
+                    case Start() as start:
+                        self._attempt = _Attempt(start, entry, start_method, (self._orders, self._news))
+                    case Stop(reason=reason) if self._attempt:
+                        self._attempt.stop(reason)
+                    case Kill(stacks=stacks):
+                        self._kill(stacks)
+            while self._signalled:
+                self._say(Stop(reason=(reason := self._signalled.pop())))
+                if reason == Reason.SIGTERM:
+                    requeue_if_headless()
+            self._pass_on_outcomes()
+            if self._attempt:
+                self._attempt.signal_if_untold()
+            self._beat()
+        with suppress(OSError):
+            print(f"{this_host()} has lost its supervisor, and ends its ranks.", file=sys.stderr)
+
+    def _beat(self) -> None:
+        if self._since_beat.read() > BEAT_S:
+            self._since_beat.reset()
+            self._say(Beat())
+
+    def _kill(self, stacks: bool) -> None:
+        if attempt := self._attempt:
+            if stacks:
+                attempt.tell_ranks(STACKS_FILE)
+                time.sleep(_STACKS_S)
+            self._pass_on_outcomes()
+            self._attempt = None
+            attempt.clean_up(self._beat)
+        self._say_idle()
+
+    def _pass_on_outcomes(self) -> None:
+        for outcome in self._attempt.outcomes() if self._attempt else []:
+            self._say(Ended(outcome=outcome))
+
+    def _say_idle(self) -> None:
+        client, _, server, _ = os.environ.get("SSH_CONNECTION", "").split() or [""] * 4
+        self._say(Idle(port=free_port(), ssh_client=client, ssh_server=server))
+
+    def _say(self, news: News) -> None:
+        # On a line of its own, whatever a login script may have printed before.
+        unsent = b"\n" + encode(news)
+        while unsent:
+            unsent = unsent[os.write(self._news, unsent) :]
+
+    def _read_line(self) -> bytes | None:
+        if b"\n" not in self._unread and select.select([self._orders], [], [], _TICK_S)[0]:
+            if not (chunk := os.read(self._orders, 65536)):
+                raise EOFError
+            self._unread += chunk
+        if b"\n" not in self._unread:
+            return None
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line

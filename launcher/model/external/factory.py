@@ -1,0 +1,179 @@
+"""`model.factory`: the user's own module, and fingerprints of its code. See docs/models.md."""
+
+import ast
+import importlib
+import inspect
+import json
+import re
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import xxhash
+from torch import Tensor, nn
+
+from launcher.core.errors import PretrainError, SettingError
+from launcher.model.external.adapter import Forward
+from launcher.model.external.own_modules import factory_file, source_at
+from launcher.model.external.spec import Foreign
+from launcher.recipe.changes import MODEL_CODE
+
+# A script also holds its settings, and those may change freely.
+_NEVER = {"__main__", "torch", "launcher", *sys.stdlib_module_names}
+_INSTALLED = {"site-packages", "dist-packages"}
+_T = TypeVar("_T")
+_KEY = "model.factory"
+_MIXED_TYPES = re.compile(r"same (dtype|device)|mixed dtype|expected scalar type|type .* should be the same")
+
+
+def code_fingerprints(home: str, function: Callable[..., object], model: nn.Module) -> dict[str, str]:
+    """Of the module `home`, and of the user's others that define the function or the model's classes."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    kinds = {kind for each in model.modules() for kind in type(each).__mro__ if issubclass(kind, nn.Module)}
+    modules = {home, getattr(function, "__module__", None) or home, *(kind.__module__ for kind in kinds)}
+    return {
+        MODEL_CODE if module == home else f"{MODEL_CODE}.{module}": source_fingerprint(source)
+        for module in sorted(modules)
+        if (source := _own_source(module, home)) is not None
+    }
+
+
+def source_fingerprint(source: bytes) -> str:
+    """Comments, docstrings and formatting do not count, nor does the Python release that reads it."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(_plain(ast.parse(source))).encode())
+
+
+def _plain(node: object) -> object:
+    # `ast.dump` and `ast.unparse` differ between releases, which add empty fields and requote f-strings.
+    if isinstance(node, list):
+        return [_plain(each) for each in node if not _is_docstring(each)]
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = dict(ast.iter_fields(node))
+    if isinstance(node, ast.JoinedStr):  # Some releases pad its parts with empty strings.
+        fields["values"] = [part for part in node.values if getattr(part, "value", None) != ""]
+    given = {name: _plain(value) for name, value in fields.items() if value is not None}
+    return [type(node).__name__, {name: value for name, value in given.items() if value != []}]
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
+
+
+def _own_source(module: str, home: str) -> bytes | None:
+    package, path = module.partition(".")[0], Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    is_library = package != home.partition(".")[0] and not _INSTALLED.isdisjoint(path.parts)
+    return None if package in _NEVER or is_library or path.suffix != ".py" else source_at(path)
+
+
+def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> Foreign:
+    home, function = _find(name)
+    signature = inspect.signature(function)
+    offered = {"vocab": vocab, "seq_len": seq_len}
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters} | dict(options)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SettingError(
+            "model.options",
+            f"{name}{signature} cannot be called with {', '.join(arguments) or 'no arguments'}: {error}. "
+            "It gets vocab and seq_len if it names them, and the keys of model.options.",
+        ) from None
+
+    def construct() -> nn.Module:
+        module = _running(f"{name} raised", lambda: function(**arguments))
+        if not isinstance(module, nn.Module):
+            raise SettingError(
+                _KEY, f"{name} returned a {type(module).__name__}, but must return an nn.Module."
+            )
+        return module
+
+    fingerprints = partial(code_fingerprints, home, function)
+    return Foreign(_KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprints=fingerprints)
+
+
+def _forward_of(module: nn.Module) -> Forward:
+    forward = module.forward
+    try:
+        inspect.signature(forward).bind("tokens")
+    except TypeError as error:
+        raise SettingError(
+            _KEY, f"{type(module).__name__}.forward must take the tokens as its only argument: {error}."
+        ) from None
+
+    def run(tokens: Tensor) -> tuple[Any, Tensor | None]:
+        try:
+            out = forward(tokens)
+        except (RuntimeError, TypeError) as error:
+            if _MIXED_TYPES.search(str(error)):
+                raise SettingError(
+                    _KEY,
+                    f"{type(module).__name__}.forward mixes types or devices: {error!r}. Parameters are in "
+                    "train.precision and on the tokens' device. Buffers keep their type, and new tensors are "
+                    "fp32 on the CPU: convert them where they are used, as in `table.to(x)`.",
+                ) from error
+            raise
+        if isinstance(out, tuple) and len(out) == 2 and isinstance(out[1], Tensor) and not out[1].ndim:
+            return out
+        return getattr(out, "logits", out), None
+
+    return run
+
+
+def _find(name: str) -> tuple[str, Callable[..., object]]:
+    """The name of the module, and the function in it."""
+    source, _, attribute = name.rpartition(":")
+    module = _running(f"Importing {source} failed", lambda: _import(source, Path.cwd()))
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        raise SettingError(_KEY, f"{source} has no function or class named {attribute}.")
+    return module.__name__, function
+
+
+def _import(source: str, folder: Path) -> ModuleType:
+    """A module's name is also looked for in the working folder, as a recipe's paths are."""
+    _search(folder)
+    if source.endswith(".py"):
+        if file := factory_file(source):
+            return _import_file(Path(file.path), file.source)
+    else:
+        try:
+            return importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+    raise SettingError(
+        _KEY,
+        f"{source} is neither installed nor in {folder}. Give a module or a .py file, as in net.py:build.",
+    )
+
+
+@cache
+def _import_file(path: Path, code: bytes) -> ModuleType:
+    """Once for each content, since a notebook's user may edit the file between two runs."""
+    _search(path.parent)
+    module = ModuleType(f"pretrain_factory_{zlib.crc32(code):08x}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _running(what: str, action: Callable[[], _T]) -> _T:
+    try:
+        return action()
+    except PretrainError:
+        raise
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        raise SettingError(_KEY, f"{what}: {error!r}, at {last.filename}:{last.lineno}.") from error

@@ -1,0 +1,251 @@
+"""Describe a model other than our decoder, by building and running it without weights.
+
+Fake tensors are a private part of torch; tests/model/test_foreign.py fails if an upgrade moves them.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from launcher.core.errors import SettingError, Untraceable
+from launcher.model.external.adapter import Adapter, Forward, find_blocks
+from launcher.model.external.skeleton import Constructor, load_buffers, skeleton
+
+_aten = torch.ops.aten
+_MOST_SECONDS = 60
+_MOST_DIMENSIONS = 5
+
+
+@dataclass(frozen=True)
+class Traced:
+    """For one sequence, run op by op."""
+
+    blocks: int
+    in_blocks: int
+    """Their parameters."""
+    hidden: int
+    flops: float
+    block_bytes: int
+    """What the largest block keeps for the backward pass, its input included."""
+    largest_bytes: int
+    """Of any one tensor in a block."""
+    other_bytes: int
+    """What the rest of the model keeps."""
+    logits: int
+    """The width of the logits."""
+    fused: bool
+
+
+def trace_model(model: Foreign, seq_len: int, precision: str) -> Traced:
+    if isinstance(result := _try_tracing(model, seq_len, precision), str):
+        raise Untraceable(f"The model of {model.key} cannot be sized, because {result}.")
+    return result
+
+
+@cache
+def _try_tracing(model: Foreign, seq_len: int, precision: str) -> Traced | str:
+    adapter, hidden = model.adapted(), model.hidden
+    module = adapter.network.module.train()
+    try:
+        with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), _AsOnAGpu():
+            _give_fake_weights(module, torch.float32 if precision == "fp32" else torch.bfloat16)
+            return _measure(adapter, torch.zeros(1, seq_len, dtype=torch.int64), hidden)
+    except TimeoutError:
+        return f"tracing it takes more than {_MOST_SECONDS} s"
+    except Exception as error:
+        said = str(error).strip().partition("\n")[0][:200]
+        return f"it does not run without values ({type(error).__name__}: {said})"
+
+
+def _measure(adapter: Adapter, tokens: Tensor, hidden: int) -> Traced:
+    module, blocks = adapter.network.module, adapter.network.blocks
+    with torch.no_grad():
+        adapter.try_fusing(lambda: module(tokens, lambda out, _: out), has_values=False)
+    weights = {parameter.untyped_storage()._cdata for parameter in module.parameters()}
+    kept: dict[int, tuple[int | None, Tensor]] = {}
+    inside: list[int | None] = [None]
+    widths: list[int] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        if (key := tensor.untyped_storage()._cdata) not in weights:
+            kept.setdefault(key, (inside[-1], tensor))
+        return tensor
+
+    def enter(number: int, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        inside.append(number)
+        widths.extend(each.shape[-1] for each in inputs[:1] if isinstance(each, Tensor))
+
+    with ExitStack() as stack:
+        for number, block in enumerate(blocks):
+            stack.enter_context(block.register_forward_pre_hook(partial(enter, number)))
+            stack.enter_context(block.register_forward_hook(lambda *_: inside.append(None)))
+        counter = stack.enter_context(FlopCounterMode(display=False, custom_mapping=_FLOPS))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor))
+        logits = module(tokens, lambda hidden, weight: hidden if weight is None else hidden @ weight.T)
+    sizes: Counter[int | None] = Counter()
+    for owner, tensor in kept.values():
+        sizes[owner] += tensor.untyped_storage().nbytes()
+    other_bytes = sizes.pop(None, 0)
+    # The backward pass does twice the forward's products.
+    flops = 3.0 * counter.get_total_flops()
+    return Traced(
+        blocks=len(blocks),
+        in_blocks=sum(parameter.numel() for block in blocks for parameter in block.parameters()),
+        hidden=max(widths, default=hidden),
+        flops=flops,
+        block_bytes=max(sizes.values(), default=0),
+        largest_bytes=max((tensor.nbytes for owner, tensor in kept.values() if owner is not None), default=0),
+        other_bytes=other_bytes,
+        logits=logits.shape[-1],
+        fused=adapter.fused,
+    )
+
+
+def _give_fake_weights(module: nn.Module, dtype: torch.dtype) -> None:
+    fakes: dict[int, nn.Parameter] = {}
+    for owner in module.modules():
+        for name, meta in list(owner.named_parameters(recurse=False)):
+            fake = fakes.setdefault(id(meta), nn.Parameter(torch.empty(meta.shape, dtype=dtype)))
+            fakes[-id(meta)] = meta  # Kept alive, so that its id is not given to another.
+            setattr(owner, name, fake)
+
+
+def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    batch, heads, length, width = query
+    return int(2 * batch * heads * length * key[2] * (width + value[3]))
+
+
+_FLOPS = {_aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+
+
+class _AsOnAGpu(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._deadline = time.process_time() + _MOST_SECONDS
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if time.process_time() > self._deadline:
+            raise TimeoutError  # A recurrent model's reference code loops over the tokens.
+        if func is torch._grouped_mm:
+            # Sending every row to the first expert is as much work and memory, and can be faked in fp32.
+            return args[0] @ args[1][0]
+        if func is torch.nn.functional.scaled_dot_product_attention and len(args) < 5:
+            kwargs = (kwargs or {}) | {"dropout_p": 0.0}  # With dropout, a CPU would keep every score.
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs a traceback for each operation that it cannot fake."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign:
+    """It answers the questions that the trainer asks of a `ModelShape`."""
+
+    key: str
+    """The recipe key that names it."""
+    construct: Constructor
+    forward_of: Callable[[nn.Module], Forward]
+    vocab: int
+    context: int
+    """The longest sequence that it takes."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """What a checkpoint must carry, so that the model can be built again from it alone."""
+    code_fingerprints: Callable[[nn.Module], dict[str, str]] | None = None
+    """From the outline, if the code is the user's own."""
+    notes: Callable[[nn.Module], list[str]] = lambda outline: []
+    """For a run's log: where training differs from a plain call of the model."""
+    unused: Callable[[nn.Module], list[str]] = lambda module: []
+    """The names of the parameters that text never reaches."""
+
+    def skeleton(self) -> nn.Module:
+        module = skeleton(self.construct)
+        load_buffers(module, self.files)
+        return module
+
+    def adapted(self) -> Adapter:
+        module = self.skeleton()
+        adapter = Adapter(
+            module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context
+        )
+        adapter.network = replace(adapter.network, unused=self.unused(module))
+        return adapter
+
+    @cached_property
+    def outline(self) -> nn.Module:
+        module = skeleton(self.construct)
+        named = dict(module.named_parameters())
+        if not named:
+            raise SettingError(self.key, f"The model of {self.key} has no parameters, so nothing to train.")
+        for name, parameter in named.items():
+            if problem := _untrainable(parameter):
+                raise SettingError(self.key, f"The model of {self.key} has a parameter, {name}, {problem}.")
+        for name, each in module.named_modules():
+            if getattr(each, "track_running_stats", False):
+                raise SettingError(
+                    self.key,
+                    f"The model of {self.key} keeps running statistics in {name}, which would differ "
+                    "between ranks and depend on the layout. Use LayerNorm or RMSNorm.",
+                )
+        return module
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.outline.named_parameters()}
+
+    @property
+    def parameters(self) -> int:
+        return _count(self.outline)
+
+    @property
+    def block_parameters(self) -> int:
+        """Of the largest block, or of the whole model if it has none."""
+        return max(map(_count, find_blocks(self.outline)), default=self.parameters)
+
+    @property
+    def hidden(self) -> int:
+        """The width of the first embedding, which is the usual size of a norm or a bias."""
+        widths = (each.embedding_dim for each in self.outline.modules() if isinstance(each, nn.Embedding))
+        return next(widths, 1)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        """Forward and backward, as traced. A model with no traced product counts six a parameter."""
+
+        try:
+            return trace_model(self, seq_len, "bf16").flops / seq_len or 6.0 * self.parameters
+        except Untraceable:
+            return 6.0 * self.parameters
+
+
+def _count(module: nn.Module) -> int:
+    return sum(math.prod(parameter.shape) for parameter in module.parameters())
+
+
+def _untrainable(parameter: Tensor) -> str | None:
+    if not parameter.requires_grad:
+        return "that is frozen. Every parameter is trained: make a constant a buffer"
+    if not parameter.is_floating_point() or not parameter.numel():
+        return f"that is {parameter.dtype} of shape {list(parameter.shape)}. Use floats, and at least one"
+    if not 1 <= parameter.ndim <= _MOST_DIMENSIONS:
+        return f"of {parameter.ndim} dimensions. Use 1 to {_MOST_DIMENSIONS}: a scalar can have the shape [1]"
+    return None

@@ -1,0 +1,187 @@
+"""What is minimised: the next token's cross-entropy, alone or blended with a teacher's predictions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from launcher.model.parts import HostTokens, Readout, logits_of
+from launcher.parallel.mesh import Split
+from launcher.recipe.sections import Train
+from pretrain_kernels.chunks import padded_vocab
+from pretrain_kernels.cross_entropy import IGNORE, linear_cross_entropy, linear_scores, logit_scores
+from pretrain_kernels.distillation import STATISTICS, Blend, linear_distillation, plain_distillation
+from pretrain_kernels.head import PaddedHead, Way
+from pretrain_kernels.split_vocabulary import SplitVocabulary
+
+
+class Objective(Protocol):
+    @property
+    def extra_names(self) -> tuple[str, ...]:
+        """The metrics of a step, besides the loss."""
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        """The metrics of an evaluation. The first is `loss`, the plain cross-entropy."""
+
+    @property
+    def teacher(self) -> Callable[..., Any] | None: ...
+
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
+        """It gives `scale` times the sum of the targets' losses, in fp32, and adds other sums to `extra`."""
+
+    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+        """It gives the sum over the targets of each of `score_names`."""
+
+
+@dataclass(frozen=True)
+class NextToken:
+    fused: bool
+    way: Way = "eager"
+    extra_names = ()
+    score_names = ("loss", "accuracy")
+    teacher = None
+
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
+        def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
+            if self.fused and weight is not None:
+                return linear_cross_entropy(hidden, weight, targets, scale, way=self.way)
+            logits = _padded_logits(hidden, weight).float()
+            return scale * F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+        return loss
+
+    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+        return lambda hidden, weight: _scores(hidden, weight, targets)
+
+
+@dataclass(frozen=True)
+class SplitNextToken(NextToken):
+    """Under tensor parallelism."""
+
+    vocabulary: SplitVocabulary = field(kw_only=True)
+
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
+        loss = partial(self.vocabulary.cross_entropy, targets=targets, scale=scale, way=self.way)
+        return cast(Readout, loss)
+
+    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+        return cast(Readout, partial(self.vocabulary.scores, targets=targets))
+
+
+def way_of(train: Train) -> Way:
+    return "triton" if train.kernels == "triton" else "compiled" if train.compile else "eager"
+
+
+def next_token(train: Train, split: Split) -> NextToken:
+    if split.tensor is None:
+        return NextToken(train.loss == "fused", way_of(train))
+    return SplitNextToken(
+        True, way_of(train), vocabulary=SplitVocabulary(split.ids, split.tensor.get_group())
+    )
+
+
+@dataclass(frozen=True)
+class Distillation:
+    teacher: Callable[..., Any]
+    blend: Blend
+    fused: bool
+    way: Way = "eager"
+    extra_names = STATISTICS
+    score_names = ("loss", "accuracy", *STATISTICS[1:])
+
+    def readout(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        extra: Tensor,
+        scale: Tensor | float,
+        host_tokens: HostTokens = None,
+    ) -> Readout:
+        # Before the student runs, so that the teacher's activations are gone when the student's pile up.
+        taught: list[Any] = []
+
+        def keep(hidden: Tensor, weight: Tensor | None) -> Tensor:
+            taught.extend((hidden, weight))
+            return hidden
+
+        self.teacher(inputs, keep, None, host_tokens)
+
+        def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
+            if self.fused and weight is not None:
+                total, sums = linear_distillation(
+                    hidden, weight, taught[0], taught[1], targets, self.blend, scale, way=self.way
+                )
+            else:
+                logits = _padded_logits(hidden, weight), _padded_logits(*taught)
+                total, sums = plain_distillation(*logits, targets, self.blend, scale)
+            extra.add_(sums)
+            return total
+
+        return loss
+
+    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+        sums = inputs.new_zeros(len(STATISTICS), dtype=torch.float64)
+        # Evaluation is never compiled, and eagerly a whole chunk's temporaries would take gigabytes.
+        compare = replace(self, way="eager" if self.way == "compiled" else self.way).readout(
+            inputs, targets, sums, 1.0
+        )
+
+        def scores(hidden: Tensor, weight: Tensor | None) -> Tensor:
+            compare(hidden, weight)
+            return torch.cat([_scores(hidden, weight, targets), sums[1:]])
+
+        return scores
+
+
+def with_first_token(teacher: Callable[..., Any], bos_id: int | None) -> Callable[..., Any]:
+    """Samples begin anywhere in the text, and a model such as Gemma predicts noise without its BOS token."""
+    if bos_id is None:
+        return teacher
+
+    def prompted(tokens: Tensor, readout: Readout, _: object = None, host_tokens: HostTokens = None) -> Any:
+        return teacher(
+            F.pad(tokens, (1, 0), value=bos_id),
+            lambda hidden, weight: readout(hidden[:, 1:], weight),
+            None,
+            None if host_tokens is None else np.insert(host_tokens, 0, bos_id, axis=1),
+        )
+
+    return prompted
+
+
+def _padded_logits(hidden: Tensor, weight: Tensor | None) -> Tensor:
+    """[tokens, the vocabulary or more], for a loss that is not fused."""
+    if weight is None or padded_vocab(len(weight)) == len(weight):
+        return logits_of(hidden, weight).flatten(0, -2)
+    return PaddedHead(weight).logits(hidden.flatten(0, -2))
+
+
+def _scores(hidden: Tensor, weight: Tensor | None, targets: Tensor) -> Tensor:
+    return logit_scores(hidden, targets) if weight is None else linear_scores(hidden, weight, targets)

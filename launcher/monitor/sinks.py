@@ -1,0 +1,243 @@
+"""Write metrics to the run's folder and the console, and run the other sinks in threads."""
+
+import logging
+import queue
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from launcher.monitor.metrics import Record, Samples, Sink, number, plain, size
+from launcher.monitor.timeline import Line, LineFile, Lost, Save, Timeline, lines_after
+
+METRICS, SAMPLES, SYSTEM = "metrics.jsonl", "samples.jsonl", "system.jsonl"
+_LOST_POINTS = 100
+log = logging.getLogger(__name__)
+
+_REFRESH_S = 0.5
+_LONGEST_TEXT = 200
+# Shown in a form of their own, or left to the files. Any other metric is appended to the line.
+_KNOWN = {
+    *("step", "time", "loss", "perplexity", "grad_norm", "lr", "tokens", "epoch", "tokens_per_s", "step_s"),
+    *("data_wait_s", "mfu", "rss_bytes", "peak_tensor_bytes", "skipped", "eval_loss", "eval_s"),
+    *("peak_reserved_bytes", "allocator_retries"),
+}
+PATIENCE_S = 45.0
+"""How long one call may take, and how long the end of a start waits for all that are left."""
+HASTE_S = 3.0
+"""How long a failed start waits, since its restart waits too."""
+_MOST_WAITING = 10_000
+
+
+class JsonlSink(Sink):
+    def __init__(self, run: Path, timeline: Timeline) -> None:
+        self._metrics, self._samples, self._system = (
+            LineFile(run / name) for name in (METRICS, SAMPLES, SYSTEM)
+        )
+        self._timeline = timeline
+
+    def begin(self, step: int, last_step: int) -> None:
+        dropped, kept_bytes = lines_after(self._metrics.path, step, _is_ours)
+        if dropped:
+            self._timeline.add(_lost(step, dropped))
+        self._metrics.cut(kept_bytes, _is_ours)
+        self._samples.cut(lines_after(self._samples.path, step, _is_ours)[1], _is_ours)
+
+    def write(self, record: Record) -> None:
+        self._metrics.append(record)
+
+    def samples(self, step: int, samples: Samples) -> None:
+        self._samples.append({"step": step, "samples": [dict(each) for each in samples], "time": time.time()})
+
+    def system(self, record: Record) -> None:
+        self._system.append({name: value for name, value in record.items() if "/" not in name})
+
+    def saved(self, step: int, stall_s: float) -> None:
+        self._timeline.add(Save(step=step, stall_s=stall_s))
+
+    def sync(self) -> None:
+        for file in (self._metrics, self._samples, self._timeline):
+            file.sync()
+
+    def close(self, failed: bool) -> None:
+        for file in (self._metrics, self._samples, self._system):
+            file.close()
+
+
+def _is_ours(line: Line) -> bool:
+    """A script may append lines of its own, such as a checkpoint's scores on a benchmark."""
+    return "step" in line and "time" in line and not line.keys().isdisjoint(("loss", "eval_s", "samples"))
+
+
+def _lost(step: int, dropped: Sequence[Line]) -> Lost:
+    steps = [line for line in dropped if "loss" in line]
+    stride = len(steps) // _LOST_POINTS + 1
+    return Lost(
+        time=_number(dropped[-1].get("time")) or time.time(),
+        step=step,
+        steps=len(steps),
+        lost_s=sum(_number(line.get(key)) or 0 for line in dropped for key in ("step_s", "eval_s")),
+        losses=[(line["step"], _number(line["loss"])) for line in steps[::-stride][::-1]],
+    )
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and abs(value) < float("inf") else None
+
+
+class ConsoleSink(Sink):
+    def __init__(self, every: int) -> None:
+        self._every, self._first_step, self._last_step, self._refreshed_at = every, 0, 0, 0.0
+        self._recent: deque[Record] = deque(maxlen=50)
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, soft_wrap=True),
+            disable=not sys.stderr.isatty(),
+            refresh_per_second=1 / _REFRESH_S,
+            redirect_stdout=False,
+            expand=True,
+        )
+        self._task = self._bar.add_task("starting")
+
+    def begin(self, step: int, last_step: int) -> None:
+        self._first_step, self._last_step = step + 1, last_step
+        self._bar.update(self._task, completed=step, total=last_step)
+        with suppress(OSError):
+            self._bar.start()
+            if not self._bar.disable:
+                self._bar.console.show_cursor()  # A killed rank would leave it hidden.
+
+    def write(self, record: Record) -> None:
+        step = int(record["step"] or 0)
+        if "loss" not in record:
+            loss = number(record.get("eval_loss"), ".4f")
+            log.info("step %d/%d  validation loss %s%s", step, self._last_step, loss, _others(record))
+            return
+        self._recent.append(record)
+        if step % self._every == 0 or step in (self._first_step, self._last_step):
+            # Under a bar, the line still reaches the rank's log file.
+            level = logging.INFO if self._bar.disable else logging.DEBUG
+            log.log(level, "step %d/%d  %s", step, self._last_step, self._describe(in_full=True))
+        if not self._bar.disable and time.monotonic() - self._refreshed_at > _REFRESH_S:
+            self._refresh()
+
+    def samples(self, step: int, samples: Samples) -> None:
+        for sample in samples:
+            parts = (f"{plain(name)} {text[:_LONGEST_TEXT]!r}" for name, text in sample.items())
+            log.info("step %d/%d  %s", step, self._last_step, "  ".join(parts))
+
+    def close(self, failed: bool) -> None:
+        if not self._bar.disable:
+            if self._recent:
+                self._refresh()
+            with suppress(OSError):  # The terminal may be gone.
+                self._bar.stop()
+
+    def _refresh(self) -> None:
+        self._refreshed_at = time.monotonic()
+        self._bar.update(self._task, completed=self._recent[-1]["step"], description=self._describe())
+
+    def _describe(self, *, in_full: bool = False) -> str:
+        record = self._recent[-1]
+        # The median leaves out the step that compiled.
+        step_s = statistics.median_low(recent["step_s"] or 0 for recent in self._recent)
+        rate = statistics.median_high(recent["tokens_per_s"] or 0 for recent in self._recent)
+        left = timedelta(seconds=round(step_s * (self._last_step - (record["step"] or 0))))
+        learning = f"loss {number(record['loss'], '.4f')}  lr {number(record['lr'], '.2e')}"
+        speed = f"{rate:,.0f} tokens/s"
+        if in_full:
+            learning += f"  grad norm {number(record['grad_norm'], '.3g')}{_others(record)}"
+            speed += f"  MFU {statistics.median_high(recent['mfu'] or 0 for recent in self._recent):.0%}"
+            if memory := record.get("peak_tensor_bytes") or record.get("rss_bytes"):
+                speed += f"  {size(memory)}"
+            if reserved := record.get("peak_reserved_bytes"):
+                speed += f" ({size(reserved)} reserved)"
+        return f"{learning}  {speed}  {left} left"
+
+
+def _others(record: Record) -> str:
+    by_source = [name for name in record if name.startswith("eval_loss/")]
+    hidden = _KNOWN.union(by_source if len(by_source) == 1 else [])
+    return "".join(
+        f"  {plain(name.removeprefix('eval_'))} {number(value)}"
+        for name, value in record.items()
+        if name not in hidden
+    )
+
+
+class Background(Sink):
+    def __init__(self, name: str, make: Callable[[], Sink], every: int) -> None:
+        """Passes on each `every`th step, skipped steps, the last one, and all else."""
+        self._name, self._every, self._last_step = name, every, 0
+        self._calls: queue.SimpleQueue[Callable[[Sink], None] | None] = queue.SimpleQueue()
+        self._busy_since: float | None = time.monotonic()
+        self._first_warning = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, args=(make,), name=name, daemon=True)
+        self._thread.start()
+
+    def begin(self, step: int, last_step: int) -> None:
+        self._last_step = last_step
+        self._send(lambda sink: sink.begin(step, last_step))
+
+    def write(self, record: Record) -> None:
+        step = record["step"] or 0
+        if step % self._every == 0 or step == self._last_step or "skipped" in record or "loss" not in record:
+            self._send(lambda sink: sink.write(record))
+
+    def samples(self, step: int, samples: Samples) -> None:
+        self._send(lambda sink: sink.samples(step, samples))
+
+    def system(self, record: Record) -> None:
+        self._send(lambda sink: sink.system(record))
+
+    def sync(self) -> None:
+        self._send(lambda sink: sink.sync())
+
+    def close(self, failed: bool) -> None:
+        self._calls.put(lambda sink: sink.close(failed))
+        self._calls.put(None)
+        if not self._is_stuck():
+            self._thread.join(HASTE_S if failed else PATIENCE_S)
+        if self._thread.is_alive() and not failed:
+            self._warn("does not answer, and is left behind")
+
+    def _send(self, call: Callable[[Sink], None]) -> None:
+        if not self._thread.is_alive():
+            return
+        is_full = self._calls.qsize() >= _MOST_WAITING
+        if is_full or self._is_stuck():
+            self._warn("does not answer, and training does not wait for it")
+        if not is_full:
+            self._calls.put(call)
+
+    def _is_stuck(self) -> bool:
+        since = self._busy_since
+        return since is not None and time.monotonic() - since > PATIENCE_S
+
+    def _serve(self, make: Callable[[], Sink]) -> None:
+        try:
+            sink = make()
+            self._busy_since = None
+            while call := self._calls.get():
+                self._busy_since = time.monotonic()
+                call(sink)
+                self._busy_since = None
+        except Exception as error:
+            log.debug("%s failed.", self._name, exc_info=True)
+            said = str(error).strip().partition("\n")[0]
+            self._warn(f"failed ({type(error).__name__}: {said}), so training goes on without it")
+
+    def _warn(self, trouble: str) -> None:
+        if self._first_warning.acquire(blocking=False):
+            log.warning("%s %s. metrics.jsonl has every step.", self._name, trouble)

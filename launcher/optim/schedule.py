@@ -1,0 +1,118 @@
+"""Where a run ends, and its learning rate: pure functions of recipe and position."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from launcher.core.errors import SettingError
+from launcher.core.position import Position
+from launcher.recipe.layout import Pace
+from launcher.recipe.schema import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def last_step(recipe: Recipe, position: Position, epoch_samples: int) -> int:
+    """Tokens are rounded up to whole steps. Epochs are rounded down, so that no sample comes once more."""
+    train, seq_len = recipe.train, recipe.data.seq_len
+    pace = Pace.of(train, seq_len)
+    if train.steps is not None:
+        return train.steps
+    if train.tokens is not None:
+        return position.step + pace.steps_to_reach(train.tokens, position.tokens)
+    assert train.epochs is not None
+    too_many = round(train.epochs * epoch_samples) * seq_len + 1 - position.skipped_tokens
+    last = position.step + pace.steps_to_reach(too_many, position.tokens) - 1
+    if last < 1 and not position.skips:
+        raise SettingError(
+            "train.epochs",
+            f"train.epochs is {train.epochs:g}, of {epoch_samples:,} samples each, which is less than one "
+            f"batch of {pace.batch(0):,}. Add data or epochs, or lower train.global_batch.",
+        )
+    return last
+
+
+def run_tokens(recipe: Recipe, position: Position, last_step: int) -> int:
+    return Pace.of(recipe.train, recipe.data.seq_len).tokens_after(position.tokens, last_step - position.step)
+
+
+def default_warmup_steps(recipe: Recipe, last_step: int) -> int:
+    # In full batches, as the warm-up is: a ramp's extra steps do not lengthen it.
+    steps = run_tokens(recipe, Position(), last_step) // (recipe.train.global_batch * recipe.data.seq_len)
+    if recipe.schedule.name == "one_cycle":
+        return round(steps * (1 - recipe.schedule.decay_share) / 2)
+    return min(steps // 100, 2000)
+
+
+def warn_of_long_warmup(recipe: Recipe, position: Position, last_step: int) -> None:
+    """A recipe that extends one for a far longer run inherits its warm-up."""
+    schedule = Schedule.of(recipe, position, last_step)
+    share = schedule.warmup_tokens / max(schedule.total_tokens, 1)
+    # one_cycle is meant to rise for about half of the run.
+    if position.tokens >= schedule.warmup_tokens or share <= (1 if schedule.name == "one_cycle" else 0.5):
+        return
+    cost = f"ends at {1 / share:.0%} of optimizer.lr" if share > 1 else f"is {share:.0%} warm-up"
+    advice = "To fit it to the run, set schedule.warmup_steps: null."
+    if position.step:
+        advice = "Null would keep it now, so set a smaller number, with --allow-change."
+    log.warning("schedule.warmup_steps is %d, so the run %s. %s", recipe.schedule.warmup_steps, cost, advice)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    peak: float
+    floor: float
+    warmup_tokens: int
+    decay_tokens: float
+    """The last phase of `wsd` and `one_cycle`."""
+    total_tokens: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, position: Position, last_step: int) -> "Schedule":
+        settings, lr = recipe.schedule, recipe.optimizer.lr
+        batch, seq_len = recipe.train.global_batch, recipe.data.seq_len
+        # Warm-up is counted in the run's first full batches, so that a later size does not move its end.
+        first_batch = position.original("train.global_batch", batch)
+        first_seq_len = position.original("data.seq_len", seq_len)
+        assert isinstance(first_batch, int) and isinstance(first_seq_len, int)
+        assert settings.warmup_steps is not None, "fixed when the run starts"
+        total = run_tokens(recipe, position, last_step)
+        return cls(
+            name=settings.name,
+            peak=lr,
+            floor=lr / 10 if settings.min_lr is None else settings.min_lr,
+            warmup_tokens=settings.warmup_steps * first_batch * first_seq_len,
+            decay_tokens=settings.decay_share * total,
+            total_tokens=total,
+        )
+
+    @property
+    def decay_start(self) -> float:
+        """The tokens after which the last phase begins. Rounded, since 0.3 of 10 steps is meant to be 3."""
+        return max(self.warmup_tokens, round(self.total_tokens - self.decay_tokens, 2))
+
+    def lr(self, tokens: int) -> float:
+        """The rate of the step that brings the run to `tokens`."""
+        warm, end = self.warmup_tokens, self.total_tokens
+        if tokens <= warm:
+            return self.peak * tokens / warm
+        last_phase = max(warm, end - self.decay_tokens)
+        match self.name:
+            case "cosine":
+                height = (1 + math.cos(math.pi * _progress(tokens, warm, end))) / 2
+            case "linear":
+                height = 1 - _progress(tokens, warm, end)
+            case "wsd":
+                height = 1 - _progress(tokens, last_phase, end)
+            case "one_cycle" if tokens > last_phase:
+                return self.floor * (1 - 0.99 * _progress(tokens, last_phase, end))
+            case "one_cycle":
+                height = 1 - _progress(tokens, warm, last_phase)
+            case _:
+                return self.peak
+        return self.floor + (self.peak - self.floor) * height
+
+
+def _progress(tokens: int, start: float, stop: float) -> float:
+    return 0.0 if tokens <= start else min(1.0, (tokens - start) / (stop - start))

@@ -1,1 +1,0 @@
-"""Which model a recipe means, and the runs and Hugging Face models that it takes weights or lessons from."""

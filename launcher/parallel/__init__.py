@@ -1,0 +1,1 @@
+"""Meshes of ranks, and what is applied to a model from outside."""

@@ -1,0 +1,237 @@
+"""Apply to a model from outside: tensor and context parallelism, kernels, recomputation and compilation."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.attention.varlen  # Registers its operation.
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from launcher.core.errors import SettingError
+from launcher.model.decoder import Attention, Block, SwiGLU
+from launcher.parallel.mesh import Split
+
+_aten = torch.ops.aten
+_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
+_ATTENTION = {
+    _aten._scaled_dot_product_flash_attention.default: 3,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default: 3,
+    _aten._scaled_dot_product_efficient_attention.default: 5,
+    _aten._scaled_dot_product_cudnn_attention.default: 5,
+}
+"""With the place of `dropout_p` among the arguments."""
+_ALWAYS_KEPT = {
+    torch.ops.torch_attn._varlen_attn.default,
+    torch.ops._c10d_functional.all_to_all_single.default,
+    _aten.max.default,  # One number, for which fp8 reads a whole tensor.
+}
+_REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
+_Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
+"""The decoder block's products, in the order in which it computes them."""
+log = logging.getLogger(__name__)
+
+# These two passes go by dependencies and not by timings, and keep the collectives in their order, so all
+# ranks agree. The other way round, most products are done before a collective starts.
+_OVERLAP: dict[str, Any] = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
+_FP8_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """What a block keeps beside its input, attention's output, and what it gets from other ranks."""
+
+    every: int
+    """Every so many products, from the first on."""
+    but: frozenset[int] = frozenset()
+    sums: bool = False
+    """The residual stream between attention and the MLP."""
+    rotations: bool = False
+    """q and k as attention takes them."""
+    random_attention: bool = True
+    """Attention's output even with dropout. Any later dropout would then be replayed with another mask."""
+
+
+def recompute(
+    blocks: Sequence[nn.Module], mode: str | float, split: Split | None = None, *, compiled: bool = False
+) -> None:
+    """`mode` is `none`, `elementwise`, `selective`, `full`, or the share of blocks to recompute in full."""
+    if mode in ("elementwise", "selective"):
+        # One object for all blocks, or each would be compiled anew.
+        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", split or Split(), compiled))
+        for block in blocks:
+            block.forward = _checkpointed(block.forward, context_fn=contexts)
+            for layer in () if isinstance(block, Block) else block.modules():
+                if type(layer) is nn.Linear:
+                    layer.register_forward_hook(_copied)
+        return
+    share = {"none": 0.0, "full": 1.0}[mode] if isinstance(mode, str) else mode
+    # The first blocks: they are recomputed last, when the others' activations have been freed.
+    for block in blocks[: round(share * len(blocks))]:
+        block.forward = _checkpointed(block.forward)
+
+
+def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+    def run(*inputs: Any, **named: Any) -> Tensor:
+        # torch replays dropout's random numbers only on the devices of the tensors that it is passed.
+        tensors = [value for value in named.values() if isinstance(value, Tensor)]
+
+        def call(*given: Any) -> Tensor:
+            return forward(*given[: len(inputs)], **named)
+
+        out: Tensor = checkpoint(call, *inputs, *tensors, use_reentrant=False, **options)
+        return out
+
+    return run
+
+
+def _copied(_: nn.Module, __: object, product: Tensor) -> Tensor:
+    """Another model may change a product in place, and the kept one must stay. The compiler sees to that."""
+    return product if torch.compiler.is_compiling() else product.clone()
+
+
+def _kept(block: nn.Module, selective: bool, split: Split, compiled: bool) -> _Kept:
+    but = set()
+    if split.ranks > 1:
+        # Recomputing ends before down, except under ZeRO-3, which never splits a block.
+        but.add(_DOWN)
+    if split.tensor:
+        # o has the tokens of the whole group until it is scattered. In `selective`, q makes room for that.
+        but |= {_O, _Q} if selective else {_O}
+    if split.context and selective:
+        but |= {_Q, _V}  # They are kept as they are received.
+    if selective or not compiled or not isinstance(block, Block):
+        return _Kept(2 if selective else 1, frozenset(but), random_attention=isinstance(block, Block))
+    # The compiler drops what it does not need, so these take the place of o, q and k, and save their
+    # kernels. A norm of q and k would need both.
+    return _Kept(1, frozenset(but), sums=True, rotations=isinstance(block.self_attn.q_norm, nn.Identity))
+
+
+def _contexts(kept: _Kept) -> Any:
+    # Older releases of torch ask again while recomputing, so each pass must count from the start.
+    passes = {is_recompute: _Pass(kept) for is_recompute in (False, True)}
+    return create_selective_checkpoint_contexts(partial(_policy, passes))
+
+
+@dataclass
+class _Pass:
+    """Decides op by op what one pass through a block keeps."""
+
+    kept: _Kept
+    products: int = 0
+    scatters: int = 0
+    after_kept_product: bool = False
+
+    def keeps(self, op: Any, inputs: tuple[Any, ...]) -> bool:
+        after_kept_product, self.after_kept_product = self.after_kept_product, False
+        if op in _PRODUCTS:
+            keep = self.products % self.kept.every == 0 and self.products not in self.kept.but
+            self.products, self.after_kept_product = self.products + 1, keep
+            return keep
+        if op == _aten._unsafe_view.default:
+            # This is how `matmul` returns a product. torch refuses a kept tensor that was changed in
+            # place, but would miss a change made through this view, and give a wrong gradient.
+            return after_kept_product
+        if op in _ATTENTION:
+            return self.kept.random_attention or not any(inputs[_ATTENTION[op] :][:1])
+        if op == _REDUCE_SCATTER:
+            self.scatters += 1
+            return self.scatters == 1  # Nothing needs the MLP's.
+        if op == _aten.add.Tensor:
+            return self.kept.sums and inputs[0].ndim == 3  # The residual stream's, and not a rotation's.
+        if op == _aten.cat.default:
+            return self.kept.rotations
+        return op in _ALWAYS_KEPT
+
+
+def _policy(passes: dict[bool, _Pass], ctx: Any, op: Any, *inputs: Any, **_: Any) -> CheckpointPolicy:
+    keep = passes[ctx.is_recompute].keeps(op, inputs)
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def can_compile(device: torch.device) -> bool:
+    """Try it: a compiler, Python's headers or Triton can each be missing or broken."""
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        log.warning(
+            "torch.compile does not work on this machine, so training runs eagerly and more slowly (%s). "
+            "Install a C++ compiler and Python's headers, or set train.compile: false.",
+            reason,
+        )
+        return False
+    return True
+
+
+def compile_blocks(blocks: Sequence[nn.Module], *, whole: bool = True, overlap: bool = False) -> None:
+    """Without `whole`, a block may fall into several graphs, as other people's code often must.
+
+    With `overlap`, products that do not depend on one of the block's collectives run beside it.
+    """
+    options = _OVERLAP if overlap else None
+    # `forward` and not the module, so that the engines' hooks stay outside the graph.
+    for block in blocks:
+        block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False, options=options)
+
+
+def check_triton(device: torch.device) -> None:
+    if importlib.util.find_spec("triton") is None:
+        problem = "Triton is not installed; it comes with torch's CUDA builds"
+    elif device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        problem = "this run has no GPU"
+    else:
+        return
+    raise SettingError("train.kernels", f"train.kernels is triton, but {problem}. Use train.kernels: torch.")
+
+
+def use_triton(blocks: Sequence[nn.Module]) -> None:
+    from pretrain_kernels.triton.blocks import rms_norm, rope, swiglu
+
+    def normalise(norm: nn.RMSNorm, x: Tensor) -> Tensor:
+        out: Tensor = rms_norm(x, norm.weight, norm.eps)
+        return out
+
+    for module in (module for block in blocks for module in block.modules()):
+        if isinstance(module, nn.RMSNorm):
+            module.forward = partial(normalise, module)  # type: ignore[method-assign]
+        elif isinstance(module, Attention):
+            module.rotate = rope
+        elif isinstance(module, SwiGLU):
+            module.activate = swiglu
+
+
+def use_fp8(blocks: Sequence[nn.Module], tokens: int, device: torch.device) -> None:
+    """The blocks' projections multiply in fp8, with one scale for each tensor. A CPU emulates that."""
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError:
+        raise SettingError(
+            "train.precision",
+            "train.precision is fp8, which needs torchao. Install 'pretrain-launcher[fp8]', or use bf16.",
+        ) from None
+    layers = [module for block in blocks for module in block.modules() if type(module) is nn.Linear]
+    if not layers:
+        raise SettingError(
+            "train.precision", "train.precision is fp8, but no block has an nn.Linear. Use bf16."
+        )
+    sizes = [tokens, *(size for layer in layers for size in layer.weight.shape)]
+    config = Float8LinearConfig(emulate=device.type != "cuda", pad_inner_dim=False)
+    if odd := [size for size in sizes if size % _FP8_ALIGNMENT]:
+        raise SettingError(
+            "train.precision",
+            f"train.precision is fp8, which needs each projection's widths, and a micro-batch's tokens, "
+            f"to be multiples of {_FP8_ALIGNMENT}. One is {odd[0]}. Change it, or use bf16.",
+        )
+    for block in blocks:
+        convert_to_float8_training(
+            block, config=config, module_filter_fn=lambda module, _: type(module) is nn.Linear
+        )

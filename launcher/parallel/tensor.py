@@ -1,0 +1,102 @@
+"""Tensor parallelism with sequence-parallel norms, applied to the decoder from outside.
+
+A rank has some of the heads, of the MLP's width and of the vocabulary. Between those layers it has a
+share of the tokens instead, and DTensor moves the activations from the one to the other. Weights
+stay plain tensors, each a box of the whole: FSDP2 then shards them as any other, and sizes may be odd.
+
+That share is one stretch of the micro-batch's rows laid end to end, though shaped [batch, seq / ranks].
+Norms and sums cannot tell. A stretch of each row would cost a copy beside every collective.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from launcher.core.slices import Shape
+from launcher.model.decoder import Attention, Decoder, SwiGLU, project
+from launcher.parallel.mesh import share
+from launcher.recipe.shape import split_dimension
+
+
+def split_tensors(model: Decoder, mesh: DeviceMesh) -> dict[str, Shape]:
+    """Returns where this rank's box of each split parameter begins. The others it has whole."""
+    offsets, parts = {}, {}
+    for name, whole in list(model.named_parameters(remove_duplicate=False)):
+        if (dim := split_dimension(name)) is None:
+            continue
+        own = share(whole.shape[dim], mesh)
+        if whole not in parts:  # A tied head comes a second time.
+            parts[whole] = nn.Parameter(whole.narrow(dim, own.start, len(own)).detach().contiguous())
+            offsets[name] = tuple(own.start if each == dim else 0 for each in range(whole.ndim))
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parts[whole])
+
+    def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return _gathered(inputs[0], mesh), *inputs[1:]
+
+    def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        return _summed_and_scattered(output, mesh)
+
+    for layer in model.modules():
+        if isinstance(layer, Attention | SwiGLU):
+            layer.project = _project_gathered
+            layer.register_forward_pre_hook(gather)
+            layer.register_forward_hook(scatter)
+    model.lm_head.register_forward_pre_hook(gather)
+    embedding = model.embed_tokens
+    embedding.forward = partial(_embed, embedding, share(model.shape.vocab, mesh), mesh)  # type: ignore[method-assign]
+    return offsets
+
+
+def _embed(embedding: nn.Embedding, ids: range, mesh: DeviceMesh, tokens: Tensor) -> Tensor:
+    elsewhere = (tokens < ids.start) | (tokens >= ids.stop)
+    vectors = F.embedding((tokens - ids.start).masked_fill(elsewhere, 0), embedding.weight)
+    # A copy, since FSDP2 warns of a unit that returns a view.
+    return _summed_and_scattered(vectors.masked_fill_(elsewhere[..., None], 0), mesh).clone()
+
+
+def _project_gathered(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    if any(type(layer) is not nn.Linear for layer in layers):  # An fp8 layer has its own backward pass.
+        return project(x, *layers)
+    weights = [layer.weight for layer in layers]
+    outputs: Sequence[Tensor] = _InputGradient.apply(x, *weights, *project(x.detach(), *layers))
+    return outputs
+
+
+class _InputGradient(torch.autograd.Function):
+    """Passes on the outputs of several layers, and gives their common input its gradient in one product.
+
+    That input has the tokens of the whole group, so adding up a gradient from each layer would move more
+    bytes than all the block's other kernels. Joining a rank's narrow weights costs little.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, *weights_and_outputs: Tensor) -> tuple[Tensor, ...]:
+        layers = len(weights_and_outputs) // 2
+        ctx.save_for_backward(*weights_and_outputs[:layers])
+        return tuple(output.view_as(output) for output in weights_and_outputs[layers:])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        of_input = torch.cat(gradients, dim=-1) @ torch.cat(ctx.saved_tensors)
+        return of_input, *[None] * len(gradients), *gradients
+
+
+def _gathered(stretch: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Each rank goes on with other weights, so its gradient is only a part of the sum."""
+    spread = DTensor.from_local(stretch, mesh, [Shard(0)], run_check=False)
+    whole = spread.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    return whole.view(len(stretch), -1, stretch.shape[2])
+
+
+def _summed_and_scattered(part: Tensor, mesh: DeviceMesh) -> Tensor:
+    batch, seq_len, width = part.shape
+    stretches = part.view(batch * mesh.size(), seq_len // mesh.size(), width)
+    spread = DTensor.from_local(stretches, mesh, [Partial()], run_check=False)
+    return spread.redistribute(mesh, [Shard(0)]).to_local()

@@ -1,0 +1,259 @@
+"""Render a report as terminal tables or as one HTML file."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from launcher.plan import units
+from launcher.plan.calibration import FITTED_FAMILIES
+from launcher.plan.estimate import Plan, likely_range
+from launcher.plan.hardware import Catalogue
+from launcher.plan.report import PICK_NAMES, Report, summary
+
+BAR_CELLS = 40
+LEADING_CARDS = 4
+LABEL_WIDTH = 20
+ASCII = str.maketrans("█▏▓░└─┘†", "#|!.[-]+")
+COLOURS = ("#2563a8", "#d9822b", "#2f9e6e", "#8a5fbf", "#c8475b", "#1fa3b5", "#a08b1e")
+GREYS = ("#9aa5b1", "#616e7c")
+MOST_LINES = 6
+PLOT_LEFT, PLOT_RIGHT, PLOT_TOP, PLOT_BOTTOM = 64, 816, 16, 300
+
+
+def render_report(report: Report) -> str:
+    return _rendered(lambda console: _print_report(report, console))
+
+
+def _rendered(draw: Callable[[Console], None]) -> str:
+    """Falls back to ASCII where standard output cannot take the bars."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    with console.capture() as capture:
+        draw(console)
+    text = capture.get()
+    if console.options.ascii_only:
+        text = text.translate(ASCII).encode("ascii", "replace").decode()
+    return "\n".join(line.rstrip() for line in text.splitlines())
+
+
+def _print_report(report: Report, console: Console) -> None:
+    if report.answer:
+        console.print(report.answer, style="bold", end="\n\n")
+    console.print(report.title, style="bold")
+    console.print(report.subtitle, style="dim")
+    others: list[Plan] = []
+    if report.search and report.search.picks:
+        picks = {PICK_NAMES[name]: plan for name, plan in report.search.picks.items()}
+        # The leading few, and the cards that the speed model was fitted to.
+        others = [
+            plan
+            for rank, plan in enumerate(report.alternatives)
+            if plan not in picks.values()
+            and (rank < LEADING_CARDS or plan.hardware.gpu.family in FITTED_FAMILIES)
+        ]
+        console.print()
+        console.print(_comparison(picks, others))
+    console.print()
+    console.print(report.verdict, style="bold green" if report.is_feasible else "bold red")
+    for line in report.remedies:
+        console.print(line, soft_wrap=True)  # So that flags can be copied whole.
+
+    console.print(f"\nMemory of each {'rank' if report.plan.hardware.is_cpu else 'GPU'}", style="bold")
+    console.print(Padding(_memory(report), (0, 0, 0, 2), expand=False))
+    for title, rows in report.sections.items():
+        grid = _grid()
+        for row in rows:
+            grid.add_row(*row)
+        console.print(f"\n{title}", style="bold")
+        console.print(Padding(grid, (0, 0, 0, 2), expand=False))
+    console.print()
+    for note in report.notes(others):
+        console.print(note, style="dim")
+
+
+def render_catalogue(catalogue: Catalogue) -> str:
+    table = _table("GPU", "GiB", "TFLOP/s", "GB/s", "Precisions", "$/hour", "Priced", left=(0, 4))
+    for gpu in catalogue.values():
+        price = gpu.price_usd_per_hour
+        table.add_row(
+            gpu.name,
+            f"{gpu.memory_mib / 1024:.0f}",
+            f"{gpu.fp16_tflops:,.0f}",
+            f"{gpu.memory_gb_s:,.0f}",
+            " ".join(name for name in ("fp16", "bf16", "fp8") if gpu.peak_flops(name)),
+            "" if price is None else f"{'' if gpu.price_is_firm else '† '}{price:.2f}",
+            gpu.price_date or "",
+        )
+    return _rendered(lambda console: console.print(table, Text("† One marketplace quote.", "dim")))
+
+
+def _table(*headings: str, left: tuple[int, ...]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if index in left else "right", overflow="fold")
+    return table
+
+
+def _comparison(picks: dict[str, Plan], others: list[Plan]) -> Table:
+    headings = [name for name in summary(next(iter(picks.values()))) if name != "Memory"]
+    table = _table("", *headings, left=(0, 1, 4, 6))
+    rows = [(name.split()[0], plan, "bold") for name, plan in picks.items()]
+    rows += [("" if index else "Others", plan, "") for index, plan in enumerate(others)]
+    for label, plan, style in rows:
+        table.add_row(label, *(summary(plan)[name] for name in headings), style=style)
+    return table
+
+
+def _grid() -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(min_width=LABEL_WIDTH)
+    grid.add_column(overflow="fold")
+    return grid
+
+
+def _memory(report: Report) -> Table:
+    """Each part's bar starts where the last one ended, above a bar for the whole card."""
+    required, capacity = report.plan.memory.required_bytes, report.plan.hardware.gpu.memory_bytes
+
+    def cell(size: float) -> int:
+        return round(size / max(required, capacity) * BAR_CELLS)
+
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(min_width=LABEL_WIDTH)
+    grid.add_column(justify="right", no_wrap=True)
+    grid.add_column(no_wrap=True, overflow="crop")
+    start = 0
+    for name, size in report.memory_parts.items():
+        bar = "█" * (cell(start + size) - cell(start)) or "▏"
+        grid.add_row(name, units.size(size), Text(" " * min(cell(start), BAR_CELLS - 1) + bar, "cyan"))
+        start += size
+    within = Text("█" * cell(min(required, capacity)), "green")
+    over = Text("▓" * (cell(required) - cell(capacity)), "red")
+    free = Text("░" * (cell(capacity) - cell(required)), "dim")
+    grid.add_row(
+        f"required, {required / capacity:.0%}", units.size(required), within + over + free, style="bold"
+    )
+    grid.add_row("available", units.size(capacity), Text("└" + "─" * (cell(capacity) - 2) + "┘", "dim"))
+    return grid
+
+
+@dataclass(frozen=True)
+class LogAxis:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    @classmethod
+    def around(cls, values: Sequence[float], start: float, end: float) -> "LogAxis":
+        return cls(min(values) / 1.25, max(values) * 1.25, start, end)
+
+    def at(self, value: float) -> float:
+        share = math.log(value / self.low) / math.log(self.high / self.low)
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self) -> list[float]:
+        decades = math.log10(self.high / self.low)
+        steps = (
+            (1,)
+            if decades > 4
+            else (1, 3)
+            if decades > 2
+            else (1, 2, 5)
+            if decades > 0.9
+            else (1, 1.5, 2, 3, 5, 7)
+        )
+        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
+        return [
+            tick
+            for power in powers
+            for step in steps
+            if self.low <= (tick := step * 10.0**power) <= self.high
+        ]
+
+
+def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
+    """`same_card` has other counts of the plan's card, for the chart of a report that made no search."""
+    plan, parts = report.plan, report.memory_parts
+    required, capacity = plan.memory.required_bytes, plan.hardware.gpu.memory_bytes
+    colours = (*COLOURS[: len(parts) - len(GREYS)], *GREYS)
+    picks = report.search.picks if report.search else {}
+    others = report.alternatives if len(report.alternatives) > 1 else []
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+        report=report,
+        plan=plan,
+        units=units,
+        today=date.today().isoformat(),
+        likely_range=likely_range,
+        parts=[(name, size, colour) for (name, size), colour in zip(parts.items(), colours, strict=True)],
+        required=required,
+        capacity=capacity,
+        scale=max(required, capacity),
+        picks={PICK_NAMES[name]: summary(pick) for name, pick in picks.items()},
+        hardware=summary(plan)["GPUs"],
+        alternatives=[_row(each, report.search.budget_usd if report.search else None) for each in others],
+        notes=report.notes(others),
+        chart=_chart(report, report.search.plans if report.search else same_card),
+    )
+
+
+def _row(plan: Plan, budget_usd: float | None) -> dict[str, str]:
+    row = summary(plan)
+    if budget_usd and (plan.cost_usd or 0) > budget_usd:
+        row["Cost"] += ", over budget"
+    return row
+
+
+def _chart(report: Report, plans: Sequence[Plan]) -> dict[str, Any] | None:
+    """Cost against time: a line for each of the leading cards, a point for each count."""
+    chosen, search = report.plan, report.search
+    if not (chosen.fits and chosen.cost_usd and chosen.days):
+        return None
+    leading = [chosen, *(search.picks.values() if search else ()), *report.alternatives]
+    names = list(dict.fromkeys(plan.hardware.gpu.name for plan in leading if plan.cost_usd))[:MOST_LINES]
+    # Runs of many years would squeeze the ones worth reading into a corner.
+    longest_days = max(730, 2 * chosen.days)
+    points = [
+        (plan, plan.days, plan.cost_usd)
+        for plan in plans
+        if plan.hardware.gpu.name in names and plan.days and plan.cost_usd and plan.days <= longest_days
+    ]
+    if len(points) < 2:
+        return None
+    x = LogAxis.around([chosen.days, *(days for _, days, _ in points)], PLOT_LEFT, PLOT_RIGHT)
+    y = LogAxis.around([chosen.cost_usd, *(usd for _, _, usd in points)], PLOT_BOTTOM, PLOT_TOP)
+    lines = {
+        name: [
+            (
+                x.at(days),
+                y.at(usd),
+                plan.hardware.count,
+                f"{plan.hardware}: {units.duration(days)}, {units.dollars(usd)}",
+            )
+            for plan, days, usd in points
+            if plan.hardware.gpu.name == name
+        ]
+        for name in names
+    }
+    deadline, budget = (search.deadline_days, search.budget_usd) if search else (None, None)
+    return {
+        "box": (PLOT_LEFT, PLOT_RIGHT, PLOT_TOP, PLOT_BOTTOM),
+        "lines": [
+            (name, line, colour) for (name, line), colour in zip(lines.items(), COLOURS, strict=False) if line
+        ],
+        "x_ticks": [(x.at(tick), units.rounded(tick)) for tick in x.ticks()],
+        "y_ticks": [(y.at(tick), f"${units.count(tick)}") for tick in y.ticks()],
+        "chosen": (x.at(chosen.days), y.at(chosen.cost_usd)),
+        "deadline": x.at(deadline) if deadline and x.low < deadline < x.high else None,
+        "budget": y.at(budget) if budget and y.low < budget < y.high else None,
+    }

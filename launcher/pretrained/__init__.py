@@ -1,0 +1,1 @@
+"""Existing models that a run takes weights from, or distils."""

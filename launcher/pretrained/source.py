@@ -1,0 +1,389 @@
+"""Open the runs and Hugging Face models that a recipe names, and resolve its model and tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from launcher.checkpoint.hf_import import HubWeights, download_weights, nonzero_output_biases, weight_files
+from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
+from launcher.checkpoint.store import Saved, ever_committed, open_named, was_committed
+from launcher.core import hub
+from launcher.core.errors import InputError, SettingError
+from launcher.core.files import checksum
+from launcher.core.hub import Commits, Offline
+from launcher.core.redaction import same_but_for_secrets
+from launcher.core.slices import Slice
+from launcher.data.corpus import needs_tokenizer
+from launcher.data.tokenizer import Tokenizer, is_file_of, load_tokenizer, read_tokenizer
+from launcher.data.tokenizer_files import has_tokenizer
+from launcher.model.spec import Blueprint, foreign_model
+from launcher.recipe.hf_config import context_of, has_output_bias, read_config, shape_from_config, vocab_of
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Data, Distill, Model
+from launcher.recipe.shape import ModelShape, resolve_shape
+
+_SAMPLED_BYTES = 1 << 16
+MODEL_KEY, TOKENIZER_KEY, TEACHER_KEY = "model.revision", "data.tokenizer_revision", "distill.revision"
+_FIRST = "model.init_from"
+KEY = "data.tokenizer"
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    """The recipe key or the flag that names it."""
+    source: str
+    run: Saved | None
+    gets_bos: bool = True
+    """Whether it is given the first token that its tokenizer adds."""
+    commit: str | None = None
+    """Of a hub model. All its files are read at this one."""
+
+    @classmethod
+    def open(cls, key: str, source: str, commit: str | None = None) -> Origin:
+        path = Path(source).expanduser()
+        is_run = path.is_dir() and not (path / "config.json").exists()
+        is_run = is_run and (was_committed(path) or bool(ever_committed(path)))
+        return cls(key, source, open_named(key, source) if is_run else None, commit=commit)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.run.manifest.tokenizer) if self.run else has_tokenizer(self.source, self.commit)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.has_tokenizer:
+            return None
+        return (
+            read_tokenizer(self.run.folder / TOKENIZER)
+            if self.run
+            else load_tokenizer(self.source, self.commit)
+        )
+
+    @property
+    def vocab(self) -> int | None:
+        return self.run.recipe.model.vocab if self.run else vocab_of(read_config(self.source, self.commit))
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model was made for."""
+        if self.run is None:
+            return context_of(read_config(self.source, self.commit))
+        return self.run.recipe.data.seq_len
+
+    def bos_id(self) -> int | None:
+        """The token with which the model expects every text to begin. Our runs' samples begin anywhere."""
+        if self.gets_bos and not self.run and self.tokenizer and self.tokenizer.start_ids:
+            return self.tokenizer.start_ids[0]
+        return None
+
+    def fingerprint(self) -> str:
+        """Of the weights. Other people's files are sampled, since a thousand ranks would each read them."""
+        if self.run:
+            return self.run.manifest.checksum
+        samples = []
+        for path in weight_files(download_weights(self.source, self.commit), self.source):
+            with path.open("rb") as file:
+                for eighth in range(8):
+                    file.seek(path.stat().st_size * eighth // 8)
+                    samples.append(file.read(_SAMPLED_BYTES))
+        return checksum(b"".join(samples))
+
+    def blueprint(self, trusted: Collection[str]) -> Blueprint:
+        architecture = self.architecture(trusted)
+        if self.run and not isinstance(architecture, ModelShape):
+            return replace(architecture, files=read_extra_files(self.run.folder, self.run.manifest))
+        if (
+            not self.run
+            and has_output_bias(read_config(self.source, self.commit))
+            and nonzero_output_biases(self.source, self.commit)
+        ):
+            architecture = self._hf_model(trusted)
+        return self.with_constants(architecture)
+
+    def architecture(self, trusted: Collection[str]) -> Blueprint:
+        """Our decoder wherever that computes the same function. It needs no weights."""
+        if self.run:
+            return _blueprint_of_run(self.run, trusted, self.key)
+        with suppress(InputError):
+            shape = self.decoder_shape()
+            # Our attention has no window.
+            if shape.sliding_window is None or shape.sliding_window > self.context:
+                return shape
+        return self._hf_model(trusted)
+
+    def _hf_model(self, trusted: Collection[str]) -> Blueprint:
+        from launcher.model.external.hugging_face import hf_model
+
+        # It is only run, so it needs no balance loss.
+        options = {"output_router_logits": False}
+        return hf_model(
+            self.source, options, key=self.key, trusted=self.source in trusted, revision=self.commit
+        )
+
+    def decoder_shape(self) -> ModelShape:
+        if self.run:
+            return resolve_shape(self.run.recipe.model)
+        return shape_from_config(read_config(self.source, self.commit), self.source)
+
+    def with_constants(self, model: Blueprint) -> Blueprint:
+        if isinstance(model, ModelShape):
+            return model
+        from launcher.model.external.hugging_face import with_buffers_of
+        from launcher.model.external.skeleton import final_buffers
+
+        if self.run:
+            constants = final_buffers(read_extra_files(self.run.folder, self.run.manifest))
+            return replace(model, files={**model.files, **constants})
+        return with_buffers_of(partial(download_weights, self.source, self.commit), model)
+
+    @contextmanager
+    def weights(self, blueprint: Blueprint) -> Iterator[Callable[[Slice], None]]:
+        if self.run:
+            from launcher.checkpoint.load import Reader
+
+            with Reader(self.run.folder) as reader:
+                reader.require_tensors(blueprint.tensors())
+                yield reader.fill
+        elif isinstance(blueprint, ModelShape):
+            with HubWeights(self.source, blueprint, self.commit) as weights:
+                yield weights.fill
+        else:
+            from launcher.model.external.hugging_face import pretrained
+            from launcher.model.external.skeleton import fill_from
+
+            model = pretrained(download_weights(self.source, self.commit), blueprint)
+            yield lambda piece: fill_from(model.get_parameter(piece.name), piece)
+
+
+def _blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Blueprint:
+    model = run.recipe.model
+    if not model.is_foreign:
+        return resolve_shape(model)
+    # A checkpoint may be anyone's, and must not be able to name code for us to run.
+    if model.factory and model.factory not in trusted:
+        raise SettingError(
+            key,
+            f"{run.folder} needs the code of {model.factory}, which would run with your rights. If you trust "
+            f"it, add `trust_code: [{model.factory}]` to the recipe, or --trust-code to the command.",
+        )
+    seq_len, carried = run.recipe.data.seq_len, run.folder / TOKENIZER
+    return foreign_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
+
+
+def run_commits(output: str, saved: Saved | None, *, write: bool = False) -> hub.Commits:
+    """With `write`, a commit that is new to the run is kept in its folder."""
+    return hub.Commits(saved.manifest.commits if saved else {}, output, write=write)
+
+
+def revised_model(model: Model) -> str:
+    """The hub id that `model.revision` belongs to."""
+    named = [each for each in (model.hf, model.init_from) if each]
+    on_hub = {each for each in named if hub.is_model_id(each)}
+    if len(on_hub) > 1:
+        raise SettingError(
+            MODEL_KEY,
+            f"{MODEL_KEY} is ambiguous: model.hf is {model.hf}, and model.init_from is {model.init_from}. "
+            "Remove it, or download one of the two and name its folder.",
+        )
+    if not on_hub:
+        raise _not_on_hub(MODEL_KEY, named[-1])
+    return on_hub.pop()
+
+
+def model_commit(model: Model, source: str, commits: hub.Commits) -> str | None:
+    """Of `model.hf` or `model.init_from`, whichever `source` is. None for a local path."""
+    revision = model.revision if model.revision and revised_model(model) == source else None
+    key = "model.init_from" if source == model.init_from else "model.hf"
+    return _commit(key, source, MODEL_KEY, revision, commits)
+
+
+def teacher_commit(distill: Distill, commits: hub.Commits) -> str | None:
+    return _commit("distill.teacher", distill.teacher, TEACHER_KEY, distill.revision, commits)
+
+
+def tokenizer_revision(recipe: Recipe) -> str | None:
+    """The revision of `data.tokenizer`. Without its own, it follows the model or teacher of that name."""
+    data, model, distill = recipe.data, recipe.model, recipe.distill
+    if data.tokenizer_revision or not data.tokenizer or not hub.is_model_id(data.tokenizer):
+        return data.tokenizer_revision
+    if data.tokenizer in (model.hf, model.init_from):
+        return model.revision
+    return distill.revision if distill and distill.teacher == data.tokenizer else None
+
+
+def tokenizer_commit(recipe: Recipe, commits: hub.Commits) -> str | None:
+    if (spec := recipe.data.tokenizer) is None or spec == "bytes":
+        return None
+    return _commit("data.tokenizer", spec, TOKENIZER_KEY, tokenizer_revision(recipe), commits)
+
+
+def _commit(
+    key: str, source: str, revision_key: str, revision: str | None, commits: hub.Commits
+) -> str | None:
+    if revision and not hub.is_model_id(source):
+        raise _not_on_hub(revision_key, source)
+    with hub.blaming(key, revision_key):
+        return commits.of_model(source, revision)
+
+
+def _not_on_hub(revision_key: str, source: str) -> SettingError:
+    return SettingError(
+        revision_key, f"{revision_key} is for a hub id, but {source} is a local path. Set it to null."
+    )
+
+
+def first_weights(recipe: Recipe, commits: Commits, saved: Saved | None = None) -> Origin | None:
+    """A run that has started stands in for its source, which it needs no more and may have lost."""
+    if (source := recipe.model.init_from) is None:
+        return None
+    if saved and saved.recipe.model.init_from == source:
+        return Origin(_FIRST, source, saved)
+    return Origin.open(_FIRST, source, model_commit(recipe.model, source, commits))
+
+
+def choose_model(
+    recipe: Recipe,
+    saved: Saved | None,
+    first: Origin | None,
+    teacher: Origin | None,
+    ids: int | None,
+    commits: Commits,
+) -> Blueprint:
+    """`ids` is the size of the tokenizer. No weights are read, so the constants of `first` are missing."""
+    model = recipe.model
+    if teacher and not (model.vocab or model.hf or first):
+        # Padded as the teacher is, or transformers would not take the student as its assistant.
+        vocab = saved.recipe.model.vocab if saved else max(teacher.vocab or 0, ids or 0)
+        model = model.model_copy(update={"vocab": vocab or None})
+    if not model.is_foreign:
+        if first and first.run and (theirs := first.run.recipe.model).is_foreign:
+            raise SettingError(
+                _FIRST, f"{first.source} trained {theirs.hf or theirs.factory}. Name that in this recipe too."
+            )
+        return resolve_shape(model, first.decoder_shape() if first else None, ids)
+    # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
+    runs = [saved] if saved else []
+    if first and first.run and model.revision in (None, first.run.recipe.model.revision):
+        runs.append(first.run)
+    same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
+    if model.factory and first and not first.run:
+        raise SettingError(_FIRST, f"{_FIRST} must be one of your runs, for a model from model.factory.")
+    return foreign_model(
+        model,
+        seq_len=recipe.data.seq_len,
+        vocab=same.recipe.model.vocab if same else ids,
+        trusted=recipe.trust_code,
+        carried=same.folder / TOKENIZER if same else None,
+        commit=model_commit(model, model.hf, commits) if model.hf and not same else None,
+    )
+
+
+def _is_same(model: Model, trained: Model) -> bool:
+    # The balance loss may be turned on or off, since the config does not decide that.
+    ours, theirs = (
+        [each.hf, each.factory, each.options | ({"output_router_logits": None} if each.hf else {})]
+        for each in (model, trained)
+    )
+    is_named = same_but_for_secrets(ours, theirs)
+    return is_named and model.vocab in (None, trained.vocab)
+
+
+def choose_tokenizer(
+    recipe: Recipe,
+    saved: Saved | None,
+    first: Origin | None,
+    teacher: Origin | None,
+    commits: Commits,
+    *,
+    reads_sources: bool,
+) -> tuple[Tokenizer | None, Recipe]:
+    """The tokenizer, and the recipe with `data.bos` resolved and without a tokenizer that gave way.
+
+    `first` is the model of `init_from`. Without `reads_sources`, a script passes the samples in.
+    """
+    data, tokenizer = recipe.data, None
+    if saved and saved.manifest.tokenizer:
+        spec = None if data.tokenizer_yields_to and saved.recipe.data.tokenizer is None else data.tokenizer
+        tokenizer = _on_resume(spec, recipe, saved, commits)
+    else:
+        has_text = reads_sources and needs_tokenizer(data)
+        spec = _unless_it_yields(data, first, only_token_files=reads_sources and not has_text)
+        if spec:
+            tokenizer = load_tokenizer(spec, tokenizer_commit(recipe, commits))
+            if first and not data.replace_tokenizer:
+                tokenizer = _fitted_to_weights(tokenizer, spec, first)
+        elif has_text or not saved:  # A run that began without one no longer needs the models it names.
+            tokenizer = _of_named_models(recipe, first, teacher, commits)
+        if tokenizer is None and has_text:
+            lacking = f", and {first.source} has none" if first else ""
+            raise SettingError(
+                KEY,
+                f"The data is text, so it needs a tokenizer{lacking}. Set data.tokenizer to a hub id, "
+                "a folder or a tokenizer.json, or to bytes for one id for each byte.",
+            )
+    resolved: dict[str, object] = {"tokenizer": spec, "tokenizer_yields_to": ()}
+    if spec is None:
+        resolved["tokenizer_revision"] = None
+    if tokenizer:
+        tokenizer = tokenizer if data.bos == "auto" else tokenizer.with_bos(data.bos)
+        resolved["bos"] = bool(tokenizer.start_ids)
+    return tokenizer, recipe.model_copy(update={"data": data.model_copy(update=resolved)})
+
+
+def _on_resume(spec: str | None, recipe: Recipe, saved: Saved, commits: Commits) -> Tokenizer:
+    """The checkpoint's copy. If `spec` is another tokenizer it is returned, for the caller to refuse."""
+    own = read_tokenizer(saved.folder / TOKENIZER)
+    if spec is None:
+        return own
+    is_same_revision = tokenizer_revision(recipe) in (None, tokenizer_revision(saved.recipe))
+    if spec == saved.recipe.data.tokenizer and is_same_revision and not Path(spec).expanduser().exists():
+        return own  # The hub may be out of reach or have changed, and a folder may be gone.
+    commit = tokenizer_commit(recipe, commits)
+    if is_file_of(own, spec, commit):
+        return own
+    named = load_tokenizer(spec, commit)
+    return own if named.fingerprint == own.fingerprint else named
+
+
+def _unless_it_yields(data: Data, first: Origin | None, *, only_token_files: bool) -> str | None:
+    if "init_from" in data.tokenizer_yields_to and first and first.has_tokenizer:
+        return None
+    if "token_files" in data.tokenizer_yields_to and only_token_files:
+        return None
+    return data.tokenizer
+
+
+def _of_named_models(
+    recipe: Recipe, first: Origin | None, teacher: Origin | None, commits: Commits
+) -> Tokenizer | None:
+    if first and first.has_tokenizer:
+        return first.tokenizer
+    if source := recipe.model.hf:
+        commit = model_commit(recipe.model, source, commits)
+        if has_tokenizer(source, commit):
+            return load_tokenizer(source, commit)
+    return teacher.tokenizer if teacher else None
+
+
+def _fitted_to_weights(tokenizer: Tokenizer, spec: str, first: Origin) -> Tokenizer:
+    """Refuses other ids than the model's own, and keeps the model's chat template for the export."""
+    try:
+        theirs = first.tokenizer
+    except Offline:
+        raise
+    except InputError:
+        theirs = None  # The recipe may name a tokenizer because the model's cannot be loaded.
+    if theirs and (difference := theirs.first_difference(tokenizer)):
+        number, trained, named = difference
+        raise SettingError(
+            KEY,
+            f"data.tokenizer is {spec}, but {first.source} was trained with another tokenizer: id {number} "
+            f"is {trained!r} there, and {named!r} here. Set data.tokenizer to null to take the model's own. "
+            "To train its weights on new ids, set data.replace_tokenizer: true.",
+        )
+    return tokenizer.with_settings_of(theirs) if theirs else tokenizer

@@ -1,0 +1,80 @@
+"""Whether a teacher suits its student. Imports no torch, so that a wrong one is refused before launch."""
+
+from dataclasses import dataclass, replace
+
+from launcher.core.errors import InputError, SettingError
+from launcher.core.hub import Commits
+from launcher.data.tokenizer import Tokenizer
+from launcher.pretrained.source import Origin, teacher_commit
+from launcher.recipe.hf_config import read_config
+from launcher.recipe.schema import Recipe
+
+KEY = "distill.teacher"
+_USUAL_PADDING = 1024
+
+
+@dataclass(frozen=True)
+class Teacher:
+    origin: Origin
+    shared_vocab: int
+
+
+def open_teacher(recipe: Recipe, commits: Commits) -> Origin | None:
+    if recipe.distill is None:
+        return None
+    try:
+        teacher = Origin.open(KEY, recipe.distill.teacher, teacher_commit(recipe.distill, commits))
+        _ = teacher.context
+    except SettingError:
+        raise
+    except InputError as error:
+        raise SettingError(KEY, f"{KEY}: {error}") from None
+    return replace(teacher, gets_bos=recipe.distill.bos)
+
+
+def shared_vocab(teacher: Origin, tokenizer: Tokenizer | None, vocab: int, seq_len: int) -> int:
+    """The ids that mean the same to both. Either model may pad its embedding beyond them."""
+    _check_context(teacher, seq_len)
+    if tokenizer is None or teacher.tokenizer is None:
+        # The student is padded as the teacher is, so the models' sizes alone would always agree.
+        unused = (teacher.vocab or 0) - tokenizer.vocab_size if tokenizer else 0
+        if tokenizer and unused > max(_USUAL_PADDING, tokenizer.vocab_size // 20):
+            raise SettingError(
+                "data.tokenizer",
+                f"The teacher, {teacher.source}, has {teacher.vocab} ids and no tokenizer.json. The "
+                f"student's tokenizer has {tokenizer.vocab_size}, so it is another one. Set data.tokenizer "
+                "to the teacher's.",
+            )
+        if teacher.vocab != vocab:
+            raise SettingError(
+                KEY,
+                f"The teacher has {teacher.vocab} ids and the student {vocab}, and no two tokenizers "
+                "show that the difference is padding. Make model.vocab the same.",
+            )
+        return min(tokenizer.vocab_size, vocab) if tokenizer else vocab
+    if not teacher.tokenizer.has_same_vocabulary(tokenizer):
+        raise SettingError(
+            "data.tokenizer",
+            f"The teacher, {teacher.source}, has another tokenizer than the student, so its predictions "
+            "would be for other tokens. Set data.tokenizer to null to take the teacher's.",
+        )
+    return min(tokenizer.vocab_size, teacher.vocab or vocab, vocab)
+
+
+def _check_context(teacher: Origin, seq_len: int) -> None:
+    if seq_len > teacher.context:
+        raise SettingError(
+            "data.seq_len",
+            f"data.seq_len is {seq_len}, but the teacher, {teacher.source}, has a context of "
+            f"{teacher.context}, beyond which it would teach nonsense. Lower it, or use another teacher.",
+        )
+    if seq_len < teacher.context or teacher.bos_id() is None:
+        return
+    # A table of positions has no room for one more, where RoPE just goes on.
+    config = read_config(teacher.source, teacher.commit)
+    if not any("rope" in key for key in config.get("text_config") or config):
+        raise SettingError(
+            "data.seq_len",
+            f"data.seq_len is {seq_len}, which leaves the teacher, {teacher.source}, no position for the "
+            f"token that its texts begin with. Use {seq_len - 1}, or set distill.bos: false.",
+        )

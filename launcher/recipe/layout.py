@@ -1,0 +1,168 @@
+"""Divide a run's ranks and its batches: the parallel dimensions, the batch schedule and their checks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from launcher.core.errors import SettingError
+from launcher.recipe.schema import Recipe, check_within_node, divisors
+from launcher.recipe.sections import Train
+
+if TYPE_CHECKING:
+    from launcher.recipe.sections import Train
+
+
+@dataclass(frozen=True)
+class Pace:
+    seq_len: int
+    full_batch: int
+    early_batches: range = range(0)
+    """The ramp's sizes. They take equal parts of `ramp_tokens`, in turn."""
+    ramp_tokens: int = 0
+
+    @classmethod
+    def of(cls, train: Train, seq_len: int) -> Pace:
+        ramp_tokens = train.batch_ramp.tokens if train.batch_ramp else 0
+        return cls(seq_len, train.global_batch, early_batches(train), ramp_tokens)
+
+    def batch(self, tokens: int) -> int:
+        """The sequences of the step that begins at `tokens`."""
+        if tokens >= self.ramp_tokens:
+            return self.full_batch
+        return self.early_batches[tokens * len(self.early_batches) // self.ramp_tokens]
+
+    def tokens_after(self, tokens: int, steps: int) -> int:
+        while steps > 0 and tokens < self.ramp_tokens:
+            taken = min(steps, self._steps_to(self._next_rise(tokens), tokens))
+            tokens, steps = tokens + taken * self.batch(tokens) * self.seq_len, steps - taken
+        return tokens + steps * self.full_batch * self.seq_len
+
+    def steps_to_reach(self, target: int, tokens: int) -> int:
+        """The fewest steps from `tokens` that end at or after `target`; negative if that was steps ago."""
+        steps = 0
+        while tokens < min(target, self.ramp_tokens):
+            taken = self._steps_to(min(target, self._next_rise(tokens)), tokens)
+            tokens, steps = self.tokens_after(tokens, taken), steps + taken
+        return steps + self._steps_to(target, tokens)
+
+    def _steps_to(self, target: int, tokens: int) -> int:
+        return -((tokens - target) // (self.batch(tokens) * self.seq_len))
+
+    def _next_rise(self, tokens: int) -> int:
+        sizes = len(self.early_batches)
+        return -(-(tokens * sizes // self.ramp_tokens + 1) * self.ramp_tokens // sizes)
+
+
+def early_batches(train: Train) -> range:
+    """The global batches that come before the full one."""
+    ramp = train.batch_ramp
+    return range(ramp.start, train.global_batch, ramp.increment or ramp.start) if ramp else range(0)
+
+
+def batch_unit(train: Train) -> int:
+    """The largest number that divides every global batch of the run. A layout must split this."""
+    return math.gcd(train.global_batch, *early_batches(train)[:2])
+
+
+def accumulation_steps(global_batch: int, micro_batch: int, ranks: int) -> int:
+    """Forward passes on each rank in one update. A batch is never rounded to fit."""
+    steps, left_over = divmod(global_batch, micro_batch * ranks)
+    if left_over:
+        # `auto` helps only if the ranks themselves can split the batch.
+        or_auto = "" if global_batch % ranks else ", or set micro_batch: auto"
+        raise SettingError(
+            "train.global_batch",
+            f"train.global_batch is {global_batch}, which {_ranks(ranks)} with micro_batch {micro_batch} "
+            f"cannot split.\nUse {_nearest_multiples(global_batch, micro_batch * ranks)}{or_auto}.",
+        )
+    return steps
+
+
+def micro_batches(global_batch: int, ranks: int) -> list[int]:
+    """Every micro-batch that splits the global batch exactly, ascending."""
+    if global_batch % ranks:
+        fewer = max(count for count in divisors(global_batch) if count < ranks)
+        raise SettingError(
+            "train.global_batch",
+            f"train.global_batch is {global_batch}, which {_ranks(ranks)} cannot split.\n"
+            f"Use {_nearest_multiples(global_batch, ranks)}, or run on {_ranks(fewer)}.",
+        )
+    return divisors(global_batch // ranks)
+
+
+def allowed_micro_batches(train: Train, ranks: int) -> list[int]:
+    """What `micro_batch: auto` may choose: those that split each batch of a ramp too, ascending."""
+    sizes = micro_batches(train.global_batch, ranks)
+    _check_ramp(train, ranks, 1)
+    return [size for size in sizes if batch_unit(train) % (size * ranks) == 0]
+
+
+def check_layout(recipe: Recipe, ranks: int) -> None:
+    """Refuses what cannot run on this many ranks. Call it again once `auto` is resolved."""
+    train, parallel = recipe.train, recipe.parallel
+    replica_ranks = parallel.tensor * parallel.context
+    if ranks % replica_ranks:
+        raise SettingError(
+            "parallel.tensor" if parallel.tensor > 1 else "parallel.context",
+            f"parallel.tensor times parallel.context is {replica_ranks}, which does not divide "
+            f"{_ranks(ranks)}.\nMake it one of {', '.join(map(str, divisors(ranks)))}, "
+            f"or run on {_nearest_multiples(ranks, replica_ranks)} ranks.",
+        )
+    # The ranks of a tensor group have different weights, so each shards with its like in other groups.
+    if parallel.shard_size is not None and (alike := ranks // parallel.tensor) % parallel.shard_size:
+        among = _ranks(alike) if parallel.tensor == 1 else f"the {alike} tensor groups"
+        raise SettingError(
+            "parallel.shard_size",
+            f"parallel.shard_size is {parallel.shard_size}, which does not divide {among}.\n"
+            f"Use one of {', '.join(map(str, divisors(alike)))}, or null to shard over all of them.",
+        )
+    data_ranks = ranks // replica_ranks
+    if train.micro_batch == "auto":
+        allowed_micro_batches(train, data_ranks)
+        return
+    steps = accumulation_steps(train.global_batch, train.micro_batch, data_ranks)
+    _check_ramp(train, data_ranks, train.micro_batch)
+    if (
+        parallel.engine == "deepspeed"
+        and parallel.zero_stage == 0
+        and train.precision != "fp32"
+        and steps > 1
+    ):
+        raise SettingError(
+            "parallel.zero_stage",
+            f"parallel.zero_stage is 0, where deepspeed would add up the gradients of {steps} micro-batches "
+            f"in {train.precision} and lose the small ones.\nUse zero_stage: 1, which adds them in fp32.",
+        )
+
+
+def check_slots(recipe: Recipe, slots: Sequence[int]) -> None:
+    """`check_layout` for nodes that run so many ranks each."""
+    check_layout(recipe, sum(slots))
+    for count in slots:
+        check_within_node(recipe.parallel.tensor, count)
+
+
+def _check_ramp(train: Train, ranks: int, micro_batch: int) -> None:
+    unit = ranks * micro_batch
+    # The sizes are evenly spaced, so if the first two can be split, all can.
+    for size, name in zip(early_batches(train), ("start", "increment"), strict=False):
+        if size % unit:
+            layout = _ranks(ranks) + (f" with micro_batch {micro_batch}" if micro_batch > 1 else "")
+            or_lower = "" if size % ranks else ", or lower train.micro_batch"
+            raise SettingError(
+                f"train.batch_ramp.{name}",
+                f"train.batch_ramp has a batch of {size}, which {layout} cannot split.\n"
+                f"Make its start and increment multiples of {unit}{or_lower}.",
+            )
+
+
+def _nearest_multiples(number: int, unit: int) -> str:
+    below = number // unit * unit
+    return f"{below} or {below + unit}" if below else str(unit)
+
+
+def _ranks(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"

@@ -1,0 +1,454 @@
+"""The recipe, and the rules that span several of its keys. Each failure names the key to change."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import model_validator
+
+from launcher.core.errors import SettingError
+from launcher.recipe import values
+from launcher.recipe.sections import (
+    Checkpoint,
+    Data,
+    Distill,
+    Eval,
+    Log,
+    Model,
+    Optimizer,
+    Parallel,
+    Recovery,
+    RopeScaling,
+    Schedule,
+    Section,
+    Slurm,
+    Source,
+    Text,
+    Train,
+)
+from launcher.recipe.values import NULL, whole
+
+if TYPE_CHECKING:
+    from launcher.recipe.sections import Source
+
+LENGTH_KEYS = ("tokens", "steps", "epochs")
+_REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
+_ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "revision", "factory", "options")
+
+
+class RuledOut(SettingError):
+    """A key that another key's value rules out. Loading drops it if a later layer made that choice."""
+
+    def __init__(self, key: str, message: str, *choices: str) -> None:
+        super().__init__(key, message)
+        self.choices = choices
+
+
+def check_recipe(recipe: Recipe) -> None:
+    check_model(recipe.model)
+    check_window(recipe.data.seq_len, recipe.model.sliding_window)
+    _check_revisions(recipe.model, recipe.data)
+    _check_sources(recipe.data)
+    _check_stages(recipe.data)
+    _check_length(recipe.train)
+    _check_ramp(recipe.train)
+    _check_optimizer(recipe.optimizer)
+    _check_schedule(recipe.schedule, recipe.optimizer.lr)
+    _check_parallel(recipe.parallel)
+    if recipe.eval.patience and not recipe.eval.every:
+        raise RuledOut(
+            "eval.patience",
+            "eval.patience is set, but the run is never evaluated before its end. Set eval.every.",
+            "eval.every",
+        )
+    if recipe.log.profile_steps and recipe.log.track_memory:
+        raise SettingError(
+            "log.profile_steps",
+            "log.profile_steps and log.track_memory both need torch's one profiler. Keep one.",
+        )
+    model = recipe.model
+    check_degrees(recipe, model.heads, model.kv_heads or (None if model.init_from else model.heads))
+    if recipe.model.is_foreign and recipe.data.mask_documents:
+        raise SettingError(
+            "data.mask_documents",
+            "data.mask_documents needs the built-in decoder. Turn it off, or give a shape.",
+        )
+
+
+def check_model(model: Model) -> None:
+    if model.hf and model.factory:
+        raise SettingError("model.factory", "model.hf and model.factory each name a model. Keep one.")
+    if model.is_foreign:
+        kind = "model.hf" if model.hf else "model.factory"
+        for name in decoder_keys(type(model)):
+            if getattr(model, name) != type(model).model_fields[name].default:
+                raise SettingError(
+                    f"model.{name}",
+                    f"model.{name} describes the built-in decoder, and this recipe uses {kind}. "
+                    "Remove it, and put that model's own settings under model.options.",
+                )
+    elif model.options:
+        raise RuledOut(
+            "model.options",
+            "model.options is for model.hf or model.factory. Set one, or remove it.",
+            "model.hf",
+            "model.factory",
+        )
+    if model.rope_scaling:
+        _check_rope_scaling(model.rope_scaling)
+    if model.qk_norm and model.qkv_bias:
+        raise _no_counterpart("qk_norm", "qkv_bias")
+    for feature in ("qk_norm", "qkv_bias"):
+        if model.sliding_window and getattr(model, feature):
+            raise _no_counterpart(feature, "sliding_window")
+    if not (model.init_from or model.hf or model.factory):
+        check_whole_shape(model)
+    _check_heads(model)
+
+
+def decoder_keys(model: type[Model]) -> list[str]:
+    """Those that mean nothing to a foreign model."""
+    return [name for name in model.model_fields if name not in _ANY_MODELS_KEYS]
+
+
+def check_whole_shape(model: Model) -> None:
+    """For a model that has no other model to take missing keys from."""
+    missing = [f"model.{name}" for name in _REQUIRED_SHAPE_KEYS if getattr(model, name) is None]
+    if missing:
+        raise SettingError(
+            missing[0],
+            f"The model's shape lacks {', '.join(missing)}. "
+            "Give the whole shape, or set model.init_from to start from an existing model.",
+        )
+    hidden, heads = model.hidden, model.heads
+    if hidden and heads and model.head_dim is None and hidden % (2 * heads):
+        raise SettingError(
+            "model.heads",
+            f"model.hidden, {hidden}, does not split into {heads} heads of an even width. "
+            f"Make model.hidden a multiple of {2 * heads}, change model.heads, or set model.head_dim.",
+        )
+
+
+def check_window(seq_len: int, sliding_window: int | None) -> None:
+    if sliding_window is not None and seq_len > sliding_window:
+        raise SettingError(
+            "data.seq_len",
+            f"data.seq_len is {seq_len}, beyond the model's sliding window of {sliding_window}, and "
+            "windowed attention is not implemented. "
+            f"Use {sliding_window} or less, or raise model.sliding_window.",
+        )
+
+
+def document_end(data: Data) -> int:
+    """The id that `mask_documents` stops at, once a tokenizer has had its chance to supply it."""
+    if data.eos_id is None:
+        raise SettingError(
+            "data.mask_documents",
+            "data.mask_documents needs the id that ends each document, and no tokenizer supplies it. "
+            "Set data.eos_id, or data.tokenizer.",
+        )
+    return data.eos_id
+
+
+def _no_counterpart(first: str, second: str) -> SettingError:
+    return SettingError(
+        f"model.{second}",
+        f"model.{first} with model.{second} has no counterpart in transformers, so the trained model "
+        "could not be exported. Keep one of the two.",
+    )
+
+
+def _check_heads(model: Model) -> None:
+    heads = model.heads
+    if heads and model.kv_heads and heads % model.kv_heads:
+        divisors = [str(n) for n in range(1, min(heads, 256) + 1) if heads % n == 0]
+        raise SettingError(
+            "model.kv_heads",
+            f"model.kv_heads is {model.kv_heads}, which does not divide model.heads, {heads}. "
+            f"Use one of {', '.join(divisors)}.",
+        )
+    if model.head_dim is not None and model.head_dim % 2:
+        raise SettingError(
+            "model.head_dim",
+            f"model.head_dim is {model.head_dim}, but RoPE rotates pairs. Use an even number.",
+        )
+
+
+def _check_rope_scaling(scaling: RopeScaling) -> None:
+    section = "model.rope_scaling"
+    if scaling.type != "linear" and scaling.original_seq_len is None:
+        raise SettingError(
+            f"{section}.type",
+            f"{scaling.type} scaling needs {section}.original_seq_len, the context before stretching.",
+        )
+    if scaling.type != "llama3":
+        _refuse_unused(scaling, f"{section}.type", ("low_freq_factor", "high_freq_factor"), "llama3")
+    if scaling.type != "yarn":
+        _refuse_unused(scaling, f"{section}.type", ("beta_fast", "beta_slow", "attention_factor"), "yarn")
+    for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+        if getattr(scaling, low) >= getattr(scaling, high):
+            raise SettingError(
+                f"{section}.{low}",
+                f"{section}.{low} is {getattr(scaling, low):g}, but must be below {high}, "
+                f"{getattr(scaling, high):g}.",
+            )
+
+
+def _check_revisions(model: Model, data: Data) -> None:
+    """Whether a name is a local path is checked when it is opened."""
+    if model.revision and not (model.init_from or model.hf):
+        raise SettingError(
+            "model.revision",
+            "model.revision is for a hub id in model.init_from or model.hf. Set one, or remove it.",
+        )
+    if data.tokenizer_revision and data.tokenizer in (None, "bytes"):
+        raise SettingError(
+            "data.tokenizer_revision",
+            f"data.tokenizer_revision is for a hub id, but data.tokenizer is {data.tokenizer or 'null'}. "
+            "Remove it. A tokenizer that comes with a model follows model.revision or distill.revision.",
+        )
+
+
+def _check_sources(data: Data) -> None:
+    if not data.sources:
+        raise SettingError("data.sources", "data.sources is empty. Add one, such as `web: corpus/*.jsonl`.")
+    unweighted = [name for name, source in data.sources.items() if source.weight is None]
+    if unweighted and len(unweighted) < len(data.sources):
+        key = f"data.sources.{unweighted[0]}"
+        raise SettingError(
+            key,
+            f"{key} has no weight, but other sources do. Give every source a weight, "
+            "or none to mix them in proportion to their sizes.",
+        )
+    if all(source.weight == 0 for source in data.sources.values()):
+        raise SettingError("data.sources", "Every weight in data.sources is 0. Raise at least one.")
+    if not isinstance(data.validation, float) and data.validation.weight is not None:
+        raise SettingError(
+            "data.validation.weight", "data.validation is not mixed with anything. Remove its weight."
+        )
+    for name, source in data.sources.items():
+        _check_template(f"data.sources.{name}", source)
+    if not isinstance(data.validation, float):
+        _check_template("data.validation", data.validation)
+
+
+def _check_template(key: str, source: Source) -> None:
+    if source.template is None and not source.prompt_loss:
+        raise RuledOut(
+            f"{key}.prompt_loss",
+            f"{key}.prompt_loss is false, but only a template says where a prompt ends. "
+            'Add one, such as template: "{question}\\n{answer}".',
+            f"{key}.template",
+            f"{key}.text_field",
+        )
+    if source.template is not None and source.text_field != "text":
+        raise RuledOut(
+            f"{key}.text_field",
+            f"{key}.text_field and {key}.template each say what the text is. Keep one.",
+            f"{key}.template",
+        )
+
+
+def _check_stages(data: Data) -> None:
+    for number, stage in enumerate(data.stages, start=1):
+        if unknown := [name for name in stage.weights if name not in data.sources]:
+            raise RuledOut(
+                "data.stages",
+                f"Stage {number} of data.stages gives a weight to {unknown[0]}, which is not in "
+                f"data.sources. The sources are {', '.join(data.sources)}.",
+                "data.sources",
+            )
+        if not any(stage.weights.values()):
+            raise SettingError(
+                "data.stages", f"Stage {number} of data.stages has no weight above 0. Raise at least one."
+            )
+        # Tokens and shares can be compared only once the run's length in tokens is known.
+        comparable = [
+            each.after for each in data.stages[: number - 1] if type(each.after) is type(stage.after)
+        ]
+        if comparable and stage.after <= comparable[-1]:
+            raise SettingError(
+                "data.stages",
+                f"Stage {number} of data.stages does not begin later than those before it. "
+                "List the stages in the order in which they begin.",
+            )
+
+
+def _check_ramp(train: Train) -> None:
+    if train.batch_ramp and train.batch_ramp.start >= train.global_batch:
+        raise SettingError(
+            "train.batch_ramp.start",
+            f"train.batch_ramp.start is {train.batch_ramp.start}, but the ramp ends at train.global_batch, "
+            f"{train.global_batch}. Start lower, or set train.batch_ramp to null.",
+        )
+
+
+def _check_length(train: Train) -> None:
+    given = [f"train.{name}" for name in LENGTH_KEYS if getattr(train, name) is not None]
+    if not given:
+        raise SettingError("train", "The run has no length. Set train.tokens, train.steps or train.epochs.")
+    if len(given) > 1:
+        raise SettingError(given[-1], f"{' and '.join(given)} each set the run's length. Keep one.")
+
+
+def _check_optimizer(optimizer: Optimizer) -> None:
+    if optimizer.name == "sgd":
+        _refuse_unused(optimizer, "optimizer.name", ("betas", "eps"), "adamw and adam")
+    else:
+        _refuse_unused(optimizer, "optimizer.name", ("momentum",), "sgd")
+
+
+def _check_schedule(schedule: Schedule, lr: float) -> None:
+    if schedule.min_lr is not None and schedule.min_lr > lr:
+        raise SettingError(
+            "schedule.min_lr",
+            f"schedule.min_lr is {schedule.min_lr:g}, above optimizer.lr, {lr:g}. "
+            "Lower it, or set it to null for a tenth of the rate.",
+        )
+    if schedule.name not in ("wsd", "one_cycle"):
+        _refuse_unused(schedule, "schedule.name", ("decay_share",), "wsd and one_cycle")
+
+
+def _check_parallel(parallel: Parallel) -> None:
+    if parallel.engine == "deepspeed":
+        _refuse_unused(parallel, "parallel.engine", ("shard_size", "tensor", "context"), "fsdp")
+        lowest_stage = {"none": 0, "optimizer": 1, "all": 3, "nvme": 3}[parallel.offload]
+        if parallel.zero_stage != "auto" and parallel.zero_stage < lowest_stage:
+            raise RuledOut(
+                "parallel.offload",
+                f"parallel.offload is {parallel.offload}, which deepspeed cannot do at zero_stage "
+                f"{parallel.zero_stage}. Set parallel.zero_stage to {lowest_stage}.",
+                "parallel.zero_stage",
+                "parallel.engine",
+            )
+    elif parallel.offload == "nvme":
+        raise RuledOut(
+            "parallel.offload",
+            "parallel.offload is nvme, which fsdp cannot do. Use engine: deepspeed, or offload: all.",
+            "parallel.engine",
+        )
+    if parallel.offload == "nvme" and parallel.nvme_path is None:
+        raise SettingError(
+            "parallel.offload",
+            "parallel.offload is nvme, which needs parallel.nvme_path. Set it to a folder on a local disk.",
+        )
+    if parallel.shard_size is not None and parallel.zero_stage == 0:
+        raise RuledOut(
+            "parallel.shard_size",
+            "parallel.shard_size is set, but zero_stage 0 shards nothing. Remove it, or raise the stage.",
+            "parallel.zero_stage",
+        )
+
+
+def _refuse_unused(
+    section: RopeScaling | Optimizer | Schedule | Parallel, choice: str, names: tuple[str, ...], owner: str
+) -> None:
+    """Defaults pass, because a resolved recipe spells out every key."""
+    prefix, _, field = choice.rpartition(".")
+    chosen = getattr(section, field)
+    for name in names:
+        if getattr(section, name) != type(section).model_fields[name].default:
+            raise RuledOut(
+                f"{prefix}.{name}",
+                f"{prefix}.{name} applies only to {owner}, and this recipe uses {chosen}. "
+                f"Remove it, or switch to {owner.split()[0]}.",
+                choice,
+            )
+
+
+class Recipe(Section):
+    output: Text
+    """The run's folder. Left out: `runs/` and the recipe file's name."""
+    seed: Annotated[int, whole(0, suffixes=False)] = 0
+    """Decides the initial weights, the order of samples and dropout."""
+    trust_code: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
+    """Hub ids and folders whose own Python code may run, and factories that a teacher's run may call."""
+    model: Model
+    data: Data
+    train: Train
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    parallel: Parallel = Parallel()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    log: Log = Log()
+    recovery: Recovery = Recovery()
+    distill: Annotated[Distill | None, values.MAPPING | NULL] = None
+    """Also learn from a teacher model's predictions."""
+    slurm: Slurm = Slurm()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        check_recipe(self)
+        return self
+
+
+def tensor_degrees(kv_heads: int, seq_len: int) -> list[int]:
+    return divisors(math.gcd(kv_heads, seq_len))
+
+
+def context_degrees(heads: int, seq_len: int, tensor: int) -> list[int]:
+    """Key heads are repeated as needed, so only the query heads count."""
+    return divisors(math.gcd(heads // tensor, seq_len // tensor))
+
+
+def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> None:
+    """The heads are None while they are yet to come from `model.init_from`."""
+    parallel, seq_len = recipe.parallel, recipe.data.seq_len
+    if parallel.tensor == parallel.context == 1:
+        return
+    key = "parallel.tensor" if parallel.tensor > 1 else "parallel.context"
+    if recipe.model.is_foreign or recipe.distill:
+        lacking = "distill" if recipe.distill else "model.hf" if recipe.model.hf else "model.factory"
+        raise SettingError(
+            key, f"{key} works for the built-in decoder alone, and not with {lacking}. Set it to 1."
+        )
+    if heads is None or kv_heads is None:
+        return
+    if parallel.tensor not in (allowed := tensor_degrees(kv_heads, seq_len)):
+        raise SettingError(
+            "parallel.tensor",
+            f"parallel.tensor is {parallel.tensor}, but must divide the {kv_heads} key and value heads and "
+            f"data.seq_len, {seq_len}. Use one of {', '.join(map(str, allowed))}.",
+        )
+    if parallel.context not in (allowed := context_degrees(heads, seq_len, parallel.tensor)):
+        times = f" times parallel.tensor, {parallel.tensor}," if parallel.tensor > 1 else ""
+        raise SettingError(
+            "parallel.context",
+            f"parallel.context is {parallel.context}, but that{times} must divide the {heads} heads and "
+            f"data.seq_len, {seq_len}. Use one of {', '.join(map(str, allowed))}.",
+        )
+
+
+def check_loss(recipe: Recipe) -> None:
+    """For training alone: other people's runs of this kind can be planned."""
+    if recipe.parallel.tensor > 1 and (conflict := tensor_conflict(recipe.train)):
+        raise conflict
+
+
+def tensor_conflict(train: Train) -> SettingError | None:
+    """Why the recipe's loss cannot run on a split vocabulary, if it cannot."""
+    problem = "but with parallel.tensor no rank has whole logits"
+    if train.loss == "plain":
+        return SettingError("train.loss", f"train.loss is plain, {problem}. Use fused.")
+    if train.kernels == "triton" and train.compile:
+        return SettingError(
+            "train.kernels",
+            f"train.kernels is triton, which in a compiled run computes only the loss, {problem}. Use torch.",
+        )
+    return None
+
+
+def check_within_node(tensor: int, node_ranks: int) -> None:
+    if node_ranks % tensor:
+        raise SettingError(
+            "parallel.tensor",
+            f"parallel.tensor is {tensor}, but a node has {node_ranks} ranks, and a tensor group talks "
+            f"too much to span nodes. Use one of {', '.join(map(str, divisors(node_ranks)))}.",
+        )
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})

@@ -1,0 +1,502 @@
+"""The sections of a recipe: every key with its type, default and description."""
+
+import re
+import string
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+from launcher.recipe import values
+from launcher.recipe.values import NULL, Kind, choice, real, whole
+
+Flag = Annotated[bool, values.FLAG]
+Text = Annotated[str, values.TEXT]
+Count = Annotated[int, whole(1)]
+Positive = Annotated[float, real(above=0)]
+OptionalFlag = Annotated[bool | None, values.FLAG | NULL]
+OptionalText = Annotated[str | None, values.TEXT_OR_NULL]
+OptionalCount = Annotated[int | None, whole(1) | NULL]
+OptionalPositive = Annotated[float | None, real(above=0) | NULL]
+OptionalNonNegative = Annotated[float | None, real(at_least=0) | NULL]
+Interval = Annotated[int | Literal["epoch"] | None, whole(1) | choice("epoch") | NULL]
+
+SIZE = whole(1, 2**24, suffixes=False)
+Size = Annotated[int, SIZE]
+OptionalSize = Annotated[int | None, SIZE | NULL]
+FRACTION = real(at_least=0, below=1)
+SHARE = real(at_least=0, at_most=1)
+_TORCH_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_PRECISION = choice("fp32", "bf16", "fp16", "fp8", aliases=_TORCH_NAMES)
+_TEACHER_PRECISION = choice("fp32", "bf16", "fp16", aliases=_TORCH_NAMES)
+_ATTENTION = choice("auto", "flash", "flash3", "cudnn", "efficient")
+_RECOMPUTE = choice(
+    "none", "elementwise", "selective", "full", "auto", aliases=dict.fromkeys(("true", "yes", "on"), "full")
+)
+
+
+def _parse_revision(value: object) -> object:
+    revision = values.TEXT.parse(value)
+    # Git's rules, as far as they matter: the hub's cache uses a revision as a file's path.
+    if re.search(r"\s|\.\.|^/|/$", str(revision)):
+        raise values.MismatchError
+    return revision
+
+
+Revision = Annotated[
+    str | None,
+    Kind(
+        "a branch, tag or commit, or null",
+        lambda each: None if values.is_null(each) else _parse_revision(each),
+    ),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+_FACTORY = Kind("module:function or file.py:function", lambda value: _factory(values.TEXT.parse(value)))
+
+
+def _factory(text: object) -> object:
+    source, _, function = str(text).rpartition(":")
+    if not source or not function.isidentifier():
+        raise values.MismatchError
+    return text
+
+
+class RopeScaling(Section):
+    type: Annotated[Literal["linear", "llama3", "yarn"], choice("linear", "llama3", "yarn")]
+    """How the frequencies are stretched."""
+    factor: Annotated[float, real(at_least=1)]
+    """How many times longer the context becomes."""
+    original_seq_len: OptionalSize = None
+    """The context before stretching. llama3 and yarn need it."""
+    low_freq_factor: Positive = 1.0
+    """llama3: waves that turn fewer times than this in the original context are fully stretched."""
+    high_freq_factor: Positive = 4.0
+    """llama3: waves that turn more times than this are left alone."""
+    beta_fast: Positive = 32.0
+    """yarn: waves that turn more times than this are left alone."""
+    beta_slow: Positive = 1.0
+    """yarn: waves that turn fewer times than this are fully stretched."""
+    attention_factor: OptionalPositive = None
+    """yarn: scales the sines and cosines. Null: 0.1 ln(factor) + 1."""
+
+
+class Model(Section):
+    """Shape keys are None unless given, so that they can overlay the shape of `init_from`."""
+
+    layers: Annotated[int | None, whole(1, 4096, suffixes=False) | NULL] = None
+    """Transformer blocks. Needed unless `init_from` is given, like `hidden`, `heads` and `ffn`."""
+    hidden: OptionalSize = None
+    """Width of the residual stream."""
+    heads: OptionalSize = None
+    """Query heads."""
+    kv_heads: OptionalSize = None
+    """Key and value heads; divides `heads`. Null: `heads`."""
+    head_dim: OptionalSize = None
+    """Width of a head; even. Null: `hidden / heads`."""
+    ffn: OptionalSize = None
+    """Inner width of the SwiGLU feed-forward layer."""
+    vocab: OptionalSize = None
+    """Rows of the embedding; may exceed the tokenizer's ids. Null: the tokenizer's."""
+    tie_embeddings: OptionalFlag = None
+    """Whether the output head shares the embedding's weight. Null: false."""
+    rope_theta: Annotated[float | None, real(above=1, suffixes=True) | NULL] = None
+    """RoPE's base. Null: 10,000."""
+    rope_scaling: Annotated[RopeScaling | None, values.MAPPING | NULL] = None
+    """Stretches RoPE for a longer context."""
+    norm_eps: OptionalPositive = None
+    """RMSNorm's epsilon. Null: 1e-5."""
+    qk_norm: OptionalFlag = None
+    """RMSNorm on each head's queries and keys, as in Qwen3. Null: false."""
+    qkv_bias: OptionalFlag = None
+    """Biases on the query, key and value projections, as in Qwen2. Null: false."""
+    sliding_window: OptionalSize = None
+    """Mistral's attention window. It is only exported: `data.seq_len` may not exceed it."""
+    dropout: Annotated[float, FRACTION] = 0.0
+    """Dropout on the attention weights."""
+    init_std: Positive = 0.02
+    """Standard deviation of the initial weights."""
+    init_from: OptionalText = None
+    """Hub id, Hugging Face folder or run that supplies the weights, and the shape keys left null."""
+    hf: OptionalText = None
+    """Hub id, folder or config of a transformers model to train instead. `init_from` adds its weights."""
+    revision: Revision = None
+    """The branch, tag or commit of the hub id in `init_from` or `hf`."""
+    factory: Annotated[str | None, _FACTORY | NULL] = None
+    """The function that builds your own model, to train instead."""
+    options: Annotated[dict[str, JsonValue], values.OPTIONS] = {}
+    """For `hf`, changes to its config. For `factory`, keyword arguments."""
+
+    @property
+    def is_foreign(self) -> bool:
+        return bool(self.hf or self.factory)
+
+
+def template_parts(template: str) -> list[tuple[str, str | None]]:
+    """Each stretch of fixed text, with the field that follows it."""
+    parts = []
+    for fixed, field, spec, conversion in string.Formatter().parse(template):
+        if field == "" or spec or conversion:
+            raise ValueError("braces hold something else than a field's name")
+        parts.append((fixed, field))
+    return parts
+
+
+def _parse_template(value: object) -> str:
+    if not isinstance(value, str):
+        raise values.MismatchError("Put it in double quotes.")
+    if "\\n" in value and "\n" not in value:
+        raise values.MismatchError("YAML reads \\n as a line break only in double quotes.")
+    try:
+        fields = [field for _, field in template_parts(value) if field]
+    except ValueError:
+        raise values.MismatchError("For a brace that is only text, write {{ or }}.") from None
+    if not fields:
+        raise values.MismatchError
+    return str(value)
+
+
+_TEMPLATE = NULL | Kind("text with fields in braces, such as {question}", _parse_template)
+_FORMAT = choice("auto", "text", "json", "csv", "parquet", "arrow", aliases={"jsonl": "json", "tsv": "csv"})
+_DTYPE = choice("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64") | NULL
+
+
+class Source(Section):
+    path: Text
+    """File, folder, glob, hub dataset, token file or `builtin:python`."""
+    weight: OptionalNonNegative = None
+    """Relative share of the samples. Give all sources one, or none: then shares follow their sizes."""
+    text_field: Text = "text"
+    """The column or JSON key that holds the text, or a table's column of token ids."""
+    template: Annotated[str | None, _TEMPLATE] = None
+    """Joins several fields into a document, in place of `text_field`: `"Q: {question}\\nA: {answer}"`."""
+    prompt_loss: Flag = True
+    """False: no loss on what comes before the template's last field."""
+    special_tokens: Flag = False
+    """True: a special token that a document spells becomes that token. One in a template always does."""
+    format: Annotated[Literal["auto", "text", "json", "csv", "parquet", "arrow"], _FORMAT] = "auto"
+    """How to read local files. `auto` goes by each file's name, or else by its content."""
+    dtype: Annotated[str | None, _DTYPE] = None
+    """The type of the ids in raw token arrays, such as `uint16`."""
+    skip_broken: Flag = False
+    """Leave out lines, rows and text files that cannot be read, instead of stopping at the first."""
+    max_document_chars: OptionalCount = None
+    """A longer document counts as broken. Null: 50M in a line or row, and no limit in a text file."""
+    config: OptionalText = None
+    """A configuration of a hub dataset, or of a folder that holds several."""
+    split: Text = "train"
+    """The split of a hub dataset, a folder or a glob. `all` takes every local split."""
+    revision: OptionalText = None
+    """A hub dataset's branch, tag or commit."""
+    max_tokens: OptionalCount = None
+    """Use only this many tokens from the start of the source."""
+    cached_tokens: OptionalText = None
+    """Set for you in a run that an earlier release began: the fingerprint of its tokens in the cache."""
+
+
+def _parse_source(value: object) -> object:
+    if isinstance(value, Source):
+        return value
+    return Source.model_validate(value if isinstance(value, Mapping) else {"path": values.TEXT.parse(value)})
+
+
+def _parse_validation_source(value: object) -> object:
+    if values.looks_numeric(value):
+        raise values.MismatchError
+    if isinstance(value, values.Unquoted) and value.lower() in ("true", "yes", "on"):
+        raise values.MismatchError("Say how much to hold out, such as 0.001.")
+    return _parse_source(value)
+
+
+_SOURCE = Kind("a path, or a mapping with a path", _parse_source)
+_VALIDATION = FRACTION | values.off_means(0.0, "null") | Kind("a source", _parse_validation_source)
+
+
+_WEIGHTS = Annotated[dict[Text, Annotated[float, real(at_least=0)]], values.MAPPING]
+_MOMENT = whole(0) | Kind("a share of the run below 100%", FRACTION.parse)
+
+
+class Stage(Section):
+    after: Annotated[int | float, _MOMENT]
+    """When the stage begins: after so many tokens, or such a share of the run. It lasts until the next."""
+    weights: _WEIGHTS
+    """Relative shares by source name. A source that is left out gets none."""
+
+
+_YIELDS_TO = values.sequence(choice("init_from", "token_files"), "a list of init_from and token_files")
+
+
+class Data(Section):
+    tokenizer: OptionalText = None
+    """`bytes`, a hub id, a folder or a `tokenizer.json`. Null: that of `init_from`. Token files need none."""
+    tokenizer_revision: Revision = None
+    """A hub `tokenizer`'s branch, tag or commit. Null: that of a model or teacher with the same id."""
+    tokenizer_yields_to: Annotated[tuple[str, ...], _YIELDS_TO] = ()
+    """What `tokenizer` gives way to. It is set for you when a later file or `--set` names either."""
+    replace_tokenizer: Flag = False
+    """True: train the weights of `init_from` with a `tokenizer` whose ids mean something else."""
+    bos: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = "auto"
+    """Start each document with a start token. `auto`: with what the tokenizer puts before a text."""
+    seq_len: Size = 2048
+    """Tokens in a sequence."""
+    sources: Annotated[dict[Text, Annotated[Source, _SOURCE]], values.MAPPING]
+    """The training data, by names that you choose. Each is a path, or a mapping of the keys below."""
+    stages: Annotated[tuple[Stage, ...], values.sequence(values.MAPPING, "a list of mappings")] = ()
+    """Weights that replace the sources' own later in the run. Each stage has the next two keys."""
+    validation: Annotated[float | Source, _VALIDATION] = 0.001
+    """The share of each source that is held out, 0 for none; or a source of its own."""
+    mask_documents: Flag = False
+    """Stop attention from crossing document boundaries."""
+    eos_id: Annotated[int | None, whole(0, suffixes=False) | NULL] = None
+    """The id that ends pre-tokenised documents, and is added where they lack it. Null: the tokenizer's."""
+    cache: OptionalText = None
+    """Folder for tokenised data. Null: the user's cache folder."""
+    prepare_limit_bytes: Annotated[int | None, whole(0) | NULL] = 2_000_000_000
+    """The most text that a run tokenises while it holds GPUs. Null: no limit."""
+
+    def uses(self, source: str) -> bool:
+        """Whether a source has a share at any time."""
+        return self.sources[source].weight != 0 or any(stage.weights.get(source) for stage in self.stages)
+
+
+class BatchRamp(Section):
+    start: Size
+    """Sequences in the first update."""
+    increment: OptionalSize = None
+    """Sequences added at each rise. Null: `start`."""
+    tokens: Count
+    """The tokens after which the batch is full. The smaller sizes share them equally."""
+
+
+class Train(Section):
+    tokens: OptionalCount = None
+    """The run's length in tokens. Give exactly one of `tokens`, `steps` and `epochs`."""
+    steps: OptionalCount = None
+    """The run's length in updates."""
+    epochs: OptionalPositive = None
+    """The run's length in passes over the data."""
+    global_batch: Size = 256
+    """Sequences in an update, over all ranks."""
+    batch_ramp: Annotated[BatchRamp | None, values.MAPPING | values.NULL] = None
+    """Begin with a smaller batch, and raise it to `global_batch`."""
+    micro_batch: Annotated[int | Literal["auto"], SIZE | choice("auto")] = "auto"
+    """Sequences in one forward pass on one rank. Accumulation makes up the rest."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "fp8"], _PRECISION] = "bf16"
+    """Type of the working weights and activations. Master weights are always fp32."""
+    activation_checkpointing: Annotated[
+        Literal["none", "elementwise", "selective", "full", "auto"] | float, _RECOMPUTE | SHARE
+    ] = "none"
+    """What the backward pass recomputes. A number is the share of blocks recomputed in full."""
+    compile: Flag = True
+    """Compile each block."""
+    device: Annotated[Literal["auto", "cuda", "cpu"], choice("auto", "cuda", "cpu")] = "auto"
+    """`auto` takes GPUs if there are any, and refuses if they were granted but torch cannot use them."""
+    deterministic: Flag = False
+    """Bit-identical reruns on a GPU, at some cost. A CPU always gives them."""
+    loss: Annotated[Literal["fused", "plain"], choice("fused", "plain")] = "fused"
+    """`fused` never holds the whole logits; `plain` does."""
+    kernels: Annotated[Literal["torch", "triton"], choice("torch", "triton")] = "torch"
+    """`triton`: our own kernels for the fused loss, and without `compile` for norms, RoPE and SwiGLU."""
+    attention: Annotated[Literal["auto", "flash", "flash3", "cudnn", "efficient"], _ATTENTION] = "auto"
+    """The attention kernel on a GPU. `auto` times and checks them at the start, unless `deterministic`."""
+    branch_from: OptionalText = None
+    """A checkpoint or run to continue in a new `output`, with its optimizer state and position."""
+
+
+_BETAS = values.sequence(FRACTION, "a list of two numbers of at least 0 and below 1", length=2)
+
+
+class Optimizer(Section):
+    name: Annotated[Literal["adamw", "adam", "sgd"], choice("adamw", "adam", "sgd")] = "adamw"
+    """The update rule."""
+    lr: Positive = 3e-4
+    """Peak learning rate."""
+    betas: Annotated[tuple[float, float], _BETAS] = (0.9, 0.95)
+    """adamw and adam: decay rates of the two moments."""
+    eps: Positive = 1e-8
+    """adamw and adam: added to the denominator."""
+    momentum: Annotated[float, FRACTION] = 0.0
+    """sgd: momentum."""
+    weight_decay: Annotated[float, real(at_least=0)] = 0.1
+    """Applies to parameters of two or more dimensions."""
+    clip: OptionalNonNegative = 1.0
+    """Largest global gradient norm. Null or 0: no clipping."""
+
+
+class Schedule(Section):
+    name: Annotated[
+        Literal["cosine", "linear", "wsd", "one_cycle", "constant"],
+        choice("cosine", "linear", "wsd", "one_cycle", "constant", aliases={"onecycle": "one_cycle"}),
+    ] = "cosine"
+    """The learning rate's course. `wsd` is warm-up, stable, decay."""
+    warmup_steps: Annotated[int | None, whole(0) | values.NULL_ONLY] = None
+    """Full batches to reach the peak rate. Null: 1% of the run, at most 2,000; one_cycle: half its cycle."""
+    min_lr: Annotated[float | None, real(at_least=0) | values.NULL_ONLY] = None
+    """The rate at the end, unless it is `constant`. Null: a tenth of `optimizer.lr`."""
+    decay_share: Annotated[float, real(above=0, at_most=1)] = 0.1
+    """wsd and one_cycle: the share of the run spent in the last decay."""
+
+
+class Parallel(Section):
+    engine: Annotated[
+        Literal["deepspeed", "fsdp"], choice("deepspeed", "fsdp", aliases={"fsdp2": "fsdp"})
+    ] = "deepspeed"
+    """What shards the model. The loss curve does not depend on it."""
+    zero_stage: Annotated[Literal[0, 1, 2, 3, "auto"], choice(0, 1, 2, 3, "auto")] = 3
+    """0 replicates; 1 shards the optimizer, 2 also the gradients, 3 also the weights."""
+    keep_gathered: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = False
+    """Stage 3: gather the weights once a step, and hold them whole until its last backward pass."""
+    shard_size: OptionalSize = None
+    """fsdp: shard within groups of this many ranks, and replicate across the groups."""
+    offload: Annotated[
+        Literal["none", "optimizer", "all", "nvme"], choice("none", "optimizer", "all", "nvme")
+    ] = "none"
+    """The optimizer, or the weights too, in host memory. `nvme` (deepspeed): the optimizer on disk."""
+    nvme_path: OptionalText = None
+    """Folder on a fast local disk, for `offload: nvme`."""
+    tensor: Size = 1
+    """fsdp: ranks that split each matrix."""
+    context: Size = 1
+    """fsdp: ranks that split each sequence."""
+
+
+class Distill(Section):
+    teacher: Text
+    """Hub id, Hugging Face folder or run of the teacher."""
+    revision: Revision = None
+    """A hub teacher's branch, tag or commit."""
+    alpha: Annotated[float, SHARE] = 0.5
+    """Weight of the teacher's term; cross-entropy gets the rest."""
+    temperature: Positive = 1.0
+    """Softens both distributions in the teacher's term."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, _TEACHER_PRECISION | values.NULL] = None
+    """The teacher's. Null: that of `train.precision`."""
+    bos: Flag = True
+    """Give the teacher a first token of its own before each sample, if its tokenizer adds one to a text."""
+    shard: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = "auto"
+    """Shard the teacher's weights over the ranks. `auto`: if they take more than 4 GiB."""
+
+    def teacher_precision(self, students: str) -> str:
+        return self.precision or ("bf16" if students == "fp8" else students)
+
+    def shards_teacher(self, parameters: int, students_precision: str) -> bool:
+        width = 4 if self.teacher_precision(students_precision) == "fp32" else 2
+        return parameters * width > 4 << 30 if self.shard == "auto" else self.shard
+
+
+class Checkpoint(Section):
+    every: Interval = 1000
+    """Steps between checkpoints."""
+    every_minutes: OptionalPositive = 30.0
+    """Also save when this long has passed since the last checkpoint."""
+    keep_last: Count = 3
+    """How many of the newest checkpoints are kept."""
+    keep_every: OptionalCount = None
+    """Also save and keep each step that is a multiple of this."""
+    keep_best: Flag = True
+    """Also save and keep the step with the lowest validation loss."""
+
+
+class Eval(Section):
+    every: Interval = 500
+    """Steps between evaluations."""
+    tokens: Count = 20_000_000
+    """At most this many validation tokens, the same ones each time."""
+    patience: OptionalCount = None
+    """Stop after this many evaluations without a better loss, if no stage or decay is to come."""
+    samples: Annotated[int, whole(0, 64)] = 2
+    """Texts that the model writes at each evaluation, from the openings of validation samples."""
+    prompts: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
+    """Your own openings to use instead. `samples: 0` still turns the writing off."""
+    sample_tokens: Annotated[int, whole(1, 4096)] = 32
+    """The length of each text. Every token costs a forward pass."""
+
+
+class Wandb(Section):
+    project: Text
+    """The project that holds the run."""
+    entity: OptionalText = None
+    """The team or user. Null: the account's default."""
+    name: OptionalText = None
+    """The run's name. Null: its folder's."""
+    offline: Flag = False
+    """Keep it all in the run's folder, for `wandb sync` to upload later."""
+
+
+class Log(Section):
+    every: Count = 10
+    """Steps between progress lines, and points in TensorBoard and W&B. metrics.jsonl has every step."""
+    tensorboard: Flag = True
+    """Write TensorBoard events into the run's folder."""
+    wandb: Annotated[Wandb | None, values.MAPPING | NULL] = None
+    """Send metrics to Weights & Biases."""
+    system_every_s: OptionalPositive = 60.0
+    """Seconds between readings of each node's CPU, RAM and GPUs. The first few come sooner."""
+    report: Flag = True
+    """Draw `report.html` and the curves when a start ends. `pretrain report` does so at any time."""
+    track_memory: Flag = False
+    """Measure peak tensor memory on a CPU too, which slows the run."""
+    profile_steps: Annotated[tuple[int, ...], values.sequence(whole(1), "a list of steps")] = ()
+    """Steps of which to write a profiler trace and a memory snapshot, into `profiles/`."""
+    profile_ranks: Annotated[tuple[int, ...], values.sequence(whole(0), "a list of ranks")] = (0,)
+    """The ranks that do so."""
+
+
+class Recovery(Section):
+    max_restarts: Annotated[int, whole(0)] = 3
+    """Restarts in a row without progress, before the run gives up."""
+    hang_timeout_s: Positive = 600.0
+    """Seconds in which no rank finishes a micro-batch, before a step counts as hung."""
+    silence_timeout_s: Annotated[float | None, real(above=5) | NULL] = None
+    """Seconds of silence before a node counts as lost. Left out: `hang_timeout_s`, within 15 to 90."""
+    spare_nodes: Annotated[int, whole(0)] = 0
+    """Idle nodes that stand by to replace a failed one."""
+    min_nodes: OptionalSize = None
+    """After a node is lost, go on with as few as this. Left out: never with fewer than at the start."""
+    max_skipped_steps: Count = 50
+    """Skipped updates in a row that count as divergence."""
+    spike_factor: Annotated[float | None, real(above=1) | NULL] = 10.0
+    """Skip an update whose gradient norm is this many times the usual one. Null: never."""
+    blow_up_factor: Annotated[float | None, real(above=1) | NULL] = 1.5
+    """A loss this many times its lowest level so far is blown up. Null: never."""
+    blow_up_steps: Count = 100
+    """Steps in a row with a blown-up loss that count as divergence."""
+    window_steps: Annotated[int, whole(4, 10_000)] = 100
+    """The latest steps, which say what norm and loss are usual. No norm is judged before so many."""
+    max_rollbacks: Annotated[int, whole(0)] = 3
+    """Divergences that are rolled back, over the whole run. The next one ends it."""
+
+
+_TIME_LIMIT = values.pattern(r"(\d+-)?\d+(:\d\d?){0,2}|unlimited", "a time such as 48:00:00 or 2-00:00:00")
+_Options = Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")]
+
+
+class Slurm(Section):
+    nodes: Size = 1
+    """Nodes that train. `recovery.spare_nodes` come on top."""
+    gpus_per_node: Annotated[int | None, whole(0, 1024, suffixes=False) | NULL] = None
+    """GPUs on each node. Left out: 8, or none with `train.device: cpu`."""
+    cpus_per_task: OptionalSize = None
+    """CPU cores on each node. Left out: 4 for each GPU, or the whole node with 8 GPUs."""
+    time: Annotated[str | None, _TIME_LIMIT | NULL] = None
+    """One job's time limit."""
+    save_margin_s: Positive = 300.0
+    """Seconds before the time limit at which to save and requeue; at most a third of the job."""
+    partition: OptionalText = None
+    """sbatch's `--partition`."""
+    prepare_partition: OptionalText = None
+    """The partition for `pretrain submit --prepare`, which needs no GPUs. Left out: `partition`."""
+    account: OptionalText = None
+    """sbatch's `--account`."""
+    qos: OptionalText = None
+    """sbatch's `--qos`."""
+    constraint: OptionalText = None
+    """sbatch's `--constraint`."""
+    options: _Options = ()
+    """Further sbatch options, such as `--mem=500G`. One that asks for GPUs replaces `gpus_per_node`."""
+    prepare_options: _Options = ()
+    """Further sbatch options for the job of `pretrain submit --prepare`, which gets none of `options`."""

@@ -1,0 +1,346 @@
+"""Start, watch, prune and judge a sweep's trials, on this machine or as Slurm jobs."""
+
+import getpass
+import itertools
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from launcher.core.errors import InputError
+from launcher.core.files import replace_keeping_copy, writing
+from launcher.core.lock import is_running
+from launcher.core.slurm import ask
+from launcher.launch.processes import die_with_parent
+from launcher.launch.snapshot import copy_code, on_copy
+from launcher.launch.submission import Submission, latest_job
+from launcher.model.external.own_modules import factories_of, read_modules, use_modules
+from launcher.monitor.history import latest_validation_id, read_history
+from launcher.monitor.metrics import plain
+from launcher.monitor.sinks import METRICS
+from launcher.monitor.summary import summarize
+from launcher.monitor.timeline import Tail, Train, read_timeline
+from launcher.recipe.load import dump_recipe, secrets_environment
+from launcher.recipe.schema import Recipe
+from launcher.sweep.advice import is_hopeless, propose
+from launcher.sweep.file import Choices, Sweep
+from launcher.sweep.store import BASE, Trial, open_ledger
+
+_PERCENTS = range(5, 101, 5)
+LOG = "logs/sweep.out"
+_LONGEST_PAUSE_S = 30.0
+log = logging.getLogger(__name__)
+
+_CODE = ".pretrain-code"
+_POLL_S = 0.2
+_SLURM_POLL_S = 1.0
+_MOST_DROPPED_IN_A_ROW = 50
+_RESUBMIT_S = 60.0
+_MOST_REFUSALS = 5
+
+
+class Progress:
+    def __init__(self, run: Path) -> None:
+        self._run, self._tail = run, Tail(run / METRICS)
+        self._losses: dict[int, float] = {}
+
+    def news(self) -> dict[int, float] | None:
+        """The loss by percent of the run, between its first evaluation and its latest. None if unchanged."""
+        lines = [line for block in self._tail.blocks() for line in block if "eval_loss" in line]
+        for line in lines:
+            if isinstance(line.get("step"), int) and isinstance(line["eval_loss"], float):
+                # After a rollback or a restart, the later steps are void.
+                self._losses = {step: loss for step, loss in self._losses.items() if step < line["step"]}
+                self._losses[line["step"]] = line["eval_loss"]
+        if not lines or not self._losses:
+            return None
+        loops = [entry for entry in read_timeline(self._run) if isinstance(entry, Train)]
+        if not loops:
+            return None
+        reached, losses = (
+            [100 * step / loops[-1].last_step for step in self._losses],
+            [*self._losses.values()],
+        )
+        within = [percent for percent in _PERCENTS if reached[0] <= percent <= reached[-1]]
+        return {percent: float(np.interp(percent, reached, losses)) for percent in within}
+
+
+class Place(Protocol):
+    at_once: int
+    outlives_sweep: bool
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        """Raises InputError if that is no recipe, or cannot run or fit here."""
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
+        """Also resumes. `code` is the copy of the code to run."""
+
+    def is_active(self, run: Path) -> bool: ...
+
+    def stop(self, run: Path) -> None:
+        """Ask it to save and end."""
+
+
+class ThisMachine:
+    at_once = 1
+    outlives_sweep = False
+
+    def __init__(self, nproc: int, check: Callable[[Path, Sequence[str]], object]) -> None:
+        self._nproc, self._check = nproc, check
+        self._processes: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        self._check(recipe, overrides)
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "launcher",
+            "run",
+            f"--recipe={recipe}",
+            f"--nproc={self._nproc}",
+        ]
+        with writing(run):
+            (run / LOG).parent.mkdir(parents=True, exist_ok=True)
+            log = (run / LOG).open("ab")
+        with log:
+            self._processes[run] = subprocess.Popen(
+                on_copy(code, [*command, *(f"--set={override}" for override in overrides)]),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the sweep, which must not take it for a trial's end.
+                preexec_fn=die_with_parent,
+            )
+
+    def is_active(self, run: Path) -> bool:
+        # The ranks of a killed sweep's trial take a moment to follow it.
+        return self._processes[run].poll() is None if run in self._processes else is_running(run)
+
+    def stop(self, run: Path) -> None:
+        if run in self._processes:
+            self._processes[run].terminate()
+
+
+class SlurmJobs:
+    outlives_sweep = True
+
+    def __init__(
+        self,
+        at_once: int,
+        submission: Callable[[Path, Sequence[str]], Submission],
+        download: Callable[[Recipe], None],
+    ) -> None:
+        self.at_once, self._submission, self._download = at_once, submission, download
+        self._queued: set[str] | None = None
+        self._asked_at = self._changed_at = time.monotonic()
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        self._submission(recipe, overrides)
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
+        submission = self._submission(recipe, overrides)
+        self._download(submission.recipe)
+        submission.queue(code)
+        self._queued, self._changed_at = None, time.monotonic()
+
+    def is_active(self, run: Path) -> bool:
+        # From the submission's own record, which also a sweep that was killed just then has left.
+        if (latest := latest_job(run)) is None:
+            return False
+        now = time.monotonic()
+        # Ever more rarely, since a sweep may wait for days on a scheduler that everyone shares.
+        if self._queued is None or now - self._asked_at > min(
+            (now - self._changed_at) / 20, _LONGEST_PAUSE_S
+        ):
+            listed = ask("squeue", "--noheader", "--all", "--format=%i", f"--user={getpass.getuser()}")
+            if listed is None:
+                return True  # A scheduler that does not answer has not ended the job.
+            self._queued, self._asked_at = set(listed.split()), now
+        return latest[0] in self._queued
+
+    def stop(self, run: Path) -> None:
+        if latest := latest_job(run):
+            ask("scancel", latest[0])
+            self._changed_at = time.monotonic()
+
+
+class Conductor:
+    """The caller holds the lock on the sweep's folder."""
+
+    def __init__(self, sweep: Sweep, place: Place) -> None:
+        self._sweep, self._place = sweep, place
+        self._ledger = open_ledger(sweep)
+        self.trials = self._ledger.trials
+        self._base = (sweep.output / BASE).absolute()
+        self._code = (sweep.output / _CODE).absolute()
+        self._progress: dict[int, Progress] = {}
+        self._inherited = {trial.number for trial in self._open()}
+        self._exhausted = False
+        self._refusals = Counter[int]()
+        self._resubmit_at: dict[int, float] = {}
+
+    def run(self, stopping: threading.Event) -> bool:
+        """Whether the sweep is complete, and was not stopped."""
+        self._save()  # First, because the ledger shows that the other files are the sweep's.
+        try:
+            self._freeze()
+            for trial in self.trials:  # The first release's ledger does not say what its trials scored.
+                if trial.state == "finished":
+                    self._note_validation(trial)
+            self._save()
+            return self._run_trials(stopping)
+        finally:
+            shutil.rmtree(self._code, ignore_errors=True)  # A Slurm job has a copy of its own.
+
+    def _freeze(self) -> None:
+        """Edits to the recipe or the code while the sweep runs must not reach its later trials."""
+        recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
+        replace_keeping_copy(self._base, dump_recipe(recipe))
+        os.environ.update(secrets_environment(recipe, with_slurm=True))
+        factories = [*factories_of(recipe), *(searched.options if isinstance(searched, Choices) else ())]
+        use_modules(modules := read_modules(factories))
+        shutil.rmtree(self._code, ignore_errors=True)  # A killed sweep leaves it.
+        with writing(self._code):
+            copy_code(modules, self._code)
+
+    def _run_trials(self, stopping: threading.Event) -> bool:
+        while not stopping.is_set():
+            for trial in self._open():
+                self._watch(trial)
+            while len(self._open()) < self._place.at_once and self._wants_more() and not stopping.is_set():
+                self._add_trial()
+            if not self._open() and not self._wants_more():
+                return True
+            time.sleep(_SLURM_POLL_S if self._place.outlives_sweep else _POLL_S)
+        for trial in [] if self._place.outlives_sweep else self._open():
+            self._place.stop(self._folder(trial))
+            while self._place.is_active(self._folder(trial)):
+                time.sleep(_POLL_S)
+        return False
+
+    def _open(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.is_open]
+
+    def _wants_more(self) -> bool:
+        """A dropped trial costs nothing, so it does not count."""
+        dropped = itertools.takewhile(lambda trial: trial.state == "dropped", reversed(self.trials))
+        in_vain = self._sweep.method != "grid" and len(list(dropped)) >= _MOST_DROPPED_IN_A_ROW
+        counted = sum(trial.state != "dropped" for trial in self.trials)
+        return counted < self._sweep.trials and not self._exhausted and not in_vain
+
+    def _add_trial(self) -> None:
+        if (values := propose(self._sweep, self.trials)) is None:
+            self._exhausted = True
+            return
+        trial = Trial(number=len(self.trials), values=values)
+        try:
+            self._place.check(self._base, trial.overrides(self._folder(trial)))
+        except InputError as error:
+            trial.state, trial.message = "dropped", str(error)
+        self.trials.append(trial)
+        self._save()
+        self._tell(trial, "starts" if trial.is_open else f"is dropped: {trial.note}")
+        if trial.is_open:
+            self._start(trial)
+
+    def _start(self, trial: Trial) -> None:
+        self._inherited.discard(trial.number)
+        self._resubmit_at.pop(trial.number, None)
+        try:
+            run = self._folder(trial)
+            self._place.start(run, self._base, trial.overrides(run), self._code)
+        except InputError as error:
+            if all(other is trial or other.state == "dropped" for other in self.trials):
+                raise  # Nothing shows that any trial would be accepted.
+            self._put_off(trial, str(error))
+
+    def _put_off(self, trial: Trial, refusal: str) -> None:
+        """While other trials are queued, a limit on a user's jobs may be all that is in the way."""
+        alone = all(other is trial or other.number in self._resubmit_at for other in self._open())
+        self._refusals[trial.number] += alone
+        if self._refusals[trial.number] < _MOST_REFUSALS:
+            self._resubmit_at[trial.number] = time.monotonic() + _RESUBMIT_S
+            self._tell(
+                trial, f"will be tried again in {_RESUBMIT_S:g} s: {' '.join(refusal.splitlines()[:2])}"
+            )
+        else:
+            trial.state, trial.message = "failed", refusal
+            self._tell(trial, "has failed: it could not be started.")
+            self._save()
+
+    def _watch(self, trial: Trial) -> None:
+        if trial.number in self._resubmit_at:
+            if time.monotonic() >= self._resubmit_at[trial.number]:
+                self._start(trial)
+            return
+        run = self._folder(trial)
+        active = self._place.is_active(run)  # First, so that an ended trial's last lines are read.
+        if curve := self._progress.setdefault(trial.number, Progress(run)).news():
+            trial.curve = curve
+            self._note_validation(trial)
+            if active and trial.state == "running" and self._sweep.prune and is_hopeless(trial, self.trials):
+                trial.state = "pruning"
+                self._place.stop(run)
+            self._save()
+        if not active:
+            self._judge(trial, run)
+        elif self._place.outlives_sweep:
+            self._inherited.discard(trial.number)  # If it is cancelled from now on, that is meant.
+
+    def _judge(self, trial: Trial, run: Path) -> None:
+        history = read_history(run)
+        summary = summarize(history, running=False)
+        gave_up = any(event.get("event") == "give_up" for event in history.events[-1:])
+        cut_short = summary.status != "finished" and not gave_up
+        if cut_short and trial.state == "running" and trial.number in self._inherited:
+            self._tell(trial, "resumes")
+            self._start(trial)
+            return
+        # The weights in final/ are the best after an early stop, and otherwise the last.
+        loss = summary.best_eval_loss if summary.stopped_early else summary.eval_loss
+        trial.step, trial.eval_loss, trial.validation = summary.step, loss, latest_validation_id(history)
+        if summary.status == "finished" and loss is not None:
+            trial.state = "finished"
+            self._tell(trial, f"has finished, with a validation loss of {loss:.4f}")
+        elif trial.state == "pruning":
+            trial.state = "pruned"
+            self._tell(trial, f"is pruned at step {trial.step}")
+        else:
+            trial.state = "failed"
+            started = history.timeline or history.events
+            trial.message = (summary.message if started else _last_words(run)) or (
+                "It has no validation loss." if summary.status == "finished" else "It was stopped."
+            )
+            self._tell(trial, f"has failed: {trial.note} See {run / 'logs'}")
+        self._save()
+
+    def _note_validation(self, trial: Trial) -> None:
+        trial.validation = trial.validation or latest_validation_id(read_history(self._folder(trial)))
+
+    def _folder(self, trial: Trial) -> Path:
+        return (self._sweep.output / trial.name).absolute()
+
+    def _save(self) -> None:
+        self._ledger.save(self._sweep.output)
+
+    def _tell(self, trial: Trial, news: str) -> None:
+        values = ", ".join(f"{key}={value}" for key, value in trial.values.items())
+        log.info("%s", plain(f"{trial.name} ({values}) {news}"))
+
+
+def _last_words(run: Path) -> str:
+    """Of a trial that ended before it could record anything."""
+    logs = [path for path in (run / LOG, *sorted(run.glob("logs/slurm-*.out"))) if path.exists()]
+    return (logs[-1].read_text(errors="replace")[-2000:].strip() if logs else "") or "It never started."

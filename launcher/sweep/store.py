@@ -1,0 +1,168 @@
+"""Keep a sweep's trials in sweep.json, rank them, and write the best one's recipe."""
+
+import csv
+import io
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue, ValidationError
+
+from launcher.core.errors import InputError, SettingError
+from launcher.core.files import replace, replace_keeping_copy
+from launcher.core.redaction import redact
+from launcher.monitor.metrics import table
+from launcher.recipe.changes import differences
+from launcher.recipe.load import RESOLVED_FILE, dump_recipe, load_recipe, without_secrets
+from launcher.recipe.schema import Recipe
+from launcher.sweep.file import Dimension, Sweep
+
+LEDGER, BASE, RANKING, BEST = "sweep.json", "base.yaml", "ranking.csv", "best.yaml"
+FORMAT_VERSION = 1
+_ORDER = ("finished", "running", "pruning", "pruned", "failed", "dropped")
+_LONGEST_NOTE = 80
+_OTHER_TOKENS = "Not ranked: it was scored on other validation tokens."
+
+
+class Trial(BaseModel):
+    model_config = ConfigDict(validate_assignment=True)
+
+    number: int
+    values: dict[str, str]
+    state: Literal["running", "pruning", "finished", "pruned", "failed", "dropped"] = "running"
+    """`pruning`: it has been told to stop. `dropped`: it was refused before it started."""
+    eval_loss: float | None = None
+    step: int = 0
+    curve: dict[int, float] = {}
+    """Validation loss by percent of the trial's length, on which trials of any batch can be compared."""
+    validation: str | None = None
+    """Identifies the tokens that it was scored on."""
+    message: Annotated[str, AfterValidator(redact)] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("running", "pruning")
+
+    @property
+    def note(self) -> str:
+        """One line of the message. Of a traceback, the error itself."""
+        lines = (self.message or "").strip().splitlines() or [""]
+        return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
+
+    def overrides(self, output: Path) -> list[str]:
+        quoted = str(output).replace("'", "''")
+        return [*(f"{key}={value}" for key, value in self.values.items()), f"output='{quoted}'"]
+
+
+def comparable(trials: Sequence[Trial]) -> list[Trial]:
+    """The finished trials, without those that were scored on other tokens than most."""
+    finished = [trial for trial in trials if trial.state == "finished"]
+    counts = Counter(trial.validation for trial in finished if trial.validation)
+    usual = max(counts, key=counts.__getitem__, default=None)
+    return [trial for trial in finished if trial.validation in (usual, None)]
+
+
+class Ledger(BaseModel):
+    format_version: int = FORMAT_VERSION
+    recipe: dict[str, JsonValue]
+    search: dict[str, Dimension]
+    trials: list[Trial] = []
+
+    def save(self, folder: Path) -> None:
+        replace(folder / LEDGER, self.model_dump_json(indent=1) + "\n")
+
+
+def open_ledger(sweep: Sweep) -> Ledger:
+    """The sweep's trials so far. Refuses a folder whose trials could not be compared with new ones."""
+    path = sweep.output / LEDGER
+    fresh = Ledger(recipe=without_secrets(sweep.recipe), search=sweep.search)
+    if not path.exists():
+        if any(sweep.output.glob("trial-*")) or (sweep.output / RESOLVED_FILE).exists():
+            raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")
+        if taken := [
+            str(sweep.output / name) for name in (BASE, RANKING, BEST) if (sweep.output / name).exists()
+        ]:
+            raise InputError(
+                f"The sweep would overwrite {', '.join(taken)}, which it did not write. "
+                "Give it another output, or move those files away."
+            )
+        return fresh
+    try:
+        ledger = Ledger.model_validate_json(path.read_bytes())
+        recipe = Recipe.model_validate(ledger.recipe)
+    except (OSError, ValidationError, SettingError):
+        ledger = None
+    if ledger is None or ledger.format_version > FORMAT_VERSION:
+        raise InputError(f"{path} is damaged, or of a later release. Give the sweep another output.")
+    changes = [
+        str(change)
+        for change in differences(recipe, sweep.recipe)
+        if change.may_change_training or change.key == "eval.tokens"
+    ]
+    keys = {**ledger.search, **sweep.search}
+    changes += [f"the search over {key}" for key in keys if ledger.search.get(key) != sweep.search.get(key)]
+    # Trials that were all refused or failed leave nothing to compare with, and the change may be the cure.
+    if changes and any(trial.is_open or trial.eval_loss is not None for trial in ledger.trials):
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{sweep.output} holds another sweep:{listed}\nUndo that, or choose another output. If files "
+            "have only moved, keep their old path in the recipe, and make it a symbolic link."
+        )
+    if changes and any(sweep.output.glob("trial-*")):
+        raise InputError(f"{sweep.output} holds the failed trials of another sweep. Delete it first.")
+    was_all_dropped = all(trial.state == "dropped" for trial in ledger.trials)
+    return fresh if was_all_dropped else fresh.model_copy(update={"trials": ledger.trials})
+
+
+def ranked(trials: Sequence[Trial]) -> list[Trial]:
+    """The comparable trials by their losses, and then the others by state."""
+    first = sorted(
+        comparable(trials), key=lambda trial: math.inf if trial.eval_loss is None else trial.eval_loss
+    )
+    numbers = {trial.number for trial in first}
+    others = (trial for trial in trials if trial.number not in numbers)
+    return first + sorted(others, key=lambda trial: _ORDER.index(trial.state))
+
+
+def ranking_table(sweep: Sweep, trials: Sequence[Trial]) -> str:
+    head, *rows = _rows(sweep, trials, digits=4)
+    for row in rows:
+        row[-1] = row[-1] if len(row[-1]) <= _LONGEST_NOTE else f"{row[-1][: _LONGEST_NOTE - 3]}..."
+    return table([[*head[:-1], ""], *rows])
+
+
+def write_ranking(sweep: Sweep, trials: Sequence[Trial]) -> Path | None:
+    """Returns the best recipe's file, if any trial has finished."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(_rows(sweep, trials, digits=8))
+    replace(sweep.output / RANKING, text.getvalue())
+    best = next((trial for trial in ranked(trials) if trial.state == "finished"), None)
+    if best is None:
+        return None
+    recipe = load_recipe(sweep.output / BASE, best.overrides(sweep.output / "best")).recipe
+    origin = f"# As {best.name}, which reached a validation loss of {best.eval_loss:.4f}, in a new output.\n"
+    replace_keeping_copy(path := sweep.output / BEST, origin + dump_recipe(recipe))
+    return path
+
+
+def _rows(sweep: Sweep, trials: Sequence[Trial], digits: int) -> list[list[str]]:
+    rows = [["rank", "trial", "state", "eval_loss", "step", *sweep.search, "note"]]
+    ranks = len(comparable(trials))
+    for rank, trial in enumerate(ranked(trials), start=1):
+        loss = "" if trial.eval_loss is None else f"{trial.eval_loss:.{digits}f}"
+        standing = [
+            str(rank) if rank <= ranks else "",
+            trial.name,
+            trial.state,
+            loss,
+            str(trial.step or ""),
+        ]
+        note = _OTHER_TOKENS if trial.state == "finished" and rank > ranks else trial.note
+        rows.append([*standing, *(trial.values[key] for key in sweep.search), note])
+    return rows

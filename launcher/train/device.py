@@ -1,0 +1,366 @@
+"""Choose and set up this rank's device, and connect it to the other ranks.
+
+torch has no switch for that alone. It takes oneDNN when it may round the factors to bf16, and oneDNN does so
+only on a CPU with AMX. So on any other the products stay in fp32, which is checked.
+
+torchrun's `numa_options` would serve one launcher only, needs numactl, and binds to however few of that
+socket's cores a job was given.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from launcher.core import heartbeat
+from launcher.core.errors import InputError, MissingGpu, SettingError
+from launcher.core.ranks import Ranks, this_host
+from launcher.driver import Driver, cure, has_kernels, needs, read_driver
+from launcher.plan.estimate import AllReduce
+from launcher.recipe.sections import Train
+
+_BACKENDS: tuple[Any, ...] = (torch.backends.mkldnn.matmul, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+SYSFS = Path("/sys")
+CPUS_PER_RANK = 4
+"""For the training thread, autograd's, NCCL's proxy, and those that read batches and write checkpoints."""
+# Compiling, loading and saving can each keep one rank busy for long while the others wait.
+_LEAST_TIMEOUT_S = 3600
+_meetings = itertools.count()
+_LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+_REPEATS = 4
+_ELEMENTS = {"cuda": 2**26, "cpu": 2**18}
+"""On a GPU, 256 MiB: about what the engines send for one block."""
+
+
+def prefer_onednn() -> None:
+    """Does nothing on other CPUs, or if the process has chosen a precision for its products."""
+    # The same switch would allow TF32 in whatever else the process runs on a GPU.
+    if is_unset() and _suits_this_cpu() and not torch.cuda.is_available():
+        torch.set_float32_matmul_precision("medium")
+        if not _keeps_fp32():
+            unset()
+
+
+def is_unset() -> bool:
+    return all(backend.fp32_precision == "none" for backend in _BACKENDS)
+
+
+def unset() -> None:
+    torch.set_float32_matmul_precision("highest")
+    for backend in _BACKENDS:
+        backend.fp32_precision = "none"
+
+
+def _suits_this_cpu() -> bool:
+    with suppress(OSError):
+        words = set(Path("/proc/cpuinfo").read_text().split())
+        return {"AuthenticAMD", "avx512f"} <= words and "amx_tile" not in words
+    return False
+
+
+def _keeps_fp32() -> bool:
+    last_bit = torch.full((512, 512), 1 + 2.0**-23, dtype=torch.float32)
+    identity = torch.eye(512, dtype=torch.float32)
+    return torch.equal(last_bit @ identity, last_bit) and torch.equal(identity @ last_bit, last_bit)
+
+
+@contextmanager
+def near_gpu(device: torch.device, ranks: Ranks) -> Iterator[None]:
+    """Afterwards the process has its cores back, for the export or for a script that goes on."""
+    if device.type != "cuda":
+        yield
+        return
+    # torch's stubs lack these three fields.
+    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(ranks.local_size)]
+    addresses = [f"{c.pci_domain_id:04x}:{c.pci_bus_id:02x}:{c.pci_device_id:02x}.0" for c in cards]
+    with on_socket(addresses, ranks.local_rank):
+        yield
+
+
+@contextmanager
+def on_socket(pci_addresses: Sequence[str], local_rank: int) -> Iterator[None]:
+    """The addresses are those of the GPUs of all of this node's ranks."""
+    allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    sockets = [socket_cpus(address) for address in pci_addresses]
+    near = choose_cpus(sockets, local_rank, allowed)
+    if near == allowed:
+        yield
+        return
+    _move_threads(allowed, near)
+    torch.set_num_threads(min(threads, max(1, len(near) // sockets.count(sockets[local_rank]))))
+    try:
+        yield
+    finally:
+        _move_threads(near, allowed)
+        torch.set_num_threads(threads)
+
+
+def socket_cpus(pci_address: str) -> set[int]:
+    """Empty where the kernel does not say, as in some containers and virtual machines."""
+    try:
+        # A device is local to a NUMA node, which may be a half or a quarter of its socket.
+        local = _read_cpus(SYSFS / "bus/pci/devices" / pci_address / "local_cpulist")
+        siblings = (SYSFS / f"devices/system/cpu/cpu{cpu}/topology/core_siblings_list" for cpu in local)
+        return set().union(*map(_read_cpus, siblings))
+    except (OSError, ValueError):
+        return set()
+
+
+def choose_cpus(sockets: Sequence[set[int]], local_rank: int, allowed: set[int]) -> set[int]:
+    """The socket's part of `allowed`, or all of it if that part would starve the ranks that share it."""
+    near, sharing = sockets[local_rank] & allowed, sockets.count(sockets[local_rank])
+    return near if len(near) / sharing >= min(CPUS_PER_RANK, len(allowed) / len(sockets)) else allowed
+
+
+def _read_cpus(path: Path) -> set[int]:
+    """Such as 0-47,96-143."""
+    spans = (part.split("-") for part in path.read_text().split(","))
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _move_threads(source: set[int], target: set[int]) -> None:
+    """Affinity belongs to each thread. One that a library has placed elsewhere stays there."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # It may have ended.
+            if os.sched_getaffinity(int(thread.name)) == source:
+                os.sched_setaffinity(int(thread.name), target)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    host_group: dist.ProcessGroup | None
+    """gloo, for the training thread's small agreements."""
+    saver_group: dist.ProcessGroup | None
+    """gloo, for the checkpoint writer's thread alone."""
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "World":
+        """One process that has joined no group."""
+        return cls(0, 1, device, None, None)
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start copying a tensor from the host to this rank's device."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def report_progress(self) -> None:
+        """Tell the watchdog when the device has done the work queued so far. This does not wait for it."""
+        if self.device.type == "cpu":
+            heartbeat.advance()
+            return
+        event = torch.cuda.Event()
+        event.record()
+        heartbeat.advance_when(partial(_is_done, event, self.device))
+
+
+def _is_done(event: torch.cuda.Event, device: torch.device) -> bool:
+    try:
+        # The current device is per thread. Left at 0, every rank could open a context on the first GPU.
+        torch.cuda.set_device(device)
+        return bool(event.query())
+    except RuntimeError:
+        return False  # The device has failed, which the training thread reports.
+
+
+def choose_device(train: Train, ranks: Ranks) -> torch.device:
+    if train.device == "cpu":
+        return torch.device("cpu")
+    if not _cuda_starts():
+        driver = read_driver()
+        # NVML, by which torch counts them, lists GPUs whatever the driver's age.
+        has_gpus = _gpus_granted() or torch.cuda.device_count() or (driver and driver.cards)
+        if train.device == "auto" and not has_gpus:
+            return torch.device("cpu")
+        raise _why_no_gpu(
+            "train.device is cuda" if train.device == "cuda" else "This job was given GPUs", driver
+        )
+    if ranks.local_size > torch.cuda.device_count():
+        raise MissingGpu(
+            f"{ranks.local_size} ranks were started on a node with {torch.cuda.device_count()} visible GPUs. "
+            "Start one rank per GPU, and let each see all of the node's GPUs. "
+            "If one has gone missing, check nvidia-smi."
+        )
+    device = torch.device("cuda", ranks.local_rank)
+    capability = torch.cuda.get_device_capability(device)
+    if torch.version.cuda and not has_kernels(torch.cuda.get_arch_list(), capability):
+        problem = (
+            f"{_this_torch()} has no kernels for the {torch.cuda.get_device_name(device)} on {this_host()}"
+        )
+        raise InputError(f"{problem}. {cure(read_driver(), torch.__version__)}")
+    if capability < _LEAST_CAPABILITY.get(train.precision, (0, 0)):
+        name, instead = torch.cuda.get_device_name(device), "bf16" if capability >= (8, 0) else "fp16"
+        raise SettingError(
+            "train.precision", f"train.precision is {train.precision}, which a {name} lacks. Use {instead}."
+        )
+    return device
+
+
+def _cuda_starts() -> bool:
+    """Under DeepSpeed's launcher, `is_available` asks only NVML, which lists GPUs that CUDA cannot use."""
+    if (available := torch.cuda.is_available()) and torch.backends.cuda.is_built():
+        try:
+            torch.cuda.init()
+        except RuntimeError:
+            return False
+    return available
+
+
+def _why_no_gpu(asked: str, driver: Driver | None) -> InputError:
+    """Only MissingGpu makes a supervisor turn to other nodes, which have the same software."""
+    build, problem = torch.version.cuda, f"{asked}, but {_this_torch()} cannot use any"
+    instead = "To train without GPUs, set train.device: cpu."
+    if build is None and not torch.version.hip:
+        return SettingError("train.device", f"{problem}. {cure(driver, torch.__version__)} {instead}")
+    if build and driver and driver.is_too_old_for(build):
+        has = f"that of {this_host()} supports only CUDA {driver.cuda[0]}.{driver.cuda[1]}"
+        return InputError(f"{problem}: it needs {needs(build)}, and {has}. {cure(driver, torch.__version__)}")
+    if driver is None and _has_device_files():
+        return InputError(
+            f"{problem}: the driver's libcuda.so.1 is missing, or a stub hides it. Take any `stubs` "
+            "folder out of LD_LIBRARY_PATH, and give a container the driver (`--nv`, `--gpus all`)."
+        )
+    # One card that has fallen off the bus can keep CUDA from starting at all.
+    return MissingGpu(f"{problem}. Check nvidia-smi on {this_host()}. {instead}")
+
+
+def _this_torch() -> str:
+    other = "built for ROCm" if torch.version.hip else "a CPU build"
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else other
+    return f"torch {torch.__version__} ({build})"
+
+
+def _has_device_files() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _gpus_granted() -> bool:
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0" or os.environ.get("SLURM_JOB_GPUS"):
+        return True
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    # DeepSpeed's launcher, known by CROSS_RANK, sets this variable on machines without GPUs too.
+    if visible is None or "CROSS_RANK" in os.environ:
+        return _has_device_files()
+    return visible not in ("", "-1")
+
+
+def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        # Otherwise every rank would start a thread for each of the machine's cores.
+        cores = min(torch.get_num_threads(), psutil.cpu_count() or 1)
+        torch.set_num_threads(max(1, cores // ranks.local_size))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        prefer_onednn()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+@cache
+def _store(ranks: Ranks, timeout: timedelta) -> Any:
+    """Returns once every rank has arrived."""
+    if ranks.size == 1:
+        return dist.HashStore()  # type: ignore[attr-defined]
+    store, _, _ = next(rendezvous("env://", ranks.rank, ranks.size, timeout=timeout))
+    store.set_timeout(timeout)
+    if store.add("arrived", 1) >= ranks.size:
+        store.set("all arrived", "")
+    store.wait(["all arrived"], timeout)
+    return store
+
+
+@contextmanager
+def _default_timeout(timeout: timedelta) -> Iterator[None]:
+    """Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes.
+
+    These names are private; tests/engines/test_tensor_and_context.py fails if they lose their effect.
+    """
+    defaults = vars(dist.distributed_c10d)
+    before = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    defaults.update(dict.fromkeys(before, timeout))
+    try:
+        yield
+    finally:
+        defaults.update(before)
+
+
+@contextmanager
+def joined(
+    device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
+) -> Iterator[World]:
+    """`all_arrived` is called before the ranks connect. From then on, none waits for another's slow start."""
+    timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
+    on_gpu = device.type == "cuda"
+    # A script may train several times, and gloo would take up the addresses that it left before.
+    store = dist.PrefixStore(f"meeting-{next(_meetings)}", _store(ranks, timeout))  # type: ignore[attr-defined]
+    all_arrived()
+    with near_gpu(device, ranks):  # First, since NCCL's threads and buffers stay where they are made.
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            timeout=timeout,
+            device_id=device if on_gpu else None,
+        )
+        if on_gpu:
+            # torch fills these in only for a process's first world, and crashes as it splits a later one.
+            nccl: Any = dist.group.WORLD._get_backend(device)  # type: ignore[union-attr]
+            nccl.options.global_ranks_in_group = list(range(ranks.size))
+        host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        with _default_timeout(timeout):
+            yield World(ranks.rank, ranks.size, device, host, saver)
+        # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
+        dist.barrier(host)
+        dist.destroy_process_group()
+
+
+def time_all_reduce(device: torch.device, group: dist.ProcessGroup | None) -> tuple[AllReduce, bool]:
+    """The fastest of a few, since the first also connects the ranks, and whether each sum was right."""
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    values = torch.empty(_ELEMENTS[device.type], device=device)
+    fastest_s, right = float("inf"), True
+    for _ in range(_REPEATS):
+        values.fill_(rank % 2 + 1)  # So that fp32 holds the sum of any number of ranks exactly.
+        _finish(device)
+        started = time.perf_counter()
+        dist.all_reduce(values, group=group)
+        _finish(device)
+        fastest_s = min(fastest_s, time.perf_counter() - started)
+        right &= bool((values == size + size // 2).all())
+    measured = AllReduce(size, values.nbytes, fastest_s)
+    del values
+    torch.cuda.empty_cache()  # The model's tensors would be carved out of this block, and keep it.
+    return measured, right
+
+
+def checked_all_reduce(device: torch.device) -> AllReduce:
+    """Over all ranks, before a run. One that cannot add up would train on wrong gradients."""
+    measured, is_right = time_all_reduce(device, None)
+    if not is_right:
+        raise RuntimeError(
+            f"An all-reduce gave rank {dist.get_rank()} wrong sums, so a GPU or a link is faulty. "
+            "`pretrain doctor` checks them."
+        )
+    return measured
+
+
+def _finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,450 @@
+"""Resolve what a run trains and on which data. Imports no torch."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Literal, Protocol, Self
+
+from launcher.checkpoint.export_config import check_exportable, parent_files
+from launcher.checkpoint.hf_import import check_output_biases, download_weights
+from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.store import Saved
+from launcher.core.errors import InputError, SettingError
+from launcher.core.hub import Commits
+from launcher.core.position import Position
+from launcher.data.corpus import Corpus, needs_tokenizer, open_corpus
+from launcher.data.loader import RunOrder, stage_starts
+from launcher.data.own_dataset import NAME, SOURCE, Dataset, DatasetCorpus
+from launcher.data.prepare_limits import UNLIMITED, Allowance
+from launcher.data.split import check_shared_files, check_shared_tokens
+from launcher.data.summary import check_document_ends, check_epochs
+from launcher.data.tokenizer import Tokenizer
+from launcher.model.spec import Blueprint, fitted
+from launcher.optim.schedule import Schedule, default_warmup_steps, last_step, run_tokens
+from launcher.pretrained.source import Origin, choose_model, choose_tokenizer, first_weights, run_commits
+from launcher.pretrained.teacher import Teacher, open_teacher, shared_vocab
+from launcher.recipe.changes import Difference, Effect
+from launcher.recipe.hf_config import CONFIG_FILE
+from launcher.recipe.layout import Pace
+from launcher.recipe.load import without_secrets
+from launcher.recipe.schema import Recipe, check_loss, document_end
+from launcher.recipe.shape import ModelShape
+from launcher.train import guards
+from launcher.train.continuation import check_continuation, check_model_revision, check_not_over
+from launcher.train.guards import FIRST_LOSS_SCALE, EarlyStop
+from launcher.train.resume import (
+    check_changes,
+    continued,
+    find_saved,
+    validation_fingerprint,
+    with_earlier_tokens,
+)
+
+Phase = Literal["prepare", "start", "connect", "compile", "step", "evaluate", "save", "export"]
+"""`connect` lasts from when all ranks have arrived until a collective has worked.
+`compile` is the first step of a start."""
+
+
+class Supervision(Protocol):
+    """`launcher.launch.watch.Watch` is the one that workers use."""
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether this rank has been asked to save and stop. The other ranks may not have been."""
+
+    def begin(self, phase: Phase, step: int | None = None) -> None:
+        """Every rank announces each phase. One in which `launcher.core.heartbeat` stands still is a hang."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a callback gets after each step. It is the same on every rank."""
+
+    step: int
+    tokens: int
+    loss: float
+    grad_norm: float
+    lr: float
+    eval_loss: float | None
+    """If this step was evaluated."""
+
+
+Callback = Callable[[Progress], bool | None]
+"""Returning True, on any rank, saves the run and stops it."""
+Rate = Callable[[int, int], float]
+"""From the tokens done after a step, and the run's tokens in all, to that step's learning rate."""
+
+
+@dataclass(frozen=True)
+class Custom:
+    dataset: Dataset | None = None
+    validation: Dataset | None = None
+    optimizer: Callable[..., Any] | None = None
+    schedule: Rate | None = None
+    callbacks: Sequence[Callback] = ()
+
+    @classmethod
+    def checked(
+        cls,
+        dataset: Dataset | None,
+        validation: Dataset | None,
+        optimizer: Callable[..., Any] | None,
+        schedule: Rate | None,
+        callbacks: Sequence[Callback],
+    ) -> Self:
+        if optimizer is not None and not callable(optimizer):
+            raise InputError(
+                f"optimizer is a {type(optimizer).__name__}, but the parameters do not exist yet. Pass a "
+                "class, such as torch.optim.RMSprop, or a functools.partial of one."
+            )
+        for key in ("lr", "weight_decay"):
+            if isinstance(optimizer, partial) and key in optimizer.keywords:
+                raise InputError(
+                    f"The optimizer's {key} would be ignored. Set optimizer.{key} in the recipe."
+                )
+        if schedule is not None and (isinstance(schedule, type) or not callable(schedule)):
+            raise InputError("schedule must be a function from tokens and total tokens to a learning rate.")
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise InputError("callbacks must be a list of functions, each of which takes a Progress.")
+        return cls(dataset, validation, optimizer, schedule and _checked_rate(schedule), tuple(callbacks))
+
+    def fingerprints(self) -> dict[str, str]:
+        """So that a run is not resumed without them by mistake. Code is known by its name alone."""
+        parts = {"optimizer": self.optimizer, "schedule": self.schedule}
+        return {role: _name(part) for role, part in parts.items() if part}
+
+
+def _checked_rate(schedule: Rate) -> Rate:
+    def rate(tokens: int, total_tokens: int) -> float:
+        lr = schedule(tokens, total_tokens)
+        if lr is None or not 0 <= lr < math.inf:
+            raise InputError(f"The schedule gives {lr} at {tokens:,} tokens. It must give 0 or more.")
+        return lr
+
+    rate.__name__ = _name(schedule)
+    return rate
+
+
+def _name(function: Callable[..., Any]) -> str:
+    if isinstance(function, partial):
+        words = [str(value) for value in function.args if _is_plain(value)]
+        words += [f"{key}={value}" for key, value in sorted(function.keywords.items()) if _is_plain(value)]
+        return f"{_name(function.func)}({', '.join(words)})"
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it reads the same in every process."""
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What can be known without reading the data."""
+
+    recipe: Recipe
+    """With the model's shape filled in, and `data.eos_id` if documents are masked."""
+    shape: Blueprint
+    tokenizer: Tokenizer | None
+    saved: Saved | None
+    allow_change: bool
+    teacher: Teacher | None = None
+    custom: Custom = field(default_factory=Custom)
+    commits: Commits = field(default_factory=Commits)
+    """Opening the data adds those of hub datasets."""
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """What every checkpoint carries."""
+        own = {} if isinstance(self.shape, ModelShape) else self.shape.files
+        tokenizer = self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {}
+        return {**parent_files(self.recipe.model, self.saved, tokenizer, self.commits), **own, **tokenizer}
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """A teacher's weights are downloaded for this."""
+        found = self.custom.fingerprints() | self.model_code
+        if self.teacher:
+            found["teacher"] = self.teacher.origin.fingerprint()
+        return found
+
+    @cached_property
+    def model_code(self) -> dict[str, str]:
+        shape = self.shape
+        if isinstance(shape, ModelShape) or not shape.code_fingerprints:
+            return {}
+        return shape.code_fingerprints(shape.outline)
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.saved is not None and not self.saved.branch
+
+    @property
+    def tokenizer_id(self) -> str | None:
+        return self.tokenizer.fingerprint if self.tokenizer else None
+
+
+def read_intent(
+    recipe: Recipe, *, allow_change: bool, custom: Custom | None = None, keep_commits: bool = False
+) -> Intent:
+    """Refuses a recipe that does not match the run in its folder, before any data is tokenised.
+
+    With `keep_commits`, the hub commits that it takes are written into the run's folder, and bind the run.
+    """
+    check_loss(recipe)
+    saved, custom = find_saved(recipe), custom or Custom()
+    commits = run_commits(recipe.output, saved, write=keep_commits)
+    teacher, first = open_teacher(recipe, commits), first_weights(recipe, commits, saved)
+    recipe = with_earlier_tokens(recipe, saved)
+    tokenizer, recipe = choose_tokenizer(
+        recipe, saved, first, teacher, commits, reads_sources=custom.dataset is None
+    )
+    is_given = first or teacher or recipe.model.hf
+    ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
+    shape = choose_model(recipe, saved, first, teacher, ids, commits)
+    recipe = fitted(recipe, shape, ids)
+    recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
+    if saved and recipe.schedule.warmup_steps is None:
+        recipe = with_warmup(recipe, saved.recipe.schedule.warmup_steps)
+    taught = None
+    if teacher:
+        taught = Teacher(teacher, shared_vocab(teacher, tokenizer, shape.vocab, recipe.data.seq_len))
+    intent = Intent(recipe, shape, tokenizer, saved, allow_change, taught, custom, commits)
+    if not saved and not recipe.train.epochs:  # Refuses stages that are out of order.
+        stage_starts(recipe.data, run_tokens(recipe, Position(), last_step(recipe, Position(), 0)))
+    if saved:
+        check_continuation(saved, recipe, epoch_samples=None, has_own_schedule=bool(custom.schedule))
+        check_changes(
+            saved,
+            recipe,
+            tokenizer=intent.tokenizer_id,
+            sources={},
+            fingerprints=saved.manifest.fingerprints | intent.model_code,  # The rest may need a download.
+            allow_change=allow_change,
+        )
+        check_model_revision(saved, recipe.model, commits)
+    files = intent.files  # Now, so that `prepare` downloads them, and a parent that is damaged is refused.
+    if recipe.model.hf and not saved:
+        check_exportable(json.loads(files[CONFIG_FILE]), files)
+    return intent
+
+
+class _DataIntent(Intent):
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return self.saved.manifest.fingerprints if self.saved else {}
+
+
+def read_data_intent(recipe: Recipe) -> Intent:
+    """For a run's resolved recipe, when only its data matters. It runs no code that the recipe names."""
+    if recipe.model.vocab is None:
+        raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
+    saved, only_vocab = find_saved(recipe), ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
+    commits = run_commits(recipe.output, saved)
+    first, teacher = (
+        (None, None) if saved else (first_weights(recipe, commits), open_teacher(recipe, commits))
+    )
+    recipe = with_earlier_tokens(recipe, saved)
+    tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, commits, reads_sources=True)
+    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True, commits=commits)
+
+
+def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:
+    data = recipe.data
+    if not data.mask_documents:
+        return recipe
+    if tokenizer and data.eos_id is None:
+        data = data.model_copy(update={"eos_id": tokenizer.eos_id})
+    if (eos_id := document_end(data)) >= vocab:
+        raise SettingError(
+            "data.eos_id",
+            f"data.eos_id is {eos_id}, but the vocabulary has ids 0 to {vocab - 1}. Correct it.",
+        )
+    if tokenizer and eos_id != tokenizer.eos_id and needs_tokenizer(data):
+        raise SettingError(
+            "data.eos_id",
+            f"data.eos_id is {eos_id}, but the tokenizer ends the documents of text sources with "
+            f"{tokenizer.eos_id}. Remove data.eos_id.",
+        )
+    return recipe.model_copy(update={"data": data})
+
+
+def with_warmup(recipe: Recipe, steps: int | None) -> Recipe:
+    """A default is fixed when the run starts, so that making the run longer does not warm it up again."""
+    return recipe.model_copy(update={"schedule": recipe.schedule.model_copy(update={"warmup_steps": steps})})
+
+
+@dataclass(frozen=True)
+class Job:
+    intent: Intent
+    recipe: Recipe
+    """With the warm-up filled in too."""
+    corpus: Corpus
+
+    @cached_property
+    def scored_on(self) -> str:
+        """A fingerprint of what an evaluation scores."""
+        return validation_fingerprint(self.corpus.validation(self.recipe.eval.tokens), self.recipe.data)
+
+    def first_state(
+        self, saved: Saved | None, *, allow_change: bool = False
+    ) -> tuple[RunState, list[Difference]]:
+        """The state before the next step, and how the recipe differs from the saved one.
+
+        `allow_change` is for a rollback, whose checkpoint may be older than changes that were accepted.
+        """
+        intent, sources = self.intent, self.corpus.fingerprints
+        before, found = RunState(recipe={}, position=Position(), optimizer_steps=0), []
+        if saved:
+            before = saved.manifest
+            if not allow_change:
+                check_continuation(
+                    saved,
+                    self.recipe,
+                    epoch_samples=self.corpus.epoch_samples,
+                    has_own_schedule=bool(intent.custom.schedule),
+                )
+            found = check_changes(
+                saved,
+                self.recipe,
+                tokenizer=intent.tokenizer_id,
+                sources=sources,
+                fingerprints=intent.fingerprints,
+                allow_change=allow_change or intent.allow_change,
+            )
+        # Losses can be compared only if they come from the same tokens, and a branch has no earlier steps.
+        scored_on = self._validation_in_force(saved, found)
+        rescored = saved and (saved.branch or before.fingerprints.get("validation") != scored_on)
+        if saved and rescored and before.best and not saved.branch:
+            now = f"{scored_on} (losses on other tokens no longer count towards the best)"
+            was = before.fingerprints.get("validation")
+            found.append(Difference("validation tokens", was, now, Effect.HARMLESS))
+        state = RunState(
+            recipe=without_secrets(self.recipe),
+            position=continued(before, found),
+            optimizer_steps=before.optimizer_steps,
+            loss_scale=(before.loss_scale or FIRST_LOSS_SCALE)
+            if self.recipe.train.precision == "fp16"
+            else None,
+            skipped_in_a_row=before.skipped_in_a_row,
+            health=before.health,
+            best=None if rescored else before.best,
+            # A source that was dropped stays known, so that its name cannot come back with other tokens.
+            sources=before.sources | sources,
+            tokenizer=intent.tokenizer_id,
+            fingerprints=intent.fingerprints | {"validation": scored_on},
+            commits=before.commits | intent.commits.known,
+            eval_loss=None if rescored else before.eval_loss,
+        )
+        if saved:
+            order, early_stop = self.order(state.position), self.early_stop(state.position)
+            state = guards.resumed(state, found, order, early_stop, self.chance_loss)
+        return state, found
+
+    def _validation_in_force(self, saved: Saved | None, found: list[Difference]) -> str:
+        """A run that stopped early stays finished, although its release left sources of weight 0 unscored."""
+        data = self.recipe.data
+        is_same = not any(each.effect > Effect.HARMLESS or each.key == "eval.tokens" for each in found)
+        has_stopped = saved and saved.manifest.has_stopped_early(self.recipe.eval.patience)
+        has_unused = isinstance(data.validation, float) and not all(map(data.uses, data.sources))
+        if saved and not saved.branch and has_stopped and is_same and has_unused:
+            return saved.manifest.fingerprints.get("validation", self.scored_on)
+        return self.scored_on
+
+    def last_step(self, position: Position) -> int:
+        return last_step(self.recipe, position, self.corpus.epoch_samples)
+
+    def is_finished(self, state: RunState) -> bool:
+        """Refuses a recipe that ends before the step at which the run stands."""
+        last = self.last_step(state.position)
+        check_not_over(state.position, last)
+        return last == state.position.step or state.has_stopped_early(self.recipe.eval.patience)
+
+    def rate(self, position: Position, last_step: int) -> Callable[[int], float]:
+        """The learning rate of the step that brings the run to so many tokens."""
+        schedule, own = Schedule.of(self.recipe, position, last_step), self.intent.custom.schedule
+        return (lambda tokens: float(own(tokens, schedule.total_tokens))) if own else schedule.lr
+
+    def decay_start(self, position: Position) -> int | None:
+        """The tokens after which a wsd decay begins. A longer run can branch from there."""
+        schedule = Schedule.of(self.recipe, position, self.last_step(position))
+        is_wsd = schedule.name == "wsd" and not self.intent.custom.schedule
+        return int(schedule.decay_start) if is_wsd else None
+
+    @property
+    def chance_loss(self) -> float:
+        """The loss of a uniform guess."""
+        return math.log(self.intent.shape.vocab)
+
+    def early_stop(self, position: Position) -> EarlyStop:
+        schedule = Schedule.of(self.recipe, position, self.last_step(position))
+        stages, own = self.order(position).stage_tokens, self.intent.custom.schedule
+        return EarlyStop.of(self.recipe, schedule, stages, has_own_schedule=bool(own))
+
+    def refuse_endless_repeats(self) -> None:
+        """Only for a start. A run that has begun goes on, and so do the first release's branches."""
+        saved = self.intent.saved
+        goes_on = saved and (not saved.branch or guards.has_no_mixture(saved.manifest))
+        if self.recipe.train.epochs is None and not goes_on:
+            position = self.first_state(saved)[0].position
+            check_epochs(self.order(position), position, self.last_step(position))
+
+    def order(self, position: Position) -> RunOrder:
+        recipe = self.recipe
+        return RunOrder(
+            self.corpus,
+            recipe.data,
+            seed=recipe.seed,
+            pace=Pace.of(recipe.train, recipe.data.seq_len),
+            position=position,
+            run_tokens=run_tokens(recipe, position, self.last_step(position)),
+        )
+
+
+def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
+    """Tokenises whatever the cache lacks, and downloads the weights that will be needed."""
+    recipe = intent.recipe
+    custom, vocab = intent.custom, intent.shape.vocab
+    if intent.is_resuming:
+        allowance = replace(allowance, reads_any_size=True)
+    if custom.dataset is None and recipe.data.sources.get(NAME) == SOURCE:
+        raise InputError(f"{recipe.output} trains on a script's own dataset. Run that script again.")
+    if custom.dataset is None:
+        earlier = intent.saved.recipe.data if intent.saved else None
+        check_shared_files(recipe.data, earlier)
+        corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance, intent.commits)
+        check_shared_tokens(recipe.data, corpus.fingerprints, earlier)
+        if recipe.data.mask_documents and not intent.saved:
+            check_document_ends(corpus, recipe.data.eos_id)
+    else:
+        corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
+    if intent.saved is None and (first := first_weights(recipe, intent.commits)):
+        intent = _with_weights(intent, first)
+    _ = intent.fingerprints
+    if recipe.eval.patience and not corpus.validation(recipe.eval.tokens):
+        raise SettingError(
+            "eval.patience",
+            "eval.patience is set, but the run is never evaluated. Hold out at least one sample with "
+            "data.validation.",
+        )
+    if intent.saved:  # After that refusal, which must not stop a branch that is under way.
+        corpus.exclude_trained(intent.saved.manifest.position, intent.saved.recipe.data.seq_len)
+    if recipe.schedule.warmup_steps is None:
+        steps = last_step(recipe, Position(), corpus.epoch_samples)
+        recipe = with_warmup(recipe, default_warmup_steps(recipe, steps))
+    return Job(intent, recipe, corpus)
+
+
+def _with_weights(intent: Intent, first: Origin) -> Intent:
+    """Download the initial weights, and add the constants that are stored among them to the model."""
+    if not first.run:
+        download_weights(first.source, first.commit)
+    if not isinstance(intent.shape, ModelShape):
+        return replace(intent, shape=first.with_constants(intent.shape))
+    if not first.run:
+        check_output_biases(first.source, first.commit)
+    return intent
