@@ -25,15 +25,16 @@ from torch.distributed.tensor import DTensor
 
 from launcher.checkpoint.load import load_latest
 from launcher.checkpoint.manifest import RunState
-from launcher.checkpoint.save import Saver
+from launcher.checkpoint.save import Checkpointer
 from launcher.core.collectives import all_gather_json
 from launcher.core.position import Position
 from launcher.core.ranks import claim_rank
 from launcher.engines.build import build_engine
 from launcher.model.loss import NextToken
+from launcher.parallel.mesh import DistributedContext
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import resolve_shape
-from launcher.train.device import World, choose_device, configure_torch, joined
+from launcher.train.device import choose_device, configure_torch, joined
 from launcher.train.trainer import Stepper
 
 REPEATS = 3
@@ -70,18 +71,20 @@ def measure(folder: Path, save, finish, load) -> list[float]:
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
-def ours(engine, recipe, world: World, folder: Path) -> list[float]:
+def ours(engine, recipe, world: DistributedContext, folder: Path) -> list[float]:
     tensors = resolve_shape(recipe.model).tensors()
-    saver = Saver(folder, recipe.checkpoint, tensors, group=world.saver_group, replica=engine.replica)
-    saver.reserve(engine.slices)
+    checkpointer = Checkpointer(
+        folder, recipe.checkpoint, tensors, group=world.checkpoint_group, replica=engine.replica
+    )
+    checkpointer.reserve(engine.slices)
 
     def save(step: int) -> None:
-        saver.save(RunState(recipe={}, position=Position(step=step), optimizer_steps=1), engine.slices)
+        checkpointer.save(RunState(recipe={}, position=Position(step=step), optimizer_steps=1), engine.slices)
 
     def load(step: int) -> None:
         load_latest(folder, lambda reader: engine.fill(reader.fill, 1), world.host_group)
 
-    return measure(folder, save, saver.wait, load)
+    return measure(folder, save, checkpointer.wait, load)
 
 
 def deepspeeds(engine, folder: Path) -> list[float]:
@@ -106,7 +109,7 @@ def torchs(engine, folder: Path) -> list[float]:
     )
 
 
-def after_one_step(recipe, world: World):
+def after_one_step(recipe, world: DistributedContext):
     engine = build_engine(recipe, resolve_shape(recipe.model), world.device)
     engine.fill(lambda piece: piece.data.uniform_(0, 0.01), 0)
     tokens = torch.arange(9)[None]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from launcher.data.corpus import open_corpus
-from launcher.data.prepare_limits import Allowance
+from launcher.data.prepare_limits import PrepareLimits
 from launcher.data.workers import usable_cores
 from launcher.recipe.sections import Data
 
@@ -24,7 +24,7 @@ def main() -> None:
         for threads in sorted({1, usable_cores()}):
             data = Data(sources={"a": {"path": str(path), "dtype": "uint16"}}, cache=f"{folder}/{threads}")
             clock_s, cpu_s = time.perf_counter(), time.process_time()
-            corpus = open_corpus(data, None, VOCAB, Allowance(workers=threads))
+            corpus = open_corpus(data, None, VOCAB, PrepareLimits(workers=threads))
             clock_s, cpu_s = time.perf_counter() - clock_s, time.process_time() - cpu_s
             print(
                 f"{threads} thread(s): {tokens / cpu_s / 1e6:,.0f}M tokens a CPU-second, "

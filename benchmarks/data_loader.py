@@ -24,7 +24,7 @@ from launcher.data.prepare_limits import UNLIMITED
 from launcher.data.prepare_sources import TextPreparation
 from launcher.data.readers.text import MOST_PARTS, HubText
 from launcher.data.tokenizer import load_tokenizer
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.sections import Data
 
 RUN_TOKENS = 15 * 10**12
@@ -34,9 +34,11 @@ COMMIT = "0" * 40
 TOKENIZER = load_tokenizer("bytes")
 
 
-def order_of(data: Data, pace: Pace) -> RunOrder:
+def order_of(data: Data, batch_schedule: BatchSchedule) -> RunOrder:
     corpus = open_corpus(data, TOKENIZER, TOKENIZER.vocab_size)
-    return RunOrder(corpus, data, seed=0, pace=pace, position=Position(), run_tokens=RUN_TOKENS)
+    return RunOrder(
+        corpus, data, seed=0, batch_schedule=batch_schedule, position=Position(), run_tokens=RUN_TOKENS
+    )
 
 
 def time_loader(folder: Path) -> None:
@@ -47,7 +49,7 @@ def time_loader(folder: Path) -> None:
         sources[name] = {"path": str(path), "weight": share}
     for seq_len, rows in ((256, 64), (2048, 16), (4096, 128)):
         data = Data(seq_len=seq_len, sources=sources, cache=str(folder))
-        loader = batches(order_of(data, Pace(seq_len, 8 * rows)), Position(), rank=3, ranks=8)
+        loader = batches(order_of(data, BatchSchedule(seq_len, 8 * rows)), Position(), rank=3, ranks=8)
         started, tokens = time.perf_counter(), 0
         while (seconds := time.perf_counter() - started) < LOADER_SECONDS:
             tokens += next(loader).inputs.size
@@ -85,10 +87,10 @@ def simulate_cache(data: Data) -> None:
 
 def time_seek(folder: Path) -> None:
     started = time.perf_counter()
-    pace = Pace(4096, 4096, range(512, 4096, 512), 10**11)
-    order = order_of(huge_data(folder), pace)
+    batch_schedule = BatchSchedule(4096, 4096, range(512, 4096, 512), 10**11)
+    order = order_of(huge_data(folder), batch_schedule)
     opened = time.perf_counter()
-    position = order.after(Position(), pace.steps_to_reach(RUN_TOKENS, 0) - 1)
+    position = order.after(Position(), batch_schedule.steps_to_reach(RUN_TOKENS, 0) - 1)
     samples = order.samples(position)
     found = time.perf_counter()
     batch = read_batch(order, position, rank=0, ranks=64)

@@ -52,11 +52,11 @@ def operations(
         kl = F.kl_div((logits / t).log_softmax(1), taught, reduction="batchmean", log_target=True)
         return (1 - blend.alpha) * F.cross_entropy(logits, targets) + blend.alpha * t * t * kl
 
-    def fused(way: Any) -> Ways:
+    def fused(backend: Any) -> Ways:
         return {
-            "cross-entropy": lambda x, w: linear_cross_entropy(x, w, targets, 1 / tokens, way=way),
+            "cross-entropy": lambda x, w: linear_cross_entropy(x, w, targets, 1 / tokens, backend=backend),
             "distillation": lambda x, w: linear_distillation(
-                x, w, *teacher, targets, blend, 1 / tokens, way=way
+                x, w, *teacher, targets, blend, 1 / tokens, backend=backend
             )[0],
         }
 
@@ -74,7 +74,7 @@ def operations(
             others["Liger"] = _liger(targets, tables)
     for name, (inputs, plain) in eager.items():
         ways = {"eager": plain, "compiled": torch.compile(plain)}
-        yield name, inputs, ways | {way: each[name] for way, each in others.items() if name in each}
+        yield name, inputs, ways | {backend: each[name] for backend, each in others.items() if name in each}
 
 
 def _triton(tables: dict[str, Tensor]) -> Ways:
@@ -126,13 +126,13 @@ def compare(
 ) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name, inputs, ways in operations(*sizes, device):
-        for way, function in ways.items():
-            if re.search(only, name) and re.search(ways_only, way):
+        for backend, function in ways.items():
+            if re.search(only, name) and re.search(ways_only, backend):
                 try:
                     found: dict[str, Any] = measure(function, inputs, 10 if device.type == "cuda" else 3)
                 except Exception as error:  # One way's failure, such as running out of memory, is a result.
                     found = {"failed": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
-                results.setdefault(name, {})[way] = found
+                results.setdefault(name, {})[backend] = found
     return results
 
 
@@ -150,9 +150,9 @@ def main() -> None:
     for name, ways in compare(
         device, (flags.tokens, flags.hidden, flags.vocab), flags.only, flags.ways
     ).items():
-        for way, found in ways.items():
+        for backend, found in ways.items():
             cells = found.get("failed") or f"{found['seconds'] * 1000:,.1f} | {found['bytes'] / 2**20:,.0f}"
-            print(f"| {name} | {way} | {cells} |")
+            print(f"| {name} | {backend} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from launcher.core.errors import InputError, PretrainError
 from launcher.data.own_dataset import NAME, SOURCE, Dataset
 from launcher.recipe import load
 from launcher.recipe.load import LoadedRecipe
-from launcher.train.spec import Callback, Custom, Progress, Rate
+from launcher.train.spec import Callback, Progress, Rate, UserParts
 
 if TYPE_CHECKING:
     import torch
@@ -108,7 +108,7 @@ def train(
         raise InputError(f"stop_after is {stop_after}, but the first step is 1.")
     own_data = {"data.sources": {NAME: SOURCE.path}, "data.stages": []}
     loaded = load_recipe(recipe, None if dataset is None else own_data)
-    custom = Custom.checked(dataset, validation, optimizer, schedule, callbacks)
+    custom = UserParts.checked(dataset, validation, optimizer, schedule, callbacks)
     with loaded.locating(), InProcess(compiles=loaded.recipe.train.compile) as supervision:
         ranks = claim_rank()
         if not logging.getLogger("launcher").handlers:

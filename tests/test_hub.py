@@ -16,7 +16,7 @@ from safetensors.numpy import save
 
 from launcher.checkpoint.hf_import import INDEX_FILE, download_weights, missing_weight_bytes
 from launcher.core import hub as client
-from launcher.core.errors import InputError, PassingError, PretrainError
+from launcher.core.errors import InputError, PretrainError, TransientError
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.policy import outcome_of
 from launcher.recipe.hf_config import read_config
@@ -76,7 +76,7 @@ def test_a_cache_that_hf_download_filled_needs_no_network(hub):
 
 def test_a_download_that_was_cut_short_goes_on(hub):
     hub.failing.add("model-1.safetensors")
-    with pytest.raises(PassingError):
+    with pytest.raises(TransientError):
         download_weights(NAME)
     hub.failing.clear()
     assert missing_weight_bytes(NAME, hub.first) == len(SHARDS["model-1.safetensors"])
@@ -99,7 +99,7 @@ def test_a_hub_that_is_away_is_a_fault_to_restart_after(hub, read, fault, tmp_pa
             hub.failing.add("everything")
         if isinstance(fault, int):
             hub.errors += [("", fault, {})] * 100
-        with pytest.raises(PassingError, match=f"Cannot download the model {NAME}") as caught:
+        with pytest.raises(TransientError, match=f"Cannot download the model {NAME}") as caught:
             read(NAME)
     assert outcome_of(caught.value, 0).is_fault
 
@@ -107,12 +107,12 @@ def test_a_hub_that_is_away_is_a_fault_to_restart_after(hub, read, fault, tmp_pa
 def test_so_is_a_proxy_that_refuses(hub, tmp_path):
     script = """if True:
         from launcher.checkpoint.hf_import import download_weights
-        from launcher.core.errors import PassingError
+        from launcher.core.errors import TransientError
         from launcher.recipe.hf_config import read_config
         for read in (read_config, download_weights):
             try:
                 read("acme/model")
-            except PassingError as error:
+            except TransientError as error:
                 print(error)
     """
     own = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
@@ -190,7 +190,7 @@ def test_api_calls_are_retried_after_the_wait_that_the_hub_asks_for(hub, waits):
 @pytest.mark.parametrize(("headers", "requests"), [({}, 6), ({"Retry-After": 86400}, 1)])
 def test_retries_end(hub, headers, requests):
     hub.errors += [("", 429, headers)] * 100
-    with pytest.raises(PassingError, match="HTTP 429"):
+    with pytest.raises(TransientError, match="HTTP 429"):
         client.dataset_info("acme/text", None)
     assert len(hub.requests) == requests
 

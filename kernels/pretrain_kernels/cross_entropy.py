@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens
-from pretrain_kernels.head import PaddedHead, Rule, TiledCrossEntropy, Way, head_loss
+from pretrain_kernels.head import KernelBackend, PaddedHead, Rule, TiledCrossEntropy, head_loss
 
 IGNORE = -100
 """A target that counts for nothing."""
@@ -20,7 +20,7 @@ def linear_cross_entropy(
     scale: Tensor | float = 1.0,
     *,
     chunk: int | None = None,
-    way: Way = "eager",
+    backend: KernelBackend = "eager",
 ) -> Tensor:
     """`scale * cross_entropy(hidden @ weight.T, targets, reduction="sum")`, in fp32.
 
@@ -30,9 +30,9 @@ def linear_cross_entropy(
     hidden = hidden.flatten(0, -2)
     columns, row_scales = columns_and_scales(targets, scale)
     chunk = chunk or chunk_tokens(len(hidden), hidden.device.type)
-    if hidden.is_cpu and hidden.dtype == torch.float32 and way != "triton":
+    if hidden.is_cpu and hidden.dtype == torch.float32 and backend != "triton":
         return head_loss(hidden, weight, TiledCrossEntropy(columns, row_scales, chunk))
-    gradient_ = gradient_by("eager" if way == "compiled" and hidden.is_cpu else way)
+    gradient_ = gradient_by("eager" if backend == "compiled" and hidden.is_cpu else backend)
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
         return gradient_(logits, columns[rows], row_scales[rows])
@@ -80,12 +80,12 @@ def softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def gradient_by(way: Way) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    if way == "triton":
+def gradient_by(backend: KernelBackend) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    if backend == "triton":
         from pretrain_kernels.triton import losses
 
         return losses.cross_entropy_gradient_
-    if way == "compiled":
+    if backend == "compiled":
         return torch.compile(_gradient_to_compile_, fullgraph=True, dynamic=False)
     return cross_entropy_gradient_
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens, distillation_rows, padded_vocab
 from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales, softmax_terms, target_mask
-from pretrain_kernels.head import PaddedHead, Rule, Way, head_loss
+from pretrain_kernels.head import KernelBackend, PaddedHead, Rule, head_loss
 
 STATISTICS = ("cross_entropy", "kl", "agreement", "acceptance_rate")
 """The KL is at the temperature, without T². The last two are at temperature 1."""
@@ -34,7 +34,7 @@ def linear_distillation(
     scale: Tensor | float = 1.0,
     *,
     chunk: int | None = None,
-    way: Way = "eager",
+    backend: KernelBackend = "eager",
 ) -> tuple[Tensor, Tensor]:
     """`scale` times the loss summed over the targets, and the unscaled sums of `STATISTICS`.
 
@@ -49,15 +49,15 @@ def linear_distillation(
     head = None if teacher_weight is None else PaddedHead(teacher_weight[: padded_vocab(blend.vocab)])
     size = (0, 0) if head is None else (min(chunk, len(hidden)), len(head.weight))
     buffer = teacher_hidden.new_empty(size)
-    way = "eager" if way == "compiled" and hidden.is_cpu else way
-    few = distillation_rows(len(weight), hidden.device.type) if way == "eager" else chunk
-    gradient_ = gradient_by(way)
+    backend = "eager" if backend == "compiled" and hidden.is_cpu else backend
+    few = distillation_rows(len(weight), hidden.device.type) if backend == "eager" else chunk
+    gradient_ = gradient_by(backend)
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
         taught = teacher_hidden[rows]
         if head is not None:
             taught = head.logits(taught, out=buffer[: len(taught)])
-        if way != "compiled":  # That one masks the padding, and would copy a slice.
+        if backend != "compiled":  # That one masks the padding, and would copy a slice.
             logits[:, len(weight) :].zero_()
             logits = logits[:, : len(weight)]
         whole = (statistics[rows], logits, taught[:, : blend.vocab], columns[rows], row_scales[rows])
@@ -149,11 +149,11 @@ def _sums(statistics: Tensor, targets: Tensor) -> Tensor:
 
 
 @cache
-def gradient_by(way: Way) -> Callable[..., Tensor]:
-    if way == "triton":
+def gradient_by(backend: KernelBackend) -> Callable[..., Tensor]:
+    if backend == "triton":
         from pretrain_kernels.triton import losses
 
         return losses.distillation_gradient_
-    if way == "compiled":
+    if backend == "compiled":
         return torch.compile(_gradient_to_compile_, fullgraph=True, dynamic=False)
     return distillation_gradient_

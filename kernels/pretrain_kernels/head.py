@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pretrain_kernels.chunks import padded_vocab
 
-Way = Literal["eager", "compiled", "triton"]
+KernelBackend = Literal["eager", "compiled", "triton"]
 """What turns a chunk of logits into its gradient. A CPU runs `compiled` eagerly, which is faster there."""
 Gradients = tuple[Tensor, Tensor]
 Sweep = Callable[[Tensor, Tensor, bool], tuple[Tensor, Gradients | None]]

@@ -16,7 +16,7 @@ from pretrain_kernels.cross_entropy import (
     softmax_terms,
     target_mask,
 )
-from pretrain_kernels.head import PaddedHead, Rule, Way, head_loss
+from pretrain_kernels.head import KernelBackend, PaddedHead, Rule, head_loss
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,19 @@ class SplitVocabulary:
     group: dist.ProcessGroup
 
     def cross_entropy(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, scale: Tensor | float, *, way: Way = "eager"
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        scale: Tensor | float,
+        *,
+        backend: KernelBackend = "eager",
     ) -> Tensor:
         """As `linear_cross_entropy`. The gradient of `hidden` is this rank's part of a sum over the group."""
         hidden = hidden.flatten(0, -2)
         ids, row_scales = columns_and_scales(targets, scale)
         is_own, columns = self._columns(ids)
-        is_compiled = way == "compiled" and not hidden.is_cpu
+        is_compiled = backend == "compiled" and not hidden.is_cpu
         summarise, gradient_ = compiled_halves() if is_compiled else (summary_of, gradient_from_)
 
         def apply(rows: slice, logits: Tensor) -> Tensor:

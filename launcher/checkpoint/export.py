@@ -40,12 +40,12 @@ from launcher.checkpoint.hf_import import HEAD, INDEX_FILE, OUTPUT_BIAS, SINGLE_
 from launcher.checkpoint.load import Reader
 from launcher.checkpoint.manifest import TOKENIZER, Manifest, check_files, read_extra_files, read_manifest
 from launcher.checkpoint.shard import cut, frame_header
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core.files import write_new
 from launcher.core.slices import WEIGHT, Box, Shape, Slice
 from launcher.model.external.hugging_face import hf_model, numbers_positions_by_padding
 from launcher.model.external.skeleton import TRAINED_BUFFERS_FILE, final_buffers
-from launcher.model.external.spec import Foreign
+from launcher.model.external.spec import ExternalModelSpec
 from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, has_output_bias, positions_of
 from launcher.recipe.sections import Model
 from launcher.recipe.shape import resolve_shape
@@ -99,7 +99,7 @@ def _for_serving(config: Json) -> Json:
     return config | parts | ({"output_router_logits": False} if "output_router_logits" in config else {})
 
 
-def _model(checkpoint: Path) -> Foreign:
+def _model(checkpoint: Path) -> ExternalModelSpec:
     return hf_model(str(checkpoint / TOKENIZER), {}, key="model.hf", trusted=False)
 
 
@@ -153,7 +153,7 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
     with Reader(checkpoint) as reader:
         manifest = reader.manifest
         check_files(checkpoint, manifest)
-        saved = Saved(checkpoint, manifest)
+        saved = SavedCheckpoint(checkpoint, manifest)
         model, carried = model_of(saved), read_extra_files(checkpoint, manifest)
         if TOKENIZER_FILE not in carried:
             log.warning("%s was trained without a tokenizer, so the export has none.", checkpoint)
@@ -169,7 +169,7 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         documents = {CONFIG_FILE: config, GENERATION_FILE: generation}
 
         tensors = manifest.tensors | _zero_biases(model, config)
-        names = {name: name if model.is_foreign or name == HEAD else f"model.{name}" for name in tensors}
+        names = {name: name if model.is_external or name == HEAD else f"model.{name}" for name in tensors}
         shards = {} if converts else _plan_shards(tensors, names, dtype, max_shard_bytes)
         if constants := carried.get(BUFFERS_FILE) if shards and model.hf else None:
             # One more shard, as far as transformers is concerned.
@@ -215,7 +215,7 @@ def is_export_of(out: Path, checkpoint: Path) -> bool:
     )
 
 
-def _warn_of_trouble(saved: Saved) -> None:
+def _warn_of_trouble(saved: SavedCheckpoint) -> None:
     if saved.manifest.health.blown_up_in_a_row:
         log.warning(
             "The loss was blown up when %s was saved. Judge the export before you use it, and export an "
@@ -244,7 +244,7 @@ def _with_same_ids(model: Model, config: Json, files: dict[str, bytes]) -> tuple
 
 
 def _zero_biases(model: Model, config: Json) -> dict[str, Shape]:
-    if model.is_foreign or not has_output_bias(config):
+    if model.is_external or not has_output_bias(config):
         return {}
     shape = resolve_shape(model)
     return {f"layers.{layer}.{OUTPUT_BIAS}": (shape.hidden,) for layer in range(shape.layers)}

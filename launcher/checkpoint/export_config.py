@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from launcher.checkpoint import store
 from launcher.checkpoint.manifest import RunState, read_extra_files, read_manifest
-from launcher.checkpoint.store import Saved, open_final
+from launcher.checkpoint.store import SavedCheckpoint, open_final
 from launcher.core import hub
 from launcher.core.errors import InputError, PretrainError, SettingError
 from launcher.core.redaction import redact_recipe
@@ -90,12 +90,12 @@ def setting(manifest: RunState, section: str, key: str) -> Any:
     return keys.get(key) if isinstance(keys, dict) else None
 
 
-def model_of(saved: Saved) -> Model:
+def model_of(saved: SavedCheckpoint) -> Model:
     # Only the model's keys are read, so a change to the rest of the recipe's schema cannot block an export.
     manifest = saved.manifest
     try:
         model = Model.model_validate(manifest.recipe.get("model"))
-        shape = None if model.is_foreign else resolve_shape(model)
+        shape = None if model.is_external else resolve_shape(model)
     except (ValidationError, InputError) as error:
         raise InputError(
             f"{saved.folder} cannot be exported: its recipe gives no decoder's shape. {error}"
@@ -107,7 +107,7 @@ def model_of(saved: Saved) -> Model:
     return model
 
 
-def export_configs(saved: Saved, carried: Mapping[str, bytes]) -> tuple[Json, Json]:
+def export_configs(saved: SavedCheckpoint, carried: Mapping[str, bytes]) -> tuple[Json, Json]:
     """The model's config and its generation config. `carried` has the checkpoint's and the parent's files."""
     model, seq_len = model_of(saved), setting(saved.manifest, "data", "seq_len")
     if not isinstance(seq_len, int):
@@ -271,14 +271,16 @@ def _without_defaults(value: Any) -> Any:
     return [_without_defaults(item) for item in value] if isinstance(value, list) else value
 
 
-def parent_files(model: Model, saved: Saved | None, tokenizer: Files, commits: hub.Commits) -> Files:
+def parent_files(
+    model: Model, saved: SavedCheckpoint | None, tokenizer: Files, commits: hub.Commits
+) -> Files:
     """What a run's checkpoints carry of its parent. `saved` is the checkpoint that it resumes or branches."""
     if saved is None:
         return _of_source(model, tokenizer, frozenset(), commits)
     return _of_parent_run(saved, tokenizer, frozenset()) if saved.branch else carried_parent_files(saved)
 
 
-def carried_parent_files(saved: Saved, visited: frozenset[Path] = frozenset()) -> Files:
+def carried_parent_files(saved: SavedCheckpoint, visited: frozenset[Path] = frozenset()) -> Files:
     """A checkpoint's copies. If it has none, the parent is read again."""
     carried = read_extra_files(saved.folder, saved.manifest)
     if PARENT_FILE in carried or saved.folder.resolve() in visited:
@@ -287,7 +289,7 @@ def carried_parent_files(saved: Saved, visited: frozenset[Path] = frozenset()) -
     try:
         commits = hub.Commits(saved.manifest.commits)
         files = _of_source(model, carried, visited, commits) or _of_branch(saved, carried, visited)
-        if files and not model.is_foreign:
+        if files and not model.is_external:
             _check_same_tensors(saved, json.loads(files[PARENT_FILE]))
         return files
     except PretrainError as error:
@@ -300,7 +302,7 @@ def carried_parent_files(saved: Saved, visited: frozenset[Path] = frozenset()) -
     return {PARENT_FILE: carried[CONFIG_FILE]} if model.hf and model.init_from else {}
 
 
-def _check_same_tensors(saved: Saved, config: Json) -> None:
+def _check_same_tensors(saved: SavedCheckpoint, config: Json) -> None:
     if shape_from_config(config, "The parent").tensors() != saved.manifest.tensors:
         raise InputError("Its path now holds a model of another shape.")
 
@@ -335,17 +337,17 @@ def _locate(source: str, commit: str | None, name: str) -> Path | None:
     return folder / name if (folder / name).is_file() else None
 
 
-def _of_branch(saved: Saved, tokenizer: Files, visited: frozenset[Path]) -> Files:
+def _of_branch(saved: SavedCheckpoint, tokenizer: Files, visited: frozenset[Path]) -> Files:
     if not (source := setting(saved.manifest, "train", "branch_from")):
         return {}
     try:
         folder = store.find_checkpoint(Path(source).expanduser())
     except InputError:
         return {}  # A run rotates its checkpoints away, and this one began from no other model.
-    return _of_parent_run(Saved(folder, read_manifest(folder)), tokenizer, visited)
+    return _of_parent_run(SavedCheckpoint(folder, read_manifest(folder)), tokenizer, visited)
 
 
-def _of_parent_run(run: Saved, tokenizer: Files, visited: frozenset[Path]) -> Files:
+def _of_parent_run(run: SavedCheckpoint, tokenizer: Files, visited: frozenset[Path]) -> Files:
     """A run is taken as its export would be."""
     if model_of(run).factory:
         return {}

@@ -27,11 +27,11 @@ from pydantic import (
     model_validator,
 )
 
-from launcher.core.errors import InputError
 from launcher.core.files import (
     Checksum,
     DamagedCheckpoint,
     FileName,
+    NewerFormat,
     checksum,
     compact_json,
     open_regular,
@@ -160,10 +160,6 @@ def coverage_problem(
             return f"element {element} of {names[number]} ({kind}) {flaw.problem}"
         proven = spans
     return None
-
-
-class NewerFormat(InputError):
-    """A later release wrote the checkpoint. It is neither skipped nor deleted."""
 
 
 class _Record(BaseModel):

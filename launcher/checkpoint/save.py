@@ -274,7 +274,7 @@ def publish(folder: Path) -> None:
         sync_folder(folder)
 
 
-class Saver:
+class Checkpointer:
     """Every rank makes one, and calls `save` at the same steps.
 
     `group` is a gloo group that nothing else uses, or None for one process. Ranks that hold the same

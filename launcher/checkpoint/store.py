@@ -316,7 +316,7 @@ def rotate(run: Path, policy: Checkpoint, saved_step: int) -> None:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     """A checkpoint that a run goes on from: its own, or with `branch` another run's."""
 
     folder: Path
@@ -343,7 +343,7 @@ class Saved:
         return isinstance(data, dict) and "bos" not in data
 
 
-def open_latest(output: str, branch_from: str | None) -> Saved | None:
+def open_latest(output: str, branch_from: str | None) -> SavedCheckpoint | None:
     """The run's newest checkpoint whose manifest and tokenizer are whole, else the one to branch from.
 
     Every rank calls this, so it opens no shard. Loading checks those, and may go back to an older one.
@@ -354,7 +354,7 @@ def open_latest(output: str, branch_from: str | None) -> Saved | None:
         try:
             manifest = read_own_manifest(folder)
             read_extra_files(folder, manifest)
-            return Saved(folder, manifest)
+            return SavedCheckpoint(folder, manifest)
         except DamagedCheckpoint as error:
             damage.append(error)
     if own:
@@ -364,7 +364,7 @@ def open_latest(output: str, branch_from: str | None) -> Saved | None:
     return open_named("train.branch_from", branch_from, branch=True)
 
 
-def open_named(key: str, path: str, *, branch: bool = False) -> Saved:
+def open_named(key: str, path: str, *, branch: bool = False) -> SavedCheckpoint:
     """The checkpoint that a recipe key names. Of a run, a branch takes the newest, and others the final."""
     try:
         if not branch:
@@ -372,17 +372,17 @@ def open_named(key: str, path: str, *, branch: bool = False) -> Saved:
         folder = find_checkpoint(Path(path).expanduser())
         manifest = read_manifest(folder)
         check_files(folder, manifest)
-        return Saved(folder, manifest, branch)
+        return SavedCheckpoint(folder, manifest, branch)
     except InputError as error:
         raise SettingError(key, f"{key}: {error}") from None
 
 
-def open_final(path: Path) -> Saved:
+def open_final(path: Path) -> SavedCheckpoint:
     """The checkpoint at `path`; for a run, its newest, or its best after an early stop."""
     folder = find_checkpoint(path)
-    saved = Saved(folder, read_manifest(folder))
+    saved = SavedCheckpoint(folder, read_manifest(folder))
     if folder != path and saved.manifest.best:
         folder = final_checkpoint(path, saved.manifest, saved.recipe.eval.patience)
-        saved = Saved(folder, read_manifest(folder))
+        saved = SavedCheckpoint(folder, read_manifest(folder))
     check_files(saved.folder, saved.manifest)
     return saved

@@ -17,7 +17,7 @@ from launcher.core.errors import InputError
 if TYPE_CHECKING:
     from launcher.core.position import Position
     from launcher.data.loader import RunOrder
-    from launcher.train.spec import Intent, Job
+    from launcher.train.spec import RunData, RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -46,27 +46,27 @@ def prepare(
     Example: pretrain prepare --recipe tiny
     """
     from launcher.data.corpus import describe_files, prepare_share
-    from launcher.data.prepare_limits import Allowance, choose_task, say
+    from launcher.data.prepare_limits import PrepareLimits, choose_task, say
     from launcher.data.summary import describe_data
     from launcher.optim.schedule import warn_of_long_warmup
     from launcher.recipe.load import load_recipe
     from launcher.train.resume import check_data
-    from launcher.train.spec import open_job, read_intent
+    from launcher.train.spec import open_data, read_spec
 
     own = choose_task(task, tasks, os.environ)
     loaded = load_recipe(recipe, overrides or [])
-    allowance = Allowance(None, f"pretrain prepare {loaded.arguments()}", workers, ignore_room=force)
+    limits = PrepareLimits(None, f"pretrain prepare {loaded.arguments()}", workers, ignore_room=force)
     with loaded.locating():
         check_data(loaded.recipe)
-        intent = read_intent(loaded.recipe, allow_change=True, keep_commits=True)
-        data, vocab = intent.recipe.data, intent.shape.vocab
+        spec = read_spec(loaded.recipe, allow_change=True, keep_commits=True)
+        data, vocab = spec.recipe.data, spec.shape.vocab
         if files := describe_files(data):
             say(files)
-        if own.count > 1 and not prepare_share(data, intent.tokenizer, vocab, allowance, own, intent.commits):
+        if own.count > 1 and not prepare_share(data, spec.tokenizer, vocab, limits, own, spec.commits):
             print(f"Task {own.index} of {own.count} has done its share. The data is ready once all have.")
             return
-        job = open_job(intent, allowance)
-        position = job.first_state(intent.saved)[0].position
+        job = open_data(spec, limits)
+        position = job.first_state(spec.saved)[0].position
         last_step = job.last_step(position)
         print(describe_data(job.order(position), position, last_step, data.eos_id))
         warn_of_long_warmup(job.recipe, position, last_step)
@@ -96,7 +96,7 @@ def samples(
     from launcher.data.stream import ids_of
     from launcher.data.summary import decoded, for_terminal
     from launcher.recipe.load import RESOLVED_FILE, load_recipe
-    from launcher.train.spec import read_data_intent, read_intent
+    from launcher.train.spec import read_data_spec, read_spec
 
     if (run is None) == (recipe is None):
         raise InputError("Give either a run's folder or --recipe, as in: pretrain samples runs/tiny --step 1")
@@ -110,13 +110,13 @@ def samples(
     loaded = load_recipe(str(run / RESOLVED_FILE if run else recipe), overrides or [])
     with loaded.locating():
         # A run's folder may be anyone's.
-        intent = read_data_intent(loaded.recipe) if run else read_intent(loaded.recipe, allow_change=True)
-        order, position = _seek(intent, step, before_rollback)
+        spec = read_data_spec(loaded.recipe) if run else read_spec(loaded.recipe, allow_change=True)
+        order, position = _seek(spec, step, before_rollback)
     chosen = order.samples(position)
     if rows and max(rows) >= len(chosen):
         raise InputError(f"--row is {max(rows)}, but step {step} has rows 0 to {len(chosen) - 1}.")
 
-    tokenizer = intent.tokenizer
+    tokenizer = spec.tokenizer
     if tokenizer is None:
         log.warning("The recipe has no tokenizer, so these are ids. For text, add --set data.tokenizer=...")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -133,14 +133,14 @@ def samples(
             print(for_terminal(stored, tokenizer), end="\n\n")
 
 
-def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[RunOrder, Position]":
+def _seek(spec: "RunSpec", step: int, before_rollback: int | None) -> "tuple[RunOrder, Position]":
     """The order that holds at a step, and the position just before it."""
+    from launcher.checkpoint.tokens import with_earlier_tokens
     from launcher.data.summary import as_before_step
-    from launcher.train.resume import with_earlier_tokens
-    from launcher.train.spec import open_job
+    from launcher.train.spec import open_data
 
-    job = open_job(intent)
-    newest = job.first_state(intent.saved)[0].position
+    job = open_data(spec)
+    newest = job.first_state(spec.saved)[0].position
     if before_rollback and before_rollback > len(newest.skips):
         raise InputError(f"--before-rollback is {before_rollback}, but the run has had {len(newest.skips)}.")
     for number, skip in enumerate(newest.skips, start=1):
@@ -165,7 +165,7 @@ def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[Ru
 
     recipe, anchor = as_before_step(job.recipe, newest, step, before_rollback and before_rollback - 1)
     if recipe != job.recipe:
-        job = open_job(replace(intent, recipe=with_earlier_tokens(recipe, intent.saved)))
+        job = open_data(replace(spec, recipe=with_earlier_tokens(recipe, spec.saved)))
     _check_same_tokens(job, newest, anchor)
     if step > (last := job.last_step(anchor)):
         raise InputError(f"--step is {step:,}, but the run ends with step {last:,}.")
@@ -173,13 +173,13 @@ def _seek(intent: "Intent", step: int, before_rollback: int | None) -> "tuple[Ru
     return order, order.after(anchor, step - 1 - anchor.step)
 
 
-def _check_same_tokens(job: "Job", newest: "Position", anchor: "Position") -> None:
+def _check_same_tokens(job: "RunData", newest: "Position", anchor: "Position") -> None:
     """Refuse to show other samples than those that a step was trained on."""
     from launcher.train.resume import TOKENS_OF
 
     later = [key for change in newest.changes[len(anchor.changes) :] for key in change.before]
     changed = [key.removeprefix(TOKENS_OF) for key in later if key.startswith(TOKENS_OF)]
-    if (saved := job.intent.saved) and anchor.changes != newest.changes:
+    if (saved := job.spec.saved) and anchor.changes != newest.changes:
         then, now = saved.manifest.sources, job.corpus.fingerprints
         changed += [f"data.sources.{name}" for name in now if then.get(name, now[name]) != now[name]]
     if changed:

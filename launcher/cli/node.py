@@ -6,7 +6,7 @@ import os
 import sys
 
 from launcher.core.redaction import redact_console
-from launcher.launch.daemon import Keeper
+from launcher.launch.daemon import NodeDaemon
 from launcher.launch.nodes import Entry
 
 
@@ -29,5 +29,5 @@ def _load_doctor() -> Entry:
 
 if __name__ == "__main__":
     redact_console(stdout=True)
-    Keeper().serve({"train": _load_trainer, "doctor": _load_doctor}[sys.argv[1]])
+    NodeDaemon().serve({"train": _load_trainer, "doctor": _load_doctor}[sys.argv[1]])
     os._exit(0)  # Unloading torch takes a second, for which the supervisor would wait.

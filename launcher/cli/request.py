@@ -9,7 +9,7 @@ from pathlib import Path
 
 from launcher.checkpoint.hf_import import download_weights, missing_weight_bytes, weight_files
 from launcher.core import hub
-from launcher.core.errors import InputError, PassingError, Untraceable
+from launcher.core.errors import InputError, TransientError, Untraceable
 from launcher.core.ranks import Ranks
 from launcher.data.corpus import unprepared_hub_sources
 from launcher.data.prepare_limits import show_bytes
@@ -29,7 +29,7 @@ from launcher.recipe.shape import ModelShape, with_shape
 from launcher.train.final_model import check_final
 from launcher.train.output import check_output
 from launcher.train.resume import check_data, find_saved
-from launcher.train.spec import read_intent
+from launcher.train.spec import read_spec
 
 log = logging.getLogger(__name__)
 
@@ -140,8 +140,8 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
 
 def check_start(recipe: Recipe, *, allow_change: bool) -> None:
     """For a start that comes later: compare with the run in the folder, and look for local weights."""
-    intent, source = read_intent(recipe, allow_change=allow_change), recipe.model.init_from
-    if source and not intent.saved and not recipe.model.is_foreign:
+    spec, source = read_spec(recipe, allow_change=allow_change), recipe.model.init_from
+    if source and not spec.saved and not recipe.model.is_external:
         folder = Path(source).expanduser()
         if (folder / CONFIG_FILE).is_file():
             weight_files(folder, source)
@@ -177,15 +177,15 @@ def download_models(recipe: Recipe, *, dry_run: bool = False) -> None:
     The commits are kept in the run's folder, so that the job takes these very files. Hub datasets are too
     large for a login node, so those that the token cache lacks are only named.
     """
-    intent = read_intent(recipe, allow_change=True, keep_commits=not dry_run)
-    first = None if intent.saved else first_weights(recipe, intent.commits)
-    origins = filter(None, [first, intent.teacher.origin if intent.teacher else None])
+    spec = read_spec(recipe, allow_change=True, keep_commits=not dry_run)
+    first = None if spec.saved else first_weights(recipe, spec.commits)
+    origins = filter(None, [first, spec.teacher.origin if spec.teacher else None])
     missing = {}
     for name, commit in dict.fromkeys((each.source, each.commit) for each in origins if each.commit):
         try:
             if size_bytes := missing_weight_bytes(name, commit):
                 missing[name, commit] = size_bytes
-        except (PassingError, hub.Offline) as error:
+        except (TransientError, hub.Offline) as error:
             if not dry_run:
                 raise
             log.warning("Would download the weights of %s, whose size cannot be found now. %s", name, error)
@@ -196,8 +196,8 @@ def download_models(recipe: Recipe, *, dry_run: bool = False) -> None:
         for name, commit in missing:
             download_weights(name, commit)
 
-    data, vocab = intent.recipe.data, intent.shape.vocab
-    if unprepared := unprepared_hub_sources(data, intent.tokenizer, vocab, intent.commits):
+    data, vocab = spec.recipe.data, spec.shape.vocab
+    if unprepared := unprepared_hub_sources(data, spec.tokenizer, vocab, spec.commits):
         log.warning(
             "Hub datasets are not downloaded here, and the token cache lacks %s. If the compute nodes have "
             "no network, first run `pretrain prepare` with this recipe where there is one.",

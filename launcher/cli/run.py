@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from threading import Event
 
     from launcher.sweep.file import Sweep
-    from launcher.sweep.runner import Place
+    from launcher.sweep.runner import Executor
 
 log = logging.getLogger(__name__)
 
@@ -111,12 +111,12 @@ def sweep(
         raise InputError("Sweeps need Optuna. Install it with: pip install optuna")
 
     from launcher.monitor.metrics import plain, show
-    from launcher.sweep.runner import Conductor
+    from launcher.sweep.runner import SweepRunner
     from launcher.sweep.store import ranking_table, write_ranking
 
     place = _place(wanted)
     with lock_run(wanted.output):
-        conductor = Conductor(wanted, place)
+        conductor = SweepRunner(wanted, place)
         complete = conductor.run(_stop_on_signals())
         best = write_ranking(wanted, conductor.trials)
     show(ranking_table(wanted, conductor.trials) + "\n")
@@ -131,7 +131,7 @@ def sweep(
     show(f"The best recipe is {plain(best)}")
 
 
-def _place(wanted: "Sweep") -> "Place":
+def _place(wanted: "Sweep") -> "Executor":
     import shutil
 
     from launcher.cli.request import Request, check, download_models

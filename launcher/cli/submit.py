@@ -144,20 +144,20 @@ def _is_finished(recipe: "Recipe") -> bool:
     from launcher.monitor.results import finished_step
     from launcher.recipe.changes import differences
     from launcher.train.final_model import check_final
-    from launcher.train.spec import read_intent
+    from launcher.train.spec import read_spec
 
     run = Path(recipe.output)
     if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
         return False
     if check_final(recipe, force=True):
         return True
-    intent = read_intent(recipe, allow_change=True)
-    if intent.saved is None or intent.saved.branch or intent.saved.manifest.position.step != step:
+    spec = read_spec(recipe, allow_change=True)
+    if spec.saved is None or spec.saved.branch or spec.saved.manifest.position.step != step:
         return False
     # Another way to evaluate may undo an early stop.
     return not any(
         change.may_change_training or change.key.startswith(("eval.", "data.validation"))
-        for change in differences(intent.saved.recipe, intent.recipe)
+        for change in differences(spec.saved.recipe, spec.recipe)
     )
 
 
@@ -169,7 +169,7 @@ def _has_dependency(recipe: "Recipe") -> bool:
 
 def array_size(recipe: "Recipe", asked: int | None) -> int:
     """How many jobs prepare the data: as many as asked for, or else as should finish in time."""
-    from launcher.core.errors import PassingError
+    from launcher.core.errors import TransientError
     from launcher.core.hub import Offline
     from launcher.data.corpus import estimate_text_bytes
     from launcher.data.prepare_limits import show_bytes
@@ -178,7 +178,7 @@ def array_size(recipe: "Recipe", asked: int | None) -> int:
 
     try:
         text_bytes = estimate_text_bytes(with_own_tokens(recipe).data, ask_hub=True)
-    except (PassingError, Offline):
+    except (TransientError, Offline):
         log.warning("The data's size cannot be found from here. If it is large, use --prepare-jobs N.")
         return asked or 1
     needed = prepare_jobs_for(recipe, text_bytes)
@@ -192,22 +192,22 @@ def array_size(recipe: "Recipe", asked: int | None) -> int:
 
 def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     """Refuse a job that would wait for its GPUs, only to find that its data must be prepared first."""
-    from launcher.core.errors import InputError, PassingError
+    from launcher.core.errors import InputError, TransientError
     from launcher.data.corpus import check_prepared
-    from launcher.data.prepare_limits import Allowance
+    from launcher.data.prepare_limits import PrepareLimits
     from launcher.recipe.sbatch import JobRequest
-    from launcher.train.spec import read_intent
+    from launcher.train.spec import read_spec
 
     limit_bytes = recipe.data.prepare_limit_bytes
     waits = _has_dependency(recipe)
     if limit_bytes is None or waits or not JobRequest.of(recipe).gpus or recipe.train.device == "cpu":
         return
-    if (intent := read_intent(recipe, allow_change=True)).is_resuming:
+    if (spec := read_spec(recipe, allow_change=True)).is_resuming:
         return
-    allowance = Allowance(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
+    limits = PrepareLimits(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
     try:
-        check_prepared(intent.recipe.data, intent.tokenizer, intent.shape.vocab, allowance, intent.commits)
-    except (InputError, PassingError) as error:
+        check_prepared(spec.recipe.data, spec.tokenizer, spec.shape.vocab, limits, spec.commits)
+    except (InputError, TransientError) as error:
         if isinstance(error, InputError) and not dry_run:
             raise
         log.warning("The job may find its data unprepared, which --prepare would prevent:\n%s", error)

@@ -43,7 +43,7 @@ from launcher.recipe.sbatch import JobRequest, SbatchOptions, working_nodes
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import with_shape
 from launcher.train.resume import find_saved
-from launcher.train.spec import read_intent
+from launcher.train.spec import read_spec
 
 _ASSUMED_GPU = "h100-sxm"
 _STAYS = re.compile(
@@ -192,7 +192,7 @@ def supervise(
         if request.dry_run:
             print(describe(loaded, request, ranks))
             return 0
-        read_intent(loaded.recipe, allow_change=request.allow_change)
+        read_spec(loaded.recipe, allow_change=request.allow_change)
 
     # Only now, since building the model has shown where its modules are.
     snapshot = Snapshot(files=loaded.files, modules=read_modules(factories_of(loaded.recipe)))

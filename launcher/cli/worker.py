@@ -121,7 +121,7 @@ class _Worker:
                 stream.flush()
         if report(outcome):
             if self._watch and outcome.is_orderly:
-                self._watch.await_keeper()
+                self._watch.await_daemon()
             # The keeper ends all ranks together. Were this one to go first, the others would report that.
             threading.Event().wait()
         if outcome.is_orderly:
@@ -140,7 +140,7 @@ class _Worker:
         ranks = self._ranks
         if outcome.kind == Kind.INTERRUPTED:
             return ranks.rank == 0 or outcome.reason == Reason.SIGUSR1
-        first_node, echo = ranks.rank < ranks.local_size, outcome.kind == Kind.CUT_OFF
+        first_node, echo = ranks.rank < ranks.local_size, outcome.kind == Kind.PEER_LOST
         turn_s = 3 * ((ranks.rank > 0) + (not first_node) + echo) + ranks.local_rank
         if self._watch is None:
             # srun reports the highest status, and one from a signal would hide ours.

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from launcher.checkpoint.manifest import NewerFormat
 from launcher.core.errors import InputError, PretrainError, SettingError
-from launcher.core.files import DamagedCheckpoint
+from launcher.core.files import DamagedCheckpoint, NewerFormat
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
 
-PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
+TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
 """What NFS, Lustre and FUSE mounts answer while their server is away."""
 
 
@@ -16,7 +16,7 @@ class PretrainError(Exception):
     exit_status = EXIT_FAILED
 
 
-class PassingError(PretrainError):
+class TransientError(PretrainError):
     """Trying again unchanged may help, so a supervisor restarts the run."""
 
 

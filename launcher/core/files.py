@@ -203,7 +203,7 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def is_foreign(path: Path, signature: Signature) -> bool:
+def is_external(path: Path, signature: Signature) -> bool:
     """Whether writing to `path` would alter something that we did not write."""
     with reading(path):
         if not path.is_file():
@@ -232,5 +232,9 @@ def _is_torn_line(content: bytes) -> bool:
 
 
 def check_ours(path: Path, signature: Signature, way_out: str = "Move it away.") -> None:
-    if is_foreign(path, signature):
+    if is_external(path, signature):
         raise InputError(f"{path} was not written by pretrain-launcher, and would be overwritten. {way_out}")
+
+
+class NewerFormat(InputError):
+    """A later release wrote the checkpoint. It is neither skipped nor deleted."""

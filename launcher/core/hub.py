@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
-from launcher.core.errors import InputError, PassingError, PretrainError, SettingError
+from launcher.core.errors import InputError, PretrainError, SettingError, TransientError
 
 log = logging.getLogger(__name__)
 
@@ -265,7 +265,7 @@ def explained(kind: Kind, name: str, revision: str | None, *, is_open: bool = Fa
                 "Unset it, or run `pretrain prepare` where there is a network."
             ) from None
         verb = "stream" if kind == "dataset" else "download"
-        raise PassingError(
+        raise TransientError(
             f"Cannot {verb} the {kind} {name} from the hub: {_described(error)}\n"
             "If the connection failed, run the same command again: it goes on where it stopped. "
             "For a machine without a network, first run `pretrain prepare` on one that has it."

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
-from launcher.core.errors import PassingError, PretrainError, SettingError
+from launcher.core.errors import PretrainError, SettingError, TransientError
 from launcher.data.prepare_limits import Task, say, shown_on, touch_locks
 from launcher.data.readers.files import File
 
@@ -91,7 +91,7 @@ def once(lock_path: Path, label: str, find: Callable[[], T | None], make: Callab
                 touched, touched_at_s = latest, waited_s
                 touch_locks()  # Others may be waiting for this process in turn.
         if waited_s - touched_at_s > _STUCK_S:
-            raise PassingError(
+            raise TransientError(
                 f"{label}: the process that holds {lock_path} has made no progress for "
                 f"{_STUCK_S / 60:.0f} minutes. End it, and run the same command again."
             )

@@ -23,7 +23,7 @@ from launcher.data.cache import (
     unless_busy,
     write_json,
 )
-from launcher.data.prepare_limits import UNLIMITED, Allowance, Progress, Task, say
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Progress, Task, say
 from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import read_digest
@@ -44,12 +44,12 @@ def index_stream(index_path: Path, index: Mapping[str, Any]) -> TokenStream:
     return TokenStream(index_shards(index_path, index))
 
 
-def open_index(label: str, index_path: Path, allowance: Allowance) -> TokenStream | None:
+def open_index(label: str, index_path: Path, limits: PrepareLimits) -> TokenStream | None:
     """The verified stream of a finished index, or None if a file is missing or damaged. Deletes nothing."""
     if (index := read_json(index_path)) is None:
         return None
     shards = index_shards(index_path, index)
-    check = CacheCheck(label, shards, allowance, summary=index_path, discards=False)
+    check = CacheCheck(label, shards, limits, summary=index_path, discards=False)
     return TokenStream(shards) if check.is_whole() and check.run() else None
 
 
@@ -60,7 +60,7 @@ class CacheCheck:
         self,
         label: str,
         shards: Sequence[Shard],
-        allowance: Allowance = UNLIMITED,
+        limits: PrepareLimits = UNLIMITED,
         *,
         summary: Path | None = None,
         discards: bool = True,
@@ -69,7 +69,7 @@ class CacheCheck:
 
         With `discards`, a damaged file is deleted, after which it is made again like one that was purged.
         """
-        self._label, self._allowance, self._summary, self._discards = label, allowance, summary, discards
+        self._label, self._limits, self._summary, self._discards = label, limits, summary, discards
         self._shards = [shard for shard in shards if shard.digest.tokens]
         self._stamps = [_stamp(shard) for shard in self._shards]
 
@@ -89,7 +89,7 @@ class CacheCheck:
             return True
         share = self._shards[task.index :: task.count]
         unread = [shard for shard in share if _known(shard) is None]
-        self._allowance.check_reading(self._label, sum(map(_size_bytes, unread)), "cached tokens")
+        self._limits.check_reading(self._label, sum(map(_size_bytes, unread)), "cached tokens")
         progress = Progress(
             f"{self._label}: checking the cache", "tokens", sum(shard.digest.tokens for shard in unread)
         )
@@ -126,7 +126,7 @@ class CacheCheck:
             return False
         status = path.stat()
         settled = is_settled(min(status.st_mtime_ns, status.st_ctime_ns))
-        found = read_digest(path, shard.dtype, shard.digest.tokens, progress, self._allowance.workers)
+        found = read_digest(path, shard.dtype, shard.digest.tokens, progress, self._limits.workers)
         if found == shard.digest:
             if settled:
                 _remember(path, stamp)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.core.errors import InputError, PassingError, SettingError
+from launcher.core.errors import InputError, SettingError, TransientError
 from launcher.core.hub import Commits
 from launcher.core.position import Position
 from launcher.data.cache import cache_folder
 from launcher.data.earlier_tokens import open_earlier
 from launcher.data.order import sample_count
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
-from launcher.data.prepare_limits import UNLIMITED, Allowance, Task
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Task
 from launcher.data.prepare_sources import (
     TablePreparation,
     TextPreparation,
@@ -127,7 +127,7 @@ def open_corpus(
     data: Data,
     tokenizer: Tokenizer | None,
     vocab: int,
-    allowance: Allowance = UNLIMITED,
+    limits: PrepareLimits = UNLIMITED,
     commits: Commits | None = None,
 ) -> Corpus:
     """Open every source, tokenising what the cache lacks. Any number of processes may call this at once."""
@@ -135,13 +135,13 @@ def open_corpus(
     for key, source in _hub_sources(data).items():
         try:
             dataset_commit(key, source, cache_folder(data.cache), commits)
-        except PassingError:
+        except TransientError:
             # Nodes with GPUs often cannot reach the hub, and then the answer is to prepare elsewhere.
-            allowance.check_tokenising(key, None)
+            limits.check_tokenising(key, None)
             raise
-    whole, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance, commits)
+    whole, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits)
     whole |= {key: each.open(vocab) for key, each in token_files.items()}
-    whole |= open_all(preparations, cache_folder(data.cache), allowance)
+    whole |= open_all(preparations, cache_folder(data.cache), limits)
     streams = {name: whole[f"data.sources.{name}"] for name in data.sources}
     validation = None
     if isinstance(data.validation, Source):
@@ -162,12 +162,12 @@ def prepare_share(
     data: Data,
     tokenizer: Tokenizer | None,
     vocab: int,
-    allowance: Allowance,
+    limits: PrepareLimits,
     task: Task,
     commits: Commits | None = None,
 ) -> bool:
     """Do one task's share of every source. Returns whether no task has anything left to do."""
-    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance, commits or Commits())
+    _, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits or Commits())
     # In turn, or else the first task would get every source that has a single part.
     shares = {
         key: Task((task.index - number) % task.count, task.count)
@@ -175,7 +175,7 @@ def prepare_share(
     }
     for key, preparation in preparations.items():
         preparation.check(shares[key])
-    check_cost(list(preparations.values()), allowance)
+    check_cost(list(preparations.values()), limits)
     for key, files in token_files.items():
         files.do_share(shares[key])
     for key, preparation in preparations.items():
@@ -186,17 +186,17 @@ def prepare_share(
 
 
 def check_prepared(
-    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, commits: Commits | None = None
+    data: Data, tokenizer: Tokenizer | None, vocab: int, limits: PrepareLimits, commits: Commits | None = None
 ) -> None:
     """Refuse what `open_corpus` would, but tokenise nothing. Raises PassingError if the hub is away."""
-    _, token_files, preparations = _open_sources(data, tokenizer, vocab, allowance, commits or Commits())
+    _, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits or Commits())
     for files in token_files.values():
         files.open(vocab)
     for each in preparations.values():
         each.check()
         if not each.is_done():
             each.text_left()  # `check_cost` would turn the hub's silence into a refusal.
-    check_cost(list(preparations.values()), allowance)
+    check_cost(list(preparations.values()), limits)
 
 
 def unprepared_hub_sources(
@@ -252,7 +252,7 @@ def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
 
 
 def _open_sources(
-    data: Data, tokenizer: Tokenizer | None, vocab: int, allowance: Allowance, commits: Commits
+    data: Data, tokenizer: Tokenizer | None, vocab: int, limits: PrepareLimits, commits: Commits
 ) -> tuple[dict[str, TokenStream], dict[str, TokenFiles], dict[str, Preparation]]:
     """By recipe key: an earlier release's tokens, sources that are read in place, and those for the cache."""
     cache, end_token = cache_folder(data.cache), EndToken.of(data.eos_id, tokenizer)
@@ -260,29 +260,27 @@ def _open_sources(
     token_files: dict[str, TokenFiles] = {}
     preparations: dict[str, Preparation] = {}
     for key, source in sorted(keyed_sources(data).items()):
-        if source.cached_tokens and (stream := open_earlier(key, source, cache, allowance)):
+        if source.cached_tokens and (stream := open_earlier(key, source, cache, limits)):
             earlier[key] = stream
             continue
         files, kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
-            token_files[key] = TokenFiles(key, source, files, cache, end_token, allowance)
+            token_files[key] = TokenFiles(key, source, files, cache, end_token, limits)
             continue
         if column := find_id_column(key, source, files, kinds, has_tokenizer=tokenizer is not None):
             tables = dict(zip(files, kinds, strict=True))
-            preparations[key] = TablePreparation(
-                key, source, tables, column, end_token, vocab, cache, allowance
-            )
+            preparations[key] = TablePreparation(key, source, tables, column, end_token, vocab, cache, limits)
             continue
         own = _fitting(key, tokenizer, vocab)
         check_masked_template(key, source, data, own)
         source, own = encoding_for(key, source, own, vocab)
         text: Text
         if files:
-            text = LocalText(key, source, files, kinds, cache, allowance, own.eos_token)
+            text = LocalText(key, source, files, kinds, cache, limits, own.eos_token)
         else:
             text = HubText(key, source, dataset_commit(key, source, cache, commits))
-        preparations[key] = TextPreparation(key, source, text, own, cache, allowance)
+        preparations[key] = TextPreparation(key, source, text, own, cache, limits)
     return earlier, token_files, preparations
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from launcher.core.errors import InputError
 from launcher.data.cache import examine_once, name_for, read_json, stamp_of
 from launcher.data.cache_check import index_stream, open_index
-from launcher.data.prepare_limits import Allowance, Progress
+from launcher.data.prepare_limits import PrepareLimits, Progress
 from launcher.data.readers.files import File, is_hub_dataset, list_files
 from launcher.data.readers.formats import kinds_of
 from launcher.data.readers.selection import select_files
@@ -33,9 +33,9 @@ _HEADER_KEYS = {"dtype", "tokens", "offset_bytes"}
 _SCAN_KEYS = {"digest", "lowest", "highest"}
 
 
-def open_earlier(key: str, source: Source, cache: Path, allowance: Allowance) -> TokenStream | None:
+def open_earlier(key: str, source: Source, cache: Path, limits: PrepareLimits) -> TokenStream | None:
     """The tokens that `source.cached_tokens` names. None if they are gone, or the source's files changed."""
-    stream = find_tokens(key, source, cache, allowance, lambda each: each.fingerprint == source.cached_tokens)
+    stream = find_tokens(key, source, cache, limits, lambda each: each.fingerprint == source.cached_tokens)
     if stream:
         log.info("%s keeps the tokens that the run began with. A new run may read it otherwise.", key)
     else:
@@ -49,7 +49,7 @@ def open_earlier(key: str, source: Source, cache: Path, allowance: Allowance) ->
 
 
 def find_tokens(
-    key: str, source: Source, cache: Path, allowance: Allowance, is_wanted: Callable[[TokenStream], bool]
+    key: str, source: Source, cache: Path, limits: PrepareLimits, is_wanted: Callable[[TokenStream], bool]
 ) -> TokenStream | None:
     files = []
     with suppress(InputError):  # Tokenised text needs its files no more.
@@ -59,10 +59,10 @@ def find_tokens(
         if not (index := read_json(path)) or not is_wanted(index_stream(path, index)):
             continue
         if _is_same_text(key, source, files, index["source"], memos, cache) and (
-            stream := open_index(key, path, allowance)
+            stream := open_index(key, path, limits)
         ):
             return stream
-    streams = _token_file_streams(key, source, files, list(memos.values()), cache, allowance)
+    streams = _token_file_streams(key, source, files, list(memos.values()), cache, limits)
     return next(filter(is_wanted, streams), None)
 
 
@@ -125,7 +125,12 @@ def _takes_more(key: str, source: Source, known: Collection[File]) -> bool:
 
 
 def _token_file_streams(
-    key: str, source: Source, files: Sequence[File], memos: Sequence[_Memo], cache: Path, allowance: Allowance
+    key: str,
+    source: Source,
+    files: Sequence[File],
+    memos: Sequence[_Memo],
+    cache: Path,
+    limits: PrepareLimits,
 ) -> Iterator[TokenStream]:
     """Each way in which these files were once read. They are read through again only if they were touched."""
     readings = [_headers(memo, files) for memo in _with_keys(memos, _HEADER_KEYS)]
@@ -139,7 +144,7 @@ def _token_file_streams(
             if all(stamp_of(file) in scans for file in headers):
                 yield _stream(headers, [scans[stamp_of(file)]["digest"] for file in headers])
     for headers in readings:
-        yield _stream(headers, _digests(key, headers, cache, allowance))
+        yield _stream(headers, _digests(key, headers, cache, limits))
 
 
 def _with_keys(memos: Sequence[_Memo], keys: set[str]) -> list[_Memo]:
@@ -179,15 +184,15 @@ def _shared_ending(path: Path, other: Path) -> int:
     return next((count for count, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
 
 
-def _digests(key: str, headers: Mapping[File, Any], cache: Path, allowance: Allowance) -> list[int]:
+def _digests(key: str, headers: Mapping[File, Any], cache: Path, limits: PrepareLimits) -> list[int]:
     progress = Progress(f"{key}: checking", "tokens", sum(header["tokens"] for header in headers.values()))
 
     def digest(file: File) -> int:
         dtype, tokens, offset_bytes = (headers[file][name] for name in ("dtype", "tokens", "offset_bytes"))
-        return read_digest(file.path, dtype, tokens, progress, allowance.workers, offset_bytes).value
+        return read_digest(file.path, dtype, tokens, progress, limits.workers, offset_bytes).value
 
     def check(unread: Sequence[File]) -> None:
-        allowance.check_reading(key, sum(file.size_bytes for file in unread))
+        limits.check_reading(key, sum(file.size_bytes for file in unread))
 
     purpose = ["digests", [[str(file.path), header] for file, header in headers.items()]]
     return examine_once(cache, key, purpose, list(headers), digest, check)

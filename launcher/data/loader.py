@@ -17,7 +17,7 @@ from launcher.core.position import Position
 from launcher.data.corpus import Corpus
 from launcher.data.order import Mixture, SourceOrder
 from launcher.data.stream import inputs_and_targets
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.sections import Data
 
 _SEQ_LEN = "data.seq_len"
@@ -28,10 +28,17 @@ class RunOrder:
     """Holds for every position that has the same list of changes as `position`."""
 
     def __init__(
-        self, corpus: Corpus, data: Data, *, seed: int, pace: Pace, position: Position, run_tokens: int
+        self,
+        corpus: Corpus,
+        data: Data,
+        *,
+        seed: int,
+        batch_schedule: BatchSchedule,
+        position: Position,
+        run_tokens: int,
     ) -> None:
         """`run_tokens` is the run's whole length, of which a stage's start may be a share."""
-        self.corpus, self.pace = corpus, pace
+        self.corpus, self.batch_schedule = corpus, batch_schedule
         own = {
             name: corpus.samples[name] if s.weight is None else s.weight for name, s in data.sources.items()
         }
@@ -48,7 +55,7 @@ class RunOrder:
 
     def samples(self, position: Position, rows: range | None = None) -> list[tuple[str, int]]:
         """The source and index of some rows, by default all, of the step after `position`."""
-        rows = range(self.pace.batch(position.tokens)) if rows is None else rows
+        rows = range(self.batch_schedule.batch(position.tokens)) if rows is None else rows
         # The mixture only says whose turn it is. What a source then gives follows from its own count
         # in the position, so new weights can neither repeat a sample, skip one, nor try to catch up.
         given = self._given(position, rows.start)
@@ -61,8 +68,8 @@ class RunOrder:
 
     def after(self, position: Position, steps: int = 1) -> Position:
         """Where the run stands so many steps later. The time that this takes does not grow with them."""
-        tokens = self.pace.tokens_after(position.tokens, steps)
-        given = self._given(position, (tokens - position.tokens) // self.pace.seq_len)
+        tokens = self.batch_schedule.tokens_after(position.tokens, steps)
+        given = self._given(position, (tokens - position.tokens) // self.batch_schedule.seq_len)
         moved = {"step": position.step + steps, "tokens": tokens, "samples": dict(sorted(given.items()))}
         return position.model_copy(update=moved)
 
@@ -85,7 +92,9 @@ class RunOrder:
         """Rows counted from `position`, as draws counted from the run's start, stage by stage."""
         drawn = sum(position.samples.values())
         # A stage begins at a sample, not at a step, so the order does not depend on the batch's size.
-        first_rows = (-((position.tokens - start) // self.pace.seq_len) for start in self.stage_tokens)
+        first_rows = (
+            -((position.tokens - start) // self.batch_schedule.seq_len) for start in self.stage_tokens
+        )
         edges = [rows.start, *(min(max(row, rows.start), rows.stop) for row in first_rows), rows.stop]
         for mixture, (start, stop) in zip(self._mixtures, itertools.pairwise(edges), strict=True):
             if start < stop:
@@ -124,7 +133,7 @@ def batches(order: RunOrder, position: Position, rank: int, ranks: int) -> Gener
 
 def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Batch:
     """This rank's part of the step after `position`."""
-    rows, left_over = divmod(order.pace.batch(position.tokens), ranks)
+    rows, left_over = divmod(order.batch_schedule.batch(position.tokens), ranks)
     if left_over:
         raise ValueError(f"{ranks} ranks cannot split step {position.step + 1}: check_layout comes first.")
     stored = np.empty((rows, order.corpus.seq_len + 1), np.int64)

@@ -12,11 +12,11 @@ from typing import TypedDict
 
 import numpy as np
 
-from launcher.core.errors import InputError, PassingError, PretrainError
+from launcher.core.errors import InputError, PretrainError, TransientError
 from launcher.data import tokenizer
 from launcher.data.cache import FORMAT_VERSION, backdate, name_for, once, read_json, write_json
 from launcher.data.cache_check import CacheCheck, index_shards, index_stream
-from launcher.data.prepare_limits import Allowance, Progress, Task, say
+from launcher.data.prepare_limits import PrepareLimits, Progress, Task, say
 from launcher.data.readers.text import Part, Text
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import Encoded, read_digest
@@ -154,14 +154,14 @@ class Preparation(abc.ABC):
         source: Source,
         text: Text,
         folder: Path,
-        allowance: Allowance,
+        limits: PrepareLimits,
         *,
         dtype: str,
         eos_id: int | None,
         bytes_per_token: int,
     ) -> None:
         self.label, self._source, self._text, self.folder = label, source, text, folder
-        self._allowance, self._limit = allowance, source.max_tokens
+        self._limits, self._limit = limits, source.max_tokens
         self._dtype, self._eos_id, self._bytes_per_token = dtype, eos_id, bytes_per_token
         self._index_path = folder / (f"index-{self._limit}.json" if self._limit else "index.json")
         self._index: _Index | None = None
@@ -224,7 +224,7 @@ class Preparation(abc.ABC):
 
     def _index_check(self, index: _Index) -> CacheCheck:
         shards = index_shards(self._index_path, index)
-        return CacheCheck(self.label, shards, self._allowance, summary=self._index_path)
+        return CacheCheck(self.label, shards, self._limits, summary=self._index_path)
 
     def _parts_check(self, plan: _Plan, task: Task = _ALONE) -> CacheCheck:
         """Of what is written so far, up to the source's limit."""
@@ -234,13 +234,13 @@ class Preparation(abc.ABC):
                 break
             shards.append(file.shard())
             total += shards[-1].digest.tokens
-        return CacheCheck(self.label, shards[task.index :: task.count], self._allowance)
+        return CacheCheck(self.label, shards[task.index :: task.count], self._limits)
 
     def _read_back(self, shards: Sequence[Shard], summary: Path | None = None) -> None:
         """Check what was just written, so that no later start has to."""
-        allowance = Allowance(workers=self._allowance.workers)
-        if not CacheCheck(self.label, shards, allowance, summary=summary).run():
-            raise PassingError(f"Files in {self.folder} changed meanwhile. Run the same command again.")
+        limits = PrepareLimits(workers=self._limits.workers)
+        if not CacheCheck(self.label, shards, limits, summary=summary).run():
+            raise TransientError(f"Files in {self.folder} changed meanwhile. Run the same command again.")
 
     def _read_index(self) -> _Index | None:
         index: _Index | None = read_json(self._index_path)
@@ -374,7 +374,7 @@ def stored_type(vocab: int, *, has_loss_mask: bool) -> str:
 
 
 def open_all(
-    preparations: Mapping[str, Preparation], cache: Path, allowance: Allowance
+    preparations: Mapping[str, Preparation], cache: Path, limits: PrepareLimits
 ) -> dict[str, TokenStream]:
     """The sources' tokens. If some are missing, one process checks the whole cost and then prepares them."""
 
@@ -382,7 +382,7 @@ def open_all(
         return all(each.is_done() for each in preparations.values()) or None
 
     def make() -> bool:
-        check_cost(list(preparations.values()), allowance)
+        check_cost(list(preparations.values()), limits)
         for each in preparations.values():
             each.open()
         return True
@@ -394,7 +394,7 @@ def open_all(
     return {key: each.open() for key, each in preparations.items()}
 
 
-def check_cost(preparations: Sequence[Preparation], allowance: Allowance) -> None:
+def check_cost(preparations: Sequence[Preparation], limits: PrepareLimits) -> None:
     left: dict[Preparation, int] = {}
     for each in (each for each in preparations if not each.is_done()):
         try:
@@ -402,17 +402,15 @@ def check_cost(preparations: Sequence[Preparation], allowance: Allowance) -> Non
         except PretrainError as error:
             # Nodes with GPUs often cannot reach the hub, and then too the answer is to prepare elsewhere.
             if not isinstance(error, InputError):
-                allowance.check_tokenising(each.label, None)
+                limits.check_tokenising(each.label, None)
             raise
         if size_bytes is None:
-            allowance.check_tokenising(each.label, None)
+            limits.check_tokenising(each.label, None)
         left[each] = size_bytes or 0
     if left:
         labels = " and ".join(each.label for each in left)
-        allowance.check_tokenising(labels, sum(left.values()))
-        allowance.check_room(
-            labels, next(iter(left)).folder, sum(each.room_for(n) for each, n in left.items())
-        )
+        limits.check_tokenising(labels, sum(left.values()))
+        limits.check_room(labels, next(iter(left)).folder, sum(each.room_for(n) for each, n in left.items()))
 
 
 class _Quota:

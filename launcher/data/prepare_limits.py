@@ -68,7 +68,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class PrepareLimits:
     limit_bytes: int | None = None
     command: str = "pretrain prepare"
     """What prepares the data instead."""
@@ -114,7 +114,7 @@ class Allowance:
         )
 
 
-UNLIMITED = Allowance()
+UNLIMITED = PrepareLimits()
 
 
 def show_bytes(size_bytes: int) -> str:

@@ -10,7 +10,7 @@ from launcher.core.errors import InputError, PretrainError, SettingError
 from launcher.data import tokenizer as pieces
 from launcher.data.cache import RULES_VERSION, name_for
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Encode, Preparation, stored_type
-from launcher.data.prepare_limits import Allowance, say
+from launcher.data.prepare_limits import PrepareLimits, say
 from launcher.data.readers.files import File
 from launcher.data.readers.formats import Kind
 from launcher.data.readers.id_tables import IdColumn, IdTable
@@ -75,7 +75,7 @@ class TextPreparation(Preparation):
     """Text, with one tokenizer."""
 
     def __init__(
-        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, allowance: Allowance
+        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, limits: PrepareLimits
     ) -> None:
         settings = {
             n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
@@ -86,7 +86,7 @@ class TextPreparation(Preparation):
             source,
             text,
             cache / "tokens" / name_for(key),
-            allowance,
+            limits,
             dtype=stored_type(tokenizer.vocab_size, has_loss_mask=not source.prompt_loss),
             eos_id=tokenizer.eos_id,
             bytes_per_token=1 if tokenizer.is_bytes else USUAL_BYTES_PER_TOKEN,
@@ -95,7 +95,7 @@ class TextPreparation(Preparation):
 
     @contextlib.contextmanager
     def _encoder(self) -> Iterator[Encode]:
-        with contextlib.closing(Workers(self._tokenizer, self._dtype, self._allowance.workers)) as workers:
+        with contextlib.closing(Workers(self._tokenizer, self._dtype, self._limits.workers)) as workers:
             yield lambda part, done: workers.map(
                 self._batches(itertools.islice(self._cut(part.items()), done, None))
             )
@@ -160,16 +160,16 @@ class TablePreparation(Preparation):
         end_token: EndToken,
         vocab: int,
         cache: Path,
-        allowance: Allowance,
+        limits: PrepareLimits,
     ) -> None:
-        files = LocalText(label, source, list(kinds), list(kinds.values()), cache, allowance, eos_token="")
+        files = LocalText(label, source, list(kinds), list(kinds.values()), cache, limits, eos_token="")
         key = [files.identity(), asdict(column), asdict(end_token), vocab, RULES_VERSION]
         super().__init__(
             label,
             source,
             files,
             cache / "tokens" / name_for(key),
-            allowance,
+            limits,
             dtype=stored_type(vocab, has_loss_mask=column.has_loss_mask),
             eos_id=end_token.eos_id,
             bytes_per_token=USUAL_BYTES_PER_TOKEN,

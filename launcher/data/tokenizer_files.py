@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from launcher.core import hub
-from launcher.core.errors import PassingError, SettingError
+from launcher.core.errors import SettingError, TransientError
 from launcher.data.cache import cache_folder, name_for, read_json, write_json
 
 # transformers imports twice as fast when it finds no torch.
@@ -69,7 +69,7 @@ def _convert(source: str, revision: str) -> dict[str, Any]:
         if "transformers" in sys.modules:
             save(source, revision, name)
         elif (child := _run_child(source, revision, name)).returncode:
-            raise PassingError(
+            raise TransientError(
                 f"The process that loads the tokenizer {source} ended with status {child.returncode}:\n"
                 f"{child.stderr[-2000:]}"
             )

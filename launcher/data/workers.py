@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from launcher.core.errors import PassingError, PretrainError
+from launcher.core.errors import PretrainError, TransientError
 from launcher.data.prepare_limits import Progress
 from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Tokens
@@ -158,7 +158,9 @@ def read_array(path: Path | str, dtype: str, start: int, count: int, offset_byte
     except OSError as error:
         raise unreadable(Path(path), error) from None
     if len(array) < count:
-        raise PassingError(f"{path} was cut short while it was read. Start again once nothing writes to it.")
+        raise TransientError(
+            f"{path} was cut short while it was read. Start again once nothing writes to it."
+        )
     return array
 
 

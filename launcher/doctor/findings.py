@@ -21,9 +21,9 @@ from launcher.data.readers.selection import select_files
 from launcher.launch.nodes import Host, Nodes
 from launcher.launch.policy import Kind, first_cause
 from launcher.launch.processes import raise_file_limit
-from launcher.launch.supervisor import Wishes, attempt, gather
+from launcher.launch.supervisor import StopRequests, attempt, gather
 from launcher.plan.subject import shape_of
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Recovery
 from launcher.train.resume import with_own_tokens
@@ -188,7 +188,7 @@ def _bytes_needed(recipe: Recipe) -> int:
 def _steps(recipe: Recipe) -> int:
     """0 for a run in epochs, whose length only the tokens can tell."""
     train = recipe.train
-    return train.steps or Pace.of(train, recipe.data.seq_len).steps_to_reach(train.tokens or 0, 0)
+    return train.steps or BatchSchedule.of(train, recipe.data.seq_len).steps_to_reach(train.tokens or 0, 0)
 
 
 def _cache_bytes_needed(recipe: Recipe, cache: Path) -> int:
@@ -226,17 +226,17 @@ def visit(hosts: Sequence[Host], recipe: Recipe | None) -> list[Finding]:
             with suppress(OSError):  # The ranks will find that the folder cannot be written.
                 folder = nearest_folder(Path(recipe.output))
                 marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".doctor-")).name
-        nodes, wishes = stack.enter_context(closing(Nodes(hosts, Recovery()))), Wishes()
-        lost = gather(nodes, wishes)
+        nodes, stop_requests = stack.enter_context(closing(Nodes(hosts, Recovery()))), StopRequests()
+        lost = gather(nodes, stop_requests)
         findings = [Finding.fail("node", each.message, "Mend it, or leave it out.") for each in lost]
-        if nodes.connected and not wishes.reason:
+        if nodes.connected and not stop_requests.reason:
             arguments = [recipe.model_dump_json() if recipe else "", marker]
-            outcomes = attempt(nodes, nodes.connected, arguments, wishes)
+            outcomes = attempt(nodes, nodes.connected, arguments, stop_requests)
             if done := sorted((o for o in outcomes if o.kind == Kind.FINISHED), key=lambda o: o.rank or 0):
                 findings += examine([RankReport.model_validate_json(outcome.message) for outcome in done])
             if (cause := first_cause(outcomes)).kind != Kind.FINISHED:
                 remedy = "Run the doctor on fewer nodes to find the one at fault. NCCL_DEBUG=INFO says more."
                 findings.append(Finding.fail("ranks", cause.message, remedy))
-    if wishes.reason:
-        raise PretrainError(f"The doctor was stopped by {wishes.reason}.")
+    if stop_requests.reason:
+        raise PretrainError(f"The doctor was stopped by {stop_requests.reason}.")
     return findings

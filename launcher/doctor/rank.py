@@ -24,6 +24,7 @@ from launcher.doctor.findings import Finding, RankReport, check_data, check_outp
 from launcher.launch.policy import Kind, Outcome, outcome_of, report
 from launcher.launch.watchdog import DONE, Watchdog
 from launcher.monitor.device import matmul_flops
+from launcher.parallel.mesh import DistributedContext
 from launcher.plan.estimate import FAR_SLOWER, AllReduce, make_plan, remedy, step_s_at
 from launcher.plan.hardware import Hardware
 from launcher.plan.subject import shape_of
@@ -32,7 +33,6 @@ from launcher.recipe.sections import Train
 from launcher.recipe.shape import with_shape
 from launcher.train.device import (
     CPUS_PER_RANK,
-    World,
     choose_device,
     configure_torch,
     joined,
@@ -220,7 +220,7 @@ def _examine_node(
     return [*findings, check_open_files(ranks.size)], alike
 
 
-def _all_reduce(world: World, device: torch.device, recipe: Recipe | None) -> list[Finding]:
+def _all_reduce(world: DistributedContext, device: torch.device, recipe: Recipe | None) -> list[Finding]:
     """Only rank 0 has a finding."""
     on_gpus = all(all_gather_json(device.type == "cuda", world.host_group))
     device, group = (device, dist.new_group(backend="nccl")) if on_gpus else (_CPU, world.host_group)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from launcher.core.slices import Shape, Slice
-from launcher.model.parts import Network
+from launcher.model.parts import ModelParts
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 """Of the working weights. fp8 casts bf16 tensors as it goes."""
@@ -19,7 +19,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, 
 class Engine(Protocol):
     """Shards a model and its optimizer. Every method but `slices` is collective."""
 
-    network: Network
+    network: ModelParts
     replica: tuple[int, int]
     """This rank's index among those that hold the same slices, and how many they are."""
     streams: bool

@@ -16,11 +16,11 @@ from launcher.engines.base import Engine
 from launcher.engines.deepspeed_config import deepspeed_config, kept_blocks
 from launcher.model.decoder import Decoder
 from launcher.model.documents import check_masking
-from launcher.model.parts import Network
-from launcher.model.spec import Blueprint
+from launcher.model.parts import ModelParts
+from launcher.model.spec import ModelSpec
 from launcher.optim.build import OptimizerFactory, build_optimizer
 from launcher.parallel.context import split_context
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import Meshes
 from launcher.parallel.parallelize import check_triton, compile_blocks, recompute, use_fp8, use_triton
 from launcher.parallel.tensor import split_tensors
 from launcher.recipe.layout import accumulation_steps
@@ -30,7 +30,7 @@ from launcher.recipe.shape import ModelShape
 
 
 def build_engine(
-    recipe: Recipe, shape: Blueprint, device: torch.device, own_optimizer: OptimizerFactory | None = None
+    recipe: Recipe, shape: ModelSpec, device: torch.device, own_optimizer: OptimizerFactory | None = None
 ) -> Engine:
     """The recipe has no `auto` left. The weights are undefined until `Engine.fill`."""
     train = recipe.train
@@ -88,8 +88,8 @@ def build_engine(
 
 
 def build_network(
-    shape: Blueprint, recipe: Recipe, device: torch.device, dropout: float, precision: str
-) -> Network:
+    shape: ModelSpec, recipe: Recipe, device: torch.device, dropout: float, precision: str
+) -> ModelParts:
     """The recipe's model or its teacher, on the meta device."""
     if not recipe.data.mask_documents:
         return network_of(shape, dropout)
@@ -98,7 +98,7 @@ def build_network(
     return network_of(shape, dropout, document_end(recipe.data))
 
 
-def network_of(shape: Blueprint, dropout: float = 0.0, eos_id: int | None = None) -> Network:
+def network_of(shape: ModelSpec, dropout: float = 0.0, eos_id: int | None = None) -> ModelParts:
     if isinstance(shape, ModelShape):
         with torch.device("meta"):
             return Decoder(shape, dropout, eos_id).network()
@@ -110,8 +110,8 @@ def network_of(shape: Blueprint, dropout: float = 0.0, eos_id: int | None = None
     return shape.adapted().network
 
 
-def _split(network: Network, parallel: Parallel, vocab: int, device: torch.device) -> Network:
-    split, model = Split.of(parallel.tensor, parallel.context, vocab, device), network.module
+def _split(network: ModelParts, parallel: Parallel, vocab: int, device: torch.device) -> ModelParts:
+    split, model = Meshes.of(parallel.tensor, parallel.context, vocab, device), network.module
     if split.ranks == 1:
         return network
     assert isinstance(model, Decoder), "check_degrees refuses any other"

@@ -21,14 +21,14 @@ from launcher.core.errors import SettingError
 from launcher.core.slices import WEIGHT, Slice, slices_of_range
 from launcher.engines import deepspeed_private as private
 from launcher.engines.base import DTYPES, keeping_buffers, materialise
-from launcher.model.parts import Network
+from launcher.model.parts import ModelParts
 from launcher.optim.build import OptimizerFor, condition_step, set_lr, set_steps, squared_norm, state_of
 
 
 class DeepSpeedEngine:
     def __init__(
         self,
-        network: Network,
+        network: ModelParts,
         config: dict[str, Any],
         precision: str,
         optimizer_for: OptimizerFor,

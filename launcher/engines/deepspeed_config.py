@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.model.spec import Blueprint
+from launcher.model.spec import ModelSpec
 from launcher.recipe.sections import Parallel
 from launcher.recipe.shape import ModelShape
 
@@ -19,7 +19,7 @@ class Buckets:
     """ZeRO-3 updates, and swaps to NVMe, about this many masters at a time."""
 
     @classmethod
-    def for_model(cls, shape: Blueprint) -> "Buckets":
+    def for_model(cls, shape: ModelSpec) -> "Buckets":
         block = shape.block_parameters
         # Larger messages than this gain no bandwidth. DeepSpeed wants an even size.
         reduce = min(block + block % 2, 100_000_000)
@@ -27,7 +27,7 @@ class Buckets:
 
 
 def deepspeed_config(
-    parallel: Parallel, precision: str, shape: Blueprint, *, micro_batch: int, accumulation: int, gpu: bool
+    parallel: Parallel, precision: str, shape: ModelSpec, *, micro_batch: int, accumulation: int, gpu: bool
 ) -> dict[str, Any]:
     buckets = Buckets.for_model(shape)
     zero: dict[str, Any] = {

@@ -21,7 +21,7 @@ from launcher.core import heartbeat
 from launcher.core.slices import WEIGHT, Slice
 from launcher.core.torch_private import reduce_late_gradients, skip_waits_for_offloaded_gradients
 from launcher.engines.base import DTYPES, keeping_buffers, local_rows, materialise
-from launcher.model.parts import Network
+from launcher.model.parts import ModelParts
 from launcher.optim.build import OptimizerFor, condition_step, set_lr, set_steps, squared_norm, state_of
 from launcher.recipe.sections import Parallel
 
@@ -35,7 +35,7 @@ class FsdpEngine:
 
     def __init__(
         self,
-        network: Network,
+        network: ModelParts,
         parallel: Parallel,
         precision: str,
         optimizer_for: OptimizerFor,
@@ -196,7 +196,7 @@ def _local(tensor: Tensor) -> Tensor:
 class Frozen:
     def __init__(
         self,
-        network: Network,
+        network: ModelParts,
         fill: Callable[[Slice], None],
         dtype: torch.dtype,
         device: torch.device,
@@ -223,7 +223,7 @@ class Frozen:
         for name, parameter in module.named_parameters():
             _fill(name, parameter, fill)
         with self.evaluating() as model:
-            network.inspect(lambda tokens, readout: model(tokens.to(device), readout), True)
+            network.inspect(lambda tokens, head_fn: model(tokens.to(device), head_fn), True)
 
     def __call__(self, *inputs: Any) -> Any:
         self._passes += 1

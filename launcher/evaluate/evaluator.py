@@ -18,9 +18,8 @@ from launcher.data.tokenizer import Tokenizer
 from launcher.model.attention import preferring
 from launcher.model.loss import Objective
 from launcher.model.parts import logits_of
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import DistributedContext, Meshes
 from launcher.recipe.sections import Eval
-from launcher.train.device import World
 
 LogitsAt = Callable[[Tensor, Tensor], Tensor]
 """From tokens [rows, length] and a place in each row, to the logits there: [rows, vocabulary]."""
@@ -69,10 +68,10 @@ def _choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> list
 class Evaluator:
     evaluating: Callable[[], AbstractContextManager[Callable[..., Tensor]]]
     objective: Objective
-    world: World
+    world: DistributedContext
     micro_batch: int
     tokenizer: Tokenizer | None
-    split: Split = field(default_factory=Split)
+    split: Meshes = field(default_factory=Meshes)
     attention: str | None = None
     _text_bytes: dict[tuple[str, int], int] = field(default_factory=dict)
     """Of this rank's rows of each source. Decoding is slow, and the rows are the same each time."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.checkpoint.store import open_final
+from launcher.checkpoint.tokens import with_earlier_tokens
 from launcher.core.errors import InputError
 from launcher.core.hub import Commits
 from launcher.data.corpus import KEY, WholeSource, open_corpus
@@ -23,13 +24,12 @@ from launcher.model.attention import for_inference, preferring
 from launcher.model.documents import check_masking
 from launcher.model.loss import Distillation, NextToken, Objective, with_first_token
 from launcher.model.parts import logits_of
-from launcher.pretrained.source import Origin
+from launcher.parallel.mesh import DistributedContext
+from launcher.pretrained.source import ModelSource
 from launcher.pretrained.teacher import shared_vocab
 from launcher.recipe.schema import document_end
 from launcher.recipe.sections import Source
 from launcher.recipe.shape import ModelShape
-from launcher.train.device import World
-from launcher.train.resume import with_earlier_tokens
 from pretrain_kernels.distillation import Blend
 
 _TOKENS_AT_ONCE = 4096
@@ -49,7 +49,7 @@ class TrainedModel:
         """By default it runs on a GPU in the run's precision if there is one, and otherwise in fp32."""
         saved = open_final(Path(run).expanduser())
         self.checkpoint, self.step, self.recipe = saved.folder, saved.manifest.position.step, saved.recipe
-        self._origin, self._trusted = Origin("RUN", str(run), saved), trust_code
+        self._origin, self._trusted = ModelSource("RUN", str(run), saved), trust_code
         assert self.recipe.model.vocab is not None, "a saved recipe has it"
         self._vocab = self.recipe.model.vocab
         self._sources, self.device = saved.manifest.sources, _usable(device)
@@ -144,22 +144,22 @@ class TrainedModel:
     def _taught_by(self, source: str) -> Objective:
         distill = self.recipe.distill
         revision = distill.revision if distill and distill.teacher == source else None
-        teacher = Origin.open("--teacher", source, self._commits.of_model(source, revision))
+        teacher = ModelSource.open("--teacher", source, self._commits.of_model(source, revision))
         teacher = replace(teacher, gets_bos=distill is None or distill.bos)
         blend = Blend(1.0, 1.0, shared_vocab(teacher, self.tokenizer, self._vocab, self.recipe.data.seq_len))
         return Distillation(with_first_token(self._load(teacher), teacher.bos_id()), blend, fused=True)
 
-    def _load(self, origin: Origin) -> Frozen:
-        blueprint, data = origin.blueprint(self._trusted), self.recipe.data
-        if data.mask_documents and isinstance(blueprint, ModelShape):
-            check_masking(self.device, self._precision, blueprint.head_dim, 0.0)
-        network = network_of(blueprint, eos_id=document_end(data) if data.mask_documents else None)
-        with origin.weights(blueprint) as fill, preferring(self._attention):
+    def _load(self, origin: ModelSource) -> Frozen:
+        model_spec, data = origin.model_spec(self._trusted), self.recipe.data
+        if data.mask_documents and isinstance(model_spec, ModelShape):
+            check_masking(self.device, self._precision, model_spec.head_dim, 0.0)
+        network = network_of(model_spec, eos_id=document_end(data) if data.mask_documents else None)
+        with origin.weights(model_spec) as fill, preferring(self._attention):
             return Frozen(network, fill, DTYPES[self._precision], self.device)
 
     def _evaluator(self, objective: Objective) -> Evaluator:
         rows = max(1, _TOKENS_AT_ONCE // self.recipe.data.seq_len)
-        world = World.alone(self.device)
+        world = DistributedContext.alone(self.device)
         return Evaluator(
             self._model.evaluating, objective, world, rows, self.tokenizer, attention=self._attention
         )

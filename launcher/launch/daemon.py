@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from launcher.core.errors import PASSING_ERRNOS
+from launcher.core.errors import TRANSIENT_ERRNOS
 from launcher.core.ranks import this_host
 from launcher.core.slurm import JobState, ask, job_state, requeue
 from launcher.launch.nodes import (
@@ -192,14 +192,14 @@ def _enter_folders(setup: Setup) -> Outcome | None:
             shared.stat()
     except OSError as error:
         return Outcome(
-            kind=Kind.NODE_LOST if error.errno in PASSING_ERRNOS else Kind.REFUSED,
+            kind=Kind.NODE_LOST if error.errno in TRANSIENT_ERRNOS else Kind.REFUSED,
             message=f"Node {this_host()} does not see {what}: {error.strerror}. All nodes need it at the "
             "same path, so use a shared file system, and mount it into any container.",
         )
     return None
 
 
-class Keeper:
+class NodeDaemon:
     def __init__(self) -> None:
         # Nothing that a rank or a library prints or reads may end up in the conversation.
         self._orders, self._news = os.dup(0), os.dup(1)

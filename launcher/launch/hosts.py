@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.core.errors import InputError
 from launcher.core.slurm import node_addresses, release
 from launcher.launch.daemon import DEPUTY_VARIABLE
-from launcher.launch.nodes import Host, keeper_command
+from launcher.launch.nodes import Host, daemon_command
 from launcher.launch.slurm import JobDetails
 from launcher.launch.snapshot import on_copy, running_copy
 from launcher.recipe.document import read_text
@@ -111,7 +111,7 @@ def ssh_hosts(path: Path, default_slots: int, task: str) -> list[Host]:
     env = forwarded(os.environ)
     # These are read before Python runs any of our code, and hold no secret.
     early = [f"{name}={env[name]}" for name in ("LD_LIBRARY_PATH", "PYTHONPATH") if name in env]
-    remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(['env', *early, *keeper_command(task)])}"
+    remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(['env', *early, *daemon_command(task)])}"
     return [
         Host(
             name,
@@ -119,7 +119,7 @@ def ssh_hosts(path: Path, default_slots: int, task: str) -> list[Host]:
             command=[*ssh, *(["-p", str(entry.port)] if entry.port else []), name, remote],
             env=env,
             advice=f"Check that `ssh {name}` needs no password, and that the node has {Path.cwd()} "
-            f"and {keeper_command(task)[0]}.",
+            f"and {daemon_command(task)[0]}.",
         )
         for name, entry in read_hostfile(path).items()
     ]
@@ -148,7 +148,7 @@ def allocated_hosts(task: str, job: JobDetails | None, batch_job: str | None = N
     srun = ["srun", "--nodes=1", "--ntasks=1", "--whole", "--overlap", "--cpu-bind=none"]
     srun += ["--export=ALL", "--quiet"]
     site_options = shlex.split(os.environ.get("PRETRAIN_SRUN_OPTIONS", ""))
-    keeper = keeper_command(task)
+    keeper = daemon_command(task)
     if copy := running_copy():  # On each node again, because a container may set its own PYTHONPATH.
         keeper = on_copy(copy, keeper)
     hosts = []

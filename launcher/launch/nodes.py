@@ -114,14 +114,14 @@ class Host:
     """What to check if it cannot be reached."""
 
 
-def keeper_command(task: str) -> list[str]:
+def daemon_command(task: str) -> list[str]:
     python = os.environ.get("PRETRAIN_NODE_PYTHON") or sys.executable
     # -P: the working folder's `data` or `kernels` must not hide a package.
     return [python, "-P", "-m", "launcher.cli.node", task]
 
 
 def this_machine(name: str, slots: int, task: str) -> Host:
-    return Host(name, slots, keeper_command(task), address="127.0.0.1", remote=False)
+    return Host(name, slots, daemon_command(task), address="127.0.0.1", remote=False)
 
 
 class Node:

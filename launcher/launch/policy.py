@@ -14,12 +14,12 @@ from launcher.core.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
     EXIT_STOPPED,
-    PASSING_ERRNOS,
+    TRANSIENT_ERRNOS,
     InputError,
     MissingGpu,
     OutOfMemory,
-    PassingError,
     PretrainError,
+    TransientError,
 )
 from launcher.core.ranks import this_host
 
@@ -42,7 +42,7 @@ class Kind(StrEnum):
     """A rank raised, froze or was killed."""
     HUNG = "hung"
     """Every rank that waits for the culprit says this too."""
-    CUT_OFF = "cut_off"
+    PEER_LOST = "cut_off"
     """The echo of another rank's failure."""
     INTERRUPTED = "interrupted"
     """Asked to stop with nothing to save, or to quit at once."""
@@ -61,7 +61,7 @@ class Reason(StrEnum):
     SIGTERM = "SIGTERM"
 
 
-def weightiest(reasons: Iterable[Reason | None]) -> Reason | None:
+def highest_priority(reasons: Iterable[Reason | None]) -> Reason | None:
     return min(filter(None, reasons), key=list(Reason).index, default=None)
 
 
@@ -96,7 +96,7 @@ class Outcome(BaseModel):
     @property
     def is_fault(self) -> bool:
         """Whether a restart may help."""
-        return self.kind in (Kind.NODE_LOST, Kind.UNFIT, Kind.CRASHED, Kind.HUNG, Kind.CUT_OFF)
+        return self.kind in (Kind.NODE_LOST, Kind.UNFIT, Kind.CRASHED, Kind.HUNG, Kind.PEER_LOST)
 
     @property
     def is_abort(self) -> bool:
@@ -121,7 +121,7 @@ _ECHO = re.compile(
     r"Lost contact with another rank|(?s:gloo.*Connection (closed|reset))|ncclRemoteError"
     r"|remote process exited|DistNetworkError: (Failed to recv|Connection reset|Broken pipe)"
 )
-_PASSING = re.compile("|".join(os.strerror(code) for code in PASSING_ERRNOS) + r"|Rank \d+ failed: ")
+_PASSING = re.compile("|".join(os.strerror(code) for code in TRANSIENT_ERRNOS) + r"|Rank \d+ failed: ")
 
 
 def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Outcome:
@@ -134,9 +134,9 @@ def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Out
         return Outcome(kind=Kind.REFUSED, rank=rank, message=str(error))
     if _ECHO.search(f"{type(error).__name__}: {error}"):
         detail = str(error).partition("\n")[0]
-        return Outcome(kind=Kind.CUT_OFF, rank=rank, message=f"{who} lost another rank: {detail}")
+        return Outcome(kind=Kind.PEER_LOST, rank=rank, message=f"{who} lost another rank: {detail}")
     if isinstance(error, PretrainError):
-        passing = isinstance(error, PassingError) or _PASSING.search(str(error))
+        passing = isinstance(error, TransientError) or _PASSING.search(str(error))
         return Outcome(
             kind=Kind.CRASHED if passing else Kind.FAILED, rank=rank, message=str(error), raised=True
         )

@@ -25,7 +25,7 @@ from launcher.launch.policy import (
     Reason,
     early_stop_message,
     first_cause,
-    weightiest,
+    highest_priority,
 )
 from launcher.launch.processes import STOP_SIGNALS, is_loopback, raise_file_limit
 from launcher.launch.watch import listen_for_stops
@@ -43,7 +43,7 @@ _PREEMPTED = "pre-emption"
 _ONCE_MENDED = "Once the cause is mended, the same command resumes."
 
 
-class Wishes:
+class StopRequests:
     """What the user and the cluster have asked of the supervisor."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Wishes:
         return self._interrupts > 1
 
     def stop(self, reason: Reason) -> None:
-        self.reason = weightiest([self.reason, reason])
+        self.reason = highest_priority([self.reason, reason])
 
     def note_end_of_job(self) -> None:
         """Slurm is about to kill the supervisor, which must first have requeued the job."""
@@ -73,46 +73,50 @@ class Wishes:
             signal.signal(signal.SIGHUP, handle)
 
 
-def gather(nodes: Nodes, wishes: Wishes) -> list[Outcome]:
+def gather(nodes: Nodes, stop_requests: StopRequests) -> list[Outcome]:
     """Start a keeper on every node that has none, and wait for them. Returns the nodes' failures."""
     for node in nodes.all:
         if node.process is None:
             nodes.connect(node)
     lost = []
-    while not wishes.reason and not all(node.idle for node in nodes.connected):
-        lost += _listen(nodes, nodes.all, wishes)
+    while not stop_requests.reason and not all(node.idle for node in nodes.connected):
+        lost += _listen(nodes, nodes.all, stop_requests)
     return lost
 
 
-def pause(nodes: Nodes, wishes: Wishes, seconds: float) -> None:
+def pause(nodes: Nodes, stop_requests: StopRequests, seconds: float) -> None:
     """Let time pass between attempts, while the keepers go on hearing from the supervisor."""
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not wishes.reason:
-        _listen(nodes, [], wishes)
+    while time.monotonic() < deadline and not stop_requests.reason:
+        _listen(nodes, [], stop_requests)
 
 
-def attempt(nodes: Nodes, team: Sequence[Node], arguments: Sequence[str], wishes: Wishes) -> list[Outcome]:
+def attempt(
+    nodes: Nodes, team: Sequence[Node], arguments: Sequence[str], stop_requests: StopRequests
+) -> list[Outcome]:
     """Every outcome that was reported, of which there is at least one."""
     ranks = _start(team, arguments)
     outcomes: list[Outcome] = []
     told, deadline = None, float("inf")
     while time.monotonic() < deadline and len({o.rank for o in outcomes if o.is_orderly}) < ranks:
-        if wishes.quit_now:
+        if stop_requests.quit_now:
             outcomes.append(Outcome(kind=Kind.INTERRUPTED, message=QUIT_MESSAGE))
             break
-        if wishes.out_of_time:
+        if stop_requests.out_of_time:
             message = "The job's time ran out before the ranks had saved. Raise slurm.save_margin_s."
             outcomes.append(Outcome(kind=Kind.HUNG, message=message))
             break
-        if wishes.reason and wishes.reason != told:
-            again = " Press Ctrl-C again to quit without saving." if wishes.reason == Reason.SIGINT else ""
-            log.info("Stopping, because of %s.%s", told := wishes.reason, again)
+        if stop_requests.reason and stop_requests.reason != told:
+            again = (
+                " Press Ctrl-C again to quit without saving." if stop_requests.reason == Reason.SIGINT else ""
+            )
+            log.info("Stopping, because of %s.%s", told := stop_requests.reason, again)
             for node in team:
-                node.send(Stop(reason=wishes.reason))
-        for outcome in _listen(nodes, team, wishes):
+                node.send(Stop(reason=stop_requests.reason))
+        for outcome in _listen(nodes, team, stop_requests):
             outcomes.append(outcome)
             # torchrun signals the ranks beside a dead one, so an interruption can be an echo as well.
-            echo = outcome.kind == Kind.CUT_OFF or (outcome.kind == Kind.INTERRUPTED and not told)
+            echo = outcome.kind == Kind.PEER_LOST or (outcome.kind == Kind.INTERRUPTED and not told)
             echo |= outcome.is_abort
             if not outcome.is_orderly:
                 deadline = min(deadline, time.monotonic() + echo * _ECHO_WAIT_S)
@@ -120,18 +124,18 @@ def attempt(nodes: Nodes, team: Sequence[Node], arguments: Sequence[str], wishes
     for node in team:
         node.send(Kill(stacks=any(outcome.kind == Kind.HUNG for outcome in outcomes)))
     settled = all(outcome.is_orderly for outcome in outcomes)
-    while not wishes.quit_now and any(node.process and not node.idle for node in team):
-        late = _listen(nodes, team, wishes)
+    while not stop_requests.quit_now and any(node.process and not node.idle for node in team):
+        late = _listen(nodes, team, stop_requests)
         # The nodes do not all kill at the same instant, so later ones may report what earlier ones did.
-        outcomes += [each for each in late if not (settled or (told and each.kind == Kind.CUT_OFF))]
+        outcomes += [each for each in late if not (settled or (told and each.kind == Kind.PEER_LOST))]
     return outcomes
 
 
-def _listen(nodes: Nodes, team: Sequence[Node], wishes: Wishes) -> list[Outcome]:
+def _listen(nodes: Nodes, team: Sequence[Node], stop_requests: StopRequests) -> list[Outcome]:
     outcomes = []
     for node, happened in nodes.poll():
         if isinstance(happened, Reason):
-            wishes.stop(happened)
+            stop_requests.stop(happened)
         elif node in team:
             outcomes.append(happened)
         else:
@@ -172,7 +176,7 @@ def _addresses(team: Sequence[Node]) -> list[str]:
     return addresses
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     outcome: Outcome
     requeue: bool = False
     avoid: str | None = None
@@ -210,20 +214,22 @@ class Supervisor:
         self._wanted = working_nodes(recipe, len(hosts))
         self._nodes = Nodes(hosts, recipe.recovery, shared=self._run / SUPERVISOR_LOCK)
         self._checked_slots = [host.slots for host in hosts[: self._wanted]]
-        self._wishes = Wishes()
+        self._stop_requests = StopRequests()
         self._job = batch_job or f"{this_host()}-{os.getpid()}-{int(time.time())}"
         self._history: list[Event] = []
         self._unfit: dict[str, Outcome] = {}
 
-    def run(self, notice: str | None = None) -> Verdict:
+    def run(self, notice: str | None = None) -> Decision:
         """Return the outcome and whether to requeue. The caller requeues, because that kills this process.
 
         `notice` is recorded with the launch, for `pretrain status`.
         """
         raise_file_limit()
-        wishes = self._wishes
-        wishes.catch_signals()
-        listen_for_stops(self._run, self._recipe.slurm.save_margin_s, wishes.stop, wishes.note_end_of_job)
+        stop_requests = self._stop_requests
+        stop_requests.catch_signals()
+        listen_for_stops(
+            self._run, self._recipe.slurm.save_margin_s, stop_requests.stop, stop_requests.note_end_of_job
+        )
         with _holding(self._run):
             self._history = [event for event in read_events(self._run) if event.job == self._job]
             self._record("launch", host=this_host(), message=notice)
@@ -233,18 +239,18 @@ class Supervisor:
 
     def _train(self) -> Outcome:
         """Attempt after attempt, until one ends in something that a restart cannot or may not mend."""
-        lost = gather(self._nodes, self._wishes)
+        lost = gather(self._nodes, self._stop_requests)
         if refusals := [each for each in lost if each.kind == Kind.REFUSED]:
             # A folder that was there at an earlier launch is missing because the node's mount has failed.
             if len(self._history) == 1:
                 return refusals[0]
             lost = _as_faults(lost)
         first = True
-        while not self._wishes.reason:
+        while not self._stop_requests.reason:
             if team := self._team():
                 for outcome in lost:
                     log.warning("%s", outcome.message)
-                outcomes = attempt(self._nodes, team, self._arguments, self._wishes)
+                outcomes = attempt(self._nodes, team, self._arguments, self._stop_requests)
                 cause = first_cause(outcomes)
             else:
                 outcomes = [*lost, *self._unfit.values()]
@@ -258,14 +264,16 @@ class Supervisor:
                 return cause.model_copy(update={"kind": Kind.REFUSED})
             first = False
             if not cause.is_fault:
-                return cause.model_copy(update={"reason": weightiest(each.reason for each in outcomes)})
+                return cause.model_copy(update={"reason": highest_priority(each.reason for each in outcomes)})
             self._record("fault", **_about(cause))
-            if self._wishes.reason or self._repeats("restart") >= self._recipe.recovery.max_restarts:
+            if self._stop_requests.reason or self._repeats("restart") >= self._recipe.recovery.max_restarts:
                 return cause
             if not team and self._batch_job:
                 return cause  # Only the scheduler has other nodes to give.
             lost = self._regroup(cause, had_team=bool(team))
-        return Outcome(kind=Kind.INTERRUPTED, message=early_stop_message(self._run, self._wishes.reason))
+        return Outcome(
+            kind=Kind.INTERRUPTED, message=early_stop_message(self._run, self._stop_requests.reason)
+        )
 
     def _regroup(self, cause: Outcome, *, had_team: bool) -> list[Outcome]:
         count, step = self._repeats("restart") + 1, self._saved_step()
@@ -282,11 +290,15 @@ class Supervisor:
         self._record("restart")
         if cause.suspect and len(self._nodes.all) > self._wanted:
             self._nodes.all.sort(key=lambda node: node.host.name == cause.host)  # The suspect stands by.
-        pause(self._nodes, self._wishes, wait_s)
+        pause(self._nodes, self._stop_requests, wait_s)
         if not had_team:
             self._unfit.clear()  # There are no others, and these may have been mended.
         # With a full team at hand, no time goes to nodes that may be dead.
-        return [] if len(self._usable()) >= self._wanted else _as_faults(gather(self._nodes, self._wishes))
+        return (
+            []
+            if len(self._usable()) >= self._wanted
+            else _as_faults(gather(self._nodes, self._stop_requests))
+        )
 
     def _usable(self) -> list[Node]:
         return [node for node in self._nodes.connected if node.host.name not in self._unfit]
@@ -313,15 +325,15 @@ class Supervisor:
             return ready[:count]
         return []
 
-    def _conclude(self, outcome: Outcome) -> Verdict:
+    def _conclude(self, outcome: Outcome) -> Decision:
         if outcome.kind == Kind.FINISHED:
             self._record("finish")
-            return Verdict(outcome)
+            return Decision(outcome)
         if outcome.kind in (Kind.REFUSED, Kind.FAILED):
             self._record("give_up", **_about(outcome))
-            return Verdict(outcome)
+            return Decision(outcome)
 
-        reason = weightiest([self._wishes.reason, outcome.reason])
+        reason = highest_priority([self._stop_requests.reason, outcome.reason])
         limit, step = self._recipe.recovery.max_restarts, self._saved_step()
         before = f"{outcome.message}\n" if outcome.is_fault else ""
         if why := self._reason_to_requeue(outcome, reason):
@@ -335,21 +347,21 @@ class Supervisor:
                 saved = f"saved at step {step}" if step else "has no checkpoint yet"
                 message = f"{before}{self._run} is stopped by {why}, and {saved}."
                 stopped = Outcome(kind=Kind.STOPPED, message=message)
-                return Verdict(stopped, requeue=True, avoid=outcome.suspect if for_fault else None)
+                return Decision(stopped, requeue=True, avoid=outcome.suspect if for_fault else None)
             else:
                 ending = f"Giving up: requeues that cannot be recorded would have no end. {_ONCE_MENDED}"
         elif reason or not outcome.is_fault:
             self._record("stop", message=reason or "--stop-after")
-            if outcome.kind == Kind.INTERRUPTED and step and not self._wishes.quit_now:
-                return Verdict(outcome.model_copy(update={"kind": Kind.STOPPED}))
-            return Verdict(outcome)
+            if outcome.kind == Kind.INTERRUPTED and step and not self._stop_requests.quit_now:
+                return Decision(outcome.model_copy(update={"kind": Kind.STOPPED}))
+            return Decision(outcome)
         else:
             ending = (
                 f"Giving up after {self._repeats('restart')} restarts without a new checkpoint "
                 f"(recovery.max_restarts is {limit}). {_ONCE_MENDED}"
             )
         self._record("give_up", **_about(outcome))
-        return Verdict(Outcome(kind=Kind.FAILED, message=before + ending))
+        return Decision(Outcome(kind=Kind.FAILED, message=before + ending))
 
     def _reason_to_requeue(self, outcome: Outcome, reason: Reason | None) -> str | None:
         if self._batch_job is None or reason in (Reason.REQUEST, Reason.SIGINT, Reason.ORPHANED):

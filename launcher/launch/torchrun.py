@@ -63,7 +63,7 @@ def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> No
             f"{this_host()} could not meet the other nodes at {start.head}, port {start.port}: {detail}\n"
             "Check that the nodes can open TCP connections to each other."
         )
-        report(Outcome(kind=Kind.CUT_OFF, message=message))
+        report(Outcome(kind=Kind.PEER_LOST, message=message))
 
 
 def _rank(entry: Entry, arguments: Sequence[str]) -> None:

@@ -22,8 +22,8 @@ from launcher.launch.policy import (
     Outcome,
     Reason,
     early_stop_message,
+    highest_priority,
     node_folder,
-    weightiest,
 )
 from launcher.launch.processes import STOP_SIGNALS, descendants, is_alive, kill_all, launchers
 from launcher.launch.watchdog import DONE, EXIT, Watchdog
@@ -116,7 +116,7 @@ class Watch:
         self._status = status
         self._watchdog.beat(EXIT, 0)
 
-    def await_keeper(self) -> None:
+    def await_daemon(self) -> None:
         """Lifts that limit, for a rank that ended in order and that its keeper will end with the others."""
         self._watchdog.beat(DONE, 0)
 
@@ -127,7 +127,7 @@ class Watch:
         os._exit(status)
 
     def _stop(self, reason: Reason) -> None:
-        self.reason = weightiest([self.reason, reason])
+        self.reason = highest_priority([self.reason, reason])
         self.stop_requested = True
 
     def _catch_signals(self) -> int:

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from launcher.core.errors import SettingError
-from launcher.model.decoder import Mix
+from launcher.model.decoder import CoreAttention
 from launcher.model.documents import find_documents
 
 log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ class Trial:
             _allowing(name),
         ):
             started = self._now()
-            mixed = Mix(self.dropout)(q, k, v, documents)
+            mixed = CoreAttention(self.dropout)(q, k, v, documents)
             gradients = torch.autograd.grad(mixed, (q, k, v), grad)
             return self._now() - started, (mixed.detach(), *gradients)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.model.documents import Documents, find_documents
-from launcher.model.parts import HostTokens, Network, Readout, logits_of
+from launcher.model.parts import HeadFn, HostTokens, ModelParts, logits_of
 from launcher.recipe.sections import RopeScaling
 from launcher.recipe.shape import ModelShape
 
@@ -69,7 +69,7 @@ def _gain(scaling: RopeScaling) -> float:
     return 1 + 0.1 * math.log(max(scaling.factor, 1))
 
 
-class Mix(nn.Module):
+class CoreAttention(nn.Module):
     """Causal attention itself. All tensors are [batch, seq, heads, head_dim]."""
 
     def __init__(self, dropout: float) -> None:
@@ -96,7 +96,7 @@ def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
 class Attention(nn.Module):
     def __init__(self, shape: ModelShape, dropout: float) -> None:
         super().__init__()
-        self.head_dim, self.mix = shape.head_dim, Mix(dropout)
+        self.head_dim, self.mix = shape.head_dim, CoreAttention(dropout)
         self.project: Callable[..., Sequence[Tensor]] = project
         self.rotate: Callable[..., Tensor] = rotate
         self.q_proj = nn.Linear(shape.hidden, shape.heads * shape.head_dim, bias=shape.qkv_bias)
@@ -154,8 +154,8 @@ class Head(nn.Module):
         super().__init__()
         self.weight = weight
 
-    def forward(self, x: Tensor, readout: Readout) -> Tensor:
-        return readout(x, self.weight)
+    def forward(self, x: Tensor, head_fn: HeadFn) -> Tensor:
+        return head_fn(x, self.weight)
 
 
 class Decoder(nn.Module):
@@ -173,7 +173,7 @@ class Decoder(nn.Module):
         self.lm_head = Head(embedding if shape.tie_embeddings else nn.Parameter(torch.empty_like(embedding)))
 
     def forward(
-        self, tokens: Tensor, readout: Readout = logits_of, _: object = None, host_tokens: HostTokens = None
+        self, tokens: Tensor, head_fn: HeadFn = logits_of, _: object = None, host_tokens: HostTokens = None
     ) -> Tensor:
         cos, sin = rotations(self.shape, tokens.shape[1], tokens.device)
         # RoPE depends on distances alone, so positions need not start again with each document.
@@ -182,8 +182,8 @@ class Decoder(nn.Module):
         x = self.embed_tokens(tokens)
         for block in self.layers:
             x = block(x, cos, sin, documents)
-        out: Tensor = self.lm_head(self.norm(x), readout)
+        out: Tensor = self.lm_head(self.norm(x), head_fn)
         return out
 
-    def network(self) -> Network:
-        return Network(self, list(self.layers), [] if self.shape.tie_embeddings else [self.embed_tokens])
+    def network(self) -> ModelParts:
+        return ModelParts(self, list(self.layers), [] if self.shape.tie_embeddings else [self.embed_tokens])

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from launcher.model.parts import HostTokens, Readout, logits_of
-from launcher.parallel.mesh import Split
+from launcher.model.parts import HeadFn, HostTokens, logits_of
+from launcher.parallel.mesh import Meshes
 from launcher.recipe.sections import Train
 from pretrain_kernels.chunks import padded_vocab
 from pretrain_kernels.cross_entropy import IGNORE, linear_cross_entropy, linear_scores, logit_scores
 from pretrain_kernels.distillation import STATISTICS, Blend, linear_distillation, plain_distillation
-from pretrain_kernels.head import PaddedHead, Way
+from pretrain_kernels.head import KernelBackend, PaddedHead
 from pretrain_kernels.split_vocabulary import SplitVocabulary
 
 
@@ -32,45 +32,45 @@ class Objective(Protocol):
     @property
     def teacher(self) -> Callable[..., Any] | None: ...
 
-    def readout(
+    def head_fn(
         self,
         inputs: Tensor,
         targets: Tensor,
         extra: Tensor,
         scale: Tensor | float,
         host_tokens: HostTokens = None,
-    ) -> Readout:
+    ) -> HeadFn:
         """It gives `scale` times the sum of the targets' losses, in fp32, and adds other sums to `extra`."""
 
-    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+    def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
         """It gives the sum over the targets of each of `score_names`."""
 
 
 @dataclass(frozen=True)
 class NextToken:
     fused: bool
-    way: Way = "eager"
+    backend: KernelBackend = "eager"
     extra_names = ()
     score_names = ("loss", "accuracy")
     teacher = None
 
-    def readout(
+    def head_fn(
         self,
         inputs: Tensor,
         targets: Tensor,
         extra: Tensor,
         scale: Tensor | float,
         host_tokens: HostTokens = None,
-    ) -> Readout:
+    ) -> HeadFn:
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
-                return linear_cross_entropy(hidden, weight, targets, scale, way=self.way)
+                return linear_cross_entropy(hidden, weight, targets, scale, backend=self.backend)
             logits = _padded_logits(hidden, weight).float()
             return scale * F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
 
         return loss
 
-    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+    def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
         return lambda hidden, weight: _scores(hidden, weight, targets)
 
 
@@ -80,30 +80,30 @@ class SplitNextToken(NextToken):
 
     vocabulary: SplitVocabulary = field(kw_only=True)
 
-    def readout(
+    def head_fn(
         self,
         inputs: Tensor,
         targets: Tensor,
         extra: Tensor,
         scale: Tensor | float,
         host_tokens: HostTokens = None,
-    ) -> Readout:
-        loss = partial(self.vocabulary.cross_entropy, targets=targets, scale=scale, way=self.way)
-        return cast(Readout, loss)
+    ) -> HeadFn:
+        loss = partial(self.vocabulary.cross_entropy, targets=targets, scale=scale, backend=self.backend)
+        return cast(HeadFn, loss)
 
-    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
-        return cast(Readout, partial(self.vocabulary.scores, targets=targets))
+    def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
+        return cast(HeadFn, partial(self.vocabulary.scores, targets=targets))
 
 
-def way_of(train: Train) -> Way:
+def kernel_backend(train: Train) -> KernelBackend:
     return "triton" if train.kernels == "triton" else "compiled" if train.compile else "eager"
 
 
-def next_token(train: Train, split: Split) -> NextToken:
+def next_token(train: Train, split: Meshes) -> NextToken:
     if split.tensor is None:
-        return NextToken(train.loss == "fused", way_of(train))
+        return NextToken(train.loss == "fused", kernel_backend(train))
     return SplitNextToken(
-        True, way_of(train), vocabulary=SplitVocabulary(split.ids, split.tensor.get_group())
+        True, kernel_backend(train), vocabulary=SplitVocabulary(split.ids, split.tensor.get_group())
     )
 
 
@@ -112,18 +112,18 @@ class Distillation:
     teacher: Callable[..., Any]
     blend: Blend
     fused: bool
-    way: Way = "eager"
+    backend: KernelBackend = "eager"
     extra_names = STATISTICS
     score_names = ("loss", "accuracy", *STATISTICS[1:])
 
-    def readout(
+    def head_fn(
         self,
         inputs: Tensor,
         targets: Tensor,
         extra: Tensor,
         scale: Tensor | float,
         host_tokens: HostTokens = None,
-    ) -> Readout:
+    ) -> HeadFn:
         # Before the student runs, so that the teacher's activations are gone when the student's pile up.
         taught: list[Any] = []
 
@@ -136,7 +136,7 @@ class Distillation:
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
                 total, sums = linear_distillation(
-                    hidden, weight, taught[0], taught[1], targets, self.blend, scale, way=self.way
+                    hidden, weight, taught[0], taught[1], targets, self.blend, scale, backend=self.backend
                 )
             else:
                 logits = _padded_logits(hidden, weight), _padded_logits(*taught)
@@ -146,10 +146,10 @@ class Distillation:
 
         return loss
 
-    def scoring(self, inputs: Tensor, targets: Tensor) -> Readout:
+    def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
         sums = inputs.new_zeros(len(STATISTICS), dtype=torch.float64)
         # Evaluation is never compiled, and eagerly a whole chunk's temporaries would take gigabytes.
-        compare = replace(self, way="eager" if self.way == "compiled" else self.way).readout(
+        compare = replace(self, backend="eager" if self.backend == "compiled" else self.backend).head_fn(
             inputs, targets, sums, 1.0
         )
 
@@ -165,10 +165,10 @@ def with_first_token(teacher: Callable[..., Any], bos_id: int | None) -> Callabl
     if bos_id is None:
         return teacher
 
-    def prompted(tokens: Tensor, readout: Readout, _: object = None, host_tokens: HostTokens = None) -> Any:
+    def prompted(tokens: Tensor, head_fn: HeadFn, _: object = None, host_tokens: HostTokens = None) -> Any:
         return teacher(
             F.pad(tokens, (1, 0), value=bos_id),
-            lambda hidden, weight: readout(hidden[:, 1:], weight),
+            lambda hidden, weight: head_fn(hidden[:, 1:], weight),
             None,
             None if host_tokens is None else np.insert(host_tokens, 0, bos_id, axis=1),
         )

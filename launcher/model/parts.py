@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from launcher.core.slices import Shape
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import Meshes
 
-Readout = Callable[[Tensor, Tensor | None], Tensor]
+HeadFn = Callable[[Tensor, Tensor | None], Tensor]
 """Turns the last hidden states and the head's weight into a loss, scores or logits.
 
 A model whose logits are more than that product passes the logits, and None.
@@ -28,14 +28,14 @@ def logits_of(hidden: Tensor, weight: Tensor | None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Network:
+class ModelParts:
     module: nn.Module
     """Called with tokens, a readout and, in training, the weight of their mean and `HostTokens`."""
     blocks: Sequence[nn.Module]
     """Each is recomputed, compiled and gathered as a whole."""
     lone_modules: Sequence[nn.Module] = ()
     """Others whose weights are needed only while they run."""
-    split: Split = field(default_factory=Split)
+    split: Meshes = field(default_factory=Meshes)
     offsets: Mapping[str, Shape] = field(default_factory=dict)
     """Of the parameters that tensor parallelism has cut: where this rank's box begins."""
     unused: Sequence[str] = ()

@@ -13,12 +13,12 @@ from launcher.recipe.sections import Model
 from launcher.recipe.shape import ModelShape, with_shape
 
 if TYPE_CHECKING:
-    from launcher.model.external.spec import Foreign
+    from launcher.model.external.spec import ExternalModelSpec
 
-Blueprint: TypeAlias = "ModelShape | Foreign"
+ModelSpec: TypeAlias = "ModelShape | ExternalModelSpec"
 
 
-def foreign_model(
+def external_model(
     model: Model,
     *,
     seq_len: int,
@@ -26,7 +26,7 @@ def foreign_model(
     trusted: Collection[str],
     carried: Path | None = None,
     commit: str | None = None,
-) -> Foreign:
+) -> ExternalModelSpec:
     """`vocab` is for a recipe that gives none. `carried` is a checkpoint's copy of the model's files.
 
     Without that, a hub model is read at `commit`.
@@ -54,21 +54,21 @@ def foreign_model(
     return hf_model(model.hf, options, key="model.hf", trusted=model.hf in trusted, revision=commit)
 
 
-def fitted(recipe: Recipe, blueprint: Blueprint, tokenizer_vocab: int | None) -> Recipe:
+def fitted(recipe: Recipe, model_spec: ModelSpec, tokenizer_vocab: int | None) -> Recipe:
     """The recipe with what the blueprint settles filled in, if data and model suit each other."""
-    if isinstance(blueprint, ModelShape):
-        return with_shape(recipe, blueprint)
-    if recipe.data.seq_len > blueprint.context:
+    if isinstance(model_spec, ModelShape):
+        return with_shape(recipe, model_spec)
+    if recipe.data.seq_len > model_spec.context:
         raise SettingError(
             "data.seq_len",
-            f"data.seq_len is {recipe.data.seq_len}, but the model has {blueprint.context} positions. "
+            f"data.seq_len is {recipe.data.seq_len}, but the model has {model_spec.context} positions. "
             "Lower it, or raise max_position_embeddings in model.options.",
         )
-    if tokenizer_vocab and tokenizer_vocab > blueprint.vocab:
+    if tokenizer_vocab and tokenizer_vocab > model_spec.vocab:
         raise SettingError(
             "model.vocab",
-            f"The tokenizer has {tokenizer_vocab} ids, but the model only {blueprint.vocab}. "
+            f"The tokenizer has {tokenizer_vocab} ids, but the model only {model_spec.vocab}. "
             "Use the model's own tokenizer, or raise model.vocab.",
         )
-    blueprint.tensors()  # Refuses what cannot be trained, before any data is tokenised.
-    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"vocab": blueprint.vocab})})
+    model_spec.tensors()  # Refuses what cannot be trained, before any data is tokenised.
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"vocab": model_spec.vocab})})

@@ -133,7 +133,7 @@ def _unlisted_checksums(text: str, history: History, summary: Summary) -> list[s
         if line == "| --- | --- |" and above != generated[-1]:
             continue  # It belongs to someone's own table.
         picture = _PICTURE.fullmatch(line)
-        is_chart = picture and not signatures.is_foreign(history.run / picture[1], signatures.CHART)
+        is_chart = picture and not signatures.is_external(history.run / picture[1], signatures.CHART)
         if line in expected:
             expected.remove(line)
             generated.append(line)
@@ -232,7 +232,7 @@ def _write_report(history: History, summary: Summary) -> dict[str, str]:
     pictures, titles = draw([(history, summary)]), {}
     for picture in pictures:
         path = f"{CURVES}/{re.sub('[^A-Za-z0-9_-]', '_', picture.name)[:100]}.png"
-        if files.is_foreign(history.run / path, files.CHART):
+        if files.is_external(history.run / path, files.CHART):
             log.warning("%s is not ours, so that chart is only in %s.", history.run / path, REPORT)
             continue
         replace(history.run / path, picture.png)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.core.errors import SettingError
 from launcher.core.position import Position
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -15,25 +15,27 @@ log = logging.getLogger(__name__)
 def last_step(recipe: Recipe, position: Position, epoch_samples: int) -> int:
     """Tokens are rounded up to whole steps. Epochs are rounded down, so that no sample comes once more."""
     train, seq_len = recipe.train, recipe.data.seq_len
-    pace = Pace.of(train, seq_len)
+    batch_schedule = BatchSchedule.of(train, seq_len)
     if train.steps is not None:
         return train.steps
     if train.tokens is not None:
-        return position.step + pace.steps_to_reach(train.tokens, position.tokens)
+        return position.step + batch_schedule.steps_to_reach(train.tokens, position.tokens)
     assert train.epochs is not None
     too_many = round(train.epochs * epoch_samples) * seq_len + 1 - position.skipped_tokens
-    last = position.step + pace.steps_to_reach(too_many, position.tokens) - 1
+    last = position.step + batch_schedule.steps_to_reach(too_many, position.tokens) - 1
     if last < 1 and not position.skips:
         raise SettingError(
             "train.epochs",
             f"train.epochs is {train.epochs:g}, of {epoch_samples:,} samples each, which is less than one "
-            f"batch of {pace.batch(0):,}. Add data or epochs, or lower train.global_batch.",
+            f"batch of {batch_schedule.batch(0):,}. Add data or epochs, or lower train.global_batch.",
         )
     return last
 
 
 def run_tokens(recipe: Recipe, position: Position, last_step: int) -> int:
-    return Pace.of(recipe.train, recipe.data.seq_len).tokens_after(position.tokens, last_step - position.step)
+    return BatchSchedule.of(recipe.train, recipe.data.seq_len).tokens_after(
+        position.tokens, last_step - position.step
+    )
 
 
 def default_warmup_steps(recipe: Recipe, last_step: int) -> int:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from launcher.model.decoder import Decoder
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import Meshes
 
 
-def split_context(model: Decoder, split: Split) -> None:
+def split_context(model: Decoder, split: Meshes) -> None:
     """The decoder is still called with whole sequences, and finds positions and documents in those."""
     assert split.context
     group, ranks = split.context.get_group(), split.context.size()

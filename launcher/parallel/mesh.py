@@ -1,15 +1,18 @@
 """How one copy of the model is spread over ranks that all read the same sequences."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from launcher.core import heartbeat
+
 
 @dataclass(frozen=True)
-class Split:
+class Meshes:
     """A mesh is None where its degree is 1. Tensor groups are neighbouring ranks, and so share a node."""
 
     tensor: DeviceMesh | None = None
@@ -17,7 +20,7 @@ class Split:
     vocab: int = 0
 
     @classmethod
-    def of(cls, tensor: int, context: int, vocab: int, device: torch.device) -> "Split":
+    def of(cls, tensor: int, context: int, vocab: int, device: torch.device) -> "Meshes":
         if tensor == context == 1:
             return cls()
         sizes = (dist.get_world_size() // (tensor * context), context, tensor)
@@ -58,3 +61,43 @@ def share(size: int, mesh: DeviceMesh | None) -> range:
     """This rank's part of `range(size)`. Parts differ by at most one."""
     rank, ranks = (mesh.get_local_rank(), mesh.size()) if mesh else (0, 1)
     return range(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+@dataclass(frozen=True)
+class DistributedContext:
+    rank: int
+    size: int
+    device: torch.device
+    host_group: dist.ProcessGroup | None
+    """gloo, for the training thread's small agreements."""
+    checkpoint_group: dist.ProcessGroup | None
+    """gloo, for the checkpoint writer's thread alone."""
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "DistributedContext":
+        """One process that has joined no group."""
+        return cls(0, 1, device, None, None)
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start copying a tensor from the host to this rank's device."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def report_progress(self) -> None:
+        """Tell the watchdog when the device has done the work queued so far. This does not wait for it."""
+        if self.device.type == "cpu":
+            heartbeat.advance()
+            return
+        event = torch.cuda.Event()
+        event.record()
+        heartbeat.advance_when(partial(_is_done, event, self.device))
+
+
+def _is_done(event: torch.cuda.Event, device: torch.device) -> bool:
+    try:
+        # The current device is per thread. Left at 0, every rank could open a context on the first GPU.
+        torch.cuda.set_device(device)
+        return bool(event.query())
+    except RuntimeError:
+        return False  # The device has failed, which the training thread reports.

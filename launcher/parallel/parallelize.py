@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from launcher.core.errors import SettingError
 from launcher.model.decoder import Attention, Block, SwiGLU
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import Meshes
 
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
@@ -61,12 +61,12 @@ class _Kept:
 
 
 def recompute(
-    blocks: Sequence[nn.Module], mode: str | float, split: Split | None = None, *, compiled: bool = False
+    blocks: Sequence[nn.Module], mode: str | float, split: Meshes | None = None, *, compiled: bool = False
 ) -> None:
     """`mode` is `none`, `elementwise`, `selective`, `full`, or the share of blocks to recompute in full."""
     if mode in ("elementwise", "selective"):
         # One object for all blocks, or each would be compiled anew.
-        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", split or Split(), compiled))
+        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", split or Meshes(), compiled))
         for block in blocks:
             block.forward = _checkpointed(block.forward, context_fn=contexts)
             for layer in () if isinstance(block, Block) else block.modules():
@@ -98,7 +98,7 @@ def _copied(_: nn.Module, __: object, product: Tensor) -> Tensor:
     return product if torch.compiler.is_compiling() else product.clone()
 
 
-def _kept(block: nn.Module, selective: bool, split: Split, compiled: bool) -> _Kept:
+def _kept(block: nn.Module, selective: bool, split: Meshes, compiled: bool) -> _Kept:
     but = set()
     if split.ranks > 1:
         # Recomputing ends before down, except under ZeRO-3, which never splits a block.

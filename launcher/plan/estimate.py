@@ -12,7 +12,7 @@ from launcher.plan.memory import Memory, checkpoint_bytes
 from launcher.plan.network import group
 from launcher.plan.speed import Speed, estimate_speed
 from launcher.plan.workload import Workload
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
@@ -56,7 +56,11 @@ class Plan:
     def tokens(self) -> int | None:
         """None for a length in epochs, which only the data can turn into tokens."""
         train = self.recipe.train
-        return Pace.of(train, self.work.seq_len).tokens_after(0, train.steps) if train.steps else train.tokens
+        return (
+            BatchSchedule.of(train, self.work.seq_len).tokens_after(0, train.steps)
+            if train.steps
+            else train.tokens
+        )
 
     @property
     def tokens_per_s_per_gpu(self) -> float | None:

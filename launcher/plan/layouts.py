@@ -29,7 +29,7 @@ AS_FAST = 0.99
 
 
 @dataclass(frozen=True)
-class Layout:
+class Candidate:
     work: Workload
     memory: Memory
 
@@ -70,17 +70,17 @@ def choose_auto(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Recipe
     return changed(recipe, layout_changes(best_layout(recipe, shape, hardware).work))
 
 
-def best_layout(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Layout:
+def best_layout(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Candidate:
     ladders = list(_ladders(recipe, shape, hardware))
     for share in (COMFORTABLE_SHARE["cpu" if hardware.is_cpu else "cuda"], 1.0):
         climbs = (list(_climb(ladder, hardware, share)) for ladder in ladders)
         if fitting := [rungs for rungs in climbs if rungs]:
             return min(_fastest(fitting, hardware), key=lambda layout: layout.memory.required_bytes)
-    ends = (Layout(work, estimate_memory(work)) for ladder in ladders for work in (ladder[0], ladder[-1]))
+    ends = (Candidate(work, estimate_memory(work)) for ladder in ladders for work in (ladder[0], ladder[-1]))
     return min(ends, key=lambda layout: layout.memory.required_bytes)
 
 
-def _fastest(fitting: list[list[Layout]], hardware: Hardware) -> Iterator[Layout]:
+def _fastest(fitting: list[list[Candidate]], hardware: Hardware) -> Iterator[Candidate]:
     """Those about as fast as any. A smaller micro-batch is slower, so each ladder is timed from its top."""
     tops_s = [estimate_speed(rungs[-1].work, hardware).step_s for rungs in fitting]
     most_s = min(tops_s) / AS_FAST
@@ -90,14 +90,14 @@ def _fastest(fitting: list[list[Layout]], hardware: Hardware) -> Iterator[Layout
             yield top
 
 
-def _climb(ladder: list[Workload], hardware: Hardware, share: float) -> Iterator[Layout]:
+def _climb(ladder: list[Workload], hardware: Hardware, share: float) -> Iterator[Candidate]:
     """Memory grows with the micro-batch, except that the last rung has no gradients to accumulate."""
     for work in ladder[:-1]:
         if not has_room(memory := estimate_memory(work), hardware, share):
             break
-        yield Layout(work, memory)
+        yield Candidate(work, memory)
     if has_room(memory := estimate_memory(ladder[-1]), hardware, share):
-        yield Layout(ladder[-1], memory)
+        yield Candidate(ladder[-1], memory)
 
 
 def _ladders(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[Workload]]:

@@ -198,7 +198,7 @@ def _check(question: Question) -> None:
 
 
 def _check_traceable(recipe: Recipe) -> None:
-    if recipe.model.is_foreign:
+    if recipe.model.is_external:
         raise InputError(
             "This model is always sized by tracing, so --trace has no formula to check. Drop it."
         )

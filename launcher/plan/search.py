@@ -59,7 +59,7 @@ def _merit(plan: Plan) -> tuple[bool, bool, float]:
 
 def split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:
     """Rising degrees of each kind, up to the first that has room. Beyond it, splitting only adds messages."""
-    if recipe.model.is_foreign or recipe.distill:
+    if recipe.model.is_external or recipe.distill:
         return
     for degrees in _rising_degrees(recipe, shape, hardware):
         for tensor, context in dict.fromkeys(degrees):

@@ -17,7 +17,7 @@ from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:
-    from launcher.checkpoint.store import Saved
+    from launcher.checkpoint.store import SavedCheckpoint
 
 TOKENS_PER_PARAMETER = 20
 """The Chinchilla rule for the lowest loss at a given compute."""
@@ -28,13 +28,15 @@ SMALLEST, LARGEST = 20e6, 2e12
 TEMPLATES = {"125m": 125e6, "1b": 1e9, "7b": 7e9, "13b": 13e9, "70b": 70e9}
 
 
-def shape_of(recipe: Recipe, saved: "Saved | None" = None, *, read_tokenizer: bool = True) -> ModelShape:
+def shape_of(
+    recipe: Recipe, saved: "SavedCheckpoint | None" = None, *, read_tokenizer: bool = True
+) -> ModelShape:
     """Reads a config or a tokenizer only where the recipe leaves the shape or the vocabulary to one.
 
     Without `read_tokenizer`, such a vocabulary is taken to be the bytes', which gives a lower bound.
     """
     model = recipe.model
-    if not (model.is_foreign or model.init_from or recipe.distill):
+    if not (model.is_external or model.init_from or recipe.distill):
         ids = None if model.vocab else _tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB
         return resolve_shape(model, None, ids)
     from launcher.model.spec import fitted
@@ -48,9 +50,9 @@ def shape_of(recipe: Recipe, saved: "Saved | None" = None, *, read_tokenizer: bo
     teacher = open_teacher(named, commits)
     is_open = not (model.vocab or model.hf or teacher or (first and not model.factory))
     ids = (_tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB) if is_open else None
-    blueprint = choose_model(recipe, saved, first, teacher, ids, commits)
-    fitted(recipe, blueprint, None)  # Refuses a sequence that is too long for the model.
-    return plannable(blueprint, recipe.data.seq_len, recipe.train.precision)
+    model_spec = choose_model(recipe, saved, first, teacher, ids, commits)
+    fitted(recipe, model_spec, None)  # Refuses a sequence that is too long for the model.
+    return plannable(model_spec, recipe.data.seq_len, recipe.train.precision)
 
 
 def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
@@ -93,11 +95,11 @@ def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None
 
 def _recipe_for_hf(model: str, overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
     """For an architecture that the built-in decoder does not implement."""
-    from launcher.model.spec import foreign_model
+    from launcher.model.spec import external_model
 
     named = [f"model.hf={json.dumps(model)}"]
     recipe = _open_recipe("7b", named, overrides, gpus).recipe
-    built = foreign_model(recipe.model, seq_len=recipe.data.seq_len, vocab=None, trusted=recipe.trust_code)
+    built = external_model(recipe.model, seq_len=recipe.data.seq_len, vocab=None, trusted=recipe.trust_code)
     own = [*named, *_tokenizer_for(model, built.vocab)]
     if built.context < _open_template(built.parameters, own, (), gpus).recipe.data.seq_len:
         own.append(f"data.seq_len={built.context}")

@@ -11,13 +11,11 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
 
-from launcher.checkpoint.store import open_latest
 from launcher.core import hub
 from launcher.core.errors import InputError
 from launcher.engines.deepspeed_config import Buckets, kept_blocks
-from launcher.model.spec import Blueprint
+from launcher.model.spec import ModelSpec
 from launcher.plan.hardware import Hardware
-from launcher.pretrained.source import run_commits
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Distill
 from launcher.recipe.shape import ModelShape
@@ -26,6 +24,9 @@ _CONFIGS = Path(__file__).with_name("configs")
 
 
 def commits_of(output: str, branch_from: str | None) -> hub.Commits:
+    from launcher.checkpoint.store import open_latest
+    from launcher.pretrained.source import run_commits
+
     saved = None
     with suppress(InputError):  # A plan needs no checkpoint.
         saved = open_latest(output, branch_from)
@@ -72,7 +73,7 @@ class StandIn(ModelShape):
         return self.flops
 
 
-def plannable(model: Blueprint, seq_len: int, precision: str) -> ModelShape:
+def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
     """Raises InputError for a model that cannot be traced."""
     if isinstance(model, ModelShape):
         return model
@@ -294,16 +295,16 @@ def _teacher(
     branch_from: str | None,
 ) -> Teacher:
     """At the commit that the run in `output` has, if it has one."""
-    from launcher.pretrained.source import Origin, teacher_commit
+    from launcher.pretrained.source import ModelSource, teacher_commit
 
     commits = commits_of(output, branch_from)
     distill = distill.model_copy(
         update={"teacher": config_source(distill.teacher, distill.revision, commits)}
     )
     precision = distill.teacher_precision(students_precision)
-    model = Origin.open("distill.teacher", distill.teacher, teacher_commit(distill, commits)).architecture(
-        trusted
-    )
+    model = ModelSource.open(
+        "distill.teacher", distill.teacher, teacher_commit(distill, commits)
+    ).architecture(trusted)
     shape = plannable(model, seq_len, precision)
     is_sharded = distill.shards_teacher(shape.parameters, students_precision)
     return Teacher(shape, 4 if precision == "fp32" else 2, is_sharded)

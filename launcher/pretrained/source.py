@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.checkpoint.hf_import import HubWeights, download_weights, nonzero_output_biases, weight_files
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
-from launcher.checkpoint.store import Saved, ever_committed, open_named, was_committed
+from launcher.checkpoint.store import SavedCheckpoint, ever_committed, open_named, was_committed
 from launcher.core import hub
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import checksum
@@ -20,7 +20,7 @@ from launcher.core.slices import Slice
 from launcher.data.corpus import needs_tokenizer
 from launcher.data.tokenizer import Tokenizer, is_file_of, load_tokenizer, read_tokenizer
 from launcher.data.tokenizer_files import has_tokenizer
-from launcher.model.spec import Blueprint, foreign_model
+from launcher.model.spec import ModelSpec, external_model
 from launcher.recipe.hf_config import context_of, has_output_bias, read_config, shape_from_config, vocab_of
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Data, Distill, Model
@@ -33,18 +33,18 @@ KEY = "data.tokenizer"
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSource:
     key: str
     """The recipe key or the flag that names it."""
     source: str
-    run: Saved | None
+    run: SavedCheckpoint | None
     gets_bos: bool = True
     """Whether it is given the first token that its tokenizer adds."""
     commit: str | None = None
     """Of a hub model. All its files are read at this one."""
 
     @classmethod
-    def open(cls, key: str, source: str, commit: str | None = None) -> Origin:
+    def open(cls, key: str, source: str, commit: str | None = None) -> ModelSource:
         path = Path(source).expanduser()
         is_run = path.is_dir() and not (path / "config.json").exists()
         is_run = is_run and (was_committed(path) or bool(ever_committed(path)))
@@ -93,7 +93,7 @@ class Origin:
                     samples.append(file.read(_SAMPLED_BYTES))
         return checksum(b"".join(samples))
 
-    def blueprint(self, trusted: Collection[str]) -> Blueprint:
+    def model_spec(self, trusted: Collection[str]) -> ModelSpec:
         architecture = self.architecture(trusted)
         if self.run and not isinstance(architecture, ModelShape):
             return replace(architecture, files=read_extra_files(self.run.folder, self.run.manifest))
@@ -105,7 +105,7 @@ class Origin:
             architecture = self._hf_model(trusted)
         return self.with_constants(architecture)
 
-    def architecture(self, trusted: Collection[str]) -> Blueprint:
+    def architecture(self, trusted: Collection[str]) -> ModelSpec:
         """Our decoder wherever that computes the same function. It needs no weights."""
         if self.run:
             return _blueprint_of_run(self.run, trusted, self.key)
@@ -116,7 +116,7 @@ class Origin:
                 return shape
         return self._hf_model(trusted)
 
-    def _hf_model(self, trusted: Collection[str]) -> Blueprint:
+    def _hf_model(self, trusted: Collection[str]) -> ModelSpec:
         from launcher.model.external.hugging_face import hf_model
 
         # It is only run, so it needs no balance loss.
@@ -130,7 +130,7 @@ class Origin:
             return resolve_shape(self.run.recipe.model)
         return shape_from_config(read_config(self.source, self.commit), self.source)
 
-    def with_constants(self, model: Blueprint) -> Blueprint:
+    def with_constants(self, model: ModelSpec) -> ModelSpec:
         if isinstance(model, ModelShape):
             return model
         from launcher.model.external.hugging_face import with_buffers_of
@@ -142,27 +142,27 @@ class Origin:
         return with_buffers_of(partial(download_weights, self.source, self.commit), model)
 
     @contextmanager
-    def weights(self, blueprint: Blueprint) -> Iterator[Callable[[Slice], None]]:
+    def weights(self, model_spec: ModelSpec) -> Iterator[Callable[[Slice], None]]:
         if self.run:
             from launcher.checkpoint.load import Reader
 
             with Reader(self.run.folder) as reader:
-                reader.require_tensors(blueprint.tensors())
+                reader.require_tensors(model_spec.tensors())
                 yield reader.fill
-        elif isinstance(blueprint, ModelShape):
-            with HubWeights(self.source, blueprint, self.commit) as weights:
+        elif isinstance(model_spec, ModelShape):
+            with HubWeights(self.source, model_spec, self.commit) as weights:
                 yield weights.fill
         else:
             from launcher.model.external.hugging_face import pretrained
             from launcher.model.external.skeleton import fill_from
 
-            model = pretrained(download_weights(self.source, self.commit), blueprint)
+            model = pretrained(download_weights(self.source, self.commit), model_spec)
             yield lambda piece: fill_from(model.get_parameter(piece.name), piece)
 
 
-def _blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Blueprint:
+def _blueprint_of_run(run: SavedCheckpoint, trusted: Collection[str], key: str) -> ModelSpec:
     model = run.recipe.model
-    if not model.is_foreign:
+    if not model.is_external:
         return resolve_shape(model)
     # A checkpoint may be anyone's, and must not be able to name code for us to run.
     if model.factory and model.factory not in trusted:
@@ -172,10 +172,10 @@ def _blueprint_of_run(run: Saved, trusted: Collection[str], key: str) -> Bluepri
             f"it, add `trust_code: [{model.factory}]` to the recipe, or --trust-code to the command.",
         )
     seq_len, carried = run.recipe.data.seq_len, run.folder / TOKENIZER
-    return foreign_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
+    return external_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
 
 
-def run_commits(output: str, saved: Saved | None, *, write: bool = False) -> hub.Commits:
+def run_commits(output: str, saved: SavedCheckpoint | None, *, write: bool = False) -> hub.Commits:
     """With `write`, a commit that is new to the run is kept in its folder."""
     return hub.Commits(saved.manifest.commits if saved else {}, output, write=write)
 
@@ -237,31 +237,33 @@ def _not_on_hub(revision_key: str, source: str) -> SettingError:
     )
 
 
-def first_weights(recipe: Recipe, commits: Commits, saved: Saved | None = None) -> Origin | None:
+def first_weights(
+    recipe: Recipe, commits: Commits, saved: SavedCheckpoint | None = None
+) -> ModelSource | None:
     """A run that has started stands in for its source, which it needs no more and may have lost."""
     if (source := recipe.model.init_from) is None:
         return None
     if saved and saved.recipe.model.init_from == source:
-        return Origin(_FIRST, source, saved)
-    return Origin.open(_FIRST, source, model_commit(recipe.model, source, commits))
+        return ModelSource(_FIRST, source, saved)
+    return ModelSource.open(_FIRST, source, model_commit(recipe.model, source, commits))
 
 
 def choose_model(
     recipe: Recipe,
-    saved: Saved | None,
-    first: Origin | None,
-    teacher: Origin | None,
+    saved: SavedCheckpoint | None,
+    first: ModelSource | None,
+    teacher: ModelSource | None,
     ids: int | None,
     commits: Commits,
-) -> Blueprint:
+) -> ModelSpec:
     """`ids` is the size of the tokenizer. No weights are read, so the constants of `first` are missing."""
     model = recipe.model
     if teacher and not (model.vocab or model.hf or first):
         # Padded as the teacher is, or transformers would not take the student as its assistant.
         vocab = saved.recipe.model.vocab if saved else max(teacher.vocab or 0, ids or 0)
         model = model.model_copy(update={"vocab": vocab or None})
-    if not model.is_foreign:
-        if first and first.run and (theirs := first.run.recipe.model).is_foreign:
+    if not model.is_external:
+        if first and first.run and (theirs := first.run.recipe.model).is_external:
             raise SettingError(
                 _FIRST, f"{first.source} trained {theirs.hf or theirs.factory}. Name that in this recipe too."
             )
@@ -273,7 +275,7 @@ def choose_model(
     same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
     if model.factory and first and not first.run:
         raise SettingError(_FIRST, f"{_FIRST} must be one of your runs, for a model from model.factory.")
-    return foreign_model(
+    return external_model(
         model,
         seq_len=recipe.data.seq_len,
         vocab=same.recipe.model.vocab if same else ids,
@@ -295,9 +297,9 @@ def _is_same(model: Model, trained: Model) -> bool:
 
 def choose_tokenizer(
     recipe: Recipe,
-    saved: Saved | None,
-    first: Origin | None,
-    teacher: Origin | None,
+    saved: SavedCheckpoint | None,
+    first: ModelSource | None,
+    teacher: ModelSource | None,
     commits: Commits,
     *,
     reads_sources: bool,
@@ -335,7 +337,7 @@ def choose_tokenizer(
     return tokenizer, recipe.model_copy(update={"data": data.model_copy(update=resolved)})
 
 
-def _on_resume(spec: str | None, recipe: Recipe, saved: Saved, commits: Commits) -> Tokenizer:
+def _on_resume(spec: str | None, recipe: Recipe, saved: SavedCheckpoint, commits: Commits) -> Tokenizer:
     """The checkpoint's copy. If `spec` is another tokenizer it is returned, for the caller to refuse."""
     own = read_tokenizer(saved.folder / TOKENIZER)
     if spec is None:
@@ -350,7 +352,7 @@ def _on_resume(spec: str | None, recipe: Recipe, saved: Saved, commits: Commits)
     return own if named.fingerprint == own.fingerprint else named
 
 
-def _unless_it_yields(data: Data, first: Origin | None, *, only_token_files: bool) -> str | None:
+def _unless_it_yields(data: Data, first: ModelSource | None, *, only_token_files: bool) -> str | None:
     if "init_from" in data.tokenizer_yields_to and first and first.has_tokenizer:
         return None
     if "token_files" in data.tokenizer_yields_to and only_token_files:
@@ -359,7 +361,7 @@ def _unless_it_yields(data: Data, first: Origin | None, *, only_token_files: boo
 
 
 def _of_named_models(
-    recipe: Recipe, first: Origin | None, teacher: Origin | None, commits: Commits
+    recipe: Recipe, first: ModelSource | None, teacher: ModelSource | None, commits: Commits
 ) -> Tokenizer | None:
     if first and first.has_tokenizer:
         return first.tokenizer
@@ -370,7 +372,7 @@ def _of_named_models(
     return teacher.tokenizer if teacher else None
 
 
-def _fitted_to_weights(tokenizer: Tokenizer, spec: str, first: Origin) -> Tokenizer:
+def _fitted_to_weights(tokenizer: Tokenizer, spec: str, first: ModelSource) -> Tokenizer:
     """Refuses other ids than the model's own, and keeps the model's chat template for the export."""
     try:
         theirs = first.tokenizer

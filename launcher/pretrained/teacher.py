@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from launcher.core.errors import InputError, SettingError
 from launcher.core.hub import Commits
 from launcher.data.tokenizer import Tokenizer
-from launcher.pretrained.source import Origin, teacher_commit
+from launcher.pretrained.source import ModelSource, teacher_commit
 from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
 
@@ -15,15 +15,15 @@ _USUAL_PADDING = 1024
 
 @dataclass(frozen=True)
 class Teacher:
-    origin: Origin
+    origin: ModelSource
     shared_vocab: int
 
 
-def open_teacher(recipe: Recipe, commits: Commits) -> Origin | None:
+def open_teacher(recipe: Recipe, commits: Commits) -> ModelSource | None:
     if recipe.distill is None:
         return None
     try:
-        teacher = Origin.open(KEY, recipe.distill.teacher, teacher_commit(recipe.distill, commits))
+        teacher = ModelSource.open(KEY, recipe.distill.teacher, teacher_commit(recipe.distill, commits))
         _ = teacher.context
     except SettingError:
         raise
@@ -32,7 +32,7 @@ def open_teacher(recipe: Recipe, commits: Commits) -> Origin | None:
     return replace(teacher, gets_bos=recipe.distill.bos)
 
 
-def shared_vocab(teacher: Origin, tokenizer: Tokenizer | None, vocab: int, seq_len: int) -> int:
+def shared_vocab(teacher: ModelSource, tokenizer: Tokenizer | None, vocab: int, seq_len: int) -> int:
     """The ids that mean the same to both. Either model may pad its embedding beyond them."""
     _check_context(teacher, seq_len)
     if tokenizer is None or teacher.tokenizer is None:
@@ -61,7 +61,7 @@ def shared_vocab(teacher: Origin, tokenizer: Tokenizer | None, vocab: int, seq_l
     return min(tokenizer.vocab_size, teacher.vocab or vocab, vocab)
 
 
-def _check_context(teacher: Origin, seq_len: int) -> None:
+def _check_context(teacher: ModelSource, seq_len: int) -> None:
     if seq_len > teacher.context:
         raise SettingError(
             "data.seq_len",

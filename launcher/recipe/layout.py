@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Pace:
+class BatchSchedule:
     seq_len: int
     full_batch: int
     early_batches: range = range(0)
@@ -24,7 +24,7 @@ class Pace:
     ramp_tokens: int = 0
 
     @classmethod
-    def of(cls, train: Train, seq_len: int) -> Pace:
+    def of(cls, train: Train, seq_len: int) -> BatchSchedule:
         ramp_tokens = train.batch_ramp.tokens if train.batch_ramp else 0
         return cls(seq_len, train.global_batch, early_batches(train), ramp_tokens)
 

@@ -69,7 +69,7 @@ def check_recipe(recipe: Recipe) -> None:
         )
     model = recipe.model
     check_degrees(recipe, model.heads, model.kv_heads or (None if model.init_from else model.heads))
-    if recipe.model.is_foreign and recipe.data.mask_documents:
+    if recipe.model.is_external and recipe.data.mask_documents:
         raise SettingError(
             "data.mask_documents",
             "data.mask_documents needs the built-in decoder. Turn it off, or give a shape.",
@@ -79,7 +79,7 @@ def check_recipe(recipe: Recipe) -> None:
 def check_model(model: Model) -> None:
     if model.hf and model.factory:
         raise SettingError("model.factory", "model.hf and model.factory each name a model. Keep one.")
-    if model.is_foreign:
+    if model.is_external:
         kind = "model.hf" if model.hf else "model.factory"
         for name in decoder_keys(type(model)):
             if getattr(model, name) != type(model).model_fields[name].default:
@@ -399,7 +399,7 @@ def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> No
     if parallel.tensor == parallel.context == 1:
         return
     key = "parallel.tensor" if parallel.tensor > 1 else "parallel.context"
-    if recipe.model.is_foreign or recipe.distill:
+    if recipe.model.is_external or recipe.distill:
         lacking = "distill" if recipe.distill else "model.hf" if recipe.model.hf else "model.factory"
         raise SettingError(
             key, f"{key} works for the built-in decoder alone, and not with {lacking}. Set it to 1."

@@ -132,7 +132,7 @@ class Model(Section):
     """For `hf`, changes to its config. For `factory`, keyword arguments."""
 
     @property
-    def is_foreign(self) -> bool:
+    def is_external(self) -> bool:
         return bool(self.hf or self.factory)
 
 

@@ -129,7 +129,7 @@ def resolve_shape(
 
 def with_shape(recipe: Recipe, shape: ModelShape) -> Recipe:
     """The recipe with every shape key filled in, so that it describes the model without `init_from`."""
-    if recipe.model.is_foreign:
+    if recipe.model.is_external:
         return recipe
     check_window(recipe.data.seq_len, shape.sliding_window)
     check_degrees(recipe, shape.heads, shape.kv_heads)

@@ -74,7 +74,7 @@ class Progress:
         return {percent: float(np.interp(percent, reached, losses)) for percent in within}
 
 
-class Place(Protocol):
+class Executor(Protocol):
     at_once: int
     outlives_sweep: bool
 
@@ -176,10 +176,10 @@ class SlurmJobs:
             self._changed_at = time.monotonic()
 
 
-class Conductor:
+class SweepRunner:
     """The caller holds the lock on the sweep's folder."""
 
-    def __init__(self, sweep: Sweep, place: Place) -> None:
+    def __init__(self, sweep: Sweep, place: Executor) -> None:
         self._sweep, self._place = sweep, place
         self._ledger = open_ledger(sweep)
         self.trials = self._ledger.trials

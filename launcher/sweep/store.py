@@ -68,7 +68,7 @@ def comparable(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in finished if trial.validation in (usual, None)]
 
 
-class Ledger(BaseModel):
+class TrialStore(BaseModel):
     format_version: int = FORMAT_VERSION
     recipe: dict[str, JsonValue]
     search: dict[str, Dimension]
@@ -78,10 +78,10 @@ class Ledger(BaseModel):
         replace(folder / LEDGER, self.model_dump_json(indent=1) + "\n")
 
 
-def open_ledger(sweep: Sweep) -> Ledger:
+def open_ledger(sweep: Sweep) -> TrialStore:
     """The sweep's trials so far. Refuses a folder whose trials could not be compared with new ones."""
     path = sweep.output / LEDGER
-    fresh = Ledger(recipe=without_secrets(sweep.recipe), search=sweep.search)
+    fresh = TrialStore(recipe=without_secrets(sweep.recipe), search=sweep.search)
     if not path.exists():
         if any(sweep.output.glob("trial-*")) or (sweep.output / RESOLVED_FILE).exists():
             raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")
@@ -94,7 +94,7 @@ def open_ledger(sweep: Sweep) -> Ledger:
             )
         return fresh
     try:
-        ledger = Ledger.model_validate_json(path.read_bytes())
+        ledger = TrialStore.model_validate_json(path.read_bytes())
         recipe = Recipe.model_validate(ledger.recipe)
     except (OSError, ValidationError, SettingError):
         ledger = None

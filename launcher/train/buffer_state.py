@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.checkpoint.manifest import MAX_EXTRA_BYTES, read_extra_files
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core.collectives import all_gather_json, on_all_ranks
 from launcher.core.errors import SettingError
 from launcher.core.files import checksum
@@ -21,9 +21,9 @@ from launcher.model.external.skeleton import (
     rank_file,
     saved_ranks,
 )
-from launcher.model.spec import Blueprint
+from launcher.model.spec import ModelSpec
+from launcher.parallel.mesh import DistributedContext
 from launcher.recipe.shape import ModelShape
-from launcher.train.device import World
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _MAX_CACHE_BYTES = 16 << 20
 class BufferState:
     """Every rank makes one before the first step, and calls its methods at the same steps."""
 
-    def __init__(self, module: nn.Module, model: Blueprint, world: World) -> None:
+    def __init__(self, module: nn.Module, model: ModelSpec, world: DistributedContext) -> None:
         self._module, self._world = module, world
         self._key = None if isinstance(model, ModelShape) else model.key
         self._persistent = {} if isinstance(model, ModelShape) else persistent_buffers(model.outline)
@@ -83,7 +83,7 @@ class BufferState:
         parts = [own] if agree else self._gather(own, sizes)
         return {TRAINED_BUFFERS_FILE: joined_file(parts)} if self._world.rank == 0 else {}
 
-    def restore(self, saved: Saved | None) -> None:
+    def restore(self, saved: SavedCheckpoint | None) -> None:
         """Set the buffers to their values at a checkpoint, or at the start of the run."""
         if self._key is None:
             return

@@ -24,9 +24,9 @@ from launcher.core.collectives import all_gather_json
 from launcher.core.ranks import this_host
 from launcher.data.cache import cache_folder, name_for
 from launcher.monitor.timeline import Slow, Timeline
+from launcher.parallel.mesh import DistributedContext
 from launcher.plan.estimate import FAR_SLOWER, AllReduce, Plan, remedy, step_s_at
 from launcher.recipe.schema import Recipe
-from launcher.train.device import World
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Times(NamedTuple):
 
 
 class Stragglers:
-    def __init__(self, blocks: Sequence[nn.Module], world: World) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], world: DistributedContext) -> None:
         # A GPU alone is still compared with its plan.
         self._is_timed = world.size > 1 or world.device.type == "cuda"
         self._blocks, self._world = blocks if self._is_timed else (), world

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.checkpoint import store
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core import hub
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import DamagedCheckpoint
@@ -21,7 +21,7 @@ from launcher.core.position import Position
 from launcher.data.loader import stage_starts
 from launcher.monitor.timeline import Train, read_timeline
 from launcher.optim.schedule import Schedule, last_step, run_tokens
-from launcher.pretrained.source import MODEL_KEY, Origin, revised_model
+from launcher.pretrained.source import MODEL_KEY, ModelSource, revised_model
 from launcher.recipe.changes import Effect, differences
 from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
@@ -55,7 +55,7 @@ class _Course:
 
 
 def check_continuation(
-    saved: Saved, recipe: Recipe, *, epoch_samples: int | None, has_own_schedule: bool
+    saved: SavedCheckpoint, recipe: Recipe, *, epoch_samples: int | None, has_own_schedule: bool
 ) -> None:
     """Without `epoch_samples`, a length in epochs is unknown, and what depends on it is not checked."""
     found = differences(saved.recipe, recipe)
@@ -89,7 +89,7 @@ def check_not_over(position: Position, last_step: int) -> None:
         )
 
 
-def _saved_last_step(saved: Saved, epoch_samples: int | None) -> int | None:
+def _saved_last_step(saved: SavedCheckpoint, epoch_samples: int | None) -> int | None:
     position = saved.manifest.position
     if saved.recipe.train.epochs is None:
         return last_step(saved.recipe, position, 0)
@@ -102,12 +102,12 @@ def _saved_last_step(saved: Saved, epoch_samples: int | None) -> int | None:
     return max(last_step(saved.recipe, position, epoch_samples), position.step)
 
 
-def _run_of(saved: Saved) -> Path:
+def _run_of(saved: SavedCheckpoint) -> Path:
     folder = saved.folder if len(saved.folder.parts) > 1 else saved.folder.resolve()
     return folder.parent.parent
 
 
-def _check_origin(saved: Saved, recipe: Recipe) -> None:
+def _check_origin(saved: SavedCheckpoint, recipe: Recipe) -> None:
     origins = {"model.init_from": (saved.recipe.model.init_from, recipe.model.init_from)}
     if not saved.branch:
         origins["train.branch_from"] = saved.recipe.train.branch_from, recipe.train.branch_from
@@ -122,7 +122,7 @@ def _check_origin(saved: Saved, recipe: Recipe) -> None:
             )
 
 
-def check_model_revision(saved: Saved, model: Model, commits: hub.Commits) -> None:
+def check_model_revision(saved: SavedCheckpoint, model: Model, commits: hub.Commits) -> None:
     """Refuse a new `model.revision` with another config or other weights than the run began from."""
     before = saved.recipe.model
     if model.revision in (None, before.revision):
@@ -133,7 +133,7 @@ def check_model_revision(saved: Saved, model: Model, commits: hub.Commits) -> No
         return  # The checkpoint has no record to compare with.
     with hub.blaming(MODEL_KEY, MODEL_KEY):
         commit = commits.of_model(name, model.revision)
-        origins = [Origin(MODEL_KEY, name, None, commit=each) for each in (began, commit)]
+        origins = [ModelSource(MODEL_KEY, name, None, commit=each) for each in (began, commit)]
         is_same = commit == began or (
             read_config(name, began) == read_config(name, commit)
             and (name != model.init_from or origins[0].fingerprint() == origins[1].fingerprint())
@@ -174,7 +174,7 @@ def _check_warmup(old: _Course, new: _Course, position: Position) -> None:
         )
 
 
-def _check_decay(saved: Saved, old: _Course, new: _Course) -> None:
+def _check_decay(saved: SavedCheckpoint, old: _Course, new: _Course) -> None:
     """Refuse to take a wsd run back up from within its decay."""
     before, after, position = old.schedule, new.schedule, saved.manifest.position
     if not before.name == after.name == "wsd" or position.tokens <= before.decay_start:
@@ -205,7 +205,7 @@ def _check_decay(saved: Saved, old: _Course, new: _Course) -> None:
     )
 
 
-def _last_stable_checkpoint(saved: Saved, decay_start: float) -> Saved | None:
+def _last_stable_checkpoint(saved: SavedCheckpoint, decay_start: float) -> SavedCheckpoint | None:
     """Of the run, or else of the run that it branched from."""
     folders = store.committed(_run_of(saved))
     if branch_from := saved.recipe.train.branch_from:
@@ -218,7 +218,7 @@ def _last_stable_checkpoint(saved: Saved, decay_start: float) -> Saved | None:
         with suppress(DamagedCheckpoint):
             manifest = store.read_whole(folder)
             if manifest.position.tokens <= decay_start and not manifest.is_troubled:
-                return Saved(folder, manifest)
+                return SavedCheckpoint(folder, manifest)
     return None
 
 

@@ -12,9 +12,8 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +22,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from launcher.core import heartbeat
 from launcher.core.errors import InputError, MissingGpu, SettingError
 from launcher.core.ranks import Ranks, this_host
 from launcher.driver import Driver, cure, has_kernels, needs, read_driver
+from launcher.parallel.mesh import DistributedContext
 from launcher.plan.estimate import AllReduce
 from launcher.recipe.sections import Train
 
@@ -135,46 +134,6 @@ def _move_threads(source: set[int], target: set[int]) -> None:
         with suppress(OSError):  # It may have ended.
             if os.sched_getaffinity(int(thread.name)) == source:
                 os.sched_setaffinity(int(thread.name), target)
-
-
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    device: torch.device
-    host_group: dist.ProcessGroup | None
-    """gloo, for the training thread's small agreements."""
-    saver_group: dist.ProcessGroup | None
-    """gloo, for the checkpoint writer's thread alone."""
-
-    @classmethod
-    def alone(cls, device: torch.device) -> "World":
-        """One process that has joined no group."""
-        return cls(0, 1, device, None, None)
-
-    def put(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Start copying a tensor from the host to this rank's device."""
-        if self.device.type == "cpu":
-            return tensor
-        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
-
-    def report_progress(self) -> None:
-        """Tell the watchdog when the device has done the work queued so far. This does not wait for it."""
-        if self.device.type == "cpu":
-            heartbeat.advance()
-            return
-        event = torch.cuda.Event()
-        event.record()
-        heartbeat.advance_when(partial(_is_done, event, self.device))
-
-
-def _is_done(event: torch.cuda.Event, device: torch.device) -> bool:
-    try:
-        # The current device is per thread. Left at 0, every rank could open a context on the first GPU.
-        torch.cuda.set_device(device)
-        return bool(event.query())
-    except RuntimeError:
-        return False  # The device has failed, which the training thread reports.
 
 
 def choose_device(train: Train, ranks: Ranks) -> torch.device:
@@ -303,7 +262,7 @@ def _default_timeout(timeout: timedelta) -> Iterator[None]:
 @contextmanager
 def joined(
     device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
-) -> Iterator[World]:
+) -> Iterator[DistributedContext]:
     """`all_arrived` is called before the ranks connect. From then on, none waits for another's slow start."""
     timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
     on_gpu = device.type == "cuda"
@@ -323,9 +282,9 @@ def joined(
             # torch fills these in only for a process's first world, and crashes as it splits a later one.
             nccl: Any = dist.group.WORLD._get_backend(device)  # type: ignore[union-attr]
             nccl.options.global_ranks_in_group = list(range(ranks.size))
-        host, saver = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        host, checkpointer = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
         with _default_timeout(timeout):
-            yield World(ranks.rank, ranks.size, device, host, saver)
+            yield DistributedContext(ranks.rank, ranks.size, device, host, checkpointer)
         # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
         dist.barrier(host)
         dist.destroy_process_group()

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import Record, model_in
 from launcher.checkpoint.manifest import RunIdentity, read_manifest
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core.errors import InputError
 from launcher.core.files import dated, make_folder, remove_file, writing
 from launcher.monitor.results import says_finished
@@ -18,7 +18,7 @@ from launcher.recipe.changes import differences
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.train.resume import find_saved
-from launcher.train.spec import Custom, read_intent, with_warmup
+from launcher.train.spec import UserParts, read_spec, with_warmup
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ FINAL = "final"
 _EARLIER_RUN = "earlier-run"
 
 
-def check_final(recipe: Recipe, *, force: bool, custom: Custom | None = None) -> int | None:
+def check_final(recipe: Recipe, *, force: bool, custom: UserParts | None = None) -> int | None:
     """Refuse a start that would replace the model in final/ with anything but a later one of the same run.
 
     Returns the run's last step if it is finished, and its last checkpoint has been deleted.
@@ -76,12 +76,12 @@ def _last_recipe(run: Path) -> Recipe | None:
     return recipe if recipe.train.steps in (None, *lengths[-1:]) else None
 
 
-def _changes(before: Recipe, recipe: Recipe, custom: Custom | None) -> list[str]:
+def _changes(before: Recipe, recipe: Recipe, custom: UserParts | None) -> list[str]:
     """Without a checkpoint the data's content cannot be compared, so its paths are."""
     if recipe.model_copy(update={"output": before.output}) == before:
         return []
     try:
-        resolved = read_intent(recipe, allow_change=True, custom=custom).recipe
+        resolved = read_spec(recipe, allow_change=True, custom=custom).recipe
     except InputError as error:
         return [str(error)]
     if recipe.schedule.warmup_steps is None:
@@ -95,7 +95,7 @@ def _is_longer(recipe: Recipe, before: Recipe) -> bool:
     return any(now and then and now > then for now, then in lengths)
 
 
-def identify(run: Path, saved: Saved | None) -> RunIdentity:
+def identify(run: Path, saved: SavedCheckpoint | None) -> RunIdentity:
     """The identity of the run that goes on from `saved`. A new run or a branch gets a new one."""
     if saved is None or saved.branch:
         return store.new_identity()
@@ -159,7 +159,7 @@ def write_final(run: Path, checkpoint: Path, *, force: bool) -> None:
         return
     manifest, model = read_manifest(checkpoint), model_in(run / FINAL)
     # The start has checked this too, but that may be weeks ago.
-    if model and not force and not model.is_from(identify(run, Saved(checkpoint, manifest))):
+    if model and not force and not model.is_from(identify(run, SavedCheckpoint(checkpoint, manifest))):
         raise InputError(
             f"The run is trained and saved, but {run / FINAL} now holds the model of another run. "
             "Move that away or add --force, and run the same command again."

@@ -310,7 +310,7 @@ class EarlyStop:
 def before_step(state: RunState, order: RunOrder, chance_loss: float) -> RunState:
     """If the next step has another mixture, neither the usual loss nor the best one applies to it."""
     tokens, best = state.position.tokens, state.best
-    mixture = order.shares(tokens, order.pace.batch(tokens))
+    mixture = order.shares(tokens, order.batch_schedule.batch(tokens))
     if best and mixture != state.health.mixture:
         best = best.model_copy(update={"outdated": True})
     return state.model_copy(update={"health": with_mixture(state.health, mixture, chance_loss), "best": best})
@@ -355,7 +355,7 @@ def _with_inferred_mixture(state: RunState, keys: Sequence[str], order: RunOrder
     position, best = state.position, state.best
 
     def mixture_up_to(tokens: int) -> dict[str, float]:
-        return order.shares(max(tokens - order.pace.seq_len, 0), 1)
+        return order.shares(max(tokens - order.batch_schedule.seq_len, 0), 1)
 
     def may_change_mixture(key: str) -> bool:
         # A stage may begin at a share of the run's length.
@@ -366,7 +366,7 @@ def _with_inferred_mixture(state: RunState, keys: Sequence[str], order: RunOrder
     mixture = {} if any(map(may_change_mixture, keys)) else mixture_up_to(position.tokens)
     if best:
         anchor = position.anchor(best.step)
-        then = mixture_up_to(order.pace.tokens_after(anchor.tokens, best.step - anchor.step))
+        then = mixture_up_to(order.batch_schedule.tokens_after(anchor.tokens, best.step - anchor.step))
         since = (key for change in position.changes if change.step >= best.step for key in change.after)
         best = best.model_copy(update={"outdated": then != mixture or any(map(may_change_mixture, since))})
     return state.model_copy(

@@ -10,7 +10,8 @@ import torch
 
 from launcher.core.collectives import all_gather_json, on_rank_zero
 from launcher.core.errors import OutOfMemory, Untraceable
-from launcher.model.spec import Blueprint
+from launcher.model.spec import ModelSpec
+from launcher.parallel.mesh import DistributedContext
 from launcher.parallel.parallelize import can_compile
 from launcher.plan import units
 from launcher.plan.advice import check_fits, out_of_memory_advice, shortfall
@@ -20,7 +21,6 @@ from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
 from launcher.plan.workload import plannable
 from launcher.recipe.schema import Recipe, check_within_node
 from launcher.recipe.shape import ModelShape, resolve_shape
-from launcher.train.device import World
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|DefaultCPUAllocator|st
 
 
 def settle_layout(
-    recipe: Recipe, world: World, *, must_fit: bool = False, model: "Blueprint | None" = None
+    recipe: Recipe, world: DistributedContext, *, must_fit: bool = False, model: "ModelSpec | None" = None
 ) -> Recipe:
     """The recipe, whose shape is filled in, with no `auto` left. Collective: every rank gets the same.
 
@@ -61,7 +61,7 @@ def settle_layout(
 
 @contextmanager
 def explaining_out_of_memory(
-    written: Recipe, recipe: Recipe, shape: Blueprint, world: World
+    written: Recipe, recipe: Recipe, shape: ModelSpec, world: DistributedContext
 ) -> Iterator[None]:
     """`recipe` is the settled one. Nothing here is collective, since one rank may fail alone."""
     hardware = device_hardware(world.device, world.size)  # Now, while the device still answers.
@@ -79,7 +79,7 @@ def explaining_out_of_memory(
         raise OutOfMemory(f"Rank {world.rank}: {said}\n{advice}") from error
 
 
-def own_plan(recipe: Recipe, shape: Blueprint, world: World) -> Plan | None:
+def own_plan(recipe: Recipe, shape: ModelSpec, world: DistributedContext) -> Plan | None:
     """Of the settled recipe on this rank's device. None if the model cannot be sized. Not collective."""
     try:
         return make_plan(recipe, _sized(recipe, shape), device_hardware(world.device, world.size))
@@ -110,7 +110,7 @@ def device_hardware(device: torch.device, ranks: int) -> Hardware:
     return _tightest([_readings(device, ranks)], device)
 
 
-def _sized(recipe: Recipe, model: Blueprint) -> ModelShape:
+def _sized(recipe: Recipe, model: ModelSpec) -> ModelShape:
     return plannable(model, recipe.data.seq_len, recipe.train.precision)
 
 

@@ -16,10 +16,10 @@ import yaml
 from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import check_replaceable
 from launcher.checkpoint.manifest import MANIFEST
-from launcher.checkpoint.store import Saved, ever_committed
+from launcher.checkpoint.store import SavedCheckpoint, ever_committed
 from launcher.core import files
 from launcher.core.errors import InputError, SettingError
-from launcher.core.files import check_can_be_folder, dated, is_foreign, replace, replace_keeping_copy
+from launcher.core.files import check_can_be_folder, dated, is_external, replace, replace_keeping_copy
 from launcher.core.lock import SUPERVISOR_LOCK
 from launcher.core.redaction import redact
 from launcher.data.corpus import keyed_sources
@@ -57,7 +57,7 @@ def foreign_recipes(loaded: LoadedRecipe) -> list[Path]:
     return [path for path in paths if path.exists() and _text(path) != as_written(loaded)]
 
 
-def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: Saved | None = None) -> None:
+def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: SavedCheckpoint | None = None) -> None:
     """`saved` is the checkpoint that the run goes on from."""
     run = Path(resolved.output)
     own, original, dumped = run / RESOLVED_FILE, as_written(loaded), dump_recipe(resolved)
@@ -132,20 +132,20 @@ def _foreign_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
         records[run / REPORT] = files.REPORT
         charts = (path for path in sorted(run.glob(f"{CURVES}/*.png")) if _CHARTS.fullmatch(path.stem))
         records |= dict.fromkeys(charts, files.CHART)
-    return [path for path, signature in records.items() if is_foreign(path, signature)]
+    return [path for path, signature in records.items() if is_external(path, signature)]
 
 
 def _has_started(run: Path) -> bool:
     """A start's first line goes into the supervisor's events or the timeline."""
     logs = {run / EVENTS: files.EVENTS, run / TIMELINE: files.TIMELINE}
-    has_line = any(path.is_file() and not is_foreign(path, signature) for path, signature in logs.items())
+    has_line = any(path.is_file() and not is_external(path, signature) for path, signature in logs.items())
     return has_line or has_recipes(run) or bool(store.ever_committed(run))
 
 
 def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
     run, log = Path(recipe.output), recipe.log
     for path in sorted(run.glob("logs/rank-[0-9][0-9][0-9][0-9][0-9].log")):
-        if is_foreign(path, files.LOG):
+        if is_external(path, files.LOG):
             yield path
     patterns = {
         f"{store.CHECKPOINTS}/step-{'[0-9]' * 6}*": True,

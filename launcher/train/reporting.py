@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.tokens import validation_digest
 from launcher.core.errors import PretrainError
 from launcher.core.position import Position
 from launcher.core.ranks import Ranks, this_host
@@ -18,13 +19,12 @@ from launcher.monitor.results import leave_results, says_finished
 from launcher.monitor.sinks import Background, ConsoleSink, JsonlSink
 from launcher.monitor.system import NodeReader
 from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
+from launcher.parallel.mesh import DistributedContext
 from launcher.plan.estimate import AllReduce, Plan
 from launcher.plan.hardware import device_peak_flops
 from launcher.recipe.schema import Recipe
 from launcher.train.callbacks import Slowness, Times
-from launcher.train.device import World
-from launcher.train.resume import validation_digest
-from launcher.train.spec import Job, Supervision
+from launcher.train.spec import RunData, Supervision
 
 
 class Reporter:
@@ -33,7 +33,7 @@ class Reporter:
     def __init__(self, run: Path, ranks: Ranks, supervision: Supervision) -> None:
         self._run, self._ranks, self._supervision = run, ranks, supervision
         self._timeline = Timeline(run)
-        self._begun: tuple[Job, World] | None = None
+        self._begun: tuple[RunData, DistributedContext] | None = None
         self._metrics: Metrics | None = None
         self._reader: NodeReader | None = None
         self._slowness: Slowness | None = None
@@ -51,7 +51,9 @@ class Reporter:
             self._leave(self._finish.model_copy(update={"time": time.time()}))
         self._timeline.close()
 
-    def begin(self, job: Job, world: World, plan: Plan | None, all_reduce: AllReduce | None) -> None:
+    def begin(
+        self, job: RunData, world: DistributedContext, plan: Plan | None, all_reduce: AllReduce | None
+    ) -> None:
         self._begun = job, world
         if world.rank == 0:
             on_gpu = world.device.type == "cuda"
@@ -61,7 +63,7 @@ class Reporter:
                 host=this_host(),
                 ranks=world.size,
                 device=torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
-                parameters=job.intent.shape.parameters,
+                parameters=job.spec.shape.parameters,
                 planned_peak_tensor_bytes=plan.memory.peak_bytes if plan else None,
                 planned_peak_reserved_bytes=plan.memory.reserved_bytes if plan and on_gpu else None,
                 planned_tokens_per_s=timed.speed.tokens_per_s_per_gpu * world.size if timed else None,
@@ -125,7 +127,7 @@ class Reporter:
             return Metrics(sinks, peak_tokens_per_s=float("inf"))
         peak_flops = world.size * _peak_flops(world.device, recipe.train.precision)
         sinks = open_sinks(self._run, recipe, self._timeline)
-        return Metrics(sinks, peak_flops / job.intent.shape.flops_per_token(recipe.data.seq_len))
+        return Metrics(sinks, peak_flops / job.spec.shape.flops_per_token(recipe.data.seq_len))
 
     def _open_reader(self, metrics: Metrics, memory: PeakMemory) -> NodeReader | None:
         assert self._begun

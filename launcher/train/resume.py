@@ -1,124 +1,24 @@
 """Decide whether a recipe may go on from a checkpoint, and on which tokens. Imports no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
-
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
 from launcher.checkpoint.manifest import RunState
-from launcher.checkpoint.store import Saved, open_latest
-from launcher.core.errors import InputError, PretrainError
-from launcher.core.files import checksum, compact_json
+from launcher.checkpoint.store import SavedCheckpoint, open_latest
+from launcher.checkpoint.tokens import has_earlier_tokens, with_earlier_tokens
+from launcher.core.errors import InputError
 from launcher.core.position import Change, Position
 from launcher.data.cache import cache_folder
 from launcher.data.corpus import check_sources
-from launcher.data.earlier_tokens import find_tokens
-from launcher.data.own_dataset import SOURCE
-from launcher.data.prepare_limits import UNLIMITED
-from launcher.data.readers.files import is_hub_dataset
-from launcher.data.split import Split, check_shared_files, validation_rows
-from launcher.data.stream import TokenStream
+from launcher.data.split import check_shared_files
 from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
 from launcher.recipe.schema import Recipe
-from launcher.recipe.sections import Data, Source
 
-_FINGERPRINTED_ROWS = 16
-_NOT_CONTENT = {"path", "weight", "skip_broken", "template", "cached_tokens"}
 TOKENS_OF = "content of "
 """With a source's key, what a change of its tokens is listed as."""
 
 
-def validation_fingerprint(sources: Mapping[str, Sequence[NDArray[np.int64]]], data: Data) -> str:
-    """From a few rows of each source. Checkpoints store it, so it must not change."""
-    parts = [compact_json(data.eos_id if data.mask_documents else None)]
-    for rows in sources.values():
-        some = range(0, len(rows), len(rows) // _FINGERPRINTED_ROWS + 1)
-        parts += [compact_json(len(rows)), *(rows[number].astype("<i8").tobytes() for number in some)]
-    return checksum(b" ".join(parts))
-
-
-def validation_digest(sources: Mapping[str, Sequence[NDArray[np.int64]]]) -> str:
-    """Of every row. It tells apart sets that differ only in rows which the fingerprint leaves out."""
-    digest = xxhash.xxh3_64()
-    for rows in sources.values():
-        for number in range(len(rows)):
-            digest.update(rows[number].astype("<i8").tobytes())
-    return digest.hexdigest()
-
-
-def with_earlier_tokens(recipe: Recipe, saved: Saved | None) -> Recipe:
-    """The recipe with `cached_tokens` set in each source that such a run has and that is unchanged."""
-    data = recipe.data
-    # A run's resolved recipe may be used to start another.
-    sources = {name: _pinned(source, None) for name, source in data.sources.items()}
-    validation = _pinned(data.validation, None) if isinstance(data.validation, Source) else data.validation
-    if saved:
-        earlier, then = _earlier_sources(saved), saved.recipe.data.validation
-        for name in sources.keys() & earlier.keys():
-            if _is_unchanged(sources[name], earlier[name]):
-                sources[name] = _pinned(sources[name], saved.manifest.sources[name])
-        if isinstance(validation, Source) and isinstance(then, Source) and _is_unchanged(validation, then):
-            found = _of_validation(saved, validation, data) if saved.predates_data_rules else None
-            validation = _pinned(validation, found or then.cached_tokens)
-    data = data.model_copy(update={"sources": sources, "validation": validation})
-    return recipe.model_copy(update={"data": data})
-
-
-def has_earlier_tokens(saved: Saved, name: str) -> bool:
-    """Whether an earlier release made the tokens that the run has for this source."""
-    return name in _earlier_sources(saved)
-
-
-def _earlier_sources(saved: Saved) -> dict[str, Source]:
-    """The sources whose tokens an earlier release made. One that was dropped counts, since it may return."""
-    stored: dict[str, Any] = {}
-    for change in saved.manifest.position.changes:
-        stored |= {key: value for key, value in change.before.items() if value}
-    recipe: Any = saved.manifest.recipe
-    stored |= {f"data.sources.{name}": source for name, source in recipe["data"]["sources"].items()}
-    return {
-        name: Source.model_validate(source)
-        for name, fingerprint in saved.manifest.sources.items()
-        # The first release stored no `cached_tokens`, and later ones store null for their own tokens.
-        if isinstance(source := stored.get(f"data.sources.{name}"), dict)
-        and source.get("cached_tokens", fingerprint) == fingerprint
-        and source["path"] != SOURCE.path
-    }
-
-
-def _pinned(source: Source, fingerprint: str | None) -> Source:
-    return source.model_copy(update={"cached_tokens": fingerprint})
-
-
-def _is_unchanged(source: Source, before: Source) -> bool:
-    """Local files may move, and are then known by their content."""
-    if source.path != before.path and (is_hub_dataset(source.path) or is_hub_dataset(before.path)):
-        return False
-    # The same recipe file gave a template with less white space.
-    same_template = (source.template or "").split() == (before.template or "").split()
-    return same_template and source.model_dump(exclude=_NOT_CONTENT) == before.model_dump(
-        exclude=_NOT_CONTENT
-    )
-
-
-def _of_validation(saved: Saved, source: Source, data: Data) -> str | None:
-    """A checkpoint knows a validation source only by the rows that were scored."""
-    then = saved.recipe
-
-    def was_scored(stream: TokenStream) -> bool:
-        with suppress(PretrainError):  # Its files may be gone.
-            rows = validation_rows({"": Split(stream, 1)}, then.data.seq_len, then.eval.tokens)
-            return validation_fingerprint(rows, then.data) == saved.manifest.fingerprints.get("validation")
-        return False
-
-    stream = find_tokens("data.validation", source, cache_folder(data.cache), UNLIMITED, was_scored)
-    return stream.fingerprint if stream else None
-
-
-def find_saved(recipe: Recipe) -> Saved | None:
+def find_saved(recipe: Recipe) -> SavedCheckpoint | None:
     return open_latest(recipe.output, recipe.train.branch_from)
 
 
@@ -134,14 +34,14 @@ def check_data(recipe: Recipe) -> None:
     try:
         saved = find_saved(recipe)
     except InputError:
-        return  # Which files the run needs is then unknown. `read_intent` reports the checkpoint's fault.
+        return  # Which files the run needs is then unknown. `read_spec` reports the checkpoint's fault.
     data = with_earlier_tokens(recipe, saved).data
     check_sources(data)
     check_shared_files(data, saved.recipe.data if saved else None)
 
 
 def check_changes(
-    saved: Saved,
+    saved: SavedCheckpoint,
     recipe: Recipe,
     *,
     tokenizer: str | None,
@@ -176,7 +76,7 @@ def check_changes(
     raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{ways_out[worst]}")
 
 
-def _other_tokens(saved: Saved, recipe: Recipe, reread: list[Difference]) -> InputError:
+def _other_tokens(saved: SavedCheckpoint, recipe: Recipe, reread: list[Difference]) -> InputError:
     listed = "".join(f"\n  {difference}" for difference in reread)
     return InputError(
         f"{saved.folder} is from an earlier release, and its sources now give other tokens:{listed}\n"
@@ -189,7 +89,7 @@ def _other_tokens(saved: Saved, recipe: Recipe, reread: list[Difference]) -> Inp
 
 
 def _content_differences(
-    saved: Saved, recipe: Recipe, tokenizer: str | None, sources: Mapping[str, str]
+    saved: SavedCheckpoint, recipe: Recipe, tokenizer: str | None, sources: Mapping[str, str]
 ) -> list[Difference]:
     found, before = [], saved.manifest
     if tokenizer != before.tokenizer and before.tokenizer is not None:

@@ -10,37 +10,32 @@ from typing import Any, Literal, Protocol, Self
 from launcher.checkpoint.export_config import check_exportable, parent_files
 from launcher.checkpoint.hf_import import check_output_biases, download_weights
 from launcher.checkpoint.manifest import RunState
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.tokens import validation_fingerprint, with_earlier_tokens
 from launcher.core.errors import InputError, SettingError
 from launcher.core.hub import Commits
 from launcher.core.position import Position
 from launcher.data.corpus import Corpus, needs_tokenizer, open_corpus
 from launcher.data.loader import RunOrder, stage_starts
 from launcher.data.own_dataset import NAME, SOURCE, Dataset, DatasetCorpus
-from launcher.data.prepare_limits import UNLIMITED, Allowance
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits
 from launcher.data.split import check_shared_files, check_shared_tokens
 from launcher.data.summary import check_document_ends, check_epochs
 from launcher.data.tokenizer import Tokenizer
-from launcher.model.spec import Blueprint, fitted
+from launcher.model.spec import ModelSpec, fitted
 from launcher.optim.schedule import Schedule, default_warmup_steps, last_step, run_tokens
-from launcher.pretrained.source import Origin, choose_model, choose_tokenizer, first_weights, run_commits
+from launcher.pretrained.source import ModelSource, choose_model, choose_tokenizer, first_weights, run_commits
 from launcher.pretrained.teacher import Teacher, open_teacher, shared_vocab
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.load import without_secrets
 from launcher.recipe.schema import Recipe, check_loss, document_end
 from launcher.recipe.shape import ModelShape
 from launcher.train import guards
 from launcher.train.continuation import check_continuation, check_model_revision, check_not_over
 from launcher.train.guards import FIRST_LOSS_SCALE, EarlyStop
-from launcher.train.resume import (
-    check_changes,
-    continued,
-    find_saved,
-    validation_fingerprint,
-    with_earlier_tokens,
-)
+from launcher.train.resume import check_changes, continued, find_saved
 
 Phase = Literal["prepare", "start", "connect", "compile", "step", "evaluate", "save", "export"]
 """`connect` lasts from when all ranks have arrived until a collective has worked.
@@ -78,7 +73,7 @@ Rate = Callable[[int, int], float]
 
 
 @dataclass(frozen=True)
-class Custom:
+class UserParts:
     dataset: Dataset | None = None
     validation: Dataset | None = None
     optimizer: Callable[..., Any] | None = None
@@ -143,17 +138,17 @@ def _is_plain(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Intent:
+class RunSpec:
     """What can be known without reading the data."""
 
     recipe: Recipe
     """With the model's shape filled in, and `data.eos_id` if documents are masked."""
-    shape: Blueprint
+    shape: ModelSpec
     tokenizer: Tokenizer | None
-    saved: Saved | None
+    saved: SavedCheckpoint | None
     allow_change: bool
     teacher: Teacher | None = None
-    custom: Custom = field(default_factory=Custom)
+    custom: UserParts = field(default_factory=UserParts)
     commits: Commits = field(default_factory=Commits)
     """Opening the data adds those of hub datasets."""
 
@@ -188,15 +183,15 @@ class Intent:
         return self.tokenizer.fingerprint if self.tokenizer else None
 
 
-def read_intent(
-    recipe: Recipe, *, allow_change: bool, custom: Custom | None = None, keep_commits: bool = False
-) -> Intent:
+def read_spec(
+    recipe: Recipe, *, allow_change: bool, custom: UserParts | None = None, keep_commits: bool = False
+) -> RunSpec:
     """Refuses a recipe that does not match the run in its folder, before any data is tokenised.
 
     With `keep_commits`, the hub commits that it takes are written into the run's folder, and bind the run.
     """
     check_loss(recipe)
-    saved, custom = find_saved(recipe), custom or Custom()
+    saved, custom = find_saved(recipe), custom or UserParts()
     commits = run_commits(recipe.output, saved, write=keep_commits)
     teacher, first = open_teacher(recipe, commits), first_weights(recipe, commits, saved)
     recipe = with_earlier_tokens(recipe, saved)
@@ -213,7 +208,7 @@ def read_intent(
     taught = None
     if teacher:
         taught = Teacher(teacher, shared_vocab(teacher, tokenizer, shape.vocab, recipe.data.seq_len))
-    intent = Intent(recipe, shape, tokenizer, saved, allow_change, taught, custom, commits)
+    spec = RunSpec(recipe, shape, tokenizer, saved, allow_change, taught, custom, commits)
     if not saved and not recipe.train.epochs:  # Refuses stages that are out of order.
         stage_starts(recipe.data, run_tokens(recipe, Position(), last_step(recipe, Position(), 0)))
     if saved:
@@ -221,25 +216,25 @@ def read_intent(
         check_changes(
             saved,
             recipe,
-            tokenizer=intent.tokenizer_id,
+            tokenizer=spec.tokenizer_id,
             sources={},
-            fingerprints=saved.manifest.fingerprints | intent.model_code,  # The rest may need a download.
+            fingerprints=saved.manifest.fingerprints | spec.model_code,  # The rest may need a download.
             allow_change=allow_change,
         )
         check_model_revision(saved, recipe.model, commits)
-    files = intent.files  # Now, so that `prepare` downloads them, and a parent that is damaged is refused.
+    files = spec.files  # Now, so that `prepare` downloads them, and a parent that is damaged is refused.
     if recipe.model.hf and not saved:
         check_exportable(json.loads(files[CONFIG_FILE]), files)
-    return intent
+    return spec
 
 
-class _DataIntent(Intent):
+class _DataOnlySpec(RunSpec):
     @property
     def fingerprints(self) -> dict[str, str]:
         return self.saved.manifest.fingerprints if self.saved else {}
 
 
-def read_data_intent(recipe: Recipe) -> Intent:
+def read_data_spec(recipe: Recipe) -> RunSpec:
     """For a run's resolved recipe, when only its data matters. It runs no code that the recipe names."""
     if recipe.model.vocab is None:
         raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
@@ -250,7 +245,7 @@ def read_data_intent(recipe: Recipe) -> Intent:
     )
     recipe = with_earlier_tokens(recipe, saved)
     tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, commits, reads_sources=True)
-    return _DataIntent(recipe, only_vocab, tokenizer, saved, allow_change=True, commits=commits)
+    return _DataOnlySpec(recipe, only_vocab, tokenizer, saved, allow_change=True, commits=commits)
 
 
 def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Recipe:
@@ -279,8 +274,8 @@ def with_warmup(recipe: Recipe, steps: int | None) -> Recipe:
 
 
 @dataclass(frozen=True)
-class Job:
-    intent: Intent
+class RunData:
+    spec: RunSpec
     recipe: Recipe
     """With the warm-up filled in too."""
     corpus: Corpus
@@ -291,13 +286,13 @@ class Job:
         return validation_fingerprint(self.corpus.validation(self.recipe.eval.tokens), self.recipe.data)
 
     def first_state(
-        self, saved: Saved | None, *, allow_change: bool = False
+        self, saved: SavedCheckpoint | None, *, allow_change: bool = False
     ) -> tuple[RunState, list[Difference]]:
         """The state before the next step, and how the recipe differs from the saved one.
 
         `allow_change` is for a rollback, whose checkpoint may be older than changes that were accepted.
         """
-        intent, sources = self.intent, self.corpus.fingerprints
+        spec, sources = self.spec, self.corpus.fingerprints
         before, found = RunState(recipe={}, position=Position(), optimizer_steps=0), []
         if saved:
             before = saved.manifest
@@ -306,15 +301,15 @@ class Job:
                     saved,
                     self.recipe,
                     epoch_samples=self.corpus.epoch_samples,
-                    has_own_schedule=bool(intent.custom.schedule),
+                    has_own_schedule=bool(spec.custom.schedule),
                 )
             found = check_changes(
                 saved,
                 self.recipe,
-                tokenizer=intent.tokenizer_id,
+                tokenizer=spec.tokenizer_id,
                 sources=sources,
-                fingerprints=intent.fingerprints,
-                allow_change=allow_change or intent.allow_change,
+                fingerprints=spec.fingerprints,
+                allow_change=allow_change or spec.allow_change,
             )
         # Losses can be compared only if they come from the same tokens, and a branch has no earlier steps.
         scored_on = self._validation_in_force(saved, found)
@@ -335,9 +330,9 @@ class Job:
             best=None if rescored else before.best,
             # A source that was dropped stays known, so that its name cannot come back with other tokens.
             sources=before.sources | sources,
-            tokenizer=intent.tokenizer_id,
-            fingerprints=intent.fingerprints | {"validation": scored_on},
-            commits=before.commits | intent.commits.known,
+            tokenizer=spec.tokenizer_id,
+            fingerprints=spec.fingerprints | {"validation": scored_on},
+            commits=before.commits | spec.commits.known,
             eval_loss=None if rescored else before.eval_loss,
         )
         if saved:
@@ -345,7 +340,7 @@ class Job:
             state = guards.resumed(state, found, order, early_stop, self.chance_loss)
         return state, found
 
-    def _validation_in_force(self, saved: Saved | None, found: list[Difference]) -> str:
+    def _validation_in_force(self, saved: SavedCheckpoint | None, found: list[Difference]) -> str:
         """A run that stopped early stays finished, although its release left sources of weight 0 unscored."""
         data = self.recipe.data
         is_same = not any(each.effect > Effect.HARMLESS or each.key == "eval.tokens" for each in found)
@@ -366,28 +361,28 @@ class Job:
 
     def rate(self, position: Position, last_step: int) -> Callable[[int], float]:
         """The learning rate of the step that brings the run to so many tokens."""
-        schedule, own = Schedule.of(self.recipe, position, last_step), self.intent.custom.schedule
+        schedule, own = Schedule.of(self.recipe, position, last_step), self.spec.custom.schedule
         return (lambda tokens: float(own(tokens, schedule.total_tokens))) if own else schedule.lr
 
     def decay_start(self, position: Position) -> int | None:
         """The tokens after which a wsd decay begins. A longer run can branch from there."""
         schedule = Schedule.of(self.recipe, position, self.last_step(position))
-        is_wsd = schedule.name == "wsd" and not self.intent.custom.schedule
+        is_wsd = schedule.name == "wsd" and not self.spec.custom.schedule
         return int(schedule.decay_start) if is_wsd else None
 
     @property
     def chance_loss(self) -> float:
         """The loss of a uniform guess."""
-        return math.log(self.intent.shape.vocab)
+        return math.log(self.spec.shape.vocab)
 
     def early_stop(self, position: Position) -> EarlyStop:
         schedule = Schedule.of(self.recipe, position, self.last_step(position))
-        stages, own = self.order(position).stage_tokens, self.intent.custom.schedule
+        stages, own = self.order(position).stage_tokens, self.spec.custom.schedule
         return EarlyStop.of(self.recipe, schedule, stages, has_own_schedule=bool(own))
 
     def refuse_endless_repeats(self) -> None:
         """Only for a start. A run that has begun goes on, and so do the first release's branches."""
-        saved = self.intent.saved
+        saved = self.spec.saved
         goes_on = saved and (not saved.branch or guards.has_no_mixture(saved.manifest))
         if self.recipe.train.epochs is None and not goes_on:
             position = self.first_state(saved)[0].position
@@ -399,52 +394,52 @@ class Job:
             self.corpus,
             recipe.data,
             seed=recipe.seed,
-            pace=Pace.of(recipe.train, recipe.data.seq_len),
+            batch_schedule=BatchSchedule.of(recipe.train, recipe.data.seq_len),
             position=position,
             run_tokens=run_tokens(recipe, position, self.last_step(position)),
         )
 
 
-def open_job(intent: Intent, allowance: Allowance = UNLIMITED) -> Job:
+def open_data(spec: RunSpec, limits: PrepareLimits = UNLIMITED) -> RunData:
     """Tokenises whatever the cache lacks, and downloads the weights that will be needed."""
-    recipe = intent.recipe
-    custom, vocab = intent.custom, intent.shape.vocab
-    if intent.is_resuming:
-        allowance = replace(allowance, reads_any_size=True)
+    recipe = spec.recipe
+    custom, vocab = spec.custom, spec.shape.vocab
+    if spec.is_resuming:
+        limits = replace(limits, reads_any_size=True)
     if custom.dataset is None and recipe.data.sources.get(NAME) == SOURCE:
         raise InputError(f"{recipe.output} trains on a script's own dataset. Run that script again.")
     if custom.dataset is None:
-        earlier = intent.saved.recipe.data if intent.saved else None
+        earlier = spec.saved.recipe.data if spec.saved else None
         check_shared_files(recipe.data, earlier)
-        corpus = open_corpus(recipe.data, intent.tokenizer, vocab, allowance, intent.commits)
+        corpus = open_corpus(recipe.data, spec.tokenizer, vocab, limits, spec.commits)
         check_shared_tokens(recipe.data, corpus.fingerprints, earlier)
-        if recipe.data.mask_documents and not intent.saved:
+        if recipe.data.mask_documents and not spec.saved:
             check_document_ends(corpus, recipe.data.eos_id)
     else:
         corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
-    if intent.saved is None and (first := first_weights(recipe, intent.commits)):
-        intent = _with_weights(intent, first)
-    _ = intent.fingerprints
+    if spec.saved is None and (first := first_weights(recipe, spec.commits)):
+        spec = _with_weights(spec, first)
+    _ = spec.fingerprints
     if recipe.eval.patience and not corpus.validation(recipe.eval.tokens):
         raise SettingError(
             "eval.patience",
             "eval.patience is set, but the run is never evaluated. Hold out at least one sample with "
             "data.validation.",
         )
-    if intent.saved:  # After that refusal, which must not stop a branch that is under way.
-        corpus.exclude_trained(intent.saved.manifest.position, intent.saved.recipe.data.seq_len)
+    if spec.saved:  # After that refusal, which must not stop a branch that is under way.
+        corpus.exclude_trained(spec.saved.manifest.position, spec.saved.recipe.data.seq_len)
     if recipe.schedule.warmup_steps is None:
         steps = last_step(recipe, Position(), corpus.epoch_samples)
         recipe = with_warmup(recipe, default_warmup_steps(recipe, steps))
-    return Job(intent, recipe, corpus)
+    return RunData(spec, recipe, corpus)
 
 
-def _with_weights(intent: Intent, first: Origin) -> Intent:
+def _with_weights(spec: RunSpec, first: ModelSource) -> RunSpec:
     """Download the initial weights, and add the constants that are stored among them to the model."""
     if not first.run:
         download_weights(first.source, first.commit)
-    if not isinstance(intent.shape, ModelShape):
-        return replace(intent, shape=first.with_constants(intent.shape))
+    if not isinstance(spec.shape, ModelShape):
+        return replace(spec, shape=first.with_constants(spec.shape))
     if not first.run:
         check_output_biases(first.source, first.commit)
-    return intent
+    return spec

@@ -19,8 +19,8 @@ from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import check_replaceable
 from launcher.checkpoint.load import Reader, load_latest
 from launcher.checkpoint.manifest import RunIdentity, RunState
-from launcher.checkpoint.save import Saver
-from launcher.checkpoint.store import Saved, final_checkpoint, sweep_leftovers
+from launcher.checkpoint.save import Checkpointer
+from launcher.checkpoint.store import SavedCheckpoint, final_checkpoint, sweep_leftovers
 from launcher.core import heartbeat
 from launcher.core.collectives import all_gather_json, on_all_ranks, on_rank_zero
 from launcher.core.errors import InputError, SettingError
@@ -31,7 +31,7 @@ from launcher.core.position import Position
 from launcher.core.ranks import Ranks
 from launcher.core.slices import WEIGHT, Slice
 from launcher.data.loader import Batch, RunOrder, batches, epoch
-from launcher.data.prepare_limits import UNLIMITED, Allowance
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits
 from launcher.data.summary import describe_data
 from launcher.engines.base import DTYPES, Engine
 from launcher.engines.build import build_engine, build_network
@@ -40,12 +40,12 @@ from launcher.evaluate.evaluator import Evaluator
 from launcher.model.attention import HeadsSeen, Trial, check_flash3, choose, preferring, prepare_to_prefer
 from launcher.model.external.skeleton import OwnWeights
 from launcher.model.init import RandomWeights
-from launcher.model.loss import Distillation, Objective, next_token, way_of, with_first_token
-from launcher.model.spec import Blueprint
+from launcher.model.loss import Distillation, Objective, kernel_backend, next_token, with_first_token
+from launcher.model.spec import ModelSpec
 from launcher.monitor.device import PeakMemory, profiling
 from launcher.monitor.metrics import Metrics
 from launcher.optim.schedule import run_tokens, warn_of_long_warmup
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import DistributedContext, Meshes
 from launcher.parallel.parallelize import compile_blocks
 from launcher.pretrained.source import first_weights
 from launcher.recipe.changes import Difference, Effect
@@ -56,12 +56,12 @@ from launcher.recipe.shape import ModelShape
 from launcher.train import final_model, guards, rollback
 from launcher.train.buffer_state import BufferState
 from launcher.train.callbacks import CompileCache, Stragglers, Times
-from launcher.train.device import World, checked_all_reduce, choose_device, configure_torch, joined
+from launcher.train.device import checked_all_reduce, choose_device, configure_torch, joined
 from launcher.train.guards import Diverged, EarlyStop, log_new_rules
 from launcher.train.layout import explaining_out_of_memory, log_peak, own_plan, settle_layout
 from launcher.train.output import write_recipes
 from launcher.train.reporting import Reporter
-from launcher.train.spec import Custom, Intent, Job, Progress, Supervision, open_job, read_intent
+from launcher.train.spec import Progress, RunData, RunSpec, Supervision, UserParts, open_data, read_spec
 from pretrain_kernels.cross_entropy import IGNORE
 from pretrain_kernels.distillation import Blend
 
@@ -85,7 +85,7 @@ class StepResult:
 class Stepper:
     engine: Engine
     objective: Objective
-    world: World
+    world: DistributedContext
     micro_batch: int
     clip: float | None
     attention: str | None = None
@@ -117,10 +117,10 @@ class Stepper:
             for start in range(0, len(inputs), self.micro_batch):
                 rows = slice(start, start + self.micro_batch)
                 host_tokens, last = on_host[rows].numpy(), rows.stop >= len(inputs)
-                readout = self.objective.readout(inputs[rows], targets[rows], extra, scale, host_tokens)
+                head_fn = self.objective.head_fn(inputs[rows], targets[rows], extra, scale, host_tokens)
                 weight_of_mean = scale * (targets[rows] != IGNORE).sum()
                 totals[0] += self.engine.accumulate(
-                    inputs[rows], readout, weight_of_mean, host_tokens, last=last
+                    inputs[rows], head_fn, weight_of_mean, host_tokens, last=last
                 )
                 self.world.report_progress()
         norm = self.engine.update(lr, self.clip, loss_scale, spike)
@@ -141,9 +141,9 @@ def seed_step(seed: int, step: int, rank: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1, np.uint64)[0]))
 
 
-def restore(engine: Engine, intent: Intent, world: World) -> Saved | None:
+def restore(engine: Engine, spec: RunSpec, world: DistributedContext) -> SavedCheckpoint | None:
     """Returns the checkpoint whose position the run goes on from, if any."""
-    recipe, shape, run = intent.recipe, intent.shape, Path(intent.recipe.output)
+    recipe, shape, run = spec.recipe, spec.shape, Path(spec.recipe.output)
 
     def everything(reader: Reader) -> None:
         reader.require_tensors(shape.tensors())
@@ -160,11 +160,11 @@ def restore(engine: Engine, intent: Intent, world: World) -> Saved | None:
         engine.fill(weight_or_zero, optimizer_steps=0)
 
     if manifest := load_latest(run, everything, world.host_group):
-        return Saved(store.step_folder(run, manifest.position.step), manifest)
-    if intent.saved:
-        with Reader(intent.saved.folder) as reader:
+        return SavedCheckpoint(store.step_folder(run, manifest.position.step), manifest)
+    if spec.saved:
+        with Reader(spec.saved.folder) as reader:
             everything(reader)
-    elif first := first_weights(recipe, intent.commits):
+    elif first := first_weights(recipe, spec.commits):
         with first.weights(shape) as fill:
             weights_only(fill)
     elif isinstance(shape, ModelShape):
@@ -172,14 +172,14 @@ def restore(engine: Engine, intent: Intent, world: World) -> Saved | None:
     else:
         must_agree = recipe.model.factory is not None and world.size > 1
         weights_only(OwnWeights(shape.construct, recipe.seed, twice=must_agree).fill)
-    return intent.saved
+    return spec.saved
 
 
 @dataclass(frozen=True)
 class Rig:
     stepper: Stepper
     evaluator: Evaluator
-    saver: Saver
+    checkpointer: Checkpointer
     stragglers: Stragglers
     memory: PeakMemory
     supervision: Supervision
@@ -189,7 +189,7 @@ class Rig:
     @classmethod
     def of(
         cls,
-        intent: Intent,
+        spec: RunSpec,
         recipe: Recipe,
         stepper: Stepper,
         lock: RunLock | None,
@@ -197,26 +197,26 @@ class Rig:
         supervision: Supervision,
     ) -> "Rig":
         engine, world = stepper.engine, stepper.world
-        saver = Saver(
-            Path(intent.recipe.output),
+        checkpointer = Checkpointer(
+            Path(spec.recipe.output),
             # An early stop exports the best checkpoint, whatever else is kept.
             recipe.checkpoint.model_copy(update={"keep_best": True})
             if recipe.eval.patience
             else recipe.checkpoint,
-            intent.shape.tensors(),
-            group=world.saver_group,
+            spec.shape.tensors(),
+            group=world.checkpoint_group,
             replica=engine.replica,
             stream=engine.streams,
-            extra_files=intent.files,
+            extra_files=spec.files,
             lock=lock,
         )
-        saver.reserve(engine.slices)
+        checkpointer.reserve(engine.slices)
         evaluator = Evaluator(
             engine.evaluating,
             stepper.objective,
             world,
             stepper.micro_batch,
-            intent.tokenizer,
+            spec.tokenizer,
             engine.network.split,
             stepper.attention,
         )
@@ -224,24 +224,24 @@ class Rig:
         if compiled:
             compiled.load()
         stragglers = Stragglers(engine.network.blocks, world)
-        buffers = BufferState(engine.network.module, intent.shape, world)
-        return cls(stepper, evaluator, saver, stragglers, memory, supervision, compiled, buffers)
+        buffers = BufferState(engine.network.module, spec.shape, world)
+        return cls(stepper, evaluator, checkpointer, stragglers, memory, supervision, compiled, buffers)
 
 
-def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) -> Stepper:
+def build_stepper(spec: RunSpec, recipe: Recipe, engine: Engine, world: DistributedContext) -> Stepper:
     """`recipe` has no `auto` left, and the engine is filled."""
-    if not isinstance(intent.shape, ModelShape):
-        for note in intent.shape.notes(intent.shape.outline):
+    if not isinstance(spec.shape, ModelShape):
+        for note in spec.shape.notes(spec.shape.outline):
             log.info("%s", note)
     # Until a kernel is chosen, only torch's own run.
     with preferring("flash"):
         with engine.evaluating() as model, (seen := HeadsSeen()):
             engine.network.inspect(
-                lambda tokens, readout: model(world.put(tokens), readout), recipe.train.loss == "fused"
+                lambda tokens, head_fn: model(world.put(tokens), head_fn), recipe.train.loss == "fused"
             )
-        objective = _objective(intent, recipe, world, engine.network.split)
+        objective = _objective(spec, recipe, world, engine.network.split)
     assert isinstance(recipe.train.micro_batch, int)
-    attention = _attention(intent.shape, recipe, world, seen)
+    attention = _attention(spec.shape, recipe, world, seen)
     prepare_to_prefer(attention, world.device)
     return Stepper(
         engine,
@@ -253,7 +253,7 @@ def build_stepper(intent: Intent, recipe: Recipe, engine: Engine, world: World) 
     )
 
 
-def _attention(shape: Blueprint, recipe: Recipe, world: World, seen: HeadsSeen) -> str:
+def _attention(shape: ModelSpec, recipe: Recipe, world: DistributedContext, seen: HeadsSeen) -> str:
     """Rank 0's choice, so that all ranks round alike."""
     train, masks = recipe.train, recipe.data.mask_documents
     if train.attention not in ("auto", "flash3"):
@@ -288,28 +288,28 @@ def _own_heads(shape: ModelShape, parallel: Parallel) -> tuple[int, int, int]:
     return heads, math.gcd(max(shape.kv_heads // together, 1), heads), shape.head_dim
 
 
-def _objective(intent: Intent, recipe: Recipe, world: World, split: Split) -> Objective:
-    train, distill, teacher = recipe.train, recipe.distill, intent.teacher
+def _objective(spec: RunSpec, recipe: Recipe, world: DistributedContext, split: Meshes) -> Objective:
+    train, distill, teacher = recipe.train, recipe.distill, spec.teacher
     if distill is None or teacher is None:
         return next_token(train, split)
-    blueprint = teacher.origin.blueprint(recipe.trust_code)
+    model_spec = teacher.origin.model_spec(recipe.trust_code)
     precision = distill.teacher_precision(train.precision)
-    is_sharded = distill.shards_teacher(blueprint.parameters, train.precision)
+    is_sharded = distill.shards_teacher(model_spec.parameters, train.precision)
     shards = (recipe.parallel.shard_size or world.size) if is_sharded else 1
     log.info(
         "The teacher has %s parameters, in %s%s.",
-        f"{blueprint.parameters:,}",
+        f"{model_spec.parameters:,}",
         precision,
         f", sharded over {shards} ranks" if shards > 1 else "",
     )
-    network = build_network(blueprint, recipe, world.device, 0.0, precision)
+    network = build_network(model_spec, recipe, world.device, 0.0, precision)
     if train.compile:
         compile_blocks(network.blocks, whole=network.is_ours)
-    with teacher.origin.weights(blueprint) as fill:
+    with teacher.origin.weights(model_spec) as fill:
         frozen = Frozen(network, fill, DTYPES[precision], world.device, shards)
     blend = Blend(distill.alpha, distill.temperature, teacher.shared_vocab)
     prompted = with_first_token(frozen, teacher.origin.bos_id() if distill.bos else None)
-    return Distillation(prompted, blend, train.loss == "fused", way_of(train))
+    return Distillation(prompted, blend, train.loss == "fused", kernel_backend(train))
 
 
 @contextmanager
@@ -331,7 +331,7 @@ def collecting_by_hand() -> Iterator[None]:
 
 @dataclass
 class Loop:
-    job: Job
+    job: RunData
     rig: Rig
     metrics: Metrics
     state: RunState
@@ -363,7 +363,7 @@ class Loop:
             if before is first:
                 self._keep_what_was_compiled()
             if saving_failed:
-                self.rig.saver.wait()
+                self.rig.checkpointer.wait()
             is_last_step = self.state.position.step == last_step
             guards.check_health(self.state, recipe.recovery, is_last_step=is_last_step)
             if is_last_step or self._is_due(recipe.eval.every, before):
@@ -372,13 +372,13 @@ class Loop:
             ending = told_to_stop or self._is_over(stop_step)
             if ending or time_to_save or self._is_due(recipe.checkpoint.every, before) or self._is_kept():
                 self.save()
-        self.rig.saver.wait()
+        self.rig.checkpointer.wait()
 
     def save(self) -> None:
         step, started = self.state.position.step, time.perf_counter()
         self.rig.supervision.begin("save", step)
         self.metrics.sync()
-        self.rig.saver.save(self.state, self.rig.stepper.engine.slices, self.rig.buffers.files())
+        self.rig.checkpointer.save(self.state, self.rig.stepper.engine.slices, self.rig.buffers.files())
         gc.collect()
         self._saved_at = time.monotonic()
         self.metrics.saved(step, stall_s=time.perf_counter() - started)
@@ -397,7 +397,7 @@ class Loop:
         # Ranks see clocks and signals differently, so they vote, and all act at the same step.
         minutes = recipe.checkpoint.every_minutes
         overdue = bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
-        votes = (rig.supervision.stop_requested, overdue, rig.saver.failed)
+        votes = (rig.supervision.stop_requested, overdue, rig.checkpointer.failed)
 
         seed_step(recipe.seed, batch.position.step, rig.stepper.world.rank)
         with rig.memory.watching(), rig.stragglers.timing(), self._profiling(batch.position.step):
@@ -461,7 +461,7 @@ class Loop:
 
     @cached_property
     def _any_rank_calls_back(self) -> bool:
-        return any(all_gather_json(bool(self.job.intent.custom.callbacks), self.rig.stepper.world.host_group))
+        return any(all_gather_json(bool(self.job.spec.custom.callbacks), self.rig.stepper.world.host_group))
 
     def _call_back(self, result: StepResult, lr: float) -> bool:
         if not self._any_rank_calls_back:
@@ -470,7 +470,7 @@ class Loop:
         progress = Progress(
             position.step, position.tokens, result.loss, result.grad_norm, lr, self.state.eval_loss
         )
-        answers = [callback(progress) for callback in self.job.intent.custom.callbacks]
+        answers = [callback(progress) for callback in self.job.spec.custom.callbacks]
         # NumPy's and torch's truths count, but not whatever else a logging call may return.
         answers = [getattr(answer, "item", lambda answer=answer: answer)() is True for answer in answers]
         return any(all_gather_json(any(answers), self.rig.stepper.world.host_group))
@@ -497,7 +497,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Ending:
+class TrainResult:
     step: int
     finished: bool
     final: Path | None = None
@@ -512,8 +512,8 @@ def train(
     stop_after: int | None,
     allow_change: bool,
     force: bool = False,
-    custom: Custom | None = None,
-) -> Ending:
+    custom: UserParts | None = None,
+) -> TrainResult:
     """Every rank calls this. It resumes the run in the recipe's output folder, if there is one."""
     run = Path(loaded.recipe.output)
     device = choose_device(loaded.recipe.train, ranks)
@@ -526,9 +526,9 @@ def train(
         supervision.begin("prepare")
         if step := final_model.check_final(loaded.recipe, force=force, custom=custom):
             log.info("The last checkpoint is gone. To train again, move %s away.", run / final_model.FINAL)
-            return Ending(step, finished=True)
-        intent = read_intent(loaded.recipe, allow_change=allow_change, custom=custom, keep_commits=True)
-        job, saved = open_job(intent, _allowance(loaded, device)), intent.saved
+            return TrainResult(step, finished=True)
+        spec = read_spec(loaded.recipe, allow_change=allow_change, custom=custom, keep_commits=True)
+        job, saved = open_data(spec, _limits(loaded, device)), spec.saved
         if not force:
             job.refuse_endless_repeats()
         supervision.begin("start")
@@ -539,12 +539,12 @@ def train(
             _check_same_job(job, world)
             log_to_file(run, world.rank)
             if saved and _nothing_left(job, saved, world):
-                return Ending(saved.manifest.position.step, finished=True)
-            recipe = settle_layout(job.recipe, world, must_fit=not force, model=intent.shape)
-            check_replaceable(run / final_model.FINAL, intent.files)
+                return TrainResult(saved.manifest.position.step, finished=True)
+            recipe = settle_layout(job.recipe, world, must_fit=not force, model=spec.shape)
+            check_replaceable(run / final_model.FINAL, spec.files)
             on_rank_zero(partial(final_model.keep_earlier_records, run), world.host_group)
-            reporter.begin(job, world, own_plan(recipe, job.intent.shape, world), all_reduce)
-            with explaining_out_of_memory(job.recipe, recipe, job.intent.shape, world):
+            reporter.begin(job, world, own_plan(recipe, job.spec.shape, world), all_reduce)
+            with explaining_out_of_memory(job.recipe, recipe, job.spec.shape, world):
                 ending = _train(loaded, job, recipe, world, lock, supervision, reporter, stop_after)
         # After the ranks have parted: none of them sits in a collective while a large model is written.
         if ending.final and ranks.rank == 0:
@@ -553,21 +553,21 @@ def train(
     return ending
 
 
-def _allowance(loaded: LoadedRecipe, device: torch.device) -> Allowance:
+def _limits(loaded: LoadedRecipe, device: torch.device) -> PrepareLimits:
     if device.type != "cuda":
         return UNLIMITED
-    return Allowance(loaded.recipe.data.prepare_limit_bytes, f"pretrain prepare {loaded.arguments()}")
+    return PrepareLimits(loaded.recipe.data.prepare_limit_bytes, f"pretrain prepare {loaded.arguments()}")
 
 
-def _check_same_job(job: Job, world: World) -> None:
+def _check_same_job(job: RunData, world: DistributedContext) -> None:
     """Nodes read their own copies of recipe, tokenizer and data, and any difference would go unnoticed."""
     own = {
         "recipe": checksum(job.recipe.model_dump_json(exclude={"data": {"cache"}}).encode()),
-        "commits of hub repositories": job.intent.commits.known,
-        "tokenizer": job.intent.tokenizer_id,
+        "commits of hub repositories": job.spec.commits.known,
+        "tokenizer": job.spec.tokenizer_id,
         "data": job.corpus.fingerprints,
         "validation data": job.scored_on,
-        "model code, teacher, optimizer or schedule": job.intent.fingerprints,
+        "model code, teacher, optimizer or schedule": job.spec.fingerprints,
     }
     first, *others = all_gather_json(own, world.host_group)
     for rank, theirs in enumerate(others, start=1):
@@ -578,7 +578,7 @@ def _check_same_job(job: Job, world: World) -> None:
                 )
 
 
-def _nothing_left(job: Job, saved: Saved, world: World) -> bool:
+def _nothing_left(job: RunData, saved: SavedCheckpoint, world: DistributedContext) -> bool:
     """Whether the run is finished and exported, so that the model need not even be built."""
     run, state = Path(job.recipe.output), job.first_state(saved)[0]
     if not job.is_finished(state) or saved.branch or _ends_otherwise(job, saved, state):
@@ -586,13 +586,13 @@ def _nothing_left(job: Job, saved: Saved, world: World) -> bool:
     return bool(on_rank_zero(lambda: final_model.is_complete(run, _final(job, state)), world.host_group))
 
 
-def _ends_otherwise(job: Job, saved: Saved, state: RunState) -> bool:
+def _ends_otherwise(job: RunData, saved: SavedCheckpoint, state: RunState) -> bool:
     """Whether a new `eval` section changes which step is final. Other commands go by the saved one."""
     stopped_early = saved.manifest.has_stopped_early(saved.recipe.eval.patience)
     return job.is_finished(state) and state.has_stopped_early(job.recipe.eval.patience) != stopped_early
 
 
-def _final(job: Job, state: RunState) -> Path:
+def _final(job: RunData, state: RunState) -> Path:
     final = final_checkpoint(Path(job.recipe.output), state, job.recipe.eval.patience)
     if state.best and state.has_stopped_early(job.recipe.eval.patience):
         log.info(
@@ -608,33 +608,33 @@ def _final(job: Job, state: RunState) -> Path:
 
 def _train(
     loaded: LoadedRecipe,
-    job: Job,
+    job: RunData,
     recipe: Recipe,
-    world: World,
+    world: DistributedContext,
     lock: RunLock | None,
     supervision: Supervision,
     reporter: Reporter,
     stop_after: int | None,
-) -> Ending:
+) -> TrainResult:
     """`recipe` is the job's, with no `auto` left."""
-    run, shape = Path(recipe.output), job.intent.shape
+    run, shape = Path(recipe.output), job.spec.shape
     memory = PeakMemory(world.device, track_on_cpu=recipe.log.track_memory)
     with memory.watching():
-        engine = build_engine(recipe, shape, world.device, job.intent.custom.optimizer)
+        engine = build_engine(recipe, shape, world.device, job.spec.custom.optimizer)
         saved, state, changes, unsaved = _resume(job, engine, world, lock)
-        stepper = build_stepper(job.intent, recipe, engine, world)
+        stepper = build_stepper(job.spec, recipe, engine, world)
     first_step, last_step = state.position.step + 1, job.last_step(state.position)
     _announce(recipe, job, world, saved, changes)
-    if job.intent.custom.schedule is None:
+    if job.spec.custom.schedule is None:
         warn_of_long_warmup(job.recipe, state.position, last_step)
     if world.rank == 0:
         log.info(
             "%s", describe_data(job.order(state.position), state.position, last_step, recipe.data.eos_id)
         )
         sweep_leftovers(run)
-        write_recipes(loaded, job.recipe, job.intent.saved)
+        write_recipes(loaded, job.recipe, job.spec.saved)
 
-    rig = Rig.of(job.intent, recipe, stepper, lock, memory, supervision)
+    rig = Rig.of(job.spec, recipe, stepper, lock, memory, supervision)
     rig.buffers.restore(saved)
     state = _run(job, rig, reporter, state, lock, stop_after, unsaved=unsaved)
     engine.close()
@@ -645,12 +645,12 @@ def _train(
     reporter.end(state, finished=finished, memory=worst)
     if world.rank == 0:
         log_peak(own_plan(recipe, shape, world), worst)
-    return Ending(step, finished, _final(job, state) if finished else None)
+    return TrainResult(step, finished, _final(job, state) if finished else None)
 
 
 def _resume(
-    job: Job, engine: Engine, world: World, lock: RunLock | None
-) -> tuple[Saved | None, RunState, list[Difference], bool]:
+    job: RunData, engine: Engine, world: DistributedContext, lock: RunLock | None
+) -> tuple[SavedCheckpoint | None, RunState, list[Difference], bool]:
     """Fill the engine. Returns from where, the state, how the recipe differs, and whether to save at once."""
 
     def clear_the_way() -> list[object]:
@@ -659,7 +659,7 @@ def _resume(
         return rollback.clear_the_way(Path(job.recipe.output))
 
     skips = on_rank_zero(clear_the_way, world.host_group)
-    saved = restore(engine, job.intent, world)
+    saved = restore(engine, job.spec, world)
     # Changes that were allowed after a rollback's checkpoint now take effect from it.
     state, changes = job.first_state(saved, allow_change=bool(skips))
     run = Path(job.recipe.output)
@@ -671,7 +671,7 @@ def _resume(
 
 
 def _run(
-    job: Job,
+    job: RunData,
     rig: Rig,
     reporter: Reporter,
     state: RunState,
@@ -692,13 +692,13 @@ def _run(
                 loop = Loop(job, rig, metrics, state, reporter.compare_with_plan)
                 if unsaved:
                     loop.save()
-                    rig.saver.wait()
+                    rig.checkpointer.wait()
                     on_rank_zero(partial(rollback.conclude, run), world.host_group)
                 loop.run(data, last_step, stop_after)
             return loop.state
         except Diverged as diverged:
             rig.supervision.begin("start")
-            rig.saver.wait()
+            rig.checkpointer.wait()
             on_rank_zero(
                 partial(rollback.decide, diverged, run, job.recipe.recovery.max_rollbacks), world.host_group
             )
@@ -706,11 +706,17 @@ def _run(
             rig.buffers.restore(saved)
 
 
-def _announce(recipe: Recipe, job: Job, world: World, saved: Saved | None, changes: list[Difference]) -> None:
+def _announce(
+    recipe: Recipe,
+    job: RunData,
+    world: DistributedContext,
+    saved: SavedCheckpoint | None,
+    changes: list[Difference],
+) -> None:
     train, parallel = recipe.train, recipe.parallel
     log.info(
         "Training %s parameters on %d x %s: %s stage %s%s, %s, micro-batch %s, activation checkpointing %s.",
-        f"{job.intent.shape.parameters:,}",
+        f"{job.spec.shape.parameters:,}",
         world.size,
         world.device.type,
         parallel.engine,

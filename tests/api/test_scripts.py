@@ -18,7 +18,7 @@ from launcher import api
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.model.decoder import Decoder
 from launcher.optim.build import OwnOptimizer
-from launcher.train.spec import Custom
+from launcher.train.spec import UserParts
 from tests.support.layouts import initial_weights
 from tests.support.ranks import on_ranks
 from tests.support.reference import reference_model
@@ -207,7 +207,7 @@ def test_a_schedule_is_known_by_its_arguments_and_must_give_a_rate():
     def scaled(peak, tokens, total):
         return peak * (1 - tokens / total)
 
-    one, other = (Custom.checked(None, None, None, partial(scaled, peak), ()) for peak in (1.0, 2.0))
+    one, other = (UserParts.checked(None, None, None, partial(scaled, peak), ()) for peak in (1.0, 2.0))
     assert one.fingerprints() != other.fingerprints()
     assert other.schedule(1, 4) == 1.5
     with pytest.raises(api.InputError, match=r"gives -0\.25 at 5 tokens"):

@@ -10,7 +10,7 @@ from launcher.checkpoint import save as commit
 from launcher.checkpoint import store
 from launcher.checkpoint.load import load_latest
 from launcher.checkpoint.manifest import RunState, ShardFile, number_tensors, summarise
-from launcher.checkpoint.save import HostBuffer, Saver, own_share
+from launcher.checkpoint.save import Checkpointer, HostBuffer, own_share
 from launcher.checkpoint.shard import cut_parts, write_shard
 from launcher.core.files import checksum, compact_json
 from launcher.core.position import Position
@@ -101,16 +101,16 @@ def run_state(step, **fields):
     return RunState(**{"recipe": {"seed": 0}, "position": position, "optimizer_steps": step} | fields)
 
 
-def make_saver(run, policy=None, tensors=TENSORS, **options):
+def make_checkpointer(run, policy=None, tensors=TENSORS, **options):
     options = {"group": None, "extra_files": TOKENIZER_FILES} | options
-    return Saver(run, policy or Checkpoint(keep_last=100), tensors, **options)
+    return Checkpointer(run, policy or Checkpoint(keep_last=100), tensors, **options)
 
 
 def save(run, step, policy=None, seed=None, **fields):
     """One process saves `values(step)`."""
-    saver = make_saver(run, policy)
-    saver.save(run_state(step, **fields), lambda: whole(values(step if seed is None else seed)))
-    saver.wait()
+    checkpointer = make_checkpointer(run, policy)
+    checkpointer.save(run_state(step, **fields), lambda: whole(values(step if seed is None else seed)))
+    checkpointer.wait()
     return store.step_folder(run, step)
 
 

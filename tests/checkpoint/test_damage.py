@@ -9,11 +9,11 @@ import tracemalloc
 import pytest
 
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import NewerFormat, read_manifest
+from launcher.checkpoint.manifest import read_manifest
 from launcher.checkpoint.shard import frame_header
 from launcher.checkpoint.verify import verify
 from launcher.core.errors import InputError, PretrainError
-from launcher.core.files import DamagedCheckpoint, checksum
+from launcher.core.files import DamagedCheckpoint, NewerFormat, checksum
 from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import (
     blank,

@@ -9,7 +9,16 @@ from launcher.checkpoint.verify import verify
 from launcher.core.lock import lock_run
 from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.kills import killed_at
-from tests.checkpoint.states import files_under, make_saver, resume, run_state, same, save, values, whole
+from tests.checkpoint.states import (
+    files_under,
+    make_checkpointer,
+    resume,
+    run_state,
+    same,
+    save,
+    values,
+    whole,
+)
 from tests.support.ranks import on_ranks
 
 KEEP_ONE = Checkpoint(keep_last=1)
@@ -27,9 +36,9 @@ def kill_at_every_moment(folder, earlier_step):
 
         def job(run=run):
             with lock_run(run) as lock:
-                saver = make_saver(run, KEEP_ONE, lock=lock)
-                saver.save(run_state(2), lambda: whole(values(NEW)))
-                saver.wait()
+                checkpointer = make_checkpointer(run, KEEP_ONE, lock=lock)
+                checkpointer.save(run_state(2), lambda: whole(values(NEW)))
+                checkpointer.wait()
 
         killed = killed_at(moment, job)
         with lock_run(run):

@@ -17,12 +17,21 @@ from launcher.checkpoint import save as saving
 from launcher.core import lock as locking
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.lock import lock_run
-from tests.checkpoint.states import files_under, make_saver, resume, run_state, same, save, values, whole
+from tests.checkpoint.states import (
+    files_under,
+    make_checkpointer,
+    resume,
+    run_state,
+    same,
+    save,
+    values,
+    whole,
+)
 
 HOLDER = """
 import fcntl, os, socket, sys
 from pathlib import Path
-from launcher.checkpoint import lock
+from launcher.core import lock
 
 def unsupported(*arguments):
     raise OSError(38, "Function not implemented")
@@ -143,5 +152,5 @@ def test_a_job_that_loses_its_lock_during_a_save_commits_and_deletes_nothing(tmp
 
     monkeypatch.setattr(saving, "write_shard", write_and_be_overtaken)
     with lock_run(tmp_path) as lock, pytest.raises(PretrainError, match="no longer holds the lock"):
-        make_saver(tmp_path, lock=lock, stream=True).save(run_state(1), lambda: whole(values(1)))
+        make_checkpointer(tmp_path, lock=lock, stream=True).save(run_state(1), lambda: whole(values(1)))
     assert same(resume(tmp_path)[1], values(7))

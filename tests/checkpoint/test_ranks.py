@@ -20,7 +20,7 @@ from tests.checkpoint.states import (
     blank,
     files_under,
     flip_byte,
-    make_saver,
+    make_checkpointer,
     ranges,
     resume,
     rows,
@@ -44,10 +44,10 @@ def join():
 
 
 def save_together(run, group, step, layout=ranges, state=None, **options):
-    saver = make_saver(run, Checkpoint(keep_last=2), group=group, **options)
-    saver.save(run_state(step), lambda: layout(state or values(step), group.rank(), RANKS))
+    checkpointer = make_checkpointer(run, Checkpoint(keep_last=2), group=group, **options)
+    checkpointer.save(run_state(step), lambda: layout(state or values(step), group.rank(), RANKS))
     dist.barrier()  # Training's own collectives go on beside the saver's.
-    saver.wait()
+    checkpointer.wait()
 
 
 def load_together(run, group, layout=rows):
@@ -222,12 +222,12 @@ def test_a_new_run_has_nothing_to_load(outcome):
 def lose_a_rank(run):
     group = join()
     save_together(run, group, 1)
-    saver = make_saver(run, Checkpoint(keep_last=1), group=group)
+    checkpointer = make_checkpointer(run, Checkpoint(keep_last=1), group=group)
     if group.rank() == 2:
         saving.sync_folder = lambda folder: os.kill(os.getpid(), signal.SIGKILL)
-    saver.save(run_state(2), lambda: ranges(values(2), group.rank(), RANKS))
+    checkpointer.save(run_state(2), lambda: ranges(values(2), group.rank(), RANKS))
     with pytest.raises(PretrainError) as raised:
-        saver.wait()
+        checkpointer.wait()
     return str(raised.value)
 
 

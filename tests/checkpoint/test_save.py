@@ -20,7 +20,7 @@ from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import (
     TOKENIZER_FILES,
     files_under,
-    make_saver,
+    make_checkpointer,
     resume,
     run_state,
     same,
@@ -45,9 +45,9 @@ def test_the_run_state_and_tokenizer_come_back(tmp_path):
         tokenizer="def",
         eval_loss=1 / 3,
     )
-    saver = make_saver(tmp_path / "new" / "run")
-    saver.save(state, lambda: whole(values(0)))
-    saver.wait()
+    checkpointer = make_checkpointer(tmp_path / "new" / "run")
+    checkpointer.save(state, lambda: whole(values(0)))
+    checkpointer.wait()
     folder = tmp_path / "new/run/checkpoints/step-1234567"
     manifest = read_manifest(folder)
     assert {field: getattr(manifest, field) for field in RunState.model_fields} == dict(state)
@@ -59,25 +59,25 @@ def test_the_run_state_and_tokenizer_come_back(tmp_path):
 def test_a_stalled_writer_still_writes_the_requested_step(tmp_path, monkeypatch):
     go_on, write_shard = threading.Event(), saving.write_shard
     monkeypatch.setattr(saving, "write_shard", lambda *args: go_on.wait(60) and write_shard(*args))
-    live, saver = values(1), make_saver(tmp_path)
-    saver.save(run_state(1), lambda: whole(live))
+    live, checkpointer = values(1), make_checkpointer(tmp_path)
+    checkpointer.save(run_state(1), lambda: whole(live))
     for step in (2, 3):
         for key, data in values(step).items():
             live[key].copy_(data)
-    assert steps(tmp_path) == [] and not saver.failed
+    assert steps(tmp_path) == [] and not checkpointer.failed
     go_on.set()
-    saver.wait()
+    checkpointer.wait()
     assert same(resume(tmp_path)[1], values(1))
 
 
 def test_successive_saves_each_hold_their_own_step(tmp_path):
-    live, saver = values(0), make_saver(tmp_path)
-    saver.reserve(lambda: whole(live))
+    live, checkpointer = values(0), make_checkpointer(tmp_path)
+    checkpointer.reserve(lambda: whole(live))
     for step in (1, 2, 3):
         for key, data in values(step).items():
             live[key].copy_(data)
-        saver.save(run_state(step), lambda: whole(live))
-    saver.wait()
+        checkpointer.save(run_state(step), lambda: whole(live))
+    checkpointer.wait()
     for step in (3, 2, 1):
         assert same(resume(tmp_path)[1], values(step))
         (tmp_path / f"checkpoints/step-{step:06d}").rename(tmp_path / str(step))
@@ -90,14 +90,14 @@ def test_streamed_slices_may_share_one_buffer(tmp_path):
             data = buffer[: piece.data.numel()].view(piece.data.shape).copy_(piece.data)
             yield Slice(piece.name, piece.kind, piece.offset, data)
 
-    make_saver(tmp_path, stream=True).save(run_state(1), slices)
+    make_checkpointer(tmp_path, stream=True).save(run_state(1), slices)
     assert same(resume(tmp_path)[1], values(1))
 
 
 def test_streamed_slices_must_come_in_the_same_order_twice(tmp_path):
     orders = iter([whole(values(1)), whole(values(1))[::-1]])
     with pytest.raises(PretrainError, match="changed during a save"):
-        make_saver(tmp_path, stream=True).save(run_state(1), lambda: next(orders))
+        make_checkpointer(tmp_path, stream=True).save(run_state(1), lambda: next(orders))
     assert files_under(tmp_path) == []
 
 
@@ -107,22 +107,22 @@ def test_a_non_finite_value_is_never_committed(tmp_path, bad, stream):
     save(tmp_path, 1)
     before, diverged = files_under(tmp_path), values(2)
     diverged["b.proj", "exp_avg_sq"][6, 5] = bad
-    saver = make_saver(tmp_path, Checkpoint(keep_last=1), stream=stream)
+    checkpointer = make_checkpointer(tmp_path, Checkpoint(keep_last=1), stream=stream)
     with pytest.raises(PretrainError, match=r"step 2 failed.*b\.proj \(exp_avg_sq\) holds NaN"):
-        saver.save(run_state(2), lambda: whole(diverged))
-        saver.wait()
+        checkpointer.save(run_state(2), lambda: whole(diverged))
+        checkpointer.wait()
     assert files_under(tmp_path) == before
 
 
 def test_a_failure_is_flagged_and_raised_by_the_next_save(tmp_path):
-    saver = make_saver(tmp_path)
-    saver.save(run_state(1), lambda: whole(values(1))[1:])
+    checkpointer = make_checkpointer(tmp_path)
+    checkpointer.save(run_state(1), lambda: whole(values(1))[1:])
     for thread in threading.enumerate():
         if thread.name == "saver":
             thread.join()
-    assert saver.failed
+    assert checkpointer.failed
     with pytest.raises(PretrainError, match=r"step 1 failed.*embed \(weight\) is missing"):
-        saver.save(run_state(2), lambda: whole(values(2)))
+        checkpointer.save(run_state(2), lambda: whole(values(2)))
     assert files_under(tmp_path) == []
 
 
@@ -156,7 +156,7 @@ def test_failing_to_save_a_step_again_leaves_the_first_save(tmp_path):
     save(tmp_path, 1)
     before = files_under(tmp_path)
     with pytest.raises(PretrainError, match="do not make up the model"):
-        make_saver(tmp_path, stream=True).save(run_state(1), whole(values(2))[1:].copy)
+        make_checkpointer(tmp_path, stream=True).save(run_state(1), whole(values(2))[1:].copy)
     assert files_under(tmp_path) == before
     assert same(resume(tmp_path)[1], values(1))
 
@@ -200,14 +200,14 @@ def peak_mib(action):
 def test_memory_is_one_copy_of_the_share_and_that_is_reused(tmp_path):
     tensors, data = {"w": (4096, 4096)}, torch.ones(4096, 4096)
 
-    def save_with(saver, step):
-        saver.save(run_state(step), lambda: [Slice("w", "weight", (0, 0), data)])
-        saver.wait()
+    def save_with(checkpointer, step):
+        checkpointer.save(run_state(step), lambda: [Slice("w", "weight", (0, 0), data)])
+        checkpointer.wait()
 
-    saver = make_saver(tmp_path, Checkpoint(keep_last=1), tensors)
-    assert 64 <= peak_mib(lambda: save_with(saver, 1)) < 64 + 4
-    assert peak_mib(lambda: save_with(saver, 2)) < 4
-    assert peak_mib(lambda: save_with(make_saver(tmp_path, None, tensors, stream=True), 3)) < 4
+    checkpointer = make_checkpointer(tmp_path, Checkpoint(keep_last=1), tensors)
+    assert 64 <= peak_mib(lambda: save_with(checkpointer, 1)) < 64 + 4
+    assert peak_mib(lambda: save_with(checkpointer, 2)) < 4
+    assert peak_mib(lambda: save_with(make_checkpointer(tmp_path, None, tensors, stream=True), 3)) < 4
 
     def load_columns():
         with Reader(tmp_path / "checkpoints/step-000003") as reader:
@@ -217,9 +217,9 @@ def test_memory_is_one_copy_of_the_share_and_that_is_reused(tmp_path):
 
 
 def save_step_one(run, seed, tokenizer, extra_files):
-    saver = make_saver(run, extra_files=extra_files)
-    saver.save(run_state(1, tokenizer=tokenizer), lambda: whole(values(seed)))
-    saver.wait()
+    checkpointer = make_checkpointer(run, extra_files=extra_files)
+    checkpointer.save(run_state(1, tokenizer=tokenizer), lambda: whole(values(seed)))
+    checkpointer.wait()
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_checkpoint_is_found_from_its_run_or_by_its_own_path(tmp_path):
 
 
 def test_looking_at_checkpoints_needs_no_torch():
-    modules = ", ".join(f"launcher.checkpoint.{name}" for name in ("store", "lock", "verify", "hf_import"))
+    modules = ", ".join(f"launcher.checkpoint.{name}" for name in ("store", "verify", "hf_import"))
     code = f"import sys, {modules}, launcher.cli.models; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -73,8 +73,8 @@ def step(on_standin, tmp_path_factory, worker_id):
             file.seek(0)
             file.readline()
             counts = json.loads(file.read() or pytest.fail("This step has failed in another test."))
-        intent = subject.intent_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
-        return Step(counts, subject.plan_of(changed(intent.recipe, counts["layout"]), intent.shape, ranks))
+        spec = subject.intent_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
+        return Step(counts, subject.plan_of(changed(spec.recipe, counts["layout"]), spec.shape, ranks))
 
     def ask(recipe, ranks, *overrides, traffic=False, env=None):
         return count(recipe, ranks, overrides, traffic, tuple(sorted((env or {}).items())))

@@ -34,13 +34,13 @@ def main():
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with tempfile.TemporaryDirectory() as folder:
-        intent = subject.intent_of(flags.recipe, flags.overrides, Path(folder))
-        counts = count_step(intent, flags.ranks, traffic=flags.traffic)
+        spec = subject.intent_of(flags.recipe, flags.overrides, Path(folder))
+        counts = count_step(spec, flags.ranks, traffic=flags.traffic)
     print(json.dumps(counts, indent=2), file=results, flush=True)
     os._exit(0)  # Taking a large model apart takes seconds.
 
 
-def count_step(intent, size, *, traffic=False):
+def count_step(spec, size, *, traffic=False):
     import torch
 
     from launcher.core.ranks import claim_rank
@@ -55,13 +55,13 @@ def count_step(intent, size, *, traffic=False):
         operators.estimate_compiled_bytes()
     with _as_rank_zero_of(size):
         ranks = claim_rank()
-        device = choose_device(intent.recipe.train, ranks)
-        configure_torch(device, ranks, deterministic=intent.recipe.train.deterministic)
-        with joined(device, ranks, intent.recipe.recovery.hang_timeout_s) as world:
-            recipe = settle_layout(intent.recipe, world, model=intent.shape)
-            engine = build_engine(recipe, intent.shape, device)
+        device = choose_device(spec.recipe.train, ranks)
+        configure_torch(device, ranks, deterministic=spec.recipe.train.deterministic)
+        with joined(device, ranks, spec.recipe.recovery.hang_timeout_s) as world:
+            recipe = settle_layout(spec.recipe, world, model=spec.shape)
+            engine = build_engine(recipe, spec.shape, device)
             engine.fill(_zero, optimizer_steps=0)
-            stepper = build_stepper(intent, recipe, engine, world)
+            stepper = build_stepper(spec, recipe, engine, world)
             rows = recipe.train.global_batch * engine.network.split.ranks // size
             batches = _batches(rows, recipe.data.seq_len, recipe.data.eos_id or 0)
             with collecting_by_hand():
@@ -77,7 +77,7 @@ def count_step(intent, size, *, traffic=False):
     counts["allocated_bytes"] = so_far["allocated_bytes"]
     for key, peak in zip(("allocated_bytes", "reserved_bytes"), earlier, strict=True):
         so_far[key] = max(so_far[key], peak)
-    plan = subject.plan_of(recipe, intent.shape, size)
+    plan = subject.plan_of(recipe, spec.shape, size)
     return {
         "layout": layout_changes(plan.work) | {"train.compile": recipe.train.compile},
         "micro_batches": rows // recipe.train.micro_batch,
@@ -121,7 +121,7 @@ def _as_rank_zero_of(size):
         "torch.distributed.new_group": alone_on_gloo,
         "launcher.train.device._store": lambda *_: store,
         "launcher.train.layout.host_ram_bytes": lambda: subject.NODE_RAM_BYTES,
-        "launcher.pretrained.source.Origin.weights": lambda *_: nullcontext(_zero),
+        "launcher.pretrained.source.ModelSource.weights": lambda *_: nullcontext(_zero),
     }.items():
         patches.enter_context(patch(name, replacement))
     return patches

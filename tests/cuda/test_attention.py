@@ -48,14 +48,14 @@ def named(name):
     import torch
 
     from launcher.model.attention import preferring, prepare_to_prefer
-    from launcher.model.decoder import Mix
+    from launcher.model.decoder import CoreAttention
 
     prepare_to_prefer(name, torch.device("cuda"))
     found = []
     for dtype in (torch.bfloat16, torch.float32):
         x = torch.zeros(2, 256, 4, 64, dtype=dtype, device="cuda")
         with preferring(name), kernels_called() as names:
-            Mix(0.0)(x, x, x, None)
+            CoreAttention(0.0)(x, x, x, None)
         found += [
             each for each in ("flash", "efficient", "cudnn") if f"aten::_{each}_attention_forward" in names
         ]
@@ -83,9 +83,9 @@ def masked_step(calls, *overrides):
         patch.object(Trial, "seconds", lambda _, name: 1 if name == "flash3" else 2),
         patch.object(Stepper, "train", with_documents),
     ):
-        intent = subject.intent_of("125m", [*SMALL, "data.mask_documents=true", *overrides], Path(folder))
-        intent = replace(intent, recipe=changed(intent.recipe, {"train.attention": "auto"}))
-        return count_step(intent, 1) | {"calls": calls}
+        spec = subject.intent_of("125m", [*SMALL, "data.mask_documents=true", *overrides], Path(folder))
+        spec = replace(spec, recipe=changed(spec.recipe, {"train.attention": "auto"}))
+        return count_step(spec, 1) | {"calls": calls}
 
 
 def dropout_offsets(mode):

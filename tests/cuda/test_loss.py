@@ -64,13 +64,13 @@ def count(work):
     objective, targets = objective_of(work, zeros), zeros(work.micro_batch, work.seq_len, dtype=torch.long)
     hidden = zeros(*targets.shape, work.shape.hidden).requires_grad_()
     weight = zeros(-(-work.shape.vocab // work.tensor), work.shape.hidden).requires_grad_()
-    readout = objective.readout(targets, targets, zeros(4, dtype=torch.double), zeros(dtype=torch.float))
-    torch.autograd.grad(readout(hidden, weight), (hidden, weight))
+    head_fn = objective.head_fn(targets, targets, zeros(4, dtype=torch.double), zeros(dtype=torch.float))
+    torch.autograd.grad(head_fn(hidden, weight), (hidden, weight))
     gc.collect()  # Compiling leaves tensors in cycles.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with operators.tracing() as traced, books.counting() as counts:
-        torch.autograd.grad(readout(hidden, weight), (hidden, weight))
+        torch.autograd.grad(head_fn(hidden, weight), (hidden, weight))
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), books.counting() as scoring:
         objective.scoring(targets, targets)(hidden, weight)
     return counts | traced | {"held_bytes": counts["so_far"]["allocated_bytes"] - before, "scoring": scoring}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.core.errors import PassingError, PretrainError, SettingError
+from launcher.core.errors import PretrainError, SettingError, TransientError
 from launcher.data import cache, prepare_sources
 from launcher.data.corpus import open_corpus
 from launcher.data.readers import text as local
@@ -26,9 +26,10 @@ TOKENS = packed(*TEXTS)
 # Opens a.jsonl, notes each batch that it tokenises, and waits for input before the batch numbered argv[1].
 WORKER = """
 import sys
-from launcher.data import corpus, local, part_file, prepare_text, tokenizer
-from launcher.recipe.schema import Data
-local.SMALLEST_PART_BYTES, prepare_text.BATCH_CHARS, part_file.SAVE_INTERVAL_S = 1500, 100, 0
+from launcher.data import corpus, prepare, prepare_sources, tokenizer
+from launcher.data.readers import text
+from launcher.recipe.sections import Data
+text.SMALLEST_PART_BYTES, prepare_sources.BATCH_CHARS, prepare.SAVE_INTERVAL_S = 1500, 100, 0
 bytes_ = tokenizer.load_tokenizer("bytes")
 encode, calls = bytes_.encode, []
 def noting(texts, prompts):
@@ -148,7 +149,7 @@ def test_a_file_that_changes_while_it_is_tokenised_spoils_nothing(read, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(Tokenizer, "encode", editing)
-        with pytest.raises(PassingError, match="changed while it was in use"):
+        with pytest.raises(TransientError, match="changed while it was in use"):
             read("a.jsonl")
     Path("a.jsonl").write_bytes(original)
     assert read("a.jsonl") == TOKENS

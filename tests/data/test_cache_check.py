@@ -11,7 +11,7 @@ from launcher.core.errors import SettingError
 from launcher.data import cache, cache_check, prepare_sources
 from launcher.data.cache_check import open_index
 from launcher.data.corpus import check_prepared, open_corpus, prepare_share
-from launcher.data.prepare_limits import UNLIMITED, Allowance, Task
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Task
 from launcher.data.readers import text as local
 from launcher.data.tokenizer import load_tokenizer
 from launcher.recipe.sections import Data
@@ -44,8 +44,8 @@ def data_of(folder="cache", **settings):
     return Data(seq_len=1, validation=0, cache=folder, sources={"web": {"path": "a.jsonl", **settings}})
 
 
-def tokens_of(folder="cache", allowance=UNLIMITED, **settings):
-    stream = open_corpus(data_of(folder, **settings), BYTES, 257, allowance).splits["web"].stream
+def tokens_of(folder="cache", limits=UNLIMITED, **settings):
+    stream = open_corpus(data_of(folder, **settings), BYTES, 257, limits).splits["web"].stream
     return stream.read(0, len(stream)).tolist()
 
 
@@ -101,7 +101,7 @@ def test_a_warm_start_reads_and_writes_nothing(checked, monkeypatch):
     monkeypatch.delattr(cache, "_try_lock")
     monkeypatch.delattr(cache, "replacing")
     for limit in (None, 1300):
-        assert tokens_of(allowance=Allowance(0), max_tokens=limit) == TOKENS[:limit]
+        assert tokens_of(limits=PrepareLimits(0), max_tokens=limit) == TOKENS[:limit]
     assert not checked
 
 
@@ -118,7 +118,7 @@ def test_a_copied_cache_is_checked_once_and_not_while_gpus_wait(checked, encoded
     for name in ("copy", "resumed"):
         shutil.copytree("cache", name)
     checked.clear()
-    gpus = Allowance(10, "the command")
+    gpus = PrepareLimits(10, "the command")
     for refused in (open_corpus, check_prepared):
         with pytest.raises(
             SettingError, match=r"(?s)8 kB of cached tokens that must be checked.*the command"
@@ -129,7 +129,7 @@ def test_a_copied_cache_is_checked_once_and_not_while_gpus_wait(checked, encoded
     assert tokens_of("copy", gpus) == TOKENS
     assert (len(checked), encoded) == (4, TEXTS)
 
-    assert tokens_of("resumed", Allowance(10, "the command", reads_any_size=True)) == TOKENS
+    assert tokens_of("resumed", PrepareLimits(10, "the command", reads_any_size=True)) == TOKENS
     assert "GPUs stand idle meanwhile. `the command`" in capsys.readouterr().err
 
 
@@ -140,7 +140,7 @@ def test_a_read_only_cache_is_checked_once_and_its_damage_is_named(checked, monk
     # Permissions would not hold for root.
     monkeypatch.setattr(os, "access", lambda path, mode: "shared" not in Path(path).parts)
     checked.clear()
-    assert tokens_of("shared") == tokens_of("shared", Allowance(0)) == TOKENS
+    assert tokens_of("shared") == tokens_of("shared", PrepareLimits(0)) == TOKENS
     assert len(checked) == 4
     assert {path: path.stat().st_mtime_ns for path in Path("shared").rglob("*")} == before
 

@@ -37,11 +37,11 @@ def stay_local(event, arguments):
     if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
         raise RuntimeError(f"the test would have left this machine for {arguments[0]}")
 sys.addaudithook(stay_local)
-from launcher.data import allowance, corpus, prepare_text, tasks, tokenizer
+from launcher.data import corpus, prepare_limits, prepare_sources, tokenizer
 from launcher.core.errors import PretrainError
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 import datasets
-prepare_text.BATCH_CHARS = 100
+prepare_sources.BATCH_CHARS = 100
 datasets.config.STREAMING_READ_MAX_RETRIES = datasets.config.STREAMING_OPEN_MAX_RETRIES = 1
 datasets.config.STREAMING_READ_RETRY_INTERVAL = datasets.config.STREAMING_OPEN_RETRY_INTERVAL = 0
 time.sleep = lambda seconds: None  # The clients wait long between their retries.
@@ -52,10 +52,10 @@ for cache, source, task, limit in map(json.loads, sys.stdin):
             answer = tokenizer.load_tokenizer(source).fingerprint
         elif task:
             data = Data(seq_len=1, cache=cache, sources={"web": source})
-            answer = corpus.prepare_share(data, bytes_, 257, allowance.UNLIMITED, tasks.Task(*task))
+            answer = corpus.prepare_share(data, bytes_, 257, prepare_limits.UNLIMITED, prepare_limits.Task(*task))
         else:
             data = Data(seq_len=1, cache=cache, sources={"web": source})
-            stream = corpus.open_corpus(data, bytes_, 257, allowance.Allowance(limit)).splits["web"].stream
+            stream = corpus.open_corpus(data, bytes_, 257, prepare_limits.PrepareLimits(limit)).splits["web"].stream
             answer = bytes_.decode(stream.read(0, len(stream))).split("<|endoftext|>")
     except PretrainError as error:
         answer = f"exit {error.exit_status}: {error}"

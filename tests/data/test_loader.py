@@ -10,11 +10,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from launcher.core.errors import PassingError, PretrainError, SettingError
+from launcher.core.errors import PretrainError, SettingError, TransientError
 from launcher.core.position import Change, Position
 from launcher.data.corpus import open_corpus
 from launcher.data.loader import RunOrder, batches, epoch
-from launcher.recipe.layout import Pace
+from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.sections import Data
 
 MILLION = 10**6
@@ -33,9 +33,12 @@ def recipe(counting):
     return recipe
 
 
-def order_of(data, position=START, global_batch=6, seed=0, pace=None):
-    corpus, pace = open_corpus(data, None, 4 * MILLION), pace or Pace(data.seq_len, global_batch)
-    return RunOrder(corpus, data, seed=seed, pace=pace, position=position, run_tokens=800)
+def order_of(data, position=START, global_batch=6, seed=0, batch_schedule=None):
+    corpus, batch_schedule = (
+        open_corpus(data, None, 4 * MILLION),
+        batch_schedule or BatchSchedule(data.seq_len, global_batch),
+    )
+    return RunOrder(corpus, data, seed=seed, batch_schedule=batch_schedule, position=position, run_tokens=800)
 
 
 def train(data, steps, position=START, ranks=1, **settings):
@@ -168,12 +171,12 @@ def test_any_layouts_and_resumes_cut_one_order_that_seeking_finds(
     recipe, weights, stages, ramp_tokens, starts
 ):
     data = recipe(**weights, stages=[{"after": at, "weights": stages[at]} for at in sorted(stages)])
-    pace, position, parts = Pace(8, 24, range(6, 24, 6), ramp_tokens), START, []
+    batch_schedule, position, parts = BatchSchedule(8, 24, range(6, 24, 6), ramp_tokens), START, []
     for steps, ranks in starts:
-        rows, position = train(data, steps, position, ranks=ranks, pace=pace)
+        rows, position = train(data, steps, position, ranks=ranks, batch_schedule=batch_schedule)
         parts.append(rows)
     rows = np.concatenate(parts)
-    assert position == order_of(data, pace=pace).after(START, position.step)
+    assert position == order_of(data, batch_schedule=batch_schedule).after(START, position.step)
     assert np.array_equal(rows, train(data, 1, global_batch=len(rows))[0])
     for number, (name, size) in enumerate({"a": 100, "b": 37, "c": 7}.items(), start=1):
         own = rows[rows[:, 0] // MILLION == number, 0]
@@ -203,7 +206,7 @@ def test_a_failed_read_is_raised_in_the_consumer(recipe):
     data = recipe(a=1)
     order = order_of(data)
     Path(data.sources["a"].path).write_bytes(b"replaced")
-    with pytest.raises(PassingError, match=r"counting-0\.npy changed while it was in use"):
+    with pytest.raises(TransientError, match=r"counting-0\.npy changed while it was in use"):
         next(batches(order, START, 0, 1))
 
 

@@ -13,7 +13,7 @@ from launcher.data.split import check_shared_files
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Data
 from launcher.train.resume import check_data
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 from tests.data.sources import write
 
 ROWS = "".join(json.dumps({"text": f"row {n}", "de": f"Zeile {n}"}) + "\n" for n in range(50))
@@ -38,7 +38,7 @@ def recipe_of(second, first="corpus", **data):
 
 def start(recipe):
     check_data(recipe)
-    return open_job(read_intent(recipe, allow_change=False))
+    return open_data(read_spec(recipe, allow_change=False))
 
 
 @pytest.mark.parametrize("make", [None, os.link, shutil.copy, lambda old, new: Path(new).symlink_to(old)])

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from launcher.core.errors import InputError, PretrainError, SettingError
 from launcher.data import cache, prepare_limits, prepare_sources, workers
 from launcher.data.corpus import open_corpus, prepare_share
-from launcher.data.prepare_limits import UNLIMITED, Allowance, Task, choose_task
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Task, choose_task
 from launcher.data.readers import text as local
 from launcher.data.tokenizer import load_tokenizer
 from launcher.recipe.sections import Data
@@ -58,8 +58,8 @@ def data_of(path, cache=None, **source):
     return Data(seq_len=1, validation=0, cache=cache, sources={"web": {"path": path, **source}})
 
 
-def stream_of(data, tokenizer=BYTES, allowance=UNLIMITED):
-    return open_corpus(data, tokenizer, 10**6, allowance).splits["web"].stream
+def stream_of(data, tokenizer=BYTES, limits=UNLIMITED):
+    return open_corpus(data, tokenizer, 10**6, limits).splits["web"].stream
 
 
 def tokens_of(*arguments):
@@ -131,18 +131,18 @@ def test_with_gpus_a_run_prepares_only_a_little_and_otherwise_names_the_command(
     data = Data(seq_len=1, sources={"web": "all.jsonl", "more": "d/0.jsonl"})
     each = Path("all.jsonl").stat().st_size
     with pytest.raises(SettingError, match=r"(?s)more and data\.sources\.web.*\n  the command\n") as refusal:
-        stream_of(data, BYTES, Allowance(each, "the command"))
+        stream_of(data, BYTES, PrepareLimits(each, "the command"))
     assert (refusal.value.exit_status, encoded) == (2, [])
-    assert tokens_of(data, BYTES, Allowance(2 * each)) == TOKENS
-    assert tokens_of(data, BYTES, Allowance(each // 10)) == TOKENS
+    assert tokens_of(data, BYTES, PrepareLimits(2 * each)) == TOKENS
+    assert tokens_of(data, BYTES, PrepareLimits(each // 10)) == TOKENS
 
 
 def test_with_gpus_a_run_does_not_read_through_large_token_files(counting, monkeypatch):
     monkeypatch.setattr(cache, "_SETTLE_NS", -(10**9))
     data = data_of(counting(1000))
     with pytest.raises(SettingError, match="4 kB of files that must be checked once"):
-        stream_of(data, None, Allowance(10))
-    assert tokens_of(data, None) == tokens_of(data, None, Allowance(10))
+        stream_of(data, None, PrepareLimits(10))
+    assert tokens_of(data, None) == tokens_of(data, None, PrepareLimits(10))
 
 
 def test_too_little_room_is_refused_before_anything_is_tokenised(monkeypatch, encoded):
@@ -151,7 +151,7 @@ def test_too_little_room_is_refused_before_anything_is_tokenised(monkeypatch, en
         tokens_of(data_of("all.jsonl"))
     assert not encoded
     assert tokens_of(data_of("all.jsonl", max_tokens=2000)) == TOKENS[:2000]
-    assert tokens_of(data_of("all.jsonl"), BYTES, Allowance(ignore_room=True)) == TOKENS
+    assert tokens_of(data_of("all.jsonl"), BYTES, PrepareLimits(ignore_room=True)) == TOKENS
 
 
 def words():
@@ -170,7 +170,7 @@ def test_worker_processes_give_the_tokens_of_one_process(monkeypatch, encoded):
     encoded.clear()
     monkeypatch.setattr(workers, "WORTH_PROCESSES_CHARS", 500)
     before = psutil.Process().children()
-    assert tokens_of(data_of("a.jsonl", "pool", **source), tokenizer, Allowance(workers=3)) == alone
+    assert tokens_of(data_of("a.jsonl", "pool", **source), tokenizer, PrepareLimits(workers=3)) == alone
     assert 0 < len(encoded) < 20
     assert psutil.Process().children() == before
 
@@ -230,8 +230,9 @@ def test_an_unclear_share_is_refused(flags, env, message):
 
 COMMAND = """
 from launcher.cli import main
-from launcher.data import local, part_file, workers
-local.SMALLEST_PART_BYTES, workers.WORTH_PROCESSES_CHARS, part_file.SAVE_INTERVAL_S = 1_000_000, 0, 0
+from launcher.data import prepare, workers
+from launcher.data.readers import text as local
+local.SMALLEST_PART_BYTES, workers.WORTH_PROCESSES_CHARS, prepare.SAVE_INTERVAL_S = 1_000_000, 0, 0
 main()
 """
 
@@ -269,7 +270,7 @@ def test_an_array_of_commands_with_one_killed_and_run_again():
     assert "tokens done before" in messages
     assert table.split()[:2] == ["Source", "Tokens"]
     expected = [np.append(ids, tokenizer.eos_id) for ids in tokenizer.encode(texts)]
-    stream = stream_of(data_of("a.jsonl"), tokenizer, Allowance(200_000))
+    stream = stream_of(data_of("a.jsonl"), tokenizer, PrepareLimits(200_000))
     assert np.array_equal(stream.read(0, len(stream)), np.concatenate(expected))
 
 

@@ -226,7 +226,7 @@ def test_local_sources_import_no_heavy_library(counting):
     script = f"""
 import sys
 from launcher.data import corpus, loader, tokenizer
-from launcher.recipe.schema import Data
+from launcher.recipe.sections import Data
 heavy = {{"torch", "datasets", "transformers", "huggingface_hub"}}
 corpus.check_sources(Data(sources={{"a": {{"path": "allenai/c4"}}}}))
 corpus.open_corpus(Data(seq_len=8, sources={{"a": {{"path": {counting(100)!r}}}}}), None, 100)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.core.errors import InputError, PassingError, SettingError
+from launcher.core.errors import InputError, SettingError, TransientError
 from launcher.data import cache, stream, workers
 from launcher.data.corpus import check_sources, needs_tokenizer, open_corpus, prepare_share
-from launcher.data.prepare_limits import UNLIMITED, Allowance, Task
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Task
 from launcher.data.readers import token_files
 from launcher.data.stream import Digest
 from launcher.data.tokenizer import load_tokenizer
@@ -27,9 +27,9 @@ def data_of(path, eos_id=None, **settings):
     return Data(seq_len=1, validation=0, eos_id=eos_id, sources={"web": {"path": str(path), **settings}})
 
 
-def stream_of(path, tokenizer=None, vocab=VOCAB, allowance=UNLIMITED, **settings):
+def stream_of(path, tokenizer=None, vocab=VOCAB, limits=UNLIMITED, **settings):
     tokenizer = load_tokenizer(tokenizer) if tokenizer else None
-    return open_corpus(data_of(path, **settings), tokenizer, vocab, allowance).splits["web"].stream
+    return open_corpus(data_of(path, **settings), tokenizer, vocab, limits).splits["web"].stream
 
 
 def ids_of(path, **settings):
@@ -279,7 +279,7 @@ def test_damaged_end_positions_are_made_again(small_ranges, scanned, damage):
     megatron("a", documents := random_documents())
     stream_of("a", eos_id=EOS)
     scanned.clear()
-    stream_of("a", eos_id=EOS, allowance=Allowance(0))
+    stream_of("a", eos_id=EOS, limits=PrepareLimits(0))
     assert not scanned
     path = min(Path("xdg").rglob("*.ends"))
     path.unlink() if damage == "deleted" else path.write_bytes(bytes(4 if damage == "cut" else 4000))
@@ -318,7 +318,7 @@ def test_progress_is_saved_while_the_check_runs(small_ranges, monkeypatch, count
         return scan(chunk)
 
     monkeypatch.setattr(token_files, "_scan", looking)
-    stream_of(counting(1000), allowance=Allowance(workers=1))
+    stream_of(counting(1000), limits=PrepareLimits(workers=1))
     assert saved[-1] >= 8
 
 
@@ -329,7 +329,7 @@ def test_tasks_share_the_check_of_one_file(small_ranges, monkeypatch, counting, 
         is_done = prepare_share(data_of(path), None, VOCAB, UNLIMITED, Task(index, 3))
         shares.append((sum(scanned), is_done))
     assert shares == [(400, False), (800, False), (1200, True)]
-    fingerprint = stream_of(path, allowance=Allowance(0)).fingerprint
+    fingerprint = stream_of(path, limits=PrepareLimits(0)).fingerprint
     assert sum(scanned) == 1200
     assert fingerprint == fingerprint_of(range(1200))
 
@@ -344,5 +344,5 @@ def test_a_token_file_that_is_written_to_during_a_run_stops_it(monkeypatch, coun
     Path(counting(100, start=7)).replace(paths[0])
     np.save(paths[1], np.zeros(100, np.uint32))
     assert replaced.read(0, 2).tolist() == [0, 1]
-    with pytest.raises(PassingError, match="changed while it was in use"):
+    with pytest.raises(TransientError, match="changed while it was in use"):
         overwritten.read(0, 2)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from launcher.core.errors import PassingError
+from launcher.core.errors import TransientError
 from launcher.data import cache, prepare_limits
 
 
@@ -32,6 +32,6 @@ def test_a_slow_holder_is_waited_for_and_a_stuck_one_is_not(tmp_path, monkeypatc
     holder = threading.Thread(target=cache.once, args=arguments)
     holder.start()
     holding.wait()
-    with pytest.raises(PassingError, match="no progress") if stuck else nullcontext():
+    with pytest.raises(TransientError, match="no progress") if stuck else nullcontext():
         assert cache.once(*arguments) == ["tokens"]
     holder.join()

@@ -12,7 +12,7 @@ from launcher.core.slices import WEIGHT
 from launcher.engines.deepspeed import DeepSpeedEngine
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.engines.fsdp import FsdpEngine
-from launcher.model.parts import Network
+from launcher.model.parts import ModelParts
 from launcher.optim.build import build_optimizer
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import own_world, recipe_for
@@ -78,7 +78,7 @@ def fill_from(model, piece):
 def build(recipe, device):
     with torch.device("meta"):
         model = Winding()
-    network, parallel = Network(model, list(model.blocks), [model.first]), recipe.parallel
+    network, parallel = ModelParts(model, list(model.blocks), [model.first]), recipe.parallel
     optimizer_for, precision = partial(build_optimizer, settings=recipe.optimizer), recipe.train.precision
     if parallel.engine == "fsdp":
         return FsdpEngine(network, parallel, precision, optimizer_for, device, kept_blocks=2)
@@ -137,7 +137,10 @@ def norms_with_a_partial_optimizer():
     with own_world() as world:
         with torch.device("meta"):
             model = Winding()
-        network, parallel = Network(model, list(model.blocks), [model.first]), recipe_for("fsdp", 3).parallel
+        network, parallel = (
+            ModelParts(model, list(model.blocks), [model.first]),
+            recipe_for("fsdp", 3).parallel,
+        )
         engine = FsdpEngine(network, parallel, "fp32", first_only, world.device)
         engine.fill(partial(fill_from, seeded(0)), 0)
         norms = []

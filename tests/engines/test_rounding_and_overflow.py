@@ -12,7 +12,7 @@ from launcher.engines.deepspeed import DeepSpeedEngine
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.engines.fsdp import FsdpEngine
 from launcher.model.decoder import Block
-from launcher.model.parts import Network
+from launcher.model.parts import ModelParts
 from launcher.optim.build import build_optimizer
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import STAGES, own_state, own_world, recipe_for, stepper_for, take_step
@@ -42,13 +42,15 @@ def accumulate_small_gradients(recipes):
             parallel, precision = recipe.parallel, recipe.train.precision
             optimizer_for = partial(build_optimizer, settings=recipe.optimizer)
             if parallel.engine == "fsdp":
-                engine = FsdpEngine(Network(Sum(), []), parallel, precision, optimizer_for, world.device)
+                engine = FsdpEngine(ModelParts(Sum(), []), parallel, precision, optimizer_for, world.device)
             else:
                 shape = resolve_shape(recipe.model)
                 config = deepspeed_config(
                     parallel, precision, shape, micro_batch=1, accumulation=257, gpu=False
                 )
-                engine = DeepSpeedEngine(Network(Sum(), []), config, precision, optimizer_for, world.device)
+                engine = DeepSpeedEngine(
+                    ModelParts(Sum(), []), config, precision, optimizer_for, world.device
+                )
             engine.fill(lambda piece: piece.data.zero_(), 0)
             for number, size in enumerate(sizes, start=1):
                 engine.accumulate(size, last=number == len(sizes))

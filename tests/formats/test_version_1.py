@@ -23,7 +23,7 @@ from launcher.recipe.changes import differences
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
 from launcher.sweep.store import open_ledger
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 from tests.support.runs import read_checkpoint
 
 ZERO, TENSOR = (Path(__file__).with_name(name) for name in ("version-1", "version-1-tensor"))
@@ -54,8 +54,8 @@ def test_it_keeps_its_identity_although_the_manifest_has_gained_keys():
 
 def test_it_goes_on_with_its_best_loss_and_what_is_usual_for_it(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(TENSOR, tmp_path / "copy"))
-    intent = read_intent(load_recipe("recipe.yaml", ["output=run"]).recipe, allow_change=False)
-    state, changes = open_job(intent).first_state(intent.saved)
+    spec = read_spec(load_recipe("recipe.yaml", ["output=run"]).recipe, allow_change=False)
+    state, changes = open_data(spec).first_state(spec.saved)
     assert changes == [] and (state.best.step, state.optimizer_steps, len(state.health.losses)) == (6, 5, 3)
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
 from launcher.cli.data import samples
 from launcher.cli.submit import array_size
 from launcher.core.errors import InputError
@@ -23,7 +23,7 @@ from launcher.doctor import findings
 from launcher.recipe.load import load_recipe
 from launcher.recipe.sections import Data
 from launcher.train.resume import check_data
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 
 FIXTURE = Path(__file__).with_name("version-1-text")
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -40,8 +40,8 @@ def _copy(runs, monkeypatch):
 def start(*overrides, allow_change=False):
     recipe = load_recipe("recipe.yaml", overrides).recipe
     check_data(recipe)
-    job = open_job(read_intent(recipe, allow_change=allow_change))
-    return job, *job.first_state(job.intent.saved)
+    job = open_data(read_spec(recipe, allow_change=allow_change))
+    return job, *job.first_state(job.spec.saved)
 
 
 def shown(capsys, step):
@@ -55,7 +55,7 @@ def test_it_goes_on_with_its_own_tokens_and_no_start_token(overrides):
     job, state, changes = start(*overrides)
     assert (state.sources, state.tokenizer) == (THEN["sources"], THEN["tokenizer"])
     assert job.scored_on == THEN["fingerprints"]["validation"]
-    assert job.recipe.data.bos is False and job.intent.tokenizer.start_ids == ()
+    assert job.recipe.data.bos is False and job.spec.tokenizer.start_ids == ()
     assert [change.key for change in changes if change.key.startswith("data.")] == []
 
 
@@ -80,7 +80,7 @@ def test_a_new_run_on_that_cache_gets_the_corrected_tokens():
     tokens = {
         name: each.stream.read(0, len(each.stream)).tolist() for name, each in job.corpus.splits.items()
     }
-    assert "Z" not in job.intent.tokenizer.decode(tokens["dump"]) and 63 not in tokens["shards"]
+    assert "Z" not in job.spec.tokenizer.decode(tokens["dump"]) and 63 not in tokens["shards"]
     assert [tokens["tales"].count(1), tokens["tales"].count(2), tokens["chat"].count(3)] == [10, 10, 8]
 
 
@@ -90,7 +90,7 @@ def test_without_the_cache_it_says_why_and_needs_allow_change(overrides):
     with pytest.raises(InputError, match=r"(?s)data\.sources\.dump.*not in the cache.*--allow-change"):
         start(*overrides)
     job, state, _ = start(*overrides, allow_change=True)
-    assert state.sources["dump"] != THEN["sources"]["dump"] and job.intent.tokenizer.start_ids == ()
+    assert state.sources["dump"] != THEN["sources"]["dump"] and job.spec.tokenizer.start_ids == ()
 
 
 @pytest.mark.slow
@@ -148,12 +148,14 @@ def test_another_datasets_files_of_the_same_names_in_the_cache_do_no_harm():
 def test_a_source_that_the_release_dropped_is_shown_and_may_return(capsys):
     samples(2, recipe="recipe.yaml", as_json=True)
     expected = capsys.readouterr().out
-    saved = read_intent(load_recipe("recipe.yaml", []).recipe, allow_change=False).saved
+    saved = read_spec(load_recipe("recipe.yaml", []).recipe, allow_change=False).saved
     recipe, position = copy.deepcopy(saved.manifest.recipe), saved.manifest.position
     before = {"data.sources.dump": recipe["data"]["sources"].pop("dump")}
     drop = Change(step=4, tokens=position.tokens, samples=position.samples, before=before, after={})
     position = position.model_copy(update={"changes": (drop,)})
-    dropped = Saved(saved.folder, saved.manifest.model_copy(update={"recipe": recipe, "position": position}))
+    dropped = SavedCheckpoint(
+        saved.folder, saved.manifest.model_copy(update={"recipe": recipe, "position": position})
+    )
     with mock.patch("launcher.train.spec.find_saved", return_value=dropped):
         assert start(allow_change=True)[1].sources == THEN["sources"]
         capsys.readouterr()

@@ -62,13 +62,13 @@ def errors_of_losses():
         # The larger vocabulary takes two blocks, and the student's padding alone fills the second.
         for vocab, spread in ((257, 30), (8192, 1)):
             x, weight, targets = _on_device(*entropy.problem(6, vocab=vocab + 5, dtype=dtype, spread=spread))
-            (loss := linear_cross_entropy(x, weight, targets, 64.0, chunk=4, way="triton")).backward()
+            (loss := linear_cross_entropy(x, weight, targets, 64.0, chunk=4, backend="triton")).backward()
             pairs = zip((loss, x.grad, weight.grad), entropy.exact(x, weight, targets, 64), strict=True)
             shares += [entropy.error(*pair) / bound / spread for pair in pairs]
 
             x, weight, *rest = _on_device(*distillation.lesson(dtype, 6, vocab))
             blend = Blend(0.3, 2.0, vocab)
-            loss, sums = linear_distillation(x, weight, *rest, blend, 64.0, chunk=4, way="triton")
+            loss, sums = linear_distillation(x, weight, *rest, blend, 64.0, chunk=4, backend="triton")
             loss.backward()
             pairs = zip(
                 (loss, x.grad, weight.grad, sums),

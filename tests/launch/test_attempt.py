@@ -6,10 +6,12 @@ import pytest
 
 from launcher.launch.nodes import Idle, Node, this_machine
 from launcher.launch.policy import Kind, Outcome, Reason, first_cause
-from launcher.launch.supervisor import Wishes, attempt
+from launcher.launch.supervisor import StopRequests, attempt
 
 
-@pytest.mark.parametrize(("late", "cause"), [(Kind.CUT_OFF, Kind.INTERRUPTED), (Kind.CRASHED, Kind.CRASHED)])
+@pytest.mark.parametrize(
+    ("late", "cause"), [(Kind.PEER_LOST, Kind.INTERRUPTED), (Kind.CRASHED, Kind.CRASHED)]
+)
 def test_a_rank_that_loses_one_that_was_told_to_stop_is_no_fault(late, cause):
     node, idle = Node(this_machine("n1", 2, "train")), Idle(port=1, ssh_client="", ssh_server="")
     node.process, node.idle = SimpleNamespace(stdin=None), idle
@@ -20,6 +22,6 @@ def test_a_rank_that_loses_one_that_was_told_to_stop_is_no_fault(late, cause):
         node.idle = None if reports else idle
         return [(node, Outcome(kind=kind, message=""))]
 
-    (wishes := Wishes()).stop(Reason.TIME_LIMIT)
-    outcomes = attempt(SimpleNamespace(poll=poll), [node], [], wishes)
+    (stop_requests := StopRequests()).stop(Reason.TIME_LIMIT)
+    outcomes = attempt(SimpleNamespace(poll=poll), [node], [], stop_requests)
     assert not reports and first_cause(outcomes).kind == cause

@@ -119,7 +119,7 @@ def arrive_and_compile_slowly():
 
     soon()
     if os.environ["RANK"] == "1":
-        trainer.open_job, Stepper.train = slowly(trainer.open_job), slowly(Stepper.train)
+        trainer.open_data, Stepper.train = slowly(trainer.open_data), slowly(Stepper.train)
 
 
 @pytest.mark.slow

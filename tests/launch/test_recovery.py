@@ -133,14 +133,14 @@ def test_slow_preparing_compiling_and_exporting_are_no_hangs(new_job, runs):
 
 
 def _prepare_slowly():
-    open_job = trainer.open_job
+    open_data = trainer.open_data
 
     def slowly(*arguments):
         assert not dist.is_initialized()
         time.sleep(3 * (os.environ["RANK"] == "0"))
-        return open_job(*arguments)
+        return open_data(*arguments)
 
-    trainer.open_job = slowly
+    trainer.open_data = slowly
 
 
 def test_the_real_trainer_prepares_before_any_collective_can_time_out(runs):

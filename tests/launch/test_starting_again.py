@@ -8,10 +8,10 @@ import pytest
 
 from launcher.checkpoint import manifest
 from launcher.core.errors import SettingError
-from launcher.data.prepare_limits import Allowance
+from launcher.data.prepare_limits import PrepareLimits
 from launcher.plan import hardware
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 
 SAVED = Path(__file__).parents[1] / "formats/version-1"
 
@@ -24,16 +24,16 @@ def recipe(tmp_path, monkeypatch):
 
 def test_finding_the_checkpoint_opens_no_shard(recipe, monkeypatch):
     monkeypatch.setattr(manifest, "open_regular", lambda path: pytest.fail(f"opened {path}"))
-    assert read_intent(recipe, allow_change=False).saved.folder.name == "step-000004"
+    assert read_spec(recipe, allow_change=False).saved.folder.name == "step-000004"
 
 
 def test_touched_files_of_any_size_are_read_again_on_resuming(recipe):
-    intent = read_intent(recipe, allow_change=False)
-    before = open_job(intent).corpus.fingerprints
+    spec = read_spec(recipe, allow_change=False)
+    before = open_data(spec).corpus.fingerprints
     Path("tokens.npy").chmod(0o600)
     with pytest.raises(SettingError, match="must be checked once"):
-        open_job(replace(intent, saved=None), Allowance(1))
-    assert open_job(intent, Allowance(1)).corpus.fingerprints == before
+        open_data(replace(spec, saved=None), PrepareLimits(1))
+    assert open_data(spec, PrepareLimits(1)).corpus.fingerprints == before
 
 
 @pytest.mark.parametrize("line", ["0::/slurm/job_7/step_0", "5:memory:/slurm/job_7/step_0"])

@@ -10,8 +10,8 @@ from torch import nn
 
 from launcher.core.errors import SettingError
 from launcher.model.external.factory import factory_model, source_fingerprint
+from launcher.parallel.mesh import DistributedContext
 from launcher.train.buffer_state import BufferState
-from launcher.train.device import World
 from launcher.train.resume import _part_differences
 
 SOURCE = b"""
@@ -83,7 +83,9 @@ def test_installing_a_library_that_was_a_checkout_is_no_edit(fingerprints):
 def test_a_buffer_of_any_layout_is_watched(buffer):
     module = nn.Module()
     module.register_buffer("table", buffer)
-    watch = BufferState(module, SimpleNamespace(key="model.factory", outline=module), World.alone("cpu"))
+    watch = BufferState(
+        module, SimpleNamespace(key="model.factory", outline=module), DistributedContext.alone("cpu")
+    )
     watch.refuse_changes()
     module.table = buffer * 2
     with pytest.raises(SettingError, match="changed the buffer table"):

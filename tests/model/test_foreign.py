@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import InputError, load_recipe, plan
 from launcher.checkpoint.manifest import TOKENIZER
+from launcher.core.hub import Commits
 from launcher.core.slices import WEIGHT, Slice
 from launcher.engines.build import network_of
 from launcher.engines.fsdp import Frozen
@@ -22,7 +23,7 @@ from launcher.model.external import skeleton
 from launcher.model.external.factory import factory_model
 from launcher.model.external.hugging_face import hf_model, pretrained
 from launcher.model.parts import logits_of
-from launcher.pretrained.source import Origin, choose_model
+from launcher.pretrained.source import ModelSource, choose_model
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.shape import ModelShape
 from tests.support.foreign import CONFIGS, save_model
@@ -144,7 +145,9 @@ def test_a_model_that_follows_a_run_takes_its_vocabulary_unless_it_names_another
     def vocab(source, **more):
         trained = load_recipe("tiny", source | {"model.vocab": 272}).recipe
         recipe = load_recipe("tiny", source | more).recipe
-        return choose_model(recipe, SimpleNamespace(recipe=trained, folder=tmp_path), None, None, 257).vocab
+        return choose_model(
+            recipe, SimpleNamespace(recipe=trained, folder=tmp_path), None, None, 257, Commits()
+        ).vocab
 
     assert vocab({"model.factory": write(tmp_path)}) == 272
     save_model(tmp_path / "gpt2", "gpt2")
@@ -155,15 +158,15 @@ def test_a_model_that_follows_a_run_takes_its_vocabulary_unless_it_names_another
 
 def test_a_teacher_keeps_its_sliding_window_and_a_quantised_one_is_refused(tmp_path):
     model, tokens = save_model(tmp_path, "mistral").eval(), torch.arange(16)[None]
-    origin = Origin.open("distill.teacher", str(tmp_path))
-    with origin.weights(blueprint := origin.blueprint(())) as fill:
-        teacher = Frozen(network_of(blueprint), fill, torch.float32, torch.device("cpu"))
+    origin = ModelSource.open("distill.teacher", str(tmp_path))
+    with origin.weights(model_spec := origin.model_spec(())) as fill:
+        teacher = Frozen(network_of(model_spec), fill, torch.float32, torch.device("cpu"))
     torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
 
     config = read_config(str(tmp_path)) | {"quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="unquantised release"):
-        origin.blueprint(())
+        origin.model_spec(())
 
 
 def test_wrong_names_options_and_results_are_explained(tmp_path):
@@ -252,10 +255,10 @@ def test_a_llama_teacher_with_biases_is_the_built_in_decoder_only_if_that_is_exa
     model.model.layers[0].self_attn.q_proj.bias.data.fill_(1)
     model.model.layers[1].self_attn.o_proj.bias.data[3] = bias
     model.save_pretrained(tmp_path)
-    origin = Origin.open("distill.teacher", str(tmp_path))
-    with origin.weights(blueprint := origin.blueprint(())) as fill:
-        teacher = Frozen(network_of(blueprint), fill, torch.float32, torch.device("cpu"))
-    assert isinstance(blueprint, ModelShape) == (bias == 0)
+    origin = ModelSource.open("distill.teacher", str(tmp_path))
+    with origin.weights(model_spec := origin.model_spec(())) as fill:
+        teacher = Frozen(network_of(model_spec), fill, torch.float32, torch.device("cpu"))
+    assert isinstance(model_spec, ModelShape) == (bias == 0)
     torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
     if bias:
         refusal = pytest.raises(InputError, match=r"layers\.1\.self_attn\.o_proj\.bias.*model\.hf")

@@ -8,7 +8,7 @@ from launcher import api
 from launcher.core.errors import InputError
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import read_intent
+from launcher.train.spec import read_spec
 from tests.support.hub import serving, use_hub
 from tests.support.hub_configs import HUB_CONFIGS
 
@@ -26,7 +26,7 @@ def test_a_plan_needs_no_hub_but_training_does(hub, name):
     assert api.plan(name, gpu="H100-SXM", gpus=32 if name == "8b-128k" else 1).as_json()["parameters"]
     assert not hub.requests
     with pytest.raises(InputError, match="nor a model on the hub"):
-        read_intent(load_recipe(name).recipe, allow_change=False)
+        read_spec(load_recipe(name).recipe, allow_change=False)
 
 
 @pytest.mark.parametrize(

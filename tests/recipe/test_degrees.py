@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.api import InputError, load_recipe, plan
-from launcher.train.spec import read_intent
+from launcher.train.spec import read_spec
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_degree_that_the_ranks_do_not_allow_is_refused(changes, gpus, said):
 
 def test_the_plain_loss_is_refused_under_tensor_parallelism():
     with pytest.raises(InputError, match="Use fused"):
-        read_intent(load_recipe("70b-tensor", {"train.loss": "plain"}).recipe, allow_change=False)
+        read_spec(load_recipe("70b-tensor", {"train.loss": "plain"}).recipe, allow_change=False)
 
 
 def test_the_search_splits_a_sequence_that_no_gpu_could_hold():

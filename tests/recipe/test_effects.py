@@ -12,10 +12,9 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.evaluate.evaluator import Evaluator
 from launcher.model.decoder import Decoder
 from launcher.model.loss import next_token
-from launcher.parallel.mesh import Split
+from launcher.parallel.mesh import DistributedContext, Meshes
 from launcher.recipe.sections import Eval
 from launcher.recipe.shape import resolve_shape
-from launcher.train.device import World
 from tests.support.layouts import initial_weights, recipe_for
 from tests.support.reference import reference_model
 
@@ -58,9 +57,9 @@ def test_an_evaluation_writes_as_many_texts_of_as_many_tokens_as_asked(samples):
     recipe, passes = recipe_for(), []
     model = decoder(recipe)
     model.register_forward_hook(lambda *_: passes.append(None))
-    world = World.alone(torch.device("cpu"))
+    world = DistributedContext.alone(torch.device("cpu"))
     evaluator = Evaluator(
-        lambda: nullcontext(model), next_token(recipe.train, Split()), world, 1, load_tokenizer("bytes")
+        lambda: nullcontext(model), next_token(recipe.train, Meshes()), world, 1, load_tokenizer("bytes")
     )
     rows = [np.full(17, ord(letter)) for letter in "abcd"]
     written = evaluator.samples(Eval(samples=samples, sample_tokens=5), {"": rows}, context=32)

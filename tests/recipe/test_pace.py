@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.core.errors import InputError, SettingError
-from launcher.recipe.layout import Pace, allowed_micro_batches, check_layout
+from launcher.recipe.layout import BatchSchedule, allowed_micro_batches, check_layout
 from launcher.recipe.sections import Train
 
 
@@ -11,23 +11,23 @@ from launcher.recipe.sections import Train
 @given(st.integers(1, 9), st.integers(1, 7), st.integers(10, 40), st.integers(1, 3000), st.integers(0, 30))
 def test_closed_forms_agree_with_taking_the_steps(start, increment, full, ramp_tokens, first):
     ramp = {"start": start, "increment": increment, "tokens": ramp_tokens}
-    pace = Pace.of(Train(global_batch=full, batch_ramp=ramp), 7)
+    batch_schedule = BatchSchedule.of(Train(global_batch=full, batch_ramp=ramp), 7)
     tokens = [0]
     for _ in range(80):
-        tokens.append(tokens[-1] + 7 * pace.batch(tokens[-1]))
-    sizes = [pace.batch(each) for each in tokens]
+        tokens.append(tokens[-1] + 7 * batch_schedule.batch(tokens[-1]))
+    sizes = [batch_schedule.batch(each) for each in tokens]
     assert sizes == sorted(sizes) and sizes[0] == start
     assert all((size == full) == (at >= ramp_tokens) for size, at in zip(sizes, tokens, strict=True))
     for step in range(first + 1, 81):
-        assert pace.tokens_after(tokens[first], step - first) == tokens[step]
+        assert batch_schedule.tokens_after(tokens[first], step - first) == tokens[step]
         for target in (tokens[step - 1] + 1, tokens[step]):
-            assert pace.steps_to_reach(target, tokens[first]) == step - first
-            assert pace.steps_to_reach(target, tokens[step]) == 0
+            assert batch_schedule.steps_to_reach(target, tokens[first]) == step - first
+            assert batch_schedule.steps_to_reach(target, tokens[step]) == 0
 
 
 def test_the_smaller_batches_share_the_ramps_tokens_equally():
-    pace = Pace.of(Train(global_batch=14, batch_ramp={"start": 4, "tokens": 300}), 1)
-    assert [pace.batch(at) for at in (0, 99, 100, 199, 200, 299, 300)] == [4, 4, 8, 8, 12, 12, 14]
+    batch_schedule = BatchSchedule.of(Train(global_batch=14, batch_ramp={"start": 4, "tokens": 300}), 1)
+    assert [batch_schedule.batch(at) for at in (0, 99, 100, 199, 200, 299, 300)] == [4, 4, 8, 8, 12, 12, 14]
 
 
 def test_auto_chooses_among_micro_batches_that_split_every_batch(load):

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from launcher.core.position import Position
 from launcher.data.loader import read_batch
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 
 _LLAMA = {
     "num_hidden_layers": 2,
@@ -52,7 +52,7 @@ def next_token_loss(model, inputs, targets):
 def plain_loop(runs, name, model, loss_of=next_token_loss):
     """Train `model` on the batches and at the rates of a run. Returns its losses and gradient norms."""
     recipe = load_recipe(runs.folder / name / "recipe.yaml").recipe
-    order, position = open_job(read_intent(recipe, allow_change=False)).order(Position()), Position()
+    order, position = open_data(read_spec(recipe, allow_change=False)).order(Position()), Position()
     settings, curve = recipe.optimizer, []
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}

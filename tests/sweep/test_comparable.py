@@ -8,7 +8,7 @@ import pytest
 
 from launcher.core.errors import InputError
 from launcher.sweep.advice import is_hopeless
-from launcher.sweep.runner import Conductor
+from launcher.sweep.runner import SweepRunner
 from launcher.sweep.store import Trial, write_ranking
 from tests.monitor.folders import Folder
 
@@ -46,7 +46,7 @@ def test_a_trial_that_scored_other_tokens_cannot_win(load):
     place = SimpleNamespace(
         at_once=3, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
     )
-    conductor = Conductor(sweep, place)
+    conductor = SweepRunner(sweep, place)
     assert conductor.run(threading.Event())
     assert "loss of 2.0000" in write_ranking(sweep, conductor.trials).read_text()
     rows = list(csv.DictReader((sweep.output / "ranking.csv").read_text().splitlines()))

@@ -29,7 +29,7 @@ def sweep(runs, monkeypatch, refusals):
     place = SimpleNamespace(
         at_once=1, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
     )
-    conducting = runner.Conductor(load_sweep(path), place)
+    conducting = runner.SweepRunner(load_sweep(path), place)
     assert conducting.run(threading.Event())
     return conducting.trials, accepted
 
@@ -58,7 +58,7 @@ def test_a_hopeless_trial_is_stopped_only_in_a_sweep_that_prunes(load, monkeypat
     monkeypatch.setattr(runner, "_SLURM_POLL_S", 0)
     monkeypatch.setattr(runner, "Progress", lambda run: SimpleNamespace(news=lambda: {50: 9.0}))
     place = SimpleNamespace(at_once=1, outlives_sweep=True, is_active=is_active, stop=stopped.append)
-    conducting = runner.Conductor(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
+    conducting = runner.SweepRunner(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
     good = {"values": {}, "state": "finished", "eval_loss": 1, "curve": {50: 1}}
     conducting.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
     conducting.run(ending)

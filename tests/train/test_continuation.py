@@ -9,7 +9,7 @@ import pytest
 from launcher.checkpoint.manifest import Best
 from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 from tests.support.runs import Runs, write_tokens
 
 pytestmark = pytest.mark.slow
@@ -46,9 +46,9 @@ def go_on(runs, name, step, *words):
         checkpoint = f"{runs.folder}/{name}/checkpoints/step-{step:06d}"
         place = [f"output={runs.folder}/branch", f"train.branch_from={checkpoint}"]
     base = staged(runs) if name == "staged" else WSD
-    intent = read_intent(load_recipe(runs.recipe, [*base, *place, *words]).recipe, allow_change=not step)
-    job = open_job(intent)
-    return job, job.first_state(intent.saved)[0].position
+    spec = read_spec(load_recipe(runs.recipe, [*base, *place, *words]).recipe, allow_change=not step)
+    job = open_data(spec)
+    return job, job.first_state(spec.saved)[0].position
 
 
 def refusal(*arguments):
@@ -219,8 +219,8 @@ def test_a_released_run_that_left_a_source_unscored_drops_its_best_unless_it_has
 
     def first_state(*more):
         recipe = load_recipe(runs.recipe, [f"output={runs.folder}/run", *words, *more]).recipe
-        job = open_job(read_intent(recipe, allow_change=False))
-        state, changes = job.first_state(job.intent.saved)
+        job = open_data(read_spec(recipe, allow_change=False))
+        state, changes = job.first_state(job.spec.saved)
         return state.best, job.is_finished(state), "validation tokens" in [change.key for change in changes]
 
     assert first_state() == (None, False, True)

@@ -15,7 +15,7 @@ from launcher.core.errors import InputError
 from launcher.data.tokenizer import load_tokenizer
 from launcher.engines import fsdp
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import read_intent
+from launcher.train.spec import read_spec
 from tests.support.foreign import assert_follows, plain_loop, save_model
 from tests.support.layouts import initial_weights
 from tests.support.reference import reference_model
@@ -151,10 +151,8 @@ def test_a_teachers_first_token_needs_a_position_unless_it_is_turned_off(runs):
     _, word = save_teacher(runs, "gpt2", n_positions=16)
     add_first_token(runs)
     with pytest.raises(InputError, match=r"Use 15, or set distill\.bos: false"):
-        read_intent(load_recipe(runs.recipe, [word]).recipe, allow_change=False)
-    assert read_intent(
-        load_recipe(runs.recipe, [word, "distill.bos=false"]).recipe, allow_change=False
-    ).teacher
+        read_spec(load_recipe(runs.recipe, [word]).recipe, allow_change=False)
+    assert read_spec(load_recipe(runs.recipe, [word, "distill.bos=false"]).recipe, allow_change=False).teacher
 
 
 @pytest.mark.slow
@@ -192,4 +190,4 @@ def test_an_unsuitable_teacher_is_refused_before_launch(runs, teacher, said):
     )
     recipe = load_recipe(runs.recipe, [word, "data.tokenizer=bytes"]).recipe
     with pytest.raises(InputError, match=said):
-        read_intent(recipe, allow_change=False)
+        read_spec(recipe, allow_change=False)

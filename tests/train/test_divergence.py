@@ -61,8 +61,8 @@ def test_a_divergence_before_any_checkpoint_ends_the_run(runs):
 
 
 def spike_on_rank_one():
-    readout, factor = NextToken.readout, [1]
-    NextToken.readout = lambda self, *given: readout(self, *given[:3], factor[-1] * given[3], *given[4:])
+    head_fn, factor = NextToken.head_fn, [1]
+    NextToken.head_fn = lambda self, *given: head_fn(self, *given[:3], factor[-1] * given[3], *given[4:])
     step = 8 - int(os.environ.get("DONE", "0"))
     on_each_step(
         lambda stepper, _, count: factor.append(500 if (count, stepper.world.rank) == (step, 1) else 1)

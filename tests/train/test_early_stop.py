@@ -6,11 +6,11 @@ import pytest
 
 from launcher.checkpoint.export_folder import read_record
 from launcher.checkpoint.manifest import Best, Health, RunState
-from launcher.checkpoint.store import Saved
+from launcher.checkpoint.store import SavedCheckpoint
 from launcher.evaluate.evaluator import Evaluator
 from launcher.recipe.load import load_recipe
 from launcher.train import guards
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 from tests.support.foreign import save_model
 from tests.support.runs import write_tokens
 
@@ -27,7 +27,7 @@ def two_sources(runs, other_weight=0):
 def job_of(runs, *words, other_weight=0):
     words = ["train.steps=20", "schedule.warmup_steps=0", "eval.every=1", "eval.patience=2", *words]
     words += [two_sources(runs, other_weight), f"output={runs.folder / 'run'}"]
-    return open_job(read_intent(load_recipe(runs.recipe, words).recipe, allow_change=True))
+    return open_data(read_spec(load_recipe(runs.recipe, words).recipe, allow_change=True))
 
 
 def follow(job, losses, state=None):
@@ -44,7 +44,7 @@ def follow(job, losses, state=None):
 
 
 def resume(job, state):
-    return job.first_state(Saved(None, RunState.model_validate_json(state.model_dump_json())))[0]
+    return job.first_state(SavedCheckpoint(None, RunState.model_validate_json(state.model_dump_json())))[0]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import ModelShape
 from launcher.sweep.runner import SlurmJobs
-from launcher.train.spec import read_intent
+from launcher.train.spec import read_spec
 from tests.launch.stand_in import StandIn
 from tests.support.hub import purge, serving, use_hub
 from tests.support.ranks import start
@@ -82,9 +82,9 @@ class Site:
         assert ended.status == 0, ended.output
         return ended.output
 
-    def intent(self, name, *words, allow_change=False):
+    def spec(self, name, *words, allow_change=False):
         overrides = [f"output={self.runs.folder / name}", *MODELS, *words]
-        return read_intent(load_recipe(self.runs.recipe, overrides).recipe, allow_change=allow_change)
+        return read_spec(load_recipe(self.runs.recipe, overrides).recipe, allow_change=allow_change)
 
 
 def _command(url, home, arguments):
@@ -204,13 +204,13 @@ def test_a_sweep_fetches_them_before_it_queues_a_trial(site):
 )
 def test_a_revision_holds_for_every_file_of_its_repository(site, words):
     site.push(100)
-    assert site.intent("run", *words).tokenizer.eos_token == "<|endoftext|>"
+    assert site.spec("run", *words).tokenizer.eos_token == "<|endoftext|>"
     assert {path.split("/")[4] for path in site.hub.requests} <= {"v1", *site.first.values()}
 
 
 def test_a_hub_model_without_a_tokenizer_trains_on_token_files_as_a_folder_does(site):
     site.hub.push("acme/bare", {name: each for name, each in model_files(1).items() if "token" not in name})
-    assert site.intent("run", "model.init_from=acme/bare", "distill.teacher=acme/bare").tokenizer is None
+    assert site.spec("run", "model.init_from=acme/bare", "distill.teacher=acme/bare").tokenizer is None
 
 
 def test_a_models_own_code_comes_from_its_commit(site):
@@ -251,7 +251,7 @@ def test_a_revision_that_cannot_hold_is_refused_by_name(site, words, message):
     for name, content in model_files(1).items():
         (local / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        site.intent("run", *(word.replace("LOCAL", str(local)) for word in words))
+        site.spec("run", *(word.replace("LOCAL", str(local)) for word in words))
 
 
 def test_a_changed_revision_is_judged_by_its_content(site):
@@ -265,11 +265,11 @@ def test_a_changed_revision_is_judged_by_its_content(site):
     site.push(100)
     site.hub.push("acme/parent", model_files(100), "renamed")
 
-    site.intent("run", *own, f"model.revision={site.first['acme/parent@main']}")
+    site.spec("run", *own, f"model.revision={site.first['acme/parent@main']}")
     with pytest.raises(InputError, match=r"model\.revision is now retrained.*would be ignored"):
-        site.intent("run", *own, "model.revision=retrained", allow_change=True)
+        site.spec("run", *own, "model.revision=retrained", allow_change=True)
     with pytest.raises(InputError, match=r"data\.tokenizer: acme/parent"):
-        site.intent("run", *own, "data.tokenizer_revision=renamed", allow_change=True)
+        site.spec("run", *own, "data.tokenizer_revision=renamed", allow_change=True)
     assert "--allow-change" in site.start("run", *own, "distill.revision=retrained", status=2)
     site.start("run", *own, "model.revision=same", "distill.revision=same", "data.tokenizer_revision=same")
     assert not site.runs.saved("run")[0].position.changes

@@ -5,13 +5,13 @@ import pytest
 
 from launcher.core.errors import SettingError
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import open_job, read_intent
+from launcher.train.spec import open_data, read_spec
 from tests.support.runs import write_tokens
 
 
 def scored_on(runs, *overrides):
     recipe = load_recipe(runs.recipe, [f"output={runs.folder}/run", *overrides]).recipe
-    return open_job(read_intent(recipe, allow_change=False)).scored_on
+    return open_data(read_spec(recipe, allow_change=False)).scored_on
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def negative_logits():
 
 def run(objective, x, weight, targets):
     with Products() as products:
-        loss = objective.readout(targets, targets, torch.zeros(4), 1.0)(x, weight)
+        loss = objective.head_fn(targets, targets, torch.zeros(4), 1.0)(x, weight)
         gradients = torch.autograd.grad(loss, (x, weight))
         with torch.no_grad():
             scores = objective.scoring(targets, targets)(x, weight)
@@ -82,7 +82,7 @@ def test_the_next_tokens_loss_is_aligned_and_unchanged_by_padding(fused):
 @pytest.mark.parametrize("teachers_vocab", [VOCAB, VOCAB + 2, 384])
 def test_distillation_is_aligned_and_unchanged_by_padding(fused, teachers_vocab):
     hidden, head, _ = (each.detach() for each in problem(301, 32, teachers_vocab, torch.float16, spread=2))
-    objective = Distillation(lambda _, readout, *__: readout(hidden, head), Blend(0.5, 1.0, VOCAB), fused)
+    objective = Distillation(lambda _, head_fn, *__: head_fn(hidden, head), Blend(0.5, 1.0, VOCAB), fused)
     taught = hidden.double() @ head[:VOCAB].double().T
     assert_close(run(objective, *negative_logits()), exact(*negative_logits(), taught))
 

@@ -9,7 +9,7 @@ from typing import IO
 
 from launcher.core.errors import InputError
 from launcher.data.readers.files import first_flaw, open_text, suffix_of
-from launcher.data.readers.records import MAX_LINE_CHARS, Fields, Flaw, Record
+from launcher.data.readers.records import MAX_LINE_CHARS, BadRecord, Fields, Record
 
 _DELIMITERS = ",;\t|"
 # With one column there is no delimiter, so a comma belongs to the text. No text holds this character.
@@ -128,7 +128,7 @@ def _rows(
             end = above + rows.line_num
             extent = f", which goes on to line {end}," if end > number else ""
             advice = "Put a cell that has quotes in quotes, and double those inside it."
-            yield number, Flaw(f"the row{extent} is not valid CSV ({error}). {advice}")
+            yield number, BadRecord(f"the row{extent} is not valid CSV ({error}). {advice}")
             continue
         if row is None:
             return
@@ -137,12 +137,15 @@ def _rows(
         if not content or content.isspace() or [row[0].lstrip("\ufeff"), *row[1:]] == header:
             continue
         if flaw := first_flaw(content):
-            yield number + content.count("\n", 0, flaw[0]), Flaw(flaw[1])
+            yield number + content.count("\n", 0, flaw[0]), BadRecord(flaw[1])
         elif len(row) < named or any(cell.strip() for cell in row[len(header) :]):
             advice = f"Put a cell that has {delimiter!r} or a line break in quotes."
             if not quoted:
                 advice += " Then quote every cell that has quotes too, and double those inside it."
-            yield number, Flaw(f"the row has {len(row)} cell(s), but the header has {len(header)}. {advice}")
+            yield (
+                number,
+                BadRecord(f"the row has {len(row)} cell(s), but the header has {len(header)}. {advice}"),
+            )
         else:
             yield number, dict(zip(header, row, strict=False))
 

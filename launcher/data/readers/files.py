@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from launcher.core.errors import PASSING_ERRNOS, InputError, PassingError, PretrainError, SettingError
+from launcher.core.errors import TRANSIENT_ERRNOS, InputError, PretrainError, SettingError, TransientError
 
 BUILTIN_PYTHON = "builtin:python"
 HUB_PREFIX = "hf://datasets/"
@@ -66,7 +66,7 @@ class File:
         # Not the change time: a `chmod` or a new hard link is no reason to stop a run.
         if (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns):
             # The next start reads it through, and refuses it only if its content is new.
-            raise PassingError(
+            raise TransientError(
                 f"{self.path} changed while it was in use. Start again once nothing writes to it."
             )
 
@@ -140,7 +140,7 @@ def _walk(folder: Path) -> list[Path]:
     """A folder's files at any depth, except hidden ones."""
 
     def refuse(error: OSError) -> None:
-        if error.errno in PASSING_ERRNOS:
+        if error.errno in TRANSIENT_ERRNOS:
             raise unreadable(Path(error.filename), error)
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
 
@@ -188,8 +188,8 @@ def _status(path: Path) -> os.stat_result:
 
 
 def unreadable(path: Path, error: OSError) -> PretrainError:
-    if error.errno in PASSING_ERRNOS:
-        return PassingError(f"Cannot read {path}: {error.strerror}. Check its file system, and try again.")
+    if error.errno in TRANSIENT_ERRNOS:
+        return TransientError(f"Cannot read {path}: {error.strerror}. Check its file system, and try again.")
     return InputError(f"Cannot read {path}: {error.strerror or error}. Restore it, or leave it out.")
 
 

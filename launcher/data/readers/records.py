@@ -43,14 +43,14 @@ PARQUET_MARK = b"PAR1"
 _BATCH_ROWS = 256
 
 
-class Flaw(NamedTuple):
+class BadRecord(NamedTuple):
     """Why a record gives no document."""
 
     problem: str
     lacks_field: bool = False
 
 
-Record = tuple[int, Mapping[str, object] | Flaw]
+Record = tuple[int, Mapping[str, object] | BadRecord]
 """With the number of its line or row."""
 
 
@@ -68,12 +68,12 @@ class Fields:
         found = [_spelled(name, present) or _spelled(name.split(".")[0], present) for name in self._names]
         return list(dict.fromkeys(filter(None, found))) if all(found) else None
 
-    def lacking(self, present: Collection[str]) -> Flaw:
+    def lacking(self, present: Collection[str]) -> BadRecord:
         return self._lacks(
             next((n for n in self._names if not _spelled(n, present)), self._names[0]), present
         )
 
-    def document(self, record: Mapping[str, object]) -> tuple[str, int] | Flaw:
+    def document(self, record: Mapping[str, object]) -> tuple[str, int] | BadRecord:
         """The text, and how many of its first characters get no loss. It is empty if all fields are."""
         text, prompt_chars, filled = "", 0, False
         for fixed, name in self._parts:
@@ -83,18 +83,18 @@ class Fields:
             value = record[name] if name in record else _nested(record, name)
             if value is _ABSENT:
                 return self._lacks(name, record)
-            if not isinstance(value, str) and isinstance(value := self._as_text(name, value), Flaw):
+            if not isinstance(value, str) and isinstance(value := self._as_text(name, value), BadRecord):
                 return value
             prompt_chars, filled = len(text), filled or bool(value)
             text += value
         if len(text) > self.max_chars:
-            return Flaw(too_long(self.max_chars))
+            return BadRecord(too_long(self.max_chars))
         if not is_unicode(text):
             # Scraped text often has half of an escaped emoji, which JSON allows and UTF-8 cannot hold.
             text = _SURROGATE.sub("\ufffd", text)
         return text if filled else "", 0 if self._prompt_loss else prompt_chars
 
-    def _as_text(self, name: str, value: object) -> str | Flaw:
+    def _as_text(self, name: str, value: object) -> str | BadRecord:
         # pandas writes NaN for an empty cell.
         if value is None or value != value:
             return ""
@@ -102,14 +102,14 @@ class Fields:
             return str(value)
         if isinstance(value, bytes) and is_unicode(text := value.decode(errors="surrogateescape")):
             return text
-        return Flaw(
+        return BadRecord(
             f"the field {name!r} holds {value!r:.60}, which is not text. "
             f"Correct the record, or change the source's {self._setting}."
         )
 
-    def _lacks(self, name: str, present: Iterable[str]) -> Flaw:
+    def _lacks(self, name: str, present: Iterable[str]) -> BadRecord:
         listed = ", ".join([f"{each!r:.60}" for each in present][:_LISTED_FIELDS]) or "none"
-        return Flaw(
+        return BadRecord(
             f"there is no field {name!r}. The fields present are: {listed}. "
             f"Name the right one in the source's {self._setting}.",
             lacks_field=True,
@@ -184,26 +184,26 @@ def _unwrapped(records: Iterator[Record], fields: Fields) -> Iterator[Record]:
 def _lines(text: IO[str], max_chars: int) -> Iterator[Record]:
     for number, line in enumerate(iter(lambda: text.readline(max_chars + 1), ""), start=1):
         if len(line) > max_chars:
-            yield number, Flaw(f"the line has over {max_chars:,} characters. Put one document on each.")
+            yield number, BadRecord(f"the line has over {max_chars:,} characters. Put one document on each.")
             while line and not line.endswith("\n"):
                 line = text.readline(_READ_CHARS)
         elif flaw := first_flaw(line):
-            yield number, Flaw(flaw[1])
+            yield number, BadRecord(flaw[1])
         # Files joined with `cat` have a byte-order mark at each seam, and lines cut from an array a comma.
         elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):
             try:
                 record = _as_record(_DECODER.decode(line))
             except (ValueError, RecursionError) as error:
-                record = Flaw(
+                record = BadRecord(
                     f"the line is not valid JSON ({_reason(error)}). It must hold one whole object."
                 )
             yield number, record
 
 
-def _as_record(value: object) -> dict[str, object] | Flaw:
+def _as_record(value: object) -> dict[str, object] | BadRecord:
     if isinstance(value, dict):
         return value
-    return Flaw(f'it holds {json.dumps(value):.40}, not an object such as {{"text": ...}}.')
+    return BadRecord(f'it holds {json.dumps(value):.40}, not an object such as {{"text": ...}}.')
 
 
 def _reason(error: Exception) -> str:
@@ -231,7 +231,7 @@ class _Values:
             if flaw:
                 line += self._buffer.count("\n", start, start + flaw[0])
             self._move(end)
-            yield line, Flaw(flaw[1]) if flaw else _as_record(value)
+            yield line, BadRecord(flaw[1]) if flaw else _as_record(value)
         if in_array:
             raise InputError(f"{self._path}:{self._line}: the array is never closed. Copy the file again.")
 
@@ -347,7 +347,7 @@ def _row(batch: Any, number: int) -> Any:
     try:
         return batch.slice(number, 1).to_pylist()[0]
     except UnicodeDecodeError:
-        return Flaw("the text is not UTF-8. Correct the row.")
+        return BadRecord("the text is not UTF-8. Correct the row.")
 
 
 @contextlib.contextmanager

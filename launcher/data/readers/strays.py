@@ -17,7 +17,7 @@ from launcher.data.readers.formats import (
     kind_by_name,
     stand_in_problem,
 )
-from launcher.data.readers.records import Fields, Flaw, json_records
+from launcher.data.readers.records import BadRecord, Fields, json_records
 from launcher.recipe.sections import Source
 
 
@@ -298,7 +298,7 @@ def _first_records(file: File, kind: Kind, fields: Fields) -> tuple[int, bool]:
         start = [record for _, record in itertools.islice(records, 2)]
     except InputError:
         return 0, False
-    return len(start), bool(start and not isinstance(start[0], Flaw) and fields.columns(start[0]))
+    return len(start), bool(start and not isinstance(start[0], BadRecord) and fields.columns(start[0]))
 
 
 def _is_list(file: File) -> bool:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 
 from launcher.core import hub
-from launcher.core.errors import InputError, PassingError, SettingError
+from launcher.core.errors import InputError, SettingError, TransientError
 from launcher.data.cache import RULES_VERSION, examine_once, name_for, once, read_json, write_json
-from launcher.data.prepare_limits import Allowance, Progress
+from launcher.data.prepare_limits import PrepareLimits, Progress
 from launcher.data.readers.csv_records import csv_records
 from launcher.data.readers.files import (
     HUB_PREFIX,
@@ -32,8 +32,8 @@ from launcher.data.readers.files import (
 from launcher.data.readers.formats import Kind, kind_by_content, stand_in_problem, text_bytes
 from launcher.data.readers.records import (
     PARQUET_MARK,
+    BadRecord,
     Fields,
-    Flaw,
     Record,
     arrow_records,
     has_one_per_line,
@@ -76,8 +76,8 @@ Item = Piece | Broken
 def record_items(records: Iterable[Record], fields: Fields, where: Callable[[int], str]) -> Iterator[Item]:
     lacking: list[Broken] | None = []
     for number, record in records:
-        document = record if isinstance(record, Flaw) else fields.document(record)
-        if isinstance(document, Flaw):
+        document = record if isinstance(record, BadRecord) else fields.document(record)
+        if isinstance(document, BadRecord):
             yield (broken := Broken(document.problem, functools.partial(where, number)))
             if document.lacks_field and lacking is not None:
                 lacking.append(broken)
@@ -178,10 +178,10 @@ class LocalText:
         files: Sequence[File],
         kinds: Sequence[Kind],
         cache: Path,
-        allowance: Allowance,
+        limits: PrepareLimits,
         eos_token: str,
     ) -> None:
-        self._label, self._source, self._cache, self._allowance = label, source, cache, allowance
+        self._label, self._source, self._cache, self._limits = label, source, cache, limits
         self._kinds = dict(zip(files, kinds, strict=True))
         self._fields, self._eos_token = Fields(source), eos_token
         self._reading: set[File] = set()
@@ -198,7 +198,7 @@ class LocalText:
             ["bytes", RULES_VERSION, str(files[0].path.parent), self._source.path, *choice],
             files,
             lambda file: hash_file(file, progress),
-            lambda unread: self._allowance.check_reading(self._label, sum(f.size_bytes for f in unread)),
+            lambda unread: self._limits.check_reading(self._label, sum(f.size_bytes for f in unread)),
         )
         return [list(pair) for pair in zip(self._kinds.values(), hashes, strict=True)]
 
@@ -403,7 +403,7 @@ class HubText:
         with _blaming(self._key):
             try:
                 files = self._info(sizes=True).siblings
-            except PassingError:
+            except TransientError:
                 # Listing a very large repository can time out, and sizes only serve estimates.
                 files = self._info().siblings
         return {file.rfilename: file.size for file in files or () if file.size is not None}

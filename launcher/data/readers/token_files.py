@@ -10,7 +10,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from launcher.core.errors import InputError, PassingError
+from launcher.core.errors import InputError, TransientError
 from launcher.data import workers
 from launcher.data.cache import (
     RULES_VERSION,
@@ -22,7 +22,7 @@ from launcher.data.cache import (
     replacing,
 )
 from launcher.data.cache_check import CacheCheck
-from launcher.data.prepare_limits import Allowance, Progress, Task, say
+from launcher.data.prepare_limits import PrepareLimits, Progress, Task, say
 from launcher.data.readers.files import File
 from launcher.data.readers.token_formats import EndToken, Layout, MegatronIndex, read_layout, side_files
 from launcher.data.stream import Digest, InsertedEnds, Shard, Tokens, TokenStream
@@ -94,9 +94,9 @@ class TokenFiles:
         files: Sequence[File],
         cache: Path,
         end_token: EndToken,
-        allowance: Allowance,
+        limits: PrepareLimits,
     ) -> None:
-        self._label, self._source, self._cache, self._allowance = label, source, cache, allowance
+        self._label, self._source, self._cache, self._limits = label, source, cache, limits
         self._place = [
             RULES_VERSION,
             str(Path(source.path).absolute()),
@@ -161,7 +161,7 @@ class TokenFiles:
             self._label,
             ["token headers", self._place, asdict(end_token) if is_megatron else None],
             [Subject(file, (file, *sides[file].values()), 0) for file in files],
-            functools.partial(map_in_threads, read_header, threads=self._allowance.workers),
+            functools.partial(map_in_threads, read_header, threads=self._limits.workers),
         ).results()
         left = self._source.max_tokens or sum(header["tokens"] for header in headers)
         for file, header in zip(files, headers, strict=True):
@@ -173,7 +173,7 @@ class TokenFiles:
         # A second time if a file of end positions was damaged: it is deleted, and its range is read again.
         for _ in range(2):
             if unread := self._scan.unexamined():
-                self._allowance.check_reading(self._label, sum(each.size_bytes for each in unread))
+                self._limits.check_reading(self._label, sum(each.size_bytes for each in unread))
                 self._progress.expect(sum(each.tokens for each in unread))
             contents = self._scan.results()
             ends = [content["ends"] for content in contents if content["ends"]]
@@ -183,13 +183,15 @@ class TokenFiles:
                 added = sum(each["count"] for each in ends)
                 say(f"{self._label}: {added:,} documents lack an end token, and get one when they are read")
             summary = self._cache / "ends" / name_for(self._purpose)
-            if CacheCheck(self._label, [*map(self._as_shard, ends)], self._allowance, summary=summary).run():
+            if CacheCheck(self._label, [*map(self._as_shard, ends)], self._limits, summary=summary).run():
                 return contents
-        raise PassingError(f"Files in {self._cache / 'ends'} changed meanwhile. Run the same command again.")
+        raise TransientError(
+            f"Files in {self._cache / 'ends'} changed meanwhile. Run the same command again."
+        )
 
     def _scan_ranges(self, ranges: Sequence[_Range]) -> Generator[_Content, None, None]:
         chunks = itertools.chain.from_iterable(each.chunks() for each in ranges)
-        with contextlib.closing(map_in_threads(_scan, chunks, self._allowance.workers)) as scanned:
+        with contextlib.closing(map_in_threads(_scan, chunks, self._limits.workers)) as scanned:
             for each in ranges:
                 digest, parts, inserted = Digest(), [], []
                 for chunk in each.chunks():

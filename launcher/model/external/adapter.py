@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.core.errors import SettingError
-from launcher.model.parts import Network, Readout
+from launcher.model.parts import HeadFn, ModelParts
 
 log = logging.getLogger(__name__)
 
@@ -98,19 +98,19 @@ class Adapter:
                 use_every_parameter(block)
         self._route = Route(module, blocks, key)
         module.forward = self._run
-        self.network = Network(module, blocks, is_ours=False, inspect=self._inspect)
+        self.network = ModelParts(module, blocks, is_ours=False, inspect=self._inspect)
 
     def _run(
-        self, tokens: Tensor, readout: Readout, weight_of_mean: Tensor | None = None, *_: object
+        self, tokens: Tensor, head_fn: HeadFn, weight_of_mean: Tensor | None = None, *_: object
     ) -> Tensor:
         head = self._head
         self._route.begin()
         if not (self.fused and head):
             logits, further = self._forward(tokens)
-            out = readout(logits, None)
+            out = head_fn(logits, None)
         else:
             # Inside the head's `forward`, which is where an engine gathers its weight.
-            out, further, is_untouched = self._with_head(tokens, lambda hidden: readout(hidden, head.weight))
+            out, further, is_untouched = self._with_head(tokens, lambda hidden: head_fn(hidden, head.weight))
             # The probe ran without gradients, and a model may do more to its logits in training.
             if weight_of_mean is not None and not (is_untouched and (further is None or self._has_further)):
                 raise SettingError(

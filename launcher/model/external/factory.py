@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from launcher.core.errors import PretrainError, SettingError
 from launcher.model.external.adapter import Forward
 from launcher.model.external.own_modules import factory_file, source_at
-from launcher.model.external.spec import Foreign
+from launcher.model.external.spec import ExternalModelSpec
 from launcher.recipe.changes import MODEL_CODE
 
 # A script also holds its settings, and those may change freely.
@@ -72,7 +72,7 @@ def _own_source(module: str, home: str) -> bytes | None:
     return None if package in _NEVER or is_library or path.suffix != ".py" else source_at(path)
 
 
-def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> Foreign:
+def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> ExternalModelSpec:
     home, function = _find(name)
     signature = inspect.signature(function)
     offered = {"vocab": vocab, "seq_len": seq_len}
@@ -95,7 +95,9 @@ def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len:
         return module
 
     fingerprints = partial(code_fingerprints, home, function)
-    return Foreign(_KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprints=fingerprints)
+    return ExternalModelSpec(
+        _KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprints=fingerprints
+    )
 
 
 def _forward_of(module: nn.Module) -> Forward:

@@ -21,7 +21,7 @@ from launcher.core import hub
 from launcher.core.errors import InputError, PretrainError, SettingError
 from launcher.model.external.adapter import Forward
 from launcher.model.external.skeleton import persistent_buffers
-from launcher.model.external.spec import Foreign
+from launcher.model.external.spec import ExternalModelSpec
 from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, config_path, context_of, read_config
 
 WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
@@ -129,7 +129,7 @@ def _probabilities(router: nn.Module, logits: Tensor) -> Tensor:
 
 def hf_model(
     source: str, options: Mapping[str, Any], *, key: str, trusted: bool, revision: str | None = None
-) -> Foreign:
+) -> ExternalModelSpec:
     """`source` is a hub id, a folder or a config file. Only if it is `trusted` may its own code run."""
     import transformers
 
@@ -167,7 +167,7 @@ def hf_model(
         files[BUFFERS_FILE] = stored.read_bytes()
     forward_of = partial(_forward_of, balances=balances)
     context = context_of(text.to_dict())
-    return Foreign(
+    return ExternalModelSpec(
         key, construct, forward_of, text.vocab_size, context, files, notes=notes, unused=_encoder_parameters
     )
 
@@ -224,7 +224,7 @@ def own_code_refused(source: str, key: str) -> SettingError:
     )
 
 
-def pretrained(folder: Path, model: Foreign) -> nn.Module:
+def pretrained(folder: Path, model: ExternalModelSpec) -> nn.Module:
     """The model with a folder's weights. They are mapped, not copied, unless transformers converts them."""
     outline: Any = model.outline
     # Without a type in the config, each tensor keeps that of its file, and needs no copy.
@@ -248,7 +248,7 @@ def pretrained(folder: Path, model: Foreign) -> nn.Module:
     return loaded  # type: ignore[no-any-return]
 
 
-def with_buffers_of(folder: Callable[[], Path], model: Foreign) -> Foreign:
+def with_buffers_of(folder: Callable[[], Path], model: ExternalModelSpec) -> ExternalModelSpec:
     """Some models store constants beside their weights, such as a router's bias."""
     if not persistent_buffers(model.outline):
         return model

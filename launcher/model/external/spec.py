@@ -50,14 +50,14 @@ class Traced:
     fused: bool
 
 
-def trace_model(model: Foreign, seq_len: int, precision: str) -> Traced:
+def trace_model(model: ExternalModelSpec, seq_len: int, precision: str) -> Traced:
     if isinstance(result := _try_tracing(model, seq_len, precision), str):
         raise Untraceable(f"The model of {model.key} cannot be sized, because {result}.")
     return result
 
 
 @cache
-def _try_tracing(model: Foreign, seq_len: int, precision: str) -> Traced | str:
+def _try_tracing(model: ExternalModelSpec, seq_len: int, precision: str) -> Traced | str:
     adapter, hidden = model.adapted(), model.hidden
     module = adapter.network.module.train()
     try:
@@ -160,7 +160,7 @@ def _quiet() -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Foreign:
+class ExternalModelSpec:
     """It answers the questions that the trainer asks of a `ModelShape`."""
 
     key: str

@@ -7,7 +7,7 @@ from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import cluster, device_gpu
 from launcher.plan.layouts import changed
 from launcher.recipe.load import load_recipe
-from launcher.train.spec import Custom, read_intent
+from launcher.train.spec import UserParts, read_spec
 from tests.support.hub_configs import HUB_CONFIGS
 
 NODE_RANKS = 8
@@ -28,7 +28,7 @@ def intent_of(name, overrides, folder):
             (folder / source).mkdir(parents=True, exist_ok=True)
             Path(folder, source, "config.json").write_text(json.dumps(HUB_CONFIGS[source]))
             changes[key] = str(folder / source)
-    return read_intent(changed(recipe, changes), allow_change=False, custom=Custom(dataset=[]))
+    return read_spec(changed(recipe, changes), allow_change=False, custom=UserParts(dataset=[]))
 
 
 def plan_of(recipe, shape, ranks):

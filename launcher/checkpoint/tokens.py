@@ -1,0 +1,112 @@
+"""Identify the tokens that a checkpoint was trained and scored on, also if an earlier release made them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from launcher.checkpoint.store import SavedCheckpoint
+from launcher.core.errors import PretrainError
+from launcher.core.files import checksum, compact_json
+from launcher.data.cache import cache_folder
+from launcher.data.earlier_tokens import find_tokens
+from launcher.data.own_dataset import SOURCE
+from launcher.data.prepare_limits import UNLIMITED
+from launcher.data.readers.files import is_hub_dataset
+from launcher.data.split import Split, validation_rows
+from launcher.data.stream import TokenStream
+from launcher.recipe.schema import Recipe
+from launcher.recipe.sections import Data, Source
+
+_FINGERPRINTED_ROWS = 16
+_NOT_CONTENT = {"path", "weight", "skip_broken", "template", "cached_tokens"}
+
+
+def validation_fingerprint(sources: Mapping[str, Sequence[NDArray[np.int64]]], data: Data) -> str:
+    """From a few rows of each source. Checkpoints store it, so it must not change."""
+    parts = [compact_json(data.eos_id if data.mask_documents else None)]
+    for rows in sources.values():
+        some = range(0, len(rows), len(rows) // _FINGERPRINTED_ROWS + 1)
+        parts += [compact_json(len(rows)), *(rows[number].astype("<i8").tobytes() for number in some)]
+    return checksum(b" ".join(parts))
+
+
+def validation_digest(sources: Mapping[str, Sequence[NDArray[np.int64]]]) -> str:
+    """Of every row. It tells apart sets that differ only in rows which the fingerprint leaves out."""
+    digest = xxhash.xxh3_64()
+    for rows in sources.values():
+        for number in range(len(rows)):
+            digest.update(rows[number].astype("<i8").tobytes())
+    return digest.hexdigest()
+
+
+def with_earlier_tokens(recipe: Recipe, saved: SavedCheckpoint | None) -> Recipe:
+    """The recipe with `cached_tokens` set in each source that such a run has and that is unchanged."""
+    data = recipe.data
+    # A run's resolved recipe may be used to start another.
+    sources = {name: _pinned(source, None) for name, source in data.sources.items()}
+    validation = _pinned(data.validation, None) if isinstance(data.validation, Source) else data.validation
+    if saved:
+        earlier, then = _earlier_sources(saved), saved.recipe.data.validation
+        for name in sources.keys() & earlier.keys():
+            if _is_unchanged(sources[name], earlier[name]):
+                sources[name] = _pinned(sources[name], saved.manifest.sources[name])
+        if isinstance(validation, Source) and isinstance(then, Source) and _is_unchanged(validation, then):
+            found = _of_validation(saved, validation, data) if saved.predates_data_rules else None
+            validation = _pinned(validation, found or then.cached_tokens)
+    data = data.model_copy(update={"sources": sources, "validation": validation})
+    return recipe.model_copy(update={"data": data})
+
+
+def has_earlier_tokens(saved: SavedCheckpoint, name: str) -> bool:
+    """Whether an earlier release made the tokens that the run has for this source."""
+    return name in _earlier_sources(saved)
+
+
+def _earlier_sources(saved: SavedCheckpoint) -> dict[str, Source]:
+    """The sources whose tokens an earlier release made. One that was dropped counts, since it may return."""
+    stored: dict[str, Any] = {}
+    for change in saved.manifest.position.changes:
+        stored |= {key: value for key, value in change.before.items() if value}
+    recipe: Any = saved.manifest.recipe
+    stored |= {f"data.sources.{name}": source for name, source in recipe["data"]["sources"].items()}
+    return {
+        name: Source.model_validate(source)
+        for name, fingerprint in saved.manifest.sources.items()
+        # The first release stored no `cached_tokens`, and later ones store null for their own tokens.
+        if isinstance(source := stored.get(f"data.sources.{name}"), dict)
+        and source.get("cached_tokens", fingerprint) == fingerprint
+        and source["path"] != SOURCE.path
+    }
+
+
+def _pinned(source: Source, fingerprint: str | None) -> Source:
+    return source.model_copy(update={"cached_tokens": fingerprint})
+
+
+def _is_unchanged(source: Source, before: Source) -> bool:
+    """Local files may move, and are then known by their content."""
+    if source.path != before.path and (is_hub_dataset(source.path) or is_hub_dataset(before.path)):
+        return False
+    # The same recipe file gave a template with less white space.
+    same_template = (source.template or "").split() == (before.template or "").split()
+    return same_template and source.model_dump(exclude=_NOT_CONTENT) == before.model_dump(
+        exclude=_NOT_CONTENT
+    )
+
+
+def _of_validation(saved: SavedCheckpoint, source: Source, data: Data) -> str | None:
+    """A checkpoint knows a validation source only by the rows that were scored."""
+    then = saved.recipe
+
+    def was_scored(stream: TokenStream) -> bool:
+        with suppress(PretrainError):  # Its files may be gone.
+            rows = validation_rows({"": Split(stream, 1)}, then.data.seq_len, then.eval.tokens)
+            return validation_fingerprint(rows, then.data) == saved.manifest.fingerprints.get("validation")
+        return False
+
+    stream = find_tokens("data.validation", source, cache_folder(data.cache), UNLIMITED, was_scored)
+    return stream.fingerprint if stream else None
