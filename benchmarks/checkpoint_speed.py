@@ -29,13 +29,11 @@ from launcher.checkpoint.save import Checkpointer
 from launcher.core.collectives import all_gather_json
 from launcher.core.position import Position
 from launcher.core.ranks import claim_rank
-from launcher.engines.build import build_engine
-from launcher.model.loss import NextToken
 from launcher.parallel.mesh import DistributedContext
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import resolve_shape
 from launcher.train.device import choose_device, configure_torch, joined
-from launcher.train.trainer import Stepper
+from tests.support.layouts import trainer_for
 
 REPEATS = 3
 
@@ -74,7 +72,7 @@ def measure(folder: Path, save, finish, load) -> list[float]:
 def ours(engine, recipe, world: DistributedContext, folder: Path) -> list[float]:
     tensors = resolve_shape(recipe.model).tensors()
     checkpointer = Checkpointer(
-        folder, recipe.checkpoint, tensors, group=world.checkpoint_group, replica=engine.replica
+        folder, recipe.checkpoint, tensors, group=world.checkpoint_group, replicas=engine.replicas
     )
     checkpointer.reserve(engine.slices)
 
@@ -110,11 +108,10 @@ def torchs(engine, folder: Path) -> list[float]:
 
 
 def after_one_step(recipe, world: DistributedContext):
-    engine = build_engine(recipe, resolve_shape(recipe.model), world.device)
-    engine.fill(lambda piece: piece.data.uniform_(0, 0.01), 0)
+    trainer = trainer_for(recipe, world)
     tokens = torch.arange(9)[None]
-    Stepper(engine, NextToken(fused=True), world, 1, None).train(tokens[:, :-1], tokens[:, 1:], 1e-4)
-    return engine
+    trainer.update(tokens[:, :-1], tokens[:, 1:], 1e-4)
+    return trainer.engine
 
 
 def main() -> None:
@@ -145,10 +142,9 @@ def main() -> None:
         results["FSDP2, torch.distributed.checkpoint"] = torchs(engine, folder / "d")
 
     if ranks.rank == 0:
+        count = resolve_shape(recipes["fsdp"].model).parameter_count
         table = Table("", "stall, s", "on disk, s", "warm load, s", "cold load, s")
-        table.title = (
-            f"{resolve_shape(recipes['fsdp'].model).parameters:,} parameters on {ranks.size} x {device.type}"
-        )
+        table.title = f"{count:,} parameters on {ranks.size} x {device.type}"
         for name, seconds in results.items():
             table.add_row(name, *(f"{each:.2f}" for each in seconds))
         Console(width=100).print(table)

@@ -105,7 +105,9 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1024, help="the world size that saves")
     parser.add_argument("--load-ranks", type=int, default=768, help="the world size that loads")
     arguments = parser.parse_args()
-    print(f"{LLAMA_70B.parameters / 1e9:.1f}B parameters in {len(TENSORS)} tensors, {arguments.ranks} ranks")
+    print(
+        f"{LLAMA_70B.parameter_count / 1e9:.1f}B weights in {len(TENSORS)} tensors, {arguments.ranks} ranks"
+    )
     for layout in (fsdp_rows, zero3_ranges):
         print(f"\n{layout.__name__}")
         with tempfile.TemporaryDirectory() as folder:

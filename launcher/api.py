@@ -18,7 +18,7 @@ from launcher.core.errors import InputError, PretrainError
 from launcher.data.own_dataset import NAME, SOURCE, Dataset
 from launcher.recipe import load
 from launcher.recipe.load import LoadedRecipe
-from launcher.train.spec import Callback, Progress, Rate, UserParts
+from launcher.train.spec import Progress, Rate, StepFunction, UserParts
 
 if TYPE_CHECKING:
     import torch
@@ -87,7 +87,7 @@ def train(
     validation: Dataset | None = None,
     optimizer: Callable[..., torch.optim.Optimizer] | None = None,
     schedule: Rate | None = None,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[StepFunction] = (),
     stop_after: int | None = None,
     allow_change: bool = False,
     force: bool = False,
@@ -108,7 +108,7 @@ def train(
         raise InputError(f"stop_after is {stop_after}, but the first step is 1.")
     own_data = {"data.sources": {NAME: SOURCE.path}, "data.stages": []}
     loaded = load_recipe(recipe, None if dataset is None else own_data)
-    custom = UserParts.checked(dataset, validation, optimizer, schedule, callbacks)
+    user = UserParts.checked(dataset, validation, optimizer, schedule, callbacks)
     with loaded.locating(), InProcess(compiles=loaded.recipe.train.compile) as supervision:
         ranks = claim_rank()
         if not logging.getLogger("launcher").handlers:
@@ -118,16 +118,16 @@ def train(
         check_output(loaded)
         if dataset is None:
             check_data(loaded.recipe)
-        ending = trainer.train(
+        result = trainer.train(
             loaded,
             ranks,
             supervision,
             stop_after=stop_after,
             allow_change=allow_change,
             force=force,
-            custom=custom,
+            user=user,
         )
-    return Result(Path(loaded.recipe.output), ending.step, ending.finished)
+    return Result(Path(loaded.recipe.output), result.step, result.finished)
 
 
 def load_model(

@@ -85,11 +85,11 @@ def copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = F
 
 
 def own_share(
-    slices: Iterable[Slice], tensors: Mapping[str, Shape], replica: tuple[int, int]
+    slices: Iterable[Slice], tensors: Mapping[str, Shape], replicas: Callable[[str], tuple[int, int]]
 ) -> Iterator[Slice]:
     """The rows of each slice that this replica writes."""
-    index, count = replica
     for piece in slices:
+        index, count = replicas(piece.name)
         if not piece.data.numel():
             continue
         check_slice(piece, tensors[piece.name])
@@ -278,7 +278,7 @@ class Checkpointer:
     """Every rank makes one, and calls `save` at the same steps.
 
     `group` is a gloo group that nothing else uses, or None for one process. Ranks that hold the same
-    slices pass `replica=(index, count)` and write a share each. With `stream`, a slice's data is valid
+    slices write a share each: `replicas` is as on an engine. With `stream`, a slice's data is valid
     only until the next is requested, so `save` copies nothing and blocks until the commit.
     """
 
@@ -289,7 +289,7 @@ class Checkpointer:
         tensors: Mapping[str, Shape],
         *,
         group: ProcessGroup | None,
-        replica: tuple[int, int] = (0, 1),
+        replicas: Callable[[str], tuple[int, int]] = lambda name: (0, 1),
         stream: bool = False,
         extra_files: Mapping[str, bytes] | None = None,
         lock: RunLock | None = None,
@@ -298,7 +298,7 @@ class Checkpointer:
         self._policy = policy
         self._tensors = {name: tuple(shape) for name, shape in tensors.items()}
         self._group = group
-        self._replica = replica
+        self._replicas = replicas
         self._stream = stream
         self._extra_files = self._constant_files = dict(extra_files or {})
         self._lock = lock
@@ -326,7 +326,7 @@ class Checkpointer:
     def reserve(self, slices: Callable[[], Iterable[Slice]]) -> None:
         """Optional: take the host memory now, so that a shortage shows early and no save waits for it."""
         if not self._stream:
-            self._buffer.reserve(list(own_share(slices(), self._tensors, self._replica)))
+            self._buffer.reserve(list(own_share(slices(), self._tensors, self._replicas)))
 
     def save(
         self, state: RunState, slices: Callable[[], Iterable[Slice]], files: Mapping[str, bytes] | None = None
@@ -355,7 +355,7 @@ class Checkpointer:
 
     def _take_snapshot(self, slices: Callable[[], Iterable[Slice]]) -> Snapshot:
         def share() -> Iterable[Slice]:
-            yield from own_share(slices(), self._tensors, self._replica)
+            yield from own_share(slices(), self._tensors, self._replicas)
 
         if self._stream:
             return streamed([part_of(piece) for piece in share()], share())

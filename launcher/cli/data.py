@@ -59,7 +59,7 @@ def prepare(
     with loaded.locating():
         check_data(loaded.recipe)
         spec = read_spec(loaded.recipe, allow_change=True, keep_commits=True)
-        data, vocab = spec.recipe.data, spec.shape.vocab
+        data, vocab = spec.recipe.data, spec.model.vocab
         if files := describe_files(data):
             say(files)
         if own.count > 1 and not prepare_share(data, spec.tokenizer, vocab, limits, own, spec.commits):

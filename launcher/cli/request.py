@@ -22,7 +22,7 @@ from launcher.plan.hardware import Hardware, launch_hardware, load_catalogue, sl
 from launcher.plan.subject import shape_of
 from launcher.pretrained.source import first_weights
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.layout import check_layout, check_slots
+from launcher.recipe.layout import Layout, check_layout, check_slots
 from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
@@ -111,13 +111,9 @@ def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
         f"# The recipe, as resolved\n{dump_recipe(plan.recipe).rstrip()}",
     ]
     if recipe.parallel.engine == "deepspeed":
+        layout, precision = Layout.of(plan.recipe, ranks), recipe.train.precision
         config = deepspeed_config(
-            plan.recipe.parallel,
-            recipe.train.precision,
-            shape,
-            micro_batch=plan.work.micro_batch,
-            accumulation=plan.work.accumulation,
-            gpu=not hardware.is_cpu,
+            layout, shape, precision, recipe.parallel.nvme_path, gpu=not hardware.is_cpu
         )
         sections.append(f"# DeepSpeed's config\n{json.dumps(config, indent=2)}")
     return "\n\n".join(sections)
@@ -196,7 +192,7 @@ def download_models(recipe: Recipe, *, dry_run: bool = False) -> None:
         for name, commit in missing:
             download_weights(name, commit)
 
-    data, vocab = spec.recipe.data, spec.shape.vocab
+    data, vocab = spec.recipe.data, spec.model.vocab
     if unprepared := unprepared_hub_sources(data, spec.tokenizer, vocab, spec.commits):
         log.warning(
             "Hub datasets are not downloaded here, and the token cache lacks %s. If the compute nodes have "

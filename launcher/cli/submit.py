@@ -206,7 +206,7 @@ def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
         return
     limits = PrepareLimits(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
     try:
-        check_prepared(spec.recipe.data, spec.tokenizer, spec.shape.vocab, limits, spec.commits)
+        check_prepared(spec.recipe.data, spec.tokenizer, spec.model.vocab, limits, spec.commits)
     except (InputError, TransientError) as error:
         if isinstance(error, InputError) and not dry_run:
             raise

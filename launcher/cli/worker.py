@@ -94,7 +94,7 @@ class _Worker:
             # Only now, so that a wrong recipe does not wait for torch.
             from launcher.train.trainer import train
 
-            ending = train(
+            result = train(
                 loaded,
                 ranks,
                 self._watch,
@@ -103,12 +103,12 @@ class _Worker:
                 force=request.force,
             )
         run = loaded.recipe.output
-        if ending.finished:
-            message = f"{run} is finished, at step {ending.step}. Its model is in {run}/final."
+        if result.finished:
+            message = f"{run} is finished, at step {result.step}. Its model is in {run}/final."
             return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=message)
-        again = "without --stop-after" if ending.step >= (request.stop_after or math.inf) else "again"
+        again = "without --stop-after" if result.step >= (request.stop_after or math.inf) else "again"
         message = (
-            f"{run} is stopped, and saved at step {ending.step}. To resume it, run the same command {again}."
+            f"{run} is stopped, and saved at step {result.step}. To resume it, run the same command {again}."
         )
         return Outcome(kind=Kind.STOPPED, rank=ranks.rank, reason=self._watch.reason, message=message)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,3 +90,10 @@ def slices_of_range(name: str, kind: str, shape: Shape, start: int, flat: Tensor
     for box in boxes_of_range(shape, start, start + flat.numel()):
         yield Slice(name, kind, box.offset, flat[used : used + box.numel].view(box.shape))
         used += box.numel
+
+
+class WeightSource(Protocol):
+    """Where weights come from: a random generator, a checkpoint or a Hugging Face model."""
+
+    def fill(self, piece: Slice) -> None:
+        """Overwrite the slice's data."""

@@ -1,7 +1,141 @@
-"""What we need from FSDP2 and it does not make public. The tests fail when an upgrade moves it."""
+"""Every use of torch's private parts. tests/core/test_torch_private.py keeps them out of other modules.
 
-from collections.abc import Callable
+The tests of each caller fail when an upgrade moves one.
+"""
+
+import ctypes
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.attention.varlen  # Registers its operation.
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+
+# DTensor would gather everything on a CPU instead, and the public function cannot be compiled.
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "all_to_all_single_autograd",
+    "tree_leaves",
+    "unset_fake_temporarily",
+]
+
+# The operations that selective recomputation and tracing must recognise.
+_aten = torch.ops.aten
+SCALED_MM = _aten._scaled_mm.default
+GROUPED_MM = torch._grouped_mm
+UNSAFE_VIEW = _aten._unsafe_view.default
+CPU_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
+VARLEN_ATTENTION = torch.ops.torch_attn._varlen_attn.default
+ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
+REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
+ATTENTION_DROPOUT_ARGUMENT = {
+    _aten._scaled_dot_product_flash_attention.default: 3,
+    CPU_ATTENTION.default: 3,
+    _aten._scaled_dot_product_efficient_attention.default: 5,
+    _aten._scaled_dot_product_cudnn_attention.default: 5,
+}
+"""Each attention operation, with the place of `dropout_p` among its arguments."""
+
+_RECORDERS = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Keep the compiler from specialising on that size."""
+    torch._dynamo.mark_dynamic(tensor, dim)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Unlike a data pointer, this also tells fake tensors' storages apart."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """torch logs a traceback for each operation that it cannot fake."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False
+
+
+def init_fake_process_group(ranks: int) -> None:
+    """Be rank 0 of so many, with collectives that send nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
+@contextmanager
+def default_timeout(timeout: timedelta) -> Iterator[None]:
+    """Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes."""
+    defaults = vars(dist.distributed_c10d)
+    before = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    defaults.update(dict.fromkeys(before, timeout))
+    try:
+        yield
+    finally:
+        defaults.update(before)
+
+
+def name_world_ranks(device: torch.device) -> None:
+    """torch does this only for a process's first NCCL world, and crashes as it splits a later one."""
+    nccl: Any = dist.group.WORLD._get_backend(device)  # type: ignore[union-attr]
+    nccl.options.global_ranks_in_group = list(range(dist.get_world_size()))
+
+
+def flight_entries(backend: str) -> list[dict[str, Any]]:
+    """The latest collectives of `nccl` or `gloo`, by default 2,000. A CPU build has no recorder for NCCL."""
+    as_json = getattr(torch._C._distributed_c10d, f"{_RECORDERS[backend]}_json", None)
+    return json.loads(as_json()).get("entries", []) if as_json else []
+
+
+def flight_record(backend: str) -> bytes:
+    """The same, pickled as `torchfrtrace` reads them."""
+    # Each call's stack would have this thread import the compiler, perhaps while the trainer's does.
+    stacks = "torch._inductor.codecache" in sys.modules
+    return bytes(getattr(torch._C._distributed_c10d, _RECORDERS[backend])(True, stacks))
+
+
+def record_gpu_allocations(most: int | None) -> None:
+    """None stops it. This and the next are private by name, but are the way that torch's manual gives."""
+    if most is None:
+        torch.cuda.memory._record_memory_history(None)
+    else:
+        torch.cuda.memory._record_memory_history(max_entries=most, stacks="python")
+
+
+def gpu_allocations() -> tuple[Any, str]:
+    """What has been recorded, and a page that draws it."""
+    snapshot = torch.cuda.memory._snapshot()
+    return snapshot, torch.cuda._memory_viz.trace_plot(snapshot)
+
+
+@contextmanager
+def counting_all_threads() -> Iterator[None]:
+    """Have the CPU allocator's total follow the threads that the profiler does not see."""
+    library = next((Path(torch.__file__).parent / "lib").glob("libc10.*"))
+    flag = ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_report_cpu_memory_usage")
+    flag.value = True
+    try:
+        yield
+    finally:
+        flag.value = False
 
 
 def reduce_late_gradients(unit: Any) -> None:

@@ -170,7 +170,7 @@ def check_output(recipe: Recipe, marker: Path | None) -> Iterator[Finding]:
 
 def _bytes_needed(recipe: Recipe) -> int:
     try:
-        parameters = shape_of(recipe, read_tokenizer=False).parameters
+        parameters = shape_of(recipe, read_tokenizer=False).parameter_count
     except InputError:
         return 0
     # A new checkpoint is whole before an old one goes.

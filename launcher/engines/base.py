@@ -11,27 +11,32 @@ from torch.distributed.tensor import DTensor
 
 from launcher.core.slices import Shape, Slice
 from launcher.model.parts import ModelParts
+from launcher.parallel.mesh import Meshes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 """Of the working weights. fp8 casts bf16 tensors as it goes."""
 
 
 class Engine(Protocol):
-    """Shards a model and its optimizer. Every method but `slices` is collective."""
+    """Shards a model and its optimizer. Every method but `replicas` and `slices` is collective."""
 
-    network: ModelParts
-    replica: tuple[int, int]
-    """This rank's index among those that hold the same slices, and how many they are."""
+    model: ModelParts
+    meshes: Meshes
     streams: bool
     """Whether a slice's data lasts only until the next slice is asked for."""
 
-    def accumulate(self, *inputs: Any, last: bool) -> Tensor:
-        """Run the model, which returns a loss, and add its gradient, averaged over ranks, in fp32."""
+    def replicas(self, name: str) -> tuple[int, int]:
+        """This rank's index among those that hold the same slices of a parameter, and their number."""
 
-    def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:
+    def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
+        """Run a micro-batch and return its loss. Add its gradient, averaged over ranks, in fp32."""
+
+    def optimizer_step(
+        self, lr: float, clip: float | None, loss_scale: float, skip_above: float = math.inf
+    ) -> Tensor:
         """Unscale and clip the gradient, step, and return the gradient's norm before clipping.
 
-        The norm is the same on every rank. Unless it is below `spike`, weights and optimizer are untouched.
+        The norm is the same on every rank. Unless it is below `skip_above`, weights and optimizer are untouched.
         """
 
     def evaluating(self) -> AbstractContextManager[Callable[..., Tensor]]:

@@ -22,63 +22,66 @@ from launcher.core.slices import WEIGHT, Slice, slices_of_range
 from launcher.engines import deepspeed_private as private
 from launcher.engines.base import DTYPES, keeping_buffers, materialise
 from launcher.model.parts import ModelParts
-from launcher.optim.build import OptimizerFor, condition_step, set_lr, set_steps, squared_norm, state_of
+from launcher.optim.build import OptimizerFor, squared_norm
+from launcher.parallel.mesh import Meshes
+from launcher.recipe.layout import Layout
 
 
 class DeepSpeedEngine:
     def __init__(
         self,
-        network: ModelParts,
+        model: ModelParts,
+        layout: Layout,
         config: dict[str, Any],
         precision: str,
         optimizer_for: OptimizerFor,
         device: torch.device,
         kept_blocks: int = 0,
-        keeps_all: bool = False,
     ) -> None:
         if device.type == "cpu":
             private.adapt_to_cpu()
-        model, config, dtype = network.module, copy.deepcopy(config), DTYPES[precision]
-        stage = config["zero_optimization"]["stage"]
+        root, config, dtype, stage = model.module, copy.deepcopy(config), DTYPES[precision], layout.zero_stage
         self._swap_folder = _claim_swap_folder(config["zero_optimization"].get("offload_optimizer", {}))
         self.streams = self._swap_folder is not None
-        self.replica = (dist.get_rank(), dist.get_world_size()) if stage == 0 else (0, 1)
 
-        shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        shapes = {name: tuple(parameter.shape) for name, parameter in root.named_parameters()}
         private.forget_destroyed_world()
         private.let_linear_compile()
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         # ZeRO-3 shards each layer before the next exists.
         shard = partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype) if stage == 3 else None
-        with keeping_buffers(model, device):
-            materialise(model, dtype, device, then=shard)
-        if stage == 3 and network.blocks:
+        with keeping_buffers(root, device):
+            materialise(root, dtype, device, then=shard)
+        if stage == 3 and model.blocks:
             # Without this each layer inside a block has hooks of its own, which break the compiled graph.
-            deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in network.blocks}))
-        self._tensors = {parameter: (name, shapes[name]) for name, parameter in model.named_parameters()}
+            deepspeed.utils.set_z3_leaf_modules(root, list({type(block) for block in model.blocks}))
+        self._tensors = {parameter: (name, shapes[name]) for name, parameter in root.named_parameters()}
 
-        # DeepSpeed gives them a gradient of zero, so they would decay. FSDP2 gives them none.
-        unused = {model.get_parameter(name) for name in network.unused}
-        self.model, self.optimizer = model, optimizer_for(model.parameters(), unused=unused)
+        self.optimizer = optimizer_for(dict(root.named_parameters()))
         # It prints pages of memory readings, whatever the log level.
-        with redirect_stdout(io.StringIO()), keeping_buffers(model, device):
-            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
+        with redirect_stdout(io.StringIO()), keeping_buffers(root, device):
+            self._engine, *_ = deepspeed.initialize(model=root, optimizer=self.optimizer.inner, config=config)
         if stage == 0 and dist.get_world_size() == 1:
             # It would copy the whole gradient twice, for nobody.
             self._engine.enable_backward_allreduce = False
         self._gathers = None
         if stage == 3:
-            self._gathers = private.Gathers(self._engine, network.blocks, kept_blocks, keeps_all, device)
+            self._gathers = private.Gathers(
+                self._engine, model.blocks, kept_blocks, layout.keep_gathered, device
+            )
             private.Reductions(self._engine)
-            for block in network.blocks:
+            for block in model.blocks:
                 block.register_forward_pre_hook(_input_by_position, prepend=True, with_kwargs=True)
             private.sum_norms_at_once(self._engine, device)
         private.read_offloaded_norms_at_once(self._engine)
         private.leave_overflow_to_the_norm(self._engine)
-        self._accumulation = config["gradient_accumulation_steps"]
-        self.network, self._device = network, device
+        self._accumulation = layout.accumulation
+        self.model, self.meshes, self._device = model, Meshes(layout.dims), device
 
-    def accumulate(self, *inputs: Any, last: bool) -> Tensor:
+    def replicas(self, name: str) -> tuple[int, int]:
+        return self.meshes.dims.replica(dist.get_rank()), self.meshes.dims.dp_replicate
+
+    def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
         with self._micro_batch(training=True, last=last):
             loss: Tensor = self._engine(*inputs)
@@ -87,7 +90,9 @@ class DeepSpeedEngine:
                 self._engine.backward(loss * self._accumulation)
         return loss.detach()
 
-    def update(self, lr: float, clip: float | None, loss_scale: float, spike: float = math.inf) -> Tensor:
+    def optimizer_step(
+        self, lr: float, clip: float | None, loss_scale: float, skip_above: float = math.inf
+    ) -> Tensor:
         # Stays so if DeepSpeed finds an overflow, because it then never calls the optimizer.
         norm = torch.full((), torch.inf)
 
@@ -98,10 +103,10 @@ class DeepSpeedEngine:
             if scaled is None:
                 scaled = squared_norm(master.grad for master in masters if master.grad is not None).sqrt()
             norm = scaled / loss_scale
-            condition_step(optimizer, _moved(norm, masters[0].device), clip, loss_scale, spike)
+            self.optimizer.prepare_step(_moved(norm, masters[0].device), clip, loss_scale, skip_above)
 
-        set_lr(self.optimizer, lr)
-        with self.optimizer.register_step_pre_hook(condition):
+        self.optimizer.set_lr(lr)
+        with self.optimizer.inner.register_step_pre_hook(condition):
             self._engine.step()
         return _moved(norm, self._device)
 
@@ -122,7 +127,7 @@ class DeepSpeedEngine:
     def fill(self, fill: Callable[[Slice], None], optimizer_steps: int) -> None:
         for piece in self._slices(write=True):
             fill(piece)
-        set_steps(self.optimizer, optimizer_steps)
+        self.optimizer.set_steps(optimizer_steps)
 
     def close(self) -> None:
         self._engine.destroy()
@@ -134,7 +139,7 @@ class DeepSpeedEngine:
 
     def _slices(self, *, write: bool) -> Iterator[Slice]:
         for master, ranges in private.masters(self._engine, write=write):
-            for kind, tensor in {WEIGHT: master, **state_of(self.optimizer, master)}.items():
+            for kind, tensor in {WEIGHT: master, **self.optimizer.state_of(master)}.items():
                 flat = tensor.detach().view(-1)
                 for part in ranges:
                     name, shape = self._tensors[part.parameter]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.model.spec import ModelSpec
-from launcher.recipe.sections import Parallel
+from launcher.recipe.layout import Layout
 from launcher.recipe.shape import ModelShape
 
 
@@ -19,29 +19,29 @@ class Buckets:
     """ZeRO-3 updates, and swaps to NVMe, about this many masters at a time."""
 
     @classmethod
-    def for_model(cls, shape: ModelSpec) -> "Buckets":
-        block = shape.block_parameters
+    def for_model(cls, model: ModelSpec | ModelShape) -> "Buckets":
+        block = model.block_parameter_count
         # Larger messages than this gain no bandwidth. DeepSpeed wants an even size.
         reduce = min(block + block % 2, 100_000_000)
-        return cls(reduce=reduce, persistent=shape.hidden, sub_group=reduce)
+        return cls(reduce=reduce, persistent=model.hidden, sub_group=reduce)
 
 
 def deepspeed_config(
-    parallel: Parallel, precision: str, shape: ModelSpec, *, micro_batch: int, accumulation: int, gpu: bool
+    layout: Layout, model: ModelSpec | ModelShape, precision: str, nvme_path: str | None, *, gpu: bool
 ) -> dict[str, Any]:
-    buckets = Buckets.for_model(shape)
+    buckets = Buckets.for_model(model)
     zero: dict[str, Any] = {
-        "stage": parallel.zero_stage,
+        "stage": layout.zero_stage,
         "reduce_bucket_size": buckets.reduce,
         "allgather_bucket_size": buckets.reduce,
         # Stage 1 would then reduce after every micro-batch, which is what it is chosen to avoid.
         # At stage 3 the engine overlaps its own messages.
-        "overlap_comm": gpu and parallel.zero_stage == 2,
+        "overlap_comm": gpu and layout.zero_stage == 2,
     }
-    if parallel.zero_stage in (1, 2):
+    if layout.zero_stage in (1, 2):
         # Reduce each bucket to the ranks that own it. The default, an all-reduce, moves twice as much.
         zero["use_multi_rank_bucket_allreduce"] = False
-    if parallel.zero_stage == 3:
+    if layout.zero_stage == 3:
         zero |= {
             # The engine sends a block's weights and gradients in one message each; see deepspeed_private.py.
             "stage3_prefetch_bucket_size": 0,
@@ -51,18 +51,18 @@ def deepspeed_config(
             "stage3_param_persistence_threshold": buckets.persistent,
             "sub_group_size": buckets.sub_group,
         }
-    if parallel.offload != "none":
+    if layout.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": gpu}
-    if parallel.offload in ("all", "nvme"):
+    if layout.offload in ("all", "nvme"):
         zero["offload_param"] = {"device": "cpu", "pin_memory": gpu}
-    if parallel.offload == "nvme":
-        zero["offload_optimizer"] |= {"device": "nvme", "nvme_path": parallel.nvme_path}
+    if layout.offload == "nvme":
+        zero["offload_optimizer"] |= {"device": "nvme", "nvme_path": nvme_path}
 
     config: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_accumulation_steps": accumulation,
+        "train_micro_batch_size_per_gpu": layout.micro_batch,
+        "gradient_accumulation_steps": layout.accumulation,
         "zero_optimization": zero,
-        # Clipping and loss scaling are done by the code that FSDP2 uses too; see optimizer.py.
+        # Clipping and loss scaling are done by the code that FSDP2 uses too; see optim/build.py.
         "gradient_clipping": 0.0,
         "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
         "bf16": {"enabled": precision in ("bf16", "fp8"), "check_grad_overflow": True},
@@ -72,7 +72,7 @@ def deepspeed_config(
         # This timer waits for the device twice in every micro-batch.
         "timers": {"throughput": {"enabled": False}},
     }
-    if parallel.zero_stage != 0:
+    if layout.zero_stage != 0:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config
 
@@ -83,9 +83,9 @@ def kept_blocks(shape: ModelShape, rank_tokens: float, tensor: int, recompute: s
     The weights are all that the next forward pass would gather again, and it frees them as the
     activations come back. So the peak, which lies between the two passes, does not rise.
     """
-    share = recompute if isinstance(recompute, float | int) else recompute == "full"
+    share = {"full": 1.0}.get(recompute, 0.0) if isinstance(recompute, str) else recompute
     others = shape.layers - round(share * shape.layers)
     # The least that a block saves beside its input, unless recomputed in full: q, v, attention's, the gate.
     more = (2 * shape.heads + shape.kv_heads) * shape.head_dim + shape.ffn
     saved = rank_tokens * (shape.layers * shape.hidden + others * more)
-    return min(shape.layers, int(saved * tensor // shape.block_parameters))
+    return min(shape.layers, int(saved * tensor // shape.block_parameter_count))

@@ -71,7 +71,7 @@ class Evaluator:
     world: DistributedContext
     micro_batch: int
     tokenizer: Tokenizer | None
-    split: Meshes = field(default_factory=Meshes)
+    meshes: Meshes = field(default_factory=Meshes)
     attention: str | None = None
     _text_bytes: dict[tuple[str, int], int] = field(default_factory=dict)
     """Of this rank's rows of each source. Decoding is slow, and the rows are the same each time."""
@@ -83,7 +83,7 @@ class Evaluator:
         with self._model() as model:
             for total, (name, rows) in zip(totals, sources.items(), strict=True):
                 # The other sums come from each rank of a tensor group.
-                total[1] = self._bytes(name, rows) * self.split.tensor_ranks
+                total[1] = self._bytes(name, rows) * self.meshes.dims.tp
                 for inputs, targets in self._own_batches(rows):
                     total[0] += (targets != NO_LOSS).sum()
                     total[2:] += model(inputs, self.objective.scoring(inputs, targets))
@@ -129,10 +129,10 @@ class Evaluator:
 
             def logits_at(tokens: Tensor, places: Tensor) -> Tensor:
                 self.world.report_progress()
-                if self.split.ranks > 1:
-                    tokens = F.pad(tokens, (0, -tokens.shape[1] % self.split.ranks))
+                if self.meshes.ranks > 1:
+                    tokens = F.pad(tokens, (0, -tokens.shape[1] % self.meshes.ranks))
                     return model(
-                        self.world.put(tokens), partial(self.split.logits_at, places=self.world.put(places))
+                        self.world.put(tokens), partial(self.meshes.logits_at, places=self.world.put(places))
                     )
                 rows = torch.arange(len(tokens))
                 return model(
@@ -151,13 +151,13 @@ class Evaluator:
             yield model
 
     def _own_batches(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
-        rank, size = self.world.rank // self.split.ranks, self.world.size // self.split.ranks
+        rank, size = self.meshes.dims.batch_rank(self.world.rank), self.meshes.dims.batch_ranks
         for first in range(0, len(rows), size * self.micro_batch):
             mine = range(first + rank, min(first + size * self.micro_batch, len(rows)), size)
             # A rank with nothing left must still take part in gathering the weights.
             pair = inputs_and_targets(np.stack([rows[i] for i in mine or [0]]))
             inputs, targets = (self.world.put(torch.from_numpy(part)) for part in pair)
-            yield inputs, self.split.own_positions(targets if mine else torch.full_like(targets, NO_LOSS))
+            yield inputs, self.meshes.own_positions(targets if mine else torch.full_like(targets, NO_LOSS))
 
     def _bytes(self, name: str, rows: Rows) -> int:
         if self.tokenizer and (name, len(rows)) not in self._text_bytes:

@@ -17,19 +17,16 @@ from launcher.data.own_dataset import NAME, SOURCE
 from launcher.data.readers.files import is_unicode
 from launcher.data.tokenizer import Tokenizer
 from launcher.engines.base import DTYPES
-from launcher.engines.build import network_of
-from launcher.engines.fsdp import Frozen
+from launcher.engines.fsdp import FrozenModel
 from launcher.evaluate.evaluator import Evaluator, Rows, Sampling
 from launcher.model.attention import for_inference, preferring
-from launcher.model.documents import check_masking
 from launcher.model.loss import Distillation, NextToken, Objective, with_first_token
 from launcher.model.parts import logits_of
 from launcher.parallel.mesh import DistributedContext
 from launcher.pretrained.source import ModelSource
 from launcher.pretrained.teacher import shared_vocab
-from launcher.recipe.schema import document_end
+from launcher.recipe.schema import masked_end
 from launcher.recipe.sections import Source
-from launcher.recipe.shape import ModelShape
 from pretrain_kernels.distillation import Blend
 
 _TOKENS_AT_ONCE = 4096
@@ -149,13 +146,11 @@ class TrainedModel:
         blend = Blend(1.0, 1.0, shared_vocab(teacher, self.tokenizer, self._vocab, self.recipe.data.seq_len))
         return Distillation(with_first_token(self._load(teacher), teacher.bos_id()), blend, fused=True)
 
-    def _load(self, origin: ModelSource) -> Frozen:
-        model_spec, data = origin.model_spec(self._trusted), self.recipe.data
-        if data.mask_documents and isinstance(model_spec, ModelShape):
-            check_masking(self.device, self._precision, model_spec.head_dim, 0.0)
-        network = network_of(model_spec, eos_id=document_end(data) if data.mask_documents else None)
-        with origin.weights(model_spec) as fill, preferring(self._attention):
-            return Frozen(network, fill, DTYPES[self._precision], self.device)
+    def _load(self, origin: ModelSource) -> FrozenModel:
+        spec = origin.model_spec(self._trusted)
+        model = spec.build(self.device, self._precision, eos_id=masked_end(self.recipe.data))
+        with origin.weights(spec) as weights, preferring(self._attention):
+            return FrozenModel(model, weights, DTYPES[self._precision], self.device)
 
     def _evaluator(self, objective: Objective) -> Evaluator:
         rows = max(1, _TOKENS_AT_ONCE // self.recipe.data.seq_len)

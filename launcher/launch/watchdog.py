@@ -13,7 +13,6 @@ A rank is hung when neither it nor any other rank has made progress for its phas
 """
 
 import faulthandler
-import json
 import mmap
 import os
 import select
@@ -37,10 +36,7 @@ from launcher.core.ranks import this_host
 from launcher.launch.policy import Kind, Outcome, node_folder, report
 from launcher.launch.processes import STOP_SIGNALS, Stopwatch, descendants, is_frozen, kill_all
 
-_C10D = "torch._C._distributed_c10d"
-"""Never imported here: supervisors do without torch, and a rank that has met others has it."""
-_DUMPS = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
-"""Each has a recorder of its own, which by default keeps the last 2,000 collectives."""
+_BACKENDS = ("nccl", "gloo")
 _SHOWN = 4
 EXIT = "exit"
 """The phase after a rank has said how it ended."""
@@ -88,10 +84,12 @@ class Standstill(BaseModel):
 
 def waiting_in() -> str | None:
     """In the rank, from any thread: the oldest collective that it has entered and not finished."""
+    from launcher.core.torch_private import flight_entries  # Supervisors import this module, and no torch.
+
     if (cuda := sys.modules["torch"].cuda).is_initialized():
         # The recorder asks CUDA about its events. A new thread would open a context on the first GPU.
         cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return oldest_unfinished(*map(_entries, _DUMPS.values()))
+    return oldest_unfinished(*map(flight_entries, _BACKENDS))
 
 
 def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:
@@ -114,11 +112,6 @@ def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:
     return f"{oldest['profiling_name']} number {oldest['collective_seq_id']} of group {group}"
 
 
-def _entries(dump: str) -> list[dict[str, Any]]:
-    as_json = getattr(sys.modules[_C10D], f"{dump}_json", None)  # A CPU build lacks NCCL's.
-    return json.loads(as_json()).get("entries", []) if as_json else []
-
-
 class Records:
     """One rank's view of the folder."""
 
@@ -127,18 +120,17 @@ class Records:
 
     def dump(self) -> None:
         """In the rank: torch's records, pickled as `torchfrtrace` reads them."""
-        # Each call's stack would have this thread import the compiler, perhaps while the trainer's does.
-        stacks = "torch._inductor.codecache" in sys.modules
-        for backend, name in _DUMPS.items():
-            if _entries(name):
-                self._write(f"{backend}_{self._rank}", getattr(sys.modules[_C10D], name)(True, stacks))
+        from launcher.core.torch_private import flight_entries, flight_record
+
+        for backend in filter(flight_entries, _BACKENDS):
+            self._write(f"{backend}_{self._rank}", flight_record(backend))
 
     def publish(self, standstill: Standstill) -> None:
         self._write(f"rank-{self._rank}.json", standstill.model_dump_json().encode())
 
     def withdraw(self) -> None:
         """The rank has moved on."""
-        for name in (f"rank-{self._rank}.json", *(f"{backend}_{self._rank}" for backend in _DUMPS)):
+        for name in (f"rank-{self._rank}.json", *(f"{backend}_{self._rank}" for backend in _BACKENDS)):
             with suppress(OSError):
                 (self._folder / name).unlink()
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from launcher.model.documents import Documents, find_documents
+from launcher.model.documents import Documents, check_masking, find_documents
 from launcher.model.parts import HeadFn, HostTokens, ModelParts, logits_of
 from launcher.recipe.sections import RopeScaling
 from launcher.recipe.shape import ModelShape
@@ -148,7 +148,7 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
-    """Runs the readout inside a `forward`, which is where an engine gathers a sharded weight."""
+    """Runs `head_fn` inside a `forward`, which is where an engine gathers a sharded weight."""
 
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
@@ -185,5 +185,12 @@ class Decoder(nn.Module):
         out: Tensor = self.lm_head(self.norm(x), head_fn)
         return out
 
-    def network(self) -> ModelParts:
-        return ModelParts(self, list(self.layers), [] if self.shape.tie_embeddings else [self.embed_tokens])
+
+def build_decoder(
+    shape: ModelShape, device: torch.device, precision: str, dropout: float, eos_id: int | None
+) -> ModelParts:
+    if eos_id is not None:
+        check_masking(device, precision, shape.head_dim, dropout)
+    with torch.device("meta"):
+        model = Decoder(shape, dropout, eos_id)
+    return ModelParts(model, list(model.layers), [] if shape.tie_embeddings else [model.embed_tokens])

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from launcher.core.errors import SettingError
+from launcher.core.torch_private import mark_dynamic
 
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # since torch 2.12
 _WIDEST_HEAD = 256
@@ -30,7 +31,7 @@ class Bounds:
         if starts.device.type != device.type:
             starts = starts.pin_memory().to(device, non_blocking=True)
         # Otherwise a block would be compiled anew for each number of documents.
-        torch._dynamo.mark_dynamic(starts, 0)
+        mark_dynamic(starts, 0)
         return cls(starts)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:

@@ -14,26 +14,27 @@ _BAND_ELEMENTS = 1 << 16
 
 
 class RandomWeights:
-    """Matrices are normal, norms one, biases zero.
+    """Fills each parameter as its `ParameterSpec.init` says.
 
     As in GPT-2, the two projections that write to the residual stream are scaled down by
     sqrt(2 * layers), so that the stream's size at the last block does not grow with depth.
     """
 
     def __init__(self, shape: ModelShape, seed: int, std: float) -> None:
-        self._tensors, self._seed = shape.tensors(), seed
+        self._parameters, self._seed = shape.parameters(), seed
         self._std, self._residual_std = std, std / math.sqrt(2 * shape.layers)
 
     def fill(self, piece: Slice) -> None:
-        if len(self._tensors[piece.name]) == 1:
-            piece.data.fill_(0.0 if piece.name.endswith(".bias") else 1.0)
+        parameter = self._parameters[piece.name]
+        if parameter.init in ("ones", "zeros"):
+            piece.data.fill_(1.0 if parameter.init == "ones" else 0.0)
             return
-        columns = self._tensors[piece.name][1]
-        std = self._residual_std if piece.name.endswith(("o_proj.weight", "down_proj.weight")) else self._std
-        rows = max(1, _BAND_ELEMENTS // columns)
+        std = self._residual_std if parameter.init == "residual" else self._std
+        row_shape = parameter.shape[1:]
+        rows = max(1, _BAND_ELEMENTS // math.prod(row_shape))
         first_row, last_row = piece.offset[0], piece.offset[0] + len(piece.data) - 1
         for index in range(first_row // rows, last_row // rows + 1):
-            band = Box((index * rows, 0), (rows, columns))
+            band = Box((index * rows, *[0] * len(row_shape)), (rows, *row_shape))
             if shared := band.overlap(piece.box):
                 stream = np.random.default_rng([self._seed, zlib.crc32(piece.name.encode()), index])
                 values = stream.standard_normal(band.shape, dtype=np.float32) * np.float32(std)

@@ -1,4 +1,4 @@
-"""What is minimised: the next token's cross-entropy, alone or blended with a teacher's predictions."""
+"""The training loss: the next token's cross-entropy, alone or blended with a teacher's predictions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from launcher.model.parts import HeadFn, HostTokens, logits_of
-from launcher.parallel.mesh import Meshes
 from launcher.recipe.sections import Train
 from pretrain_kernels.chunks import padded_vocab
 from pretrain_kernels.cross_entropy import IGNORE, linear_cross_entropy, linear_scores, logit_scores
@@ -95,16 +94,17 @@ class SplitNextToken(NextToken):
         return cast(HeadFn, partial(self.vocabulary.scores, targets=targets))
 
 
-def kernel_backend(train: Train) -> KernelBackend:
-    return "triton" if train.kernels == "triton" else "compiled" if train.compile else "eager"
+def kernel_backend(train: Train, *, compiled: bool) -> KernelBackend:
+    if train.kernels == "triton":
+        return "triton"
+    return "compiled" if compiled else "eager"
 
 
-def next_token(train: Train, split: Meshes) -> NextToken:
-    if split.tensor is None:
-        return NextToken(train.loss == "fused", kernel_backend(train))
-    return SplitNextToken(
-        True, kernel_backend(train), vocabulary=SplitVocabulary(split.ids, split.tensor.get_group())
-    )
+def next_token(train: Train, vocabulary: SplitVocabulary | None, *, compiled: bool) -> NextToken:
+    backend = kernel_backend(train, compiled=compiled)
+    if vocabulary is None:
+        return NextToken(train.loss == "fused", backend)
+    return SplitNextToken(True, backend, vocabulary=vocabulary)
 
 
 @dataclass(frozen=True)

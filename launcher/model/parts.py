@@ -1,6 +1,6 @@
-"""What engines and objectives need of a model, whoever wrote it."""
+"""A built model as engines and losses see it, whoever wrote it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from launcher.core.slices import Shape
-from launcher.parallel.mesh import Meshes
+from launcher.recipe.shape import ParameterSpec
 
 HeadFn = Callable[[Tensor, Tensor | None], Tensor]
 """Turns the last hidden states and the head's weight into a loss, scores or logits.
@@ -30,16 +30,24 @@ def logits_of(hidden: Tensor, weight: Tensor | None) -> Tensor:
 @dataclass(frozen=True)
 class ModelParts:
     module: nn.Module
-    """Called with tokens, a readout and, in training, the weight of their mean and `HostTokens`."""
+    """Called with tokens, a `HeadFn` and, in training, the weight of their mean and `HostTokens`."""
     blocks: Sequence[nn.Module]
     """Each is recomputed, compiled and gathered as a whole."""
     lone_modules: Sequence[nn.Module] = ()
     """Others whose weights are needed only while they run."""
-    split: Meshes = field(default_factory=Meshes)
     offsets: Mapping[str, Shape] = field(default_factory=dict)
     """Of the parameters that tensor parallelism has cut: where this rank's box begins."""
-    unused: Sequence[str] = ()
-    """Parameters that text never reaches, such as those of an image encoder."""
-    is_ours: bool = True
+    is_decoder: bool = True
+    """Whether it is our own decoder."""
     inspect: Callable[[Callable[..., Tensor], bool], None] = lambda model, may_fuse: None
     """For when the weights are filled: with the model as an engine evaluates it, and whether to fuse."""
+
+
+def describe_parameters(module: nn.Module, unused: Container[str] = ()) -> dict[str, ParameterSpec]:
+    """For another author's module, where only the number of dimensions tells a weight from a norm or bias."""
+    return {
+        name: ParameterSpec(
+            tuple(each.shape), "hidden" if each.ndim > 1 else "norm", "own", is_used=name not in unused
+        )
+        for name, each in module.named_parameters()
+    }

@@ -1,21 +1,125 @@
-"""From a recipe's `model` section to something that can be built. Imports torch only for foreign models."""
+"""Describe a model without building it. Imports torch only to build one, or for an external model."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
 from launcher.core.errors import SettingError
+from launcher.core.slices import Shape, WeightSource
+from launcher.recipe.hf_config import BUFFERS_FILE, read_config, vocab_of
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Model
-from launcher.recipe.shape import ModelShape, with_shape
+from launcher.recipe.shape import ModelShape, ParameterSpec, with_shape
 
 if TYPE_CHECKING:
-    from launcher.model.external.spec import ExternalModelSpec
+    import torch
 
-ModelSpec: TypeAlias = "ModelShape | ExternalModelSpec"
+    from launcher.model.external.spec import ExternalModelSpec
+    from launcher.model.parts import ModelParts
+
+
+class ModelSpec(Protocol):
+    """Our decoder, a `model.hf` or a `model.factory`."""
+
+    @property
+    def shape(self) -> ModelShape | None:
+        """None unless it is our decoder."""
+
+    @property
+    def vocab(self) -> int: ...
+
+    @property
+    def hidden(self) -> int: ...
+
+    @property
+    def parameter_count(self) -> int: ...
+
+    @property
+    def block_parameter_count(self) -> int:
+        """Of the largest block."""
+
+    def parameters(self) -> dict[str, ParameterSpec]: ...
+
+    def tensors(self) -> dict[str, Shape]:
+        """The parameters' shapes, as a checkpoint lists them."""
+
+    def build(
+        self, device: torch.device, precision: str, dropout: float = 0.0, eos_id: int | None = None
+    ) -> ModelParts:
+        """Build it on the meta device, to run on `device`. Attention does not reach back past `eos_id`."""
+
+    def initial_weights(self, seed: int, std: float, ranks: int) -> WeightSource: ...
+
+    def flops_per_token(self, seq_len: int) -> float: ...
+
+    def extra_files(self) -> Mapping[str, bytes]:
+        """What a checkpoint must carry, so that the model can be built again from it alone."""
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the user's own code."""
+
+    def notes(self) -> list[str]:
+        """For a run's log: where training differs from a plain call of the model."""
+
+    def complete(self, recipe: Recipe, tokenizer_vocab: int | None) -> Recipe:
+        """Fill in the recipe's keys that the model decides. Refuse data that does not suit the model."""
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    shape: ModelShape
+
+    @property
+    def vocab(self) -> int:
+        return self.shape.vocab
+
+    @property
+    def hidden(self) -> int:
+        return self.shape.hidden
+
+    @property
+    def parameter_count(self) -> int:
+        return self.shape.parameter_count
+
+    @property
+    def block_parameter_count(self) -> int:
+        return self.shape.block_parameter_count
+
+    def parameters(self) -> dict[str, ParameterSpec]:
+        return self.shape.parameters()
+
+    def tensors(self) -> dict[str, Shape]:
+        return self.shape.tensors()
+
+    def build(
+        self, device: torch.device, precision: str, dropout: float = 0.0, eos_id: int | None = None
+    ) -> ModelParts:
+        from launcher.model.decoder import build_decoder
+
+        return build_decoder(self.shape, device, precision, dropout, eos_id)
+
+    def initial_weights(self, seed: int, std: float, ranks: int) -> WeightSource:
+        from launcher.model.init import RandomWeights
+
+        return RandomWeights(self.shape, seed, std)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        return self.shape.flops_per_token(seq_len)
+
+    def extra_files(self) -> Mapping[str, bytes]:
+        return {}
+
+    def fingerprints(self) -> dict[str, str]:
+        return {}
+
+    def notes(self) -> list[str]:
+        return []
+
+    def complete(self, recipe: Recipe, tokenizer_vocab: int | None) -> Recipe:
+        return with_shape(recipe, self.shape)
 
 
 def external_model(
@@ -33,7 +137,6 @@ def external_model(
     """
     from launcher.model.external.factory import factory_model
     from launcher.model.external.hugging_face import RUN_OPTIONS, hf_model, needs_own_code, own_code_refused
-    from launcher.recipe.hf_config import BUFFERS_FILE, read_config, vocab_of
 
     if model.factory:
         if (vocab := model.vocab or vocab) is None:
@@ -52,23 +155,3 @@ def external_model(
     if model.vocab and model.vocab != vocab_of(read_config(model.hf, commit)):
         options = {"vocab_size": model.vocab, **options}
     return hf_model(model.hf, options, key="model.hf", trusted=model.hf in trusted, revision=commit)
-
-
-def fitted(recipe: Recipe, model_spec: ModelSpec, tokenizer_vocab: int | None) -> Recipe:
-    """The recipe with what the blueprint settles filled in, if data and model suit each other."""
-    if isinstance(model_spec, ModelShape):
-        return with_shape(recipe, model_spec)
-    if recipe.data.seq_len > model_spec.context:
-        raise SettingError(
-            "data.seq_len",
-            f"data.seq_len is {recipe.data.seq_len}, but the model has {model_spec.context} positions. "
-            "Lower it, or raise max_position_embeddings in model.options.",
-        )
-    if tokenizer_vocab and tokenizer_vocab > model_spec.vocab:
-        raise SettingError(
-            "model.vocab",
-            f"The tokenizer has {tokenizer_vocab} ids, but the model only {model_spec.vocab}. "
-            "Use the model's own tokenizer, or raise model.vocab.",
-        )
-    model_spec.tensors()  # Refuses what cannot be trained, before any data is tokenised.
-    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"vocab": model_spec.vocab})})

@@ -4,7 +4,6 @@ On a CPU this uses two private parts of torch: the profiler's tree of events, wh
 and one of libc10's flags. tests/plan/test_measured.py fails if an upgrade moves either.
 """
 
-import ctypes
 import gc
 import json
 import logging
@@ -17,6 +16,8 @@ from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from launcher.core.torch_private import counting_all_threads, gpu_allocations, record_gpu_allocations
 
 # Building the model, then three steps: every later step allocates what the second and third did.
 _WATCHED_ON_CPU = 4
@@ -62,23 +63,14 @@ class PeakMemory:
             return
         self._left -= 1
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, _all_threads():
+        with (
+            profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+            counting_all_threads(),
+        ):
             yield
             gc.collect()  # What is freed while nobody watches would be counted for good.
         assert profiler.profiler is not None
         self._ledger.enter(profiler.profiler.kineto_results.experimental_event_tree())
-
-
-@contextmanager
-def _all_threads() -> Iterator[None]:
-    """Have the allocator's total follow the threads that the profiler does not see."""
-    library = next((Path(torch.__file__).parent / "lib").glob("libc10.*"))
-    flag = ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_report_cpu_memory_usage")
-    flag.value = True
-    try:
-        yield
-    finally:
-        flag.value = False
 
 
 class _Ledger:
@@ -188,8 +180,7 @@ def profiling(run: Path, step: int, rank: int, device: torch.device) -> Iterator
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     if on_gpu:
-        # Private by name, but the way that torch's manual gives.
-        torch.cuda.memory._record_memory_history(max_entries=_MOST_ALLOCATIONS, stacks="python")
+        record_gpu_allocations(_MOST_ALLOCATIONS)
     profiler = profile(activities=activities, record_shapes=True, profile_memory=True)
     try:
         with profiler:
@@ -198,17 +189,15 @@ def profiling(run: Path, step: int, rank: int, device: torch.device) -> Iterator
         try:
             stem.parent.mkdir(exist_ok=True)
             profiler.export_chrome_trace(f"{stem}.trace.json.gz")
-            snapshot = torch.cuda.memory._snapshot() if on_gpu else _cpu_snapshot(profiler)
+            snapshot, page = gpu_allocations() if on_gpu else (_cpu_snapshot(profiler), None)
             Path(f"{stem}.memory.json").write_text(json.dumps(snapshot, default=str), encoding="utf-8")
-            if on_gpu:
-                Path(f"{stem}.memory.html").write_text(
-                    torch.cuda._memory_viz.trace_plot(snapshot), encoding="utf-8"
-                )
+            if page:
+                Path(f"{stem}.memory.html").write_text(page, encoding="utf-8")
             log.info("Step %d's profile is in %s.", step, stem.parent)
         except (OSError, RuntimeError) as error:
             log.warning("Step %d's profile cannot be written: %s", step, error)
         if on_gpu:
-            torch.cuda.memory._record_memory_history(None)
+            record_gpu_allocations(None)
 
 
 def _cpu_snapshot(profiler: profile) -> list[dict[str, object]]:

@@ -9,17 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# DTensor would gather everything on a CPU instead, and the public function cannot be compiled.
-from torch.distributed._functional_collectives import all_to_all_single_autograd
-
+from launcher.core.torch_private import all_to_all_single_autograd
 from launcher.model.decoder import Decoder
 from launcher.parallel.mesh import Meshes
 
 
-def split_context(model: Decoder, split: Meshes) -> None:
+def split_context(model: Decoder, meshes: Meshes) -> None:
     """The decoder is still called with whole sequences, and finds positions and documents in those."""
-    assert split.context
-    group, ranks = split.context.get_group(), split.context.size()
+    assert meshes.context
+    group, ranks = meshes.context.get_group(), meshes.context.size()
 
     def trade(x: Tensor, give: int, get: int) -> Tensor:
         sent = x.unflatten(give, (ranks, -1)).movedim(give, 0).contiguous()
@@ -36,7 +34,7 @@ def split_context(model: Decoder, split: Meshes) -> None:
         q, k, v, *rest = inputs
         return q, k, sequence_for_heads(v), *rest
 
-    model.embed_tokens.register_forward_pre_hook(lambda _, inputs: (split.own_positions(inputs[0]),))
+    model.embed_tokens.register_forward_pre_hook(lambda _, inputs: (meshes.own_positions(inputs[0]),))
     for block in model.layers:
         # Ahead of the norm and the rotation, so that recomputing those needs only what was received.
         for name in ("self_attn.q_norm", "self_attn.k_norm"):

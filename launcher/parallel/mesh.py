@@ -1,6 +1,6 @@
-"""How one copy of the model is spread over ranks that all read the same sequences."""
+"""This rank's place among the others: its device, its process groups and its device meshes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -9,44 +9,49 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from launcher.core import heartbeat
+from launcher.recipe.layout import ParallelDims
+from pretrain_kernels.split_vocabulary import SplitVocabulary
 
 
 @dataclass(frozen=True)
 class Meshes:
-    """A mesh is None where its degree is 1. Tensor groups are neighbouring ranks, and so share a node."""
+    """The ranks that share one copy of the model. A mesh is None where its degree is 1."""
 
+    dims: ParallelDims = field(default_factory=ParallelDims)
     tensor: DeviceMesh | None = None
     context: DeviceMesh | None = None
     vocab: int = 0
 
     @classmethod
-    def of(cls, tensor: int, context: int, vocab: int, device: torch.device) -> "Meshes":
-        if tensor == context == 1:
-            return cls()
-        sizes = (dist.get_world_size() // (tensor * context), context, tensor)
+    def of(cls, dims: ParallelDims, device: torch.device, vocab: int) -> "Meshes":
+        if dims.tp == dims.cp == 1:
+            return cls(dims)
+        sizes = (dims.batch_ranks, dims.cp, dims.tp)
         mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("data", "context", "tensor"))
-        return cls(mesh["tensor"] if tensor > 1 else None, mesh["context"] if context > 1 else None, vocab)
-
-    @property
-    def tensor_ranks(self) -> int:
-        return self.tensor.size() if self.tensor else 1
+        return cls(
+            dims, mesh["tensor"] if dims.tp > 1 else None, mesh["context"] if dims.cp > 1 else None, vocab
+        )
 
     @property
     def ranks(self) -> int:
-        return self.tensor_ranks * (self.context.size() if self.context else 1)
+        return self.dims.tp * self.dims.cp
 
     @property
     def ids(self) -> range:
         """This rank's rows of the embedding and of the head."""
         return share(self.vocab, self.tensor)
 
+    @property
+    def vocabulary(self) -> SplitVocabulary | None:
+        return SplitVocabulary(self.ids, self.tensor.get_group()) if self.tensor else None
+
     def own_positions(self, whole: Tensor, dim: int = 1) -> Tensor:
-        """The stretch of each sequence whose hidden states reach this rank's readout."""
+        """The stretch of each sequence whose hidden states reach this rank's head."""
         own = share(whole.shape[dim], self.context)
         return whole.narrow(dim, own.start, len(own))
 
     def logits_at(self, hidden: Tensor, weight: Tensor, places: Tensor) -> Tensor:
-        """A readout's whole logits at one place in each row, on every rank."""
+        """The whole logits at one place in each row, on every rank."""
         length = hidden.shape[1]
         places = places - (self.context.get_local_rank() * length if self.context else 0)
         own = hidden[torch.arange(len(places)), places.clamp(0, length - 1)] @ weight.T
@@ -55,6 +60,13 @@ class Meshes:
         for mesh in filter(None, (self.tensor, self.context)):
             dist.all_reduce(logits, group=mesh.get_group())
         return logits
+
+
+def sharding_mesh(dims: ParallelDims, device: torch.device, *, replicas_reduce: bool = True) -> DeviceMesh:
+    """FSDP2's mesh. A frozen model has no gradients, so its replicas need no group."""
+    sizes = (dims.dp_replicate, dims.dp_shard, dims.tp)
+    mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
+    return mesh["replicate", "shard"] if dims.dp_replicate > 1 and replicas_reduce else mesh["shard"]
 
 
 def share(size: int, mesh: DeviceMesh | None) -> range:

@@ -4,34 +4,38 @@ import importlib.util
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.attention.varlen  # Registers its operation.
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from launcher.core.errors import SettingError
-from launcher.model.decoder import Attention, Block, SwiGLU
+from launcher.core.torch_private import (
+    ALL_TO_ALL,
+    ATTENTION_DROPOUT_ARGUMENT,
+    REDUCE_SCATTER,
+    SCALED_MM,
+    UNSAFE_VIEW,
+    VARLEN_ATTENTION,
+)
+from launcher.model.decoder import Attention, Block, Decoder, SwiGLU
+from launcher.model.parts import ModelParts
+from launcher.parallel.context import split_context
 from launcher.parallel.mesh import Meshes
+from launcher.parallel.tensor import split_tensors
+from launcher.recipe.layout import Layout
+from launcher.recipe.sections import Train
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
-_ATTENTION = {
-    _aten._scaled_dot_product_flash_attention.default: 3,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default: 3,
-    _aten._scaled_dot_product_efficient_attention.default: 5,
-    _aten._scaled_dot_product_cudnn_attention.default: 5,
-}
-"""With the place of `dropout_p` among the arguments."""
+_PRODUCTS = {_aten.mm.default, _aten.addmm.default, SCALED_MM}
 _ALWAYS_KEPT = {
-    torch.ops.torch_attn._varlen_attn.default,
-    torch.ops._c10d_functional.all_to_all_single.default,
+    VARLEN_ATTENTION,
+    ALL_TO_ALL,
     _aten.max.default,  # One number, for which fp8 reads a whole tensor.
 }
-_REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
 _Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
 """The decoder block's products, in the order in which it computes them."""
 log = logging.getLogger(__name__)
@@ -43,6 +47,35 @@ _OVERLAP: dict[str, Any] = {
     "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
 }
 _FP8_ALIGNMENT = 16
+
+
+def parallelize(
+    model: ModelParts, meshes: Meshes, layout: Layout, train: Train, seq_len: int, device: torch.device
+) -> ModelParts:
+    """Split, swap kernels, recompute and compile, in that order. An engine then shards the result."""
+    if meshes.ranks > 1:
+        assert isinstance(model.module, Decoder), "check_degrees refuses any other"
+        if meshes.context:
+            split_context(model.module, meshes)
+        if meshes.tensor:
+            model = replace(model, offsets=split_tensors(model.module, meshes.tensor))
+    if not model.blocks and layout.activation_checkpointing not in ("none", 0):
+        raise SettingError(
+            "train.activation_checkpointing",
+            "train.activation_checkpointing recomputes blocks, and the model has none. Keep its blocks in an "
+            "nn.ModuleList, or set it to none.",
+        )
+    if train.kernels == "triton":
+        check_triton(device)
+        if model.is_decoder and not layout.compile:
+            use_triton(model.blocks)
+    if train.precision == "fp8":
+        _check_fp8_layout(layout)
+        use_fp8(model.blocks, layout.micro_batch * seq_len // layout.dims.cp, device)
+    recompute(model.blocks, layout.activation_checkpointing, meshes, compiled=layout.compile)
+    if layout.compile:
+        compile_blocks(model.blocks, whole=model.is_decoder, overlap=meshes.tensor is not None)
+    return model
 
 
 @dataclass(frozen=True)
@@ -61,12 +94,12 @@ class _Kept:
 
 
 def recompute(
-    blocks: Sequence[nn.Module], mode: str | float, split: Meshes | None = None, *, compiled: bool = False
+    blocks: Sequence[nn.Module], mode: str | float, meshes: Meshes | None = None, *, compiled: bool = False
 ) -> None:
     """`mode` is `none`, `elementwise`, `selective`, `full`, or the share of blocks to recompute in full."""
     if mode in ("elementwise", "selective"):
         # One object for all blocks, or each would be compiled anew.
-        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", split or Meshes(), compiled))
+        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", meshes or Meshes(), compiled))
         for block in blocks:
             block.forward = _checkpointed(block.forward, context_fn=contexts)
             for layer in () if isinstance(block, Block) else block.modules():
@@ -98,15 +131,15 @@ def _copied(_: nn.Module, __: object, product: Tensor) -> Tensor:
     return product if torch.compiler.is_compiling() else product.clone()
 
 
-def _kept(block: nn.Module, selective: bool, split: Meshes, compiled: bool) -> _Kept:
+def _kept(block: nn.Module, selective: bool, meshes: Meshes, compiled: bool) -> _Kept:
     but = set()
-    if split.ranks > 1:
+    if meshes.ranks > 1:
         # Recomputing ends before down, except under ZeRO-3, which never splits a block.
         but.add(_DOWN)
-    if split.tensor:
+    if meshes.tensor:
         # o has the tokens of the whole group until it is scattered. In `selective`, q makes room for that.
         but |= {_O, _Q} if selective else {_O}
-    if split.context and selective:
+    if meshes.context and selective:
         but |= {_Q, _V}  # They are kept as they are received.
     if selective or not compiled or not isinstance(block, Block):
         return _Kept(2 if selective else 1, frozenset(but), random_attention=isinstance(block, Block))
@@ -136,13 +169,13 @@ class _Pass:
             keep = self.products % self.kept.every == 0 and self.products not in self.kept.but
             self.products, self.after_kept_product = self.products + 1, keep
             return keep
-        if op == _aten._unsafe_view.default:
+        if op == UNSAFE_VIEW:
             # This is how `matmul` returns a product. torch refuses a kept tensor that was changed in
             # place, but would miss a change made through this view, and give a wrong gradient.
             return after_kept_product
-        if op in _ATTENTION:
-            return self.kept.random_attention or not any(inputs[_ATTENTION[op] :][:1])
-        if op == _REDUCE_SCATTER:
+        if op in ATTENTION_DROPOUT_ARGUMENT:
+            return self.kept.random_attention or not any(inputs[ATTENTION_DROPOUT_ARGUMENT[op] :][:1])
+        if op == REDUCE_SCATTER:
             self.scatters += 1
             return self.scatters == 1  # Nothing needs the MLP's.
         if op == _aten.add.Tensor:
@@ -207,6 +240,16 @@ def use_triton(blocks: Sequence[nn.Module]) -> None:
             module.rotate = rope
         elif isinstance(module, SwiGLU):
             module.activate = swiglu
+
+
+def _check_fp8_layout(layout: Layout) -> None:
+    is_zero_3 = (layout.engine, layout.zero_stage) == ("deepspeed", 3)
+    if is_zero_3 and not layout.compile and layout.activation_checkpointing != "full":
+        raise SettingError(
+            "train.precision",
+            "train.precision is fp8, whose eager layers would keep every block's gathered weights under "
+            "deepspeed's stage 3. Compile, recompute in full, or use fsdp.",
+        )
 
 
 def use_fp8(blocks: Sequence[nn.Module], tokens: int, device: torch.device) -> None:

@@ -21,17 +21,17 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from launcher.core.slices import Shape
 from launcher.model.decoder import Attention, Decoder, SwiGLU, project
 from launcher.parallel.mesh import share
-from launcher.recipe.shape import split_dimension
 
 
 def split_tensors(model: Decoder, mesh: DeviceMesh) -> dict[str, Shape]:
     """Returns where this rank's box of each split parameter begins. The others it has whole."""
-    offsets, parts = {}, {}
+    offsets, parts, specs = {}, {}, model.shape.parameters()
     for name, whole in list(model.named_parameters(remove_duplicate=False)):
-        if (dim := split_dimension(name)) is None:
+        # A tied head is the embedding under a second name.
+        if (dim := specs.get(name, model.shape.embedding).tp_dim) is None:
             continue
         own = share(whole.shape[dim], mesh)
-        if whole not in parts:  # A tied head comes a second time.
+        if whole not in parts:
             parts[whole] = nn.Parameter(whole.narrow(dim, own.start, len(own)).detach().contiguous())
             offsets[name] = tuple(own.start if each == dim else 0 for each in range(whole.ndim))
         owner, _, attribute = name.rpartition(".")

@@ -339,7 +339,7 @@ def resident_bytes(work: Workload) -> float:
         return 0
     shape, head = teacher.shape, teacher.shape.vocab * teacher.shape.hidden
     # Sharded, the head is held gathered beside its shard.
-    weights = shape.parameters / work.teacher_shards + head * (work.teacher_shards > 1)
+    weights = shape.parameter_count / work.teacher_shards + head * (work.teacher_shards > 1)
     has_logits = isinstance(shape, StandIn) and not shape.fused
     return (weights + work.rank_tokens * (shape.vocab if has_logits else shape.hidden)) * teacher.width
 
@@ -349,7 +349,9 @@ def forward_bytes(work: Workload) -> float:
     if (teacher := work.teacher) is None:
         return 0
     shape = teacher.shape
-    gathered = max(3 * shape.block_parameters, 2 * shape.vocab * shape.hidden * (not shape.tie_embeddings))
+    gathered = max(
+        3 * shape.block_parameter_count, 2 * shape.vocab * shape.hidden * (not shape.tie_embeddings)
+    )
     live = work.rank_tokens * (2 * shape.hidden + 3 * shape.ffn) * teacher.width
     if isinstance(shape, StandIn):
         live = work.rank_tokens * max(
@@ -378,4 +380,8 @@ def gather_pool_bytes(work: Workload) -> float:
     """FSDP2's two latest messages, on a stream of the teacher's own."""
     if (teacher := work.teacher) is None or work.teacher_shards == 1:
         return 0
-    return 2 * max(teacher.shape.block_parameters, teacher.shape.vocab * teacher.shape.hidden) * teacher.width
+    return (
+        2
+        * max(teacher.shape.block_parameter_count, teacher.shape.vocab * teacher.shape.hidden)
+        * teacher.width
+    )

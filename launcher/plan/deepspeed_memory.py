@@ -18,7 +18,7 @@ from launcher.plan.activations import (
     state_bytes,
     tied_sum_bytes,
 )
-from launcher.plan.workload import Workload, block_tensors
+from launcher.plan.workload import Workload, block_of
 from launcher.recipe.shape import ModelShape
 
 FP64 = 8
@@ -40,7 +40,7 @@ class Flush(NamedTuple):
 
 def _matrices(shape: ModelShape, gated_mlp: bool) -> list[int]:
     """The sizes of the optimizer's first group, in order."""
-    block = [math.prod(size) for size in block_tensors(shape, gated_mlp).values() if len(size) > 1]
+    block = [each.numel for each in block_of(shape, gated_mlp).values() if each.role == "hidden"]
     embedding = [shape.vocab * shape.hidden]
     return embedding + block * shape.layers + ([] if shape.tie_embeddings else embedding)
 
@@ -48,7 +48,7 @@ def _matrices(shape: ModelShape, gated_mlp: bool) -> list[int]:
 @lru_cache(maxsize=256)
 def first_overflow(shape: ModelShape, gated_mlp: bool, capacity: int) -> Flush:
     """In the last block. Where the bucket is one block large, it is at the same tensor in all of them."""
-    order = list(block_tensors(shape, gated_mlp).items())[::-1]
+    order = [(name, each.shape) for name, each in reversed(block_of(shape, gated_mlp).items())]
     sizes = [math.prod(size) for _, size in order]
     head = shape.vocab * shape.hidden
     content = shape.hidden + (0 if shape.tie_embeddings or head + shape.hidden > capacity else head)

@@ -10,7 +10,7 @@ from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
-from launcher.recipe.layout import allowed_micro_batches, check_layout
+from launcher.recipe.layout import Layout, allowed_micro_batches, check_layout
 from launcher.recipe.schema import Recipe, check_degrees, check_within_node
 from launcher.recipe.shape import ModelShape
 
@@ -38,6 +38,13 @@ def layout_changes(work: Workload) -> Changes:
     """The values of the keys that can be `auto`."""
     chosen = dict(zip(ALL_AUTO, (work.micro_batch, work.recompute, work.stage), strict=True))
     return chosen | {"parallel.keep_gathered": work.keep_gathered}
+
+
+def with_layout(recipe: Recipe, layout: Layout) -> Recipe:
+    """The recipe with the layout's values in the place of each `auto`, to plan exactly that layout."""
+    chosen = (layout.micro_batch, layout.activation_checkpointing, layout.zero_stage)
+    others = {"parallel.keep_gathered": layout.keep_gathered, "train.compile": layout.compile}
+    return changed(recipe, dict(zip(ALL_AUTO, chosen, strict=True)) | others)
 
 
 def changed(recipe: Recipe, changes: Changes) -> Recipe:

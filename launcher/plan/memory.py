@@ -4,7 +4,7 @@ There is one group for each block, one for an untied embedding, and the root, wh
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
@@ -22,8 +22,8 @@ from launcher.plan.activations import (
 )
 from launcher.plan.calibration import CALIBRATED, Calibration
 from launcher.plan.deepspeed_memory import deepspeed_moments, deepspeed_state
-from launcher.plan.workload import Workload, block_tensors
-from launcher.recipe.shape import ModelShape, split_dimension
+from launcher.plan.workload import Workload, block_of
+from launcher.recipe.shape import ModelShape, ParameterSpec
 from pretrain_kernels.chunks import chunk_tokens
 
 Earlier = Literal["none", "shards", "whole"]
@@ -185,16 +185,16 @@ def _total(work: Workload) -> float:
 def _groups(shape: ModelShape, gated_mlp: bool, shards: int, tensor: int) -> tuple[_Group, _Group]:
     """A block's and the head's, which is as large as the embedding's."""
 
-    def group(whole: dict[str, tuple[int, ...]]) -> _Group:
+    def group(parameters: Iterable[ParameterSpec]) -> _Group:
         tensors = [
-            [math.ceil(n / tensor) if dim == split_dimension(name) else n for dim, n in enumerate(size)]
-            for name, size in whole.items()
+            [math.ceil(n / tensor) if dim == each.tp_dim else n for dim, n in enumerate(each.shape)]
+            for each in parameters
         ]
         padded = [math.ceil(rows / shards) * shards * math.prod(rest) for rows, *rest in tensors]
         uneven = sum(n for n, size in zip(padded, tensors, strict=True) if n != math.prod(size))
         return _Group(sum(padded), uneven, max(padded), padded[-1])
 
-    return group(block_tensors(shape, gated_mlp)), group({"lm_head.weight": (shape.vocab, shape.hidden)})
+    return group(block_of(shape, gated_mlp).values()), group([shape.embedding])
 
 
 @dataclass(frozen=True)

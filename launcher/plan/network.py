@@ -129,7 +129,7 @@ def of_teacher(work: Workload) -> Iterator[Collective]:
     if teacher := work.teacher:
         shape, every = teacher.shape, range(work.accumulation)
         # Its head is gathered once and for all.
-        weights = (shape.parameters - shape.vocab * shape.hidden) * teacher.width
+        weights = (shape.parameter_count - shape.vocab * shape.hidden) * teacher.width
         yield Collective("teacher", "all_gather", weights, shape.layers, every, "forward")
 
 

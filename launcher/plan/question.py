@@ -77,7 +77,7 @@ def compute_optimal(
     def cheapest(index: int) -> Plan | None:
         shape = shape_of_size(_SIZES[index], vocab)
         length = {
-            "train.tokens": TOKENS_PER_PARAMETER * shape.parameters,
+            "train.tokens": TOKENS_PER_PARAMETER * shape.parameter_count,
             "train.steps": None,
             "train.epochs": None,
         }
@@ -94,7 +94,7 @@ def compute_optimal(
 
 
 def is_at_ceiling(shape: ModelShape) -> bool:
-    return shape.parameters >= shape_of_size(_SIZES[-1], shape.vocab).parameters
+    return shape.parameter_count >= shape_of_size(_SIZES[-1], shape.vocab).parameter_count
 
 
 def _last_true(length: int, holds: Callable[[int], bool]) -> int:

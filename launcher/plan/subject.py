@@ -39,7 +39,6 @@ def shape_of(
     if not (model.is_external or model.init_from or recipe.distill):
         ids = None if model.vocab else _tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB
         return resolve_shape(model, None, ids)
-    from launcher.model.spec import fitted
     from launcher.plan.workload import commits_of, with_shipped_configs
     from launcher.pretrained.source import choose_model, first_weights
     from launcher.pretrained.teacher import open_teacher
@@ -51,7 +50,7 @@ def shape_of(
     is_open = not (model.vocab or model.hf or teacher or (first and not model.factory))
     ids = (_tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB) if is_open else None
     model_spec = choose_model(recipe, saved, first, teacher, ids, commits)
-    fitted(recipe, model_spec, None)  # Refuses a sequence that is too long for the model.
+    model_spec.complete(recipe, None)  # Refuses a sequence that is too long for the model.
     return plannable(model_spec, recipe.data.seq_len, recipe.train.precision)
 
 
@@ -67,8 +66,8 @@ def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
 
     widths = (*range(256, 2048, 256), *range(2048, 8192, 512), *range(8192, 24_577, 2048))
     usual = (shape(hidden, 4 + hidden // 128) for hidden in widths)
-    nearest = min(usual, key=lambda each: abs(math.log(each.parameters / parameters)))
-    extra_layers = round((parameters - nearest.parameters) / nearest.block_parameters)
+    nearest = min(usual, key=lambda each: abs(math.log(each.parameter_count / parameters)))
+    extra_layers = round((parameters - nearest.parameter_count) / nearest.block_parameter_count)
     return shape(nearest.hidden, max(1, nearest.layers + extra_layers))
 
 
@@ -101,9 +100,9 @@ def _recipe_for_hf(model: str, overrides: Sequence[str], gpus: int | None) -> Lo
     recipe = _open_recipe("7b", named, overrides, gpus).recipe
     built = external_model(recipe.model, seq_len=recipe.data.seq_len, vocab=None, trusted=recipe.trust_code)
     own = [*named, *_tokenizer_for(model, built.vocab)]
-    if built.context < _open_template(built.parameters, own, (), gpus).recipe.data.seq_len:
+    if built.context < _open_template(built.parameter_count, own, (), gpus).recipe.data.seq_len:
         own.append(f"data.seq_len={built.context}")
-    return _open_template(built.parameters, own, overrides, gpus)
+    return _open_template(built.parameter_count, own, overrides, gpus)
 
 
 def _tokenizer_for(model: str, vocab: int) -> list[str]:
@@ -121,7 +120,7 @@ def recipe_for_shape(
         "rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump(exclude_none=True)
     }
     own = [f"model.{key}={json.dumps(value)}" for key, value in keys.items()]
-    return _open_template(shape.parameters, own, overrides, gpus)
+    return _open_template(shape.parameter_count, own, overrides, gpus)
 
 
 def _open_template(

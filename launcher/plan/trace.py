@@ -1,7 +1,6 @@
 """A check of the memory formulas: the real FSDP2 step on one rank, with tensors that have only a size.
 
-This is the planner's one module that imports torch. Fake tensors and the fake process group are private
-parts of it; tests/plan/test_trace.py fails if an upgrade moves them.
+This is the planner's one module that imports torch.
 """
 
 import warnings
@@ -16,22 +15,26 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from launcher.engines import fsdp
+from launcher.core.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    init_fake_process_group,
+    tree_leaves,
+    unset_fake_temporarily,
+)
 from launcher.engines.build import build_engine
-from launcher.parallel import mesh as splitting
+from launcher.model.spec import DecoderSpec
+from launcher.parallel import mesh
 from launcher.plan.estimate import Plan
 from launcher.plan.layouts import changed
 from launcher.plan.memory import estimate_memory
 from launcher.plan.report import Trace
+from launcher.recipe.layout import Layout
 from pretrain_kernels.cross_entropy import linear_cross_entropy
-from pretrain_kernels.split_vocabulary import SplitVocabulary
 
 
 def trace(plan: Plan) -> Trace:
@@ -46,18 +49,17 @@ def trace(plan: Plan) -> Trace:
     passes = min(work.accumulation, 3)
 
     with _fake_ranks(work.ranks), FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as live:
-        engine = build_engine(recipe, work.shape, torch.device("cpu"))
+        engine = build_engine(
+            recipe, Layout.of(recipe, work.ranks), DecoderSpec(work.shape), torch.device("cpu")
+        )
         engine.fill(lambda piece: None, optimizer_steps=0)
         tokens = torch.zeros(work.micro_batch, work.seq_len, dtype=torch.int64)
 
-        split = engine.network.split
-        targets = split.own_positions(tokens)
+        targets, vocabulary = engine.meshes.own_positions(tokens), engine.meshes.vocabulary
 
         def loss(hidden: Tensor, weight: Any) -> Tensor:
-            if split.tensor:
-                return SplitVocabulary(split.ids, split.tensor.get_group()).cross_entropy(
-                    hidden, weight, targets, 1.0
-                )
+            if vocabulary:
+                return vocabulary.cross_entropy(hidden, weight, targets, 1.0)
             if work.fused_loss:
                 return linear_cross_entropy(hidden, weight, targets)
             return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), targets.flatten())
@@ -65,19 +67,19 @@ def trace(plan: Plan) -> Trace:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
             for number in range(1, passes + 1):
-                engine.accumulate(tokens, loss, last=number == passes)
-            engine.update(recipe.optimizer.lr, recipe.optimizer.clip, loss_scale=1.0)
+                engine.forward_backward(tokens, loss, last=number == passes)
+            engine.optimizer_step(recipe.optimizer.lr, recipe.optimizer.clip, loss_scale=1.0)
     return Trace(traced_bytes=live.peak, formula_bytes=estimate_memory(work).peak_bytes)
 
 
 @contextmanager
 def _fake_ranks(count: int) -> Iterator[None]:
     """Rank 0 is the fullest: FSDP2 gives the last ranks fewer rows."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    init_fake_process_group(count)
     try:
         # A mesh reads its ranks from a tensor, which must be real.
         real = unset_fake_temporarily()(init_device_mesh)
-        with patch.object(fsdp, "init_device_mesh", real), patch.object(splitting, "init_device_mesh", real):
+        with patch.object(mesh, "init_device_mesh", real):
             yield
     finally:
         dist.destroy_process_group()

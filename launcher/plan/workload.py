@@ -4,7 +4,6 @@ The copies in `configs/` hold only the sizes of the models that shipped recipes 
 their sources. Training never reads them.
 """
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -18,7 +17,7 @@ from launcher.model.spec import ModelSpec
 from launcher.plan.hardware import Hardware
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Distill
-from launcher.recipe.shape import ModelShape
+from launcher.recipe.shape import ModelShape, ParameterSpec
 
 _CONFIGS = Path(__file__).with_name("configs")
 
@@ -66,7 +65,7 @@ class StandIn(ModelShape):
     fused: bool
 
     @property
-    def parameters(self) -> int:
+    def parameter_count(self) -> int:
         return self.total
 
     def flops_per_token(self, seq_len: int, attention_share: float = 1.0) -> float:
@@ -75,15 +74,16 @@ class StandIn(ModelShape):
 
 def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
     """Raises InputError for a model that cannot be traced."""
-    if isinstance(model, ModelShape):
-        return model
-    from launcher.model.external.spec import trace_model
+    if model.shape:
+        return model.shape
+    from launcher.model.external.spec import ExternalModelSpec, trace_model
 
+    assert isinstance(model, ExternalModelSpec)
     traced = trace_model(model, seq_len, precision)
     layers, hidden, vocab = max(traced.blocks, 1), traced.hidden, traced.logits
-    tied = model.parameters - traced.in_blocks < 1.5 * vocab * hidden
+    tied = model.parameter_count - traced.in_blocks < 1.5 * vocab * hidden
     # What is neither embedding nor head is spread over the blocks, a third to attention as is usual.
-    block = max(model.parameters - vocab * hidden * (1 if tied else 2), 0) / layers
+    block = max(model.parameter_count - vocab * hidden * (1 if tied else 2), 0) / layers
     head_dim = max(2, min(hidden, round(block / (12 * hidden))))
     ffn = max(1, round((block - (4 * head_dim + 2) * hidden) / (3 * hidden)))
     return StandIn(
@@ -95,7 +95,7 @@ def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
         ffn=ffn,
         vocab=vocab,
         tie_embeddings=tied,
-        total=model.parameters,
+        total=model.parameter_count,
         flops=traced.flops / seq_len,
         block_bytes=traced.block_bytes / seq_len,
         other_bytes=traced.other_bytes / seq_len,
@@ -262,7 +262,7 @@ def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Worklo
         compile=train.compile,
         fused_loss=train.loss == "fused" and (not isinstance(shape, StandIn) or shape.fused),
         triton=train.kernels == "triton",
-        moments=int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2,
+        moments=len(optimizer.state_kinds),
         dropout=recipe.model.dropout > 0,
         mask_documents=recipe.data.mask_documents,
         device="cpu" if hardware.is_cpu else "cuda",
@@ -306,20 +306,20 @@ def _teacher(
         "distill.teacher", distill.teacher, teacher_commit(distill, commits)
     ).architecture(trusted)
     shape = plannable(model, seq_len, precision)
-    is_sharded = distill.shards_teacher(shape.parameters, students_precision)
+    is_sharded = distill.shards_teacher(shape.parameter_count, students_precision)
     return Teacher(shape, 4 if precision == "fp32" else 2, is_sharded)
 
 
-def block_tensors(shape: ModelShape, gated_mlp: bool) -> dict[str, tuple[int, ...]]:
-    return {name: size for name, size in shape.block_tensors().items() if gated_mlp or "gate" not in name}
+def block_of(shape: ModelShape, gated_mlp: bool) -> dict[str, ParameterSpec]:
+    return {name: each for name, each in shape.block.items() if gated_mlp or "gate" not in name}
 
 
 @lru_cache(maxsize=256)
 def _sizes(shape: ModelShape, gated_mlp: bool) -> Sizes:
-    gate = 0 if gated_mlp else math.prod(shape.block_tensors()["mlp.gate_proj.weight"])
+    gate = 0 if gated_mlp else shape.block["mlp.gate_proj.weight"].numel
     return Sizes(
-        block=shape.block_parameters - gate,
+        block=shape.block_parameter_count - gate,
         embedding=shape.vocab * shape.hidden,
-        total=shape.parameters - shape.layers * gate,
+        total=shape.parameter_count - shape.layers * gate,
         deepspeed_bucket=Buckets.for_model(shape).reduce,
     )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from launcher.checkpoint.hf_import import HubWeights, download_weights, nonzero_output_biases, weight_files
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
@@ -16,15 +17,18 @@ from launcher.core.errors import InputError, SettingError
 from launcher.core.files import checksum
 from launcher.core.hub import Commits, Offline
 from launcher.core.redaction import same_but_for_secrets
-from launcher.core.slices import Slice
+from launcher.core.slices import WeightSource
 from launcher.data.corpus import needs_tokenizer
 from launcher.data.tokenizer import Tokenizer, is_file_of, load_tokenizer, read_tokenizer
 from launcher.data.tokenizer_files import has_tokenizer
-from launcher.model.spec import ModelSpec, external_model
+from launcher.model.spec import DecoderSpec, ModelSpec, external_model
 from launcher.recipe.hf_config import context_of, has_output_bias, read_config, shape_from_config, vocab_of
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Data, Distill, Model
 from launcher.recipe.shape import ModelShape, resolve_shape
+
+if TYPE_CHECKING:
+    from launcher.model.external.spec import ExternalModelSpec
 
 _SAMPLED_BYTES = 1 << 16
 MODEL_KEY, TOKENIZER_KEY, TEACHER_KEY = "model.revision", "data.tokenizer_revision", "distill.revision"
@@ -95,8 +99,10 @@ class ModelSource:
 
     def model_spec(self, trusted: Collection[str]) -> ModelSpec:
         architecture = self.architecture(trusted)
-        if self.run and not isinstance(architecture, ModelShape):
-            return replace(architecture, files=read_extra_files(self.run.folder, self.run.manifest))
+        if self.run and architecture.shape is None:
+            return replace(
+                _external(architecture), files=read_extra_files(self.run.folder, self.run.manifest)
+            )
         if (
             not self.run
             and has_output_bias(read_config(self.source, self.commit))
@@ -108,12 +114,12 @@ class ModelSource:
     def architecture(self, trusted: Collection[str]) -> ModelSpec:
         """Our decoder wherever that computes the same function. It needs no weights."""
         if self.run:
-            return _blueprint_of_run(self.run, trusted, self.key)
+            return _model_of_run(self.run, trusted, self.key)
         with suppress(InputError):
             shape = self.decoder_shape()
             # Our attention has no window.
             if shape.sliding_window is None or shape.sliding_window > self.context:
-                return shape
+                return DecoderSpec(shape)
         return self._hf_model(trusted)
 
     def _hf_model(self, trusted: Collection[str]) -> ModelSpec:
@@ -131,39 +137,43 @@ class ModelSource:
         return shape_from_config(read_config(self.source, self.commit), self.source)
 
     def with_constants(self, model: ModelSpec) -> ModelSpec:
-        if isinstance(model, ModelShape):
+        if model.shape:
             return model
         from launcher.model.external.hugging_face import with_buffers_of
         from launcher.model.external.skeleton import final_buffers
 
         if self.run:
             constants = final_buffers(read_extra_files(self.run.folder, self.run.manifest))
-            return replace(model, files={**model.files, **constants})
-        return with_buffers_of(partial(download_weights, self.source, self.commit), model)
+            return replace(_external(model), files={**model.extra_files(), **constants})
+        return with_buffers_of(partial(download_weights, self.source, self.commit), _external(model))
 
     @contextmanager
-    def weights(self, model_spec: ModelSpec) -> Iterator[Callable[[Slice], None]]:
+    def weights(self, model: ModelSpec) -> Iterator[WeightSource]:
         if self.run:
             from launcher.checkpoint.load import Reader
 
             with Reader(self.run.folder) as reader:
-                reader.require_tensors(model_spec.tensors())
-                yield reader.fill
-        elif isinstance(model_spec, ModelShape):
-            with HubWeights(self.source, model_spec, self.commit) as weights:
-                yield weights.fill
+                reader.require_tensors(model.tensors())
+                yield reader
+        elif model.shape:
+            with HubWeights(self.source, model.shape, self.commit) as weights:
+                yield weights
         else:
             from launcher.model.external.hugging_face import pretrained
-            from launcher.model.external.skeleton import fill_from
+            from launcher.model.external.skeleton import ModuleWeights
 
-            model = pretrained(download_weights(self.source, self.commit), model_spec)
-            yield lambda piece: fill_from(model.get_parameter(piece.name), piece)
+            yield ModuleWeights(pretrained(download_weights(self.source, self.commit), _external(model)))
 
 
-def _blueprint_of_run(run: SavedCheckpoint, trusted: Collection[str], key: str) -> ModelSpec:
+def _external(model: ModelSpec) -> ExternalModelSpec:
+    assert model.shape is None
+    return cast("ExternalModelSpec", model)
+
+
+def _model_of_run(run: SavedCheckpoint, trusted: Collection[str], key: str) -> ModelSpec:
     model = run.recipe.model
     if not model.is_external:
-        return resolve_shape(model)
+        return DecoderSpec(resolve_shape(model))
     # A checkpoint may be anyone's, and must not be able to name code for us to run.
     if model.factory and model.factory not in trusted:
         raise SettingError(
@@ -267,7 +277,7 @@ def choose_model(
             raise SettingError(
                 _FIRST, f"{first.source} trained {theirs.hf or theirs.factory}. Name that in this recipe too."
             )
-        return resolve_shape(model, first.decoder_shape() if first else None, ids)
+        return DecoderSpec(resolve_shape(model, first.decoder_shape() if first else None, ids))
     # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
     runs = [saved] if saved else []
     if first and first.run and model.revision in (None, first.run.recipe.model.revision):

@@ -99,7 +99,7 @@ class Difference:
 def differences(before: Recipe, after: Recipe) -> list[Difference]:
     """By dotted key. A section or source that only one recipe has is one difference."""
     changed = _changed("", without_secrets(before), without_secrets(after))
-    same_state = _optimizer_state(before) == _optimizer_state(after)
+    same_state = before.optimizer.state_kinds == after.optimizer.state_kinds
     return [
         Difference(key, old, new, Effect.IDENTITY if key in _STATE_KEYS and not same_state else _effect(key))
         for key, old, new in changed
@@ -125,12 +125,6 @@ def _respaced_templates(recipe: Recipe) -> set[str]:
 
 
 _STATE_KEYS = ("optimizer.name", "optimizer.momentum")
-
-
-def _optimizer_state(recipe: Recipe) -> str | None:
-    if recipe.optimizer.name != "sgd":
-        return "moments"
-    return "momentum" if recipe.optimizer.momentum else None
 
 
 def _changed(key: str, old: JsonValue, new: JsonValue) -> Iterator[tuple[str, JsonValue, JsonValue]]:

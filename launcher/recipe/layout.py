@@ -5,14 +5,91 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from launcher.core.errors import SettingError
 from launcher.recipe.schema import Recipe, check_within_node, divisors
-from launcher.recipe.sections import Train
+from launcher.recipe.sections import Parallel, Train
 
-if TYPE_CHECKING:
-    from launcher.recipe.sections import Train
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """How the ranks are grouped. A tensor group is `tp` neighbouring ranks, and so shares a node.
+
+    Weights are sharded over `dp_shard` tensor groups, and that is repeated `dp_replicate` times. Context
+    parallelism takes no ranks of its own: `cp` neighbouring tensor groups read the same sequences.
+    """
+
+    dp_replicate: int = 1
+    dp_shard: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    @classmethod
+    def of(cls, parallel: Parallel, ranks: int) -> ParallelDims:
+        """`check_layout` must have accepted so many ranks."""
+        groups = ranks // parallel.tensor
+        shards = 1 if parallel.zero_stage == 0 else parallel.shard_size or groups
+        return cls(groups // shards, shards, parallel.context, parallel.tensor)
+
+    @property
+    def world_size(self) -> int:
+        return self.dp_replicate * self.dp_shard * self.tp
+
+    @property
+    def batch_ranks(self) -> int:
+        """The number of parts into which a batch is split."""
+        return self.world_size // (self.cp * self.tp)
+
+    def batch_rank(self, rank: int) -> int:
+        """The part of each batch that a rank reads."""
+        return rank // (self.cp * self.tp)
+
+    def replica(self, rank: int) -> int:
+        """Which of the `dp_replicate` copies of the weights a rank holds a shard of."""
+        return rank // (self.dp_shard * self.tp)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a recipe runs on its ranks, with each `auto` decided. None of it changes what is trained."""
+
+    dims: ParallelDims
+    engine: Literal["deepspeed", "fsdp"]
+    zero_stage: int
+    keep_gathered: bool
+    offload: str
+    micro_batch: int
+    accumulation: int
+    """Micro-batches on each rank in a step of the full batch."""
+    activation_checkpointing: str | float
+    compile: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe, ranks: int) -> Layout:
+        """For a recipe in which the planner has replaced each `auto`."""
+        train, parallel = recipe.train, recipe.parallel
+        assert train.micro_batch != "auto" and parallel.zero_stage != "auto"
+        assert train.activation_checkpointing != "auto"
+        dims = ParallelDims.of(parallel, ranks)
+        return cls(
+            dims=dims,
+            engine=parallel.engine,
+            zero_stage=parallel.zero_stage,
+            keep_gathered=parallel.keep_gathered is True,
+            offload=parallel.offload,
+            micro_batch=train.micro_batch,
+            accumulation=accumulation_steps(train.global_batch, train.micro_batch, dims.batch_ranks),
+            activation_checkpointing=train.activation_checkpointing,
+            compile=train.compile,
+        )
+
+    def __str__(self) -> str:
+        parts = [f"{self.engine} stage {self.zero_stage}"]
+        parts += [f"{name} {n}" for name, n in (("tensor", self.dims.tp), ("context", self.dims.cp)) if n > 1]
+        if self.keep_gathered and self.zero_stage == 3:
+            parts.append("weights kept gathered")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_stages(recipe.data)
     _check_length(recipe.train)
     _check_ramp(recipe.train)
+    _check_attention(recipe.train, recipe.model)
     _check_optimizer(recipe.optimizer)
     _check_schedule(recipe.schedule, recipe.optimizer.lr)
     _check_parallel(recipe.parallel)
@@ -73,6 +74,15 @@ def check_recipe(recipe: Recipe) -> None:
         raise SettingError(
             "data.mask_documents",
             "data.mask_documents needs the built-in decoder. Turn it off, or give a shape.",
+        )
+
+
+def _check_attention(train: Train, model: Model) -> None:
+    if train.attention == "flash3" and model.is_external:
+        raise SettingError(
+            "train.attention",
+            "train.attention is flash3, which needs the built-in decoder: it would fail on another model's "
+            "dropout. Use auto or flash.",
         )
 
 
@@ -138,6 +148,11 @@ def check_window(seq_len: int, sliding_window: int | None) -> None:
             "windowed attention is not implemented. "
             f"Use {sliding_window} or less, or raise model.sliding_window.",
         )
+
+
+def masked_end(data: Data) -> int | None:
+    """The token that attention does not reach back past. None if documents are not masked."""
+    return document_end(data) if data.mask_documents else None
 
 
 def document_end(data: Data) -> int:

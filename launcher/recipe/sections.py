@@ -326,6 +326,15 @@ class Optimizer(Section):
     clip: OptionalNonNegative = 1.0
     """Largest global gradient norm. Null or 0: no clipping."""
 
+    @property
+    def state_kinds(self) -> tuple[str, ...]:
+        """The names of the optimizer's tensors for each parameter, as torch has them."""
+        match self.name:
+            case "adamw" | "adam":
+                return ("exp_avg", "exp_avg_sq")
+            case "sgd":
+                return ("momentum_buffer",) if self.momentum else ()
+
 
 class Schedule(Section):
     name: Annotated[

@@ -1,10 +1,12 @@
 """The decoder's shape, with nothing left to a default."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Literal
 
 from launcher.core.errors import SettingError
+from launcher.core.slices import Shape
 from launcher.recipe.schema import Recipe, check_degrees, check_model, check_whole_shape, check_window
 from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.values import show
@@ -25,6 +27,28 @@ _FIXED_BY_WEIGHTS = (
 
 
 @dataclass(frozen=True)
+class ParameterSpec:
+    """What initialisation, tensor parallelism, the optimizer and the planner need to know of a parameter."""
+
+    shape: Shape
+    role: Literal["embedding", "hidden", "head", "norm", "bias"]
+    init: Literal["normal", "residual", "ones", "zeros", "own"]
+    """`residual` is a narrower normal, for what writes to the residual stream. `own` is the model's code."""
+    tp_dim: int | None = None
+    """The dimension that tensor parallelism cuts. None if each rank has all of it."""
+    is_used: bool = True
+    """False if text never reaches it, as in an image encoder."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def _norm(width: int) -> ParameterSpec:
+    return ParameterSpec((width,), "norm", "ones")
+
+
+@dataclass(frozen=True)
 class ModelShape:
     layers: int
     hidden: int
@@ -42,57 +66,58 @@ class ModelShape:
     sliding_window: int | None = None
     """Kept for export only: sequences longer than the window are refused."""
 
-    def block_tensors(self) -> dict[str, tuple[int, ...]]:
-        """One block's parameters. The names are transformers'."""
+    @cached_property
+    def block(self) -> dict[str, ParameterSpec]:
+        """One block's parameters, in the order of model/decoder.py and with transformers' names."""
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        tensors: dict[str, tuple[int, ...]] = {"input_layernorm.weight": (self.hidden,)}
+        block = {"input_layernorm.weight": _norm(self.hidden)}
         for name, rows in (("q", q), ("k", kv), ("v", kv)):
-            tensors[f"self_attn.{name}_proj.weight"] = (rows, self.hidden)
+            block[f"self_attn.{name}_proj.weight"] = ParameterSpec((rows, self.hidden), "hidden", "normal", 0)
             if self.qkv_bias:
-                tensors[f"self_attn.{name}_proj.bias"] = (rows,)
-        tensors["self_attn.o_proj.weight"] = (self.hidden, q)
+                block[f"self_attn.{name}_proj.bias"] = ParameterSpec((rows,), "bias", "zeros", 0)
+        block["self_attn.o_proj.weight"] = ParameterSpec((self.hidden, q), "hidden", "residual", 1)
         if self.qk_norm:
-            tensors["self_attn.q_norm.weight"] = tensors["self_attn.k_norm.weight"] = (self.head_dim,)
-        tensors["post_attention_layernorm.weight"] = (self.hidden,)
-        tensors["mlp.gate_proj.weight"] = tensors["mlp.up_proj.weight"] = (self.ffn, self.hidden)
-        tensors["mlp.down_proj.weight"] = (self.hidden, self.ffn)
-        return tensors
+            block["self_attn.q_norm.weight"] = block["self_attn.k_norm.weight"] = _norm(self.head_dim)
+        block["post_attention_layernorm.weight"] = _norm(self.hidden)
+        for name in ("gate", "up"):
+            block[f"mlp.{name}_proj.weight"] = ParameterSpec((self.ffn, self.hidden), "hidden", "normal", 0)
+        block["mlp.down_proj.weight"] = ParameterSpec((self.hidden, self.ffn), "hidden", "residual", 1)
+        return block
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
+    @property
+    def embedding(self) -> ParameterSpec:
+        return ParameterSpec((self.vocab, self.hidden), "embedding", "normal", 0)
+
+    def parameters(self) -> dict[str, ParameterSpec]:
         """Every parameter. Tied embeddings have no `lm_head.weight`."""
-        block = self.block_tensors()
-        tensors: dict[str, tuple[int, ...]] = {"embed_tokens.weight": (self.vocab, self.hidden)}
+        parameters = {"embed_tokens.weight": self.embedding}
         for layer in range(self.layers):
-            tensors |= {f"layers.{layer}.{name}": shape for name, shape in block.items()}
-        tensors["norm.weight"] = (self.hidden,)
+            parameters |= {f"layers.{layer}.{name}": each for name, each in self.block.items()}
+        parameters["norm.weight"] = _norm(self.hidden)
         if not self.tie_embeddings:
-            tensors["lm_head.weight"] = (self.vocab, self.hidden)
-        return tensors
+            parameters["lm_head.weight"] = replace(self.embedding, role="head")
+        return parameters
+
+    def tensors(self) -> dict[str, Shape]:
+        return {name: each.shape for name, each in self.parameters().items()}
+
+    @cached_property
+    def block_parameter_count(self) -> int:
+        return sum(each.numel for each in self.block.values())
 
     @property
-    def block_parameters(self) -> int:
-        return sum(math.prod(shape) for shape in self.block_tensors().values())
-
-    @property
-    def parameters(self) -> int:
+    def parameter_count(self) -> int:
         embeddings = self.vocab * self.hidden * (1 if self.tie_embeddings else 2)
-        return self.layers * self.block_parameters + embeddings + self.hidden
+        return self.layers * self.block_parameter_count + embeddings + self.hidden
 
     def flops_per_token(self, seq_len: int, attention_share: float = 1.0) -> float:
         """Forward and backward, without recomputation.
 
         MFU counts attention in full, as published figures do; causal attention does half of that work.
         """
-        block_weights = sum(math.prod(shape) for shape in self.block_tensors().values() if len(shape) == 2)
+        block_weights = sum(each.numel for each in self.block.values() if each.role == "hidden")
         attention = 12 * self.layers * self.heads * self.head_dim * seq_len
         return 6 * (self.layers * block_weights + self.vocab * self.hidden) + attention * attention_share
-
-
-def split_dimension(name: str) -> int | None:
-    """Along which tensor parallelism cuts a parameter. Every rank has the whole of a norm's weight."""
-    if name.endswith("norm.weight"):
-        return None
-    return 1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0
 
 
 def resolve_shape(

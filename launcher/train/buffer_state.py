@@ -21,9 +21,9 @@ from launcher.model.external.skeleton import (
     rank_file,
     saved_ranks,
 )
+from launcher.model.external.spec import ExternalModelSpec
 from launcher.model.spec import ModelSpec
 from launcher.parallel.mesh import DistributedContext
-from launcher.recipe.shape import ModelShape
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,9 @@ class BufferState:
 
     def __init__(self, module: nn.Module, model: ModelSpec, world: DistributedContext) -> None:
         self._module, self._world = module, world
-        self._key = None if isinstance(model, ModelShape) else model.key
-        self._persistent = {} if isinstance(model, ModelShape) else persistent_buffers(model.outline)
+        external = model if isinstance(model, ExternalModelSpec) else None  # Our decoder has no buffers.
+        self._key = external.key if external else None
+        self._persistent = persistent_buffers(external.outline) if external else {}
         self._initial = {name: copy_of(buffer) for name, buffer in module.named_buffers()}
         self._has_warned = False
 

@@ -1,32 +1,30 @@
-"""Callbacks of the training loop: profiling, timing the ranks, garbage collection and users' functions.
+"""Callbacks of the training loop: profiling, timing the ranks, garbage collection and users' functions."""
 
-Ranks wait for each other, so their steps all take equally long. What differs is the time between
-collectives: in the blocks' own forward passes, and waiting for data.
-
-They are code, so they live in the user's own cache folder, and never in a run's, which may be anyone's.
-"""
-
+import gc
 import logging
 import os
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from launcher.checkpoint.manifest import RunState
 from launcher.core.collectives import all_gather_json
 from launcher.core.ranks import this_host
 from launcher.data.cache import cache_folder, name_for
-from launcher.monitor.timeline import Slow, Timeline
+from launcher.model.parts import ModelParts
+from launcher.monitor.device import profiling
 from launcher.parallel.mesh import DistributedContext
-from launcher.plan.estimate import FAR_SLOWER, AllReduce, Plan, remedy, step_s_at
+from launcher.recipe.layout import Layout
 from launcher.recipe.schema import Recipe
+from launcher.train.spec import Progress, RunSpec, StepFunction
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +33,129 @@ _COMPARISONS_IN_A_ROW = 3
 _SLOWER = 1.25
 _LEAST_SHARE_OF_STEP = 0.1
 _BACKWARD_TOO = 3
-_LEAST_EXCESS_S = 0.1
-"""The plan leaves out what each step costs in Python, which is most of a toy's."""
-_RECOVERED = 0.9
-"""Of the limit, so that a run close to it is not reported again and again."""
 _KEPT_FILES = 64
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank, but for the times."""
+
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: bool
+    extra: dict[str, float]
+    """The objective's own metrics."""
+    votes: tuple[bool, ...]
+    """Whether any rank cast each of the votes."""
+    step_s: float = 0.0
+    data_wait_s: float = 0.0
+
+
+class Callback:
+    """Every rank calls each hook at the same point, so a hook may use collectives."""
+
+    def on_train_start(self, state: RunState) -> None: ...
+
+    def around_step(self, step: int) -> AbstractContextManager[None]:
+        """Wraps the step's forward passes, backward passes and update."""
+        return nullcontext()
+
+    def on_evaluate(self, state: RunState) -> None: ...
+
+    def on_step_end(self, state: RunState, result: StepResult) -> bool:
+        """After any evaluation, and before any save. True, on all ranks alike, saves and stops the run."""
+        return False
+
+    def on_save(self, state: RunState) -> None:
+        """The state is copied, and a thread is writing it."""
+
+    def on_train_end(self) -> None:
+        """Also called after an error, when collectives are no longer safe."""
+
+
+def build_callbacks(
+    spec: RunSpec,
+    layout: Layout,
+    model: ModelParts,
+    world: DistributedContext,
+    compare_with_plan: Callable[["Times"], None],
+) -> list[Callback]:
+    callbacks: list[Callback] = [GarbageCollection()]
+    if world.size > 1 or world.device.type == "cuda":  # A GPU alone is still compared with its plan.
+        callbacks.append(Stragglers(model.blocks, world, compare_with_plan))
+    if world.rank in spec.recipe.log.profile_ranks:
+        callbacks.append(Profiler(spec.recipe, world))
+    if layout.compile:
+        callbacks.append(CompileCache(spec.recipe, layout, world))
+    return [*callbacks, UserFunctions(spec.user.callbacks, world)]
+
+
+class GarbageCollection(Callback):
+    """Collects young objects after each step, and the rest at each save.
+
+    Left to itself, each rank would collect at another step, and all would wait at every one.
+    """
+
+    def on_train_start(self, state: RunState) -> None:
+        self._was_enabled, self._first_step = gc.isenabled(), state.position.step + 1
+        gc.freeze()  # What exists by now lives as long as the run, so need never be walked again.
+        gc.disable()
+
+    @contextmanager
+    def around_step(self, step: int) -> Iterator[None]:
+        yield
+        if step == self._first_step:  # Compiling leaves tensors in cycles, and objects that last.
+            gc.collect()
+            gc.freeze()
+        else:
+            gc.collect(1)
+
+    def on_save(self, state: RunState) -> None:
+        gc.collect()
+
+    def on_train_end(self) -> None:
+        gc.unfreeze()  # Or Triton's bindings would list pages of leaks when the process ends.
+        if self._was_enabled:
+            gc.enable()
+
+
+@dataclass
+class Profiler(Callback):
+    recipe: Recipe
+    world: DistributedContext
+
+    def around_step(self, step: int) -> AbstractContextManager[None]:
+        if step not in self.recipe.log.profile_steps:
+            return nullcontext()
+        return profiling(Path(self.recipe.output), step, self.world.rank, self.world.device)
+
+
+@dataclass
+class UserFunctions(Callback):
+    """Calls the functions given to `api.train`. Ranks may have been given different ones."""
+
+    functions: Sequence[StepFunction]
+    world: DistributedContext
+
+    def on_train_start(self, state: RunState) -> None:
+        self._any_rank_has_one = self._on_any_rank(bool(self.functions))
+
+    def on_step_end(self, state: RunState, result: StepResult) -> bool:
+        if not self._any_rank_has_one:
+            return False
+        position = state.position
+        progress = Progress(
+            position.step, position.tokens, result.loss, result.grad_norm, result.lr, state.eval_loss
+        )
+        answers: list[Any] = [function(progress) for function in self.functions]
+        # NumPy's and torch's True count, but not whatever else a logging call may return.
+        return self._on_any_rank(
+            any((each.item() if hasattr(each, "item") else each) is True for each in answers)
+        )
+
+    def _on_any_rank(self, value: bool) -> bool:
+        return any(all_gather_json(value, self.world.host_group))
 
 
 class Times(NamedTuple):
@@ -48,18 +164,25 @@ class Times(NamedTuple):
     step_s: float
 
 
-class Stragglers:
-    def __init__(self, blocks: Sequence[nn.Module], world: DistributedContext) -> None:
-        # A GPU alone is still compared with its plan.
-        self._is_timed = world.size > 1 or world.device.type == "cuda"
-        self._blocks, self._world = blocks if self._is_timed else (), world
+class Stragglers(Callback):
+    """Names a rank that slows the others down.
+
+    Ranks wait for each other, so their steps all take equally long. What differs is the time between
+    collectives: in the blocks' own forward passes, and waiting for data.
+    """
+
+    def __init__(
+        self, blocks: Sequence[nn.Module], world: DistributedContext, report: Callable[[Times], None]
+    ) -> None:
+        """`report` gets the slowest times of each comparison."""
+        self._blocks, self._world, self._report = blocks, world, report
         self._marks: list[float | torch.cuda.Event] = []
         self._recent: list[Times] = []
         self._strikes: Counter[int] = Counter()
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
-        """Wraps a step. These hooks lie inside the engine's, so the gathering of weights is left out."""
+    def around_step(self, step: int) -> Iterator[None]:
+        """These hooks lie inside the engine's, so the gathering of weights is left out."""
         self._marks.clear()
         with ExitStack() as hooks:
             for block in self._blocks:
@@ -68,14 +191,14 @@ class Stragglers:
                 hooks.enter_context(block.register_forward_hook(self._mark, prepend=True, always_call=True))
             yield
 
-    def after_step(self, *, data_wait_s: float, step_s: float) -> Times | None:
-        """Collective. The device has finished the step. After a comparison, returns the slowest times."""
-        if not self._is_timed:
-            return None
+    def on_step_end(self, state: RunState, result: StepResult) -> bool:
         spans = zip(self._marks[::2], self._marks[1::2], strict=True)
-        self._recent.append(Times(sum(_seconds(*span) for span in spans), data_wait_s, step_s))
-        if len(self._recent) < _STEPS_BETWEEN_COMPARISONS:
-            return None
+        self._recent.append(Times(sum(_seconds(*span) for span in spans), result.data_wait_s, result.step_s))
+        if len(self._recent) == _STEPS_BETWEEN_COMPARISONS:
+            self._compare()
+        return False
+
+    def _compare(self) -> None:
         own = [statistics.median(column) for column in zip(*self._recent, strict=True)]
         self._recent.clear()
         gathered = all_gather_json([this_host(), own], self._world.host_group)
@@ -84,7 +207,7 @@ class Stragglers:
         for rank, strikes in self._strikes.items():
             if strikes == _COMPARISONS_IN_A_ROW:
                 log.warning("Rank %d on %s is slowing the run down: %s.", rank, gathered[rank][0], slow[rank])
-        return Times(*map(max, zip(*(times for _, times in gathered), strict=True)))
+        self._report(Times(*map(max, zip(*(times for _, times in gathered), strict=True))))
 
     def _mark(self, *_: object) -> None:
         if self._world.device.type == "cuda":
@@ -120,90 +243,38 @@ def _seconds(start: float | torch.cuda.Event, end: float | torch.cuda.Event) -> 
     return float(start.elapsed_time(end)) / 1000
 
 
-@dataclass
-class Slowness:
-    """Rank 0's, on GPUs whose speed the planner knows."""
+class CompileCache(Callback):
+    """Keeps the compiled graphs for the next start. torch checks each graph, so a stale one is harmless.
 
-    plan: Plan
-    all_reduce: AllReduce | None
-    timeline: Timeline
-    _is_slow: bool = False
+    They are code, so they live in the user's own cache folder, and never in a run's, which may be anyone's.
+    """
 
-    def check_network(self) -> None:
-        if self.all_reduce is None:
-            return
-        said = f"An all-reduce over all ranks ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
-        if (step_s := step_s_at(self.all_reduce, self.plan)) > self._limit_s:
-            cost = f"A step would take {step_s:.3g} s in place of {self.plan.speed.step_s:.3g} s."
-            log.warning("%s %s %s", said, cost, remedy(self.plan.hardware))
-        else:
-            log.info("%s", said)
-
-    def check_steps(self, times: Times) -> None:
-        """A batch ramp's steps are smaller than the plan's, so they never look slow by mistake."""
-        if not self._is_slow and times.step_s > self._limit_s:
-            self._is_slow, message = True, self._explain(times)
-            log.warning("This run is far slower than its plan. %s", message)
-            self.timeline.add(Slow(message=message))
-        elif self._is_slow and times.step_s < _RECOVERED * self._limit_s:
-            self._is_slow = False
-            log.info("A step takes %.3g s now, which is near the plan.", times.step_s)
-            self.timeline.add(Slow())
-
-    @property
-    def _limit_s(self) -> float:
-        return max(FAR_SLOWER * self.plan.speed.step_s, self.plan.speed.step_s + _LEAST_EXCESS_S)
-
-    def _explain(self, times: Times) -> str:
-        work, speed = self.plan.work, self.plan.speed
-        others_s = sum(speed.parts_s[part] for part in ("communication", "optimizer", "stragglers"))
-        head_share = 6 * work.sizes.embedding / work.shape.flops_per_token(work.seq_len)
-        planned_blocks_s = (speed.step_s - others_s) * (1 - head_share)
-        planned_rest_s = speed.step_s - planned_blocks_s
-        # Only the forward pass is timed. The backward pass has twice its products.
-        passes = 3 + work.recomputed_blocks / work.shape.layers
-        blocks_s = min(passes * times.forward_s, times.step_s - times.data_wait_s)
-        rest_s = times.step_s - times.data_wait_s - blocks_s
-        _, advice = max(
-            (times.data_wait_s, "Put the token cache on a faster disk."),
-            (blocks_s - planned_blocks_s, "Check the GPUs' clocks, and that each rank has CPUs to itself."),
-            (rest_s - planned_rest_s, self._about_the_rest()),
-        )
-        return (
-            f"A step takes {times.step_s:.3g} s, {times.step_s / speed.step_s:.1f} times the planned "
-            f"{speed.step_s:.3g} s: about {blocks_s:.2f} s in the blocks (planned {planned_blocks_s:.2f}), "
-            f"{times.data_wait_s:.2f} s waiting for data, and {rest_s:.2f} s in collectives, the loss and "
-            f"the optimizer (planned {planned_rest_s:.2f}). {advice}"
-        )
-
-    def _about_the_rest(self) -> str:
-        if self.all_reduce and step_s_at(self.all_reduce, self.plan) > self._limit_s:
-            return f"At the start, an all-reduce ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
-        return "To see more, profile a step with log.profile_steps."
-
-
-class CompileCache:
-    """torch checks each graph in a bundle against what it is asked to compile, so a stale one is harmless."""
-
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        layout = {"precision", "micro_batch", "activation_checkpointing", "loss", "kernels"}
-        about = recipe.model_dump(include={"model": True, "parallel": True, "distill": True, "train": layout})
+    def __init__(self, recipe: Recipe, layout: Layout, world: DistributedContext) -> None:
+        train, data = {"precision", "loss", "kernels"}, {"seq_len", "mask_documents"}
+        about = recipe.model_dump(include={"model": True, "distill": True, "train": train, "data": data})
+        shapes = [layout.engine, layout.zero_stage, layout.dims.tp, layout.dims.cp, layout.micro_batch]
+        device = world.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        # A graph is compiled for one of a node's devices.
+        # A graph is compiled for one of a node's devices, so each rank of the first node saves its own.
         name = name_for(
-            [about, recipe.data.seq_len, recipe.data.mask_documents, torch.__version__, card, device.index]
+            [about, shapes, layout.activation_checkpointing, torch.__version__, card, device.index]
         )
         self._path: Path = cache_folder(None).with_name("compiled") / name
+        self._is_unsaved = world.rank == (device.index or 0)
 
-    def load(self) -> None:
-        """Every rank calls this before the first step."""
+    def on_train_start(self, state: RunState) -> None:
         try:
             torch.compiler.load_cache_artifacts(self._path.read_bytes())
         except Exception as error:  # Whatever is wrong with it, compiling anew is right.
             log.debug("No compiled graphs were taken from %s: %r", self._path, error)
 
-    def save(self) -> None:
-        """One rank for each of a node's devices calls this, after the first step."""
+    def on_step_end(self, state: RunState, result: StepResult) -> bool:
+        if self._is_unsaved:
+            self._is_unsaved = False
+            self._save()
+        return False
+
+    def _save(self) -> None:
         try:
             if (bundle := torch.compiler.save_cache_artifacts()) is None:
                 return

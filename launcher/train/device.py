@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from launcher.core import torch_private
 from launcher.core.errors import InputError, MissingGpu, SettingError
 from launcher.core.ranks import Ranks, this_host
 from launcher.driver import Driver, cure, has_kernels, needs, read_driver
@@ -245,21 +246,6 @@ def _store(ranks: Ranks, timeout: timedelta) -> Any:
 
 
 @contextmanager
-def _default_timeout(timeout: timedelta) -> Iterator[None]:
-    """Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes.
-
-    These names are private; tests/engines/test_tensor_and_context.py fails if they lose their effect.
-    """
-    defaults = vars(dist.distributed_c10d)
-    before = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
-    defaults.update(dict.fromkeys(before, timeout))
-    try:
-        yield
-    finally:
-        defaults.update(before)
-
-
-@contextmanager
 def joined(
     device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
 ) -> Iterator[DistributedContext]:
@@ -279,11 +265,9 @@ def joined(
             device_id=device if on_gpu else None,
         )
         if on_gpu:
-            # torch fills these in only for a process's first world, and crashes as it splits a later one.
-            nccl: Any = dist.group.WORLD._get_backend(device)  # type: ignore[union-attr]
-            nccl.options.global_ranks_in_group = list(range(ranks.size))
+            torch_private.name_world_ranks(device)
         host, checkpointer = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-        with _default_timeout(timeout):
+        with torch_private.default_timeout(timeout):
             yield DistributedContext(ranks.rank, ranks.size, device, host, checkpointer)
         # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
         dist.barrier(host)

@@ -26,7 +26,7 @@ FINAL = "final"
 _EARLIER_RUN = "earlier-run"
 
 
-def check_final(recipe: Recipe, *, force: bool, custom: UserParts | None = None) -> int | None:
+def check_final(recipe: Recipe, *, force: bool, user: UserParts | None = None) -> int | None:
     """Refuse a start that would replace the model in final/ with anything but a later one of the same run.
 
     Returns the run's last step if it is finished, and its last checkpoint has been deleted.
@@ -46,7 +46,7 @@ def check_final(recipe: Recipe, *, force: bool, custom: UserParts | None = None)
         return None
 
     before = _last_recipe(run)
-    changes = _changes(before, recipe, custom) if before else None
+    changes = _changes(before, recipe, user) if before else None
     if changes == [] and (step := _finished_step(run)):
         return step
     # An earlier checkpoint of the same run leads to the same model again, or to a later one.
@@ -76,12 +76,12 @@ def _last_recipe(run: Path) -> Recipe | None:
     return recipe if recipe.train.steps in (None, *lengths[-1:]) else None
 
 
-def _changes(before: Recipe, recipe: Recipe, custom: UserParts | None) -> list[str]:
+def _changes(before: Recipe, recipe: Recipe, user: UserParts | None) -> list[str]:
     """Without a checkpoint the data's content cannot be compared, so its paths are."""
     if recipe.model_copy(update={"output": before.output}) == before:
         return []
     try:
-        resolved = read_spec(recipe, allow_change=True, custom=custom).recipe
+        resolved = read_spec(recipe, allow_change=True, user=user).recipe
     except InputError as error:
         return [str(error)]
     if recipe.schedule.warmup_steps is None:

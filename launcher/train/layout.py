@@ -1,4 +1,4 @@
-"""The planner's part in a run: it settles `auto`, explains running out of memory, and is checked."""
+"""The planner's part in a run: choose the layout, explain running out of memory, and compare the peak."""
 
 import logging
 import re
@@ -17,10 +17,11 @@ from launcher.plan import units
 from launcher.plan.advice import check_fits, out_of_memory_advice, shortfall
 from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.hardware import Hardware, cluster, cpu_hardware, device_gpu, host_ram_bytes, node_ranks
-from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes
+from launcher.plan.layouts import ALL_AUTO, Changes, changed, layout_changes, with_layout
 from launcher.plan.workload import plannable
+from launcher.recipe.layout import Layout
 from launcher.recipe.schema import Recipe, check_within_node
-from launcher.recipe.shape import ModelShape, resolve_shape
+from launcher.recipe.shape import ModelShape
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +29,10 @@ log = logging.getLogger(__name__)
 _OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|DefaultCPUAllocator|std::bad_alloc")
 
 
-def settle_layout(
-    recipe: Recipe, world: DistributedContext, *, must_fit: bool = False, model: "ModelSpec | None" = None
-) -> Recipe:
-    """The recipe, whose shape is filled in, with no `auto` left. Collective: every rank gets the same.
+def choose_layout(
+    recipe: Recipe, model: ModelSpec, world: DistributedContext, *, must_fit: bool = False
+) -> Layout:
+    """Decide each `auto` of the recipe. Collective: every rank gets the same layout.
 
     A run that does not fit gets a warning, or with `must_fit` a refusal. The check before torch was
     imported misses those where NVML is blind, nodes differ, or the vocabulary is a tokenizer's.
@@ -46,7 +47,7 @@ def settle_layout(
     def choose() -> Changes:
         planner = check_fits if must_fit else make_plan
         try:
-            shape = _sized(recipe, model or resolve_shape(recipe.model))
+            shape = _sized(recipe, model)
             plan = planner(recipe, shape, _tightest(everyones, world.device))
         except Untraceable as error:
             log.warning("%s So memory is not checked, and each `auto` takes its smallest choice.", error)
@@ -56,14 +57,14 @@ def settle_layout(
         return layout_changes(plan.work)
 
     # One rank chooses, because nodes may also differ in their cores and their GPU catalogues.
-    return changed(recipe, on_rank_zero(choose, world.host_group))
+    return Layout.of(changed(recipe, on_rank_zero(choose, world.host_group)), world.size)
 
 
 @contextmanager
 def explaining_out_of_memory(
-    written: Recipe, recipe: Recipe, shape: ModelSpec, world: DistributedContext
+    recipe: Recipe, layout: Layout, model: ModelSpec, world: DistributedContext
 ) -> Iterator[None]:
-    """`recipe` is the settled one. Nothing here is collective, since one rank may fail alone."""
+    """Nothing here is collective, since one rank may fail alone."""
     hardware = device_hardware(world.device, world.size)  # Now, while the device still answers.
     try:
         yield
@@ -75,14 +76,17 @@ def explaining_out_of_memory(
         said = str(error).strip().partition("\n")[0] or type(error).__name__
         advice = "Lower train.micro_batch, or set train.activation_checkpointing: full."
         with suppress(Untraceable):
-            advice = out_of_memory_advice(written, recipe, _sized(recipe, shape), hardware)
+            advice = out_of_memory_advice(
+                recipe, with_layout(recipe, layout), _sized(recipe, model), hardware
+            )
         raise OutOfMemory(f"Rank {world.rank}: {said}\n{advice}") from error
 
 
-def own_plan(recipe: Recipe, shape: ModelSpec, world: DistributedContext) -> Plan | None:
-    """Of the settled recipe on this rank's device. None if the model cannot be sized. Not collective."""
+def plan_of(recipe: Recipe, layout: Layout, model: ModelSpec, world: DistributedContext) -> Plan | None:
+    """The plan for this layout on this rank's device. None if the model cannot be sized. Not collective."""
     try:
-        return make_plan(recipe, _sized(recipe, shape), device_hardware(world.device, world.size))
+        hardware = device_hardware(world.device, world.size)
+        return make_plan(with_layout(recipe, layout), _sized(recipe, model), hardware)
     except Untraceable:
         return None
 

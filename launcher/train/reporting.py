@@ -1,7 +1,9 @@
 """What one start of a run tells the world: its metrics while it trains, and its results however it ends."""
 
+import logging
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -18,13 +20,20 @@ from launcher.monitor.metrics import Metrics, Sink
 from launcher.monitor.results import leave_results, says_finished
 from launcher.monitor.sinks import Background, ConsoleSink, JsonlSink
 from launcher.monitor.system import NodeReader
-from launcher.monitor.timeline import End, Rollback, Start, Timeline, Train
+from launcher.monitor.timeline import End, Rollback, Slow, Start, Timeline, Train
 from launcher.parallel.mesh import DistributedContext
-from launcher.plan.estimate import AllReduce, Plan
+from launcher.plan.estimate import FAR_SLOWER, AllReduce, Plan, remedy, step_s_at
 from launcher.plan.hardware import device_peak_flops
 from launcher.recipe.schema import Recipe
-from launcher.train.callbacks import Slowness, Times
+from launcher.train.callbacks import Times
 from launcher.train.spec import RunData, Supervision
+
+log = logging.getLogger(__name__)
+
+_LEAST_EXCESS_S = 0.1
+"""The plan leaves out what each step costs in Python, which is most of a toy's."""
+_RECOVERED = 0.9
+"""Of the limit, so that a run close to it is not reported again and again."""
 
 
 class Reporter:
@@ -52,9 +61,9 @@ class Reporter:
         self._timeline.close()
 
     def begin(
-        self, job: RunData, world: DistributedContext, plan: Plan | None, all_reduce: AllReduce | None
+        self, data: RunData, world: DistributedContext, plan: Plan | None, all_reduce: AllReduce | None
     ) -> None:
-        self._begun = job, world
+        self._begun = data, world
         if world.rank == 0:
             on_gpu = world.device.type == "cuda"
             timed = plan if plan and plan.hardware.gpu.speed_is_known else None
@@ -63,7 +72,7 @@ class Reporter:
                 host=this_host(),
                 ranks=world.size,
                 device=torch.cuda.get_device_name(world.device) if on_gpu else "cpu",
-                parameters=job.spec.shape.parameters,
+                parameters=data.spec.model.parameter_count,
                 planned_peak_tensor_bytes=plan.memory.peak_bytes if plan else None,
                 planned_peak_reserved_bytes=plan.memory.reserved_bytes if plan and on_gpu else None,
                 planned_tokens_per_s=timed.speed.tokens_per_s_per_gpu * world.size if timed else None,
@@ -84,13 +93,13 @@ class Reporter:
         if self._ranks.rank == 0:
             rollbacks = [Rollback.model_validate(skip, from_attributes=True) for skip in position.skips]
             assert self._begun
-            job = self._begun[0]
+            data = self._begun[0]
             entry = Train(
                 step=position.step,
                 last_step=last_step,
                 rollbacks=rollbacks,
-                validation=job.scored_on,
-                validation_digest=validation_digest(job.corpus.validation(job.recipe.eval.tokens)),
+                validation=data.scored_on,
+                validation_digest=validation_digest(data.corpus.validation(data.recipe.eval.tokens)),
             )
             self._timeline.add(entry)
         if self._ranks.local_rank == 0 and self._reader is None:
@@ -121,18 +130,18 @@ class Reporter:
 
     def _open_sinks(self) -> Metrics:
         assert self._begun
-        job, world = self._begun
-        recipe, sinks = job.recipe, list[Sink]()
+        data, world = self._begun
+        recipe, sinks = data.recipe, list[Sink]()
         if world.rank != 0:
             return Metrics(sinks, peak_tokens_per_s=float("inf"))
         peak_flops = world.size * _peak_flops(world.device, recipe.train.precision)
         sinks = open_sinks(self._run, recipe, self._timeline)
-        return Metrics(sinks, peak_flops / job.spec.shape.flops_per_token(recipe.data.seq_len))
+        return Metrics(sinks, peak_flops / data.spec.model.flops_per_token(recipe.data.seq_len))
 
     def _open_reader(self, metrics: Metrics, memory: PeakMemory) -> NodeReader | None:
         assert self._begun
-        job, world = self._begun
-        if job.recipe.log.system_every_s is None:
+        data, world = self._begun
+        if data.recipe.log.system_every_s is None:
             return None
         gpus = range(self._ranks.local_size if world.device.type == "cuda" else 0)
         return NodeReader(
@@ -140,7 +149,7 @@ class Reporter:
             rank=world.rank,
             host=this_host(),
             gpu_uuids=[str(torch.cuda.get_device_properties(index).uuid) for index in gpus],
-            every_s=job.recipe.log.system_every_s,
+            every_s=data.recipe.log.system_every_s,
             memory=memory.readings,
             gauges=metrics.gauges,
             sinks=metrics.sinks,
@@ -201,3 +210,65 @@ def _process_created() -> float:
         since_boot = time.clock_gettime(7)  # CLOCK_BOOTTIME, a name that some of conda's Pythons lack.
         created += time.time() - since_boot - psutil.boot_time()
     return min(created, time.time())
+
+
+@dataclass
+class Slowness:
+    """Rank 0's, on GPUs whose speed the planner knows."""
+
+    plan: Plan
+    all_reduce: AllReduce | None
+    timeline: Timeline
+    _is_slow: bool = False
+
+    def check_network(self) -> None:
+        if self.all_reduce is None:
+            return
+        said = f"An all-reduce over all ranks ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
+        if (step_s := step_s_at(self.all_reduce, self.plan)) > self._limit_s:
+            cost = f"A step would take {step_s:.3g} s in place of {self.plan.speed.step_s:.3g} s."
+            log.warning("%s %s %s", said, cost, remedy(self.plan.hardware))
+        else:
+            log.info("%s", said)
+
+    def check_steps(self, times: Times) -> None:
+        """A batch ramp's steps are smaller than the plan's, so they never look slow by mistake."""
+        if not self._is_slow and times.step_s > self._limit_s:
+            self._is_slow, message = True, self._explain(times)
+            log.warning("This run is far slower than its plan. %s", message)
+            self.timeline.add(Slow(message=message))
+        elif self._is_slow and times.step_s < _RECOVERED * self._limit_s:
+            self._is_slow = False
+            log.info("A step takes %.3g s now, which is near the plan.", times.step_s)
+            self.timeline.add(Slow())
+
+    @property
+    def _limit_s(self) -> float:
+        return max(FAR_SLOWER * self.plan.speed.step_s, self.plan.speed.step_s + _LEAST_EXCESS_S)
+
+    def _explain(self, times: Times) -> str:
+        work, speed = self.plan.work, self.plan.speed
+        others_s = sum(speed.parts_s[part] for part in ("communication", "optimizer", "stragglers"))
+        head_share = 6 * work.sizes.embedding / work.shape.flops_per_token(work.seq_len)
+        planned_blocks_s = (speed.step_s - others_s) * (1 - head_share)
+        planned_rest_s = speed.step_s - planned_blocks_s
+        # Only the forward pass is timed. The backward pass has twice its products.
+        passes = 3 + work.recomputed_blocks / work.shape.layers
+        blocks_s = min(passes * times.forward_s, times.step_s - times.data_wait_s)
+        rest_s = times.step_s - times.data_wait_s - blocks_s
+        _, advice = max(
+            (times.data_wait_s, "Put the token cache on a faster disk."),
+            (blocks_s - planned_blocks_s, "Check the GPUs' clocks, and that each rank has CPUs to itself."),
+            (rest_s - planned_rest_s, self._about_the_rest()),
+        )
+        return (
+            f"A step takes {times.step_s:.3g} s, {times.step_s / speed.step_s:.1f} times the planned "
+            f"{speed.step_s:.3g} s: about {blocks_s:.2f} s in the blocks (planned {planned_blocks_s:.2f}), "
+            f"{times.data_wait_s:.2f} s waiting for data, and {rest_s:.2f} s in collectives, the loss and "
+            f"the optimizer (planned {planned_rest_s:.2f}). {advice}"
+        )
+
+    def _about_the_rest(self) -> str:
+        if self.all_reduce and step_s_at(self.all_reduce, self.plan) > self._limit_s:
+            return f"At the start, an all-reduce ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
+        return "To see more, profile a step with log.profile_steps."

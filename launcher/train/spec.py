@@ -22,7 +22,7 @@ from launcher.data.prepare_limits import UNLIMITED, PrepareLimits
 from launcher.data.split import check_shared_files, check_shared_tokens
 from launcher.data.summary import check_document_ends, check_epochs
 from launcher.data.tokenizer import Tokenizer
-from launcher.model.spec import ModelSpec, fitted
+from launcher.model.spec import DecoderSpec, ModelSpec
 from launcher.optim.schedule import Schedule, default_warmup_steps, last_step, run_tokens
 from launcher.pretrained.source import ModelSource, choose_model, choose_tokenizer, first_weights, run_commits
 from launcher.pretrained.teacher import Teacher, open_teacher, shared_vocab
@@ -66,7 +66,7 @@ class Progress:
     """If this step was evaluated."""
 
 
-Callback = Callable[[Progress], bool | None]
+StepFunction = Callable[[Progress], bool | None]
 """Returning True, on any rank, saves the run and stops it."""
 Rate = Callable[[int, int], float]
 """From the tokens done after a step, and the run's tokens in all, to that step's learning rate."""
@@ -78,7 +78,7 @@ class UserParts:
     validation: Dataset | None = None
     optimizer: Callable[..., Any] | None = None
     schedule: Rate | None = None
-    callbacks: Sequence[Callback] = ()
+    callbacks: Sequence[StepFunction] = ()
 
     @classmethod
     def checked(
@@ -87,7 +87,7 @@ class UserParts:
         validation: Dataset | None,
         optimizer: Callable[..., Any] | None,
         schedule: Rate | None,
-        callbacks: Sequence[Callback],
+        callbacks: Sequence[StepFunction],
     ) -> Self:
         if optimizer is not None and not callable(optimizer):
             raise InputError(
@@ -142,37 +142,34 @@ class RunSpec:
     """What can be known without reading the data."""
 
     recipe: Recipe
-    """With the model's shape filled in, and `data.eos_id` if documents are masked."""
-    shape: ModelSpec
+    """With the model's shape and any `data.eos_id` filled in. `open_data` fills in the warm-up."""
+    model: ModelSpec
     tokenizer: Tokenizer | None
     saved: SavedCheckpoint | None
     allow_change: bool
     teacher: Teacher | None = None
-    custom: UserParts = field(default_factory=UserParts)
+    user: UserParts = field(default_factory=UserParts)
     commits: Commits = field(default_factory=Commits)
     """Opening the data adds those of hub datasets."""
 
     @cached_property
     def files(self) -> dict[str, bytes]:
         """What every checkpoint carries."""
-        own = {} if isinstance(self.shape, ModelShape) else self.shape.files
+        own = self.model.extra_files()
         tokenizer = self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {}
         return {**parent_files(self.recipe.model, self.saved, tokenizer, self.commits), **own, **tokenizer}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """A teacher's weights are downloaded for this."""
-        found = self.custom.fingerprints() | self.model_code
+        found = self.user.fingerprints() | self.model_code
         if self.teacher:
             found["teacher"] = self.teacher.origin.fingerprint()
         return found
 
     @cached_property
     def model_code(self) -> dict[str, str]:
-        shape = self.shape
-        if isinstance(shape, ModelShape) or not shape.code_fingerprints:
-            return {}
-        return shape.code_fingerprints(shape.outline)
+        return self.model.fingerprints()
 
     @property
     def is_resuming(self) -> bool:
@@ -184,35 +181,35 @@ class RunSpec:
 
 
 def read_spec(
-    recipe: Recipe, *, allow_change: bool, custom: UserParts | None = None, keep_commits: bool = False
+    recipe: Recipe, *, allow_change: bool, user: UserParts | None = None, keep_commits: bool = False
 ) -> RunSpec:
     """Refuses a recipe that does not match the run in its folder, before any data is tokenised.
 
     With `keep_commits`, the hub commits that it takes are written into the run's folder, and bind the run.
     """
     check_loss(recipe)
-    saved, custom = find_saved(recipe), custom or UserParts()
+    saved, user = find_saved(recipe), user or UserParts()
     commits = run_commits(recipe.output, saved, write=keep_commits)
     teacher, first = open_teacher(recipe, commits), first_weights(recipe, commits, saved)
     recipe = with_earlier_tokens(recipe, saved)
     tokenizer, recipe = choose_tokenizer(
-        recipe, saved, first, teacher, commits, reads_sources=custom.dataset is None
+        recipe, saved, first, teacher, commits, reads_sources=user.dataset is None
     )
     is_given = first or teacher or recipe.model.hf
     ids = None if tokenizer is None else tokenizer.used_ids if is_given else tokenizer.vocab_size
-    shape = choose_model(recipe, saved, first, teacher, ids, commits)
-    recipe = fitted(recipe, shape, ids)
-    recipe = _with_eos_id(recipe, tokenizer, shape.vocab)
+    model = choose_model(recipe, saved, first, teacher, ids, commits)
+    recipe = model.complete(recipe, ids)
+    recipe = _with_eos_id(recipe, tokenizer, model.vocab)
     if saved and recipe.schedule.warmup_steps is None:
         recipe = with_warmup(recipe, saved.recipe.schedule.warmup_steps)
     taught = None
     if teacher:
-        taught = Teacher(teacher, shared_vocab(teacher, tokenizer, shape.vocab, recipe.data.seq_len))
-    spec = RunSpec(recipe, shape, tokenizer, saved, allow_change, taught, custom, commits)
+        taught = Teacher(teacher, shared_vocab(teacher, tokenizer, model.vocab, recipe.data.seq_len))
+    spec = RunSpec(recipe, model, tokenizer, saved, allow_change, taught, user, commits)
     if not saved and not recipe.train.epochs:  # Refuses stages that are out of order.
         stage_starts(recipe.data, run_tokens(recipe, Position(), last_step(recipe, Position(), 0)))
     if saved:
-        check_continuation(saved, recipe, epoch_samples=None, has_own_schedule=bool(custom.schedule))
+        check_continuation(saved, recipe, epoch_samples=None, has_own_schedule=bool(user.schedule))
         check_changes(
             saved,
             recipe,
@@ -238,7 +235,7 @@ def read_data_spec(recipe: Recipe) -> RunSpec:
     """For a run's resolved recipe, when only its data matters. It runs no code that the recipe names."""
     if recipe.model.vocab is None:
         raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
-    saved, only_vocab = find_saved(recipe), ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab)
+    saved, only_vocab = find_saved(recipe), DecoderSpec(ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab))
     commits = run_commits(recipe.output, saved)
     first, teacher = (
         (None, None) if saved else (first_weights(recipe, commits), open_teacher(recipe, commits))
@@ -276,9 +273,11 @@ def with_warmup(recipe: Recipe, steps: int | None) -> Recipe:
 @dataclass(frozen=True)
 class RunData:
     spec: RunSpec
-    recipe: Recipe
-    """With the warm-up filled in too."""
     corpus: Corpus
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.spec.recipe
 
     @cached_property
     def scored_on(self) -> str:
@@ -301,7 +300,7 @@ class RunData:
                     saved,
                     self.recipe,
                     epoch_samples=self.corpus.epoch_samples,
-                    has_own_schedule=bool(spec.custom.schedule),
+                    has_own_schedule=bool(spec.user.schedule),
                 )
             found = check_changes(
                 saved,
@@ -359,25 +358,30 @@ class RunData:
         check_not_over(state.position, last)
         return last == state.position.step or state.has_stopped_early(self.recipe.eval.patience)
 
+    def moves_final_step(self, saved: SavedCheckpoint, state: RunState) -> bool:
+        """Whether a new `eval` section changes which step is final. Other commands go by the saved one."""
+        stopped_early = saved.manifest.has_stopped_early(saved.recipe.eval.patience)
+        return self.is_finished(state) and state.has_stopped_early(self.recipe.eval.patience) != stopped_early
+
     def rate(self, position: Position, last_step: int) -> Callable[[int], float]:
         """The learning rate of the step that brings the run to so many tokens."""
-        schedule, own = Schedule.of(self.recipe, position, last_step), self.spec.custom.schedule
+        schedule, own = Schedule.of(self.recipe, position, last_step), self.spec.user.schedule
         return (lambda tokens: float(own(tokens, schedule.total_tokens))) if own else schedule.lr
 
     def decay_start(self, position: Position) -> int | None:
         """The tokens after which a wsd decay begins. A longer run can branch from there."""
         schedule = Schedule.of(self.recipe, position, self.last_step(position))
-        is_wsd = schedule.name == "wsd" and not self.spec.custom.schedule
+        is_wsd = schedule.name == "wsd" and not self.spec.user.schedule
         return int(schedule.decay_start) if is_wsd else None
 
     @property
     def chance_loss(self) -> float:
         """The loss of a uniform guess."""
-        return math.log(self.spec.shape.vocab)
+        return math.log(self.spec.model.vocab)
 
     def early_stop(self, position: Position) -> EarlyStop:
         schedule = Schedule.of(self.recipe, position, self.last_step(position))
-        stages, own = self.order(position).stage_tokens, self.spec.custom.schedule
+        stages, own = self.order(position).stage_tokens, self.spec.user.schedule
         return EarlyStop.of(self.recipe, schedule, stages, has_own_schedule=bool(own))
 
     def refuse_endless_repeats(self) -> None:
@@ -403,12 +407,12 @@ class RunData:
 def open_data(spec: RunSpec, limits: PrepareLimits = UNLIMITED) -> RunData:
     """Tokenises whatever the cache lacks, and downloads the weights that will be needed."""
     recipe = spec.recipe
-    custom, vocab = spec.custom, spec.shape.vocab
+    user, vocab = spec.user, spec.model.vocab
     if spec.is_resuming:
         limits = replace(limits, reads_any_size=True)
-    if custom.dataset is None and recipe.data.sources.get(NAME) == SOURCE:
+    if user.dataset is None and recipe.data.sources.get(NAME) == SOURCE:
         raise InputError(f"{recipe.output} trains on a script's own dataset. Run that script again.")
-    if custom.dataset is None:
+    if user.dataset is None:
         earlier = spec.saved.recipe.data if spec.saved else None
         check_shared_files(recipe.data, earlier)
         corpus = open_corpus(recipe.data, spec.tokenizer, vocab, limits, spec.commits)
@@ -416,9 +420,12 @@ def open_data(spec: RunSpec, limits: PrepareLimits = UNLIMITED) -> RunData:
         if recipe.data.mask_documents and not spec.saved:
             check_document_ends(corpus, recipe.data.eos_id)
     else:
-        corpus = DatasetCorpus(recipe.data, custom.dataset, custom.validation, vocab)
+        corpus = DatasetCorpus(recipe.data, user.dataset, user.validation, vocab)
     if spec.saved is None and (first := first_weights(recipe, spec.commits)):
         spec = _with_weights(spec, first)
+    if recipe.schedule.warmup_steps is None:
+        steps = last_step(recipe, Position(), corpus.epoch_samples)
+        spec = replace(spec, recipe=with_warmup(recipe, default_warmup_steps(recipe, steps)))
     _ = spec.fingerprints
     if recipe.eval.patience and not corpus.validation(recipe.eval.tokens):
         raise SettingError(
@@ -428,18 +435,15 @@ def open_data(spec: RunSpec, limits: PrepareLimits = UNLIMITED) -> RunData:
         )
     if spec.saved:  # After that refusal, which must not stop a branch that is under way.
         corpus.exclude_trained(spec.saved.manifest.position, spec.saved.recipe.data.seq_len)
-    if recipe.schedule.warmup_steps is None:
-        steps = last_step(recipe, Position(), corpus.epoch_samples)
-        recipe = with_warmup(recipe, default_warmup_steps(recipe, steps))
-    return RunData(spec, recipe, corpus)
+    return RunData(spec, corpus)
 
 
 def _with_weights(spec: RunSpec, first: ModelSource) -> RunSpec:
     """Download the initial weights, and add the constants that are stored among them to the model."""
     if not first.run:
         download_weights(first.source, first.commit)
-    if not isinstance(spec.shape, ModelShape):
-        return replace(spec, shape=first.with_constants(spec.shape))
+    if spec.model.shape is None:
+        return replace(spec, model=first.with_constants(spec.model))
     if not first.run:
         check_output_biases(first.source, first.commit)
     return spec

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from launcher import api
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.model.decoder import Decoder
-from launcher.optim.build import OwnOptimizer
+from launcher.optim.custom import CustomOptimizer
 from launcher.train.spec import UserParts
 from tests.support.layouts import initial_weights
 from tests.support.ranks import on_ranks
@@ -186,7 +186,7 @@ def with_first_scale(recipe, scale):
 )
 def test_an_optimizer_that_sharding_would_change_is_refused(optimizer, said):
     with pytest.raises(api.InputError, match=said):
-        OwnOptimizer.examine(optimizer)
+        CustomOptimizer.examine(optimizer)
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def save_as_ranks(run, state, slices_by_rank, tensors=TENSORS, replicas=1, extra
     shares = [(slices, (index, replicas)) for index in range(replicas) for slices in slices_by_rank]
     generation = commit.prepare_folder(run, state.position.step, len(shares), extra_files)
     for rank, (slices, replica) in enumerate(shares):
-        snapshot = HostBuffer().copy(list(own_share(slices, tensors, replica)))
+        snapshot = HostBuffer().copy(list(own_share(slices, tensors, lambda _, replica=replica: replica)))
         name = commit.shard_name(rank, generation)
         size, digest = write_shard(folder / name, cut_parts(snapshot.parts), snapshot.arrays)
         holds = summarise(snapshot.parts, number_tensors(tensors))

@@ -77,7 +77,7 @@ def layouts(run, group):
 
 
 def replicas(run, group):
-    save_together(run, group, 1, whole, replica=(group.rank(), RANKS))
+    save_together(run, group, 1, whole, replicas=lambda name: (group.rank(), RANKS))
 
 
 def diverged(run, group):

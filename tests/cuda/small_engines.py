@@ -9,7 +9,7 @@ import torch
 from tests.cuda.standin import books
 from tests.cuda.standin.races import Races
 from tests.cuda.step import _as_rank_zero_of
-from tests.support.layouts import batch, own_world, recipe_for, stepper_for, take_step
+from tests.support.layouts import batch, own_world, recipe_for, take_step, trainer_for
 
 ACCUMULATION = 3
 
@@ -18,16 +18,16 @@ def examine(world, races, engine, stage, offload, precision):
     train = {"global_batch": 2 * ACCUMULATION * world.size, "micro_batch": 2, "precision": precision}
     model = {"layers": 3, "tie_embeddings": False}
     recipe = recipe_for(engine, stage, model=model, train=train, parallel={"offload": offload})
-    stepper = stepper_for(recipe, world)
+    trainer = trainer_for(recipe, world)
     tokens = batch(0, recipe)[0][:1].to(world.device)
     with races:
         for _ in range(2):  # The first pass learns the order in which the later ones gather early.
-            take_step(stepper, recipe, 0)
-            with stepper.engine.evaluating() as evaluated:
+            take_step(trainer, recipe, 0)
+            with trainer.engine.evaluating() as evaluated:
                 evaluated(tokens), evaluated(tokens)
     with books.counting() as counts:
-        take_step(stepper, recipe, 0)
-    stepper.engine.close()
+        take_step(trainer, recipe, 0)
+    trainer.engine.close()
     return counts | {"races": taken(races)}
 
 

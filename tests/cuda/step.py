@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import tempfile
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -45,11 +45,12 @@ def count_step(spec, size, *, traffic=False):
 
     from launcher.core.ranks import claim_rank
     from launcher.engines.build import build_engine
-    from launcher.plan.layouts import layout_changes
+    from launcher.plan.layouts import layout_changes, with_layout
     from launcher.train.device import choose_device, configure_torch, joined
-    from launcher.train.layout import settle_layout
-    from launcher.train.trainer import build_stepper, collecting_by_hand
+    from launcher.train.layout import choose_layout
+    from launcher.train.setup import build_objective
     from tests.cuda.standin import books, operators
+    from tests.support.layouts import BareTrainer
 
     if traffic:
         operators.estimate_compiled_bytes()
@@ -58,26 +59,29 @@ def count_step(spec, size, *, traffic=False):
         device = choose_device(spec.recipe.train, ranks)
         configure_torch(device, ranks, deterministic=spec.recipe.train.deterministic)
         with joined(device, ranks, spec.recipe.recovery.hang_timeout_s) as world:
-            recipe = settle_layout(spec.recipe, world, model=spec.shape)
-            engine = build_engine(recipe, spec.shape, device)
+            layout = choose_layout(spec.recipe, spec.model, world)
+            recipe = with_layout(spec.recipe, layout)
+            engine = build_engine(spec.recipe, layout, spec.model, device)
             engine.fill(_zero, optimizer_steps=0)
-            stepper = build_stepper(spec, recipe, engine, world)
-            rows = recipe.train.global_batch * engine.network.split.ranks // size
+            trainer = BareTrainer(
+                recipe, layout, engine, world, *build_objective(spec, layout, engine, world)
+            )
+            rows = recipe.train.global_batch // layout.dims.batch_ranks
             batches = _batches(rows, recipe.data.seq_len, recipe.data.eos_id or 0)
-            with collecting_by_hand():
+            with _without_collecting():
                 for _ in range(_EARLIER_STEPS):
-                    stepper.train(*next(batches), lr=1e-4)
+                    trainer.update(*next(batches), lr=1e-4)
                     gc.collect()  # As the loop does after compiling, which leaves tensors in cycles.
                 earlier = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
                 torch.cuda.reset_peak_memory_stats()
                 with operators.tracing() as traced, books.counting() as counts:
-                    stepper.train(*next(batches), lr=1e-4)
+                    trainer.update(*next(batches), lr=1e-4)
 
     so_far = counts["so_far"]
     counts["allocated_bytes"] = so_far["allocated_bytes"]
     for key, peak in zip(("allocated_bytes", "reserved_bytes"), earlier, strict=True):
         so_far[key] = max(so_far[key], peak)
-    plan = subject.plan_of(recipe, spec.shape, size)
+    plan = subject.plan_of(recipe, spec.model, size)
     return {
         "layout": layout_changes(plan.work) | {"train.compile": recipe.train.compile},
         "micro_batches": rows // recipe.train.micro_batch,
@@ -85,6 +89,16 @@ def count_step(spec, size, *, traffic=False):
         **counts,
         **(traced if traffic else {"attention_flops": traced["attention_flops"]}),
     }
+
+
+@contextmanager
+def _without_collecting():
+    """As in a run, where only the loop collects garbage."""
+    gc.freeze()
+    gc.disable()
+    yield
+    gc.unfreeze()
+    gc.enable()
 
 
 def _batches(rows, seq_len, eos_id):

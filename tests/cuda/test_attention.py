@@ -67,21 +67,21 @@ def masked_step(calls, *overrides):
     import torch
 
     from launcher.model.attention import Trial
-    from launcher.train.trainer import Stepper
+    from launcher.train.trainer import Trainer
     from tests.cuda.standin import subject
     from tests.cuda.step import count_step
 
-    train, lengths = Stepper.train, iter([1000, 100, 7])
+    train, lengths = Trainer.update, iter([1000, 100, 7])
 
-    def with_documents(stepper, tokens, *rest, **options):
+    def with_documents(trainer, tokens, *rest, **options):
         calls.clear()
         tokens = torch.arange(tokens.numel()).view_as(tokens) % next(lengths)
-        return train(stepper, tokens, *rest, **options)
+        return train(trainer, tokens, *rest, **options)
 
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(Trial, "seconds", lambda _, name: 1 if name == "flash3" else 2),
-        patch.object(Stepper, "train", with_documents),
+        patch.object(Trainer, "update", with_documents),
     ):
         spec = subject.intent_of("125m", [*SMALL, "data.mask_documents=true", *overrides], Path(folder))
         spec = replace(spec, recipe=changed(spec.recipe, {"train.attention": "auto"}))

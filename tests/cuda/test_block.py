@@ -55,7 +55,7 @@ def test_a_compiled_block_moves_the_bytes_that_the_planner_counts(step, mode):
 def test_elementwise_repeats_no_product(step):
     counted = two_blocks(step, "elementwise")
     shape, tokens = counted.plan.work.shape, 2 * 16_384
-    weights = 2 * (shape.block_parameters - 2 * shape.hidden) + shape.vocab * shape.hidden
+    weights = 2 * (shape.block_parameter_count - 2 * shape.hidden) + shape.vocab * shape.hidden
     assert counted.counts["matmul_flops"] == {"bf16": 6 * weights * tokens}
 
 
@@ -78,7 +78,7 @@ def test_in_fp8_only_the_head_multiplies_in_bf16(step):
     counted = two_blocks(step, "none", "train.precision=fp8")
     shape, tokens = counted.plan.work.shape, 2 * 16_384
     assert counted.counts["matmul_flops"] == {
-        "fp8": 6 * 2 * (shape.block_parameters - 2 * shape.hidden) * tokens,
+        "fp8": 6 * 2 * (shape.block_parameter_count - 2 * shape.hidden) * tokens,
         "bf16": 6 * shape.vocab * shape.hidden * tokens,
     }
     checks.nothing_breaks_a_graph_or_compiles_again(counted.counts, counted.plan)

@@ -37,7 +37,8 @@ def stay_local(event, arguments):
     if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
         raise RuntimeError(f"the test would have left this machine for {arguments[0]}")
 sys.addaudithook(stay_local)
-from launcher.data import corpus, prepare_limits, prepare_sources, tokenizer
+from launcher.data import corpus, prepare_sources, tokenizer
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Task
 from launcher.core.errors import PretrainError
 from launcher.recipe.sections import Data
 import datasets
@@ -52,10 +53,10 @@ for cache, source, task, limit in map(json.loads, sys.stdin):
             answer = tokenizer.load_tokenizer(source).fingerprint
         elif task:
             data = Data(seq_len=1, cache=cache, sources={"web": source})
-            answer = corpus.prepare_share(data, bytes_, 257, prepare_limits.UNLIMITED, prepare_limits.Task(*task))
+            answer = corpus.prepare_share(data, bytes_, 257, UNLIMITED, Task(*task))
         else:
             data = Data(seq_len=1, cache=cache, sources={"web": source})
-            stream = corpus.open_corpus(data, bytes_, 257, prepare_limits.PrepareLimits(limit)).splits["web"].stream
+            stream = corpus.open_corpus(data, bytes_, 257, PrepareLimits(limit)).splits["web"].stream
             answer = bytes_.decode(stream.read(0, len(stream))).split("<|endoftext|>")
     except PretrainError as error:
         answer = f"exit {error.exit_status}: {error}"

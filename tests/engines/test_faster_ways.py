@@ -4,12 +4,10 @@ import pytest
 import torch
 
 from launcher.core.errors import SettingError
-from launcher.engines.build import build_engine
-from launcher.recipe.shape import resolve_shape
 from tests.engines.test_agreement import assert_matches_reference, reference
 from tests.kernels.triton_checks import ENV
 from tests.support.device import DEVICE
-from tests.support.layouts import assemble, recipe_for, train_each
+from tests.support.layouts import assemble, engine_for, recipe_for, train_each
 from tests.support.ranks import most_ranks, on_ranks
 from tests.support.system import require_module
 
@@ -62,4 +60,4 @@ def test_what_the_kernels_cannot_do_is_refused(train, said):
     require_module("torchao" if "precision" in train else "triton")
     recipe = recipe_for(train=train)
     with pytest.raises(SettingError, match=said):
-        build_engine(recipe, resolve_shape(recipe.model), torch.device("cpu"))
+        engine_for(recipe, torch.device("cpu"), ranks=1)

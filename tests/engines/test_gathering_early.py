@@ -9,13 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from launcher.core.slices import WEIGHT
-from launcher.engines.deepspeed import DeepSpeedEngine
-from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.engines.fsdp import FsdpEngine
 from launcher.model.parts import ModelParts
-from launcher.optim.build import build_optimizer
-from launcher.recipe.shape import resolve_shape
-from tests.support.layouts import own_world, recipe_for
+from tests.support.layouts import engine_around, own_world, recipe_for
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -78,13 +74,8 @@ def fill_from(model, piece):
 def build(recipe, device):
     with torch.device("meta"):
         model = Winding()
-    network, parallel = ModelParts(model, list(model.blocks), [model.first]), recipe.parallel
-    optimizer_for, precision = partial(build_optimizer, settings=recipe.optimizer), recipe.train.precision
-    if parallel.engine == "fsdp":
-        return FsdpEngine(network, parallel, precision, optimizer_for, device, kept_blocks=2)
-    shape, gpu = resolve_shape(recipe.model), device.type == "cuda"
-    config = deepspeed_config(parallel, precision, shape, micro_batch=4, accumulation=3, gpu=gpu)
-    return DeepSpeedEngine(network, config, precision, optimizer_for, device, 2, parallel.keep_gathered)
+    parts = ModelParts(model, list(model.blocks), [model.first])
+    return engine_around(parts, recipe, device, accumulation=3, kept_blocks=2)
 
 
 def train_each(recipes):
@@ -97,8 +88,8 @@ def train_each(recipes):
                 for ways in WAYS:
                     for number, way in enumerate(ways):
                         x = inputs(world.rank, number).to(world.device)
-                        curve.append(engine.accumulate(x, way, last=number == 2).item())
-                    curve.append(engine.update(LR, None, 1.0).item())
+                        curve.append(engine.forward_backward(x, way, last=number == 2).item())
+                    curve.append(engine.optimizer_step(LR, None, 1.0).item())
                     with engine.evaluating() as model:
                         curve += [model(x, way).item() for way in ways]
             curves.append(curve)
@@ -145,8 +136,8 @@ def norms_with_a_partial_optimizer():
         engine.fill(partial(fill_from, seeded(0)), 0)
         norms = []
         for factor in (1, torch.nan, 1):
-            engine.accumulate(inputs(world.rank, 0).to(world.device) * factor, (0, 1, 2), last=True)
-            norms.append(engine.update(0.0, None, 1.0).item())
+            engine.forward_backward(inputs(world.rank, 0).to(world.device) * factor, (0, 1, 2), last=True)
+            norms.append(engine.optimizer_step(0.0, None, 1.0).item())
     return norms
 
 
@@ -160,11 +151,11 @@ def gathered_when_the_pass_reaches_the_start():
         engine.fill(partial(fill_from, seeded(0)), 0)
 
         def note(_):
-            found.append([block.weight.numel() > 0 for block in engine.network.blocks])
+            found.append([block.weight.numel() > 0 for block in engine.model.blocks])
 
         engine.model.first.register_forward_hook(lambda _, __, out: out.register_hook(note) and None)
         for number in range(3):
-            engine.accumulate(inputs(world.rank, 0).to(world.device), (1, 0, 2), last=number == 2)
+            engine.forward_backward(inputs(world.rank, 0).to(world.device), (1, 0, 2), last=number == 2)
     return found[-1]
 
 

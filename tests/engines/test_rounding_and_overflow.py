@@ -1,21 +1,23 @@
 """The traps of 16-bit training, at every stage of both engines."""
 
 import math
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from launcher.engines.deepspeed import DeepSpeedEngine
-from launcher.engines.deepspeed_config import deepspeed_config
-from launcher.engines.fsdp import FsdpEngine
 from launcher.model.decoder import Block
 from launcher.model.parts import ModelParts
-from launcher.optim.build import build_optimizer
-from launcher.recipe.shape import resolve_shape
-from tests.support.layouts import STAGES, own_state, own_world, recipe_for, stepper_for, take_step
+from tests.support.layouts import (
+    STAGES,
+    engine_around,
+    own_state,
+    own_world,
+    recipe_for,
+    take_step,
+    trainer_for,
+)
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -39,22 +41,11 @@ def accumulate_small_gradients(recipes):
     sizes, sums = [1.0] + [1 / 1024] * 256, []
     with own_world() as world:
         for recipe in recipes:
-            parallel, precision = recipe.parallel, recipe.train.precision
-            optimizer_for = partial(build_optimizer, settings=recipe.optimizer)
-            if parallel.engine == "fsdp":
-                engine = FsdpEngine(ModelParts(Sum(), []), parallel, precision, optimizer_for, world.device)
-            else:
-                shape = resolve_shape(recipe.model)
-                config = deepspeed_config(
-                    parallel, precision, shape, micro_batch=1, accumulation=257, gpu=False
-                )
-                engine = DeepSpeedEngine(
-                    ModelParts(Sum(), []), config, precision, optimizer_for, world.device
-                )
+            engine = engine_around(ModelParts(Sum(), []), recipe, world.device, accumulation=257)
             engine.fill(lambda piece: piece.data.zero_(), 0)
             for number, size in enumerate(sizes, start=1):
-                engine.accumulate(size, last=number == len(sizes))
-            sums.append(engine.update(1e-3, None, 1.0).item() / 4)
+                engine.forward_backward(size, last=number == len(sizes))
+            sums.append(engine.optimizer_step(1e-3, None, 1.0).item() / 4)
     return sums
 
 
@@ -66,17 +57,17 @@ def test_gradients_accumulate_in_fp32():
 
 
 def train_around_an_overflow(recipe, world, poison):
-    stepper = stepper_for(recipe, world)
-    results = [take_step(stepper, recipe, 0)]
+    trainer = trainer_for(recipe, world)
+    results = [take_step(trainer, recipe, 0)]
     if poison is not None:
 
         def spoil(module, inputs, output):
             output.register_hook(lambda gradient: gradient * (poison if world.rank == 1 else 1))
 
-        with stepper.engine.model.layers[0].register_forward_hook(spoil):
-            results.append(take_step(stepper, recipe, 7))
-    results.append(take_step(stepper, recipe, 1))
-    return results, own_state(stepper.engine)
+        with trainer.engine.model.module.layers[0].register_forward_hook(spoil):
+            results.append(take_step(trainer, recipe, 7))
+    results.append(take_step(trainer, recipe, 1))
+    return results, own_state(trainer.engine)
 
 
 def overflow_on_one_rank(recipes):
@@ -105,15 +96,15 @@ def tables_seen_by_blocks(recipes):
     seen = []
     with own_world() as world:
         for recipe in recipes:
-            stepper = stepper_for(recipe, world)
-            block = stepper.engine.model.layers[1]
+            trainer = trainer_for(recipe, world)
+            block = trainer.engine.model.module.layers[1]
 
             def spy(x, cos, sin, documents, block=block):
                 seen.append((cos.dtype, cos.float().numpy(), sin.float().numpy()))
                 return Block.forward(block, x, cos, sin, documents)
 
             block.forward = spy
-            take_step(stepper, recipe, 0)
+            take_step(trainer, recipe, 0)
     return seen
 
 

@@ -8,7 +8,7 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.evaluate.evaluator import Evaluator, Sampling
 from tests.engines.test_agreement import assert_matches_reference, check, reference
 from tests.kernels.triton_checks import ENV
-from tests.support.layouts import assemble, own_world, recipe_for, stepper_for, take_step, train_each
+from tests.support.layouts import assemble, own_world, recipe_for, take_step, train_each, trainer_for
 from tests.support.ranks import on_ranks
 from tests.support.system import require_module
 from tests.train.test_documents import take_the_gpus_path
@@ -64,11 +64,11 @@ def judge_and_step(recipes):
                 take_the_gpus_path()
             torch.compiler.reset()
             torch._dynamo.utils.counters.clear()
-            stepper = stepper_for(recipe, world)
-            engine, tokenizer = stepper.engine, load_tokenizer("bytes")
-            steps = [take_step(stepper, recipe, step) for step in range(3)]
-            judge = Evaluator(engine.evaluating, stepper.objective, world, 2, tokenizer, engine.network.split)
-            for mesh in filter(None, (engine.network.split.tensor, engine.network.split.context)):
+            trainer = trainer_for(recipe, world)
+            engine, tokenizer = trainer.engine, load_tokenizer("bytes")
+            steps = [take_step(trainer, recipe, step) for step in range(3)]
+            judge = Evaluator(engine.evaluating, trainer.objective, world, 2, tokenizer, engine.meshes)
+            for mesh in filter(None, (engine.meshes.tensor, engine.meshes.context)):
                 assert mesh.get_group()._get_backend(world.device).options._timeout.total_seconds() >= 3600
             numbers = judge.scores({"": rows}) | {"loss": steps[-1].loss, "norm": steps[-1].grad_norm}
             texts = judge.write([[1, 2, 3], [4] * 9], Sampling(6), context=16)

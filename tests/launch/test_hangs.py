@@ -14,7 +14,7 @@ import torch.distributed as dist
 from launcher.launch import watchdog
 from launcher.launch.watchdog import Standstill, behind, explain, oldest_unfinished
 from launcher.train import trainer
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.launch.jobs import ENDLESS, PRETRAIN
 from tests.launch.machines import loopback_hosts
 
@@ -108,7 +108,7 @@ def stall_in_the_first_collective():
 
 def deadlock_in_the_first_step():
     soon()
-    Stepper.train = lambda self, *_: dist.all_reduce(
+    Trainer.update = lambda self, *_: dist.all_reduce(
         torch.ones(1), group=self.world.host_group if self.world.rank else None
     )
 
@@ -119,7 +119,7 @@ def arrive_and_compile_slowly():
 
     soon()
     if os.environ["RANK"] == "1":
-        trainer.open_data, Stepper.train = slowly(trainer.open_data), slowly(Stepper.train)
+        trainer.open_data, Trainer.update = slowly(trainer.open_data), slowly(Trainer.update)
 
 
 @pytest.mark.slow

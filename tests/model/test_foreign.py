@@ -17,8 +17,7 @@ from launcher.api import InputError, load_recipe, plan
 from launcher.checkpoint.manifest import TOKENIZER
 from launcher.core.hub import Commits
 from launcher.core.slices import WEIGHT, Slice
-from launcher.engines.build import network_of
-from launcher.engines.fsdp import Frozen
+from launcher.engines.fsdp import FrozenModel
 from launcher.model.external import skeleton
 from launcher.model.external.factory import factory_model
 from launcher.model.external.hugging_face import hf_model, pretrained
@@ -53,7 +52,7 @@ def examined(name, dtype=torch.float32, **options):
     model = factory_model(name, options, vocab=50, seq_len=16)
     model.tensors()
     adapter = model.adapted()
-    Frozen(adapter.network, skeleton.OwnWeights(model.construct, 0).fill, dtype, torch.device("cpu"))
+    FrozenModel(adapter.parts, skeleton.OwnWeights(model.construct, 0), dtype, torch.device("cpu"))
     return adapter
 
 
@@ -95,7 +94,7 @@ def test_a_layer_outside_the_blocks_must_run_in_every_pass_if_there_are_other_ra
     name = write(
         tmp_path, "self.extra = nn.Linear(8, 8)", result="self.head(self.extra(x) if tokens[0, 0] else x)"
     )
-    module = examined(name).network.module.train()
+    module = examined(name).parts.module.train()
 
     def step(token):
         module(torch.full((1, 4), token), lambda hidden, _: hidden.sum(), torch.ones(()))
@@ -113,7 +112,7 @@ def test_a_factory_is_read_again_when_it_has_changed_and_finds_the_files_beside_
     (tmp_path / "sizes_beside_the_net.py").write_text("WIDTH = 3")
     more = "from sizes_beside_the_net import WIDTH; self.gain = nn.Parameter(torch.ones(WIDTH))"
     counts = [
-        factory_model(write(tmp_path, each), {}, vocab=50, seq_len=16).parameters for each in ("", more)
+        factory_model(write(tmp_path, each), {}, vocab=50, seq_len=16).parameter_count for each in ("", more)
     ]
     assert counts == [800, 803]
 
@@ -159,8 +158,10 @@ def test_a_model_that_follows_a_run_takes_its_vocabulary_unless_it_names_another
 def test_a_teacher_keeps_its_sliding_window_and_a_quantised_one_is_refused(tmp_path):
     model, tokens = save_model(tmp_path, "mistral").eval(), torch.arange(16)[None]
     origin = ModelSource.open("distill.teacher", str(tmp_path))
-    with origin.weights(model_spec := origin.model_spec(())) as fill:
-        teacher = Frozen(network_of(model_spec), fill, torch.float32, torch.device("cpu"))
+    with origin.weights(model_spec := origin.model_spec(())) as weights:
+        teacher = FrozenModel(
+            model_spec.build(torch.device("cpu"), "fp32"), weights, torch.float32, torch.device("cpu")
+        )
     torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
 
     config = read_config(str(tmp_path)) | {"quantization_config": {"quant_method": "fp8"}}
@@ -205,7 +206,7 @@ def test_the_loss_is_fused_only_if_the_head_has_the_last_word(tmp_path, result, 
     ],
 )
 def test_logits_that_are_used_for_more_in_training_alone_are_caught(tmp_path, result):
-    module = examined(write(tmp_path, result=result)).network.module.train()
+    module = examined(write(tmp_path, result=result)).parts.module.train()
     with pytest.raises(InputError, match=r"Set train\.loss: plain"):
         module(torch.zeros(1, 4, dtype=torch.int64), lambda hidden, weight: hidden.sum(), torch.ones(()))
 
@@ -256,8 +257,10 @@ def test_a_llama_teacher_with_biases_is_the_built_in_decoder_only_if_that_is_exa
     model.model.layers[1].self_attn.o_proj.bias.data[3] = bias
     model.save_pretrained(tmp_path)
     origin = ModelSource.open("distill.teacher", str(tmp_path))
-    with origin.weights(model_spec := origin.model_spec(())) as fill:
-        teacher = Frozen(network_of(model_spec), fill, torch.float32, torch.device("cpu"))
+    with origin.weights(model_spec := origin.model_spec(())) as weights:
+        teacher = FrozenModel(
+            model_spec.build(torch.device("cpu"), "fp32"), weights, torch.float32, torch.device("cpu")
+        )
     assert isinstance(model_spec, ModelShape) == (bias == 0)
     torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
     if bias:
@@ -311,7 +314,7 @@ def test_another_model_replaces_an_inherited_shape_and_its_options_have_types():
 def test_a_configs_keys_can_be_changed_but_not_misspelt(tmp_path):
     save_model(tmp_path, "gemma2")
     deeper = hf_model(str(tmp_path), {"num_hidden_layers": 5}, key="model.hf", trusted=False)
-    assert len(network_of(deeper).blocks) == 5
+    assert len(deeper.build(torch.device("cpu"), "fp32").blocks) == 5
     with pytest.raises(InputError, match="Did you mean num_hidden_layers"):
         hf_model(str(tmp_path), {"num_hiden_layers": 5}, key="model.hf", trusted=False)
     with pytest.raises(InputError, match="the model has 64 positions"):

@@ -15,7 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from launcher.model.decoder import Block
 from launcher.monitor.timeline import read_lines
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.monitor.folders import pretrain
 
 pytestmark = pytest.mark.slow
@@ -48,14 +48,14 @@ def wandb_starts(run):
 
 
 def before_step(number, action):
-    train, steps = Stepper.train, []
+    train, steps = Trainer.update, []
 
     def counted(*arguments):
         steps.append(None)
         action(len(steps) >= number, len(steps))
         return train(*arguments)
 
-    Stepper.train = counted
+    Trainer.update = counted
 
 
 def diverge_in_steps_five_and_six():

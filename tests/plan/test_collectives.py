@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from launcher.plan.network import step_bytes
 from launcher.plan.workload import Workload
 from launcher.recipe.shape import resolve_shape
-from tests.support.layouts import STAGES, own_world, recipe_for, stepper_for, take_step
+from tests.support.layouts import STAGES, own_world, recipe_for, take_step, trainer_for
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -40,10 +40,10 @@ def count_a_later_step(recipes):
     counts = []
     with own_world() as world:
         for recipe in recipes:
-            stepper = stepper_for(recipe, world)
-            take_step(stepper, recipe, 0)
+            trainer = trainer_for(recipe, world)
+            take_step(trainer, recipe, 0)
             with Counting() as counting:
-                take_step(stepper, recipe, 1)
+                take_step(trainer, recipe, 1)
             counts.append(counting.bytes)
     return counts
 

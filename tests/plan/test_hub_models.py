@@ -39,7 +39,7 @@ def test_a_plan_needs_no_hub_but_training_does(hub, name):
 )
 def test_a_shipped_config_has_the_models_published_size(hub, name, published):
     recipe = load_recipe("8b-128k", [f"model.init_from={name}", "parallel.context=1"]).recipe
-    assert shape_of(recipe).parameters == published
+    assert shape_of(recipe).parameter_count == published
 
 
 def test_a_revision_or_a_cached_config_comes_before_the_shipped_one(hub):

@@ -13,6 +13,7 @@ import yaml
 
 from launcher.cli.request import Request, check, describe
 from launcher.core.errors import InputError
+from launcher.model.spec import DecoderSpec
 from launcher.plan import hardware
 from launcher.plan.estimate import make_plan
 from launcher.plan.layouts import ALL_AUTO, layout_changes
@@ -42,19 +43,19 @@ def settle_in_turn(recipe_file, folder, tries):
 
     from launcher.core.ranks import claim_rank
     from launcher.train.device import joined
-    from launcher.train.layout import settle_layout
+    from launcher.train.layout import choose_layout
 
     results = []
     with joined(torch.device("cpu"), claim_rank(), 60) as world:
         for overrides, bytes_by_rank in tries:
             limit_ram(folder, bytes_by_rank)
             try:
-                settled = settle_layout(load_recipe(recipe_file, overrides).recipe, world, must_fit=True)
+                recipe = load_recipe(recipe_file, overrides).recipe
+                layout = choose_layout(recipe, DecoderSpec(resolve_shape(recipe.model)), world, must_fit=True)
             except InputError as refusal:
                 results.append(str(refusal))
                 continue
-            train = settled.train
-            results.append((train.micro_batch, train.activation_checkpointing, settled.parallel.zero_stage))
+            results.append((layout.micro_batch, layout.activation_checkpointing, layout.zero_stage))
     return results
 
 

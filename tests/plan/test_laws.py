@@ -108,7 +108,7 @@ def test_no_run_beats_the_card_and_a_faster_network_never_hurts(work):
 def test_a_deep_model_with_few_tokens_needs_its_state_alone(engine, stage, bytes_per_parameter):
     shape = replace(LLAMA_7B.shape, layers=2000)
     peak = estimate_memory(replace(LLAMA_7B, shape=shape, seq_len=1, engine=engine, stage=stage)).peak_bytes
-    assert peak / shape.parameters == pytest.approx(bytes_per_parameter, rel=0.01)
+    assert peak / shape.parameter_count == pytest.approx(bytes_per_parameter, rel=0.01)
 
 
 def test_hybrid_sharding_needs_one_nodes_memory_and_less_of_the_network():
@@ -122,7 +122,7 @@ def test_hybrid_sharding_needs_one_nodes_memory_and_less_of_the_network():
 def test_offloading_moves_the_state_to_the_host_and_costs_time(engine):
     on_gpu = replace(LLAMA_7B, engine=engine)
     offloaded = replace(on_gpu, offload="optimizer")
-    moved = 16 * on_gpu.shape.parameters / 8
+    moved = 16 * on_gpu.shape.parameter_count / 8
     assert estimate_memory(on_gpu).peak_bytes - estimate_memory(offloaded).peak_bytes == pytest.approx(moved)
     # FSDP2 brings each micro-batch's gradients beside their sum.
     gained = estimate_memory(offloaded).host_bytes - estimate_memory(on_gpu).host_bytes

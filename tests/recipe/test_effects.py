@@ -12,7 +12,7 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.evaluate.evaluator import Evaluator
 from launcher.model.decoder import Decoder
 from launcher.model.loss import next_token
-from launcher.parallel.mesh import DistributedContext, Meshes
+from launcher.parallel.mesh import DistributedContext
 from launcher.recipe.sections import Eval
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import initial_weights, recipe_for
@@ -59,7 +59,11 @@ def test_an_evaluation_writes_as_many_texts_of_as_many_tokens_as_asked(samples):
     model.register_forward_hook(lambda *_: passes.append(None))
     world = DistributedContext.alone(torch.device("cpu"))
     evaluator = Evaluator(
-        lambda: nullcontext(model), next_token(recipe.train, Meshes()), world, 1, load_tokenizer("bytes")
+        lambda: nullcontext(model),
+        next_token(recipe.train, None, compiled=False),
+        world,
+        1,
+        load_tokenizer("bytes"),
     )
     rows = [np.full(17, ord(letter)) for letter in "abcd"]
     written = evaluator.samples(Eval(samples=samples, sample_tokens=5), {"": rows}, context=32)

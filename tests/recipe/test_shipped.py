@@ -24,7 +24,7 @@ def test_a_shipped_recipe_suits_the_allocation_that_it_asks_for(name):
     ("name", "parameters"), [("125m", 125e6), ("1b", 1e9), ("7b", 7e9), ("13b", 13e9), ("70b", 70e9)]
 )
 def test_a_shipped_recipe_has_the_size_in_its_name(name, parameters):
-    assert resolve_shape(load_recipe(name).recipe.model).parameters == pytest.approx(parameters, rel=0.1)
+    assert resolve_shape(load_recipe(name).recipe.model).parameter_count == pytest.approx(parameters, rel=0.1)
 
 
 def test_7b_is_deepspeed_zero_3_in_bf16():

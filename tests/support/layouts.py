@@ -1,21 +1,30 @@
 """An awkward little model, and a way to train it for a few steps in any layout."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from launcher.core.ranks import claim_rank
 from launcher.core.slices import WEIGHT, Box, Slice
 from launcher.engines.build import build_engine
+from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.evaluate.evaluator import Evaluator
 from launcher.model.init import RandomWeights
 from launcher.model.loss import next_token
+from launcher.model.parts import describe_parameters
+from launcher.model.spec import DecoderSpec
+from launcher.optim.build import ShardedOptimizer
+from launcher.optim.spec import OptimizerSpec
+from launcher.parallel.mesh import Meshes
+from launcher.recipe.layout import Layout
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape
 from launcher.train.device import configure_torch, joined
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.support.device import DEVICE
 
 MODEL = {
@@ -84,34 +93,59 @@ def own_world():
         yield world
 
 
-def stepper_for(recipe, world):
-    shape = resolve_shape(recipe.model)
-    engine = build_engine(recipe, shape, world.device)
-    random = RandomWeights(shape, recipe.seed, recipe.model.init_std)
+def engine_for(recipe, device, ranks=None):
+    layout = Layout.of(recipe, ranks or dist.get_world_size())
+    return build_engine(recipe, layout, DecoderSpec(resolve_shape(recipe.model)), device)
+
+
+class BareTrainer(Trainer):
+    """It has only what `update` needs, so no data, folder or callbacks."""
+
+    def __init__(self, recipe, layout, engine, world, objective, attention=None):
+        self.recipe, self.layout, self.engine, self.world = recipe, layout, engine, world
+        self.objective, self.attention = objective, attention
+
+
+def trainer_for(recipe, world):
+    engine = engine_for(recipe, world.device)
+    random = RandomWeights(resolve_shape(recipe.model), recipe.seed, recipe.model.init_std)
     engine.fill(lambda piece: random.fill(piece) if piece.kind == WEIGHT else piece.data.zero_(), 0)
-    objective = next_token(recipe.train, engine.network.split)
-    return Stepper(engine, objective, world, recipe.train.micro_batch, recipe.optimizer.clip)
+    objective = next_token(recipe.train, engine.meshes.vocabulary, compiled=recipe.train.compile)
+    return BareTrainer(recipe, Layout.of(recipe, world.size), engine, world, objective)
 
 
-def scores(stepper, samples, tokenizer=None):
+def engine_around(model, recipe, device, accumulation, kept_blocks=0):
+    """The recipe's engine and optimizer, around a test's own `ModelParts`."""
+    layout = replace(Layout.of(recipe, dist.get_world_size()), accumulation=accumulation)
+    parameters, precision = describe_parameters(model.module), recipe.train.precision
+    optimizer_for = partial(ShardedOptimizer, spec=OptimizerSpec(recipe.optimizer), parameters=parameters)
+    if layout.engine == "fsdp":
+        from launcher.engines.fsdp import FsdpEngine
+
+        return FsdpEngine(model, Meshes(layout.dims), layout, precision, optimizer_for, device, kept_blocks)
+    from launcher.engines.deepspeed import DeepSpeedEngine
+
+    config = deepspeed_config(layout, resolve_shape(recipe.model), precision, None, gpu=device.type == "cuda")
+    return DeepSpeedEngine(model, layout, config, precision, optimizer_for, device, kept_blocks)
+
+
+def scores(trainer, samples, tokenizer=None):
     evaluator = Evaluator(
-        stepper.engine.evaluating,
-        stepper.objective,
-        stepper.world,
-        stepper.micro_batch,
+        trainer.engine.evaluating,
+        trainer.objective,
+        trainer.world,
+        trainer.layout.micro_batch,
         tokenizer,
-        stepper.engine.network.split,
+        trainer.engine.meshes,
     )
     return evaluator.scores({"": samples})
 
 
-def take_step(stepper, recipe, step, loss_scale=None):
-    world, together = stepper.world, stepper.engine.network.split.ranks
-    inputs, targets = (
-        part.chunk(world.size // together)[world.rank // together] for part in batch(step, recipe)
-    )
+def take_step(trainer, recipe, step, loss_scale=None):
+    dims, rank = trainer.layout.dims, trainer.world.rank
+    inputs, targets = (part.chunk(dims.batch_ranks)[dims.batch_rank(rank)] for part in batch(step, recipe))
     loss_scale = loss_scale or (1024.0 if recipe.train.precision == "fp16" else 1.0)
-    return stepper.train(inputs, targets, recipe.optimizer.lr, loss_scale)
+    return trainer.update(inputs, targets, recipe.optimizer.lr, loss_scale)
 
 
 def own_state(engine):
@@ -119,7 +153,7 @@ def own_state(engine):
     slices = [
         (piece.name, piece.kind, piece.offset, piece.data.cpu().numpy().copy()) for piece in engine.slices()
     ]
-    return slices if engine.replica[0] == 0 else []
+    return [piece for piece in slices if engine.replicas(piece[0])[0] == 0]
 
 
 def assemble(recipe, per_rank):
@@ -139,9 +173,9 @@ def train_each(recipes):
     curves = []
     with own_world() as world:
         for recipe in recipes:
-            stepper = stepper_for(recipe, world)
-            results = [take_step(stepper, recipe, step) for step in range(recipe.train.steps)]
-            state = own_state(stepper.engine)
+            trainer = trainer_for(recipe, world)
+            results = [take_step(trainer, recipe, step) for step in range(recipe.train.steps)]
+            state = own_state(trainer.engine)
             curves.append(Curve([r.loss for r in results], [r.grad_norm for r in results], state))
-            stepper.engine.close()
+            trainer.engine.close()
     return curves

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.support.runs import SAMPLES, Runs, assert_identical, write_tokens
 
 pytestmark = pytest.mark.slow
@@ -98,14 +98,14 @@ def test_a_run_moves_to_another_machine_with_its_data(runs, tmp_path_factory):
 
 def record_inputs():
     """Write every sample that is trained on to a file beside the recipe."""
-    train = Stepper.train
+    train = Trainer.update
 
     def recorded(self, inputs, *arguments):
         with open(f"seen-{self.world.rank}.txt", "a") as file:  # noqa: PTH123
             np.savetxt(file, inputs.numpy(), fmt="%d")
         return train(self, inputs, *arguments)
 
-    Stepper.train = recorded
+    Trainer.update = recorded
 
 
 def test_a_new_batch_rate_length_and_mixture_repeat_and_skip_no_sample(runs, monkeypatch):

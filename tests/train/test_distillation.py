@@ -51,7 +51,7 @@ def blended(teacher, alpha, t, seen):
 
 def remember_few_passes():
     """Left alone, FSDP2's list of the blocks that it has run would grow for as long as the run lasts."""
-    fsdp._PASSES_REMEMBERED, call = 3, fsdp.Frozen.__call__
+    fsdp._PASSES_REMEMBERED, call = 3, fsdp.FrozenModel.__call__
 
     def checked(self, *inputs):
         out = call(self, *inputs)
@@ -59,7 +59,7 @@ def remember_few_passes():
         return out
 
     if hasattr(FSDPModule, "reset_iter_state"):
-        fsdp.Frozen.__call__ = checked
+        fsdp.FrozenModel.__call__ = checked
 
 
 @pytest.mark.slow
@@ -98,13 +98,13 @@ def test_a_sharded_teacher_with_other_padding_teaches_as_in_plain_autograd(runs,
 
 
 def expect_a_bf16_teacher():
-    call = fsdp.Frozen.__call__
+    call = fsdp.FrozenModel.__call__
 
     def checked(self, *inputs):
         assert {each.dtype for each in self.module.parameters()} == {torch.bfloat16}
         return call(self, *inputs)
 
-    fsdp.Frozen.__call__ = checked
+    fsdp.FrozenModel.__call__ = checked
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from launcher.checkpoint.store import committed
 from launcher.model.decoder import Block
 from launcher.model.loss import NextToken
 from launcher.train import callbacks, rollback
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.support.runs import assert_identical, write_tokens
 from tests.train.test_resume import start_with_a_loss_scale_that_overflows
 
@@ -26,15 +26,15 @@ WATCHFUL = ["recovery.window_steps=4", "recovery.blow_up_steps=3", "recovery.max
 
 
 def on_each_step(action):
-    """Call `action(stepper, inputs, count)` before each of this process's steps."""
-    train, steps = Stepper.train, []
+    """Call `action(trainer, inputs, count)` before each of this process's steps."""
+    train, steps = Trainer.update, []
 
     def counted(self, inputs, *arguments):
         steps.append(None)
         action(self, inputs, len(steps))
         return train(self, inputs, *arguments)
 
-    Stepper.train = counted
+    Trainer.update = counted
 
 
 def diverge_from_step_three():
@@ -65,7 +65,7 @@ def spike_on_rank_one():
     NextToken.head_fn = lambda self, *given: head_fn(self, *given[:3], factor[-1] * given[3], *given[4:])
     step = 8 - int(os.environ.get("DONE", "0"))
     on_each_step(
-        lambda stepper, _, count: factor.append(500 if (count, stepper.world.rank) == (step, 1) else 1)
+        lambda trainer, _, count: factor.append(500 if (count, trainer.world.rank) == (step, 1) else 1)
     )
 
 
@@ -87,12 +87,12 @@ def test_a_spike_on_one_rank_is_skipped_by_all_also_right_after_a_resume(runs, m
 def wreck_the_weights_at_the_poisoned_batch():
     """Records each batch too. The poisoned one is the seventh that any run reads."""
 
-    def act(stepper, inputs, _):
-        path = Path(f"{os.environ['RUN']}-{stepper.world.rank}.txt")
+    def act(trainer, inputs, _):
+        path = Path(f"{os.environ['RUN']}-{trainer.world.rank}.txt")
         with path.open("a") as file:
             np.savetxt(file, inputs.flatten()[None].numpy(), fmt="%d")
         if len(path.read_text().splitlines()) == 7:
-            stepper.engine.fill(lambda piece: piece.name == "norm.weight" and piece.data.mul_(30), 6)
+            trainer.engine.fill(lambda piece: piece.name == "norm.weight" and piece.data.mul_(30), 6)
 
     on_each_step(act)
 

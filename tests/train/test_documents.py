@@ -14,8 +14,8 @@ from tests.support.layouts import (
     own_world,
     recipe_for,
     scores,
-    stepper_for,
     take_step,
+    trainer_for,
 )
 from tests.support.ranks import on_ranks
 
@@ -74,9 +74,9 @@ def evaluate_and_train(recipes, as_on_a_gpu):
     with own_world() as world:
         for recipe in recipes:
             torch.compiler.reset()
-            stepper = stepper_for(recipe, world)
-            evaluation = scores(stepper, list(batch(9, recipe)[0][:5].numpy()))
-            step = take_step(stepper, recipe, 0)
+            trainer = trainer_for(recipe, world)
+            evaluation = scores(trainer, list(batch(9, recipe)[0][:5].numpy()))
+            step = take_step(trainer, recipe, 0)
             results.append((evaluation["eval_loss"], step.loss, step.grad_norm))
     return results
 

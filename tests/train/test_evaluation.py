@@ -11,8 +11,8 @@ from tests.support.layouts import (
     own_world,
     recipe_for,
     scores,
-    stepper_for,
     take_step,
+    trainer_for,
 )
 from tests.support.ranks import on_ranks
 
@@ -23,11 +23,11 @@ def evaluate_then_train(recipes, samples):
     results = []
     with own_world() as world:
         for recipe in recipes:
-            stepper = stepper_for(recipe, world)
-            losses = [scores(stepper, samples[:count], load_tokenizer("bytes")) for count in (1, 7)]
-            steps = [take_step(stepper, recipe, 0)]
-            scores(stepper, samples)
-            results.append((losses, [*steps, take_step(stepper, recipe, 1)]))
+            trainer = trainer_for(recipe, world)
+            losses = [scores(trainer, samples[:count], load_tokenizer("bytes")) for count in (1, 7)]
+            steps = [take_step(trainer, recipe, 0)]
+            scores(trainer, samples)
+            results.append((losses, [*steps, take_step(trainer, recipe, 1)]))
     return results
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import load_model
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.support.foreign import CONFIGS, assert_follows, logits_of, next_token_loss, plain_loop, save_model
 from tests.support.runs import assert_identical
 
@@ -340,15 +340,15 @@ def test_each_ranks_buffers_survive_a_resume_and_reach_the_trained_model(runs, e
 
 
 def spoil_the_buffer():
-    train, steps = Stepper.train, []
+    train, steps = Trainer.update, []
 
     def spoiled(self, *arguments):
         steps.append(None)
         if len(steps) == 3:
-            self.engine.network.module.mean.fill_(torch.nan)
+            self.engine.model.module.mean.fill_(torch.nan)
         return train(self, *arguments)
 
-    Stepper.train = spoiled
+    Trainer.update = spoiled
 
 
 def test_a_rollback_returns_the_buffers_to_its_checkpoint(runs):

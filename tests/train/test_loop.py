@@ -20,7 +20,7 @@ from launcher.core.lock import lock_run
 from launcher.evaluate.evaluator import Evaluator
 from launcher.model.decoder import Block
 from launcher.recipe.load import load_recipe
-from launcher.train.trainer import Stepper, seed_step
+from launcher.train.trainer import Trainer, seed_step
 from tests.support.runs import SAMPLES, write_tokens
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def runs(runs):
 
 
 def spy_on_batches_and_rates():
-    train, rank = Stepper.train, os.environ["RANK"]
+    train, rank = Trainer.update, os.environ["RANK"]
 
     def recorded(self, inputs, targets, *arguments):
         with Path(f"batches-{rank}.txt").open("a") as file:
@@ -45,7 +45,7 @@ def spy_on_batches_and_rates():
         with Path(f"rates-{rank}.txt").open("a") as file:
             print(*{group["lr"] for group in optimizer.param_groups}, file=file)
 
-    Stepper.train = recorded
+    Trainer.update = recorded
     register_optimizer_step_pre_hook(note_rates)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from launcher.checkpoint import save, store
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.support.layouts import STAGES
 from tests.support.runs import assert_identical
 from tests.support.system import require_libaio
@@ -176,7 +176,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(undisturbed):
 
 
 def stall_the_writer_for_two_steps():
-    write, train, steps, two_later = save.write_shard, Stepper.train, [], threading.Event()
+    write, train, steps, two_later = save.write_shard, Trainer.update, [], threading.Event()
 
     def counted(*arguments):
         steps.append(train(*arguments))
@@ -188,7 +188,7 @@ def stall_the_writer_for_two_steps():
         assert two_later.wait(60), "training waited for the writer"
         return write(*arguments)
 
-    Stepper.train, save.write_shard = counted, stalled
+    Trainer.update, save.write_shard = counted, stalled
 
 
 @pytest.mark.parametrize(("engine", "stage"), [("fsdp", 3), ("deepspeed", 2), ("deepspeed", 3)])
@@ -221,7 +221,7 @@ def test_a_failed_save_ends_the_run_promptly_and_keeps_the_old_checkpoint(runs):
 
 
 def signal_rank_one_in_step_three(number):
-    train, steps = Stepper.train, []
+    train, steps = Trainer.update, []
 
     def signalled(*arguments):
         steps.append(None)
@@ -229,7 +229,7 @@ def signal_rank_one_in_step_three(number):
             os.kill(os.getpid(), number)
         return train(*arguments)
 
-    Stepper.train = signalled
+    Trainer.update = signalled
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

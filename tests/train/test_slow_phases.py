@@ -10,7 +10,7 @@ from launcher.checkpoint import shard
 from launcher.core import heartbeat
 from launcher.launch import watchdog
 from launcher.model.decoder import Decoder
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 
 LIMIT_S = 3
 SHORT = [
@@ -33,7 +33,7 @@ def test_queued_work_counts_once_the_device_has_done_it():
 
 
 def delay_rank_one_in_step_two(delay):
-    train, forward, steps = Stepper.train, Decoder.forward, []
+    train, forward, steps = Trainer.update, Decoder.forward, []
 
     def delayed(self, *inputs):
         if len(steps) == 2 and self.training:
@@ -41,7 +41,7 @@ def delay_rank_one_in_step_two(delay):
         return forward(self, *inputs)
 
     if os.environ["RANK"] == "1":
-        Stepper.train = lambda *given: steps.append(None) or train(*given)
+        Trainer.update = lambda *given: steps.append(None) or train(*given)
         Decoder.forward = delayed
 
 

@@ -16,7 +16,8 @@ from launcher.plan.speed import estimate_speed
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import load_recipe
 from launcher.train import callbacks
-from launcher.train.callbacks import Slowness, Times
+from launcher.train.callbacks import Times
+from launcher.train.reporting import Slowness
 from tests.monitor.folders import pretrain
 
 H100 = find_gpu("h100-sxm", load_catalogue())

@@ -7,14 +7,14 @@ import os
 
 import pytest
 
-from launcher.train.trainer import Stepper
+from launcher.train.trainer import Trainer
 from tests.support.device import DEVICE
 
 pytestmark = pytest.mark.slow
 
 
 def check_that_no_collection_interrupts_a_step():
-    train = Stepper.train
+    train = Trainer.update
 
     def guarded(*arguments):
         gc.callbacks.append(fail := lambda *_: os._exit(9))
@@ -23,7 +23,7 @@ def check_that_no_collection_interrupts_a_step():
         finally:
             gc.callbacks.remove(fail)
 
-    Stepper.train = guarded
+    Trainer.update = guarded
 
 
 @pytest.mark.device
@@ -42,8 +42,8 @@ def test_chosen_steps_of_chosen_ranks_are_profiled(runs):
 def report_cache_hits():
     from torch._dynamo.utils import counters
 
-    train = Stepper.train
-    Stepper.train = lambda *given: (
+    train = Trainer.update
+    Trainer.update = lambda *given: (
         train(*given),
         print("hits", counters["aot_autograd"]["autograd_cache_hit"]),
     )[0]

@@ -98,7 +98,7 @@ class Adapter:
                 use_every_parameter(block)
         self._route = Route(module, blocks, key)
         module.forward = self._run
-        self.network = ModelParts(module, blocks, is_ours=False, inspect=self._inspect)
+        self.parts = ModelParts(module, blocks, is_decoder=False, inspect=self._inspect)
 
     def _run(
         self, tokens: Tensor, head_fn: HeadFn, weight_of_mean: Tensor | None = None, *_: object
@@ -157,7 +157,7 @@ class Adapter:
 
         def read(out: Any, _: object) -> Tensor:
             # In here, engines show the working weights. The logits may have been cast to fp32.
-            types.update(each.dtype for each in self.network.module.parameters())
+            types.update(each.dtype for each in self.parts.module.parameters())
             return self._checked(out, tokens).float()
 
         logits = model(tokens, read)
@@ -199,11 +199,11 @@ class Adapter:
             verdicts.append(is_untouched and not (has_values and further is not None and further.isnan()))
             return out
 
-        self.network.module.forward = watch
+        self.parts.module.forward = watch
         try:
             run()
         finally:
-            self.network.module.forward = self._run
+            self.parts.module.forward = self._run
         self.fused = all(verdicts)
         return self.fused
 

@@ -168,7 +168,14 @@ def hf_model(
     forward_of = partial(_forward_of, balances=balances)
     context = context_of(text.to_dict())
     return ExternalModelSpec(
-        key, construct, forward_of, text.vocab_size, context, files, notes=notes, unused=_encoder_parameters
+        key,
+        construct,
+        forward_of,
+        text.vocab_size,
+        context,
+        files,
+        notes_on=notes,
+        unused=_encoder_parameters,
     )
 
 

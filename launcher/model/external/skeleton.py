@@ -5,6 +5,7 @@ import random
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
@@ -192,3 +193,13 @@ def _seeded(seed: int) -> Iterator[None]:
     finally:
         random.setstate(pythons)
         np.random.set_state(numpys)
+
+
+@dataclass(frozen=True)
+class ModuleWeights:
+    """Fills slices from a module that is in memory."""
+
+    module: nn.Module
+
+    def fill(self, piece: Slice) -> None:
+        fill_from(self.module.get_parameter(piece.name), piece)

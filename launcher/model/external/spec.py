@@ -1,31 +1,36 @@
-"""Describe a model other than our decoder, by building and running it without weights.
-
-Fake tensors are a private part of torch; tests/model/test_foreign.py fails if an upgrade moves them.
-"""
+"""Describe a model other than our decoder, by building and running it without weights."""
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from launcher.core.errors import SettingError, Untraceable
+from launcher.core.slices import WeightSource
+from launcher.core.torch_private import (
+    CPU_ATTENTION,
+    GROUPED_MM,
+    FakeTensorMode,
+    quiet_fake_tensors,
+    storage_id,
+)
 from launcher.model.external.adapter import Adapter, Forward, find_blocks
-from launcher.model.external.skeleton import Constructor, load_buffers, skeleton
+from launcher.model.external.skeleton import Constructor, OwnWeights, load_buffers, skeleton
+from launcher.model.parts import ModelParts, describe_parameters
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ParameterSpec
 
-_aten = torch.ops.aten
 _MOST_SECONDS = 60
 _MOST_DIMENSIONS = 5
 
@@ -59,9 +64,9 @@ def trace_model(model: ExternalModelSpec, seq_len: int, precision: str) -> Trace
 @cache
 def _try_tracing(model: ExternalModelSpec, seq_len: int, precision: str) -> Traced | str:
     adapter, hidden = model.adapted(), model.hidden
-    module = adapter.network.module.train()
+    module = adapter.parts.module.train()
     try:
-        with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), _AsOnAGpu():
+        with quiet_fake_tensors(), FakeTensorMode(allow_non_fake_inputs=True), _AsOnAGpu():
             _give_fake_weights(module, torch.float32 if precision == "fp32" else torch.bfloat16)
             return _measure(adapter, torch.zeros(1, seq_len, dtype=torch.int64), hidden)
     except TimeoutError:
@@ -72,16 +77,16 @@ def _try_tracing(model: ExternalModelSpec, seq_len: int, precision: str) -> Trac
 
 
 def _measure(adapter: Adapter, tokens: Tensor, hidden: int) -> Traced:
-    module, blocks = adapter.network.module, adapter.network.blocks
+    module, blocks = adapter.parts.module, adapter.parts.blocks
     with torch.no_grad():
         adapter.try_fusing(lambda: module(tokens, lambda out, _: out), has_values=False)
-    weights = {parameter.untyped_storage()._cdata for parameter in module.parameters()}
+    weights = {storage_id(parameter) for parameter in module.parameters()}
     kept: dict[int, tuple[int | None, Tensor]] = {}
     inside: list[int | None] = [None]
     widths: list[int] = []
 
     def keep(tensor: Tensor) -> Tensor:
-        if (key := tensor.untyped_storage()._cdata) not in weights:
+        if (key := storage_id(tensor)) not in weights:
             kept.setdefault(key, (inside[-1], tensor))
         return tensor
 
@@ -129,7 +134,7 @@ def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> in
     return int(2 * batch * heads * length * key[2] * (width + value[3]))
 
 
-_FLOPS = {_aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+_FLOPS = {CPU_ATTENTION: _attention_flops}
 
 
 class _AsOnAGpu(TorchFunctionMode):
@@ -140,7 +145,7 @@ class _AsOnAGpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if time.process_time() > self._deadline:
             raise TimeoutError  # A recurrent model's reference code loops over the tokens.
-        if func is torch._grouped_mm:
+        if func is GROUPED_MM:
             # Sending every row to the first expert is as much work and memory, and can be faked in fp32.
             return args[0] @ args[1][0]
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) < 5:
@@ -148,20 +153,9 @@ class _AsOnAGpu(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """torch logs a traceback for each operation that it cannot fake."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    logger.disabled = True
-    try:
-        yield
-    finally:
-        logger.disabled = False
-
-
 @dataclass(frozen=True, eq=False)
 class ExternalModelSpec:
-    """It answers the questions that the trainer asks of a `ModelShape`."""
+    """The `ModelSpec` of a `model.hf` or a `model.factory`."""
 
     key: str
     """The recipe key that names it."""
@@ -171,13 +165,12 @@ class ExternalModelSpec:
     context: int
     """The longest sequence that it takes."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """What a checkpoint must carry, so that the model can be built again from it alone."""
     code_fingerprints: Callable[[nn.Module], dict[str, str]] | None = None
     """From the outline, if the code is the user's own."""
-    notes: Callable[[nn.Module], list[str]] = lambda outline: []
-    """For a run's log: where training differs from a plain call of the model."""
+    notes_on: Callable[[nn.Module], list[str]] = lambda outline: []
     unused: Callable[[nn.Module], list[str]] = lambda module: []
     """The names of the parameters that text never reaches."""
+    shape: None = None
 
     def skeleton(self) -> nn.Module:
         module = skeleton(self.construct)
@@ -186,11 +179,46 @@ class ExternalModelSpec:
 
     def adapted(self) -> Adapter:
         module = self.skeleton()
-        adapter = Adapter(
-            module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context
-        )
-        adapter.network = replace(adapter.network, unused=self.unused(module))
-        return adapter
+        return Adapter(module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context)
+
+    def build(
+        self, device: torch.device, precision: str, dropout: float = 0.0, eos_id: int | None = None
+    ) -> ModelParts:
+        if eos_id is not None:
+            raise SettingError(
+                "data.mask_documents",
+                f"data.mask_documents needs the built-in decoder, and {self.key} names another model. "
+                "Turn it off.",
+            )
+        return self.adapted().parts
+
+    def initial_weights(self, seed: int, std: float, ranks: int) -> WeightSource:
+        return OwnWeights(self.construct, seed, twice=self.key == "model.factory" and ranks > 1)
+
+    def extra_files(self) -> Mapping[str, bytes]:
+        return self.files
+
+    def fingerprints(self) -> dict[str, str]:
+        return self.code_fingerprints(self.outline) if self.code_fingerprints else {}
+
+    def notes(self) -> list[str]:
+        return self.notes_on(self.outline)
+
+    def complete(self, recipe: Recipe, tokenizer_vocab: int | None) -> Recipe:
+        if recipe.data.seq_len > self.context:
+            raise SettingError(
+                "data.seq_len",
+                f"data.seq_len is {recipe.data.seq_len}, but the model has {self.context} positions. "
+                "Lower it, or raise max_position_embeddings in model.options.",
+            )
+        if tokenizer_vocab and tokenizer_vocab > self.vocab:
+            raise SettingError(
+                "model.vocab",
+                f"The tokenizer has {tokenizer_vocab} ids, but the model only {self.vocab}. "
+                "Use the model's own tokenizer, or raise model.vocab.",
+            )
+        self.tensors()  # Refuses what cannot be trained, before any data is tokenised.
+        return recipe.model_copy(update={"model": recipe.model.model_copy(update={"vocab": self.vocab})})
 
     @cached_property
     def outline(self) -> nn.Module:
@@ -210,17 +238,20 @@ class ExternalModelSpec:
                 )
         return module
 
+    def parameters(self) -> dict[str, ParameterSpec]:
+        return describe_parameters(self.outline, set(self.unused(self.outline)))
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(parameter.shape) for name, parameter in self.outline.named_parameters()}
 
     @property
-    def parameters(self) -> int:
+    def parameter_count(self) -> int:
         return _count(self.outline)
 
     @property
-    def block_parameters(self) -> int:
+    def block_parameter_count(self) -> int:
         """Of the largest block, or of the whole model if it has none."""
-        return max(map(_count, find_blocks(self.outline)), default=self.parameters)
+        return max(map(_count, find_blocks(self.outline)), default=self.parameter_count)
 
     @property
     def hidden(self) -> int:
@@ -232,9 +263,9 @@ class ExternalModelSpec:
         """Forward and backward, as traced. A model with no traced product counts six a parameter."""
 
         try:
-            return trace_model(self, seq_len, "bf16").flops / seq_len or 6.0 * self.parameters
+            return trace_model(self, seq_len, "bf16").flops / seq_len or 6.0 * self.parameter_count
         except Untraceable:
-            return 6.0 * self.parameters
+            return 6.0 * self.parameter_count
 
 
 def _count(module: nn.Module) -> int:

@@ -51,22 +51,22 @@ def _skip_checking_sums(all_reduce):
     all_reduce.checked_all_reduce = lambda device: all_reduce.time_all_reduce(device, None)[0]
 
 
-def _record_steps(loop):
+def _record_steps(trainer):
     """Each rank appends each step's counts to a file in the folder that STANDIN_RECORDS names."""
     if not (folder := os.environ.get("STANDIN_RECORDS")):
         return
     from tests.cuda.standin.books import counting
 
-    real = loop.Loop._step
+    real = trainer.Trainer.train_step
 
     def step(self, *arguments, **options):
         with counting() as counts:
             result = real(self, *arguments, **options)
-        with Path(folder, f"rank-{self.rig.stepper.world.rank}.jsonl").open("a") as file:
+        with Path(folder, f"rank-{self.world.rank}.jsonl").open("a") as file:
             print(json.dumps({"step": self.state.position.step, **counts}), file=file)
         return result
 
-    loop.Loop._step = step
+    trainer.Trainer.train_step = step
 
 
 _PATCHES = {

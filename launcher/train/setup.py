@@ -1,0 +1,259 @@
+"""Steps that set a `Trainer` up: checks across ranks, first weights, the loss and the attention kernel."""
+
+import logging
+import math
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from launcher.checkpoint import store
+from launcher.checkpoint.export_folder import check_replaceable
+from launcher.checkpoint.load import Reader, load_latest
+from launcher.checkpoint.manifest import RunState
+from launcher.checkpoint.save import Checkpointer
+from launcher.checkpoint.store import SavedCheckpoint
+from launcher.core import heartbeat
+from launcher.core.collectives import all_gather_json, on_all_ranks, on_rank_zero
+from launcher.core.errors import InputError
+from launcher.core.files import checksum
+from launcher.core.lock import RunLock
+from launcher.core.slices import WEIGHT, Slice, WeightSource
+from launcher.data.prepare_limits import UNLIMITED, PrepareLimits
+from launcher.data.summary import describe_data
+from launcher.engines.base import DTYPES, Engine
+from launcher.engines.fsdp import FrozenModel
+from launcher.model.attention import HeadsSeen, Trial, check_flash3, choose, preferring, prepare_to_prefer
+from launcher.model.loss import Distillation, Objective, kernel_backend, next_token, with_first_token
+from launcher.optim.schedule import warn_of_long_warmup
+from launcher.parallel.mesh import DistributedContext
+from launcher.parallel.parallelize import compile_blocks
+from launcher.pretrained.source import first_weights
+from launcher.pretrained.teacher import Teacher
+from launcher.recipe.changes import Difference, Effect
+from launcher.recipe.layout import Layout, ParallelDims
+from launcher.recipe.load import LoadedRecipe
+from launcher.recipe.schema import Recipe, masked_end
+from launcher.recipe.sections import Distill
+from launcher.recipe.shape import ModelShape
+from launcher.train import final_model
+from launcher.train.guards import log_new_rules
+from launcher.train.spec import RunData, RunSpec
+from pretrain_kernels.distillation import Blend
+
+log = logging.getLogger(__name__)
+
+
+def prepare_limits(loaded: LoadedRecipe, device: torch.device) -> PrepareLimits:
+    if device.type != "cuda":
+        return UNLIMITED
+    return PrepareLimits(loaded.recipe.data.prepare_limit_bytes, f"pretrain prepare {loaded.arguments()}")
+
+
+def check_ranks_agree(data: RunData, world: DistributedContext) -> None:
+    """Nodes read their own copies of recipe, tokenizer and data, and any difference would go unnoticed."""
+    own = {
+        "recipe": checksum(data.recipe.model_dump_json(exclude={"data": {"cache"}}).encode()),
+        "commits of hub repositories": data.spec.commits.known,
+        "tokenizer": data.spec.tokenizer_id,
+        "data": data.corpus.fingerprints,
+        "validation data": data.scored_on,
+        "model code, teacher, optimizer or schedule": data.spec.fingerprints,
+    }
+    first, *others = all_gather_json(own, world.host_group)
+    for rank, theirs in enumerate(others, start=1):
+        for what in own:
+            if theirs[what] != first[what]:
+                raise InputError(
+                    f"Rank {rank} does not have the same {what} as rank 0. Give every node the same files."
+                )
+
+
+def is_finished_and_exported(data: RunData, saved: SavedCheckpoint, world: DistributedContext) -> bool:
+    """If so, the model need not even be built."""
+    run, state = Path(data.recipe.output), data.first_state(saved)[0]
+    if not data.is_finished(state) or saved.branch or data.moves_final_step(saved, state):
+        return False
+    return bool(
+        on_rank_zero(lambda: final_model.is_complete(run, final_checkpoint_of(data, state)), world.host_group)
+    )
+
+
+def claim_final(run: Path, spec: RunSpec, world: DistributedContext) -> None:
+    """Find out now, and not weeks later, whether this run may write its model to final/."""
+    check_replaceable(run / final_model.FINAL, spec.files)
+    on_rank_zero(partial(final_model.keep_earlier_records, run), world.host_group)
+
+
+def final_checkpoint_of(data: RunData, state: RunState) -> Path:
+    final = store.final_checkpoint(Path(data.recipe.output), state, data.recipe.eval.patience)
+    if state.best and state.has_stopped_early(data.recipe.eval.patience):
+        log.info(
+            "Stopped early: %d evaluations in a row have not beaten the validation loss of %.4f, at step %d. "
+            "The final weights are those of %s.",
+            state.best.evaluations_since,
+            state.best.loss,
+            state.best.step,
+            final,
+        )
+    return final
+
+
+def fill_engine(engine: Engine, spec: RunSpec, world: DistributedContext) -> SavedCheckpoint | None:
+    """Fill it from the run's checkpoint, its parent's, `init_from` or the model's initialisation.
+
+    Returns the checkpoint whose position the run goes on from, if any.
+    """
+    recipe, run = spec.recipe, Path(spec.recipe.output)
+
+    def load_state(reader: Reader) -> None:
+        reader.require_tensors(spec.model.tensors())
+        engine.fill(reader.fill, reader.manifest.optimizer_steps)
+
+    def load_weights(weights: WeightSource) -> None:
+        def weight_or_zero(piece: Slice) -> None:
+            if piece.kind == WEIGHT:
+                weights.fill(piece)
+            else:
+                piece.data.zero_()
+            heartbeat.advance()
+
+        engine.fill(weight_or_zero, optimizer_steps=0)
+
+    if manifest := load_latest(run, load_state, world.host_group):
+        return SavedCheckpoint(store.step_folder(run, manifest.position.step), manifest)
+    if spec.saved:
+        with Reader(spec.saved.folder) as reader:
+            load_state(reader)
+    elif first := first_weights(recipe, spec.commits):
+        with first.weights(spec.model) as weights:
+            load_weights(weights)
+    else:
+        load_weights(spec.model.initial_weights(recipe.seed, recipe.model.init_std, world.size))
+    return spec.saved
+
+
+def build_objective(
+    spec: RunSpec, layout: Layout, engine: Engine, world: DistributedContext
+) -> tuple[Objective, str]:
+    """Return the loss and the name of the attention kernel. The engine must be filled."""
+    recipe = spec.recipe
+    for note in spec.model.notes():
+        log.info("%s", note)
+    # Until a kernel is chosen, only torch's own run.
+    with preferring("flash"):
+        with engine.evaluating() as model, (seen := HeadsSeen()):
+            engine.model.inspect(
+                lambda tokens, head_fn: model(world.put(tokens), head_fn), recipe.train.loss == "fused"
+            )
+        if recipe.distill and spec.teacher:
+            objective: Objective = _distillation(recipe, recipe.distill, spec.teacher, layout, world)
+        else:
+            objective = next_token(recipe.train, engine.meshes.vocabulary, compiled=layout.compile)
+    attention = _choose_attention(recipe, spec.model.shape, layout, world, seen)
+    prepare_to_prefer(attention, world.device)
+    return objective, attention
+
+
+def _distillation(
+    recipe: Recipe, distill: Distill, teacher: Teacher, layout: Layout, world: DistributedContext
+) -> Distillation:
+    train, spec = recipe.train, teacher.origin.model_spec(recipe.trust_code)
+    precision = distill.teacher_precision(train.precision)
+    is_sharded = distill.shards_teacher(spec.parameter_count, train.precision)
+    shards = (recipe.parallel.shard_size or world.size) if is_sharded else 1
+    sharded = f", sharded over {shards} ranks" if shards > 1 else ""
+    log.info("The teacher has %s parameters, in %s%s.", f"{spec.parameter_count:,}", precision, sharded)
+    model = spec.build(world.device, precision, eos_id=masked_end(recipe.data))
+    if layout.compile:
+        compile_blocks(model.blocks, whole=model.is_decoder)
+    with teacher.origin.weights(spec) as weights:
+        frozen = FrozenModel(model, weights, DTYPES[precision], world.device, shards)
+    blend = Blend(distill.alpha, distill.temperature, teacher.shared_vocab)
+    prompted = with_first_token(frozen, teacher.origin.bos_id() if distill.bos else None)
+    return Distillation(
+        prompted, blend, train.loss == "fused", kernel_backend(train, compiled=layout.compile)
+    )
+
+
+def _choose_attention(
+    recipe: Recipe, shape: ModelShape | None, layout: Layout, world: DistributedContext, seen: HeadsSeen
+) -> str:
+    """Rank 0 times the kernels and chooses for all, so that all ranks round alike."""
+    train, masks = recipe.train, recipe.data.mask_documents
+    if train.attention not in ("auto", "flash3"):
+        return train.attention
+    heads = _own_heads(shape, layout.dims) if shape else seen.heads
+    if world.device.type != "cuda" or heads is None or (train.attention == "auto" and train.deterministic):
+        return "flash"
+    size = (layout.micro_batch, recipe.data.seq_len, *heads)
+    trial = Trial(*size, DTYPES[train.precision], world.device, recipe.model.dropout, masks)
+    chosen: str = train.attention
+    if chosen == "auto":
+        names = ["flash", "flash3"] if shape else ["flash"]
+        if not masks:
+            names += ["cudnn", "efficient"]  # Not `math`, which holds every score.
+        chosen = on_rank_zero(lambda: choose(trial, names), world.host_group)
+        log.info("The attention kernel is %s.", chosen)
+    if chosen == "flash3":
+        on_all_ranks(lambda: check_flash3(trial), world.host_group)
+    return chosen
+
+
+def _own_heads(shape: ModelShape, dims: ParallelDims) -> tuple[int, int, int]:
+    """A rank's query heads and key heads, and their width."""
+    heads = shape.heads // (dims.tp * dims.cp)
+    return heads, math.gcd(max(shape.kv_heads // (dims.tp * dims.cp), 1), heads), shape.head_dim
+
+
+def build_checkpointer(
+    spec: RunSpec, engine: Engine, world: DistributedContext, lock: RunLock | None
+) -> Checkpointer:
+    settings = spec.recipe.checkpoint
+    if spec.recipe.eval.patience:  # An early stop exports the best checkpoint, whatever else is kept.
+        settings = settings.model_copy(update={"keep_best": True})
+    checkpointer = Checkpointer(
+        Path(spec.recipe.output),
+        settings,
+        spec.model.tensors(),
+        group=world.checkpoint_group,
+        replicas=engine.replicas,
+        stream=engine.streams,
+        extra_files=spec.files,
+        lock=lock,
+    )
+    checkpointer.reserve(engine.slices)
+    return checkpointer
+
+
+def log_start(
+    data: RunData,
+    layout: Layout,
+    world: DistributedContext,
+    state: RunState,
+    saved: SavedCheckpoint | None,
+    changes: list[Difference],
+) -> None:
+    recipe, position = data.recipe, state.position
+    log.info(
+        "Training %s parameters on %d x %s: %s, %s, micro-batch %s, activation checkpointing %s.",
+        f"{data.spec.model.parameter_count:,}",
+        world.size,
+        world.device.type,
+        layout,
+        recipe.train.precision,
+        layout.micro_batch,
+        layout.activation_checkpointing,
+    )
+    if world.device.type == "cpu" and recipe.train.precision != "fp32":
+        log.info("Most CPUs are many times faster with train.precision: fp32.")
+    if saved:
+        log.info("%s from %s.", "Branching" if saved.branch else "Resuming", saved.folder)
+        log_new_rules(saved.manifest)
+    for change in changes:
+        log.info("Changed %s%s", change, "" if change.effect > Effect.HARMLESS else " (harmless)")
+    last_step = data.last_step(position)
+    if data.spec.user.schedule is None:
+        warn_of_long_warmup(recipe, position, last_step)
+    if world.rank == 0:
+        log.info("%s", describe_data(data.order(position), position, last_step, recipe.data.eos_id))
