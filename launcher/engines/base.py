@@ -36,7 +36,7 @@ class Engine(Protocol):
     ) -> Tensor:
         """Unscale and clip the gradient, step, and return the gradient's norm before clipping.
 
-        The norm is the same on every rank. Unless it is below `skip_above`, weights and optimizer are untouched.
+        The norm is the same on every rank. The step is skipped unless it is below `skip_above`.
         """
 
     def evaluating(self) -> AbstractContextManager[Callable[..., Tensor]]:
