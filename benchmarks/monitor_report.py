@@ -15,7 +15,7 @@ from pathlib import Path
 from launcher.core.position import Position
 from launcher.monitor.metrics import Gauges, Metrics
 from launcher.monitor.sinks import JsonlSink
-from launcher.monitor.timeline import End, Start, Timeline, Train
+from launcher.monitor.timeline import EndEntry, StartEntry, Timeline, TrainEntry
 
 STEPS = 1_000_000
 BATCH_TOKENS = 4 * 2**20
@@ -27,8 +27,8 @@ def write_run(run: Path, steps: int) -> None:
     metrics = Metrics([sink], 5e6, Gauges(memory={"rss_bytes": 9 * 10**9, "peak_tensor_bytes": 6 * 10**10}))
     for step in range(1, steps + 1):
         if step % 50_000 == 1:
-            timeline.add(Start(host="node", ranks=512, device="GPU", parameters=7 * 10**9))
-            timeline.add(Train(step=step - 1, last_step=steps))
+            timeline.add(StartEntry(host="node", ranks=512, device="GPU", parameters=7 * 10**9))
+            timeline.add(TrainEntry(step=step - 1, last_step=steps))
         loss = 1.7 + 9 / step**0.3
         metrics.step(
             Position(step=step, tokens=step * BATCH_TOKENS),
@@ -50,7 +50,7 @@ def write_run(run: Path, steps: int) -> None:
             metrics.evaluation(step, scores, eval_s=5)
             metrics.samples(step, [{"prompt": "word " * 16, "text": "word " * 32}] * 2)
             metrics.saved(step, stall_s=1)
-    timeline.add(End(status="finished", step=steps))
+    timeline.add(EndEntry(status="finished", step=steps))
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from launcher.checkpoint.manifest import (
     MANIFEST,
     Manifest,
     Part,
-    first_flaw,
+    first_mismatch,
     number_tensors,
     read_manifest,
     spans_of,
@@ -82,10 +82,11 @@ class Locator:
             self._tables[key] = _SpanTable(self._manifest, *key)
         files = self._tables[key].files_with(self._numbers[name], box)
         reads = [read for file in files for read in self._reads_from(file, wanted)]
-        if flaw := first_flaw((read.overlap for read in reads), [box]):
+        if mismatch := first_mismatch((read.overlap for read in reads), [box]):
             culprit = next((file for file in files if self._contradicts_index(file, wanted)), MANIFEST)
             raise DamagedCheckpoint(
-                self._folder / culprit, f"element {list(flaw.element)} of {name} ({kind}) {flaw.problem}"
+                self._folder / culprit,
+                f"element {list(mismatch.element)} of {name} ({kind}) {mismatch.problem}",
             )
         return reads
 
@@ -101,7 +102,7 @@ class Locator:
         spans = spans_of(self._manifest.files[file].holds, wanted.kind)
         promised = [Box(span.offset, span.shape) for span in spans if 0 <= number - span.first < span.length]
         pieces = self._headers[file].get((wanted.name, wanted.kind), ())
-        return first_flaw((piece.box for piece in pieces), promised) is not None
+        return first_mismatch((piece.box for piece in pieces), promised) is not None
 
 
 class Reader:

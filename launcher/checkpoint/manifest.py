@@ -56,7 +56,7 @@ ShardName = Annotated[str, StringConstraints(pattern=SHARD_PATTERN)]
 
 
 @dataclass(frozen=True)
-class Flaw:
+class CoverageMismatch:
     element: Shape
     missing: bool
     """False if the element is covered too often."""
@@ -66,7 +66,7 @@ class Flaw:
         return "is missing" if self.missing else "is there once too often"
 
 
-def first_flaw(parts: Iterable[Box], region: Iterable[Box]) -> Flaw | None:
+def first_mismatch(parts: Iterable[Box], region: Iterable[Box]) -> CoverageMismatch | None:
     """The first element that `parts` and `region` do not cover equally often.
 
     Differencing a box's indicator function along every axis leaves +1 or -1 at each of its corners,
@@ -80,7 +80,7 @@ def first_flaw(parts: Iterable[Box], region: Iterable[Box]) -> Flaw | None:
             for number, corner in enumerate(itertools.product(*ends)):
                 corners[corner] += -weight if number.bit_count() % 2 else weight
     first = min((corner for corner, count in corners.items() if count), default=None)
-    return None if first is None else Flaw(first, missing=corners[first] < 0)
+    return None if first is None else CoverageMismatch(first, missing=corners[first] < 0)
 
 
 class Part(NamedTuple):
@@ -155,9 +155,9 @@ def coverage_problem(
     proven: list[Span] | None = None
     for kind in kinds:
         spans = spans_of(holdings, kind)
-        if spans != proven and (flaw := first_flaw((span.stacked for span in spans), whole)):
-            number, *element = flaw.element
-            return f"element {element} of {names[number]} ({kind}) {flaw.problem}"
+        if spans != proven and (mismatch := first_mismatch((span.stacked for span in spans), whole)):
+            number, *element = mismatch.element
+            return f"element {element} of {names[number]} ({kind}) {mismatch.problem}"
         proven = spans
     return None
 

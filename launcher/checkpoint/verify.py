@@ -14,7 +14,7 @@ from launcher.checkpoint.manifest import (
     Manifest,
     Span,
     coverage_problem,
-    first_flaw,
+    first_mismatch,
     number_tensors,
     read_extra_files,
     read_manifest,
@@ -45,10 +45,10 @@ def verify_shard(folder: Path, manifest: Manifest, file: str) -> None:
                 shard.read_piece(piece, scratch[: piece.box.numel], f"{name} ({kind})")
                 found[kind].append(Span(numbers[name], 1, piece.box.offset, piece.box.shape).stacked)
     for kind in manifest.kinds:
-        if flaw := first_flaw(found[kind], (span.stacked for span in spans_of(saved.holds, kind))):
-            number, *element = flaw.element
+        if mismatch := first_mismatch(found[kind], (span.stacked for span in spans_of(saved.holds, kind))):
+            number, *element = mismatch.element
             raise DamagedCheckpoint(
-                path, f"element {element} of {list(numbers)[number]} ({kind}) {flaw.problem}"
+                path, f"element {element} of {list(numbers)[number]} ({kind}) {mismatch.problem}"
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from launcher.monitor import history as comparable
 from launcher.monitor.history import Column, History, Table, validation_ids
 from launcher.monitor.summary import Summary
-from launcher.monitor.timeline import Train
+from launcher.monitor.timeline import TrainEntry
 
 Role = Literal["training", "validation", "reading", "plan", "lost"]
 
@@ -192,7 +192,7 @@ class Comparison:
     def __init__(self, histories: Sequence[History]) -> None:
         self._histories = histories
         self._digests = [
-            {loop.validation: loop.validation_digest for loop in history.entries(Train)}
+            {loop.validation: loop.validation_digest for loop in history.entries(TrainEntry)}
             for history in histories
         ]
         ids = [

@@ -29,11 +29,11 @@ from launcher.monitor.timeline import (
     TIMELINE,
     Entry,
     Line,
-    Lost,
+    LostEntry,
     Rollback,
-    Start,
+    StartEntry,
     Tail,
-    Train,
+    TrainEntry,
     read_lines,
     read_timeline,
 )
@@ -132,14 +132,14 @@ class History:
         return [entry for entry in self.timeline if isinstance(entry, kind)]
 
     @property
-    def lost(self) -> list[Lost]:
+    def lost(self) -> list[LostEntry]:
         """A start that is killed just after noting a loss leaves the next one to note it again."""
-        return list({(entry.time, entry.step): entry for entry in self.entries(Lost)}.values())
+        return list({(entry.time, entry.step): entry for entry in self.entries(LostEntry)}.values())
 
     @property
     def rollbacks(self) -> list[Rollback]:
         """Without those that a branch inherits."""
-        loops = self.entries(Train)
+        loops = self.entries(TrainEntry)
         return loops[-1].rollbacks[len(loops[0].rollbacks) :] if loops else []
 
     @property
@@ -147,9 +147,9 @@ class History:
         """Where each start but the first went on from."""
         steps, starts, is_new = [], 0, False
         for entry in self.timeline:
-            if isinstance(entry, Start):
+            if isinstance(entry, StartEntry):
                 starts, is_new = starts + 1, True
-            elif isinstance(entry, Train):
+            elif isinstance(entry, TrainEntry):
                 steps += [entry.step] * (is_new and starts > 1)
                 is_new = False
         return steps
@@ -230,7 +230,7 @@ def validation_ids(history: History) -> list[str]:
     """
     steps, losses = history.evaluations["step"], history.evaluations["eval_loss"]
     ids, end = np.full(len(steps), "", object), math.inf
-    loops = [Train(step=-1, last_step=0), *history.entries(Train)]
+    loops = [TrainEntry(step=-1, last_step=0), *history.entries(TrainEntry)]
     current, manifest, sources = "", None, None
     for loop in reversed(loops):
         rows = (steps > loop.step) & (steps <= end)
@@ -264,7 +264,11 @@ def mixture_ids(histories: Sequence[History]) -> list[str]:
 
 def current_stage(history: History) -> int:
     """The stage of `data.stages` that the latest step was in, counted from 1. Before the first, it is 0."""
-    loops, step, tokens = history.entries(Train), history.steps.last("step"), history.steps.last("tokens")
+    loops, step, tokens = (
+        history.entries(TrainEntry),
+        history.steps.last("step"),
+        history.steps.last("tokens"),
+    )
     if not (loops and step and tokens):
         return 0
     batch_tokens = np.diff(history.steps["tokens"][-2:])[-1] if len(history.steps) > 1 else tokens / step

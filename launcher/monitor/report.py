@@ -22,7 +22,7 @@ from launcher.monitor.curves import MOST_POINTS, Chart, Comparison, Curve, chart
 from launcher.monitor.history import History
 from launcher.monitor.metrics import columns, number, plain, size
 from launcher.monitor.summary import Summary, facts, time_spent
-from launcher.monitor.timeline import End, Lost, Start
+from launcher.monitor.timeline import EndEntry, LostEntry, StartEntry
 
 # Okabe and Ito's, which stay distinct with any kind of colour vision.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#b8a900")
@@ -256,9 +256,9 @@ def _machines(history: History) -> dict[str, str]:
 def _events(history: History) -> list[tuple[str, str]]:
     told: list[tuple[float, str]] = []
     for entry in history.timeline:
-        if isinstance(entry, Start):
+        if isinstance(entry, StartEntry):
             told.append((entry.time, f"Started with {entry.ranks} x {entry.device} on {entry.host}."))
-        elif isinstance(entry, End):
+        elif isinstance(entry, EndEntry):
             said = f"at step {entry.step:,}." if entry.step is not None else f"with: {entry.message}"
             told.append((entry.time, f"{entry.status.capitalize()} {said}"))
     told += [(lost.time, _describe_loss(history, lost)) for lost in history.lost]
@@ -269,7 +269,7 @@ def _events(history: History) -> list[tuple[str, str]]:
     return [(time.strftime("%F %T", time.localtime(at)), text) for at, text in sorted(told)[-_MOST_EVENTS:]]
 
 
-def _describe_loss(history: History, lost: Lost) -> str:
+def _describe_loss(history: History, lost: LostEntry) -> str:
     reached = lost.step + lost.steps
     reasons = [
         each.reason for each in history.rollbacks if (each.step, each.from_step) == (lost.step, reached)

@@ -20,7 +20,7 @@ from launcher.core.files import replace
 from launcher.monitor.history import History, read_history
 from launcher.monitor.metrics import markdown, plain
 from launcher.monitor.summary import SUMMARY, Summary, facts, summarize, time_spent
-from launcher.monitor.timeline import End
+from launcher.monitor.timeline import EndEntry
 from launcher.recipe.load import RESOLVED_FILE
 
 _COMMENT = "<!-- Lines that you add or change are kept. pretrain-launcher wrote these: {} -->"
@@ -192,7 +192,7 @@ def finished_step(run: Path) -> int | None:
     return ending[0] if (ending := _ending(run)) else None
 
 
-def says_finished(run: Path, end: End) -> bool:
+def says_finished(run: Path, end: EndEntry) -> bool:
     """Whether summary.json says that the run has finished in this way."""
     return _ending(run) == (end.step, end.stopped_early)
 

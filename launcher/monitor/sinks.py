@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from launcher.monitor.metrics import Record, Samples, Sink, number, plain, size
-from launcher.monitor.timeline import Line, LineFile, Lost, Save, Timeline, lines_after
+from launcher.monitor.timeline import Line, LineFile, LostEntry, SaveEntry, Timeline, lines_after
 
 METRICS, SAMPLES, SYSTEM = "metrics.jsonl", "samples.jsonl", "system.jsonl"
 _LOST_POINTS = 100
@@ -62,7 +62,7 @@ class JsonlSink(Sink):
         self._system.append({name: value for name, value in record.items() if "/" not in name})
 
     def saved(self, step: int, stall_s: float) -> None:
-        self._timeline.add(Save(step=step, stall_s=stall_s))
+        self._timeline.add(SaveEntry(step=step, stall_s=stall_s))
 
     def sync(self) -> None:
         for file in (self._metrics, self._samples, self._timeline):
@@ -78,10 +78,10 @@ def _is_ours(line: Line) -> bool:
     return "step" in line and "time" in line and not line.keys().isdisjoint(("loss", "eval_s", "samples"))
 
 
-def _lost(step: int, dropped: Sequence[Line]) -> Lost:
+def _lost(step: int, dropped: Sequence[Line]) -> LostEntry:
     steps = [line for line in dropped if "loss" in line]
     stride = len(steps) // _LOST_POINTS + 1
-    return Lost(
+    return LostEntry(
         time=_number(dropped[-1].get("time")) or time.time(),
         step=step,
         steps=len(steps),

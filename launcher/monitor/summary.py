@@ -11,7 +11,16 @@ from pydantic import BaseModel
 
 from launcher.monitor.history import History, validation_ids
 from launcher.monitor.metrics import duration, number, size
-from launcher.monitor.timeline import End, Entry, Lost, Rollback, Save, Slow, Start, Train
+from launcher.monitor.timeline import (
+    EndEntry,
+    Entry,
+    LostEntry,
+    Rollback,
+    SaveEntry,
+    SlowEntry,
+    StartEntry,
+    TrainEntry,
+)
 
 Span = tuple[float, float]
 
@@ -55,7 +64,7 @@ class _Life:
 
     began: float
     ended: float
-    loops: Sequence[Train]
+    loops: Sequence[TrainEntry]
     orderly: bool
 
     @property
@@ -101,7 +110,7 @@ def account(history: History, *, running: bool) -> Goodput | None:
         "useful_s": step_s[useful].sum() - compile_s,
         "startup_s": startup_s,
         "evaluation_s": evaluation_s,
-        "save_s": sum(each.stall_s for each in history.entries(Save)),
+        "save_s": sum(each.stall_s for each in history.entries(SaveEntry)),
         "lost_s": lost_s,
         "recovery_s": recovery_s,
     }
@@ -123,17 +132,17 @@ def _lives(timeline: Sequence[Entry], signs: np.ndarray) -> Iterator[_Life]:
     starts: list[tuple[float, list[Entry]]] = []
     latest = -math.inf
     for entry in timeline:
-        if isinstance(entry, Start):
+        if isinstance(entry, StartEntry):
             # A process may have waited for the one before it to let go of the folder.
             starts.append((max(entry.time, latest), []))
-        elif starts and not isinstance(entry, Lost):
+        elif starts and not isinstance(entry, LostEntry):
             starts[-1][1].append(entry)
         latest = max(latest, entry.time)
     for index, (began, entries) in enumerate(starts):
         following = starts[index + 1][0] if index + 1 < len(starts) else math.inf
         ended = max([began, _last_before(signs, following), *(entry.time for entry in entries)])
-        orderly = any(isinstance(entry, End) and entry.status != "failed" for entry in entries)
-        yield _Life(began, ended, [entry for entry in entries if isinstance(entry, Train)], orderly)
+        orderly = any(isinstance(entry, EndEntry) and entry.status != "failed" for entry in entries)
+        yield _Life(began, ended, [entry for entry in entries if isinstance(entry, TrainEntry)], orderly)
 
 
 def _last_before(signs: np.ndarray, moment: float) -> float:
@@ -213,9 +222,9 @@ class Summary(BaseModel):
 
 
 def summarize(history: History, *, running: bool) -> Summary:
-    steps, starts, loops = history.steps, history.entries(Start), history.entries(Train)
+    steps, starts, loops = history.steps, history.entries(StartEntry), history.entries(TrainEntry)
     last = history.timeline[-1] if history.timeline else None
-    end = last if isinstance(last, End) and last.step is not None else None
+    end = last if isinstance(last, EndEntry) and last.step is not None else None
     status, message = ("running", None) if running else _outcome(history)
     step = int(steps.last("step") or (loops[-1].step if loops else history.checkpoint_step or 0))
     step = end.step if end and end.step is not None else step
@@ -262,14 +271,14 @@ def summarize(history: History, *, running: bool) -> Summary:
 
 def _memory(history: History, name: str) -> int | None:
     """The worst rank's, from the latest start that ended with one. Until then, rank 0's."""
-    found = [history.steps.last(name), *(getattr(each, name) for each in history.entries(End))]
+    found = [history.steps.last(name), *(getattr(each, name) for each in history.entries(EndEntry))]
     return next((int(each) for each in reversed(found) if each is not None), None)
 
 
 def _outcome(history: History) -> tuple[Status, str | None]:
     """Of a run that nobody is working on. The supervisor has the last word, since it hears every rank."""
     last = history.timeline[-1] if history.timeline else None
-    if isinstance(last, End) and last.status == "finished":
+    if isinstance(last, EndEntry) and last.status == "finished":
         return "finished", None
     event = history.events[-1] if history.events else None
     if event and (last is None or event["time"] >= last.time):
@@ -284,7 +293,7 @@ def _outcome(history: History) -> tuple[Status, str | None]:
             case "give_up" | "fault":
                 return "failed", said
         return "failed", "Its supervisor was killed, or its node was lost."
-    if isinstance(last, End):
+    if isinstance(last, EndEntry):
         return last.status, last.message
     if last:
         return "failed", "It was killed, or its node was lost."
@@ -292,8 +301,10 @@ def _outcome(history: History) -> tuple[Status, str | None]:
 
 
 def _slow(history: History) -> str | None:
-    latest = next((each for each in reversed(history.timeline) if isinstance(each, Start | Slow)), None)
-    return latest.message if isinstance(latest, Slow) else None
+    latest = next(
+        (each for each in reversed(history.timeline) if isinstance(each, StartEntry | SlowEntry)), None
+    )
+    return latest.message if isinstance(latest, SlowEntry) else None
 
 
 def _recent(history: History, name: str) -> float | None:

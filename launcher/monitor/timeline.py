@@ -166,7 +166,7 @@ class _Entry(BaseModel):
     time: float = Field(default_factory=time.time)
 
 
-class Start(_Entry):
+class StartEntry(_Entry):
     """`time` is when rank 0's process was created."""
 
     event: Literal["start"] = "start"
@@ -185,7 +185,7 @@ class Rollback(BaseModel):
     reason: str
 
 
-class Train(_Entry):
+class TrainEntry(_Entry):
     """The loop begins: once in each start, and again after each rollback."""
 
     event: Literal["train"] = "train"
@@ -199,20 +199,20 @@ class Train(_Entry):
     """Of all of those tokens, since the fingerprint covers only some."""
 
 
-class Save(_Entry):
+class SaveEntry(_Entry):
     event: Literal["save"] = "save"
     step: int
     stall_s: float
 
 
-class Slow(_Entry):
+class SlowEntry(_Entry):
     """Steps have become far slower than planned, or with no message, are so no longer."""
 
     event: Literal["slow"] = "slow"
     message: str | None = None
 
 
-class Lost(_Entry):
+class LostEntry(_Entry):
     """Steps after `step` were dropped from metrics.jsonl. `time` is when the last of them ended."""
 
     event: Literal["lost"] = "lost"
@@ -223,7 +223,7 @@ class Lost(_Entry):
     """Of some of those steps."""
 
 
-class End(_Entry):
+class EndEntry(_Entry):
     """A start that was killed has none."""
 
     event: Literal["end"] = "end"
@@ -240,7 +240,7 @@ class End(_Entry):
     allocator_retries: int | None = None
 
 
-Entry = Start | Train | Save | Slow | Lost | End
+Entry = StartEntry | TrainEntry | SaveEntry | SlowEntry | LostEntry | EndEntry
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="event")])
 
 

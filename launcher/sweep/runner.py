@@ -28,7 +28,7 @@ from launcher.monitor.history import latest_validation_id, read_history
 from launcher.monitor.metrics import plain
 from launcher.monitor.sinks import METRICS
 from launcher.monitor.summary import summarize
-from launcher.monitor.timeline import Tail, Train, read_timeline
+from launcher.monitor.timeline import Tail, TrainEntry, read_timeline
 from launcher.recipe.load import dump_recipe, secrets_environment
 from launcher.recipe.schema import Recipe
 from launcher.sweep.advice import is_hopeless, propose
@@ -63,7 +63,7 @@ class Progress:
                 self._losses[line["step"]] = line["eval_loss"]
         if not lines or not self._losses:
             return None
-        loops = [entry for entry in read_timeline(self._run) if isinstance(entry, Train)]
+        loops = [entry for entry in read_timeline(self._run) if isinstance(entry, TrainEntry)]
         if not loops:
             return None
         reached, losses = (

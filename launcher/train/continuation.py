@@ -19,7 +19,7 @@ from launcher.core.errors import InputError, SettingError
 from launcher.core.files import DamagedCheckpoint
 from launcher.core.position import Position
 from launcher.data.loader import stage_starts
-from launcher.monitor.timeline import Train, read_timeline
+from launcher.monitor.timeline import TrainEntry, read_timeline
 from launcher.optim.schedule import Schedule, last_step, run_tokens
 from launcher.pretrained.source import MODEL_KEY, ModelSource, revised_model
 from launcher.recipe.changes import Effect, differences
@@ -94,7 +94,7 @@ def _saved_last_step(saved: SavedCheckpoint, epoch_samples: int | None) -> int |
     if saved.recipe.train.epochs is None:
         return last_step(saved.recipe, position, 0)
     # An epoch's size may have changed with the sources, so the run's own record comes first.
-    loops = [entry for entry in read_timeline(_run_of(saved)) if isinstance(entry, Train)]
+    loops = [entry for entry in read_timeline(_run_of(saved)) if isinstance(entry, TrainEntry)]
     if earlier := [loop for loop in loops if loop.step < position.step <= loop.last_step]:
         return earlier[-1].last_step
     if epoch_samples is None:

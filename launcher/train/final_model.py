@@ -13,7 +13,7 @@ from launcher.core.files import dated, make_folder, remove_file, writing
 from launcher.monitor.results import says_finished
 from launcher.monitor.sinks import METRICS, SAMPLES
 from launcher.monitor.summary import SUMMARY
-from launcher.monitor.timeline import End, Entry, Save, Train, read_timeline
+from launcher.monitor.timeline import EndEntry, Entry, SaveEntry, TrainEntry, read_timeline
 from launcher.recipe.changes import differences
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, load_recipe
 from launcher.recipe.schema import Recipe
@@ -63,7 +63,7 @@ def check_final(recipe: Recipe, *, force: bool, user: UserParts | None = None) -
 
 def _finished_step(run: Path) -> int | None:
     last = next(reversed(read_timeline(run)), None)
-    return last.step if isinstance(last, End) and last.status == "finished" else None
+    return last.step if isinstance(last, EndEntry) and last.status == "finished" else None
 
 
 def _last_recipe(run: Path) -> Recipe | None:
@@ -72,7 +72,7 @@ def _last_recipe(run: Path) -> Recipe | None:
         recipe = load_recipe((run / RESOLVED_FILE).absolute()).recipe
     except InputError:
         return None
-    lengths = [entry.last_step for entry in read_timeline(run) if isinstance(entry, Train)]
+    lengths = [entry.last_step for entry in read_timeline(run) if isinstance(entry, TrainEntry)]
     return recipe if recipe.train.steps in (None, *lengths[-1:]) else None
 
 
@@ -108,14 +108,14 @@ def identify(run: Path, saved: SavedCheckpoint | None) -> RunIdentity:
 
 def _saved_here(run: Path, model: Record) -> bool:
     """Whether an export without a run id is of a step that this run has since rotated or saved again."""
-    saves = sum(isinstance(entry, Save) and entry.step == model.step for entry in _since_step_zero(run))
+    saves = sum(isinstance(entry, SaveEntry) and entry.step == model.step for entry in _since_step_zero(run))
     still_there = 1 if store.step_folder(run, model.step) in store.committed(run) else 0
     return model.run is None and saves > still_there
 
 
 def _since_step_zero(run: Path) -> list[Entry]:
     timeline = read_timeline(run)
-    starts = [n for n, entry in enumerate(timeline) if isinstance(entry, Train) and entry.step == 0]
+    starts = [n for n, entry in enumerate(timeline) if isinstance(entry, TrainEntry) and entry.step == 0]
     return timeline[max(starts, default=0) :]
 
 
@@ -128,8 +128,8 @@ def keep_earlier_records(run: Path) -> None:
         return
     entries = _since_step_zero(run)
     # A save is recorded when it begins, so only a second one shows that the first was committed.
-    had_checkpoint = sum(isinstance(entry, Save) for entry in entries) > 1 or any(
-        isinstance(entry, Train | End) and entry.step for entry in entries
+    had_checkpoint = sum(isinstance(entry, SaveEntry) for entry in entries) > 1 or any(
+        isinstance(entry, TrainEntry | EndEntry) and entry.step for entry in entries
     )
     if entries and not had_checkpoint:
         return
@@ -148,7 +148,7 @@ def is_complete(run: Path, checkpoint: Path) -> bool:
     from launcher.checkpoint.export import is_export_of
 
     last = next(reversed(read_timeline(run)), None)
-    ended = isinstance(last, End) and last.status == "finished" and says_finished(run, last)
+    ended = isinstance(last, EndEntry) and last.status == "finished" and says_finished(run, last)
     return ended and is_export_of(run / FINAL, checkpoint)
 
 

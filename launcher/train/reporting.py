@@ -20,7 +20,7 @@ from launcher.monitor.metrics import Metrics, Sink
 from launcher.monitor.results import leave_results, says_finished
 from launcher.monitor.sinks import Background, ConsoleSink, JsonlSink
 from launcher.monitor.system import NodeReader
-from launcher.monitor.timeline import End, Rollback, Slow, Start, Timeline, Train
+from launcher.monitor.timeline import EndEntry, Rollback, SlowEntry, StartEntry, Timeline, TrainEntry
 from launcher.parallel.mesh import DistributedContext
 from launcher.plan.estimate import FAR_SLOWER, AllReduce, Plan, remedy, step_s_at
 from launcher.plan.hardware import device_peak_flops
@@ -46,7 +46,7 @@ class Reporter:
         self._metrics: Metrics | None = None
         self._reader: NodeReader | None = None
         self._slowness: Slowness | None = None
-        self._finish: End | None = None
+        self._finish: EndEntry | None = None
 
     def __enter__(self) -> "Reporter":
         return self
@@ -55,7 +55,7 @@ class Reporter:
         if error:
             said = str(error) if isinstance(error, PretrainError) else f"{type(error).__name__}: {error}"
             self._close_sinks(failed=True)
-            self._leave(End(status="failed", message=said))
+            self._leave(EndEntry(status="failed", message=said))
         elif self._finish:
             self._leave(self._finish.model_copy(update={"time": time.time()}))
         self._timeline.close()
@@ -67,7 +67,7 @@ class Reporter:
         if world.rank == 0:
             on_gpu = world.device.type == "cuda"
             timed = plan if plan and plan.hardware.gpu.speed_is_known else None
-            start = Start(
+            start = StartEntry(
                 time=_process_created(),
                 host=this_host(),
                 ranks=world.size,
@@ -94,7 +94,7 @@ class Reporter:
             rollbacks = [Rollback.model_validate(skip, from_attributes=True) for skip in position.skips]
             assert self._begun
             data = self._begun[0]
-            entry = Train(
+            entry = TrainEntry(
                 step=position.step,
                 last_step=last_step,
                 rollbacks=rollbacks,
@@ -111,7 +111,7 @@ class Reporter:
         assert self._begun
         self._supervision.begin("export", state.position.step)
         self._close_sinks(failed=False)
-        end = End(
+        end = EndEntry(
             status="finished" if finished else "stopped",
             step=state.position.step,
             tokens=state.position.tokens,
@@ -162,7 +162,7 @@ class Reporter:
         for sink in metrics.sinks if metrics else []:
             sink.close(failed)
 
-    def _leave(self, end: End) -> None:
+    def _leave(self, end: EndEntry) -> None:
         if self._begun is None or self._ranks.rank != 0:
             return
         self._supervision.begin("export", end.step)
@@ -236,11 +236,11 @@ class Slowness:
         if not self._is_slow and times.step_s > self._limit_s:
             self._is_slow, message = True, self._explain(times)
             log.warning("This run is far slower than its plan. %s", message)
-            self.timeline.add(Slow(message=message))
+            self.timeline.add(SlowEntry(message=message))
         elif self._is_slow and times.step_s < _RECOVERED * self._limit_s:
             self._is_slow = False
             log.info("A step takes %.3g s now, which is near the plan.", times.step_s)
-            self.timeline.add(Slow())
+            self.timeline.add(SlowEntry())
 
     @property
     def _limit_s(self) -> float:

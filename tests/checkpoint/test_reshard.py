@@ -17,7 +17,7 @@ from safetensors import safe_open
 
 from launcher.checkpoint import load, shard
 from launcher.checkpoint.load import Reader
-from launcher.checkpoint.manifest import first_flaw, read_manifest
+from launcher.checkpoint.manifest import first_mismatch, read_manifest
 from launcher.checkpoint.verify import find_damage
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.slices import Box, Slice
@@ -75,10 +75,10 @@ def test_coverage_agrees_with_counting_each_element(parts, region):
     counts = np.zeros((5, 5), int)
     for box, weight in [*((part, 1) for part in parts), (region, -1)]:
         counts[box.within(Box.whole((5, 5)))] += weight
-    flaw = first_flaw(parts, [region])
+    mismatch = first_mismatch(parts, [region])
     wrong = [tuple(element) for element in np.argwhere(counts)]
-    assert (flaw and flaw.element) == (wrong[0] if wrong else None)
-    assert flaw is None or flaw.missing == (counts[flaw.element] < 0)
+    assert (mismatch and mismatch.element) == (wrong[0] if wrong else None)
+    assert mismatch is None or mismatch.missing == (counts[mismatch.element] < 0)
 
 
 def test_the_safetensors_library_alone_can_rebuild_the_state(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from launcher.monitor.history import read_history
 from launcher.monitor.metrics import Metrics
 from launcher.monitor.sinks import JsonlSink
 from launcher.monitor.summary import summarize
-from launcher.monitor.timeline import End, Rollback, Save, Start, Timeline, Train
+from launcher.monitor.timeline import EndEntry, Rollback, SaveEntry, StartEntry, Timeline, TrainEntry
 
 
 def log_step(metrics, step, *, loss=2.0, step_s=1.0, skipped=False, **extra):
@@ -46,7 +46,7 @@ class Folder:
         return self
 
     def start(self, step=0, startup_s=10):
-        start = Start(
+        start = StartEntry(
             time=self.now, host="a", ranks=2, device="cpu", parameters=9, planned_peak_tensor_bytes=2**20
         )
         self.timeline.add(start)
@@ -56,7 +56,7 @@ class Folder:
         self.step = step
         self.metrics.begin(step, self.last_step)
         self.timeline.add(
-            Train(
+            TrainEntry(
                 time=self.now,
                 step=step,
                 last_step=self.last_step,
@@ -83,14 +83,14 @@ class Folder:
         return self
 
     def save(self, seconds=0):
-        self.timeline.add(Save(time=self.wait(seconds).now, step=self.step, stall_s=seconds))
+        self.timeline.add(SaveEntry(time=self.wait(seconds).now, step=self.step, stall_s=seconds))
         checkpoint = self.run / f"checkpoints/step-{self.step:06d}"
         checkpoint.mkdir(parents=True, exist_ok=True)
         (checkpoint / "manifest.json").touch()
         return self
 
     def end(self, status, **details):
-        self.timeline.add(End(time=self.now, status=status, step=self.step, **details))
+        self.timeline.add(EndEntry(time=self.now, status=status, step=self.step, **details))
         return self
 
     def summary(self, running=False):
