@@ -50,8 +50,7 @@ class Result:
 
     def metrics(self) -> list[dict[str, float | None]]:
         """The lines of metrics.jsonl."""
-        from launcher.monitor.sinks import METRICS
-        from launcher.monitor.timeline import read_lines
+        from launcher.monitor.timeline import METRICS, read_lines
 
         return list(read_lines(self.run / METRICS))
 

@@ -23,9 +23,11 @@ from launcher.checkpoint import store
 from launcher.checkpoint.manifest import Manifest, read_manifest
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.redaction import redact
-from launcher.monitor.sinks import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.timeline import (
     EVENTS,
+    METRICS,
+    SAMPLES,
+    SYSTEM,
     TIMELINE,
     Entry,
     Line,

@@ -17,9 +17,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from launcher.monitor.metrics import Record, Samples, Sink, number, plain, size
-from launcher.monitor.timeline import Line, LineFile, LostEntry, SaveEntry, Timeline, lines_after
+from launcher.monitor.timeline import (
+    METRICS,
+    SAMPLES,
+    SYSTEM,
+    Line,
+    LineFile,
+    LostEntry,
+    SaveEntry,
+    Timeline,
+    lines_after,
+)
 
-METRICS, SAMPLES, SYSTEM = "metrics.jsonl", "samples.jsonl", "system.jsonl"
 _LOST_POINTS = 100
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ Line = dict[str, Any]
 
 _BLOCK_BYTES = 1 << 18
 _LINE_START = b'{"step": '
+METRICS, SAMPLES, SYSTEM = "metrics.jsonl", "samples.jsonl", "system.jsonl"
 EVENTS = "events.jsonl"
 """The supervisor's counterpart. Runs under other launchers have none."""
 TIMELINE = "timeline.jsonl"

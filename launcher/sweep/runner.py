@@ -26,9 +26,8 @@ from launcher.launch.submission import Submission, latest_job
 from launcher.model.external.own_modules import factories_of, read_modules, use_modules
 from launcher.monitor.history import latest_validation_id, read_history
 from launcher.monitor.metrics import plain
-from launcher.monitor.sinks import METRICS
 from launcher.monitor.summary import summarize
-from launcher.monitor.timeline import Tail, TrainEntry, read_timeline
+from launcher.monitor.timeline import METRICS, Tail, TrainEntry, read_timeline
 from launcher.recipe.load import dump_recipe, secrets_environment
 from launcher.recipe.schema import Recipe
 from launcher.sweep.advice import is_hopeless, propose

@@ -11,9 +11,8 @@ from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core.errors import InputError
 from launcher.core.files import dated, make_folder, remove_file, writing
 from launcher.monitor.results import says_finished
-from launcher.monitor.sinks import METRICS, SAMPLES
 from launcher.monitor.summary import SUMMARY
-from launcher.monitor.timeline import EndEntry, Entry, SaveEntry, TrainEntry, read_timeline
+from launcher.monitor.timeline import METRICS, SAMPLES, EndEntry, Entry, SaveEntry, TrainEntry, read_timeline
 from launcher.recipe.changes import differences
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, load_recipe
 from launcher.recipe.schema import Recipe

@@ -25,9 +25,8 @@ from launcher.core.redaction import redact
 from launcher.data.corpus import keyed_sources
 from launcher.data.readers.files import is_hub_dataset
 from launcher.monitor.results import CURVES, README, REPORT, is_someones_readme
-from launcher.monitor.sinks import METRICS, SAMPLES, SYSTEM
 from launcher.monitor.summary import SUMMARY
-from launcher.monitor.timeline import EVENTS, TIMELINE, read_timeline
+from launcher.monitor.timeline import EVENTS, METRICS, SAMPLES, SYSTEM, TIMELINE, read_timeline
 from launcher.recipe.document import read_text
 from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, dump_recipe, is_as_dumped

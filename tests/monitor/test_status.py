@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -77,3 +79,10 @@ def test_names_and_messages_cannot_steer_the_terminal(tmp_path):
 def test_a_folder_without_a_run_is_bad_input(tmp_path):
     assert "holds no run" in pretrain("status", tmp_path, status=2).stderr
     assert "is not a folder" in pretrain("report", tmp_path / "missing", status=2).stderr
+
+
+def test_reading_a_history_imports_no_sink():
+    modules = "launcher.monitor.results, launcher.cli.status, launcher.cli.supervise"
+    unwanted = {"launcher.monitor.sinks", "rich.progress"}
+    code = f"import sys, {modules}; sys.exit(', '.join({unwanted} & sys.modules.keys()) or None)"
+    subprocess.run([sys.executable, "-c", code], check=True)
