@@ -160,6 +160,16 @@ def parsing(path: Path) -> Iterator[None]:
         raise DamagedCheckpoint(path, f"it does not hold valid JSON ({error})") from error
 
 
+def detect_encoding(start: bytes, *, needs_bom: bool) -> str:
+    """Return the encoding of a text that begins with `start`: UTF-8, UTF-16 or UTF-32.
+
+    Unless `needs_bom`, zero bytes alone also indicate UTF-16 or UTF-32. Binary files have those too.
+    """
+    encoding = json.detect_encoding(start)
+    is_guess = encoding.endswith(("-le", "-be"))
+    return "utf-8-sig" if encoding == "utf-8" or (is_guess and needs_bom) else encoding
+
+
 def compact_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
