@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from launcher.checkpoint.shard import cut
 from launcher.core import hub
-from launcher.core.errors import InputError, PretrainError
+from launcher.core.errors import InputError, wrap_os_error
 from launcher.core.slices import WEIGHT, Box, Slice
 from launcher.recipe.shape import ModelShape
 
@@ -108,7 +108,7 @@ def _reading(path: Path) -> Iterator[None]:
     except SafetensorError as error:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
     except OSError as error:
-        raise PretrainError(f"Cannot read {path}: {error}. Check its permissions.") from error
+        raise wrap_os_error(error, f"Cannot read {path}: {error}. Check its permissions.") from error
 
 
 def _listed(names: Iterable[str]) -> str:

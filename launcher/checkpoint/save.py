@@ -36,7 +36,7 @@ from launcher.checkpoint.manifest import (
 )
 from launcher.checkpoint.shard import Floats, cut_parts, write_shard
 from launcher.core.collectives import all_gather_json, on_all_ranks, on_rank_zero, rank_in
-from launcher.core.errors import PretrainError
+from launcher.core.errors import InputError, PeerLost, PretrainError
 from launcher.core.files import (
     NAME_PATTERN,
     DamagedCheckpoint,
@@ -274,6 +274,20 @@ def publish(folder: Path) -> None:
         sync_folder(folder)
 
 
+def _save_failure(step: int, error: Exception) -> PretrainError:
+    """Name the step in the error, and keep its class, which decides whether the run is restarted."""
+    failed = f"Saving step {step} failed; earlier checkpoints are untouched."
+    failure: PretrainError
+    if isinstance(error, InputError):  # The exit status for bad input would blame the recipe.
+        failure = PretrainError(f"{failed} {error}")
+    elif isinstance(error, PretrainError):
+        failure = type(error)(f"{failed} {error}")
+    else:  # From a collective, which fails when a peer has died or is far behind.
+        failure = PeerLost(f"{failed} Lost contact with another rank: {error}")
+    failure.__cause__ = error
+    return failure
+
+
 class Checkpointer:
     """Every rank makes one, and calls `save` at the same steps.
 
@@ -370,11 +384,7 @@ class Checkpointer:
                 raise PretrainError("The ranks disagree on how far the run has come. Please report this.")
             self._write_and_commit(state, snapshot, len(positions))
         except Exception as error:
-            # Anything else comes from a collective, which fails when a peer has died or is far behind.
-            reason = error if isinstance(error, PretrainError) else f"Lost contact with another rank: {error}"
-            failure = PretrainError(f"Saving step {step} failed; earlier checkpoints are untouched. {reason}")
-            failure.__cause__ = error
-            self._failure = failure
+            self._failure = _save_failure(step, error)
 
     def _write_and_commit(self, state: RunState, snapshot: Snapshot | Exception, ranks: int) -> None:
         step, group = state.position.step, self._group

@@ -10,13 +10,36 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from launcher.core.errors import InputError, PretrainError, SettingError
+from launcher.core.errors import (
+    InputError,
+    MissingGpu,
+    OutOfMemory,
+    PeerLost,
+    PretrainError,
+    SettingError,
+    TransientError,
+    Untraceable,
+)
 from launcher.core.files import DamagedCheckpoint, NewerFormat
 
 log = logging.getLogger(__name__)
 
-_ERRORS = (DamagedCheckpoint, NewerFormat, SettingError, InputError, PretrainError)
-"""The most specific first."""
+_ERRORS: dict[str, type[PretrainError]] = {
+    kind.__name__: kind
+    for kind in (
+        PretrainError,
+        TransientError,
+        PeerLost,
+        InputError,
+        SettingError,
+        MissingGpu,
+        OutOfMemory,
+        Untraceable,
+        DamagedCheckpoint,
+        NewerFormat,
+    )
+}
+"""The classes that an error keeps on its way to other ranks. A subclass arrives as the nearest of these."""
 
 
 def rank_in(group: ProcessGroup | None) -> int:
@@ -66,15 +89,13 @@ def _describe(error: Exception, rank: int) -> dict[str, Any]:
         arguments = [str(error)]
     else:
         log.error("Unexpected error on rank %d", rank, exc_info=error)
-        return {"error": PretrainError.__name__, "arguments": [f"Rank {rank} failed: {error!r}"]}
-    return {
-        "error": next(kind.__name__ for kind in _ERRORS if isinstance(error, kind)),
-        "arguments": arguments,
-    }
+        # A crash, which a supervisor restarts as it would if the exception had ended the rank.
+        return {"error": TransientError.__name__, "arguments": [f"Rank {rank} failed: {error!r}"]}
+    nearest = next(kind for kind in type(error).__mro__ if kind in _ERRORS.values())
+    return {"error": nearest.__name__, "arguments": arguments}
 
 
 def _rebuild(error: str, arguments: list[str]) -> PretrainError:
     if error == DamagedCheckpoint.__name__:
         return DamagedCheckpoint(Path(arguments[0]), arguments[1])
-    kind: type[PretrainError] = next(kind for kind in _ERRORS if kind.__name__ == error)
-    return kind(*arguments)
+    return _ERRORS[error](*arguments)

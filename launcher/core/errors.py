@@ -1,6 +1,7 @@
 """Expected failures. Commands print these as one message, without a traceback."""
 
 import errno
+import re
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -14,10 +15,18 @@ class PretrainError(Exception):
     """Something went wrong that the message explains in full: what, where, and what to do."""
 
     exit_status = EXIT_FAILED
+    retryable = False
+    """Whether trying again unchanged may help. A supervisor then restarts the run."""
 
 
 class TransientError(PretrainError):
-    """Trying again unchanged may help, so a supervisor restarts the run."""
+    """A failure that may pass by itself, such as an outage of a file server or the hub."""
+
+    retryable = True
+
+
+class PeerLost(TransientError):
+    """A collective failed because another rank died or hung. That rank's failure is the cause."""
 
 
 class InputError(PretrainError):
@@ -48,3 +57,12 @@ class OutOfMemory(InputError):
 
 class Untraceable(InputError):
     """A model cannot be sized, because its tensors' sizes or its control flow depend on values."""
+
+
+def wrap_os_error(error: OSError, message: str) -> PretrainError:
+    """Return an error with this message, which is retryable if the errno is transient."""
+    code = error.errno
+    # Rust libraries such as safetensors leave `errno` unset, and give the number only in the text.
+    if code is None and (number := re.search(r"\(os error (\d+)\)", str(error))):
+        code = int(number[1])
+    return TransientError(message) if code in TRANSIENT_ERRNOS else PretrainError(message)

@@ -19,7 +19,7 @@ from typing import Annotated, Any
 import xxhash
 from pydantic import StringConstraints, ValidationError
 
-from launcher.core.errors import InputError, PretrainError
+from launcher.core.errors import InputError, wrap_os_error
 from launcher.core.redaction import redact
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
@@ -73,9 +73,10 @@ def reading(path: Path) -> Iterator[None]:
             raise DamagedCheckpoint(path, "it is missing") from error
         if error.errno == errno.ELOOP:
             raise DamagedCheckpoint(path, "it is a symbolic link, not a file") from error
-        raise PretrainError(
+        raise wrap_os_error(
+            error,
             f"Cannot read {path}: {error.strerror}. The file itself may be whole: "
-            "check its permissions and its file system, then try again."
+            "check its permissions and its file system, then try again.",
         ) from error
 
 
@@ -98,8 +99,8 @@ def writing(path: Path) -> Iterator[None]:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             else f"Check the folder's permissions and the disk mounted at {disk}"
         )
-        raise PretrainError(
-            f"Cannot write {path}: {error.strerror}. {advice}, then run the same command again."
+        raise wrap_os_error(
+            error, f"Cannot write {path}: {error.strerror}. {advice}, then run the same command again."
         ) from error
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
-from launcher.core.errors import PretrainError, SettingError, TransientError
+from launcher.core.errors import SettingError, TransientError, wrap_os_error
 from launcher.data.prepare_limits import Task, say, shown_on, touch_locks
 from launcher.data.readers.files import File
 
@@ -133,9 +133,10 @@ def _writing(folder: Path) -> Iterator[None]:
             f"Cannot write the token cache in {folder}: {error.strerror}. Set data.cache elsewhere.",
         ) from None
     except OSError as error:
-        raise PretrainError(
+        raise wrap_os_error(
+            error,
             f"Cannot write the token cache in {folder}: {error}. Set data.cache to a writable folder that "
-            "has room and supports file locks."
+            "has room and supports file locks.",
         ) from error
 
 

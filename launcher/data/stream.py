@@ -17,7 +17,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.core.errors import PretrainError
+from launcher.core.errors import PretrainError, wrap_os_error
 from launcher.data.readers.files import File
 
 Tokens = NDArray[np.integer[Any]]
@@ -170,7 +170,7 @@ class _OpenArray:
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
-            raise self._failure(error.strerror) from error
+            raise wrap_os_error(error, self._cannot_read(error.strerror)) from error
         # Not at exit, when the prefetching thread may still be reading.
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
@@ -180,7 +180,7 @@ class _OpenArray:
         try:
             while len(content) < size:
                 if not (more := os.pread(self._descriptor, size - len(content), offset + len(content))):
-                    raise self._failure("it ends too early")
+                    raise PretrainError(self._cannot_read("it ends too early"))
                 content += more
             if self._original and time.monotonic() - self._checked_s > _RECHECK_S:
                 self._checked_s = time.monotonic()
@@ -188,11 +188,11 @@ class _OpenArray:
                 if os.fstat(self._descriptor).st_mtime_ns != self._original.modified_ns:
                     self._original.check_unchanged()
         except OSError as error:
-            raise self._failure(error.strerror) from error
+            raise wrap_os_error(error, self._cannot_read(error.strerror)) from error
         return np.frombuffer(content, self._dtype).astype(np.int64)
 
-    def _failure(self, reason: str | None) -> PretrainError:
-        return PretrainError(
+    def _cannot_read(self, reason: str | None) -> str:
+        return (
             f"Cannot read tokens from {self._path}: {reason}. "
             "If the file was removed or cut short during the run, run the same command again."
         )

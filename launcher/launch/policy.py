@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
+from signal import SIGABRT
 
 from pydantic import BaseModel, Field
 
@@ -14,12 +15,11 @@ from launcher.core.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
     EXIT_STOPPED,
-    TRANSIENT_ERRNOS,
     InputError,
     MissingGpu,
     OutOfMemory,
+    PeerLost,
     PretrainError,
-    TransientError,
 )
 from launcher.core.ranks import this_host
 
@@ -79,6 +79,8 @@ class Outcome(BaseModel):
     reason: Reason | None = None
     raised: bool = False
     """A fault that a rank met as an exception, and not by being killed or stuck."""
+    signal: int | None = None
+    """The signal that killed the rank."""
     behind: bool = False
     """A hang in which `rank` and `host` are what the others waited for."""
     host: str = Field(default_factory=this_host)
@@ -101,7 +103,7 @@ class Outcome(BaseModel):
     @property
     def is_abort(self) -> bool:
         """NCCL's watchdog aborts healthy ranks when another has failed."""
-        return not self.raised and bool(re.search(r"killed by SIGABRT|with status -6\b", self.message))
+        return self.signal == SIGABRT
 
     @property
     def suspect(self) -> str | None:
@@ -116,12 +118,11 @@ def first_cause(outcomes: Iterable[Outcome]) -> Outcome:
     )
 
 
-# By their text, because errors reach other ranks as text, and gloo raises plain RuntimeErrors.
-_ECHO = re.compile(
-    r"Lost contact with another rank|(?s:gloo.*Connection (closed|reset))|ncclRemoteError"
-    r"|remote process exited|DistNetworkError: (Failed to recv|Connection reset|Broken pipe)"
+# gloo and NCCL raise plain RuntimeErrors, so only the text says that a peer is gone.
+_BACKEND_LOST_PEER = re.compile(
+    r"(?s:gloo.*Connection (closed|reset))|ncclRemoteError|remote process exited"
+    r"|DistNetworkError: (Failed to recv|Connection reset|Broken pipe)"
 )
-_PASSING = re.compile("|".join(os.strerror(code) for code in TRANSIENT_ERRNOS) + r"|Rank \d+ failed: ")
 
 
 def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Outcome:
@@ -132,14 +133,12 @@ def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Out
         return Outcome(kind=Kind.CRASHED, rank=rank, message=str(error), raised=True)
     if isinstance(error, InputError):
         return Outcome(kind=Kind.REFUSED, rank=rank, message=str(error))
-    if _ECHO.search(f"{type(error).__name__}: {error}"):
+    if isinstance(error, PeerLost) or _BACKEND_LOST_PEER.search(f"{type(error).__name__}: {error}"):
         detail = str(error).partition("\n")[0]
         return Outcome(kind=Kind.PEER_LOST, rank=rank, message=f"{who} lost another rank: {detail}")
     if isinstance(error, PretrainError):
-        passing = isinstance(error, TransientError) or _PASSING.search(str(error))
-        return Outcome(
-            kind=Kind.CRASHED if passing else Kind.FAILED, rank=rank, message=str(error), raised=True
-        )
+        kind = Kind.CRASHED if error.retryable else Kind.FAILED
+        return Outcome(kind=kind, rank=rank, message=str(error), raised=True)
     trace = "".join(traceback.format_exception(error)).rstrip()
     return Outcome(kind=Kind.CRASHED, rank=rank, message=f"{who} failed:\n{trace}", raised=True)
 

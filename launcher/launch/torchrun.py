@@ -56,7 +56,8 @@ def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> No
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         message = f"Rank {rank} on {this_host()} ended with status {failure.exitcode}."
-        report(Outcome(kind=Kind.CRASHED, rank=rank, message=message))
+        signal = -failure.exitcode if failure.exitcode < 0 else None
+        report(Outcome(kind=Kind.CRASHED, rank=rank, message=message, signal=signal))
     except Exception as error:
         detail = str(error).partition("\n")[0]
         message = (

@@ -320,9 +320,7 @@ class _Dog:
                 self._end_hang(limit if overdue else None)
                 return
         if self._beat()[0] not in (EXIT, DONE):
-            if "SIGABRT" in (how := self._how_it_died()):  # NCCL's own watchdog ends a hang so.
-                self._records.keep()
-            self._tell(Kind.CRASHED, f"{self._who} {how} while {self._doing()}.")
+            self._report_death()
 
     def _record_standstills(self, peers: _Peers, every_s: float) -> None:
         """In a thread, for the same reason as `_Peers`."""
@@ -373,14 +371,21 @@ class _Dog:
                 return True
         return False
 
-    def _how_it_died(self) -> str:
-        # Only its parent is told, but Linux shows the status until the parent has asked.
+    def _report_death(self) -> None:
+        killer = self._fatal_signal()
+        if killer == signal.SIGABRT:  # This is how NCCL's own watchdog ends a hang.
+            self._records.keep()
+        how = f"was killed by {killer.name}" if killer else "died"
+        hint = " (out of memory?)" if killer == signal.SIGKILL else ""
+        self._tell(Kind.CRASHED, f"{self._who} {how}{hint} while {self._doing()}.", signal=killer)
+
+    def _fatal_signal(self) -> signal.Signals | None:
+        # Only the parent can wait for the status, but /proc shows it until the parent has done so.
         with suppress(OSError, ValueError):
             status = int(Path(f"/proc/{self._process.pid}/stat").read_text().split()[-1])
             if os.WIFSIGNALED(status):
-                name = signal.Signals(os.WTERMSIG(status)).name
-                return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
-        return "died"
+                return signal.Signals(os.WTERMSIG(status))
+        return None
 
     def _end_hang(self, exceeded_s: float | None) -> None:
         frozen, doing, exiting = is_frozen(self._process), self._doing(), self._beat()[0] in (EXIT, DONE)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,11 @@ import psutil
 import pytest
 import torch
 
+from launcher.checkpoint import save
+from launcher.core import errors, files
+from launcher.core.collectives import on_all_ranks
 from launcher.core.ranks import Ranks
+from launcher.data import cache
 from launcher.data.readers.files import unreadable
 from launcher.launch import daemon
 from launcher.launch.nodes import Nodes
@@ -60,9 +65,54 @@ def test_a_tokenizer_that_cannot_be_downloaded_is_a_fault(monkeypatch):
     assert outcome_of(caught.value, 0).is_fault
 
 
-@pytest.mark.parametrize("how", ["was killed by SIGABRT while in step 3", "ended with status -6"])
-def test_a_traceback_explains_an_earlier_abort(how):
-    abort = Outcome(kind=Kind.CRASHED, message=f"Rank 0 on a {how}.", time=0)
+@pytest.mark.parametrize("wrapper", [files.reading, files.writing, cache._writing])
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        *((OSError(code, "in any language"), "crashed") for code in errors.TRANSIENT_ERRNOS),
+        (OSError("Input/output error (os error 5)"), "crashed"),
+        (OSError(errno.ENOSPC, "No space left on device"), "failed"),
+    ],
+)
+def test_the_errno_of_a_wrapped_error_decides_on_a_restart(tmp_path, wrapper, error, kind):
+    with pytest.raises(errors.PretrainError) as caught, wrapper(tmp_path):
+        raise error
+    assert outcome_of(caught.value, 0).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "kind_in_a_save"),
+    [
+        (errors.TransientError("away"), "crashed", "crashed"),
+        (errors.PeerLost("gone"), "cut_off", "cut_off"),
+        (errors.PretrainError("Rank 1 failed: Lost contact with another rank"), "failed", "failed"),
+        (errors.PretrainError(os.strerror(errno.EIO)), "failed", "failed"),
+        (errors.OutOfMemory("too large"), "refused", "failed"),
+        (errors.SettingError("seed", "wrong"), "refused", "failed"),
+        (files.DamagedCheckpoint(Path("a"), "it is missing"), "refused", "failed"),
+        (ZeroDivisionError(), "crashed", "crashed"),
+        (RuntimeError("[gloo/pair.cc] Connection closed by peer"), "cut_off", "cut_off"),
+    ],
+)
+def test_an_errors_class_travels_and_decides_on_a_restart(error, kind, kind_in_a_save):
+    def fail():
+        raise error
+
+    with pytest.raises(errors.PretrainError) as caught:
+        on_all_ranks(fail, None)
+    assert type(caught.value) is (
+        type(error) if isinstance(error, errors.PretrainError) else errors.TransientError
+    )
+    assert outcome_of(error, 0).kind == outcome_of(caught.value, 0).kind == kind
+    assert outcome_of(save._save_failure(3, caught.value), 0).kind == kind_in_a_save
+
+
+def test_a_collective_that_fails_in_a_save_is_a_lost_peer():
+    assert outcome_of(save._save_failure(3, RuntimeError("Timed out")), 0).kind == Kind.PEER_LOST
+
+
+def test_a_traceback_explains_an_earlier_abort():
+    abort = Outcome(kind=Kind.CRASHED, message="", signal=signal.SIGABRT, time=0)
     assert first_cause([abort, outcome_of(RuntimeError("uncorrectable ECC error"), 9)]).rank == 9
 
 
