@@ -19,7 +19,7 @@ from launcher.core.ranks import this_host
 from launcher.core.slurm import exclude_node, requeue, time_limit_s
 from launcher.launch.hosts import ssh_hosts
 from launcher.launch.nodes import Host, this_machine
-from launcher.launch.policy import Kind
+from launcher.launch.policy import Kind, Requeue
 from launcher.launch.script import default_arguments, training_options
 from launcher.launch.slurm import JobDetails, batch_script
 from launcher.launch.snapshot import JobRecord, Snapshot, running_copy
@@ -200,14 +200,13 @@ def supervise(
     if record and not recorded:
         record.write(snapshot, Path(loaded.recipe.output), job.command if job else None)
     checks = partial(check_team, checker, request)
-    outcome, again, avoid = Supervisor(loaded.recipe, request.arguments(), hosts, checks, batch_job).run(
-        mismatch
-    )
+    decision = Supervisor(loaded.recipe, request.arguments(), hosts, checks, batch_job).run(mismatch)
+    outcome = decision.outcome
     if record and outcome.kind == Kind.FINISHED:  # After any other end, Slurm may yet requeue the job.
         record.remove()
     show(outcome)
-    if again and batch_job:
-        _requeue(batch_job, avoid)
+    if isinstance(decision, Requeue) and batch_job:
+        _requeue(batch_job, decision.avoid)
     if not outcome.is_orderly:
         _leave_results(loaded.recipe)
     return outcome.status

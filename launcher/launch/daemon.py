@@ -33,7 +33,7 @@ from launcher.launch.nodes import (
     News,
     Setup,
     Start,
-    Stop,
+    StopRanks,
     encode,
 )
 from launcher.launch.policy import FOLDER_VARIABLE, Kind, Outcome, Reason, collect
@@ -248,12 +248,12 @@ class NodeDaemon:
                 match ORDER.validate_json(line):
                     case Start() as start:
                         self._attempt = _Attempt(start, entry, start_method, (self._orders, self._news))
-                    case Stop(reason=reason) if self._attempt:
+                    case StopRanks(reason=reason) if self._attempt:
                         self._attempt.stop(reason)
                     case Kill(stacks=stacks):
                         self._kill(stacks)
             while self._signalled:
-                self._say(Stop(reason=(reason := self._signalled.pop())))
+                self._say(StopRanks(reason=(reason := self._signalled.pop())))
                 if reason == Reason.SIGTERM:
                     requeue_if_headless()
             self._pass_on_outcomes()

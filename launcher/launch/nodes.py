@@ -57,7 +57,7 @@ class Start(BaseModel):
     """The address of some other node, which shows the interface to use."""
 
 
-class Stop(BaseModel):
+class StopRanks(BaseModel):
     """Downwards an order. Upwards, news of a signal that the keeper got."""
 
     say: Literal["stop"] = "stop"
@@ -89,8 +89,8 @@ class Ended(BaseModel):
     outcome: Outcome
 
 
-Order = Setup | Start | Stop | Kill | Beat
-News = Idle | Ended | Stop | Beat
+Order = Setup | Start | StopRanks | Kill | Beat
+News = Idle | Ended | StopRanks | Beat
 ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="say")])
 NEWS: TypeAdapter[News] = TypeAdapter(Annotated[News, Field(discriminator="say")])
 
@@ -236,7 +236,7 @@ class Nodes:
                     node.idle = news
                 case Ended():
                     yield news.outcome
-                case Stop():
+                case StopRanks():
                     yield news.reason
 
     def _lose(self, node: Node, why: str | None) -> Outcome:

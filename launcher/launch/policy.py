@@ -1,13 +1,19 @@
-"""How a rank, or a whole attempt, ended. Launchers blur exit statuses, so these travel on their own."""
+"""Classify how a rank or an attempt ended, and decide whether to restart, requeue or stop.
 
+Launchers do not pass on exit statuses reliably, so each rank reports an Outcome in a file.
+"""
+
+import itertools
 import os
 import re
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from signal import SIGABRT
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -22,10 +28,18 @@ from launcher.core.errors import (
     PretrainError,
 )
 from launcher.core.ranks import this_host
+from launcher.core.slurm import JobState
+from launcher.launch.events import Event, Name
+from launcher.recipe.sections import Recovery
 
 FOLDER_VARIABLE = "PRETRAIN_NODE_FOLDER"
 """Set for supervised ranks: a folder on the node's own disk that they share with their keeper."""
 QUIT_MESSAGE = "Quit without saving. The same command resumes from the last checkpoint."
+BACK_OFF_S = (0.0, 10.0, 60.0, 300.0)
+"""Waits before consecutive restarts after exceptions, so that a file server or the hub can return."""
+_RECONNECT_PAUSE_S = 20.0
+_PREEMPTED = "pre-emption"
+_ONCE_FIXED = "Once the cause is fixed, the same command resumes."
 
 
 class Kind(StrEnum):
@@ -109,6 +123,137 @@ class Outcome(BaseModel):
     def suspect(self) -> str | None:
         """The node that may be at fault. One that only reports a hang is most likely waiting for it."""
         return self.host if self.behind or self.kind in (Kind.NODE_LOST, Kind.UNFIT, Kind.CRASHED) else None
+
+
+@dataclass(frozen=True)
+class Restart:
+    count: int
+    """The restarts since the newest checkpoint, this one included."""
+    wait_s: float
+
+
+@dataclass(frozen=True)
+class Requeue:
+    outcome: Outcome
+    why: str
+    is_for_fault: bool = False
+    avoid: str | None = None
+    """A node that the requeued job should not get again."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    outcome: Outcome
+    event: Literal["finish", "stop", "give_up"]
+    why: str | None = None
+    """What asked for a `stop`."""
+
+
+def decide(
+    outcome: Outcome,
+    events: Sequence[Event],
+    job_state: JobState | None,
+    recovery: Recovery,
+    *,
+    run: Path,
+    step: int,
+    batch_job: str | None = None,
+    stop_reason: Reason | None = None,
+    quit_now: bool = False,
+    had_nodes: bool = True,
+    can_restart: bool = True,
+    can_record: bool = True,
+) -> Restart | Requeue | Stop:
+    """Decide what follows an attempt. This does no I/O.
+
+    `events` are this job's, and `step` is the newest checkpoint's, or 0. Only a `batch_job` can be requeued.
+    `job_state` is None if Slurm has not answered, and has no bearing on a restart. `had_nodes` is false
+    if too few were left to start the ranks, and `can_record` if events.jsonl cannot be written.
+    """
+    if outcome.kind == Kind.FINISHED:
+        return Stop(outcome, "finish")
+    if outcome.kind in (Kind.REFUSED, Kind.FAILED):
+        return Stop(outcome, "give_up")
+
+    reason = highest_priority([stop_reason, outcome.reason])
+    restarts = _count_since(step, events, "restart")
+    if can_restart and outcome.is_fault and not reason and restarts < recovery.max_restarts:
+        if had_nodes:
+            return Restart(
+                restarts + 1, BACK_OFF_S[min(restarts, len(BACK_OFF_S) - 1)] if outcome.raised else 0
+            )
+        if not batch_job:  # In a batch job, only Slurm has other nodes to give.
+            return Restart(restarts + 1, _RECONNECT_PAUSE_S)
+
+    fault = f"{outcome.message}\n" if outcome.is_fault else ""
+
+    def give_up(message: str) -> Stop:
+        return Stop(Outcome(kind=Kind.FAILED, message=fault + message), "give_up")
+
+    if batch_job and (why := _why_requeue(outcome, reason, job_state, recovery)):
+        is_for_fault = reason is None and why not in (_PREEMPTED, Reason.TIME_LIMIT)
+        if is_for_fault and not can_record:
+            return give_up(
+                f"Giving up: requeues cannot be recorded, so they could go on for ever. {_ONCE_FIXED}"
+            )
+        requeues = _count_since(step, events, "requeue")
+        if why != _PREEMPTED and requeues >= max(recovery.max_restarts, 1):
+            advice = (
+                _ONCE_FIXED if is_for_fault else "If start-up uses all of its time, raise the time limit."
+            )
+            return give_up(
+                f"Giving up: job {batch_job} was requeued {requeues} times without a new checkpoint, "
+                f"now because of {why}. {advice}"
+            )
+        saved = f"saved at step {step}" if step else "has no checkpoint yet"
+        stopped = Outcome(kind=Kind.STOPPED, message=f"{fault}{run} is stopped by {why}, and {saved}.")
+        return Requeue(stopped, why, is_for_fault, avoid=outcome.suspect if is_for_fault else None)
+
+    if outcome.is_fault and not reason:
+        return give_up(
+            f"Giving up after {restarts} restarts without a new checkpoint "
+            f"(recovery.max_restarts is {recovery.max_restarts}). {_ONCE_FIXED}"
+        )
+    if outcome.kind == Kind.INTERRUPTED and step and not quit_now:
+        outcome = outcome.model_copy(update={"kind": Kind.STOPPED})
+    return Stop(outcome, "stop", reason or "--stop-after")
+
+
+def needs_job_state(outcome: Outcome, stop_reason: Reason | None) -> bool:
+    """Whether a requeue is possible, so that Slurm must be asked before the final `decide`."""
+    if outcome.kind in (Kind.FINISHED, Kind.REFUSED, Kind.FAILED):
+        return False
+    return highest_priority([stop_reason, outcome.reason]) not in (
+        Reason.REQUEST,
+        Reason.SIGINT,
+        Reason.ORPHANED,
+    )
+
+
+def _why_requeue(
+    outcome: Outcome, reason: Reason | None, state: JobState | None, recovery: Recovery
+) -> str | None:
+    # TERM alone does not tell a cancel from a pre-emption, and a cancel may follow any other reason.
+    if not needs_job_state(outcome, reason) or (state and state.is_ending_for_good):
+        return None
+    if state and state.preempted:
+        return _PREEMPTED
+    if state and state.timed_out:
+        return Reason.TIME_LIMIT
+    if reason in (Reason.SIGUSR1, Reason.TIME_LIMIT):
+        return reason
+    if reason or not outcome.is_fault or not recovery.max_restarts:
+        return None
+    # A faulty node may still answer, so any fault that restarts do not fix calls for new nodes.
+    if outcome.kind == Kind.NODE_LOST:
+        return f"the loss of {outcome.host}"
+    return f"faults on {outcome.suspect}" if outcome.suspect else "repeated faults"
+
+
+def _count_since(step: int, events: Sequence[Event], name: Name) -> int:
+    """Count such events since the checkpoint of `step`. Pre-emptions do not count against any limit."""
+    since = itertools.takewhile(lambda event: event.step == step, reversed(events))
+    return sum(event.event == name and event.message != _PREEMPTED for event in since)
 
 
 def first_cause(outcomes: Iterable[Outcome]) -> Outcome:

@@ -1,6 +1,5 @@
 """Start the ranks on a set of nodes, and again after each fault, until the run ends."""
 
-import itertools
 import logging
 import os
 import signal
@@ -9,23 +8,28 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from launcher.checkpoint import store
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.lock import SUPERVISOR_LOCK, lock_run
 from launcher.core.ranks import this_host
-from launcher.core.slurm import job_state
+from launcher.core.slurm import JobState, job_state
 from launcher.launch.events import Event, Name, append_event, read_events
-from launcher.launch.nodes import Host, Kill, Node, Nodes, Start, Stop
+from launcher.launch.nodes import Host, Kill, Node, Nodes, Start, StopRanks
 from launcher.launch.policy import (
     QUIT_MESSAGE,
     Kind,
     Outcome,
     Reason,
+    Requeue,
+    Restart,
+    Stop,
+    decide,
     early_stop_message,
     first_cause,
     highest_priority,
+    needs_job_state,
 )
 from launcher.launch.processes import STOP_SIGNALS, is_loopback, raise_file_limit
 from launcher.launch.watch import listen_for_stops
@@ -36,11 +40,6 @@ log = logging.getLogger(__name__)
 
 _ECHO_WAIT_S = 2.0
 """How long to wait for the cause, when only its effects have been reported."""
-_RECONNECT_PAUSE_S = 20.0
-_BACK_OFF_S = (0.0, 10.0, 60.0, 300.0)
-"""Before each restart in a row after an exception, so that a file server or the hub has time to return."""
-_PREEMPTED = "pre-emption"
-_ONCE_MENDED = "Once the cause is mended, the same command resumes."
 
 
 class StopRequests:
@@ -112,7 +111,7 @@ def attempt(
             )
             log.info("Stopping, because of %s.%s", told := stop_requests.reason, again)
             for node in team:
-                node.send(Stop(reason=stop_requests.reason))
+                node.send(StopRanks(reason=stop_requests.reason))
         for outcome in _listen(nodes, team, stop_requests):
             outcomes.append(outcome)
             # torchrun signals the ranks beside a dead one, so an interruption can be an echo as well.
@@ -176,13 +175,6 @@ def _addresses(team: Sequence[Node]) -> list[str]:
     return addresses
 
 
-class Decision(NamedTuple):
-    outcome: Outcome
-    requeue: bool = False
-    avoid: str | None = None
-    """A node that the requeued job should not get again."""
-
-
 @contextmanager
 def _holding(run: Path) -> Iterator[None]:
     """Rank 0 locks the run, but only while it lives. This lock also covers the gaps between attempts."""
@@ -219,7 +211,7 @@ class Supervisor:
         self._history: list[Event] = []
         self._unfit: dict[str, Outcome] = {}
 
-    def run(self, notice: str | None = None) -> Decision:
+    def run(self, notice: str | None = None) -> Requeue | Stop:
         """Return the outcome and whether to requeue. The caller requeues, because that kills this process.
 
         `notice` is recorded with the launch, for `pretrain status`.
@@ -266,24 +258,21 @@ class Supervisor:
             if not cause.is_fault:
                 return cause.model_copy(update={"reason": highest_priority(each.reason for each in outcomes)})
             self._record("fault", **_about(cause))
-            if self._stop_requests.reason or self._repeats("restart") >= self._recipe.recovery.max_restarts:
+            restart = self._decide(cause, had_nodes=bool(team))
+            if not isinstance(restart, Restart):
                 return cause
-            if not team and self._batch_job:
-                return cause  # Only the scheduler has other nodes to give.
-            lost = self._regroup(cause, had_team=bool(team))
+            lost = self._regroup(cause, restart, had_team=bool(team))
         return Outcome(
             kind=Kind.INTERRUPTED, message=early_stop_message(self._run, self._stop_requests.reason)
         )
 
-    def _regroup(self, cause: Outcome, *, had_team: bool) -> list[Outcome]:
-        count, step = self._repeats("restart") + 1, self._saved_step()
+    def _regroup(self, cause: Outcome, restart: Restart, *, had_team: bool) -> list[Outcome]:
+        step, wait_s = self._saved_step(), restart.wait_s
         log.warning("%s", cause.message)
-        wait_s = _BACK_OFF_S[min(count, len(_BACK_OFF_S)) - 1] if cause.raised else 0
-        wait_s = wait_s if had_team else _RECONNECT_PAUSE_S
         log.info(
             "Restarting from %s (%d of %d restarts without progress)%s.",
             f"step {step}" if step else "the beginning",
-            count,
+            restart.count,
             self._recipe.recovery.max_restarts,
             f" in {wait_s:g} s" if wait_s else "",
         )
@@ -325,74 +314,42 @@ class Supervisor:
             return ready[:count]
         return []
 
-    def _conclude(self, outcome: Outcome) -> Decision:
-        if outcome.kind == Kind.FINISHED:
-            self._record("finish")
-            return Decision(outcome)
-        if outcome.kind in (Kind.REFUSED, Kind.FAILED):
-            self._record("give_up", **_about(outcome))
-            return Decision(outcome)
+    def _conclude(self, outcome: Outcome) -> Requeue | Stop:
+        """Decide between a requeue and a stop, now that the nodes are released, and record it."""
+        state = None
+        if self._batch_job and needs_job_state(outcome, self._stop_requests.reason):
+            state = job_state(self._batch_job, insist=True)
+        decision = self._decide(outcome, state, can_restart=False)
+        if isinstance(decision, Requeue):
+            if self._record("requeue", message=decision.why) or not decision.is_for_fault:
+                return decision
+            decision = self._decide(outcome, state, can_restart=False, can_record=False)
+        assert not isinstance(decision, Restart)
+        if isinstance(decision, Stop):
+            details = _about(outcome) if decision.event == "give_up" else {"message": decision.why}
+            self._record(decision.event, **details)
+        return decision
 
-        reason = highest_priority([self._stop_requests.reason, outcome.reason])
-        limit, step = self._recipe.recovery.max_restarts, self._saved_step()
-        before = f"{outcome.message}\n" if outcome.is_fault else ""
-        if why := self._reason_to_requeue(outcome, reason):
-            for_fault = reason is None and why not in (_PREEMPTED, Reason.TIME_LIMIT)
-            if why != _PREEMPTED and self._repeats("requeue") >= max(limit, 1):
-                ending = (
-                    f"Giving up: job {self._job} was requeued {self._repeats('requeue')} times without a new "
-                    f"checkpoint, now because of {why}. "
-                ) + (_ONCE_MENDED if for_fault else "If start-up uses all of its time, raise the time limit.")
-            elif self._record("requeue", message=why) or not for_fault:
-                saved = f"saved at step {step}" if step else "has no checkpoint yet"
-                message = f"{before}{self._run} is stopped by {why}, and {saved}."
-                stopped = Outcome(kind=Kind.STOPPED, message=message)
-                return Decision(stopped, requeue=True, avoid=outcome.suspect if for_fault else None)
-            else:
-                ending = f"Giving up: requeues that cannot be recorded would have no end. {_ONCE_MENDED}"
-        elif reason or not outcome.is_fault:
-            self._record("stop", message=reason or "--stop-after")
-            if outcome.kind == Kind.INTERRUPTED and step and not self._stop_requests.quit_now:
-                return Decision(outcome.model_copy(update={"kind": Kind.STOPPED}))
-            return Decision(outcome)
-        else:
-            ending = (
-                f"Giving up after {self._repeats('restart')} restarts without a new checkpoint "
-                f"(recovery.max_restarts is {limit}). {_ONCE_MENDED}"
-            )
-        self._record("give_up", **_about(outcome))
-        return Decision(Outcome(kind=Kind.FAILED, message=before + ending))
-
-    def _reason_to_requeue(self, outcome: Outcome, reason: Reason | None) -> str | None:
-        if self._batch_job is None or reason in (Reason.REQUEST, Reason.SIGINT, Reason.ORPHANED):
-            return None
-        # TERM alone does not tell a cancel from a pre-emption, and a cancel may follow any other reason.
-        state = job_state(self._batch_job, insist=True)
-        if state and state.is_ending_for_good:
-            return None
-        if state and state.preempted:
-            return _PREEMPTED
-        if state and state.timed_out:
-            return Reason.TIME_LIMIT
-        if reason in (Reason.SIGUSR1, Reason.TIME_LIMIT):
-            return reason
-        if reason or not outcome.is_fault or not self._recipe.recovery.max_restarts:
-            return None
-        # A node can be sick and still answer, so any fault that restarts do not mend calls for new ones.
-        if outcome.kind == Kind.NODE_LOST:
-            return f"the loss of {outcome.host}"
-        return f"faults on {outcome.suspect}" if outcome.suspect else "repeated faults"
+    def _decide(
+        self, outcome: Outcome, state: JobState | None = None, **facts: bool
+    ) -> Restart | Requeue | Stop:
+        return decide(
+            outcome,
+            self._history,
+            state,
+            self._recipe.recovery,
+            run=self._run,
+            step=self._saved_step(),
+            batch_job=self._batch_job,
+            stop_reason=self._stop_requests.reason,
+            quit_now=self._stop_requests.quit_now,
+            **facts,
+        )
 
     def _saved_step(self) -> int:
         with suppress(PretrainError):
             return max(map(store.step_of, store.committed(self._run)), default=0)
         return 0
-
-    def _repeats(self, name: Name) -> int:
-        """How often this has happened since the newest checkpoint, which is the only progress that lasts."""
-        step = self._saved_step()
-        since = itertools.takewhile(lambda event: event.step == step, reversed(self._history))
-        return sum(event.event == name and event.message != _PREEMPTED for event in since)
 
     def _record(self, name: Name, **details: Any) -> bool:
         self._history.append(Event(event=name, job=self._job, step=self._saved_step(), **details))

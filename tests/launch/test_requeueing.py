@@ -8,7 +8,7 @@ from launcher.core import slurm
 from launcher.core.slurm import exclude_node, job_state, requeue
 from launcher.launch import daemon
 from launcher.launch.nodes import this_machine
-from launcher.launch.policy import Kind, Outcome
+from launcher.launch.policy import Kind, Outcome, Requeue
 from launcher.launch.supervisor import Supervisor
 from launcher.recipe.load import load_recipe
 
@@ -85,7 +85,8 @@ def test_a_crash_is_requeued_unless_cancelled_or_uncounted(stand_in, tmp_path, s
         (tmp_path / "events.jsonl").mkdir()
     recipe = load_recipe("tiny", [f"output={tmp_path}"]).recipe
     supervisor = Supervisor(recipe, [], [this_machine("n1", 1, "train")], print, batch_job="7")
-    assert supervisor._conclude(Outcome(kind=Kind.CRASHED, host="n2", message="ECC"))[1:] == verdict
+    decision = supervisor._conclude(Outcome(kind=Kind.CRASHED, host="n2", message="ECC"))
+    assert (isinstance(decision, Requeue), getattr(decision, "avoid", None)) == verdict
 
 
 def test_a_deputy_stays_one_until_its_requeue_has_worked(stand_in, monkeypatch):

@@ -12,7 +12,7 @@ import types
 from pathlib import Path
 
 from launcher.core.errors import InputError, MissingGpu, OutOfMemory
-from launcher.launch import hosts, supervisor, watch, watchdog
+from launcher.launch import hosts, policy, watch, watchdog
 
 ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
 _begin = watch.Watch.begin
@@ -51,7 +51,7 @@ def begin(self, phase, step=None):
 
 watch.Watch.begin = begin
 watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watchdog.EXIT_LIMIT_S))
-supervisor._BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
+policy.BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
 hosts.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hosts.CONNECT_TIMEOUT_S))
 
