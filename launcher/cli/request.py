@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.checkpoint.hf_import import download_weights, missing_weight_bytes, weight_files
@@ -52,10 +52,6 @@ class Request:
             use_modules(self.snapshot.modules)
         return recipe_from_files(self.snapshot.files, self.overrides)
 
-    def frozen(self) -> "Request":
-        """Read the recipe's files now, and never again."""
-        return self if self.snapshot else replace(self, snapshot=Snapshot(files=self.load().files))
-
     def arguments(self) -> list[str]:
         """As a rank's command line."""
         arguments = [f"--recipe={self.recipe}", *(f"--set={override}" for override in self.overrides)]
@@ -67,34 +63,34 @@ class Request:
         return arguments + [flag for flag, given in flags.items() if given]
 
 
-def check(request: Request, ranks: int) -> LoadedRecipe:
-    """Load the recipe, and refuse whatever can be refused without torch, a download or the data's content.
+def check(loaded: LoadedRecipe, request: Request, ranks: int) -> None:
+    """Refuse whatever can be refused without torch, a download or the data's content.
 
-    The ranks are taken to run on machines like this one. If they will not, use `check_elsewhere`.
+    This assumes that the ranks run on machines like this one. Otherwise use `check_elsewhere`.
     """
-    loaded = _check_recipe(request, ranks)
+    _check_recipe(loaded, request, ranks)
     _check_memory(loaded, request, launch_hardware(loaded.recipe.train.device, ranks))
-    return loaded
 
 
-def check_elsewhere(request: Request, ranks: int, gpu: str | None = None) -> LoadedRecipe:
-    """`check` for a login node, whose own memory and GPUs say nothing about the job's.
+def check_elsewhere(loaded: LoadedRecipe, request: Request, ranks: int, gpu: str | None = None) -> None:
+    """Check as `check` does, but on a login node, whose memory and GPUs say nothing about the job's.
 
-    Memory is judged only if `gpu`, or the recipe's slurm section, names a card from the catalogue.
+    Memory is checked only if `gpu`, or the recipe's slurm section, names a card from the catalogue.
     """
-    loaded = _check_recipe(request, ranks)
+    _check_recipe(loaded, request, ranks)
     _check_memory(loaded, request, slurm_hardware(loaded.recipe, ranks, gpu))
-    return loaded
 
 
-def check_team(
-    checker: Callable[[Request, int], LoadedRecipe], request: Request, slots: Sequence[int]
-) -> LoadedRecipe:
-    """`check` or `check_elsewhere`, for nodes that run so many ranks each."""
-    loaded = request.load()
+def check_nodes(
+    checker: Callable[[LoadedRecipe, Request, int], None],
+    loaded: LoadedRecipe,
+    request: Request,
+    slots: Sequence[int],
+) -> None:
+    """Run `check` or `check_elsewhere` for nodes with these numbers of ranks."""
     with loaded.locating():
         check_slots(loaded.recipe, slots)
-    return checker(request, sum(slots))
+    checker(loaded, request, sum(slots))
 
 
 def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
@@ -119,10 +115,9 @@ def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
     return "\n\n".join(sections)
 
 
-def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
+def _check_recipe(loaded: LoadedRecipe, request: Request, ranks: int) -> None:
     if request.stop_after is not None and request.stop_after < 1:
         raise InputError(f"--stop-after is {request.stop_after}, but the first step is 1.")
-    loaded = request.load()
     with loaded.locating():
         check_has_secrets(loaded.recipe)
         check_layout(loaded.recipe, ranks)
@@ -131,7 +126,6 @@ def _check_recipe(request: Request, ranks: int) -> LoadedRecipe:
         check_data(loaded.recipe)
         if request.dry_run:  # A real start does this once it holds the run's lock.
             check_start(loaded.recipe, allow_change=request.allow_change)
-    return loaded
 
 
 def check_start(recipe: Recipe, *, allow_change: bool) -> None:

@@ -39,11 +39,10 @@ def run(
 
     from launcher.cli.request import Request
     from launcher.cli.supervise import given_hosts, supervise
-    from launcher.launch.snapshot import Snapshot
 
-    snapshot = Snapshot(files=loaded.files)
-    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run, force, snapshot)
-    raise typer.Exit(supervise(request, given_hosts(hostfile, nproc, loaded.recipe.train.device, "train")))
+    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run, force)
+    hosts = given_hosts(hostfile, nproc, loaded.recipe.train.device, "train")
+    raise typer.Exit(supervise(request, hosts, loaded=loaded))
 
 
 def doctor(
@@ -150,7 +149,12 @@ def _place(wanted: "Sweep") -> "Executor":
             wanted.slurm_jobs, lambda *trial: checked_submission(request(*trial), wanted.gpu), download_models
         )
     ranks = given_hosts(None, wanted.nproc, wanted.recipe.train.device, "train")[0].slots or 1
-    return ThisMachine(ranks, lambda *trial: check(request(*trial), ranks))
+
+    def check_trial(recipe: Path, overrides: Sequence[str]) -> None:
+        trial = request(recipe, overrides)
+        check(trial.load(), trial, ranks)
+
+    return ThisMachine(ranks, check_trial)
 
 
 def _stop_on_signals() -> "Event":

@@ -73,17 +73,16 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from dataclasses import replace
     from functools import partial
 
-    from launcher.cli.request import check_elsewhere, check_start, check_team
+    from launcher.cli.request import check_elsewhere, check_nodes, check_start
     from launcher.launch.script import expected_slots
     from launcher.launch.submission import SUBMITTED_FILES, Submission, next_folder
     from launcher.recipe.load import RESOLVED_FILE, check_has_secrets
     from launcher.train.output import as_written, check_not_in_sources
 
-    request = request.frozen()
     loaded = request.load()
     with loaded.locating():
         slots = expected_slots(loaded.recipe)
-    loaded = check_team(partial(check_elsewhere, gpu=gpu), request, slots)
+    check_nodes(partial(check_elsewhere, gpu=gpu), loaded, request, slots)
     with loaded.locating():
         check_has_secrets(loaded.recipe, with_slurm=True)
         check_not_in_sources(loaded.recipe, SUBMITTED_FILES)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from launcher.cli.request import Request, check, check_elsewhere, check_team, describe
+from launcher.cli.request import Request, check, check_elsewhere, check_nodes, describe
 from launcher.cli.worker import show
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.ranks import this_host
@@ -25,7 +25,7 @@ from launcher.launch.slurm import JobDetails, batch_script
 from launcher.launch.snapshot import JobRecord, Snapshot, running_copy
 from launcher.launch.submission import shown
 from launcher.launch.supervisor import Supervisor
-from launcher.model.external.own_modules import factories_of, read_modules
+from launcher.model.external.own_modules import factories_of, read_modules, use_modules
 from launcher.monitor.timeline import TIMELINE
 from launcher.plan import units
 from launcher.plan.estimate import make_plan
@@ -39,6 +39,7 @@ from launcher.plan.hardware import (
     match_device,
 )
 from launcher.plan.subject import shape_of
+from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.sbatch import JobRequest, SbatchOptions, working_nodes
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import with_shape
@@ -170,13 +171,23 @@ def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str
 
 
 def supervise(
-    request: Request, hosts: Sequence[Host], batch_job: str | None = None, job: JobDetails | None = None
+    request: Request,
+    hosts: Sequence[Host],
+    batch_job: str | None = None,
+    job: JobDetails | None = None,
+    *,
+    loaded: LoadedRecipe | None = None,
 ) -> int:
-    # A submission is frozen already.
-    record = JobRecord(batch_job, request.arguments()) if batch_job and not running_copy() else None
-    recorded, arguments = record.read() if record else None, request.arguments()
-    request = replace(request, snapshot=recorded) if recorded else request.frozen()
-    loaded, mismatch = request.load(), None
+    """Check the request, train it through faults, and return the exit status.
+
+    Pass `loaded` if the recipe is loaded already. A batch job must not: a requeue reads it from its record.
+    """
+    # `pretrain submit` has frozen its recipe already, so only a job from plain sbatch needs a record.
+    arguments = request.arguments()
+    record = JobRecord(batch_job, arguments) if batch_job and not running_copy() else None
+    if recorded := record.read() if record else None:
+        request = replace(request, snapshot=recorded)
+    loaded, mismatch = loaded or request.load(), None
     with loaded.locating():
         if batch_job and job:
             given = arguments if record else None
@@ -187,10 +198,11 @@ def supervise(
     # ssh may lead from a login node to machines of another kind, whose ranks judge their own memory.
     checker = check_elsewhere if hosts[0].address is None else check
     os.environ["LOCAL_WORLD_SIZE"] = str(slots[0])  # for the planner, which divides a node's RAM by it
-    loaded, ranks = check_team(checker, request, slots), sum(slots)
+    check_slots = partial(check_nodes, checker, loaded, request)
+    check_slots(slots)
     with loaded.locating():
         if request.dry_run:
-            print(describe(loaded, request, ranks))
+            print(describe(loaded, request, sum(slots)))
             return 0
         read_spec(loaded.recipe, allow_change=request.allow_change)
 
@@ -199,8 +211,8 @@ def supervise(
     request = replace(request, snapshot=snapshot)
     if record and not recorded:
         record.write(snapshot, Path(loaded.recipe.output), job.command if job else None)
-    checks = partial(check_team, checker, request)
-    decision = Supervisor(loaded.recipe, request.arguments(), hosts, checks, batch_job).run(mismatch)
+    use_modules(snapshot.modules)
+    decision = Supervisor(loaded.recipe, request.arguments(), hosts, check_slots, batch_job).run(mismatch)
     outcome = decision.outcome
     if record and outcome.kind == Kind.FINISHED:  # After any other end, Slurm may yet requeue the job.
         record.remove()

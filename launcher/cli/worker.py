@@ -80,11 +80,10 @@ class _Worker:
         self._leave(outcome)
 
     def _work(self, request: Request) -> Outcome:
-        ranks, request = self._ranks, request.frozen()
+        ranks, loaded = self._ranks, request.load()
         if not request.dry_run:
-            recipe = request.load().recipe
-            self._watch = Watch(recipe, ranks.rank, self._leave)
-        loaded = check(request, ranks.size)
+            self._watch = Watch(loaded.recipe, ranks.rank, self._leave)
+        check(loaded, request, ranks.size)
         with loaded.locating():
             if self._watch is None:
                 message = describe(loaded, request, ranks.size)

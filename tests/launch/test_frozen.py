@@ -201,3 +201,11 @@ def test_a_submitted_job_runs_its_copies_and_the_users_own_files_resume_it(clust
     assert "Changed" not in runs.start("run", *words, "--stop-after=3", status=75)
     assert runs.saved_steps("run") == [2, 3]
     assert not files_with("the-real-key-1", job.run) + files_with("a-made-up-one", job.run)
+
+
+def test_the_supervisor_and_each_rank_load_the_recipe_once(new_job, tmp_path):
+    loads = tmp_path / "loads"
+    job = new_job(scripted=False, env={"PRETRAIN_TEST_LOADS": str(loads)})
+    overrides = (f"--set={each}" for each in (f"output={job.run}", ON_CPU))
+    job.start(*PRETRAIN, "run", "--recipe=tiny", "--nproc=2", "--stop-after=1", *overrides).wait(75)
+    assert sorted(loads.read_text().split()) == ["0", "1", "supervisor"]

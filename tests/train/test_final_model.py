@@ -46,6 +46,11 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def checked(request):
+    check(loaded := request.load(), request, 1)
+    return loaded
+
+
 def request(runs, *overrides):
     return Request(str(runs.recipe), [f"output={runs.folder / 'run'}", *SHORT, *overrides], None, True, False)
 
@@ -55,10 +60,10 @@ def test_a_finished_run_stays_finished_without_its_checkpoints(runs, deleted):
     shutil.rmtree((run := runs.folder / "run") / deleted)
     before = contents(run)
     assert "is finished, at step 4" in runs.start("run", *SHORT, "log.every=3", "--force")
-    assert "is finished" in nothing_to_submit(check(request(runs), 1).recipe)
+    assert "is finished" in nothing_to_submit(checked(request(runs)).recipe)
     for change in ("optimizer.lr=0.1", "train.steps=3"):
         with pytest.raises(InputError, match=f"(?s)whose checkpoint is gone.*{change.partition('=')[0]}"):
-            check(request(runs, change), 1)
+            checked(request(runs, change))
     with pytest.raises(InputError, match="whose checkpoint is gone"):
         api.train(load_recipe(runs.recipe, request(runs, "seed=5").overrides), allow_change=True)
     assert contents(run) == before
@@ -68,7 +73,7 @@ def test_a_run_is_not_finished_because_its_stored_recipe_was_made_longer(runs):
     shutil.rmtree((run := runs.folder / "run") / "checkpoints")
     (run / "recipe.yaml").write_text((run / "recipe.yaml").read_text().replace("steps: 4", "steps: 9"))
     with pytest.raises(InputError, match="whose checkpoint is gone"):
-        check(Request(str(run / "recipe.yaml"), [f"output={run}"], None, False, False), 1)
+        checked(Request(str(run / "recipe.yaml"), [f"output={run}"], None, False, False))
 
 
 def test_force_replaces_the_model_at_the_end_and_keeps_the_earlier_metrics(runs):
@@ -78,7 +83,7 @@ def test_force_replaces_the_model_at_the_end_and_keeps_the_earlier_metrics(runs)
     runs.start("run", *again, "--force", "--stop-after=2", status=75)
     assert contents(run / "final") == model
     with pytest.raises(InputError, match="holds the model of another run"):
-        check(request(runs, *again), 1)
+        checked(request(runs, *again))
     assert "Resuming from" in runs.start("run", *again, "--force")
     assert contents(run / "final")[Path("model.safetensors")] != model[Path("model.safetensors")]
     assert [path.read_bytes() for path in run.glob("earlier-run.*/metrics.jsonl")] == [metrics]
@@ -131,4 +136,4 @@ def test_a_released_run_does_not_replace_the_model_of_the_run_before_it(tmp_path
     with Path("run/timeline.jsonl").open("a") as timeline:
         timeline.write('{"time": 2e9, "event": "train", "step": 0, "last_step": 8}\n')
     with pytest.raises(InputError, match="holds the model of another run"):
-        check(Request("recipe.yaml", ["train.steps=8"], None, False, False), 1)
+        checked(Request("recipe.yaml", ["train.steps=8"], None, False, False))

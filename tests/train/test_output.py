@@ -27,7 +27,7 @@ def write(name, text='{"step": 1, "loss": 2.5, "time": 3.5, "text": "mine"}\n'):
 
 def check(*overrides, force=True):
     request = Request("tiny", ["output=out", *EVERYTHING, *overrides], None, False, False, force)
-    check_elsewhere(request, 1)
+    check_elsewhere(request.load(), request, 1)
 
 
 @pytest.mark.parametrize(

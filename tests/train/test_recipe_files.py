@@ -26,7 +26,8 @@ def request(recipe, *overrides):
 
 
 def start(recipe, *overrides):
-    loaded = check_elsewhere(request(recipe, *overrides), 1)
+    asked = request(recipe, *overrides)
+    check_elsewhere(loaded := asked.load(), asked, 1)
     write_recipes(loaded, loaded.recipe)
 
 

@@ -55,6 +55,16 @@ policy.BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
 hosts.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hosts.CONNECT_TIMEOUT_S))
 
+if loads := os.environ.get("PRETRAIN_TEST_LOADS"):
+    from launcher.recipe import load
+
+    def note_load(self, *arguments, _init=load.LoadedRecipe.__init__, **keywords):
+        with Path(loads).open("a") as file:
+            print(os.environ.get("RANK", "supervisor"), file=file)
+        _init(self, *arguments, **keywords)
+
+    load.LoadedRecipe.__init__ = note_load
+
 if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
     import scripted
 
