@@ -1,4 +1,4 @@
-"""One rank of a run. Start it with deepspeed, torchrun, srun or python; `--help` lists its flags."""
+"""Run one rank, under deepspeed, torchrun, srun or python. `--help` lists its flags."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One rank's command line. It uses argparse, because launchers pass `--local_rank=N` in their own way."""
+"""Run one rank: load and check the recipe, call `train.trainer.train`, and report the outcome."""
 
 import argparse
 import math
@@ -17,12 +17,66 @@ from launcher.core.ranks import Ranks, claim_rank
 from launcher.core.redaction import redact_console
 from launcher.core.slurm import ask, job_id
 from launcher.launch.policy import Kind, Outcome, Reason, node_folder, outcome_of, report
-from launcher.launch.processes import prepare_to_meet, raise_file_limit
+from launcher.launch.processes import prepare_rendezvous, raise_file_limit
 from launcher.launch.snapshot import Snapshot
 from launcher.launch.watch import Watch
 
 
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    raise_file_limit()
+    redact_console(stdout=True)
+    request, worker = parse_request(arguments), _Worker()
+    try:
+        worker.ranks = claim_rank()
+        log_to_console(worker.ranks.rank)
+        outcome = _train(request, worker)
+    except KeyboardInterrupt:
+        outcome = Outcome(
+            kind=Kind.INTERRUPTED, rank=worker.ranks.rank, message="Interrupted before training began."
+        )
+    except Exception as error:
+        outcome = outcome_of(
+            error, worker.ranks.rank, has_stepped=bool(worker.watch and worker.watch.has_stepped)
+        )
+    worker.exit(outcome)
+
+
+def _train(request: Request, worker: "_Worker") -> Outcome:
+    ranks, loaded = worker.ranks, request.load()
+    if request.dry_run:
+        check(loaded, request, ranks.size)
+        with loaded.locating():
+            return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=describe(loaded, request, ranks.size))
+
+    watch = worker.watch = Watch(loaded.recipe, ranks.rank, worker.exit)
+    check(loaded, request, ranks.size)
+    with loaded.locating():
+        if node_folder() is None:
+            prepare_rendezvous(ranks)
+        from launcher.train.trainer import train  # Only now, so that a wrong recipe does not wait for torch.
+
+        result = train(
+            loaded,
+            ranks,
+            watch,
+            stop_after=request.stop_after,
+            allow_change=request.allow_change,
+            force=request.force,
+        )
+
+    run = loaded.recipe.output
+    if result.finished:
+        message = f"{run} is finished, at step {result.step}. Its model is in {run}/final."
+        return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=message)
+    again = "without --stop-after" if result.step >= (request.stop_after or math.inf) else "again"
+    message = (
+        f"{run} is stopped, and saved at step {result.step}. To resume it, run the same command {again}."
+    )
+    return Outcome(kind=Kind.STOPPED, rank=ranks.rank, reason=watch.reason, message=message)
+
+
 def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = None) -> Request:
+    """Parse with argparse and not typer, because launchers pass `--local_rank=N` in their own way."""
     parser = argparse.ArgumentParser(description="Train a recipe, or resume it.", allow_abbrev=False)
     parser.add_argument(
         "--recipe",
@@ -48,105 +102,58 @@ def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = 
     return Request(flags.recipe, flags.set, flags.stop_after, *switches, snapshot=flags.snapshot)
 
 
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    raise_file_limit()
-    redact_console(stdout=True)
-    _Worker().run(parse_request(arguments))
-
-
 def show(outcome: Outcome) -> None:
     with suppress(OSError):  # The launcher that read our output may be gone.
         print(outcome.message, file=sys.stdout if outcome.is_orderly else sys.stderr, flush=True)
 
 
 class _Worker:
+    """This process's rank and watch, as far as they are known, and the way that it exits."""
+
     def __init__(self) -> None:
-        self._ranks = Ranks()
-        self._watch: Watch | None = None
-        self._leaving = threading.Lock()
+        self.ranks = Ranks()
+        self.watch: Watch | None = None
+        self._exiting = threading.Lock()
 
-    def run(self, request: Request) -> NoReturn:
-        try:
-            self._ranks = claim_rank()
-            log_to_console(self._ranks.rank)
-            outcome = self._work(request)
-        except KeyboardInterrupt:
-            message = "Interrupted before training began."
-            outcome = Outcome(kind=Kind.INTERRUPTED, rank=self._ranks.rank, message=message)
-        except Exception as error:
-            outcome = outcome_of(
-                error, self._ranks.rank, has_stepped=bool(self._watch and self._watch.has_stepped)
-            )
-        self._leave(outcome)
-
-    def _work(self, request: Request) -> Outcome:
-        ranks, loaded = self._ranks, request.load()
-        if not request.dry_run:
-            self._watch = Watch(loaded.recipe, ranks.rank, self._leave)
-        check(loaded, request, ranks.size)
-        with loaded.locating():
-            if self._watch is None:
-                message = describe(loaded, request, ranks.size)
-                return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=message)
-            if node_folder() is None:
-                prepare_to_meet(ranks)
-            # Only now, so that a wrong recipe does not wait for torch.
-            from launcher.train.trainer import train
-
-            result = train(
-                loaded,
-                ranks,
-                self._watch,
-                stop_after=request.stop_after,
-                allow_change=request.allow_change,
-                force=request.force,
-            )
-        run = loaded.recipe.output
-        if result.finished:
-            message = f"{run} is finished, at step {result.step}. Its model is in {run}/final."
-            return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=message)
-        again = "without --stop-after" if result.step >= (request.stop_after or math.inf) else "again"
-        message = (
-            f"{run} is stopped, and saved at step {result.step}. To resume it, run the same command {again}."
-        )
-        return Outcome(kind=Kind.STOPPED, rank=ranks.rank, reason=self._watch.reason, message=message)
-
-    def _leave(self, outcome: Outcome) -> NoReturn:
-        self._leaving.acquire()  # The watch's thread may come here as well, and only one may speak.
-        if self._watch:
-            self._watch.end(outcome.status)
+    def exit(self, outcome: Outcome) -> NoReturn:
+        self._exiting.acquire()  # The watch's thread may call this too, and only one may report.
+        if self.watch:
+            self.watch.end(outcome.status)
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
         if report(outcome):
-            if self._watch and outcome.is_orderly:
-                self._watch.await_daemon()
-            # The keeper ends all ranks together. Were this one to go first, the others would report that.
+            if self.watch and outcome.is_orderly:
+                self.watch.await_daemon()
+            # The daemon kills all ranks together. If this one exited first, the others would report that.
             threading.Event().wait()
         if outcome.is_orderly:
-            if self._ranks.rank == 0:
+            if self.ranks.rank == 0:
                 show(outcome)
             sys.exit(outcome.status)
         if self._is_my_turn(outcome):
             show(outcome)
             self._end_srun_step()
-        if self._watch:
-            self._watch.exit_now(outcome.status)
+        if self.watch:
+            self.watch.exit_now(outcome.status)
         os._exit(outcome.status)
 
     def _is_my_turn(self, outcome: Outcome) -> bool:
-        """Most errors strike every rank alike. They take turns, and after the first the launcher ends all."""
-        ranks = self._ranks
+        """Wait for this rank's turn to print. Most errors hit all ranks, and one copy is enough.
+
+        The launcher kills the others once the first has exited.
+        """
+        ranks = self.ranks
         if outcome.kind == Kind.INTERRUPTED:
             return ranks.rank == 0 or outcome.reason == Reason.SIGUSR1
-        first_node, echo = ranks.rank < ranks.local_size, outcome.kind == Kind.PEER_LOST
-        turn_s = 3 * ((ranks.rank > 0) + (not first_node) + echo) + ranks.local_rank
-        if self._watch is None:
+        reasons_to_wait = (ranks.rank > 0, ranks.rank >= ranks.local_size, outcome.kind == Kind.PEER_LOST)
+        turn_s = 3 * reasons_to_wait.count(True) + ranks.local_rank
+        if self.watch is None:
             # srun reports the highest status, and one from a signal would hide ours.
             signal.signal(signal.SIGTERM, lambda *_: os._exit(outcome.status))
         deadline = time.monotonic() + turn_s
         while time.monotonic() < deadline:
-            if self._watch and self._watch.reason == Reason.SIGTERM:
+            if self.watch and self.watch.reason == Reason.SIGTERM:
                 return False
             time.sleep(0.05)
         return True
@@ -154,5 +161,5 @@ class _Worker:
     def _end_srun_step(self) -> None:
         """Unlike the other launchers, srun leaves the remaining ranks waiting, unless it was given -K."""
         env = os.environ
-        if self._ranks.size > 1 and env.get("SLURM_STEP_NUM_TASKS") == str(self._ranks.size):
+        if self.ranks.size > 1 and env.get("SLURM_STEP_NUM_TASKS") == str(self.ranks.size):
             ask("scancel", "--signal=TERM", f"{job_id()}.{env['SLURM_STEP_ID']}")

@@ -136,7 +136,7 @@ def interface_towards(peer: str) -> str | None:
     return None
 
 
-def prepare_to_meet(ranks: Ranks) -> None:
+def prepare_rendezvous(ranks: Ranks) -> None:
     """For ranks that no keeper started: fail now, and not an hour into the rendezvous."""
     if ranks.size == 1:
         return

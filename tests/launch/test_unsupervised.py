@@ -7,7 +7,7 @@ import pytest
 
 from launcher.core.errors import InputError
 from launcher.core.ranks import Ranks
-from launcher.launch.processes import prepare_to_meet
+from launcher.launch.processes import prepare_rendezvous
 from tests.launch.jobs import BIN, ENDLESS, RUN_PY
 
 HOST = socket.gethostname()
@@ -68,4 +68,4 @@ def test_a_first_node_whose_name_is_unknown_is_named(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "gpu07")
     monkeypatch.setenv("MASTER_PORT", "29500")
     with pytest.raises(InputError, match="cannot find gpu07"):
-        prepare_to_meet(Ranks(rank=1, size=2))
+        prepare_rendezvous(Ranks(rank=1, size=2))
