@@ -33,6 +33,10 @@ __all__ = [
     "unset_fake_temporarily",
 ]
 
+# Each does in one kernel what would take one for each tensor.
+chunk_cat = torch._chunk_cat
+foreach_copy_ = torch._foreach_copy_
+
 # The operations that selective recomputation and tracing must recognise.
 _aten = torch.ops.aten
 SCALED_MM = _aten._scaled_mm.default

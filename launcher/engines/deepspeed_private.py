@@ -44,7 +44,7 @@ class Gather:
         self._stream.wait_stream(self._backend.current_stream())
         with self._backend.stream(self._stream):
             own = self._rows[group.rank()]
-            torch._foreach_copy_(own.split(self._shares), list(shards), non_blocking=True)
+            foreach_copy_(own.split(self._shares), list(shards), non_blocking=True)
             self._work = None
             if group.size() > 1:
                 self._work = dist.all_gather_into_tensor(self._rows.view(-1), own, group, async_op=True)
@@ -114,7 +114,7 @@ def _rows_by_rank(flats: list[Tensor], ranks: int) -> Tensor:
     rows = flats[0].new_empty(ranks, sum(-(-len(each) // ranks) for each in flats), dtype=torch.float32)
     if len({each.dtype for each in flats}) > 1:  # Some of transformers' models keep a few weights in fp32.
         flats = [each.float() for each in flats]
-    torch._chunk_cat(flats, 0, ranks, out=rows)
+    chunk_cat(flats, 0, ranks, out=rows)
     return rows
 
 

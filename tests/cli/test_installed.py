@@ -1,9 +1,8 @@
-"""The package outside a checkout, laid out as pyproject.toml has the wheel laid out."""
+"""The package as a wheel, outside a checkout."""
 
 import os
 import shutil
 import sys
-import tomllib
 
 import pytest
 
@@ -27,11 +26,12 @@ assert sys.path == before, "site-packages would hide the standard library"
 
 
 def test_the_wheel_carries_the_recipes_the_sweep_and_the_script(tmp_path):
-    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
-    site = tmp_path / "site"
-    places = {package: package.rpartition("/")[2] for package in wheel["packages"]} | wheel["force-include"]
-    for source, target in places.items():
-        shutil.copytree(ROOT / source, site / target)
+    command(sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}", cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, site := tmp_path / "site", "zip")
+    for path in (*ROOT.glob("launcher/**/*.*"), *ROOT.glob("kernels/pretrain_kernels/**/*.*")):
+        packed = site / str(path.relative_to(ROOT)).removeprefix("kernels/")
+        assert packed.exists() or "__pycache__" in path.parts
     env = os.environ | {"PYTHONPATH": str(site)}
     *files, output = command(sys.executable, "-c", SCRIPT, cwd=tmp_path, env=env).stdout.splitlines()
     expected = [path for name in ("recipes", "slurm", "sweeps") for path in (ROOT / name).iterdir()]

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 
 # The largest error in the loss, and relative error in the gradient's norm. docs/training.md states these.
 BOUNDS = {"fp32": (1e-5, 1e-5), "bf16": (5e-3, 1e-2), "fp16": (1e-3, 1e-3)}
+STATE_BOUNDS = {"fp32": 1e-4, "bf16": 0.035, "fp16": 0.008}
+"""Of a tensor's relative error. In 16 bits, about twice the worst that is seen."""
 
 
 def layout(engine, stage, ranks, precision="fp32", train=(), **sections):
@@ -48,7 +50,7 @@ def assert_matches_reference(recipe, curve):
     assert curve.state.keys() == expected.state.keys()
     for (name, kind), value in expected.state.items():
         error = (curve.state[name, kind] - value).norm() / value.norm()
-        assert error < (1e-4 if recipe.train.precision == "fp32" else 0.1), (recipe.parallel, name, kind)
+        assert error < STATE_BOUNDS[recipe.train.precision], (recipe.parallel, name, kind)
 
 
 @cache
