@@ -27,6 +27,8 @@ from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils import groups, z3_leaf_module, z3_leaf_parameter
 from torch import Tensor, nn
 
+from launcher.core.torch_private import chunk_cat, foreach_copy_
+
 _ALIGNED_ELEMENTS = 128
 """cuBLAS's fastest kernels need a matrix to start at a multiple of 256 bytes."""
 
