@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.attention.varlen  # Registers its operation.
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 
@@ -43,7 +42,6 @@ SCALED_MM = _aten._scaled_mm.default
 GROUPED_MM = torch._grouped_mm
 UNSAFE_VIEW = _aten._unsafe_view.default
 CPU_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
-VARLEN_ATTENTION = torch.ops.torch_attn._varlen_attn.default
 ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
 REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
 ATTENTION_DROPOUT_ARGUMENT = {
@@ -55,6 +53,13 @@ ATTENTION_DROPOUT_ARGUMENT = {
 """Each attention operation, with the place of `dropout_p` among its arguments."""
 
 _RECORDERS = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
+
+
+def varlen_attention_op() -> Any:
+    """The import that registers it takes seconds, too long for a hung rank that is asked where it waits."""
+    import torch.nn.attention.varlen
+
+    return torch.ops.torch_attn._varlen_attn.default
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:

@@ -19,7 +19,7 @@ from launcher.core.torch_private import (
     REDUCE_SCATTER,
     SCALED_MM,
     UNSAFE_VIEW,
-    VARLEN_ATTENTION,
+    varlen_attention_op,
 )
 from launcher.model.decoder import Attention, Block, Decoder, SwiGLU
 from launcher.model.parts import ModelParts
@@ -32,7 +32,7 @@ from launcher.recipe.sections import Train
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, SCALED_MM}
 _ALWAYS_KEPT = {
-    VARLEN_ATTENTION,
+    varlen_attention_op(),
     ALL_TO_ALL,
     _aten.max.default,  # One number, for which fp8 reads a whole tensor.
 }
