@@ -263,11 +263,12 @@ def mark_milestones(run: Path, states: Mapping[int, RunState], keep_every: int |
     return milestones
 
 
-def whole_checkpoints(run: Path) -> dict[int, Manifest]:
-    """The manifests by step, without checkpoints that are linked, damaged or of a newer format."""
+def whole_checkpoints(run: Path, steps: Iterable[int] | None = None) -> dict[int, Manifest]:
+    """Read the manifests of these steps, or of all. Skip linked, damaged and newer-format checkpoints."""
+    folders = _step_folders(run) if steps is None else [step_folder(run, step) for step in sorted(steps)]
     manifests = {}
-    for folder in committed(run):
-        if not folder.is_symlink():
+    for folder in folders:
+        if not folder.is_symlink() and MANIFEST in _names_in(folder):
             try:
                 manifests[step_of(folder)] = read_whole(folder)
             except PretrainError as error:
@@ -301,18 +302,56 @@ def rotate(run: Path, policy: Checkpoint, saved_step: int) -> None:
     Checkpoints that are linked, damaged, of a newer format, or of a later step
     are not deleted, and do not take the place of one that is kept.
     """
-    whole = whole_checkpoints(run)
-    milestones = mark_milestones(run, whole, policy.keep_every)
-    states = {step: state for step, state in whole.items() if step <= saved_step}
-    if saved_step not in states:
-        return
-    for step in sorted(states.keys() - milestones - steps_to_keep(states, policy)):
+    for step in sorted(_steps_to_delete(run, policy, saved_step)):
         folder = step_folder(run, step)
         try:
             uncommit(folder)
             sweep(folder)
         except (OSError, PretrainError) as error:
             log.warning("Could not delete %s: %s", folder, error)
+
+
+def _steps_to_delete(run: Path, policy: Checkpoint, saved_step: int) -> set[int]:
+    """Apply the policy while opening few milestones: a long run has hundreds, with a shard for each rank.
+
+    Only checkpoints that passed the quick check count, so a damaged one never displaces a whole one.
+    Ignoring an earlier checkpoint can only keep a step longer, but a later one may be the reason to
+    keep it. So a step is returned only after every later checkpoint has been checked.
+    """
+    steps = [step_of(folder) for folder in _step_folders(run)]
+    unchecked = set(steps)
+    whole: dict[int, Manifest] = {}
+
+    def check(wanted: Iterable[int]) -> None:
+        new = unchecked.intersection(wanted)
+        unchecked.difference_update(new)
+        whole.update(whole_checkpoints(run, new))
+
+    def expired() -> set[int]:
+        milestones = mark_milestones(run, whole, policy.keep_every)
+        if saved_step not in whole:
+            return set()
+        states = {step: state for step, state in whole.items() if step <= saved_step}
+        keep = steps_to_keep(states, policy)
+        check(keep)  # The best may be a milestone. Warn if it is damaged.
+        return states.keys() - milestones - keep
+
+    check(step for step in steps if not os.path.lexists(step_folder(run, step) / MILESTONE))
+    # One of those may be the last before a wsd decay. The checkpoint that follows it shows whether it is.
+    check([following for step, following in itertools.pairwise(steps) if step in whole])
+    # Milestones count towards keep_last too.
+    still_needed = max(policy.keep_last, 1)
+    for step in reversed(steps):
+        if still_needed and step <= saved_step:
+            check([step])
+            if step in whole and not whole[step].is_troubled:
+                still_needed -= 1
+
+    if not (candidates := expired()):
+        return set()
+    oldest = min(candidates)
+    check(step for step in steps if step > oldest)
+    return candidates & expired()
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 import math
 import os
+import random
 import subprocess
 import sys
 
 import pytest
 
+from launcher.checkpoint import manifest, store
 from launcher.checkpoint.store import find_checkpoint
+from launcher.core import files
 from launcher.core.errors import InputError, PretrainError
 from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import files_under, resume, same, save, steps, values
@@ -53,6 +56,92 @@ def test_a_damaged_checkpoint_does_not_take_a_whole_ones_place(tmp_path):
     os.truncate(save(tmp_path, 2) / "rank-00000.safetensors", 10)
     save(tmp_path, 3, Checkpoint(keep_last=2))
     assert steps(tmp_path) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("damaged", ["rank-00000.safetensors", "manifest.json", "tokenizer/tokenizer.json"])
+def test_damaged_milestones_do_not_count_towards_keep_last(tmp_path, damaged):
+    policy = Checkpoint(keep_last=2, keep_every=10)
+    save(tmp_path, 1, policy)
+    for step in (10, 20, 30):
+        os.truncate(save(tmp_path, step, policy) / damaged, 10)
+    newest = save(tmp_path, 31, policy)
+    assert steps(tmp_path) == [1, 10, 20, 30, 31]
+    os.truncate(newest / damaged, 10)
+    store.rotate(tmp_path, KEEP_ONE, 31)
+    assert resume(tmp_path)[0] == 1
+
+
+def test_rotation_opens_no_more_files_as_milestones_accumulate(tmp_path, monkeypatch):
+    policy, opened, counts = Checkpoint(keep_last=2, keep_every=3), [], []
+
+    def spy(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda path, *rest: opened.append(path) or real(path, *rest))
+
+    for owner, name in ((files, "open_regular"), (manifest, "open_regular"), (store, "_names_in")):
+        spy(owner, name)
+    for step in range(1, 31):
+        opened.clear()
+        save(tmp_path, step, policy, best={"step": 1, "loss": 1.0})
+        counts.append(len(opened))
+    assert steps(tmp_path) == [1, *range(3, 28, 3), 29, 30]
+    assert counts[-3:] == counts[9:12]
+    assert {path.parent.name for path in opened if path.suffix == ".safetensors"} == {
+        f"step-{step:06d}" for step in (1, 3, 28, 29, 30)
+    }
+
+
+def test_a_milestone_before_the_decay_replaces_an_earlier_checkpoint(tmp_path):
+    policy = Checkpoint(keep_last=1, keep_every=2)
+    for step in range(1, 8):
+        best = {"step": 1 if step < 7 else 7, "loss": 1.0}
+        save(tmp_path, step, policy, best=best, decay_start_tokens=2 * 64)
+    assert steps(tmp_path) == [2, 4, 6, 7]
+
+
+def test_a_later_milestones_recipe_protects_a_checkpoint_that_lost_its_mark(tmp_path):
+    for step, keep_every in [(2, None), (3, 3), (4, 2)]:
+        save_with(tmp_path, step, keep_every)
+    for step in (5, 6, 7):
+        save_with(tmp_path, step, None)
+    (tmp_path / "checkpoints/step-000002/milestone").unlink()
+    save_with(tmp_path, 8, None)
+    assert steps(tmp_path) == [2, 3, 4, 7, 8]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rotation_deletes_nothing_that_a_check_of_every_checkpoint_would_keep(tmp_path, monkeypatch, seed):
+    draw, rotate, deletions = random.Random(seed), store.rotate, 0
+    monkeypatch.setattr(store, "rotate", lambda *_: None)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    for step in range(1, 31):
+        policy = Checkpoint(keep_last=draw.choice([1, 2]), keep_every=draw.choice([None, None, 3, 5]))
+        save(
+            tmp_path,
+            step,
+            recipe={"checkpoint": policy.model_dump(mode="json")},
+            eval_loss=draw.choice([None, draw.random()]),
+            best={"step": draw.randint(1, step), "loss": 1.0} if seed % 2 else None,
+            fingerprints={"validation": draw.choice("ab")},
+            skipped_in_a_row=draw.choice([0, 0, 0, 1]),
+            decay_start_tokens=14 * 64,
+        )
+        victim = draw.choice(store.committed(tmp_path))
+        if draw.random() < 0.2:
+            os.truncate(victim / "rank-00000.safetensors", 10)
+        elif draw.random() < 0.3:
+            (victim / "milestone").unlink(missing_ok=True)
+
+        whole, before = store.whole_checkpoints(tmp_path), set(steps(tmp_path))
+        with monkeypatch.context() as patch:
+            patch.setattr(type(tmp_path), "touch", lambda _: None)
+            milestones = store.mark_milestones(tmp_path, whole, policy.keep_every)
+        allowed = whole.keys() - milestones - store.steps_to_keep(whole, policy) if step in whole else set()
+        rotate(tmp_path, policy, step)
+        deleted = before - set(steps(tmp_path))
+        assert deleted <= allowed
+        deletions += len(deleted)
+    assert deletions
 
 
 def test_nothing_foreign_is_deleted(tmp_path):
