@@ -11,12 +11,11 @@ from typing import Any
 
 import jinja2
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
-from PIL import Image
 
 from launcher.monitor.curves import MOST_POINTS, Chart, Comparison, Curve, charts_of
 from launcher.monitor.history import History
@@ -46,6 +45,8 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Names come from the recipe, and may hold a $.
     "text.usetex": False,
 }
+_NO_METADATA: dict[str, Any] = {"Software": None}
+"""`files.CHART` tells our charts from a user's by their lack of metadata and of a resolution."""
 _MOST_MARKERS = 40
 _MOST_LABELS = 10
 _MOST_SAMPLED_STEPS = 8
@@ -87,8 +88,8 @@ class Easel:
             elif legend := axes.get_legend():
                 legend.remove()
             self._canvas.draw()
-        picture, file = Image.fromarray(np.asarray(self._canvas.buffer_rgba())), io.BytesIO()
-        picture.convert("RGB").save(file, "png", compress_level=3)
+        file, pixels = io.BytesIO(), self._canvas.buffer_rgba()
+        imsave(file, pixels, format="png", origin="upper", metadata=_NO_METADATA, pil_kwargs={"dpi": None})
         return file.getvalue()
 
 

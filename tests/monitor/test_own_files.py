@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
 
 from launcher.cli.plan import plan
 from launcher.cli.status import report
@@ -79,6 +80,15 @@ def test_someones_chart_stays_and_ours_are_redrawn(folder):
     write_results(folder.train(2).run)
     assert (folder.run / "curves/loss.png").read_bytes() == mine
     assert (folder.run / "curves/lr.png").read_bytes() != ours
+
+
+def test_an_earlier_releases_rgb_chart_is_redrawn(folder):
+    chart = folder.run / "curves/loss.png"
+    chart.parent.mkdir(parents=True)
+    Image.new("RGB", (840, 465)).save(chart)
+    earlier = chart.read_bytes()
+    write_results(folder.start().train(2).run)
+    assert chart.read_bytes() != earlier
 
 
 def test_a_request_to_stop_replaces_only_an_earlier_request(tmp_path):

@@ -40,7 +40,7 @@ class Page(HTMLParser):
 
 
 def pixels_of(png, colour):
-    picture = np.asarray(Image.open(io.BytesIO(png)), dtype=int)
+    picture = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), dtype=int)
     return int((np.abs(picture - list(bytes.fromhex(colour[1:]))).max(axis=2) < 12).sum())
 
 
