@@ -36,13 +36,13 @@ class ShardedOptimizer:
         members: dict[Group, list[Tensor]] = {}
         for name, master in masters.items():
             members.setdefault(spec.group(parameters[name]), []).append(master)
-        groups = [
-            {"params": members[group], "weight_decay": group.weight_decay, "lr_scale": group.lr_scale}
-            for group in sorted(members)
-        ]
-        self.inner = (
-            factory(groups, lr=spec.settings.lr) if factory else torch_optimizer(groups, spec.settings)
-        )
+        ordered = sorted(members)
+        groups = [{"params": members[group], "weight_decay": group.weight_decay} for group in ordered]
+        if factory:  # It gets no `lr_scale`, which may mean something else to a user's optimizer.
+            self.inner = factory(groups, lr=spec.settings.lr)
+        else:
+            scaled = [own | {"lr_scale": group.lr_scale} for own, group in zip(groups, ordered, strict=True)]
+            self.inner = torch_optimizer(scaled, spec.settings)
         self._custom = CustomOptimizer.examine(factory) if factory else None
         self._kinds = self._custom.kinds if self._custom else spec.state_kinds
         if self._custom:
@@ -67,7 +67,7 @@ class ShardedOptimizer:
 
     def set_lr(self, lr: float) -> None:
         for group in self.inner.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1.0)  # A script's optimizer may make groups of its own.
+            group["lr"] = lr if self._custom else lr * group["lr_scale"]
 
     def prepare_step(self, norm: Tensor, clip: float | None, loss_scale: float, skip_above: float) -> None:
         """Have the next step unscale and clip the gradient. It is skipped unless `norm` < `skip_above`.

@@ -22,6 +22,7 @@ from launcher.data.cache import cache_folder, name_for
 from launcher.model.parts import ModelParts
 from launcher.monitor.device import profiling
 from launcher.parallel.mesh import DistributedContext
+from launcher.plan.layouts import with_layout
 from launcher.recipe.layout import Layout
 from launcher.recipe.schema import Recipe
 from launcher.train.spec import Progress, RunSpec, StepFunction
@@ -250,15 +251,14 @@ class CompileCache(Callback):
     """
 
     def __init__(self, recipe: Recipe, layout: Layout, world: DistributedContext) -> None:
-        train, data = {"precision", "loss", "kernels"}, {"seq_len", "mask_documents"}
-        about = recipe.model_dump(include={"model": True, "distill": True, "train": train, "data": data})
-        shapes = [layout.engine, layout.zero_stage, layout.dims.tp, layout.dims.cp, layout.micro_batch]
-        device = world.device
+        train = {"precision", "micro_batch", "activation_checkpointing", "loss", "kernels"}
+        settings = with_layout(recipe, layout).model_dump(
+            include={"model": True, "parallel": True, "distill": True, "train": train}
+        )
+        data, device = recipe.data, world.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         # A graph is compiled for one of a node's devices, so each rank of the first node saves its own.
-        name = name_for(
-            [about, shapes, layout.activation_checkpointing, torch.__version__, card, device.index]
-        )
+        name = name_for([settings, data.seq_len, data.mask_documents, torch.__version__, card, device.index])
         self._path: Path = cache_folder(None).with_name("compiled") / name
         self._is_unsaved = world.rank == (device.index or 0)
 

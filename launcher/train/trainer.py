@@ -216,11 +216,12 @@ class Trainer:
         votes = (self.supervision.stop_requested, self._is_save_overdue(), self.checkpointer.failed)
 
         seed_step(recipe.seed, batch.position.step, self.world.rank)
-        with self.memory.watching(), ExitStack() as stack:
+        with ExitStack() as stack:
             for callback in self.callbacks:
                 stack.enter_context(callback.around_step(batch.position.step))
             inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
-            result = self.update(inputs, targets, lr, loss_scale or 1.0, votes, skip_above)
+            with self.memory.watching():
+                result = self.update(inputs, targets, lr, loss_scale or 1.0, votes, skip_above)
         result = replace(result, step_s=time.perf_counter() - started, data_wait_s=data_wait_s)
 
         self.metrics.step(

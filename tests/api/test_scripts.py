@@ -17,7 +17,10 @@ from transformers import AutoModelForCausalLM
 from launcher import api
 from launcher.data.own_dataset import NAME, SOURCE, DatasetCorpus
 from launcher.model.decoder import Decoder
+from launcher.model.parts import describe_parameters
+from launcher.optim.build import ShardedOptimizer
 from launcher.optim.custom import CustomOptimizer
+from launcher.optim.spec import OptimizerSpec
 from launcher.train.spec import UserParts
 from tests.support.layouts import initial_weights
 from tests.support.ranks import on_ranks
@@ -201,6 +204,16 @@ def test_an_optimizer_that_sharding_would_change_is_refused(optimizer, said):
 def test_a_part_that_would_fail_late_or_be_ignored_is_refused_at_once(runs, parts, said):
     with pytest.raises(api.InputError, match=said):
         api.train(recipe_of(runs), **parts)
+
+
+def test_an_lr_scale_in_a_users_optimizer_is_neither_overridden_nor_applied_for_it(runs):
+    def scaled(groups, lr):
+        return torch.optim.SGD([{"lr_scale": 0.5} | group for group in groups], lr=lr)
+
+    layer, spec = torch.nn.Linear(2, 2), OptimizerSpec(recipe_of(runs).recipe.optimizer)
+    optimizer = ShardedOptimizer(dict(layer.named_parameters()), spec, describe_parameters(layer), scaled)
+    optimizer.set_lr(0.25)
+    assert [(group["lr"], group["lr_scale"]) for group in optimizer.inner.param_groups] == [(0.25, 0.5)] * 2
 
 
 def test_a_schedule_is_known_by_its_arguments_and_must_give_a_rate():

@@ -64,6 +64,12 @@ def test_unusual_keys_that_agree_are_accepted(load, text):
     assert load(text) != load("")
 
 
+@pytest.mark.parametrize("model", ["hf: gpt2", "factory: 'net.py:build'"])
+def test_flash3_is_refused_for_an_external_model_when_the_recipe_is_loaded(refusal, model):
+    message = refusal(f"train: {{attention: flash3}}\nmodel: {{{model}}}")
+    assert message.startswith("child.yaml:2: train.attention is flash3")
+
+
 def test_every_offered_micro_batch_consumes_exactly_the_global_batch():
     assert micro_batches(72, 2) == [1, 2, 3, 4, 6, 9, 12, 18, 36]
     assert [accumulation_steps(24, size, 3) for size in micro_batches(24, 3)] == [8, 4, 2, 1]
