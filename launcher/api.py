@@ -1,4 +1,4 @@
-"""pretrain-launcher from a script or a notebook. docs/python.md has examples.
+"""Use pretrain-launcher from a script or a notebook. docs/python.md has examples.
 
 torch is imported only by the functions that need it.
 """
@@ -18,7 +18,7 @@ from launcher.core.errors import InputError, PretrainError
 from launcher.data.own_dataset import NAME, SOURCE, Dataset
 from launcher.recipe import load
 from launcher.recipe.load import LoadedRecipe
-from launcher.train.spec import Progress, Rate, StepFunction, UserParts
+from launcher.train.spec import Progress, ScheduleFn, StepFunction, UserParts
 
 if TYPE_CHECKING:
     import torch
@@ -49,14 +49,17 @@ class Result:
     """False after `stop_after`, a callback's request or an interrupt. The same call then resumes."""
 
     def metrics(self) -> list[dict[str, float | None]]:
-        """The lines of metrics.jsonl."""
+        """Read the records of metrics.jsonl."""
         from launcher.monitor.timeline import METRICS, read_lines
 
         return list(read_lines(self.run / METRICS))
 
 
 def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) -> LoadedRecipe:
-    """`overrides` has dotted keys, as `--set` does. The checked values are in the result's `recipe`."""
+    """Load and check a recipe, whose values are then in `.recipe`.
+
+    `overrides` has dotted keys, like `--set`.
+    """
     words = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
     if isinstance(recipe, LoadedRecipe):
         return load.recipe_from_files(recipe.files, [*recipe.overrides, *words])
@@ -66,7 +69,7 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None) 
 
 
 def plan(recipe: RecipeLike, *, gpu: str = "cpu", gpus: int = 1) -> Plan:
-    """Memory, speed and cost on that hardware. `as_json()` gives what `pretrain plan --json` prints."""
+    """Estimate memory, speed and cost. `as_json()` returns what `pretrain plan --json` prints."""
     from launcher.plan.estimate import make_plan
     from launcher.plan.hardware import cluster, cpu_hardware, find_gpu, load_catalogue
     from launcher.plan.subject import shape_of
@@ -85,7 +88,7 @@ def train(
     dataset: Dataset | None = None,
     validation: Dataset | None = None,
     optimizer: Callable[..., torch.optim.Optimizer] | None = None,
-    schedule: Rate | None = None,
+    schedule: ScheduleFn | None = None,
     callbacks: Sequence[StepFunction] = (),
     stop_after: int | None = None,
     allow_change: bool = False,
@@ -136,7 +139,7 @@ def load_model(
     precision: str | None = None,
     trust_code: Collection[str] = (),
 ) -> TrainedModel:
-    """A checkpoint, or a run's newest, whole in this process. After an early stop it is the best one."""
+    """Load a checkpoint, unsharded. For a run, load the newest, or the best after an early stop."""
     from launcher.evaluate.trained import TrainedModel
 
     folder = run.run if isinstance(run, Result) else run
@@ -144,7 +147,7 @@ def load_model(
 
 
 def _yaml(value: object) -> str:
-    """JSON is YAML too."""
+    """Serialise as JSON, which is valid YAML."""
     try:
         return json.dumps(value, default=_plain, ensure_ascii=False)
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Compute the head's cross-entropy, its gradients and its accuracy, without the whole logits."""
+"""Compute the head's cross-entropy, its gradients and its accuracy, without materialising all logits."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens
-from pretrain_kernels.head import KernelBackend, PaddedHead, Rule, TiledCrossEntropy, head_loss
+from pretrain_kernels.head import ChunkedLoss, KernelBackend, PaddedHead, TiledCrossEntropy, head_loss
 
 IGNORE = -100
-"""A target that counts for nothing."""
+"""A target that adds nothing to the loss."""
 
 
 def linear_cross_entropy(
@@ -22,26 +22,26 @@ def linear_cross_entropy(
     chunk: int | None = None,
     backend: KernelBackend = "eager",
 ) -> Tensor:
-    """`scale * cross_entropy(hidden @ weight.T, targets, reduction="sum")`, in fp32.
+    """Return `scale * cross_entropy(hidden @ weight.T, targets, reduction="sum")`, in fp32.
 
-    Pass the whole factor of the loss as `scale`, the fp16 loss scale included: a factor applied to the
-    result comes too late to keep small gradients from underflowing.
+    Pass the whole factor of the loss as `scale`, the fp16 loss scale included: a factor applied to the result
+    comes too late to keep small gradients from underflowing.
     """
     hidden = hidden.flatten(0, -2)
     columns, row_scales = columns_and_scales(targets, scale)
     chunk = chunk or chunk_tokens(len(hidden), hidden.device.type)
     if hidden.is_cpu and hidden.dtype == torch.float32 and backend != "triton":
         return head_loss(hidden, weight, TiledCrossEntropy(columns, row_scales, chunk))
-    gradient_ = gradient_by("eager" if backend == "compiled" and hidden.is_cpu else backend)
+    gradient_ = gradient_kernel("eager" if backend == "compiled" and hidden.is_cpu else backend)
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
         return gradient_(logits, columns[rows], row_scales[rows])
 
-    return head_loss(hidden, weight, Rule(apply, row_scales, chunk))
+    return head_loss(hidden, weight, ChunkedLoss(apply, row_scales, chunk))
 
 
 def columns_and_scales(targets: Tensor, scale: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Each row's target and its weight in the loss, both [rows, 1]. An ignored row gets 0 and 0."""
+    """Return each row's target and its weight in the loss, both [rows, 1]. Ignored rows get zeros."""
     targets = targets.reshape(-1, 1)
     scale = torch.as_tensor(scale, dtype=torch.float32, device=targets.device)
     return targets.masked_fill(targets == IGNORE, 0), (targets != IGNORE) * scale
@@ -61,7 +61,10 @@ def cross_entropy_gradient_(logits: Tensor, columns: Tensor, row_scales: Tensor)
 
 
 def _gradient_to_compile_(logits: Tensor, columns: Tensor, row_scales: Tensor) -> Tensor:
-    """With a mask in place of the gather and the scatter, this is one kernel: two reads and a write."""
+    """Use a mask in place of gather and scatter, so that this compiles to one kernel.
+
+    That kernel reads the logits twice and writes them once.
+    """
     work, is_target = logits.float(), target_mask(logits, columns)
     top, log_total = softmax_terms(work)
     losses = (top - work.where(is_target, 0).sum(1, keepdim=True)) + log_total
@@ -74,13 +77,16 @@ def target_mask(logits: Tensor, columns: Tensor) -> Tensor:
 
 
 def softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's maximum, and its logsumexp less that. Inductor does this in one read, `logsumexp` in two."""
+    """Return each row's maximum, and its logsumexp minus that maximum.
+
+    Inductor reads the logits once for this, and twice for `logsumexp`.
+    """
     top = logits.amax(1, keepdim=True)
     return top, (logits - top).exp().sum(1, keepdim=True).log()
 
 
 @cache
-def gradient_by(backend: KernelBackend) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def gradient_kernel(backend: KernelBackend) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     if backend == "triton":
         from pretrain_kernels.triton import losses
 
@@ -92,7 +98,7 @@ def gradient_by(backend: KernelBackend) -> Callable[[Tensor, Tensor, Tensor], Te
 
 @torch.no_grad()
 def linear_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The sum of the targets' cross-entropies, and how many of them are the likeliest token."""
+    """Return the summed cross-entropy, and the number of targets that are the likeliest token."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     chunk, head = scoring_chunk(hidden), PaddedHead(weight)
     parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
@@ -100,12 +106,15 @@ def linear_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def scoring_chunk(hidden: Tensor) -> int:
-    """On a GPU a quarter of a training chunk, so that its fp32 copies never raise a run's peak."""
+    """Return the rows to score at once.
+
+    On a GPU it is a quarter of a training chunk, so that the fp32 copies never raise a run's peak memory.
+    """
     return -(-chunk_tokens(len(hidden), hidden.device.type) // (4 if hidden.is_cuda else 1))
 
 
 def logit_scores(logits: Tensor, targets: Tensor) -> Tensor:
-    """`linear_scores` for logits that exist already."""
+    """Compute `linear_scores` from existing logits."""
     logits, targets = logits.flatten(0, -2).float(), targets.flatten()
     loss = torch.nn.functional.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
     return torch.stack([loss.double(), (logits.argmax(1) == targets).sum().double()])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain_kernels.chunks import chunk_tokens, distillation_rows, padded_vocab
 from pretrain_kernels.cross_entropy import IGNORE, columns_and_scales, softmax_terms, target_mask
-from pretrain_kernels.head import KernelBackend, PaddedHead, Rule, head_loss
+from pretrain_kernels.head import ChunkedLoss, KernelBackend, PaddedHead, head_loss
 
 STATISTICS = ("cross_entropy", "kl", "agreement", "acceptance_rate")
 """The KL is at the temperature, without T². The last two are at temperature 1."""
@@ -18,10 +18,12 @@ STATISTICS = ("cross_entropy", "kl", "agreement", "acceptance_rate")
 
 @dataclass(frozen=True)
 class Blend:
+    """The settings of the distillation loss."""
+
     alpha: float
     temperature: float
     vocab: int
-    """The ids that the models share. Further columns are padding, which only the cross-entropy sees."""
+    """The number of ids that both models have. Later columns are padding, seen only by the cross-entropy."""
 
 
 def linear_distillation(
@@ -36,43 +38,43 @@ def linear_distillation(
     chunk: int | None = None,
     backend: KernelBackend = "eager",
 ) -> tuple[Tensor, Tensor]:
-    """`scale` times the loss summed over the targets, and the unscaled sums of `STATISTICS`.
+    """Return `scale` times the loss summed over the targets, and the unscaled sums of `STATISTICS`.
 
-    Without `teacher_weight`, `teacher_hidden` is the teacher's logits. Otherwise neither model's whole
-    logits ever exist.
+    Without `teacher_weight`, `teacher_hidden` is the teacher's logits. Otherwise neither model's logits are
+    materialised in full.
     """
     hidden, teacher_hidden = hidden.flatten(0, -2), teacher_hidden.flatten(0, -2)
     columns, row_scales = columns_and_scales(targets, scale)
     chunk = chunk or chunk_tokens(len(hidden), hidden.device.type)
     statistics = hidden.new_empty(len(hidden), len(STATISTICS), dtype=torch.float32)
-    # Where the teacher has padding of its own, that spares a copy.
+    # Slicing to the padded size avoids a copy if the teacher's head is already padded.
     head = None if teacher_weight is None else PaddedHead(teacher_weight[: padded_vocab(blend.vocab)])
     size = (0, 0) if head is None else (min(chunk, len(hidden)), len(head.weight))
     buffer = teacher_hidden.new_empty(size)
     backend = "eager" if backend == "compiled" and hidden.is_cpu else backend
-    few = distillation_rows(len(weight), hidden.device.type) if backend == "eager" else chunk
-    gradient_ = gradient_by(backend)
+    rows_at_once = distillation_rows(len(weight), hidden.device.type) if backend == "eager" else chunk
+    gradient_ = gradient_kernel(backend)
 
     def apply(rows: slice, logits: Tensor) -> Tensor:
-        taught = teacher_hidden[rows]
+        teacher_chunk = teacher_hidden[rows]
         if head is not None:
-            taught = head.logits(taught, out=buffer[: len(taught)])
-        if backend != "compiled":  # That one masks the padding, and would copy a slice.
+            teacher_chunk = head.logits(teacher_chunk, out=buffer[: len(teacher_chunk)])
+        if backend != "compiled":  # The compiled kernel masks the padding, and would copy a slice.
             logits[:, len(weight) :].zero_()
             logits = logits[:, : len(weight)]
-        whole = (statistics[rows], logits, taught[:, : blend.vocab], columns[rows], row_scales[rows])
-        for out, *part in zip(*(each.split(few) for each in whole), strict=True):
+        whole = (statistics[rows], logits, teacher_chunk[:, : blend.vocab], columns[rows], row_scales[rows])
+        for out, *part in zip(*(each.split(rows_at_once) for each in whole), strict=True):
             out.copy_(gradient_(*part, blend.alpha, blend.temperature))
         return _blended(statistics[rows], blend)[:, None]
 
-    loss = head_loss(hidden, weight, Rule(apply, row_scales, chunk))
+    loss = head_loss(hidden, weight, ChunkedLoss(apply, row_scales, chunk))
     return loss, _sums(statistics, targets)
 
 
 def plain_distillation(
     logits: Tensor, teacher_logits: Tensor, targets: Tensor, blend: Blend, scale: Tensor | float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """`linear_distillation` for logits that exist already, through autograd."""
+    """Compute `linear_distillation` from existing logits, through autograd."""
     logits, teacher = logits.flatten(0, -2).float(), teacher_logits.flatten(0, -2)[:, : blend.vocab].float()
     student = logits[:, : blend.vocab]
     with torch.no_grad():
@@ -113,15 +115,16 @@ def distillation_gradient_(
 def _gradient_to_compile_(
     logits: Tensor, teacher: Tensor, columns: Tensor, row_scales: Tensor, alpha: float, temperature: float
 ) -> Tensor:
-    """`distillation_gradient_`, compiled as it is, would store three fp32 copies of the chunk.
+    """Compute `distillation_gradient_` in a form that compiles well.
 
-    Here every sum runs over the student's whole width, and reads nothing but the two models' logits.
+    Compiled as it is, that function would store three fp32 copies of the chunk. Here every sum runs over the
+    student's whole width, and reads only the two models' logits.
     """
     padding = logits.shape[1] - teacher.shape[1]
     is_shared = torch.arange(logits.shape[1], device=logits.device) < teacher.shape[1]
     student = logits.float()
     shared = student.where(is_shared, -torch.inf) if padding else student
-    taught = F.pad(teacher, (0, padding), value=-torch.inf).float()
+    padded_teacher = F.pad(teacher, (0, padding), value=-torch.inf).float()
 
     def log_softmax(each: Tensor) -> Tensor:
         top, log_total = softmax_terms(each)
@@ -129,11 +132,11 @@ def _gradient_to_compile_(
 
     is_target, (top, log_total) = target_mask(logits, columns), softmax_terms(student)
     entropy = (top - student.where(is_target, 0).sum(1, keepdim=True)) + log_total
-    agreement = shared.argmax(1) == taught.argmax(1)
-    log_q, log_p = log_softmax(shared), log_softmax(taught)
+    agreement = shared.argmax(1) == padded_teacher.argmax(1)
+    log_q, log_p = log_softmax(shared), log_softmax(padded_teacher)
     acceptance = torch.minimum(log_q, log_p).exp().sum(1)
     if temperature != 1:
-        log_q, log_p = log_softmax(shared / temperature), log_softmax(taught / temperature)
+        log_q, log_p = log_softmax(shared / temperature), log_softmax(padded_teacher / temperature)
     kl = (log_p.exp() * (log_p - log_q)).where(is_shared, 0).sum(1)
     hard = torch.expm1(-entropy).where(is_target, (student - top - log_total).exp())
     logits.copy_(((1 - alpha) * hard + alpha * temperature * (log_q.exp() - log_p.exp())) * row_scales)
@@ -149,7 +152,7 @@ def _sums(statistics: Tensor, targets: Tensor) -> Tensor:
 
 
 @cache
-def gradient_by(backend: KernelBackend) -> Callable[..., Tensor]:
+def gradient_kernel(backend: KernelBackend) -> Callable[..., Tensor]:
     if backend == "triton":
         from pretrain_kernels.triton import losses
 

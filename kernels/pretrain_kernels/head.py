@@ -1,9 +1,4 @@
-"""Multiply by the output head in chunks and tiles, so that the whole logits never exist.
-
-Op by op, a chunk's softmax would cross the memory bus eight times. Here each tile is exponentiated, relative
-to its own maximum, as soon as it exists. What is left of the softmax is one factor for each token and tile,
-and that goes into the narrow side of the gradients' products. It needs fp32's range.
-"""
+"""Multiply by the output head chunk by chunk, so that the logits are never materialised in full."""
 
 import math
 from collections.abc import Callable
@@ -17,29 +12,32 @@ from torch import Tensor
 from pretrain_kernels.chunks import padded_vocab
 
 KernelBackend = Literal["eager", "compiled", "triton"]
-"""What turns a chunk of logits into its gradient. A CPU runs `compiled` eagerly, which is faster there."""
+"""The implementation that turns logits into their gradient.
+
+A CPU runs `compiled` eagerly, which is faster.
+"""
 Gradients = tuple[Tensor, Tensor]
-Sweep = Callable[[Tensor, Tensor, bool], tuple[Tensor, Gradients | None]]
-"""Given `hidden` and `weight`, returns the loss and, if asked, their gradients. The weight's may be fp32."""
+LossAndGradients = Callable[[Tensor, Tensor, bool], tuple[Tensor, Gradients | None]]
+"""Maps `hidden` and `weight` to the loss and, if asked, their gradients. The weight's may be fp32."""
 TILE = 4096
-"""Ids at a time."""
+"""The number of vocabulary ids in one tile."""
 
 
-def head_loss(hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
-    """A loss on `hidden @ weight.T`, where `hidden` is [rows, width].
+def head_loss(hidden: Tensor, weight: Tensor, loss_fn: LossAndGradients) -> Tensor:
+    """Compute a loss on `hidden @ weight.T`, where `hidden` is [rows, width].
 
     Both gradients are computed chunk by chunk in the forward pass, so no logits are kept or recomputed.
     """
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        loss: Tensor = _HeadLoss.apply(hidden, weight, sweep)
+        loss: Tensor = _HeadLoss.apply(hidden, weight, loss_fn)
         return loss
-    return sweep(hidden, weight, False)[0]
+    return loss_fn(hidden, weight, False)[0]
 
 
 class PaddedHead:
-    """A head with rows of zeros added where its vocabulary would misalign the logits.
+    """An output head, padded with zero rows if its vocabulary size would misalign the logits.
 
-    Their logits are -inf, so a softmax gives them exactly nothing, and their gradient is exactly zero.
+    The padding's logits are -inf, so its probability and its gradient are exactly zero.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -48,7 +46,7 @@ class PaddedHead:
         self.weight = torch.cat([weight, weight.new_zeros(padding, weight.shape[1])]) if padding else weight
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """Of `hidden` [rows, width], with the padding."""
+        """Return the padded logits of `hidden` [rows, width]."""
         logits = torch.mm(hidden, self.weight.T, out=out)
         # Hidden from autograd, which would copy the whole gradient to zero what is zero already.
         logits.detach()[:, self.vocab :].fill_(-torch.inf)
@@ -56,18 +54,18 @@ class PaddedHead:
 
 
 @dataclass(frozen=True)
-class Rule:
-    """The sweep for any loss that is a weighted sum over rows."""
+class ChunkedLoss:
+    """The `LossAndGradients` of any loss that is a weighted sum over rows."""
 
     apply: Callable[[slice, Tensor], Tensor]
-    """Given some rows and their padded logits, returns their losses in fp32, as [rows, 1].
+    """Maps a slice of rows and their padded logits to their losses in fp32, as [rows, 1].
 
-    It leaves the gradient of their weighted sum in the logits.
+    It overwrites the logits with the gradient of the weighted sum.
     """
     row_scales: Tensor
-    """The weights of that sum."""
+    """Each row's weight in that sum."""
     chunk: int
-    """Rows at a time."""
+    """The number of rows in one chunk."""
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, with_gradients: bool
@@ -75,7 +73,7 @@ class Rule:
         head, losses = PaddedHead(weight), []
         buffer = hidden.new_empty(min(self.chunk, len(hidden)), len(head.weight))
         if with_gradients:
-            # One product sums in fp32 by itself.
+            # A single matmul accumulates in fp32 internally, so only several chunks need an fp32 sum.
             dtype = torch.float32 if len(hidden) > self.chunk else weight.dtype
             grad_hidden, grad_weight = (
                 hidden.new_empty(hidden.shape),
@@ -94,7 +92,10 @@ class Rule:
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
-    """`total` may be fp32 beside 16-bit factors. The first product overwrites it."""
+    """Add `left @ right` to `total`, or overwrite it if `is_first`.
+
+    `total` may be fp32 with 16-bit operands.
+    """
     beta = 0 if is_first else 1
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=beta)
@@ -108,7 +109,10 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) 
 
 @cache
 def _multiplies_into_fp32(dtype: torch.dtype, device: torch.device) -> bool:
-    """Tried once, since only some cards and releases of torch add a 16-bit product to an fp32 matrix."""
+    """Test whether `addmm` can add a 16-bit product to an fp32 matrix.
+
+    That depends on the GPU and on torch.
+    """
     if device.type != "cuda":
         return False
     total = torch.ones(8, 8, dtype=torch.float32, device=device)
@@ -122,8 +126,8 @@ def _multiplies_into_fp32(dtype: torch.dtype, device: torch.device) -> bool:
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, sweep: Sweep) -> Tensor:
-        loss, gradients = sweep(hidden.detach(), weight.detach(), True)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, loss_fn: LossAndGradients) -> Tensor:
+        loss, gradients = loss_fn(hidden.detach(), weight.detach(), True)
         assert gradients
         ctx.gradients = gradients[0], gradients[1].to(weight.dtype)
         return loss
@@ -132,7 +136,7 @@ class _HeadLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
-            raise RuntimeError("A fused loss hands its gradients over, so backward runs only once.")
+            raise RuntimeError("A fused loss frees its gradients in backward, so backward runs only once.")
         # With no other reference left, autograd adopts these tensors instead of copying them.
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
         return grad_hidden.mul_(grad_loss), grad_weight.mul_(grad_loss), None
@@ -140,11 +144,18 @@ class _HeadLoss(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class TiledCrossEntropy:
+    """The `LossAndGradients` of cross-entropy on a CPU. It needs the range of fp32.
+
+    Op by op, a chunk's softmax would cross the memory bus eight times. Here each tile of the vocabulary is
+    exponentiated, relative to its own maximum, right after its matmul. The rest of the softmax is one factor
+    per token and tile, which is applied to the narrow operand of the gradients' matmuls.
+    """
+
     columns: Tensor
     row_scales: Tensor
     """Each row's target and its weight in the loss, both [rows, 1]."""
     chunk: int
-    """Rows at a time."""
+    """The number of rows in one chunk."""
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, with_gradients: bool
@@ -156,7 +167,7 @@ class TiledCrossEntropy:
         for start in range(0, len(hidden), self.chunk):
             rows = slice(start, start + self.chunk)
             x, targets, scales = hidden[rows], self.columns[rows], self.row_scales[rows]
-            # Column by column, so that a tile is one stretch of memory.
+            # Column by column, so that a tile is contiguous.
             powers = buffer[: len(weight) * len(x)].view(len(weight), len(x)).T
             losses, shares = _exponentiate(x, weight, targets, powers)
             sums.append((losses * scales).sum())
@@ -176,7 +187,10 @@ class TiledCrossEntropy:
 
 
 def _exponentiate(x: Tensor, weight: Tensor, targets: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    """Fill `out`. Returns the rows' losses, and the factors that turn each tile into probabilities."""
+    """Fill `out` with each tile's exponentials.
+
+    Return the losses, and each tile's factor to probabilities.
+    """
     places, picks, peaks, totals = targets % TILE, [], [], []
     for tile, part in zip(out.split(TILE, 1), weight.split(TILE), strict=True):
         torch.mm(x, part.T, out=tile)

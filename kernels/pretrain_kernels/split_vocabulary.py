@@ -1,4 +1,4 @@
-"""The fused loss and the scores for a head whose rows are split over ranks. No rank sees another's logits."""
+"""The fused loss and scores for a vocabulary-parallel head. No rank sees another's logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ from pretrain_kernels.cross_entropy import (
     softmax_terms,
     target_mask,
 )
-from pretrain_kernels.head import KernelBackend, PaddedHead, Rule, head_loss
+from pretrain_kernels.head import ChunkedLoss, KernelBackend, PaddedHead, head_loss
 
 
 @dataclass(frozen=True)
 class SplitVocabulary:
-    """Every rank of the group has the same hidden states and targets, and gets the same results."""
+    """One rank's part of the vocabulary. All ranks pass the same inputs, and get the same results."""
 
     ids: range
-    """Those of this rank's rows."""
+    """The token ids of this rank's rows of the head."""
     group: dist.ProcessGroup
 
     def cross_entropy(
@@ -36,7 +36,7 @@ class SplitVocabulary:
         *,
         backend: KernelBackend = "eager",
     ) -> Tensor:
-        """As `linear_cross_entropy`. The gradient of `hidden` is this rank's part of a sum over the group."""
+        """Compute `linear_cross_entropy`. The caller must sum the gradient of `hidden` over the group."""
         hidden = hidden.flatten(0, -2)
         ids, row_scales = columns_and_scales(targets, scale)
         is_own, columns = self._columns(ids)
@@ -48,20 +48,20 @@ class SplitVocabulary:
             return gradient_(logits, summaries, columns[rows], is_own[rows], row_scales[rows])
 
         return head_loss(
-            hidden, weight, Rule(apply, row_scales, chunk_tokens(len(hidden), hidden.device.type))
+            hidden, weight, ChunkedLoss(apply, row_scales, chunk_tokens(len(hidden), hidden.device.type))
         )
 
     @torch.no_grad()
     def scores(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        """As `linear_scores`."""
+        """Compute `linear_scores`."""
         hidden, targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
         chunk, head, sums = scoring_chunk(hidden), PaddedHead(weight), []
-        for rows, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            logits, (is_own, columns) = head.logits(rows).float(), self._columns(wanted)
+        for rows, chunk_targets in zip(hidden.split(chunk), targets.split(chunk), strict=True):
+            logits, (is_own, columns) = head.logits(rows).float(), self._columns(chunk_targets)
             top, best = logits.max(1, keepdim=True)
             own = (*summary_of(logits, columns, is_own), top, (is_own & (best == columns)).float())
             totals, picks, tops, hits = self._gathered(torch.stack(own)).unbind(1)
-            losses = (totals.logsumexp(0) - picks.sum(0)).masked_fill(wanted == IGNORE, 0)
+            losses = (totals.logsumexp(0) - picks.sum(0)).masked_fill(chunk_targets == IGNORE, 0)
             sums.append(torch.stack([losses.sum(), hits.gather(0, tops.argmax(0, keepdim=True)).sum()]))
         return torch.stack(sums).sum(0, dtype=torch.float64)
 
@@ -70,14 +70,14 @@ class SplitVocabulary:
         return is_own, (ids - self.ids.start) * is_own
 
     def _gathered(self, own: Tensor) -> Tensor:
-        """Every rank's, along a new first dimension."""
-        everyones = [torch.empty_like(own) for _ in range(self.group.size())]
-        dist.all_gather(everyones, own, group=self.group)
-        return torch.stack(everyones)
+        """All-gather along a new first dimension."""
+        gathered = [torch.empty_like(own) for _ in range(self.group.size())]
+        dist.all_gather(gathered, own, group=self.group)
+        return torch.stack(gathered)
 
 
 def summary_of(logits: Tensor, columns: Tensor, is_own: Tensor) -> Tensor:
-    """[2, rows, 1]: the logsumexp of this rank's logits, and the target's logit if it is among them."""
+    """Return [2, rows, 1]: the logsumexp of this rank's logits, and the target's logit if it is here."""
     work = logits.float()
     if torch.compiler.is_compiling():
         total = torch.add(*softmax_terms(work))

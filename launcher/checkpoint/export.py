@@ -68,7 +68,7 @@ def foreign_config(
     if not is_native:
         # We cannot tell what a model's own code does with its padding id.
         return _for_serving(config | {"pad_token_id": trained.get("pad_token_id")}), dict(files)
-    module: Any = _model(checkpoint).outline
+    module: Any = _model(checkpoint).meta_module
     if numbers_positions_by_padding(module):
         del ids["pad_token_id"]
     for part in (module.config, module.config.get_text_config(decoder=True)):

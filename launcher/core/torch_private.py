@@ -1,4 +1,4 @@
-"""Every use of torch's private parts. tests/core/test_torch_private.py keeps them out of other modules.
+"""Every use of torch's private API. tests/core/test_torch_private.py keeps it out of other modules.
 
 The tests of each caller fail when an upgrade moves one.
 """
@@ -50,7 +50,7 @@ ATTENTION_DROPOUT_ARGUMENT = {
     _aten._scaled_dot_product_efficient_attention.default: 5,
     _aten._scaled_dot_product_cudnn_attention.default: 5,
 }
-"""Each attention operation, with the place of `dropout_p` among its arguments."""
+"""Each attention operation, with the index of `dropout_p` among its arguments."""
 
 _RECORDERS = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
 
@@ -63,18 +63,27 @@ def varlen_attention_op() -> Any:
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """Keep the compiler from specialising on that size."""
+    """Keep the compiler from specialising on this dimension's size."""
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
 def storage_id(tensor: Tensor) -> int:
-    """Unlike a data pointer, this also tells fake tensors' storages apart."""
+    """Identify a tensor's storage. Unlike a data pointer, this also works for fake tensors."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Return the counter that each in-place change of the tensor increments."""
+    return int(tensor._version)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 @contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
-    """torch logs a traceback for each operation that it cannot fake."""
+    """Silence the traceback that torch logs for each operation that it cannot fake."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     logger.disabled = True
     try:
@@ -84,7 +93,7 @@ def quiet_fake_tensors() -> Iterator[None]:
 
 
 def init_fake_process_group(ranks: int) -> None:
-    """Be rank 0 of so many, with collectives that send nothing."""
+    """Become rank 0 of a process group whose collectives send nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
@@ -92,7 +101,7 @@ def init_fake_process_group(ranks: int) -> None:
 
 @contextmanager
 def default_timeout(timeout: timedelta) -> Iterator[None]:
-    """Meshes and DeepSpeed make groups of their own, which would get NCCL's ten minutes."""
+    """Set the timeout of the groups that meshes and DeepSpeed create. NCCL's default is ten minutes."""
     defaults = vars(dist.distributed_c10d)
     before = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
     defaults.update(dict.fromkeys(before, timeout))
@@ -103,26 +112,32 @@ def default_timeout(timeout: timedelta) -> Iterator[None]:
 
 
 def name_world_ranks(device: torch.device) -> None:
-    """torch does this only for a process's first NCCL world, and crashes as it splits a later one."""
+    """List the ranks in the default NCCL group's options.
+
+    torch does so only for a process's first default group, and crashes when it splits a later one.
+    """
     nccl: Any = dist.group.WORLD._get_backend(device)  # type: ignore[union-attr]
     nccl.options.global_ranks_in_group = list(range(dist.get_world_size()))
 
 
 def flight_entries(backend: str) -> list[dict[str, Any]]:
-    """The latest collectives of `nccl` or `gloo`, by default 2,000. A CPU build has no recorder for NCCL."""
+    """Return the flight recorder's latest collectives for `nccl` or `gloo`, by default 2,000.
+
+    A CPU build has no recorder for NCCL.
+    """
     as_json = getattr(torch._C._distributed_c10d, f"{_RECORDERS[backend]}_json", None)
     return json.loads(as_json()).get("entries", []) if as_json else []
 
 
 def flight_record(backend: str) -> bytes:
-    """The same, pickled as `torchfrtrace` reads them."""
-    # Each call's stack would have this thread import the compiler, perhaps while the trainer's does.
+    """Return the flight recorder's entries, pickled for `torchfrtrace`."""
+    # Stack traces would make this thread import the compiler, perhaps while the training thread does.
     stacks = "torch._inductor.codecache" in sys.modules
     return bytes(getattr(torch._C._distributed_c10d, _RECORDERS[backend])(True, stacks))
 
 
 def record_gpu_allocations(most: int | None) -> None:
-    """None stops it. This and the next are private by name, but are the way that torch's manual gives."""
+    """Record up to `most` allocations, or stop if it is None. torch documents this API despite its name."""
     if most is None:
         torch.cuda.memory._record_memory_history(None)
     else:
@@ -130,14 +145,14 @@ def record_gpu_allocations(most: int | None) -> None:
 
 
 def gpu_allocations() -> tuple[Any, str]:
-    """What has been recorded, and a page that draws it."""
+    """Return the snapshot of recorded allocations, and an HTML page that plots it."""
     snapshot = torch.cuda.memory._snapshot()
     return snapshot, torch.cuda._memory_viz.trace_plot(snapshot)
 
 
 @contextmanager
 def counting_all_threads() -> Iterator[None]:
-    """Have the CPU allocator's total follow the threads that the profiler does not see."""
+    """Make the CPU allocator's total include the threads that the profiler does not see."""
     library = next((Path(torch.__file__).parent / "lib").glob("libc10.*"))
     flag = ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_report_cpu_memory_usage")
     flag.value = True
@@ -148,9 +163,10 @@ def counting_all_threads() -> Iterator[None]:
 
 
 def reduce_late_gradients(unit: Any) -> None:
-    """Of a block that runs twice under a reentrant checkpoint, FSDP2 reduces only the later run's gradient.
+    """Reduce the gradient that FSDP2 misses when a block runs twice under a reentrant checkpoint.
 
-    The other would be added to the next step's, and the block would stay gathered through the update.
+    FSDP2 reduces only the later run's gradient. The other would be added to the next step's, and the block
+    would stay gathered through the update.
     """
 
     def reduce(group: Any) -> None:
@@ -160,24 +176,24 @@ def reduce_late_gradients(unit: Any) -> None:
             group.post_backward()
             group._training_state = state
 
-    _before_the_pass_ends(unit, reduce)
+    _before_finalize_backward(unit, reduce)
 
 
 def skip_waits_for_offloaded_gradients(unit: Any) -> None:
-    """At the end of each backward pass the host would wait for every parameter's copy.
+    """Stop the host from waiting for each offloaded gradient's copy at the end of a backward pass.
 
-    FSDP2 still has the computing stream wait for them, so the caller must wait for that stream before it
-    reads a gradient.
+    FSDP2 still makes the compute stream wait for the copies, so the caller must wait for that stream before
+    it reads a gradient.
     """
 
     def forget_events(group: Any) -> None:
         for parameter in group.fsdp_params:
             parameter.grad_offload_event = None
 
-    _before_the_pass_ends(unit, forget_events)
+    _before_finalize_backward(unit, forget_events)
 
 
-def _before_the_pass_ends(unit: Any, act: Callable[[Any], None]) -> None:
+def _before_finalize_backward(unit: Any, act: Callable[[Any], None]) -> None:
     if (group := unit._get_fsdp_state()._fsdp_param_group) is None:  # It has no parameters of its own.
         return
     finalize = group.finalize_backward

@@ -1,1 +1,1 @@
-"""One small interface, with FSDP2 and DeepSpeed behind it."""
+"""The `Engine` interface, and its FSDP2 and DeepSpeed implementations."""

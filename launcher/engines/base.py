@@ -1,4 +1,4 @@
-"""The interface of an engine, and what both need to take a model off the meta device."""
+"""The `Engine` interface, and helpers that take a model off the meta device."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from launcher.model.parts import ModelParts
 from launcher.parallel.mesh import Meshes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
-"""Of the working weights. fp8 casts bf16 tensors as it goes."""
+"""The dtype of the working weights for each precision. fp8 casts bf16 tensors on the fly."""
 
 
 class Engine(Protocol):
@@ -23,10 +23,10 @@ class Engine(Protocol):
     model: ModelParts
     meshes: Meshes
     streams: bool
-    """Whether a slice's data lasts only until the next slice is asked for."""
+    """Whether a slice's data is valid only until the next slice is requested."""
 
     def replicas(self, name: str) -> tuple[int, int]:
-        """This rank's index among those that hold the same slices of a parameter, and their number."""
+        """Return this rank's index among the replicas of its shard of a parameter, and their count."""
 
     def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
         """Run a micro-batch and return its loss. Add its gradient, averaged over ranks, in fp32."""
@@ -40,16 +40,16 @@ class Engine(Protocol):
         """
 
     def evaluating(self) -> AbstractContextManager[Callable[..., Tensor]]:
-        """The model, with no dropout and no gradients. All ranks must call it equally often."""
+        """Yield the model in eval mode, without gradients. All ranks must call it equally often."""
 
     def slices(self) -> Iterator[Slice]:
-        """This rank's part of the fp32 master weights and of the optimizer's state, to read."""
+        """Yield this rank's shards of the fp32 master weights and of the optimizer state, read-only."""
 
     def fill(self, fill: Callable[[Slice], None], optimizer_steps: int) -> None:
         """Let `fill` overwrite each slice, then refresh the working weights from the masters."""
 
     def close(self) -> None:
-        """Remove what the engine keeps outside the process."""
+        """Release what the engine holds outside the process, such as NVMe swap files."""
 
 
 def materialise(
@@ -58,7 +58,10 @@ def materialise(
     device: torch.device,
     then: Callable[[nn.Module], object] | None = None,
 ) -> None:
-    """Tied weights stay tied. `then` gets each module that has parameters, after those inside it."""
+    """Replace meta parameters with zeros on `device`. Tied weights stay tied.
+
+    `then` is called with each module that has parameters, children first.
+    """
     real: dict[nn.Parameter, nn.Parameter] = {}
 
     def visit(module: nn.Module) -> None:
@@ -78,7 +81,10 @@ def materialise(
 
 @contextmanager
 def keeping_buffers(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """`to_empty` would wipe them, and DeepSpeed would round RoPE's frequencies to 16 bits."""
+    """Restore the buffers on exit.
+
+    `to_empty` wipes them, and DeepSpeed rounds RoPE's frequencies to 16 bits.
+    """
     kept = [
         (module, name, buffer.to(device, copy=True))
         for module in model.modules()
@@ -90,14 +96,12 @@ def keeping_buffers(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def local_rows(parameter: Tensor) -> tuple[Shape, Tensor]:
-    """Where this rank's rows of a parameter begin, and a plain view of them."""
+    """Return the offset of this rank's shard of a parameter, and the shard as a plain tensor."""
     if not isinstance(parameter, DTensor):
         return (0,) * parameter.ndim, parameter.detach()
     mesh = parameter.device_mesh
     shard, shards = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
     with torch.no_grad():
-        # FSDP2 deals out rows as torch.chunk does, so the last ranks may get fewer, or none.
-        return (
-            shard * -(-len(parameter) // shards),
-            *(0,) * (parameter.ndim - 1),
-        ), parameter.to_local().detach()
+        # FSDP2 splits rows as torch.chunk does, so the last ranks may get fewer, or none.
+        first_row = shard * -(-len(parameter) // shards)
+        return (first_row, *(0,) * (parameter.ndim - 1)), parameter.to_local().detach()

@@ -17,9 +17,7 @@ from launcher.optim.build import ShardedOptimizer
 from launcher.optim.custom import OptimizerFactory
 from launcher.optim.spec import OptimizerSpec
 from launcher.parallel.mesh import Meshes
-from launcher.parallel.parallelize import (
-    parallelize,
-)
+from launcher.parallel.parallelize import parallelize
 from launcher.recipe.layout import Layout
 from launcher.recipe.schema import Recipe, masked_end
 
@@ -31,7 +29,7 @@ def build_engine(
     device: torch.device,
     optimizer_factory: OptimizerFactory | None = None,
 ) -> Engine:
-    """The weights are undefined until `Engine.fill`."""
+    """Build the sharded model and its optimizer. The weights are undefined until `Engine.fill`."""
     precision, seq_len = recipe.train.precision, recipe.data.seq_len
     model = spec.build(device, precision, recipe.model.dropout, masked_end(recipe.data))
     meshes = Meshes.of(layout.dims, device, spec.vocab)
@@ -62,7 +60,7 @@ def build_engine(
 def _import_deepspeed(device: torch.device) -> None:
     # DeepSpeed picks its device when it is imported, and would take a GPU despite `device: cpu`.
     os.environ["DS_ACCELERATOR"] = device.type
-    # It builds its NVMe operation with ninja, which lies beside a Python that may not be activated.
+    # It builds its NVMe operation with ninja, which lies in a virtual environment that may not be activated.
     os.environ["PATH"] = os.pathsep.join(
         [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
     )

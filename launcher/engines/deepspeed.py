@@ -1,4 +1,4 @@
-"""The ZeRO stages on DeepSpeed."""
+"""The DeepSpeed engine: ZeRO stages 0 to 3."""
 
 import copy
 import inspect
@@ -62,16 +62,16 @@ class DeepSpeedEngine:
         with redirect_stdout(io.StringIO()), keeping_buffers(root, device):
             self._engine, *_ = deepspeed.initialize(model=root, optimizer=self.optimizer.inner, config=config)
         if stage == 0 and dist.get_world_size() == 1:
-            # It would copy the whole gradient twice, for nobody.
+            # It would copy the whole gradient twice, with no other rank to send it to.
             self._engine.enable_backward_allreduce = False
         self._gathers = None
         if stage == 3:
-            self._gathers = private.Gathers(
+            self._gathers = private.Zero3Gathers(
                 self._engine, model.blocks, kept_blocks, layout.keep_gathered, device
             )
-            private.Reductions(self._engine)
+            private.Zero3Reductions(self._engine)
             for block in model.blocks:
-                block.register_forward_pre_hook(_input_by_position, prepend=True, with_kwargs=True)
+                block.register_forward_pre_hook(_pass_input_positionally, prepend=True, with_kwargs=True)
             private.sum_norms_at_once(self._engine, device)
         private.read_offloaded_norms_at_once(self._engine)
         private.leave_overflow_to_the_norm(self._engine)
@@ -93,10 +93,10 @@ class DeepSpeedEngine:
     def optimizer_step(
         self, lr: float, clip: float | None, loss_scale: float, skip_above: float = math.inf
     ) -> Tensor:
-        # Stays so if DeepSpeed finds an overflow, because it then never calls the optimizer.
+        # Stays infinite if DeepSpeed finds an overflow, because it then never calls the optimizer.
         norm = torch.full((), torch.inf)
 
-        def condition(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        def prepare_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             nonlocal norm
             masters = [master for group in optimizer.param_groups for master in group["params"]]
             scaled = private.gradient_norm(self._engine)
@@ -106,7 +106,7 @@ class DeepSpeedEngine:
             self.optimizer.prepare_step(_moved(norm, masters[0].device), clip, loss_scale, skip_above)
 
         self.optimizer.set_lr(lr)
-        with self.optimizer.inner.register_step_pre_hook(condition):
+        with self.optimizer.inner.register_step_pre_hook(prepare_step):
             self._engine.step()
         return _moved(norm, self._device)
 
@@ -148,8 +148,12 @@ class DeepSpeedEngine:
                     )
 
 
-def _input_by_position(block: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """Stage 3 frees a block once its positional inputs have their gradients, or else when the pass ends."""
+def _pass_input_positionally(block: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Turn a block's first keyword argument into a positional one.
+
+    Stage 3 frees a block once its positional inputs have their gradients, and otherwise only when the
+    backward pass ends.
+    """
     if inputs:
         return None
     first = next(iter(inspect.signature(partial(type(block).forward, block)).parameters.values()), None)
@@ -159,7 +163,7 @@ def _input_by_position(block: nn.Module, inputs: tuple[Any, ...], named: dict[st
 
 
 def _moved(number: Tensor, device: torch.device) -> Tensor:
-    """Only a copy to the host need wait for the device."""
+    """Move a scalar. Only a copy to the host blocks."""
     return number.to(device, non_blocking=device.type == "cuda")
 
 

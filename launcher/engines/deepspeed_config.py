@@ -10,13 +10,13 @@ from launcher.recipe.shape import ModelShape
 
 @dataclass(frozen=True)
 class Buckets:
-    """Sizes in elements. DeepSpeed allocates them in full, so they follow the model."""
+    """DeepSpeed's buffer sizes, in elements. It allocates them in full, so they scale with the model."""
 
     reduce: int
     persistent: int
     """ZeRO-3 never frees a parameter of at most this size."""
     sub_group: int
-    """ZeRO-3 updates, and swaps to NVMe, about this many masters at a time."""
+    """ZeRO-3 updates, and swaps to NVMe, about this many master weights at a time."""
 
     @classmethod
     def for_model(cls, model: ModelSpec | ModelShape) -> "Buckets":
@@ -78,14 +78,14 @@ def deepspeed_config(
 
 
 def kept_blocks(shape: ModelShape, rank_tokens: float, tensor: int, recompute: str | float) -> int:
-    """How many of the first blocks have room where the backward pass has freed activations.
+    """Return how many of the first blocks stay gathered between micro-batches at stage 3.
 
-    The weights are all that the next forward pass would gather again, and it frees them as the
-    activations come back. So the peak, which lies between the two passes, does not rise.
+    Their weights fit in the memory of the activations that the backward pass has freed. The next forward pass
+    frees them as the activations grow again, so the peak, which lies between the two passes, does not rise.
     """
     share = {"full": 1.0}.get(recompute, 0.0) if isinstance(recompute, str) else recompute
     others = shape.layers - round(share * shape.layers)
-    # The least that a block saves beside its input, unless recomputed in full: q, v, attention's, the gate.
+    # Unless fully recomputed, a block saves at least its input, q, v, attention's output and the gate.
     more = (2 * shape.heads + shape.kv_heads) * shape.head_dim + shape.ffn
     saved = rank_tokens * (shape.layers * shape.hidden + others * more)
     return min(shape.layers, int(saved * tensor // shape.block_parameter_count))

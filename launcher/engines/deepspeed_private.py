@@ -1,13 +1,11 @@
-"""Every use of DeepSpeed's private parts. Its version is bounded, and the engine tests run each line.
+"""Every use of DeepSpeed's private API.
 
-Every buffer is allocated on the computing stream, and is held until that stream has been told to wait
-for the collective. So its memory is then free for the very next kernel, however far the host has run
-ahead. Memory that two streams share is not: the allocator keeps it until the device has caught up.
+Its public accessors copy one parameter at a time, and cover neither stage 0 nor bulk swapping to NVMe.
+pyproject.toml bounds the version, and tests/engines runs every line here at every stage.
 
-torch's `_chunk_cat` and `_foreach_copy_` are private. FSDP2 packs its own messages with them.
-
-Its public accessors copy one parameter at a time, and cover neither stage 0 nor NVMe's swapping in
-bulk. pyproject.toml bounds the version, and tests/engines runs every line here at every stage.
+Every communication buffer is allocated on the compute stream, and is held until that stream has been told to
+wait for the collective. The very next kernel can then reuse its memory, however far the host has run ahead.
+Memory that two streams share would stay reserved until the device has caught up.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,49 +31,346 @@ _ALIGNED_ELEMENTS = 128
 """cuBLAS's fastest kernels need a matrix to start at a multiple of 256 bytes."""
 
 
-class Gather:
-    """Flat tensors, from the equal shard that each rank has of them.
+@dataclass(frozen=True)
+class Range:
+    """The part of a parameter that lies in a flat master tensor.
 
-    The shards are of one type, and may be in pinned memory.
+    `master[at : at + count]` holds the flattened parameter's elements from `start` on.
+    """
+
+    parameter: nn.Parameter
+    start: int
+    at: int
+    count: int
+
+
+def masters(engine: Any, *, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
+    """Yield each fp32 tensor that this rank's optimizer updates, with the parameter ranges in it.
+
+    With `write`, the working weights are refreshed from what the caller leaves in them.
+    """
+    stage = engine.zero_optimization_stage()
+    by_stage = _replicated if stage == 0 else _per_parameter if stage == 3 else _per_group
+    with torch.no_grad():
+        yield from by_stage(engine, write)
+
+
+def gradient_norm(engine: Any) -> Tensor | None:
+    """Return the loss-scaled norm that DeepSpeed computed for this step. None at stage 0 in fp32."""
+    if engine.optimizer is engine.basic_optimizer:
+        return None
+    return torch.as_tensor(engine.optimizer._global_grad_norm, dtype=torch.float32).reshape(())
+
+
+def adapt_to_cpu() -> None:
+    # This operation takes over a minute to build, and leaves files in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # fp16 is refused on CPUs that have no instructions for it, but torch emulates them.
+    get_accelerator().is_fp16_supported = lambda: True
+
+
+def let_linear_compile() -> None:
+    """Make ZeRO-3's replacement for `F.linear` compile. torch 2.11 fails on two of its calls.
+
+    ZeRO-3 replaces that function so that autograd saves no gathered weights.
+    """
+    # Dynamo cannot trace the check for autocast support. Of ours, only the meta device has none.
+    linear._get_autocast_device_type = lambda tensor: "cpu" if tensor.is_meta else tensor.device.type
+    # It would compile once for each parameter's id. A compiled block is gathered whole, so need not ask.
+    linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and is_zero_param(weight)
+
+
+def forget_destroyed_world() -> None:
+    """Drop DeepSpeed's cached copy of the default group if a script has since destroyed that group."""
+    try:
+        torch.distributed.get_rank(groups._WORLD_GROUP)
+    except ValueError:
+        groups._WORLD_GROUP = None
+
+
+@contextmanager
+def streams_wait(engine: Any) -> Iterator[None]:
+    """In a backward pass at stages 1 and 2, replace DeepSpeed's host syncs with waits between streams."""
+    wrapper, accelerator = engine.optimizer, get_accelerator()
+    if getattr(wrapper, "reduction_stream", None) is None:
+        yield
+        return
+
+    def for_reductions() -> None:
+        # Before each reduce, this guards gradients outside the buckets, as `record_stream` also does.
+        # At the end of the pass the compute stream frees the buckets, and reads the sums.
+        if (stream := torch.cuda.current_stream()) != wrapper.reduction_stream:
+            stream.wait_stream(wrapper.reduction_stream)
+
+    def for_copies() -> None:
+        # Before an offloaded sum goes back to the device. Ours are pinned, so only the stream reads them.
+        for event in wrapper._pending_offload_events.values():
+            torch.cuda.current_stream().wait_event(event)
+
+    accelerator.synchronize, wrapper._wait_for_offload_copies = for_reductions, for_copies
+    try:
+        yield
+    finally:
+        del accelerator.synchronize, wrapper._wait_for_offload_copies
+
+
+def leave_overflow_to_the_norm(engine: Any) -> None:
+    """Turn off stage 0's overflow check in 16 bits, which syncs with the host for each parameter.
+
+    DeepSpeed skips a step whose norm is not finite anyway.
+    """
+    if engine.zero_optimization_stage() == 0 and engine.optimizer is not engine.basic_optimizer:
+        engine.optimizer.overflow_checker.check = lambda: False
+
+
+def read_offloaded_norms_at_once(engine: Any) -> None:
+    """Read all gradient norms in one host sync, at stages 1 and 2 with offloading.
+
+    DeepSpeed would sync for each parameter's overflow check, and for its norm.
+    """
+    wrapper = engine.optimizer
+    if engine.zero_optimization_stage() not in (1, 2) or not getattr(wrapper, "cpu_offload", False):
+        return
+    global_norm = wrapper.scaled_global_norm
+
+    def from_host() -> Tensor:
+        if norms := wrapper.norm_for_param_grads:
+            norms.update(zip(list(norms), torch.stack(list(norms.values())).cpu(), strict=True))
+        norm: Tensor = global_norm()
+        return norm
+
+    wrapper.scaled_global_norm = from_host
+    # DeepSpeed skips the step anyway if the norm is not finite.
+    wrapper.update_offload_overflow_tracker = lambda gradient: None
+
+
+def sum_norms_at_once(engine: Any, device: torch.device) -> None:
+    """Compute stage 3's gradient norm with one all-reduce.
+
+    DeepSpeed would reduce each sub-group's norm and wait for it, five times with offloading.
+    """
+    wrapper = engine.optimizer
+
+    def as_one_group() -> list[Tensor]:
+        if wrapper.offload_optimizer:
+            norms = list(wrapper.norm_for_param_grads.values())
+        else:
+            shards = (shard for group in wrapper.averaged_gradients.values() for shard in group)
+            norms = [torch.linalg.vector_norm(shard, dtype=torch.float64) for shard in shards]
+        total = torch.stack([torch.zeros((), dtype=torch.float64, device=device), *norms]).square().sum()
+        torch.distributed.all_reduce(total, group=wrapper.dp_process_group)
+        return [total.sqrt().to(wrapper.device)]
+
+    wrapper._get_norm_groups = as_one_group
+
+
+class Zero3Gathers:
+    """Prefetches stage 3's weights, so that DeepSpeed finds them gathered and only frees them.
+
+    DeepSpeed's own gathers are allocated on another stream, where they pile up while the host runs ahead, and
+    its prefetching straddles blocks. Here each module is one all-gather, which overlaps with the module
+    before it.
+    """
+
+    _HELD = -1
+    """A fake module id that keeps a parameter gathered: DeepSpeed frees none in use before the update."""
+
+    def __init__(
+        self, engine: Any, blocks: Sequence[nn.Module], kept: int, keeps_all: bool, device: torch.device
+    ) -> None:
+        self._blocks, self._kept, self._keeps_all = list(blocks), kept, keeps_all
+        self._group, self._device = engine.optimizer.dp_process_group, device
+        self._in_flight: list[tuple[list[Any], Gather]] = []
+        self._orders: dict[bool, list[nn.Module]] = {True: [], False: []}
+        """The order in which the latest micro-batch needed the modules, keyed by whether it was training."""
+        self._seen: list[nn.Module] | None = None
+        self._training = self._last = False
+        # After each update DeepSpeed would wait for the device, and with offloading for each of these.
+        self._persistent, engine.optimizer.persistent_parameters = engine.optimizer.persistent_parameters, []
+        coordinator = engine.optimizer._get_param_coordinator()
+        fetch = coordinator.fetch_sub_module
+
+        def gather_and_fetch(module: nn.Module, forward: bool) -> None:
+            self._enter(module, forward)
+            fetch(module, forward)
+
+        coordinator.fetch_sub_module = torch.compiler.disable(gather_and_fetch)
+
+    @contextmanager
+    def micro_batch(self, *, training: bool, last: bool) -> Iterator[None]:
+        """Wrap a micro-batch. No gather is in flight outside one, so none can deliver stale weights."""
+        self._seen, self._training, self._last = [], training, last
+        try:
+            self._send(self._persistent)
+            self._receive(self._persistent)
+            # Otherwise DeepSpeed frees them while it traces the order, and they join a block's allocation.
+            for each in self._persistent:
+                each.ds_active_sub_modules.add(self._HELD)
+            yield
+            self._orders[training] = self._seen
+        finally:
+            self._seen = None
+            self._receive([])
+
+    @torch.no_grad()
+    def _enter(self, module: nn.Module, forward: bool) -> None:
+        if not (parameters := _needed_by(module)):
+            return
+        self._receive(parameters)
+        self._send(parameters)
+        self._receive(parameters)
+        for each in parameters:
+            each.ds_active_sub_modules.discard(self._HELD)
+        if self._seen is None:
+            return
+        self._seen.append(module)
+        if self._stays_gathered(module, forward, self._seen):
+            for each in parameters:
+                each.ds_active_sub_modules.add(self._HELD)
+        for following in self._orders[self._training][len(self._seen) :][:1]:
+            self._send(_needed_by(following))
+
+    def _stays_gathered(self, module: nn.Module, forward: bool, seen: list[nn.Module]) -> bool:
+        if self._training and self._keeps_all:
+            return True
+        if not self._training or not self._blocks:
+            return False
+        is_other = module not in self._blocks
+        if forward:  # The backward pass begins with the head and the last block.
+            return module is self._blocks[-1] or (is_other and self._blocks[-1] in seen)
+        # The next micro-batch begins with the embedding and the first blocks.
+        is_embedding = is_other and seen.count(self._blocks[0]) > 1
+        return not self._last and (is_embedding or module in self._blocks[: self._kept])
+
+    def _send(self, parameters: list[Any]) -> None:
+        missing = [each for each in parameters if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+        # DeepSpeed keeps in fp32 the weights that a model of transformers names for it.
+        for dtype in dict.fromkeys(each.ds_tensor.dtype for each in missing):
+            same_dtype = [each for each in missing if each.ds_tensor.dtype == dtype]
+            shards = [each.ds_tensor.data for each in same_dtype]
+            if self._group.size() == 1 and all(shard.device == self._device for shard in shards):
+                _make_available(same_dtype, shards)
+            else:
+                self._in_flight.append((same_dtype, Gather(shards, self._group, self._device)))
+
+    def _receive(self, wanted: list[Any]) -> None:
+        """Wait for all gathers in flight. Drop those not wanted, as when the module order has changed."""
+        while self._in_flight:
+            parameters, gather = self._in_flight.pop()
+            gather.wait()
+            if not set(parameters).isdisjoint(wanted):
+                _make_available(parameters, gather.unpacked())
+
+
+class Zero3Reductions:
+    """Reduce-scatters stage 3's gradients a module at a time, and gives DeepSpeed the shards to accumulate.
+
+    DeepSpeed would pass over them three times: to fill a bucket, to order it by rank and to divide it. The
+    host would also wait for its stream after every few buckets, and at the end of each micro-batch.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._wrapper = wrapper = engine.optimizer
+        self._group = wrapper.dp_process_group
+        self._pending: list[tuple[Any, Tensor]] = []
+        self._in_flight: ReduceScatter | None = None
+        epilogue = wrapper.independent_gradient_partition_epilogue
+
+        def end_pass() -> None:
+            # A block with no positional input that needs a gradient has its hook run too early.
+            for parameters in wrapper.leaf_parameters.values():
+                for parameter in parameters:
+                    self._take(parameter)
+            self._send()
+            self._receive()
+            if wrapper.is_gradient_accumulation_boundary():
+                # It now has no buckets to reduce, but zeroes the gradients that never came.
+                epilogue()
+
+        wrapper.reduce_ready_partitions_and_remove_grads = self._take
+        wrapper.independent_gradient_partition_epilogue = end_pass
+
+    def _take(self, parameter: Any) -> None:
+        if parameter.grad is not None and parameter.grad.numel():
+            self._pending.append((parameter, parameter.grad))
+        parameter.grad = None
+        if z3_leaf_parameter(parameter):
+            if parameter is self._wrapper.leaf_parameters[parameter.ds_z3_leaf_module][-1]:
+                self._send()
+        elif not parameter.ds_persist:
+            self._send()
+
+    @torch.no_grad()
+    def _send(self) -> None:
+        if not self._pending:
+            return
+        self._receive()
+        pending, self._pending = sorted(self._pending, key=lambda pair: pair[0].ds_id), []
+        parameters, gradients = [pair[0] for pair in pending], [pair[1] for pair in pending]
+        self._in_flight = ReduceScatter(gradients, self._group, partial(self._add, parameters))
+        if self._group.size() == 1 and not (self._wrapper.offload_optimizer and gradients[0].is_cuda):
+            self._receive()  # Nothing is sent, so the gradients need not be held.
+
+    @torch.no_grad()
+    def _receive(self) -> None:
+        if self._in_flight:
+            reduction, self._in_flight = self._in_flight, None
+            reduction.wait()
+
+    def _add(self, parameters: list[Any], shards: Sequence[Tensor]) -> None:
+        # `partition_grads` clears their gradients, and a module that runs twice may have new ones by now.
+        newer = [(each, each.grad) for each in parameters if each.grad is not None]
+        self._wrapper.partition_grads(parameters, shards)
+        for parameter, gradient in newer:
+            parameter.grad = gradient
+
+
+class Gather:
+    """An asynchronous all-gather of several flat tensors, in one message.
+
+    Every rank has an equal shard of each. The shards have one dtype, and may be in pinned memory.
     """
 
     def __init__(self, shards: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
-        self._shares = [len(shard) for shard in shards]
-        self._rows = torch.empty(group.size(), sum(self._shares), dtype=shards[0].dtype, device=device)
+        self._shard_sizes = [len(shard) for shard in shards]
+        self._rows = torch.empty(group.size(), sum(self._shard_sizes), dtype=shards[0].dtype, device=device)
         self._backend, self._stream = torch.get_device_module(device), _side_stream(device, "gather")
         self._stream.wait_stream(self._backend.current_stream())
         with self._backend.stream(self._stream):
             own = self._rows[group.rank()]
-            foreach_copy_(own.split(self._shares), list(shards), non_blocking=True)
+            foreach_copy_(own.split(self._shard_sizes), list(shards), non_blocking=True)
             self._work = None
             if group.size() > 1:
                 self._work = dist.all_gather_into_tensor(self._rows.view(-1), own, group, async_op=True)
 
     def wait(self) -> None:
-        """On a GPU it is the computing stream that waits, and not the host."""
+        """Wait for the collective. On a GPU the compute stream waits, not the host."""
         if self._work:
             self._work.wait()
         self._backend.current_stream().wait_stream(self._stream)
 
     def unpacked(self) -> list[Tensor]:
-        """After `wait`. Each ends with its last shard's padding."""
-        if len(self._shares) == 1:
+        """Return the gathered tensors, each with its last shard's padding. Call `wait` first."""
+        if len(self._shard_sizes) == 1:
             return [self._rows.view(-1)]
-        # In one allocation: many small ones would cut up the blocks that activations have left.
+        # In one allocation: many small ones would fragment the memory that activations have freed.
         ranks = len(self._rows)
-        rooms = [-(-ranks * share // _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS for share in self._shares]
-        parts = self._rows.new_empty(sum(rooms)).split(rooms)
-        wholes = [part[: ranks * share] for part, share in zip(parts, self._shares, strict=True)]
+        padded_sizes = [
+            -(-ranks * share // _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS for share in self._shard_sizes
+        ]
+        parts = self._rows.new_empty(sum(padded_sizes)).split(padded_sizes)
+        wholes = [part[: ranks * share] for part, share in zip(parts, self._shard_sizes, strict=True)]
         torch.split_with_sizes_copy(
-            self._rows, self._shares, 1, out=[each.view(ranks, -1) for each in wholes]
+            self._rows, self._shard_sizes, 1, out=[each.view(ranks, -1) for each in wholes]
         )
         return wholes
 
 
 class ReduceScatter:
-    """Gives `take` this rank's shard of each gradient's mean over the ranks, summed in fp32.
+    """An asynchronous reduce-scatter that averages several gradients in fp32, in one message.
 
-    The shards are padded with zeros. On a GPU, what `take` queues runs beside the kernels too.
+    `take` gets this rank's shards, padded with zeros. On a GPU, the work that it queues also overlaps with
+    the compute stream.
     """
 
     def __init__(
@@ -98,7 +393,7 @@ class ReduceScatter:
                 self._finish()
 
     def wait(self) -> None:
-        """On a GPU it is the computing stream that waits, and not the host."""
+        """Wait for the collective. On a GPU the compute stream waits, not the host."""
         if self._is_queued:
             self._backend.current_stream().wait_stream(self._stream)
         else:
@@ -112,7 +407,7 @@ class ReduceScatter:
 
 
 def _rows_by_rank(flats: list[Tensor], ranks: int) -> Tensor:
-    """One pass pads the tensors, orders them by rank and casts them to fp32."""
+    """Pad the tensors, order them by rank and cast them to fp32, in one pass."""
     rows = flats[0].new_empty(ranks, sum(-(-len(each) // ranks) for each in flats), dtype=torch.float32)
     if len({each.dtype for each in flats}) > 1:  # Some of transformers' models keep a few weights in fp32.
         flats = [each.float() for each in flats]
@@ -122,126 +417,8 @@ def _rows_by_rank(flats: list[Tensor], ranks: int) -> Tensor:
 
 @cache
 def _side_stream(device: torch.device, purpose: str) -> Any:
-    """Copies from and to the host run here, beside the kernels."""
+    """Return a stream on which copies to and from the host overlap with compute."""
     return torch.get_device_module(device).Stream()
-
-
-@dataclass(frozen=True)
-class Range:
-    """`master[at : at + count]` holds the flattened parameter's elements from `start` on."""
-
-    parameter: nn.Parameter
-    start: int
-    at: int
-    count: int
-
-
-def adapt_to_cpu() -> None:
-    # This operation takes over a minute to build, and leaves files in /dev/shm.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # fp16 is refused on CPUs that have no instructions for it, but torch emulates them.
-    get_accelerator().is_fp16_supported = lambda: True
-
-
-def let_linear_compile() -> None:
-    """ZeRO-3 replaces `F.linear`, to keep no gathered weights. torch 2.11 trips over two of its calls."""
-    # It cannot trace the question whether a device has autocast. Of ours, only the meta device has none.
-    linear._get_autocast_device_type = lambda tensor: "cpu" if tensor.is_meta else tensor.device.type
-    # It would compile once for each parameter's id. A compiled block is gathered whole, so need not ask.
-    linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and is_zero_param(weight)
-
-
-def forget_destroyed_world() -> None:
-    """DeepSpeed keeps its copy of the world's group, and a script may since have made another world."""
-    try:
-        torch.distributed.get_rank(groups._WORLD_GROUP)
-    except ValueError:
-        groups._WORLD_GROUP = None
-
-
-@contextmanager
-def streams_wait(engine: Any) -> Iterator[None]:
-    """In a backward pass at stages 1 and 2, let a GPU's streams wait for each other in place of the host."""
-    wrapper, accelerator = engine.optimizer, get_accelerator()
-    if getattr(wrapper, "reduction_stream", None) is None:
-        yield
-        return
-
-    def for_reductions() -> None:
-        # Before each reduce, this guards gradients outside the buckets, as `record_stream` also does.
-        # At the end of the pass the computing stream frees the buckets, and reads the sums.
-        if (stream := torch.cuda.current_stream()) != wrapper.reduction_stream:
-            stream.wait_stream(wrapper.reduction_stream)
-
-    def for_copies() -> None:
-        # Before an offloaded sum goes back to the device. Ours are pinned, so only the stream reads them.
-        for event in wrapper._pending_offload_events.values():
-            torch.cuda.current_stream().wait_event(event)
-
-    accelerator.synchronize, wrapper._wait_for_offload_copies = for_reductions, for_copies
-    try:
-        yield
-    finally:
-        del accelerator.synchronize, wrapper._wait_for_offload_copies
-
-
-def leave_overflow_to_the_norm(engine: Any) -> None:
-    """In 16 bits stage 0 waits for each parameter's check. It also skips a step whose norm is not finite."""
-    if engine.zero_optimization_stage() == 0 and engine.optimizer is not engine.basic_optimizer:
-        engine.optimizer.overflow_checker.check = lambda: False
-
-
-def read_offloaded_norms_at_once(engine: Any) -> None:
-    """With offloading, stages 1 and 2 wait for each parameter's check for overflow, and for its norm."""
-    wrapper = engine.optimizer
-    if engine.zero_optimization_stage() not in (1, 2) or not getattr(wrapper, "cpu_offload", False):
-        return
-    global_norm = wrapper.scaled_global_norm
-
-    def from_host() -> Tensor:
-        if norms := wrapper.norm_for_param_grads:
-            norms.update(zip(list(norms), torch.stack(list(norms.values())).cpu(), strict=True))
-        norm: Tensor = global_norm()
-        return norm
-
-    wrapper.scaled_global_norm = from_host
-    # It also skips the step if the norm is not finite.
-    wrapper.update_offload_overflow_tracker = lambda gradient: None
-
-
-def sum_norms_at_once(engine: Any, device: torch.device) -> None:
-    """Stage 3 sums each sub-group's norm over the ranks, and waits for it: with offloading, five times."""
-    wrapper = engine.optimizer
-
-    def as_one_group() -> list[Tensor]:
-        if wrapper.offload_optimizer:
-            norms = list(wrapper.norm_for_param_grads.values())
-        else:
-            shards = (shard for group in wrapper.averaged_gradients.values() for shard in group)
-            norms = [torch.linalg.vector_norm(shard, dtype=torch.float64) for shard in shards]
-        total = torch.stack([torch.zeros((), dtype=torch.float64, device=device), *norms]).square().sum()
-        torch.distributed.all_reduce(total, group=wrapper.dp_process_group)
-        return [total.sqrt().to(wrapper.device)]
-
-    wrapper._get_norm_groups = as_one_group
-
-
-def gradient_norm(engine: Any) -> Tensor | None:
-    """The norm, as scaled, that DeepSpeed has computed for this update; none at stage 0 in fp32."""
-    if engine.optimizer is engine.basic_optimizer:
-        return None
-    return torch.as_tensor(engine.optimizer._global_grad_norm, dtype=torch.float32).reshape(())
-
-
-def masters(engine: Any, *, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
-    """Each fp32 tensor that this rank's optimizer updates, with the parameters that lie in it.
-
-    With `write`, the working weights are refreshed from what the caller leaves in them.
-    """
-    stage = engine.zero_optimization_stage()
-    by_stage = _replicated if stage == 0 else _per_parameter if stage == 3 else _per_group
-    with torch.no_grad():
-        yield from by_stage(engine, write)
 
 
 def _replicated(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Range]]]:
@@ -301,105 +478,11 @@ def _per_parameter(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Rang
                 wrapper._writeback_swap_state(index, write_opt_state=write, write_gradients=False)
 
 
-class Gathers:
-    """Gathers stage 3's weights just before DeepSpeed would. It then finds them there, and frees them.
-
-    Its own gathers are allocated on another stream, where they pile up while the host runs ahead, and
-    its prefetching straddles blocks. Here a module is one message, sent while the one before it runs.
-    """
-
-    _HELD = -1
-    """As a module's id: DeepSpeed frees no parameter that a module still uses, until the update."""
-
-    def __init__(
-        self, engine: Any, blocks: Sequence[nn.Module], kept: int, keeps_all: bool, device: torch.device
-    ) -> None:
-        self._blocks, self._kept, self._keeps_all = list(blocks), kept, keeps_all
-        self._group, self._device = engine.optimizer.dp_process_group, device
-        self._coming: list[tuple[list[Any], Gather]] = []
-        self._orders: dict[bool, list[nn.Module]] = {True: [], False: []}
-        """The modules whose weights the latest micro-batch needed in turn, by whether it trained."""
-        self._seen: list[nn.Module] | None = None
-        self._training = self._last = False
-        # After each update DeepSpeed would wait for the device, and with offloading for each of these.
-        self._persistent, engine.optimizer.persistent_parameters = engine.optimizer.persistent_parameters, []
-        coordinator = engine.optimizer._get_param_coordinator()
-        fetch = coordinator.fetch_sub_module
-
-        def fetch_after_us(module: nn.Module, forward: bool) -> None:
-            self._enter(module, forward)
-            fetch(module, forward)
-
-        coordinator.fetch_sub_module = torch.compiler.disable(fetch_after_us)
-
-    @contextmanager
-    def micro_batch(self, *, training: bool, last: bool) -> Iterator[None]:
-        """Outside this nothing is in flight, so no gather can bring weights from before an update."""
-        self._seen, self._training, self._last = [], training, last
-        try:
-            self._send(self._persistent)
-            self._receive(self._persistent)
-            # Or DeepSpeed would free them while it learns the order, and they would join a block's memory.
-            for each in self._persistent:
-                each.ds_active_sub_modules.add(self._HELD)
-            yield
-            self._orders[training] = self._seen
-        finally:
-            self._seen = None
-            self._receive([])
-
-    @torch.no_grad()
-    def _enter(self, module: nn.Module, forward: bool) -> None:
-        if not (parameters := _needed_by(module)):
-            return
-        self._receive(parameters)
-        self._send(parameters)
-        self._receive(parameters)
-        for each in parameters:
-            each.ds_active_sub_modules.discard(self._HELD)
-        if self._seen is None:
-            return
-        self._seen.append(module)
-        if self._is_soon_needed(module, forward, self._seen):
-            for each in parameters:
-                each.ds_active_sub_modules.add(self._HELD)
-        for following in self._orders[self._training][len(self._seen) :][:1]:
-            self._send(_needed_by(following))
-
-    def _is_soon_needed(self, module: nn.Module, forward: bool, seen: list[nn.Module]) -> bool:
-        if self._training and self._keeps_all:
-            return True
-        if not self._training or not self._blocks:
-            return False
-        is_other = module not in self._blocks
-        if forward:  # The backward pass begins with the head and the last block.
-            return module is self._blocks[-1] or (is_other and self._blocks[-1] in seen)
-        # The next micro-batch begins with the embedding and the first blocks.
-        is_embedding = is_other and seen.count(self._blocks[0]) > 1
-        return not self._last and (is_embedding or module in self._blocks[: self._kept])
-
-    def _send(self, parameters: list[Any]) -> None:
-        absent = [each for each in parameters if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]
-        # DeepSpeed keeps in fp32 the weights that a model of transformers names for it.
-        for dtype in dict.fromkeys(each.ds_tensor.dtype for each in absent):
-            alike = [each for each in absent if each.ds_tensor.dtype == dtype]
-            shards = [each.ds_tensor.data for each in alike]
-            if self._group.size() == 1 and all(shard.device == self._device for shard in shards):
-                _make_available(alike, shards)
-            else:
-                self._coming.append((alike, Gather(shards, self._group, self._device)))
-
-    def _receive(self, wanted: list[Any]) -> None:
-        """If the model has taken another way than last time, what comes is dropped."""
-        while self._coming:
-            parameters, gather = self._coming.pop()
-            gather.wait()
-            if not set(parameters).isdisjoint(wanted):
-                _make_available(parameters, gather.unpacked())
-
-
 def _needed_by(module: nn.Module) -> list[Any]:
-    """In the same order on every rank. Small ones persist: they are gathered once after each update."""
+    """List a module's parameters in the same order on every rank, without the small persistent ones.
+
+    Those are gathered once after each update.
+    """
     parameters = {each for each in iter_params(module, recurse=z3_leaf_module(module)) if not each.ds_persist}
     return sorted(parameters, key=lambda each: each.ds_id)
 
@@ -409,66 +492,3 @@ def _make_available(parameters: list[Any], padded: list[Tensor]) -> None:
         if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
             parameter.data = flat[: parameter.ds_numel].view(parameter.ds_shape)
             parameter.ds_status = ZeroParamStatus.AVAILABLE
-
-
-class Reductions:
-    """Reduces stage 3's gradients in DeepSpeed's place, a module at a time, and hands it the shards to add.
-
-    It would pass over them three times, to fill a bucket, to order that by rank and to divide it. And the
-    host would wait for its stream after every few buckets, and at the end of each micro-batch.
-    """
-
-    def __init__(self, engine: Any) -> None:
-        self._wrapper = wrapper = engine.optimizer
-        self._group = wrapper.dp_process_group
-        self._waiting: list[tuple[Any, Tensor]] = []
-        self._going: ReduceScatter | None = None
-        epilogue = wrapper.independent_gradient_partition_epilogue
-
-        def end_pass() -> None:
-            # A block with no positional input that needs a gradient has its hook run too early.
-            for parameters in wrapper.leaf_parameters.values():
-                for parameter in parameters:
-                    self._take(parameter)
-            self._send()
-            self._receive()
-            if wrapper.is_gradient_accumulation_boundary():
-                # It now has no buckets to reduce, but zeroes the gradients that never came.
-                epilogue()
-
-        wrapper.reduce_ready_partitions_and_remove_grads = self._take
-        wrapper.independent_gradient_partition_epilogue = end_pass
-
-    def _take(self, parameter: Any) -> None:
-        if parameter.grad is not None and parameter.grad.numel():
-            self._waiting.append((parameter, parameter.grad))
-        parameter.grad = None
-        if z3_leaf_parameter(parameter):
-            if parameter is self._wrapper.leaf_parameters[parameter.ds_z3_leaf_module][-1]:
-                self._send()
-        elif not parameter.ds_persist:
-            self._send()
-
-    @torch.no_grad()
-    def _send(self) -> None:
-        if not self._waiting:
-            return
-        self._receive()
-        waiting, self._waiting = sorted(self._waiting, key=lambda pair: pair[0].ds_id), []
-        parameters, gradients = [pair[0] for pair in waiting], [pair[1] for pair in waiting]
-        self._going = ReduceScatter(gradients, self._group, partial(self._add, parameters))
-        if self._group.size() == 1 and not (self._wrapper.offload_optimizer and gradients[0].is_cuda):
-            self._receive()  # Nothing is sent, so the gradients need not be held.
-
-    @torch.no_grad()
-    def _receive(self) -> None:
-        if self._going:
-            reduction, self._going = self._going, None
-            reduction.wait()
-
-    def _add(self, parameters: list[Any], shards: Sequence[Tensor]) -> None:
-        # It clears their gradients, and a module that runs twice may have new ones by now.
-        newer = [(each, each.grad) for each in parameters if each.grad is not None]
-        self._wrapper.partition_grads(parameters, shards)
-        for parameter, gradient in newer:
-            parameter.grad = gradient

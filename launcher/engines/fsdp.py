@@ -1,4 +1,4 @@
-"""The ZeRO stages on torch's FSDP2, and a frozen model that it shards."""
+"""The FSDP2 engine, which emulates the ZeRO stages, and a frozen model that FSDP2 can shard."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ _PASSES_REMEMBERED = 1000
 
 
 class FsdpEngine:
-    """FSDP2 always shards the fp32 masters. The stage says how long the gathered copies live."""
+    """FSDP2 always shards the fp32 master weights. The ZeRO stage sets how long gathered copies live."""
 
     streams = False
 
@@ -50,16 +50,16 @@ class FsdpEngine:
         dtypes = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-        frees = layout.zero_stage == 3 and not layout.keep_gathered
-        units = (*model.lone_modules, *model.blocks, root)
+        reshards = layout.zero_stage == 3 and not layout.keep_gathered
+        units = (*model.extra_units, *model.blocks, root)
         # The backward pass begins with these, so freeing their weights before it would gain nothing.
-        turning = (*model.blocks[-1:], root)
+        first_in_backward = (*model.blocks[-1:], root)
         for module in units:
             fully_shard(
                 module,
                 mesh=mesh,
                 mp_policy=dtypes,
-                reshard_after_forward=frees and module not in turning,
+                reshard_after_forward=reshards and module not in first_in_backward,
                 offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
             )
             reduce_late_gradients(module)
@@ -73,51 +73,51 @@ class FsdpEngine:
         # Kept, because the model's own attributes are the gathered copies for part of each step.
         self._masters = dict(root.named_parameters())
         # The optimizer gets plain views of this rank's rows: DTensor is slower, and lacks fused SGD.
-        self._rows = {name: _local(master) for name, master in self._masters.items()}
-        self.optimizer = optimizer_for(self._rows)
+        self._shards = {name: _local(master) for name, master in self._masters.items()}
+        self.optimizer = optimizer_for(self._shards)
         self._device = device
-        self._keeps_gradients = layout.zero_stage in (0, 1)
-        later = model.blocks[kept_blocks:] if frees else ()
-        self._kept = [cast(FSDPModule, unit) for unit in units if unit not in later]
-        """They stay gathered from one micro-batch to the next."""
+        self._syncs_only_last = layout.zero_stage in (0, 1)
+        later = model.blocks[kept_blocks:] if reshards else ()
+        self._kept_gathered = [cast(FSDPModule, unit) for unit in units if unit not in later]
+        """The units that stay gathered from one micro-batch to the next."""
         self._offloads = offload
-        self._arrived: list[tuple[Tensor, Tensor]] = []
-        """Offloaded gradients: each sum so far, and a micro-batch's that is still to be added to it."""
-        self._arrival = torch.cuda.Event() if offload and device.type == "cuda" else None
-        """When the latest micro-batch's are in host memory."""
+        self._offloaded: list[tuple[Tensor, Tensor]] = []
+        """Pairs of an accumulated gradient on the host, and a micro-batch's gradient still to be added."""
+        self._offload_event = torch.cuda.Event() if offload and device.type == "cuda" else None
+        """Completes when the latest micro-batch's gradients are in host memory."""
 
     def replicas(self, name: str) -> tuple[int, int]:
         return self.meshes.dims.replica(dist.get_rank()), self.meshes.dims.dp_replicate
 
     def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
         root = cast(FSDPModule, self.model.module)
-        if self._keeps_gradients:
+        if self._syncs_only_last:
             root.set_requires_gradient_sync(last)
         else:
             root.set_requires_all_reduce(last)
-        for unit in self._kept:
+        for unit in self._kept_gathered:
             unit.set_reshard_after_backward(last, recurse=False)
         loss: Tensor = self.model.module(*inputs)
-        self._add_arrived()  # While the device runs the forward pass.
+        self._accumulate_offloaded()  # While the device runs the forward pass.
         loss.backward()
         # FSDP2 would wait for each offloaded gradient that it has to add to an earlier one.
         if self._offloads or last:
             self._take_gradients()
-        if self._arrival:
-            self._arrival.record()
+        if self._offload_event:
+            self._offload_event.record()
         return loss.detach()
 
     @torch.no_grad()
     def optimizer_step(
         self, lr: float, clip: float | None, loss_scale: float, skip_above: float = math.inf
     ) -> Tensor:
-        self._add_arrived()
-        self._add_up_within_tensor_group()
+        self._accumulate_offloaded()
+        self._all_reduce_unsplit_gradients()
         norm = self._gradient_norm() / loss_scale
         self.optimizer.set_lr(lr)
         self.optimizer.prepare_step(norm.to(self._masters_device), clip, loss_scale, skip_above)
         self.optimizer.inner.step()
-        for rows in self._rows.values():  # A user's optimizer may not have them all.
+        for rows in self._shards.values():  # A user's optimizer may not have them all.
             rows.grad = None
         return norm
 
@@ -132,13 +132,13 @@ class FsdpEngine:
                 module.reshard()
 
     def slices(self) -> Iterator[Slice]:
-        return (piece for piece in self._slices() if self._answers_for(piece.name))
+        return (piece for piece in self._slices() if self._owns(piece.name))
 
     def _slices(self) -> Iterator[Slice]:
         for name, master in self._masters.items():
-            offset, rows = local_rows(master)[0], self._rows[name]
-            if origin := self.model.offsets.get(name):
-                offset = tuple(map(sum, zip(offset, origin, strict=True)))
+            offset, rows = local_rows(master)[0], self._shards[name]
+            if tp_offset := self.model.offsets.get(name):
+                offset = tuple(map(sum, zip(offset, tp_offset, strict=True)))
             if rows.numel():
                 for kind, data in {WEIGHT: rows, **self.optimizer.state_of(rows)}.items():
                     yield Slice(name, kind, offset, data)
@@ -153,9 +153,9 @@ class FsdpEngine:
 
     def _gradient_norm(self) -> Tensor:
         by_replicas: dict[int, list[Tensor]] = {}
-        for name, rows in self._rows.items():
+        for name, rows in self._shards.items():
             gradients = by_replicas.setdefault(self.replicas(name)[1], [])
-            if rows.grad is not None and self._answers_for(name):
+            if rows.grad is not None and self._owns(name):
                 gradients.append(rows.grad)
         squares = []
         for count, gradients in by_replicas.items():
@@ -166,33 +166,33 @@ class FsdpEngine:
         return reduce(torch.add, squares).sqrt()
 
     def _take_gradients(self) -> None:
-        for master, rows in zip(self._masters.values(), self._rows.values(), strict=True):
+        for master, rows in zip(self._masters.values(), self._shards.values(), strict=True):
             assert _local(master).data_ptr() == rows.data_ptr(), "FSDP2 has moved a shard"
             if master.grad is not None and rows.numel():
                 if rows.grad is None:
                     rows.grad = _local(master.grad)
                 else:
-                    self._arrived.append((rows.grad, _local(master.grad)))
+                    self._offloaded.append((rows.grad, _local(master.grad)))
             master.grad = None
 
-    def _add_arrived(self) -> None:
-        if self._arrival:
-            self._arrival.synchronize()
-        while self._arrived:
-            total, gradient = self._arrived.pop()
+    def _accumulate_offloaded(self) -> None:
+        if self._offload_event:
+            self._offload_event.synchronize()
+        while self._offloaded:
+            total, gradient = self._offloaded.pop()
             total.add_(gradient)
 
-    def _answers_for(self, name: str) -> bool:
-        """A weight that a whole tensor group has is counted, and saved, by its first rank."""
+    def _owns(self, name: str) -> bool:
+        """Whether this rank counts and saves a parameter. Unsplit ones belong to tensor rank 0."""
         return (
             name in self.model.offsets or not self.meshes.tensor or self.meshes.tensor.get_local_rank() == 0
         )
 
-    def _add_up_within_tensor_group(self) -> None:
-        """Each rank has run the norms on other positions or heads, so holds a part of their gradient."""
+    def _all_reduce_unsplit_gradients(self) -> None:
+        """Sum the norms' gradients over the tensor group, whose ranks see different tokens or heads."""
         if self.meshes.tensor is None:
             return
-        whole = (rows.grad for name, rows in self._rows.items() if name not in self.model.offsets)
+        whole = (rows.grad for name, rows in self._shards.items() if name not in self.model.offsets)
         if parts := [gradient for gradient in whole if gradient is not None]:
             sums = torch.cat([part.flatten() for part in parts]).to(self._device)
             dist.all_reduce(sums, group=self.meshes.tensor.get_group())
@@ -207,7 +207,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 class FrozenModel:
-    """A model that is only run: a teacher, or a trained model."""
+    """An inference-only model: a teacher, or a trained model."""
 
     def __init__(
         self,
@@ -217,9 +217,9 @@ class FrozenModel:
         device: torch.device,
         shards: int = 1,
     ) -> None:
-        """With `shards`, groups of that many ranks share the blocks, and all must call it equally often.
+        """Load the weights, and shard them over groups of `shards` ranks, which must call it equally often.
 
-        FSDP2 shards it beside either engine: it has no optimizer, which is all that tells the engines apart.
+        FSDP2 shards it whichever engine trains, since the engines differ only in their optimizers.
         """
         self.module = module = model.module.eval().requires_grad_(False)
         self._passes = 0
@@ -228,7 +228,7 @@ class FrozenModel:
                 materialise(module, dtype, torch.device("meta"))
                 dims = ParallelDims(dp_replicate=dist.get_world_size() // shards, dp_shard=shards)
                 mesh = sharding_mesh(dims, device, replicas_reduce=False)
-                for unit in (*model.lone_modules, *model.blocks):
+                for unit in (*model.extra_units, *model.blocks):
                     fully_shard(unit, mesh=mesh, reshard_after_forward=True)
                 # The head stays gathered, because the fused loss uses it after this model has returned.
                 fully_shard(module, mesh=mesh, reshard_after_forward=False)
@@ -242,7 +242,7 @@ class FrozenModel:
 
     def __call__(self, *inputs: Any) -> Any:
         self._passes += 1
-        # FSDP2 lists each block that it runs until a backward pass, and none comes. Old ones lack the reset.
+        # FSDP2 records each forward until a backward, which never comes. Older releases lack the reset.
         if self._passes % _PASSES_REMEMBERED == 0 and (
             reset := getattr(self.module, "reset_iter_state", None)
         ):

@@ -22,9 +22,9 @@ from launcher.parallel.mesh import DistributedContext, Meshes
 from launcher.recipe.sections import Eval
 
 LogitsAt = Callable[[Tensor, Tensor], Tensor]
-"""From tokens [rows, length] and a place in each row, to the logits there: [rows, vocabulary]."""
+"""Maps tokens [rows, length] and one position per row to the logits there, [rows, vocabulary]."""
 Rows = Sequence[NDArray[np.int64]]
-"""Samples as they are stored. They are the same on every rank."""
+"""Samples in their stored form, the same on every rank."""
 
 _PROMPT_TOKENS = 16
 
@@ -38,32 +38,6 @@ class Sampling:
     seed: int = 0
 
 
-def generate(
-    logits_at: LogitsAt, prompts: Sequence[Sequence[int]], sampling: Sampling, *, context: int, vocab: int
-) -> list[list[int]]:
-    """Exactly `sampling.tokens` ids below `vocab` for each prompt, so that ranks stay in step.
-
-    The model sees the last `context` tokens of a row, padded on the right, where attention cannot look.
-    """
-    rows, random = [list(prompt) for prompt in prompts], torch.Generator().manual_seed(sampling.seed)
-    for _ in range(sampling.tokens):
-        seen = [torch.tensor(row[-context:]) for row in rows]
-        padded = torch.nn.utils.rnn.pad_sequence(seen, batch_first=True)
-        logits = logits_at(padded, torch.tensor([len(row) - 1 for row in seen]))
-        for row, token in zip(rows, _choose(logits[:, :vocab].float().cpu(), sampling, random), strict=True):
-            row.append(token)
-    return [row[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
-
-
-def _choose(logits: Tensor, sampling: Sampling, random: torch.Generator) -> list[int]:
-    logits = logits.nan_to_num()  # A diverged model may write nonsense, but must not end the run here.
-    if sampling.temperature == 0:
-        return logits.argmax(1).tolist()
-    top, ids = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
-    shares = ((top.double() - top[:, :1]) / sampling.temperature).softmax(1)
-    return ids.gather(1, torch.multinomial(shares, 1, generator=random))[:, 0].tolist()
-
-
 @dataclass
 class Evaluator:
     evaluating: Callable[[], AbstractContextManager[Callable[..., Tensor]]]
@@ -74,15 +48,15 @@ class Evaluator:
     meshes: Meshes = field(default_factory=Meshes)
     attention: str | None = None
     _text_bytes: dict[tuple[str, int], int] = field(default_factory=dict)
-    """Of this rank's rows of each source. Decoding is slow, and the rows are the same each time."""
+    """A cache of the UTF-8 size of this rank's rows of each source, since decoding is slow."""
 
     def scores(self, sources: Mapping[str, Rows]) -> dict[str, float]:
-        """By metric name: means over all target tokens, and the loss of each source that has a name."""
+        """Return the metrics by name: means over all target tokens, and each named source's loss."""
         names = ("tokens", "bytes", *self.objective.score_names)
         totals = torch.zeros(len(sources), len(names), dtype=torch.float64, device=self.world.device)
         with self._model() as model:
             for total, (name, rows) in zip(totals, sources.items(), strict=True):
-                # The other sums come from each rank of a tensor group.
+                # Every rank of a tensor group adds the other sums, so scale the bytes to match.
                 total[1] = self._bytes(name, rows) * self.meshes.dims.tp
                 for inputs, targets in self._own_batches(rows):
                     total[0] += (targets != NO_LOSS).sum()
@@ -99,7 +73,7 @@ class Evaluator:
         return {f"eval_{name}": mean.item() for name, mean in means.items()}
 
     def samples(self, settings: Eval, held_out: Mapping[str, Rows], context: int) -> list[dict[str, str]]:
-        """Each prompt and its continuation. The random numbers are the same each time."""
+        """Return each prompt with its continuation. The random seed is the same each time."""
         if self.tokenizer is None or not settings.samples:
             return []
         prompts = (
@@ -122,21 +96,22 @@ class Evaluator:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def write(self, prompts: Sequence[Sequence[int]], sampling: Sampling, context: int) -> list[str]:
-        """Continuations, up to the end-of-text token. All ranks ask for the same ones."""
+        """Continue each prompt up to the end-of-text token. All ranks must pass the same prompts."""
         assert self.tokenizer
         end = self.tokenizer.eos_id
         with self._model() as model:
 
-            def logits_at(tokens: Tensor, places: Tensor) -> Tensor:
+            def logits_at(tokens: Tensor, positions: Tensor) -> Tensor:
                 self.world.report_progress()
                 if self.meshes.ranks > 1:
                     tokens = F.pad(tokens, (0, -tokens.shape[1] % self.meshes.ranks))
                     return model(
-                        self.world.put(tokens), partial(self.meshes.logits_at, places=self.world.put(places))
+                        self.world.put(tokens),
+                        partial(self.meshes.logits_at, places=self.world.put(positions)),
                     )
                 rows = torch.arange(len(tokens))
                 return model(
-                    self.world.put(tokens), lambda hidden, weight: logits_of(hidden[rows, places], weight)
+                    self.world.put(tokens), lambda hidden, weight: logits_of(hidden[rows, positions], weight)
                 )
 
             # An empty prompt is the start of a document.
@@ -164,6 +139,34 @@ class Evaluator:
             own = (rows[i][1:] for i in range(self.world.rank, len(rows), self.world.size))
             added = [*self.tokenizer.start_ids, self.tokenizer.eos_id]
             texts = (self.tokenizer.decode(ids[(ids >= 0) & ~np.isin(ids, added)]) for ids in own)
-            # A character that a sample's edge cut decodes to U+FFFD, which is longer than the scrap was.
+            # A character cut by a sample's edge decodes to U+FFFD, which has more bytes than the fragment.
             self._text_bytes[name, len(rows)] = sum(len(t.replace("\ufffd", "?").encode()) for t in texts)
         return self._text_bytes.get((name, len(rows)), 0)
+
+
+def generate(
+    logits_at: LogitsAt, prompts: Sequence[Sequence[int]], sampling: Sampling, *, context: int, vocab: int
+) -> list[list[int]]:
+    """Generate exactly `sampling.tokens` ids below `vocab` for each prompt, so that ranks stay in step.
+
+    The model sees the last `context` tokens of a row, padded on the right, where attention cannot look.
+    """
+    rows, random = [list(prompt) for prompt in prompts], torch.Generator().manual_seed(sampling.seed)
+    for _ in range(sampling.tokens):
+        seen = [torch.tensor(row[-context:]) for row in rows]
+        padded = torch.nn.utils.rnn.pad_sequence(seen, batch_first=True)
+        logits = logits_at(padded, torch.tensor([len(row) - 1 for row in seen]))
+        for row, token in zip(
+            rows, _sample_tokens(logits[:, :vocab].float().cpu(), sampling, random), strict=True
+        ):
+            row.append(token)
+    return [row[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
+
+
+def _sample_tokens(logits: Tensor, sampling: Sampling, random: torch.Generator) -> list[int]:
+    logits = logits.nan_to_num()  # A diverged model may write nonsense, but must not end the run here.
+    if sampling.temperature == 0:
+        return logits.argmax(1).tolist()
+    top, ids = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+    probabilities = ((top.double() - top[:, :1]) / sampling.temperature).softmax(1)
+    return ids.gather(1, torch.multinomial(probabilities, 1, generator=random))[:, 0].tolist()

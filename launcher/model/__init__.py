@@ -1,1 +1,1 @@
-"""The decoder. It knows no engine."""
+"""The built-in decoder, external models and the loss. Nothing here depends on an engine."""

@@ -1,4 +1,4 @@
-"""Choosing among torch's attention kernels. Which is the fastest depends on card, release and shape."""
+"""Choose among torch's attention kernels. The fastest depends on the GPU, the release and the shape."""
 
 import logging
 import time
@@ -29,26 +29,27 @@ BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _BUILT_IN = ("flash", "efficient", "math")
-"""These need no library but torch."""
+"""The kernels that need no library but torch."""
 _CLEARLY_FASTER = 0.95
-"""Noise must not make each start choose anew, and so round differently."""
+"""The margin that keeps timing noise from changing the kernel, and so the rounding, between starts."""
 _REPEATS = 3
 _TILE = 64
-"""Positions of one head that are compared together: one wrong tile must not drown among the right ones."""
+"""Positions of one head that are compared together, so that one wrong tile is not averaged away."""
 
 
 def prepare_to_prefer(name: str | None, device: torch.device) -> None:
-    # On recent cards, a process's first attention call replaces any order with one that has cuDNN first.
+    """Set torch up for `preferring(name)`. Call this before the first step."""
+    # On recent GPUs, a process's first attention call resets the priority order to cuDNN first.
     x = torch.zeros(1, 1, 8, 64, device=device)
     with sdpa_kernel(SDPBackend.MATH):
         F.scaled_dot_product_attention(x, x, x)
-    # A compiled graph keeps the kernel that it was traced with, and torch's caches do not know.
+    # A compiled graph keeps the kernel that it was traced with, which torch's cache keys leave out.
     if name and not torch.compiler.config.cache_key_tag.endswith(name):
         torch.compiler.config.cache_key_tag += name
 
 
 def preferring(name: str | None) -> AbstractContextManager[object]:
-    """A call that the named kernel cannot take goes to a built-in one. None leaves the choice to torch."""
+    """Prefer the named kernel, and fall back to a built-in one. None leaves the choice to torch."""
     return nullcontext() if name is None else _allowing(name, *_BUILT_IN)
 
 
@@ -63,7 +64,7 @@ def _allowing(*names: str) -> Iterator[None]:
 
 @contextmanager
 def _flash_attention_3() -> Iterator[None]:
-    """It takes the place of torch's flash kernels, that for documents included, in compiled graphs too."""
+    """Replace torch's flash kernels with FlashAttention 3, also the varlen one and in compiled graphs."""
     before = attention.current_flash_attention_impl()
     try:
         attention.activate_flash_attention_impl("FA3")
@@ -77,7 +78,7 @@ def _flash_attention_3() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Trial:
-    """One layer's attention, forward and backward, on random inputs. It leaves torch's generators alone."""
+    """A benchmark of one layer's attention, forward and backward. It leaves torch's RNG state unchanged."""
 
     batch: int
     seq_len: int
@@ -90,7 +91,7 @@ class Trial:
     mask_documents: bool = False
 
     def failure(self, name: str) -> str | None:
-        """Why that kernel cannot run this."""
+        """Return why the kernel cannot run this shape, or None if it can."""
         try:
             self._run(name)
         except Exception as error:  # A broken library can raise anything, from its import on.
@@ -132,9 +133,9 @@ class Trial:
             _allowing(name),
         ):
             started = self._now()
-            mixed = CoreAttention(self.dropout)(q, k, v, documents)
-            gradients = torch.autograd.grad(mixed, (q, k, v), grad)
-            return self._now() - started, (mixed.detach(), *gradients)
+            out = CoreAttention(self.dropout)(q, k, v, documents)
+            gradients = torch.autograd.grad(out, (q, k, v), grad)
+            return self._now() - started, (out.detach(), *gradients)
 
     def _now(self) -> float:
         if self.device.type == "cuda":
@@ -143,14 +144,17 @@ class Trial:
 
 
 def _tile_norms(x: Tensor) -> Tensor:
-    """The last tile ends with the sequence, and so overlaps the one before: a sliver could be all noise."""
+    """Return each tile's norm.
+
+    The last tile overlaps the one before, since a short one could be all noise.
+    """
     squares = x.float().square().sum(3)
     tiles = squares.unfold(1, size := min(_TILE, x.shape[1]), size).sum(3)
     return torch.cat([tiles, squares[:, -size:].sum(1, keepdim=True)], dim=1).sqrt()
 
 
 def choose(trial: Trial, names: Iterable[str]) -> str:
-    """The fastest kernel that computes what flash does, or what `efficient` does where flash cannot run."""
+    """Return the fastest kernel whose results match flash's, or `efficient`'s where flash cannot run."""
     failures = {name: trial.failure(name) for name in names}
     seconds = {name: trial.seconds(name) for name, failure in failures.items() if failure is None}
     log.debug("Attention's kernels take %s seconds, and fail with %s.", seconds, failures)
@@ -168,13 +172,13 @@ def choose(trial: Trial, names: Iterable[str]) -> str:
 
 
 def fastest(seconds: dict[str, float]) -> str:
-    """Of those about as fast, the one that is listed first."""
+    """Return the first listed of the kernels that are about as fast as the best."""
     best = min(seconds.values())
     return next(name for name, own in seconds.items() if own * _CLEARLY_FASTER <= best)
 
 
 def check_flash3(trial: Trial) -> None:
-    """Unlike the other kernels, it cannot give way to another."""
+    """Raise if FlashAttention 3 cannot run. Unlike the other kernels, it has no fallback."""
     if failure := trial.failure("flash3"):
         raise SettingError(
             "train.attention",
@@ -184,18 +188,18 @@ def check_flash3(trial: Trial) -> None:
 
 
 def for_inference(name: str, dtype: torch.dtype, device: torch.device) -> str:
-    """A run's `train.attention`, on a machine that may not be the run's. `auto` times nothing here."""
+    """Choose the kernel for a run's `train.attention` on this machine, without timing any."""
     trial = Trial(1, 128, 1, 1, 64, dtype, device)
     chosen = name if name in _BUILT_IN or (name != "auto" and not trial.failure(name)) else "flash"
     prepare_to_prefer(None, device)
     return chosen
 
 
-class HeadsSeen(TorchFunctionMode):
-    """Finds the shape of attention in someone else's model, by watching it run."""
+class AttentionShapeProbe(TorchFunctionMode):
+    """Finds the shape of an external model's attention, by intercepting its calls."""
 
     heads: tuple[int, int, int] | None = None
-    """Of its first call: the number of query heads, that of key heads, and their width."""
+    """The query heads, key heads and head dimension of the first call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention and self.heads is None:

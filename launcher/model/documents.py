@@ -1,4 +1,4 @@
-"""Causal attention that stays inside each of the documents that are packed into a row."""
+"""Document masking: causal attention within each of the documents that are packed into a row."""
 
 import inspect
 from dataclasses import dataclass
@@ -12,21 +12,21 @@ from launcher.core.errors import SettingError
 from launcher.core.torch_private import mark_dynamic
 
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # since torch 2.12
-_WIDEST_HEAD = 256
+_MAX_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)
-class Bounds:
-    """For FlashAttention's variable-length kernel, which builds no mask and skips what lies outside.
+class DocumentBounds:
+    """Document boundaries for FlashAttention's variable-length kernel, which builds no mask.
 
-    FlexAttention would do as well when compiled, but run eagerly, as in evaluation, it holds all scores.
+    FlexAttention is as fast when compiled, but run eagerly, as in evaluation, it materialises all scores.
     """
 
     starts: Tensor
-    """Where each document starts in the rows laid end to end, and then their total length."""
+    """Each document's offset in the flattened batch, followed by the total length (`cu_seqlens`)."""
 
     @classmethod
-    def of(cls, begins: Tensor, device: torch.device) -> "Bounds":
+    def of(cls, begins: Tensor, device: torch.device) -> "DocumentBounds":
         starts = F.pad(begins.flatten(), (0, 1), value=True).nonzero().flatten().int()
         if starts.device.type != device.type:
             starts = starts.pin_memory().to(device, non_blocking=True)
@@ -35,11 +35,11 @@ class Bounds:
         return cls(starts)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """All are [batch, seq, heads, head_dim]."""
+        """Attend within documents. All tensors are [batch, seq, heads, head_dim]."""
         assert not dropout, "check_masking refuses it"
         if not _VARLEN_GROUPS_HEADS:
             k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], dim=2) for each in (k, v))
-        mixed = varlen_attn(
+        out = varlen_attn(
             q.flatten(0, 1),
             k.flatten(0, 1),
             v.flatten(0, 1),
@@ -50,35 +50,35 @@ class Bounds:
             window_size=(-1, 0),  # causal
             **({"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}),  # type: ignore[arg-type]
         )
-        assert isinstance(mixed, Tensor)
-        return mixed.reshape(q.shape)
+        assert isinstance(out, Tensor)
+        return out.reshape(q.shape)
 
 
 @dataclass(frozen=True)
-class Mask:
-    """For a CPU, which has no such kernel."""
+class DocumentMask:
+    """A dense attention mask, for a CPU, which has no variable-length kernel."""
 
     visible: Tensor
     """[batch, 1, seq, seq]"""
 
     @classmethod
-    def of(cls, begins: Tensor) -> "Mask":
+    def of(cls, begins: Tensor) -> "DocumentMask":
         document = begins.cumsum(1)
         return cls((document[:, :, None] == document[:, None, :]).tril()[:, None])
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-        mixed = F.scaled_dot_product_attention(q, k, v, self.visible, dropout, enable_gqa=True)
-        return mixed.transpose(1, 2)
+        out = F.scaled_dot_product_attention(q, k, v, self.visible, dropout, enable_gqa=True)
+        return out.transpose(1, 2)
 
 
-Documents = Bounds | Mask
+Documents = DocumentBounds | DocumentMask
 
 
 def find_documents(tokens: Tensor, eos_id: int, device: torch.device) -> Documents:
-    """A document ends with its end-of-text token, or with the row. Tokens on a GPU cost a wait for it."""
+    """Split rows after each end-of-text token. Tokens on a GPU cost a host sync."""
     begins = F.pad(tokens[:, :-1] == eos_id, (1, 0), value=True)
-    return Bounds.of(begins, device) if _has_kernel(device) else Mask.of(begins.to(device))
+    return DocumentBounds.of(begins, device) if _has_kernel(device) else DocumentMask.of(begins.to(device))
 
 
 def _has_kernel(device: torch.device) -> bool:
@@ -86,14 +86,14 @@ def _has_kernel(device: torch.device) -> bool:
 
 
 def check_masking(device: torch.device, precision: str, head_dim: int, dropout: float) -> None:
-    """Refuse what the kernel cannot do, where the only other way would be a mask of seq² elements."""
+    """Refuse settings that the GPU kernel cannot run. The only fallback would be a mask of seq² elements."""
     if device.type != "cuda":
         return
     needs = {
         "16-bit activations. Set train.precision: bf16": precision == "fp32",
         "attention without dropout. Set model.dropout: 0": dropout > 0,
-        f"heads whose width is a multiple of 8, up to {_WIDEST_HEAD}. Change model.head_dim": (
-            head_dim % 8 > 0 or head_dim > _WIDEST_HEAD
+        f"heads whose width is a multiple of 8, up to {_MAX_HEAD_DIM}. Change model.head_dim": (
+            head_dim % 8 > 0 or head_dim > _MAX_HEAD_DIM
         ),
     }
     unmet = next((need for need, is_unmet in needs.items() if is_unmet), None)

@@ -22,11 +22,11 @@ from pretrain_kernels.split_vocabulary import SplitVocabulary
 class Objective(Protocol):
     @property
     def extra_names(self) -> tuple[str, ...]:
-        """The metrics of a step, besides the loss."""
+        """The names of a step's metrics, besides the loss."""
 
     @property
     def score_names(self) -> tuple[str, ...]:
-        """The metrics of an evaluation. The first is `loss`, the plain cross-entropy."""
+        """The names of an evaluation's metrics. The first is `loss`, the plain cross-entropy."""
 
     @property
     def teacher(self) -> Callable[..., Any] | None: ...
@@ -39,14 +39,16 @@ class Objective(Protocol):
         scale: Tensor | float,
         host_tokens: HostTokens = None,
     ) -> HeadFn:
-        """It gives `scale` times the sum of the targets' losses, in fp32, and adds other sums to `extra`."""
+        """Return a function for `scale` times the summed loss, in fp32. It adds other sums to `extra`."""
 
     def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
-        """It gives the sum over the targets of each of `score_names`."""
+        """Return a function that sums each of `score_names` over the targets."""
 
 
 @dataclass(frozen=True)
 class NextToken:
+    """Next-token cross-entropy."""
+
     fused: bool
     backend: KernelBackend = "eager"
     extra_names = ()
@@ -75,7 +77,7 @@ class NextToken:
 
 @dataclass(frozen=True)
 class SplitNextToken(NextToken):
-    """Under tensor parallelism."""
+    """Next-token cross-entropy with a vocabulary that is split by tensor parallelism."""
 
     vocabulary: SplitVocabulary = field(kw_only=True)
 
@@ -109,6 +111,8 @@ def next_token(train: Train, vocabulary: SplitVocabulary | None, *, compiled: bo
 
 @dataclass(frozen=True)
 class Distillation:
+    """Cross-entropy blended with the KL divergence from a teacher."""
+
     teacher: Callable[..., Any]
     blend: Blend
     fused: bool
@@ -124,11 +128,11 @@ class Distillation:
         scale: Tensor | float,
         host_tokens: HostTokens = None,
     ) -> HeadFn:
-        # Before the student runs, so that the teacher's activations are gone when the student's pile up.
-        taught: list[Any] = []
+        # The teacher runs first, so that its activations are freed before the student's are allocated.
+        teacher_output: list[Any] = []
 
         def keep(hidden: Tensor, weight: Tensor | None) -> Tensor:
-            taught.extend((hidden, weight))
+            teacher_output.extend((hidden, weight))
             return hidden
 
         self.teacher(inputs, keep, None, host_tokens)
@@ -136,10 +140,17 @@ class Distillation:
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
                 total, sums = linear_distillation(
-                    hidden, weight, taught[0], taught[1], targets, self.blend, scale, backend=self.backend
+                    hidden,
+                    weight,
+                    teacher_output[0],
+                    teacher_output[1],
+                    targets,
+                    self.blend,
+                    scale,
+                    backend=self.backend,
                 )
             else:
-                logits = _padded_logits(hidden, weight), _padded_logits(*taught)
+                logits = _padded_logits(hidden, weight), _padded_logits(*teacher_output)
                 total, sums = plain_distillation(*logits, targets, self.blend, scale)
             extra.add_(sums)
             return total
@@ -161,7 +172,7 @@ class Distillation:
 
 
 def with_first_token(teacher: Callable[..., Any], bos_id: int | None) -> Callable[..., Any]:
-    """Samples begin anywhere in the text, and a model such as Gemma predicts noise without its BOS token."""
+    """Prepend BOS to the teacher's input. Samples begin mid-text, and Gemma predicts noise without it."""
     if bos_id is None:
         return teacher
 
@@ -177,7 +188,7 @@ def with_first_token(teacher: Callable[..., Any], bos_id: int | None) -> Callabl
 
 
 def _padded_logits(hidden: Tensor, weight: Tensor | None) -> Tensor:
-    """[tokens, the vocabulary or more], for a loss that is not fused."""
+    """Return the logits for an unfused loss, as [tokens, padded vocabulary]."""
     if weight is None or padded_vocab(len(weight)) == len(weight):
         return logits_of(hidden, weight).flatten(0, -2)
     return PaddedHead(weight).logits(hidden.flatten(0, -2))

@@ -1,4 +1,4 @@
-"""A built model as engines and losses see it, whoever wrote it."""
+"""The interface through which engines and losses use a built model, built-in or external."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,14 +12,14 @@ from launcher.core.slices import Shape
 from launcher.recipe.shape import ParameterSpec
 
 HeadFn = Callable[[Tensor, Tensor | None], Tensor]
-"""Turns the last hidden states and the head's weight into a loss, scores or logits.
+"""Maps the last hidden states and the head's weight to a loss, scores or logits.
 
-A model whose logits are more than that product passes the logits, and None.
+A model whose logits are more than that matmul passes the logits, and None.
 """
 HostTokens = NDArray[np.int64] | None
-"""A copy of the tokens, in which to find documents without waiting for the device.
+"""A host copy of the tokens, in which to find documents without a device sync.
 
-It is no tensor, because FSDP2 moves every tensor among the inputs to the device.
+It is not a tensor, because FSDP2 moves every tensor input to the device.
 """
 
 
@@ -30,21 +30,24 @@ def logits_of(hidden: Tensor, weight: Tensor | None) -> Tensor:
 @dataclass(frozen=True)
 class ModelParts:
     module: nn.Module
-    """Called with tokens, a `HeadFn` and, in training, the weight of their mean and `HostTokens`."""
+    """Takes tokens, a `HeadFn` and, in training, the scale of any auxiliary loss and `HostTokens`."""
     blocks: Sequence[nn.Module]
-    """Each is recomputed, compiled and gathered as a whole."""
-    lone_modules: Sequence[nn.Module] = ()
-    """Others whose weights are needed only while they run."""
+    """The transformer blocks. Each is recomputed, compiled and gathered as a whole."""
+    extra_units: Sequence[nn.Module] = ()
+    """Other modules to shard separately, because their weights are needed only while they run."""
     offsets: Mapping[str, Shape] = field(default_factory=dict)
-    """Of the parameters that tensor parallelism has cut: where this rank's box begins."""
+    """The offset of this rank's part of each parameter that tensor parallelism has split."""
     is_decoder: bool = True
-    """Whether it is our own decoder."""
+    """Whether it is the built-in decoder."""
     inspect: Callable[[Callable[..., Tensor], bool], None] = lambda model, may_fuse: None
-    """For when the weights are filled: with the model as an engine evaluates it, and whether to fuse."""
+    """Checks the model once its weights are filled.
+
+    Takes it in eval mode, and whether to try a fused loss.
+    """
 
 
 def describe_parameters(module: nn.Module, unused: Container[str] = ()) -> dict[str, ParameterSpec]:
-    """For another author's module, where only the number of dimensions tells a weight from a norm or bias."""
+    """Describe an external model's parameters. Only `ndim` tells a weight from a norm or a bias."""
     return {
         name: ParameterSpec(
             tuple(each.shape), "hidden" if each.ndim > 1 else "norm", "own", is_used=name not in unused

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 
 
 class ModelSpec(Protocol):
-    """Our decoder, a `model.hf` or a `model.factory`."""
+    """A description of the built-in decoder, a `model.hf` or a `model.factory`."""
 
     @property
     def shape(self) -> ModelShape | None:
-        """None unless it is our decoder."""
+        """The built-in decoder's shape. None for an external model."""
 
     @property
     def vocab(self) -> int: ...
@@ -39,30 +39,30 @@ class ModelSpec(Protocol):
 
     @property
     def block_parameter_count(self) -> int:
-        """Of the largest block."""
+        """The parameter count of the largest block."""
 
     def parameters(self) -> dict[str, ParameterSpec]: ...
 
     def tensors(self) -> dict[str, Shape]:
-        """The parameters' shapes, as a checkpoint lists them."""
+        """Return the parameters' shapes, as a checkpoint lists them."""
 
     def build(
         self, device: torch.device, precision: str, dropout: float = 0.0, eos_id: int | None = None
     ) -> ModelParts:
-        """Build it on the meta device, to run on `device`. Attention does not reach back past `eos_id`."""
+        """Build the model on the meta device, to run on `device`. `eos_id` turns on document masking."""
 
     def initial_weights(self, seed: int, std: float, ranks: int) -> WeightSource: ...
 
     def flops_per_token(self, seq_len: int) -> float: ...
 
     def extra_files(self) -> Mapping[str, bytes]:
-        """What a checkpoint must carry, so that the model can be built again from it alone."""
+        """Return the files that a checkpoint needs for the model to be rebuilt from it alone."""
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the user's own code."""
+        """Return the fingerprints of the user's own model code."""
 
     def notes(self) -> list[str]:
-        """For a run's log: where training differs from a plain call of the model."""
+        """Return log lines that say how training differs from a plain call of the model."""
 
     def complete(self, recipe: Recipe, tokenizer_vocab: int | None) -> Recipe:
         """Fill in the recipe's keys that the model decides. Refuse data that does not suit the model."""
@@ -70,6 +70,8 @@ class ModelSpec(Protocol):
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """The `ModelSpec` of the built-in decoder."""
+
     shape: ModelShape
 
     @property
@@ -131,9 +133,9 @@ def external_model(
     carried: Path | None = None,
     commit: str | None = None,
 ) -> ExternalModelSpec:
-    """`vocab` is for a recipe that gives none. `carried` is a checkpoint's copy of the model's files.
+    """Describe a `model.hf` or a `model.factory`. `vocab` applies if the recipe gives none.
 
-    Without that, a hub model is read at `commit`.
+    `carried` is a checkpoint's copy of the model's files. Without it, a hub model is read at `commit`.
     """
     from launcher.model.external.factory import factory_model
     from launcher.model.external.hugging_face import RUN_OPTIONS, hf_model, needs_own_code, own_code_refused

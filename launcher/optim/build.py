@@ -13,7 +13,7 @@ from launcher.recipe.shape import ParameterSpec
 
 
 def torch_optimizer(groups: list[dict[str, Any]], settings: Optimizer) -> torch.optim.Optimizer:
-    """Only fused ones, which can unscale, clip and skip without waiting for the device."""
+    """Build a fused optimizer, which can unscale, clip and skip without a host sync."""
     match settings.name:
         case "adamw":
             return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
@@ -49,7 +49,10 @@ class ShardedOptimizer:
             self.inner.register_step_post_hook(self._custom.after_step)
 
     def state_of(self, master: Tensor) -> dict[str, Tensor]:
-        """The optimizer's tensors for `master`, by kind. torch would create them only at the first step."""
+        """Return the state tensors of `master` by kind.
+
+        Create them if need be, as torch does only at step 1.
+        """
         state = self.inner.state[master]
         for kind in self._kinds:
             if kind not in state:
@@ -57,11 +60,11 @@ class ShardedOptimizer:
         return {kind: state[kind] for kind in self._kinds}
 
     def set_steps(self, steps: int) -> None:
-        """Set the count behind Adam's bias correction."""
+        """Set the step count, which Adam's bias correction uses."""
         on_device = self.inner.defaults.get("fused") or self.inner.defaults.get("capturable")
         for master, state in self.inner.state.items():
             if self._custom and self._custom.step is not None:
-                state["step"] = self._custom.counting(steps, master.device if on_device else None)
+                state["step"] = self._custom.step_count(steps, master.device if on_device else None)
             elif not self._custom and "exp_avg" in state:
                 state["step"] = torch.tensor(steps, dtype=torch.float32, device=state["exp_avg"].device)
 
@@ -70,7 +73,7 @@ class ShardedOptimizer:
             group["lr"] = lr if self._custom else lr * group["lr_scale"]
 
     def prepare_step(self, norm: Tensor, clip: float | None, loss_scale: float, skip_above: float) -> None:
-        """Have the next step unscale and clip the gradient. It is skipped unless `norm` < `skip_above`.
+        """Make the next step unscale and clip the gradient. It is skipped unless `norm` < `skip_above`.
 
         Fused optimizers read these two attributes, as they do under torch's GradScaler. That needs no
         host sync and no extra pass over the gradient. `norm` is unscaled, and on the masters' device.
@@ -78,7 +81,7 @@ class ShardedOptimizer:
         shrink = ((norm + 1e-6) / clip).clamp(min=1.0) if clip else torch.ones_like(norm)
         divisor, skip = (shrink * loss_scale).float(), ~(norm < skip_above)
         if self._custom:
-            self._custom.condition(self.inner, divisor, skip)
+            self._custom.prepare_step(self.inner, divisor, skip)
         else:
             self.inner.grad_scale, self.inner.found_inf = divisor, skip.float()  # type: ignore[attr-defined]
 

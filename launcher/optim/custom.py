@@ -1,4 +1,4 @@
-"""Make a script's own optimizer behave as the built-in ones do, or refuse it if sharding would change it."""
+"""Make a user's optimizer behave as the built-in ones do, or refuse it if sharding would change it."""
 
 import math
 from collections.abc import Callable
@@ -20,20 +20,20 @@ _LR = 0.1
 
 @dataclass
 class CustomOptimizer:
-    """What trial steps have shown about the optimizer."""
+    """The properties of a user's optimizer, found by trial steps."""
 
     kinds: tuple[str, ...]
-    """Its tensors for each parameter."""
+    """The names of its state tensors for each parameter."""
     step: Tensor | int | None
-    """An example of how it counts updates."""
+    """An example of its step counter, or None if it has none."""
     nesting: int = 1
     """How often a step runs its hooks. A subclass's `super().step()` can run them again."""
     _hooks_left: int = 0
-    _held: list[Any] = field(default_factory=list)
+    _skipped_params: list[Any] = field(default_factory=list)
 
     @classmethod
     def examine(cls, factory: OptimizerFactory) -> "CustomOptimizer":
-        """Refuses it unless sharding and resuming leave its updates as they are."""
+        """Run trial steps. Refuse the optimizer if sharding or resuming would change its updates."""
         random = torch.Generator().manual_seed(0)
         start, *gradients = torch.randn(4, 4, 6, generator=random, dtype=torch.float32)
         whole = start.clone()
@@ -54,7 +54,7 @@ class CustomOptimizer:
                 "state must be `step`, and tensors of each parameter's shape."
             )
         try:
-            is_same = torch.allclose(found._in_pieces(factory, start, gradients), whole, atol=1e-5)
+            is_same = torch.allclose(found._run_sharded(factory, start, gradients), whole, atol=1e-5)
         except (ValueError, RuntimeError, KeyError):  # It takes only matrices, or misses some state.
             is_same = False
         if not is_same:
@@ -64,18 +64,18 @@ class CustomOptimizer:
             )
         return found
 
-    def counting(self, steps: int, device: torch.device | None = None) -> Tensor | int:
+    def step_count(self, steps: int, device: torch.device | None = None) -> Tensor | int:
         return torch.full_like(self.step, steps, device=device) if isinstance(self.step, Tensor) else steps
 
-    def condition(self, optimizer: Optimizer, divisor: Tensor, skip: Tensor) -> None:
-        """What a fused optimizer does by itself. This waits for the device."""
+    def prepare_step(self, optimizer: Optimizer, divisor: Tensor, skip: Tensor) -> None:
+        """Unscale, clip or skip, as a fused optimizer does by itself. This costs a host sync."""
         if self._hooks_left:
             return
         groups, self._hooks_left = optimizer.param_groups, self.nesting
         if skip.item():
-            self._held = [group["params"] for group in groups]
+            self._skipped_params = [group["params"] for group in groups]
         for group in groups:
-            if self._held:
+            if self._skipped_params:
                 group["params"] = []
             for master in group["params"]:
                 if master.grad is not None:
@@ -85,26 +85,28 @@ class CustomOptimizer:
         self._hooks_left = max(self._hooks_left - 1, 0)
         if self._hooks_left:
             return
-        for group, masters in zip(optimizer.param_groups, self._held, strict=False):
+        for group, masters in zip(optimizer.param_groups, self._skipped_params, strict=False):
             group["params"] = masters
-        self._held = []
+        self._skipped_params = []
 
-    def _in_pieces(self, factory: OptimizerFactory, start: Tensor, gradients: list[Tensor]) -> Tensor:
-        """With a new optimizer for each step, as if the run had been resumed."""
+    def _run_sharded(self, factory: OptimizerFactory, start: Tensor, gradients: list[Tensor]) -> Tensor:
+        """Run the steps on flat shards, with a new optimizer for each step, as after a resume."""
         pieces = [piece.clone() for piece in start.flatten().split(7)]
         states = [{kind: torch.zeros_like(piece) for kind in self.kinds} for piece in pieces]
         for steps, gradient in enumerate(gradients):
             optimizer = _build(factory, pieces)
             for piece, state, part in zip(pieces, states, gradient.flatten().split(7), strict=True):
                 piece.grad = part
-                optimizer.state[piece] = state | ({} if self.step is None else {"step": self.counting(steps)})
+                optimizer.state[piece] = state | (
+                    {} if self.step is None else {"step": self.step_count(steps)}
+                )
             optimizer.step()
             states = [{kind: optimizer.state[piece][kind] for kind in self.kinds} for piece in pieces]
         return torch.cat(pieces).view(start.shape)
 
 
 def _build(factory: OptimizerFactory, tensors: list[Tensor]) -> Optimizer:
-    """With two groups, as in a run."""
+    """Call the factory with two parameter groups, as a run does, and check the result."""
     groups = [{"params": tensors, "weight_decay": 0.1}, {"params": [torch.zeros(2, 2)], "weight_decay": 0.0}]
     optimizer = factory(groups, lr=_LR)
     if not isinstance(optimizer, Optimizer):

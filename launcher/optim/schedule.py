@@ -1,4 +1,4 @@
-"""Where a run ends, and its learning rate: pure functions of recipe and position."""
+"""Compute a run's last step and its learning rate, as pure functions of the recipe and the position."""
 
 import logging
 import math
@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def last_step(recipe: Recipe, position: Position, epoch_samples: int) -> int:
-    """Tokens are rounded up to whole steps. Epochs are rounded down, so that no sample comes once more."""
+    """Return the last step.
+
+    Tokens round up to whole steps. Epochs round down, so that no sample is overused.
+    """
     train, seq_len = recipe.train, recipe.data.seq_len
     batch_schedule = BatchSchedule.of(train, seq_len)
     if train.steps is not None:
@@ -33,6 +36,7 @@ def last_step(recipe: Recipe, position: Position, epoch_samples: int) -> int:
 
 
 def run_tokens(recipe: Recipe, position: Position, last_step: int) -> int:
+    """Return the run's total tokens after `last_step`."""
     return BatchSchedule.of(recipe.train, recipe.data.seq_len).tokens_after(
         position.tokens, last_step - position.step
     )
@@ -47,7 +51,7 @@ def default_warmup_steps(recipe: Recipe, last_step: int) -> int:
 
 
 def warn_of_long_warmup(recipe: Recipe, position: Position, last_step: int) -> None:
-    """A recipe that extends one for a far longer run inherits its warm-up."""
+    """Warn if warm-up takes up too much of the run, as when it is inherited from a longer recipe."""
     schedule = Schedule.of(recipe, position, last_step)
     share = schedule.warmup_tokens / max(schedule.total_tokens, 1)
     # one_cycle is meant to rise for about half of the run.
@@ -56,7 +60,9 @@ def warn_of_long_warmup(recipe: Recipe, position: Position, last_step: int) -> N
     cost = f"ends at {1 / share:.0%} of optimizer.lr" if share > 1 else f"is {share:.0%} warm-up"
     advice = "To fit it to the run, set schedule.warmup_steps: null."
     if position.step:
-        advice = "Null would keep it now, so set a smaller number, with --allow-change."
+        advice = (
+            "The run has started, so null would not change it. Set a smaller number, with --allow-change."
+        )
     log.warning("schedule.warmup_steps is %d, so the run %s. %s", recipe.schedule.warmup_steps, cost, advice)
 
 
@@ -67,7 +73,7 @@ class Schedule:
     floor: float
     warmup_tokens: int
     decay_tokens: float
-    """The last phase of `wsd` and `one_cycle`."""
+    """The length of the last phase of `wsd` and `one_cycle`."""
     total_tokens: int
 
     @classmethod
@@ -95,7 +101,7 @@ class Schedule:
         return max(self.warmup_tokens, round(self.total_tokens - self.decay_tokens, 2))
 
     def lr(self, tokens: int) -> float:
-        """The rate of the step that brings the run to `tokens`."""
+        """Return the learning rate of the step that brings the run to `tokens`."""
         warm, end = self.warmup_tokens, self.total_tokens
         if tokens <= warm:
             return self.peak * tokens / warm

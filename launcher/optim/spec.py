@@ -1,4 +1,4 @@
-"""Which parameters an optimizer treats alike. Imports no torch."""
+"""Assign parameters to the optimizer's groups. Imports no torch."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class OptimizerSpec:
 
     @property
     def state_kinds(self) -> tuple[str, ...]:
-        """The names of its tensors for each parameter, as checkpoints store them."""
+        """The names of the state tensors for each parameter, as checkpoints store them."""
         return self.settings.state_kinds
 
     def group(self, parameter: ParameterSpec) -> Group:

@@ -1,1 +1,1 @@
-"""Meshes of ranks, and what is applied to a model from outside."""
+"""Device meshes, and the parallelism that is applied to a model from outside."""

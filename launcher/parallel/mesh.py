@@ -1,4 +1,4 @@
-"""This rank's place among the others: its device, its process groups and its device meshes."""
+"""This rank's device, process groups and device meshes."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from pretrain_kernels.split_vocabulary import SplitVocabulary
 
 @dataclass(frozen=True)
 class Meshes:
-    """The ranks that share one copy of the model. A mesh is None where its degree is 1."""
+    """The meshes of tensor and context parallelism. A mesh is None where its degree is 1."""
 
     dims: ParallelDims = field(default_factory=ParallelDims)
     tensor: DeviceMesh | None = None
@@ -34,6 +34,7 @@ class Meshes:
 
     @property
     def ranks(self) -> int:
+        """The number of ranks that work on the same sequences."""
         return self.dims.tp * self.dims.cp
 
     @property
@@ -46,12 +47,12 @@ class Meshes:
         return SplitVocabulary(self.ids, self.tensor.get_group()) if self.tensor else None
 
     def own_positions(self, whole: Tensor, dim: int = 1) -> Tensor:
-        """The stretch of each sequence whose hidden states reach this rank's head."""
+        """Return this rank's part of each sequence under context parallelism."""
         own = share(whole.shape[dim], self.context)
         return whole.narrow(dim, own.start, len(own))
 
     def logits_at(self, hidden: Tensor, weight: Tensor, places: Tensor) -> Tensor:
-        """The whole logits at one place in each row, on every rank."""
+        """Return the full logits at one position in each row, on every rank."""
         length = hidden.shape[1]
         places = places - (self.context.get_local_rank() * length if self.context else 0)
         own = hidden[torch.arange(len(places)), places.clamp(0, length - 1)] @ weight.T
@@ -63,14 +64,14 @@ class Meshes:
 
 
 def sharding_mesh(dims: ParallelDims, device: torch.device, *, replicas_reduce: bool = True) -> DeviceMesh:
-    """FSDP2's mesh. A frozen model has no gradients, so its replicas need no group."""
+    """Build FSDP2's mesh. A frozen model has no gradients to reduce, so it needs no replicate dimension."""
     sizes = (dims.dp_replicate, dims.dp_shard, dims.tp)
     mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
     return mesh["replicate", "shard"] if dims.dp_replicate > 1 and replicas_reduce else mesh["shard"]
 
 
 def share(size: int, mesh: DeviceMesh | None) -> range:
-    """This rank's part of `range(size)`. Parts differ by at most one."""
+    """Return this rank's part of `range(size)`. The parts' sizes differ by at most one."""
     rank, ranks = (mesh.get_local_rank(), mesh.size()) if mesh else (0, 1)
     return range(size * rank // ranks, size * (rank + 1) // ranks)
 
@@ -81,13 +82,13 @@ class DistributedContext:
     size: int
     device: torch.device
     host_group: dist.ProcessGroup | None
-    """gloo, for the training thread's small agreements."""
+    """A gloo group for the training thread's small host-side collectives."""
     checkpoint_group: dist.ProcessGroup | None
-    """gloo, for the checkpoint writer's thread alone."""
+    """A gloo group that only the checkpoint writer's thread uses."""
 
     @classmethod
     def alone(cls, device: torch.device) -> "DistributedContext":
-        """One process that has joined no group."""
+        """Return the context of a single process without a process group."""
         return cls(0, 1, device, None, None)
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -30,18 +30,18 @@ from launcher.recipe.layout import Layout
 from launcher.recipe.sections import Train
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm.default, _aten.addmm.default, SCALED_MM}
+_MATMULS = {_aten.mm.default, _aten.addmm.default, SCALED_MM}
 _ALWAYS_KEPT = {
     varlen_attention_op(),
     ALL_TO_ALL,
     _aten.max.default,  # One number, for which fp8 reads a whole tensor.
 }
 _Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
-"""The decoder block's products, in the order in which it computes them."""
+"""The indices of the decoder block's matmuls, in the order in which it computes them."""
 log = logging.getLogger(__name__)
 
 # These two passes go by dependencies and not by timings, and keep the collectives in their order, so all
-# ranks agree. The other way round, most products are done before a collective starts.
+# ranks agree. The other way round, most matmuls are done before a collective starts.
 _OVERLAP: dict[str, Any] = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
@@ -79,32 +79,38 @@ def parallelize(
 
 
 @dataclass(frozen=True)
-class _Kept:
-    """What a block keeps beside its input, attention's output, and what it gets from other ranks."""
+class _SavePolicy:
+    """What selective checkpointing saves besides a block's input, attention's output and received tensors."""
 
     every: int
-    """Every so many products, from the first on."""
-    but: frozenset[int] = frozenset()
-    sums: bool = False
-    """The residual stream between attention and the MLP."""
+    """Save every n-th matmul, starting with the first."""
+    excluded: frozenset[int] = frozenset()
+    """The indices of matmuls that are recomputed anyway."""
+    residual: bool = False
+    """Save the residual stream between attention and the MLP."""
     rotations: bool = False
-    """q and k as attention takes them."""
+    """Save q and k after RoPE."""
     random_attention: bool = True
-    """Attention's output even with dropout. Any later dropout would then be replayed with another mask."""
+    """Save attention's output even with dropout. A later dropout would then replay with another mask."""
 
 
 def recompute(
     blocks: Sequence[nn.Module], mode: str | float, meshes: Meshes | None = None, *, compiled: bool = False
 ) -> None:
-    """`mode` is `none`, `elementwise`, `selective`, `full`, or the share of blocks to recompute in full."""
+    """Apply activation checkpointing.
+
+    `mode` is `none`, `elementwise`, `selective`, `full`, or the share of blocks to recompute in full.
+    """
     if mode in ("elementwise", "selective"):
         # One object for all blocks, or each would be compiled anew.
-        contexts = partial(_contexts, _kept(blocks[0], mode == "selective", meshes or Meshes(), compiled))
+        contexts = partial(
+            _contexts, _save_policy(blocks[0], mode == "selective", meshes or Meshes(), compiled)
+        )
         for block in blocks:
             block.forward = _checkpointed(block.forward, context_fn=contexts)
             for layer in () if isinstance(block, Block) else block.modules():
                 if type(layer) is nn.Linear:
-                    layer.register_forward_hook(_copied)
+                    layer.register_forward_hook(_clone_output)
         return
     share = {"none": 0.0, "full": 1.0}[mode] if isinstance(mode, str) else mode
     # The first blocks: they are recomputed last, when the others' activations have been freed.
@@ -126,72 +132,78 @@ def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..
     return run
 
 
-def _copied(_: nn.Module, __: object, product: Tensor) -> Tensor:
-    """Another model may change a product in place, and the kept one must stay. The compiler sees to that."""
-    return product if torch.compiler.is_compiling() else product.clone()
+def _clone_output(_: nn.Module, __: object, output: Tensor) -> Tensor:
+    """Clone a saved output, which an external model may change in place. The compiler does this itself."""
+    return output if torch.compiler.is_compiling() else output.clone()
 
 
-def _kept(block: nn.Module, selective: bool, meshes: Meshes, compiled: bool) -> _Kept:
-    but = set()
+def _save_policy(block: nn.Module, selective: bool, meshes: Meshes, compiled: bool) -> _SavePolicy:
+    excluded = set()
     if meshes.ranks > 1:
-        # Recomputing ends before down, except under ZeRO-3, which never splits a block.
-        but.add(_DOWN)
+        # Recomputation stops before down_proj, except under ZeRO-3, which never splits a block.
+        excluded.add(_DOWN)
     if meshes.tensor:
         # o has the tokens of the whole group until it is scattered. In `selective`, q makes room for that.
-        but |= {_O, _Q} if selective else {_O}
+        excluded |= {_O, _Q} if selective else {_O}
     if meshes.context and selective:
-        but |= {_Q, _V}  # They are kept as they are received.
+        excluded |= {_Q, _V}  # They are kept as they are received.
     if selective or not compiled or not isinstance(block, Block):
-        return _Kept(2 if selective else 1, frozenset(but), random_attention=isinstance(block, Block))
+        return _SavePolicy(
+            2 if selective else 1, frozenset(excluded), random_attention=isinstance(block, Block)
+        )
     # The compiler drops what it does not need, so these take the place of o, q and k, and save their
     # kernels. A norm of q and k would need both.
-    return _Kept(1, frozenset(but), sums=True, rotations=isinstance(block.self_attn.q_norm, nn.Identity))
+    return _SavePolicy(
+        1, frozenset(excluded), residual=True, rotations=isinstance(block.self_attn.q_norm, nn.Identity)
+    )
 
 
-def _contexts(kept: _Kept) -> Any:
+def _contexts(policy: _SavePolicy) -> Any:
     # Older releases of torch ask again while recomputing, so each pass must count from the start.
-    passes = {is_recompute: _Pass(kept) for is_recompute in (False, True)}
-    return create_selective_checkpoint_contexts(partial(_policy, passes))
+    passes = {is_recompute: _PassState(policy) for is_recompute in (False, True)}
+    return create_selective_checkpoint_contexts(partial(_policy_fn, passes))
 
 
 @dataclass
-class _Pass:
-    """Decides op by op what one pass through a block keeps."""
+class _PassState:
+    """Decides op by op what one forward or recompute pass through a block saves."""
 
-    kept: _Kept
-    products: int = 0
+    policy: _SavePolicy
+    matmuls: int = 0
     scatters: int = 0
-    after_kept_product: bool = False
+    after_kept_matmul: bool = False
 
     def keeps(self, op: Any, inputs: tuple[Any, ...]) -> bool:
-        after_kept_product, self.after_kept_product = self.after_kept_product, False
-        if op in _PRODUCTS:
-            keep = self.products % self.kept.every == 0 and self.products not in self.kept.but
-            self.products, self.after_kept_product = self.products + 1, keep
+        after_kept_matmul, self.after_kept_matmul = self.after_kept_matmul, False
+        if op in _MATMULS:
+            keep = self.matmuls % self.policy.every == 0 and self.matmuls not in self.policy.excluded
+            self.matmuls, self.after_kept_matmul = self.matmuls + 1, keep
             return keep
         if op == UNSAFE_VIEW:
-            # This is how `matmul` returns a product. torch refuses a kept tensor that was changed in
+            # This is how `matmul` returns its result. torch refuses a kept tensor that was changed in
             # place, but would miss a change made through this view, and give a wrong gradient.
-            return after_kept_product
+            return after_kept_matmul
         if op in ATTENTION_DROPOUT_ARGUMENT:
-            return self.kept.random_attention or not any(inputs[ATTENTION_DROPOUT_ARGUMENT[op] :][:1])
+            return self.policy.random_attention or not any(inputs[ATTENTION_DROPOUT_ARGUMENT[op] :][:1])
         if op == REDUCE_SCATTER:
             self.scatters += 1
-            return self.scatters == 1  # Nothing needs the MLP's.
+            return self.scatters == 1  # The backward pass needs attention's, and not the MLP's.
         if op == _aten.add.Tensor:
-            return self.kept.sums and inputs[0].ndim == 3  # The residual stream's, and not a rotation's.
+            return (
+                self.policy.residual and inputs[0].ndim == 3
+            )  # The residual stream's, and not a rotation's.
         if op == _aten.cat.default:
-            return self.kept.rotations
+            return self.policy.rotations
         return op in _ALWAYS_KEPT
 
 
-def _policy(passes: dict[bool, _Pass], ctx: Any, op: Any, *inputs: Any, **_: Any) -> CheckpointPolicy:
+def _policy_fn(passes: dict[bool, _PassState], ctx: Any, op: Any, *inputs: Any, **_: Any) -> CheckpointPolicy:
     keep = passes[ctx.is_recompute].keeps(op, inputs)
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def can_compile(device: torch.device) -> bool:
-    """Try it: a compiler, Python's headers or Triton can each be missing or broken."""
+    """Try compiling a small function. A compiler, Python's headers or Triton may be missing or broken."""
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
     except Exception as error:
@@ -206,12 +218,12 @@ def can_compile(device: torch.device) -> bool:
 
 
 def compile_blocks(blocks: Sequence[nn.Module], *, whole: bool = True, overlap: bool = False) -> None:
-    """Without `whole`, a block may fall into several graphs, as other people's code often must.
+    """Compile each block. Without `whole`, graph breaks are allowed, which external models often need.
 
-    With `overlap`, products that do not depend on one of the block's collectives run beside it.
+    With `overlap`, matmuls that do not depend on one of the block's collectives overlap with it.
     """
     options = _OVERLAP if overlap else None
-    # `forward` and not the module, so that the engines' hooks stay outside the graph.
+    # Compile `forward` and not the module, so that the engines' hooks stay outside the graph.
     for block in blocks:
         block.forward = torch.compile(block.forward, fullgraph=whole, dynamic=False, options=options)
 
@@ -253,7 +265,7 @@ def _check_fp8_layout(layout: Layout) -> None:
 
 
 def use_fp8(blocks: Sequence[nn.Module], tokens: int, device: torch.device) -> None:
-    """The blocks' projections multiply in fp8, with one scale for each tensor. A CPU emulates that."""
+    """Run the blocks' linear layers in fp8, with per-tensor scaling. A CPU emulates that."""
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError:

@@ -1,11 +1,12 @@
 """Tensor parallelism with sequence-parallel norms, applied to the decoder from outside.
 
-A rank has some of the heads, of the MLP's width and of the vocabulary. Between those layers it has a
-share of the tokens instead, and DTensor moves the activations from the one to the other. Weights
-stay plain tensors, each a box of the whole: FSDP2 then shards them as any other, and sizes may be odd.
+Each rank has some of the heads, of the MLP's width and of the vocabulary. Between those layers it has a share
+of the tokens instead, and DTensor redistributes the activations. Weights stay plain tensors, each a slice of
+the whole, so FSDP2 shards them like any other, and sizes need not divide evenly.
 
-That share is one stretch of the micro-batch's rows laid end to end, though shaped [batch, seq / ranks].
-Norms and sums cannot tell. A stretch of each row would cost a copy beside every collective.
+A rank's tokens are one contiguous range of the flattened micro-batch, although shaped [batch, seq / ranks].
+That makes no difference to norms and residual sums. A range of each row would cost a copy at every
+collective.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from launcher.parallel.mesh import share
 
 
 def split_tensors(model: Decoder, mesh: DeviceMesh) -> dict[str, Shape]:
-    """Returns where this rank's box of each split parameter begins. The others it has whole."""
+    """Split the model in place. Return the offset of this rank's part of each parameter that was split."""
     offsets, parts, specs = {}, {}, model.shape.parameters()
     for name, whole in list(model.named_parameters(remove_duplicate=False)):
         # A tied head is the embedding under a second name.
@@ -38,10 +39,10 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> dict[str, Shape]:
         setattr(model.get_submodule(owner), attribute, parts[whole])
 
     def gather(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return _gathered(inputs[0], mesh), *inputs[1:]
+        return _all_gather(inputs[0], mesh), *inputs[1:]
 
     def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
-        return _summed_and_scattered(output, mesh)
+        return _reduce_scatter(output, mesh)
 
     for layer in model.modules():
         if isinstance(layer, Attention | SwiGLU):
@@ -58,7 +59,7 @@ def _embed(embedding: nn.Embedding, ids: range, mesh: DeviceMesh, tokens: Tensor
     elsewhere = (tokens < ids.start) | (tokens >= ids.stop)
     vectors = F.embedding((tokens - ids.start).masked_fill(elsewhere, 0), embedding.weight)
     # A copy, since FSDP2 warns of a unit that returns a view.
-    return _summed_and_scattered(vectors.masked_fill_(elsewhere[..., None], 0), mesh).clone()
+    return _reduce_scatter(vectors.masked_fill_(elsewhere[..., None], 0), mesh).clone()
 
 
 def _project_gathered(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
@@ -70,10 +71,10 @@ def _project_gathered(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
 
 
 class _InputGradient(torch.autograd.Function):
-    """Passes on the outputs of several layers, and gives their common input its gradient in one product.
+    """Passes several layers' outputs through, and computes their common input's gradient in one matmul.
 
-    That input has the tokens of the whole group, so adding up a gradient from each layer would move more
-    bytes than all the block's other kernels. Joining a rank's narrow weights costs little.
+    That input has the tokens of the whole group, so summing one gradient per layer would move more bytes than
+    all the block's other kernels. Concatenating a rank's narrow weights costs little.
     """
 
     @staticmethod
@@ -84,19 +85,19 @@ class _InputGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        of_input = torch.cat(gradients, dim=-1) @ torch.cat(ctx.saved_tensors)
-        return of_input, *[None] * len(gradients), *gradients
+        grad_input = torch.cat(gradients, dim=-1) @ torch.cat(ctx.saved_tensors)
+        return grad_input, *[None] * len(gradients), *gradients
 
 
-def _gathered(stretch: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Each rank goes on with other weights, so its gradient is only a part of the sum."""
-    spread = DTensor.from_local(stretch, mesh, [Shard(0)], run_check=False)
-    whole = spread.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-    return whole.view(len(stretch), -1, stretch.shape[2])
+def _all_gather(shard: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Gather the tokens. Each rank applies different weights to them, so its gradient is a partial sum."""
+    distributed = DTensor.from_local(shard, mesh, [Shard(0)], run_check=False)
+    whole = distributed.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    return whole.view(len(shard), -1, shard.shape[2])
 
 
-def _summed_and_scattered(part: Tensor, mesh: DeviceMesh) -> Tensor:
+def _reduce_scatter(part: Tensor, mesh: DeviceMesh) -> Tensor:
     batch, seq_len, width = part.shape
-    stretches = part.view(batch * mesh.size(), seq_len // mesh.size(), width)
-    spread = DTensor.from_local(stretches, mesh, [Partial()], run_check=False)
-    return spread.redistribute(mesh, [Shard(0)]).to_local()
+    shards = part.view(batch * mesh.size(), seq_len // mesh.size(), width)
+    distributed = DTensor.from_local(shards, mesh, [Partial()], run_check=False)
+    return distributed.redistribute(mesh, [Shard(0)]).to_local()

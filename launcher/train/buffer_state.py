@@ -1,4 +1,4 @@
-"""Saves and restores the buffers that training changes in a `model.hf` or `model.factory`."""
+"""Save and restore the buffers that training changes in a `model.hf` or `model.factory`."""
 
 import logging
 from collections.abc import Sequence
@@ -32,18 +32,18 @@ _MAX_CACHE_BYTES = 16 << 20
 
 
 class BufferState:
-    """Every rank makes one before the first step, and calls its methods at the same steps."""
+    """Tracks changed buffers. Every rank makes one before step 1, and calls its methods at the same steps."""
 
     def __init__(self, module: nn.Module, model: ModelSpec, world: DistributedContext) -> None:
         self._module, self._world = module, world
         external = model if isinstance(model, ExternalModelSpec) else None  # Our decoder has no buffers.
         self._key = external.key if external else None
-        self._persistent = persistent_buffers(external.outline) if external else {}
+        self._persistent = persistent_buffers(external.meta_module) if external else {}
         self._initial = {name: copy_of(buffer) for name, buffer in module.named_buffers()}
         self._has_warned = False
 
     def refuse_changes(self) -> None:
-        """After step 1, when a refusal loses nothing."""
+        """Raise if a persistent buffer has changed. Called after step 1, when a refusal loses nothing."""
 
         def check() -> None:
             if self._key and (changed := sorted(self._changed().keys() & self._persistent)):
@@ -58,7 +58,7 @@ class BufferState:
             on_all_ranks(check, self._world.host_group)
 
     def files(self) -> dict[str, bytes]:
-        """What a checkpoint of this step needs besides the weights. Only rank 0 gets the content."""
+        """Return the changed buffers as files for a checkpoint. Only rank 0 gets the content."""
         if self._key is None:
             return {}
         changed, group = self._changed(), self._world.host_group
@@ -74,14 +74,14 @@ class BufferState:
         sizes, checksums = zip(*all_gather_json([len(own), checksum(own)], group), strict=True)
         if max(sizes) == len(rank_file({}, {})):
             return {}
-        agree = len(set(checksums)) == 1
-        if (total := sizes[0] if agree else sum(sizes)) > MAX_EXTRA_BYTES * 0.9:
+        are_equal = len(set(checksums)) == 1
+        if (total := sizes[0] if are_equal else sum(sizes)) > MAX_EXTRA_BYTES * 0.9:
             raise SettingError(
                 self._key,
                 f"Training changed {total:,} bytes of buffers in the model of {self._key}, which is more "
                 "than a checkpoint can hold. Make them parameters, or plain attributes if they are caches.",
             )
-        parts = [own] if agree else self._gather(own, sizes)
+        parts = [own] if are_equal else self._gather(own, sizes)
         return {TRAINED_BUFFERS_FILE: joined_file(parts)} if self._world.rank == 0 else {}
 
     def restore(self, saved: SavedCheckpoint | None) -> None:
@@ -95,7 +95,9 @@ class BufferState:
         if saved and TRAINED_BUFFERS_FILE in saved.manifest.extra_files:
             ranks = saved_ranks(read_extra_files(saved.folder, saved.manifest)[TRAINED_BUFFERS_FILE])
             if len(ranks) not in (1, self._world.size):
-                log.info("%d ranks saved different buffers. They are dealt out in turn.", len(ranks))
+                log.info(
+                    "%d ranks saved different buffers. They are assigned to ranks round-robin.", len(ranks)
+                )
             values |= ranks[self._world.rank % len(ranks)]
         for name, (value, persistent) in values.items():
             put_buffer(self._module, name, value, self._world.device, persistent=persistent)
@@ -113,7 +115,7 @@ class BufferState:
         return changed
 
     def _gather(self, own: bytes, sizes: Sequence[int]) -> list[bytes]:
-        """Every rank's bytes, on rank 0."""
+        """Gather every rank's bytes on rank 0."""
         mine = torch.frombuffer(bytearray(own.ljust(max(sizes))), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in sizes] if self._world.rank == 0 else []
         dist.gather(mine, parts or None, dst=0, group=self._world.host_group)
@@ -121,6 +123,6 @@ class BufferState:
 
 
 def _bytes_of(values: Tensor) -> Tensor:
-    """NaN equals itself in this form."""
+    """View as bytes, so that NaN compares equal to itself."""
     # `contiguous` would leave a single element its stride, which a view as bytes refuses.
     return values.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -1,4 +1,4 @@
-"""Callbacks of the training loop: profiling, timing the ranks, garbage collection and users' functions."""
+"""Callbacks of the training loop: garbage collection, profiling, stragglers, compile cache, user code."""
 
 import gc
 import logging
@@ -32,14 +32,14 @@ log = logging.getLogger(__name__)
 _STEPS_BETWEEN_COMPARISONS = 20
 _COMPARISONS_IN_A_ROW = 3
 _SLOWER = 1.25
-_LEAST_SHARE_OF_STEP = 0.1
-_BACKWARD_TOO = 3
+_MIN_SHARE_OF_STEP = 0.1
+_FORWARD_AND_BACKWARD = 3
 _KEPT_FILES = 64
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank, but for the times."""
+    """The outcome of one step. All fields but the times are the same on every rank."""
 
     loss: float
     grad_norm: float
@@ -48,31 +48,31 @@ class StepResult:
     extra: dict[str, float]
     """The objective's own metrics."""
     votes: tuple[bool, ...]
-    """Whether any rank cast each of the votes."""
+    """For each flag given to `Trainer.update`, whether any rank set it."""
     step_s: float = 0.0
     data_wait_s: float = 0.0
 
 
 class Callback:
-    """Every rank calls each hook at the same point, so a hook may use collectives."""
+    """Hooks of the training loop. Every rank calls each at the same point, so a hook may use collectives."""
 
     def on_train_start(self, state: RunState) -> None: ...
 
     def around_step(self, step: int) -> AbstractContextManager[None]:
-        """Wraps the step's forward passes, backward passes and update."""
+        """Wrap the step's forward passes, backward passes and update."""
         return nullcontext()
 
     def on_evaluate(self, state: RunState) -> None: ...
 
     def on_step_end(self, state: RunState, result: StepResult) -> bool:
-        """After any evaluation, and before any save. True, on all ranks alike, saves and stops the run."""
+        """Run after any evaluation and before any save. Return True, on all ranks alike, to save and stop."""
         return False
 
     def on_save(self, state: RunState) -> None:
-        """The state is copied, and a thread is writing it."""
+        """Run once the state is copied, while a thread writes it."""
 
     def on_train_end(self) -> None:
-        """Also called after an error, when collectives are no longer safe."""
+        """Clean up. This also runs after an error, when collectives are no longer safe."""
 
 
 def build_callbacks(
@@ -95,7 +95,7 @@ def build_callbacks(
 class GarbageCollection(Callback):
     """Collects young objects after each step, and the rest at each save.
 
-    Left to itself, each rank would collect at another step, and all would wait at every one.
+    With automatic collection, ranks would pause at different steps, and all would wait each time.
     """
 
     def on_train_start(self, state: RunState) -> None:
@@ -106,7 +106,7 @@ class GarbageCollection(Callback):
     @contextmanager
     def around_step(self, step: int) -> Iterator[None]:
         yield
-        if step == self._first_step:  # Compiling leaves tensors in cycles, and objects that last.
+        if step == self._first_step:  # Compiling leaves tensors in cycles, and long-lived objects.
             gc.collect()
             gc.freeze()
         else:
@@ -116,7 +116,7 @@ class GarbageCollection(Callback):
         gc.collect()
 
     def on_train_end(self) -> None:
-        gc.unfreeze()  # Or Triton's bindings would list pages of leaks when the process ends.
+        gc.unfreeze()  # Otherwise Triton's bindings would list pages of leaks when the process ends.
         if self._was_enabled:
             gc.enable()
 
@@ -166,7 +166,7 @@ class Times(NamedTuple):
 
 
 class Stragglers(Callback):
-    """Names a rank that slows the others down.
+    """Warns about a rank that slows the others down.
 
     Ranks wait for each other, so their steps all take equally long. What differs is the time between
     collectives: in the blocks' own forward passes, and waiting for data.
@@ -177,23 +177,25 @@ class Stragglers(Callback):
     ) -> None:
         """`report` gets the slowest times of each comparison."""
         self._blocks, self._world, self._report = blocks, world, report
-        self._marks: list[float | torch.cuda.Event] = []
+        self._timestamps: list[float | torch.cuda.Event] = []
         self._recent: list[Times] = []
         self._strikes: Counter[int] = Counter()
 
     @contextmanager
     def around_step(self, step: int) -> Iterator[None]:
-        """These hooks lie inside the engine's, so the gathering of weights is left out."""
-        self._marks.clear()
+        """Time the blocks. These hooks run inside the engine's, so gathering the weights is not counted."""
+        self._timestamps.clear()
         with ExitStack() as hooks:
             for block in self._blocks:
-                hooks.enter_context(block.register_forward_pre_hook(self._mark))
+                hooks.enter_context(block.register_forward_pre_hook(self._record_time))
                 # A model's own recomputation leaves a block early, by raising.
-                hooks.enter_context(block.register_forward_hook(self._mark, prepend=True, always_call=True))
+                hooks.enter_context(
+                    block.register_forward_hook(self._record_time, prepend=True, always_call=True)
+                )
             yield
 
     def on_step_end(self, state: RunState, result: StepResult) -> bool:
-        spans = zip(self._marks[::2], self._marks[1::2], strict=True)
+        spans = zip(self._timestamps[::2], self._timestamps[1::2], strict=True)
         self._recent.append(Times(sum(_seconds(*span) for span in spans), result.data_wait_s, result.step_s))
         if len(self._recent) == _STEPS_BETWEEN_COMPARISONS:
             self._compare()
@@ -210,26 +212,26 @@ class Stragglers(Callback):
                 log.warning("Rank %d on %s is slowing the run down: %s.", rank, gathered[rank][0], slow[rank])
         self._report(Times(*map(max, zip(*(times for _, times in gathered), strict=True))))
 
-    def _mark(self, *_: object) -> None:
+    def _record_time(self, *_: object) -> None:
         if self._world.device.type == "cuda":
-            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+            self._timestamps.append(event := torch.cuda.Event(enable_timing=True))
             event.record()
         else:
-            self._marks.append(time.perf_counter())
+            self._timestamps.append(time.perf_counter())
 
 
 def slow_ranks(times: Sequence[Times]) -> dict[int, str]:
-    """Each rank that costs a tenth of a step or more, with what it is slow at."""
+    """Map each rank that costs a tenth of a step or more to a description of what is slow."""
     usual = Times(*(statistics.median_low(column) for column in zip(*times, strict=True)))
-    least_s, slow = _LEAST_SHARE_OF_STEP * usual.step_s, {}
+    min_s, slow = _MIN_SHARE_OF_STEP * usual.step_s, {}
     for rank, own in enumerate(times):
-        extra_s = _BACKWARD_TOO * (own.forward_s - usual.forward_s)
-        if own.forward_s > _SLOWER * usual.forward_s and extra_s > least_s:
+        extra_s = _FORWARD_AND_BACKWARD * (own.forward_s - usual.forward_s)
+        if own.forward_s > _SLOWER * usual.forward_s and extra_s > min_s:
             slow[rank] = (
                 f"its forward passes take {own.forward_s:.3g} s a step, against {usual.forward_s:.3g} s. "
                 "Check its device's clock and temperature, and what else runs on its node"
             )
-        elif own.data_wait_s - usual.data_wait_s > least_s:
+        elif own.data_wait_s - usual.data_wait_s > min_s:
             slow[rank] = (
                 f"it waits {own.data_wait_s:.3g} s a step for data, against {usual.data_wait_s:.3g} s. "
                 "Check its node's connection to the data"
@@ -245,9 +247,9 @@ def _seconds(start: float | torch.cuda.Event, end: float | torch.cuda.Event) -> 
 
 
 class CompileCache(Callback):
-    """Keeps the compiled graphs for the next start. torch checks each graph, so a stale one is harmless.
+    """Saves compiled graphs for the next start. torch validates each graph, so a stale one is harmless.
 
-    They are code, so they live in the user's own cache folder, and never in a run's, which may be anyone's.
+    Graphs are code, so they go in the user's own cache folder, never in a run's, which others may write to.
     """
 
     def __init__(self, recipe: Recipe, layout: Layout, world: DistributedContext) -> None:

@@ -1,11 +1,4 @@
-"""Choose and set up this rank's device, and connect it to the other ranks.
-
-torch has no switch for that alone. It takes oneDNN when it may round the factors to bf16, and oneDNN does so
-only on a CPU with AMX. So on any other the products stay in fp32, which is checked.
-
-torchrun's `numa_options` would serve one launcher only, needs numactl, and binds to however few of that
-socket's cores a job was given.
-"""
+"""Choose and set up this rank's device, and connect it to the other ranks."""
 
 import itertools
 import os
@@ -33,108 +26,14 @@ from launcher.recipe.sections import Train
 _BACKENDS: tuple[Any, ...] = (torch.backends.mkldnn.matmul, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
 SYSFS = Path("/sys")
 CPUS_PER_RANK = 4
-"""For the training thread, autograd's, NCCL's proxy, and those that read batches and write checkpoints."""
+"""CPUs for the threads of training, autograd, NCCL's proxy, data loading and checkpointing."""
 # Compiling, loading and saving can each keep one rank busy for long while the others wait.
-_LEAST_TIMEOUT_S = 3600
-_meetings = itertools.count()
-_LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+_MIN_TIMEOUT_S = 3600
+_init_counter = itertools.count()
+_MIN_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
 _REPEATS = 4
 _ELEMENTS = {"cuda": 2**26, "cpu": 2**18}
-"""On a GPU, 256 MiB: about what the engines send for one block."""
-
-
-def prefer_onednn() -> None:
-    """Does nothing on other CPUs, or if the process has chosen a precision for its products."""
-    # The same switch would allow TF32 in whatever else the process runs on a GPU.
-    if is_unset() and _suits_this_cpu() and not torch.cuda.is_available():
-        torch.set_float32_matmul_precision("medium")
-        if not _keeps_fp32():
-            unset()
-
-
-def is_unset() -> bool:
-    return all(backend.fp32_precision == "none" for backend in _BACKENDS)
-
-
-def unset() -> None:
-    torch.set_float32_matmul_precision("highest")
-    for backend in _BACKENDS:
-        backend.fp32_precision = "none"
-
-
-def _suits_this_cpu() -> bool:
-    with suppress(OSError):
-        words = set(Path("/proc/cpuinfo").read_text().split())
-        return {"AuthenticAMD", "avx512f"} <= words and "amx_tile" not in words
-    return False
-
-
-def _keeps_fp32() -> bool:
-    last_bit = torch.full((512, 512), 1 + 2.0**-23, dtype=torch.float32)
-    identity = torch.eye(512, dtype=torch.float32)
-    return torch.equal(last_bit @ identity, last_bit) and torch.equal(identity @ last_bit, last_bit)
-
-
-@contextmanager
-def near_gpu(device: torch.device, ranks: Ranks) -> Iterator[None]:
-    """Afterwards the process has its cores back, for the export or for a script that goes on."""
-    if device.type != "cuda":
-        yield
-        return
-    # torch's stubs lack these three fields.
-    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(ranks.local_size)]
-    addresses = [f"{c.pci_domain_id:04x}:{c.pci_bus_id:02x}:{c.pci_device_id:02x}.0" for c in cards]
-    with on_socket(addresses, ranks.local_rank):
-        yield
-
-
-@contextmanager
-def on_socket(pci_addresses: Sequence[str], local_rank: int) -> Iterator[None]:
-    """The addresses are those of the GPUs of all of this node's ranks."""
-    allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
-    sockets = [socket_cpus(address) for address in pci_addresses]
-    near = choose_cpus(sockets, local_rank, allowed)
-    if near == allowed:
-        yield
-        return
-    _move_threads(allowed, near)
-    torch.set_num_threads(min(threads, max(1, len(near) // sockets.count(sockets[local_rank]))))
-    try:
-        yield
-    finally:
-        _move_threads(near, allowed)
-        torch.set_num_threads(threads)
-
-
-def socket_cpus(pci_address: str) -> set[int]:
-    """Empty where the kernel does not say, as in some containers and virtual machines."""
-    try:
-        # A device is local to a NUMA node, which may be a half or a quarter of its socket.
-        local = _read_cpus(SYSFS / "bus/pci/devices" / pci_address / "local_cpulist")
-        siblings = (SYSFS / f"devices/system/cpu/cpu{cpu}/topology/core_siblings_list" for cpu in local)
-        return set().union(*map(_read_cpus, siblings))
-    except (OSError, ValueError):
-        return set()
-
-
-def choose_cpus(sockets: Sequence[set[int]], local_rank: int, allowed: set[int]) -> set[int]:
-    """The socket's part of `allowed`, or all of it if that part would starve the ranks that share it."""
-    near, sharing = sockets[local_rank] & allowed, sockets.count(sockets[local_rank])
-    return near if len(near) / sharing >= min(CPUS_PER_RANK, len(allowed) / len(sockets)) else allowed
-
-
-def _read_cpus(path: Path) -> set[int]:
-    """Such as 0-47,96-143."""
-    spans = (part.split("-") for part in path.read_text().split(","))
-    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
-
-
-def _move_threads(source: set[int], target: set[int]) -> None:
-    """Affinity belongs to each thread. One that a library has placed elsewhere stays there."""
-    for thread in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # It may have ended.
-            if os.sched_getaffinity(int(thread.name)) == source:
-                os.sched_setaffinity(int(thread.name), target)
+"""The size of the timed all-reduce. On a GPU it is 256 MiB, about what the engines send for one block."""
 
 
 def choose_device(train: Train, ranks: Ranks) -> torch.device:
@@ -162,7 +61,7 @@ def choose_device(train: Train, ranks: Ranks) -> torch.device:
             f"{_this_torch()} has no kernels for the {torch.cuda.get_device_name(device)} on {this_host()}"
         )
         raise InputError(f"{problem}. {cure(read_driver(), torch.__version__)}")
-    if capability < _LEAST_CAPABILITY.get(train.precision, (0, 0)):
+    if capability < _MIN_CAPABILITY.get(train.precision, (0, 0)):
         name, instead = torch.cuda.get_device_name(device), "bf16" if capability >= (8, 0) else "fp16"
         raise SettingError(
             "train.precision", f"train.precision is {train.precision}, which a {name} lacks. Use {instead}."
@@ -170,8 +69,195 @@ def choose_device(train: Train, ranks: Ranks) -> torch.device:
     return device
 
 
+def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        # Otherwise every rank would start a thread for each of the machine's cores.
+        cores = min(torch.get_num_threads(), psutil.cpu_count() or 1)
+        torch.set_num_threads(max(1, cores // ranks.local_size))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        prefer_onednn()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+@contextmanager
+def joined(
+    device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
+) -> Iterator[DistributedContext]:
+    """Initialise the process groups, and destroy them after a clean exit.
+
+    `all_arrived` is called before the ranks connect. From then on, no rank waits for another's slow start.
+    """
+    timeout = timedelta(seconds=max(timeout_s, _MIN_TIMEOUT_S))
+    on_gpu = device.type == "cuda"
+    # A script may train several times, and gloo would reuse its stale addresses from the store.
+    store = dist.PrefixStore(f"meeting-{next(_init_counter)}", _store(ranks, timeout))  # type: ignore[attr-defined]
+    all_arrived()
+    with near_gpu(device, ranks):  # First, since NCCL's threads and buffers stay where they are made.
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            timeout=timeout,
+            device_id=device if on_gpu else None,
+        )
+        if on_gpu:
+            torch_private.name_world_ranks(device)
+        host, checkpointer = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        with torch_private.default_timeout(timeout):
+            yield DistributedContext(ranks.rank, ranks.size, device, host, checkpointer)
+        # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
+        dist.barrier(host)
+        dist.destroy_process_group()
+
+
+def checked_all_reduce(device: torch.device) -> AllReduce:
+    """Time an all-reduce over all ranks, and raise on a wrong sum, which would corrupt the gradients."""
+    measured, is_right = time_all_reduce(device, None)
+    if not is_right:
+        raise RuntimeError(
+            f"An all-reduce gave rank {dist.get_rank()} wrong sums, so a GPU or a link is faulty. "
+            "`pretrain doctor` checks them."
+        )
+    return measured
+
+
+def time_all_reduce(device: torch.device, group: dist.ProcessGroup | None) -> tuple[AllReduce, bool]:
+    """Time the fastest of a few all-reduces, since the first also connects.
+
+    Say whether all sums were right.
+    """
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    values = torch.empty(_ELEMENTS[device.type], device=device)
+    fastest_s, right = float("inf"), True
+    for _ in range(_REPEATS):
+        values.fill_(rank % 2 + 1)  # So that fp32 holds the sum of any number of ranks exactly.
+        _synchronize(device)
+        started = time.perf_counter()
+        dist.all_reduce(values, group=group)
+        _synchronize(device)
+        fastest_s = min(fastest_s, time.perf_counter() - started)
+        right &= bool((values == size + size // 2).all())
+    measured = AllReduce(size, values.nbytes, fastest_s)
+    del values
+    torch.cuda.empty_cache()  # The model's tensors would be carved out of this block, and keep it.
+    return measured, right
+
+
+def prefer_onednn() -> None:
+    """Send fp32 matmuls to oneDNN on AMD CPUs with AVX-512, unless the process has set a matmul precision.
+
+    torch has no switch for that alone. It uses oneDNN when it may round the operands to bf16, but oneDNN
+    rounds only on a CPU with AMX. On any other the matmuls stay in fp32, which this function checks.
+    """
+    # The same switch would allow TF32 in whatever else the process runs on a GPU.
+    if is_matmul_precision_unset() and _suits_this_cpu() and not torch.cuda.is_available():
+        torch.set_float32_matmul_precision("medium")
+        if not _keeps_fp32():
+            unset_matmul_precision()
+
+
+def is_matmul_precision_unset() -> bool:
+    return all(backend.fp32_precision == "none" for backend in _BACKENDS)
+
+
+def unset_matmul_precision() -> None:
+    torch.set_float32_matmul_precision("highest")
+    for backend in _BACKENDS:
+        backend.fp32_precision = "none"
+
+
+def _suits_this_cpu() -> bool:
+    with suppress(OSError):
+        words = set(Path("/proc/cpuinfo").read_text().split())
+        return {"AuthenticAMD", "avx512f"} <= words and "amx_tile" not in words
+    return False
+
+
+def _keeps_fp32() -> bool:
+    last_bit = torch.full((512, 512), 1 + 2.0**-23, dtype=torch.float32)
+    identity = torch.eye(512, dtype=torch.float32)
+    return torch.equal(last_bit @ identity, last_bit) and torch.equal(identity @ last_bit, last_bit)
+
+
+@contextmanager
+def near_gpu(device: torch.device, ranks: Ranks) -> Iterator[None]:
+    """Bind the process to its GPU's CPU socket, and restore its affinity on exit.
+
+    torchrun's `numa_options` would serve only one launcher, needs numactl, and binds to the socket even if
+    the job was given very few of its cores.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    # torch's stubs lack these three fields.
+    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(ranks.local_size)]
+    addresses = [f"{c.pci_domain_id:04x}:{c.pci_bus_id:02x}:{c.pci_device_id:02x}.0" for c in cards]
+    with on_socket(addresses, ranks.local_rank):
+        yield
+
+
+@contextmanager
+def on_socket(pci_addresses: Sequence[str], local_rank: int) -> Iterator[None]:
+    """Bind to the socket of GPU `local_rank`. `pci_addresses` lists the GPUs of all of this node's ranks."""
+    allowed, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    sockets = [socket_cpus(address) for address in pci_addresses]
+    near = choose_cpus(sockets, local_rank, allowed)
+    if near == allowed:
+        yield
+        return
+    _move_threads(allowed, near)
+    torch.set_num_threads(min(threads, max(1, len(near) // sockets.count(sockets[local_rank]))))
+    try:
+        yield
+    finally:
+        _move_threads(near, allowed)
+        torch.set_num_threads(threads)
+
+
+def socket_cpus(pci_address: str) -> set[int]:
+    """Return the CPUs of a device's socket.
+
+    Empty if the kernel does not say, as in some containers and VMs.
+    """
+    try:
+        # A device is local to a NUMA node, which may be a half or a quarter of its socket.
+        local = _read_cpus(SYSFS / "bus/pci/devices" / pci_address / "local_cpulist")
+        siblings = (SYSFS / f"devices/system/cpu/cpu{cpu}/topology/core_siblings_list" for cpu in local)
+        return set().union(*map(_read_cpus, siblings))
+    except (OSError, ValueError):
+        return set()
+
+
+def choose_cpus(sockets: Sequence[set[int]], local_rank: int, allowed: set[int]) -> set[int]:
+    """Return the socket's part of `allowed`, or all of it if that part is too small for its ranks."""
+    near, sharing = sockets[local_rank] & allowed, sockets.count(sockets[local_rank])
+    return near if len(near) / sharing >= min(CPUS_PER_RANK, len(allowed) / len(sockets)) else allowed
+
+
+def _read_cpus(path: Path) -> set[int]:
+    """Parse a CPU list such as 0-47,96-143."""
+    spans = (part.split("-") for part in path.read_text().split(","))
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _move_threads(source: set[int], target: set[int]) -> None:
+    """Change each thread's affinity from `source` to `target`. Threads that a library has pinned stay put."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # It may have ended.
+            if os.sched_getaffinity(int(thread.name)) == source:
+                os.sched_setaffinity(int(thread.name), target)
+
+
 def _cuda_starts() -> bool:
-    """Under DeepSpeed's launcher, `is_available` asks only NVML, which lists GPUs that CUDA cannot use."""
+    """Try to initialise CUDA.
+
+    Under DeepSpeed's launcher, `is_available` asks only NVML, which also lists GPUs that CUDA cannot use.
+    """
     if (available := torch.cuda.is_available()) and torch.backends.cuda.is_built():
         try:
             torch.cuda.init()
@@ -181,7 +267,10 @@ def _cuda_starts() -> bool:
 
 
 def _why_no_gpu(asked: str, driver: Driver | None) -> InputError:
-    """Only MissingGpu makes a supervisor turn to other nodes, which have the same software."""
+    """Build the error for unusable GPUs.
+
+    Only `MissingGpu` makes the supervisor try other nodes. Faults of the software would recur there.
+    """
     build, problem = torch.version.cuda, f"{asked}, but {_this_torch()} cannot use any"
     instead = "To train without GPUs, set train.device: cpu."
     if build is None and not torch.version.hip:
@@ -218,23 +307,9 @@ def _gpus_granted() -> bool:
     return visible not in ("", "-1")
 
 
-def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) -> None:
-    if "OMP_NUM_THREADS" not in os.environ:
-        # Otherwise every rank would start a thread for each of the machine's cores.
-        cores = min(torch.get_num_threads(), psutil.cpu_count() or 1)
-        torch.set_num_threads(max(1, cores // ranks.local_size))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
-        prefer_onednn()
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-
-
 @cache
 def _store(ranks: Ranks, timeout: timedelta) -> Any:
-    """Returns once every rank has arrived."""
+    """Create the rendezvous store, and wait until every rank has arrived."""
     if ranks.size == 1:
         return dist.HashStore()  # type: ignore[attr-defined]
     store, _, _ = next(rendezvous("env://", ranks.rank, ranks.size, timeout=timeout))
@@ -245,65 +320,6 @@ def _store(ranks: Ranks, timeout: timedelta) -> Any:
     return store
 
 
-@contextmanager
-def joined(
-    device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
-) -> Iterator[DistributedContext]:
-    """`all_arrived` is called before the ranks connect. From then on, none waits for another's slow start."""
-    timeout = timedelta(seconds=max(timeout_s, _LEAST_TIMEOUT_S))
-    on_gpu = device.type == "cuda"
-    # A script may train several times, and gloo would take up the addresses that it left before.
-    store = dist.PrefixStore(f"meeting-{next(_meetings)}", _store(ranks, timeout))  # type: ignore[attr-defined]
-    all_arrived()
-    with near_gpu(device, ranks):  # First, since NCCL's threads and buffers stay where they are made.
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=ranks.rank,
-            world_size=ranks.size,
-            timeout=timeout,
-            device_id=device if on_gpu else None,
-        )
-        if on_gpu:
-            torch_private.name_world_ranks(device)
-        host, checkpointer = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-        with torch_private.default_timeout(timeout):
-            yield DistributedContext(ranks.rank, ranks.size, device, host, checkpointer)
-        # Not after an error: other ranks may be inside a collective, and tearing down would wait for them.
-        dist.barrier(host)
-        dist.destroy_process_group()
-
-
-def time_all_reduce(device: torch.device, group: dist.ProcessGroup | None) -> tuple[AllReduce, bool]:
-    """The fastest of a few, since the first also connects the ranks, and whether each sum was right."""
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
-    values = torch.empty(_ELEMENTS[device.type], device=device)
-    fastest_s, right = float("inf"), True
-    for _ in range(_REPEATS):
-        values.fill_(rank % 2 + 1)  # So that fp32 holds the sum of any number of ranks exactly.
-        _finish(device)
-        started = time.perf_counter()
-        dist.all_reduce(values, group=group)
-        _finish(device)
-        fastest_s = min(fastest_s, time.perf_counter() - started)
-        right &= bool((values == size + size // 2).all())
-    measured = AllReduce(size, values.nbytes, fastest_s)
-    del values
-    torch.cuda.empty_cache()  # The model's tensors would be carved out of this block, and keep it.
-    return measured, right
-
-
-def checked_all_reduce(device: torch.device) -> AllReduce:
-    """Over all ranks, before a run. One that cannot add up would train on wrong gradients."""
-    measured, is_right = time_all_reduce(device, None)
-    if not is_right:
-        raise RuntimeError(
-            f"An all-reduce gave rank {dist.get_rank()} wrong sums, so a GPU or a link is faulty. "
-            "`pretrain doctor` checks them."
-        )
-    return measured
-
-
-def _finish(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

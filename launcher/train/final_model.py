@@ -28,18 +28,18 @@ _EARLIER_RUN = "earlier-run"
 def check_final(recipe: Recipe, *, force: bool, user: UserParts | None = None) -> int | None:
     """Refuse a start that would replace the model in final/ with anything but a later one of the same run.
 
-    Returns the run's last step if it is finished, and its last checkpoint has been deleted.
+    Return the run's last step if it is finished, and its last checkpoint has been deleted.
     """
     run = Path(recipe.output)
     if (model := model_in(run / FINAL)) is None:
         return None
-    way_out = f"Choose another output, move {run / FINAL} away, or add --force to replace that model."
+    advice = f"Choose another output, move {run / FINAL} away, or add --force to replace that model."
     checkpoints = store.ever_committed(run)
     if checkpoints and not model.is_from(identify(run, find_saved(recipe))):
         if force:
             return None
         raise InputError(
-            f"{run / FINAL} holds the model of another run, which this one would replace. {way_out}"
+            f"{run / FINAL} holds the model of another run, which this one would replace. {advice}"
         )
     if checkpoints and store.step_of(checkpoints[-1]) >= model.step:
         return None
@@ -55,7 +55,7 @@ def check_final(recipe: Recipe, *, force: bool, user: UserParts | None = None) -
     start = f"step {store.step_of(checkpoints[-1]):,}" if checkpoints else "the beginning"
     raise InputError(
         f"{run / FINAL} holds a model from step {model.step:,}, whose checkpoint is gone. This run would "
-        f"train from {start} and replace it.{' The recipe differs:' if listed else ''}{listed}\n{way_out} "
+        f"train from {start} and replace it.{' The recipe differs:' if listed else ''}{listed}\n{advice} "
         f"To train on from its weights, set model.init_from={run / FINAL} with another output."
     )
 
@@ -66,7 +66,7 @@ def _finished_step(run: Path) -> int | None:
 
 
 def _last_recipe(run: Path) -> Recipe | None:
-    """The recipe of the last start. None if it is gone, or if its length was edited since."""
+    """Load the recipe of the last start. Return None if it is gone, or if its length was edited since."""
     try:
         recipe = load_recipe((run / RESOLVED_FILE).absolute()).recipe
     except InputError:
@@ -76,7 +76,7 @@ def _last_recipe(run: Path) -> Recipe | None:
 
 
 def _changes(before: Recipe, recipe: Recipe, user: UserParts | None) -> list[str]:
-    """Without a checkpoint the data's content cannot be compared, so its paths are."""
+    """List the changes that affect training. Without a checkpoint, data is compared by path, not content."""
     if recipe.model_copy(update={"output": before.output}) == before:
         return []
     try:
@@ -95,7 +95,7 @@ def _is_longer(recipe: Recipe, before: Recipe) -> bool:
 
 
 def identify(run: Path, saved: SavedCheckpoint | None) -> RunIdentity:
-    """The identity of the run that goes on from `saved`. A new run or a branch gets a new one."""
+    """Return the identity of the run that continues from `saved`. A new run or a branch gets a new one."""
     if saved is None or saved.branch:
         return store.new_identity()
     identity = store.identity_of(saved.folder, saved.manifest)
@@ -143,7 +143,7 @@ def keep_earlier_records(run: Path) -> None:
 
 
 def is_complete(run: Path, checkpoint: Path) -> bool:
-    """Whether all that follows the last step was done for this checkpoint."""
+    """Whether the run's results are written and final/ is an export of this checkpoint."""
     from launcher.checkpoint.export import is_export_of
 
     last = next(reversed(read_timeline(run)), None)
@@ -157,7 +157,7 @@ def write_final(run: Path, checkpoint: Path, *, force: bool) -> None:
     if is_export_of(run / FINAL, checkpoint):
         return
     manifest, model = read_manifest(checkpoint), model_in(run / FINAL)
-    # The start has checked this too, but that may be weeks ago.
+    # This was checked at the start too, but that may have been weeks ago.
     if model and not force and not model.is_from(identify(run, SavedCheckpoint(checkpoint, manifest))):
         raise InputError(
             f"The run is trained and saved, but {run / FINAL} now holds the model of another run. "

@@ -1,5 +1,7 @@
 """Skip spikes, detect divergence and stop early, from state that checkpoints keep.
 
+A level is the baseline against which a loss or a gradient norm is judged: the 95th percentile of a window.
+
 Every input is the same on all ranks and every result is stored in checkpoints, so the ranks agree
 without communicating, and a resumed run decides as an uninterrupted one would.
 """
@@ -28,14 +30,14 @@ log = logging.getLogger(__name__)
 # torch's GradScaler uses the same two numbers.
 FIRST_LOSS_SCALE = LossScale(scale=2.0**16, good_steps=0)
 _GOOD_STEPS_TO_DOUBLE = 2000
-_LEAST_BLOW_UP_NATS = 0.5
-"""Near zero, a loss doubles without anything being wrong."""
+_MIN_BLOW_UP_NATS = 0.5
+"""The smallest rise that counts as a blow-up. Near zero, a loss can double with nothing wrong."""
 _FIRST_STEPS = 10
 """The loss's level may still rise during these, because the first batches may have been easy ones."""
 _SHORT_WINDOW_STEPS = 20
-"""Of the loss early in a run, and of each rare source's norms."""
-_LEAST_RARE_NORMS = 3
-_SICK_STEPS = 3
+"""The window for the loss early in a run, and for each rare source's norms."""
+_MIN_RARE_NORMS = 3
+_UNHEALTHY_STEPS = 3
 """Fewer bad steps in a row may be due to their batches, and not to the weights."""
 
 _KEYS_THAT_KEEP_THE_LEVELS = (
@@ -46,7 +48,7 @@ _KEYS_THAT_KEEP_THE_LEVELS = (
     "train.epochs",
     "train.branch_*",
     "data.validation*",
-    # These matter only once they change the mixture in force, which `with_mixture` sees.
+    # These matter only once they change the current mixture, which `with_mixture` detects.
     "data.stages",
     "data.sources.*.weight",
 )
@@ -60,29 +62,17 @@ class Diverged(PretrainError):
         self.state = state
 
 
-def after_changes(health: Health, keys: Collection[str]) -> Health:
-    """Keep the usual loss and norm across changed recipe keys, unless those alter the data or the loss."""
-    if all(any(fnmatchcase(key, glob) for glob in _KEYS_THAT_KEEP_THE_LEVELS) for key in keys):
-        return health
-    if _is_blown_up(health):
-        return health.model_copy(update={"outdated": True})
-    return Health(mixture=health.mixture)
-
-
-def with_mixture(health: Health, mixture: dict[str, float], chance_loss: float) -> Health:
-    """Learn the levels anew for another mixture, but not while the loss is blown up."""
-    if mixture == health.mixture and not health.outdated:
-        return health
-    if _is_blown_up(health):
-        return health.model_copy(update={"mixture": mixture, "outdated": True})
-    if health.lowest_loss is None:
-        return Health(mixture=mixture)
-    # A bound for the first loss. A sound model can be confidently wrong on new data, so it is loose.
-    return Health(mixture=mixture, lowest_loss=max(health.lowest_loss, 2 * chance_loss))
+def before_step(state: RunState, order: RunOrder, chance_loss: float) -> RunState:
+    """Reset the levels and mark the best loss outdated, if the next step has another data mixture."""
+    tokens, best = state.position.tokens, state.best
+    mixture = order.shares(tokens, order.batch_schedule.batch(tokens))
+    if best and mixture != state.health.mixture:
+        best = best.model_copy(update={"outdated": True})
+    return state.model_copy(update={"health": with_mixture(state.health, mixture, chance_loss), "best": best})
 
 
 def rare_sources(health: Health, before: Position, after: Position) -> dict[str, float]:
-    """A step's sources that come too seldom to show in the levels, each with its share of the rows."""
+    """Map each source in this step that is too rare to affect the levels to its share of the rows."""
     rows = {name: count - before.samples.get(name, 0) for name, count in after.samples.items()}
     batch, steps = sum(rows.values()), min(len(health.losses), _SHORT_WINDOW_STEPS)
     rows_per_step = {name: share * batch for name, share in (health.mixture or {}).items()}
@@ -94,7 +84,10 @@ def rare_sources(health: Health, before: Position, after: Position) -> dict[str,
 
 
 def spike_norm(health: Health, recipe: Recipe, rare: Collection[str] = ()) -> float:
-    """The gradient norm above which the next update is skipped. `rare` are its batch's rare sources."""
+    """Return the gradient norm above which the next update is skipped.
+
+    `rare` are the batch's rare sources.
+    """
     settings = recipe.recovery
     if settings.spike_factor is None or (usual := _usual_norm(health, settings, rare)) is None:
         return math.inf
@@ -140,128 +133,36 @@ def after_step(
     )
 
 
-def is_sick(state: RunState) -> bool:
-    """Whether the latest steps show that these weights must not become the run's model."""
+def check_health(state: RunState, settings: Recovery, *, is_last_step: bool = False) -> None:
+    """Raise if the run has diverged. The last step is judged more strictly, since it cannot recover."""
+    health, step, skipped = state.health, state.position.step, state.skipped_in_a_row
+    blown_up = health.blown_up_in_a_row if settings.blow_up_factor else 0
+    ends_unhealthy = is_last_step and is_unhealthy(state)
+    until = f"up to step {step}{', the last' if is_last_step else ''}"
+    if blown_up >= settings.blow_up_steps or (ends_unhealthy and blown_up > 0 and _is_blown_up(health)):
+        limit = _blow_up_loss(health.lowest_loss, settings)
+        raise Diverged(f"The loss has been above {limit:.4g} for {_in_a_row(blown_up)}, {until}", state)
+    if skipped >= settings.max_skipped_steps or (ends_unhealthy and skipped > 0):
+        raise Diverged(f"Updates have been skipped for {_in_a_row(skipped)}, {until}", state)
+
+
+def is_unhealthy(state: RunState) -> bool:
+    """Whether the latest steps show that these weights must not become the final model."""
     skipped, scale = state.skipped_in_a_row, state.loss_scale
-    is_stuck = skipped >= _SICK_STEPS or (skipped > 0 and state.optimizer_steps == 0)
+    is_stuck = skipped >= _UNHEALTHY_STEPS or (skipped > 0 and state.optimizer_steps == 0)
     # In fp16, gradients overflow until the loss scale has come down far enough.
     is_rescaling = scale is not None and scale.good_steps == 0 and scale.scale > 1
     return _is_blown_up(state.health) or (is_stuck and not is_rescaling)
 
 
-def check_health(state: RunState, settings: Recovery, *, is_last_step: bool = False) -> None:
-    """Raise if the run has diverged. At its last step there is no time left to recover, so less suffices."""
-    health, step, skipped = state.health, state.position.step, state.skipped_in_a_row
-    blown_up = health.blown_up_in_a_row if settings.blow_up_factor else 0
-    ends_sick = is_last_step and is_sick(state)
-    until = f"up to step {step}{', the last' if is_last_step else ''}"
-    if blown_up >= settings.blow_up_steps or (ends_sick and blown_up > 0 and _is_blown_up(health)):
-        limit = _blow_up_loss(health.lowest_loss, settings)
-        raise Diverged(f"The loss has been above {limit:.4g} for {_in_a_row(blown_up)}, {until}", state)
-    if skipped >= settings.max_skipped_steps or (ends_sick and skipped > 0):
-        raise Diverged(f"Updates have been skipped for {_in_a_row(skipped)}, {until}", state)
-
-
-def _in_a_row(steps: int) -> str:
-    return "one step" if steps == 1 else f"{steps} steps in a row"
-
-
-def _is_blown_up(health: Health) -> bool:
-    return health.blown_up_in_a_row >= _SICK_STEPS or health.collapsed
-
-
-def _usual_norm(health: Health, settings: Recovery, rare: Collection[str]) -> float | None:
-    """A batch with a rare source is also compared with the earlier batches that had it."""
-    level, own = _level(health.norms, settings), [health.rare_norms.get(name, ()) for name in rare]
-    if level is None or any(len(norms) < _LEAST_RARE_NORMS for norms in own):
-        return None
-    return max([level, *map(max, own)])
-
-
-def _with_norm(health: Health, settings: Recovery, norm: float, rare: Collection[str]) -> Health:
-    # Spikes enter the windows too, so that norms which stay higher become the usual ones.
-    own = {name: (*health.rare_norms.get(name, ()), norm)[-_SHORT_WINDOW_STEPS:] for name in rare}
-    norms = (*health.norms, norm)[-settings.window_steps :]
-    return health.model_copy(update={"norms": norms, "rare_norms": health.rare_norms | own})
-
-
-def _with_loss(health: Health, settings: Recovery, loss: float, rare_share: float, chance: float) -> Health:
-    """`chance` is the loss of a uniform guess. `rare_share` of the batch's rows are from rare sources."""
-    limit = _blow_up_loss(health.lowest_loss, settings)
-    first_steps_left = min(_FIRST_STEPS, settings.window_steps) - len(health.losses)
-    if loss > limit and first_steps_left > 0 and _may_be_usual(health, loss, chance):
-        if first_steps_left > 1:  # The level stays for now, so that a loss cannot climb in stages.
-            return health.model_copy(update={"losses": (*health.losses, loss)})
-    elif loss > limit:
-        worst = max(limit, _blow_up_loss(chance, settings))
-        # Rows of a rare source may be as hard as any, so the loss is blown up only beyond that.
-        if not rare_share or loss > limit + rare_share * (worst - limit):
-            # The first steps are recorded, but raise the level only if the loss comes down again.
-            losses = (*health.losses, loss) if health.losses and first_steps_left > 1 else health.losses
-            count, collapsed = health.blown_up_in_a_row + 1, loss > worst and not rare_share
-            return health.model_copy(
-                update={"losses": losses, "blown_up_in_a_row": count, "collapsed": collapsed}
-            )
-        if health.blown_up_in_a_row:
-            return health  # It shows neither that the run is sick, nor that it has recovered.
-    elif not math.isfinite(loss):
-        return health.model_copy(update={"collapsed": True})
-
-    losses = (*health.losses, loss)[-settings.window_steps :]
-    if first_steps_left > 0:
-        # The first loss was measured before any update on this data, so it cannot have been blown up by one.
-        lowest = min(max(losses), max(losses[0], chance))
-    else:
-        lowest = math.inf if health.lowest_loss is None else health.lowest_loss
-    # The lowest ever, so that a loss cannot creep up unnoticed, a little in each window.
-    lowest = min(lowest, _loss_level(losses, settings))
-    recovered = {"blown_up_in_a_row": 0, "collapsed": False}
-    return health.model_copy(update={"losses": losses, "lowest_loss": lowest, **recovered})
-
-
-def _may_be_usual(health: Health, loss: float, chance: float) -> bool:
-    """Early on, a rise of up to half the way to a uniform guess need not be a blow-up.
-
-    The first batch may have been an easy one, and a new optimizer sets a trained model back for a while.
-    """
-    return bool(health.losses) and not health.blown_up_in_a_row and loss <= (health.losses[0] + chance) / 2
-
-
-def _blow_up_loss(level: float | None, settings: Recovery) -> float:
-    if settings.blow_up_factor is None or level is None:
-        return math.inf
-    return max(settings.blow_up_factor * level, level + _LEAST_BLOW_UP_NATS)
-
-
-def _loss_level(losses: Sequence[float], settings: Recovery) -> float:
-    """The short window serves until the window is full, and while the loss falls so fast that it lags."""
-    level, recent = _level(losses, settings), max(losses[-_SHORT_WINDOW_STEPS:])
-    return recent if level is None or recent < statistics.median(losses) else level
-
-
-def _level(values: Sequence[float], settings: Recovery) -> float | None:
-    """The 95th percentile of a full window."""
-    if len(values) < settings.window_steps:
-        return None
-    return sorted(values)[-1 - max(len(values) // 20, 1)]
-
-
-def _next_scale(now: LossScale, overflowed: bool) -> LossScale:
-    if overflowed:
-        return LossScale(scale=max(now.scale / 2, 1.0), good_steps=0)
-    if now.good_steps + 1 == _GOOD_STEPS_TO_DOUBLE:
-        return LossScale(scale=now.scale * 2, good_steps=0)
-    return LossScale(scale=now.scale, good_steps=now.good_steps + 1)
-
-
 @dataclass(frozen=True)
 class EarlyStop:
-    """A run stops only once its recipe plans nothing more that could lower the loss."""
+    """Early stopping, deferred until the recipe plans nothing more that could lower the loss."""
 
     patience: int | None
     warmup_tokens: int = 0
     last_stage_tokens: int = 0
-    """Where the run stands after the first sample of its last data stage."""
+    """The token count after the first sample of the last data stage."""
     decay_end_tokens: int = 0
     """The run's end, if its schedule has a final decay. Most of a decay's gain comes late in it."""
 
@@ -281,7 +182,7 @@ class EarlyStop:
         """Keep the best validation loss, and count the evaluations that have not beaten it."""
         best, position = state.best, state.position
         state = state.model_copy(update={"eval_loss": loss})
-        if is_sick(state):
+        if is_unhealthy(state):
             return state  # It recovers or is rolled back. An early stop could export these weights.
         if loss is not None and (best is None or loss < best.loss or (best.outdated and self.patience)):
             best = Best(step=position.step, loss=loss)
@@ -294,7 +195,7 @@ class EarlyStop:
         return state.model_copy(update={"best": best})
 
     def resumed(self, best: Best, tokens: int) -> Best:
-        """A stored count, under a recipe that may now plan more than the one that it was stored with."""
+        """Adjust a stored patience count to a recipe that may now plan more warm-up, stages or decay."""
         if tokens <= self.warmup_tokens:
             best = best.model_copy(update={"evaluations_since": 0})
         if best.evaluations_since and self._still_planned(tokens):
@@ -307,19 +208,10 @@ class EarlyStop:
         return "its last data stage has been tried" if tokens < self.last_stage_tokens else None
 
 
-def before_step(state: RunState, order: RunOrder, chance_loss: float) -> RunState:
-    """If the next step has another mixture, neither the usual loss nor the best one applies to it."""
-    tokens, best = state.position.tokens, state.best
-    mixture = order.shares(tokens, order.batch_schedule.batch(tokens))
-    if best and mixture != state.health.mixture:
-        best = best.model_copy(update={"outdated": True})
-    return state.model_copy(update={"health": with_mixture(state.health, mixture, chance_loss), "best": best})
-
-
 def resumed(
     state: RunState, changes: Sequence[Difference], order: RunOrder, early_stop: EarlyStop, chance_loss: float
 ) -> RunState:
-    """`state` has the checkpoint's `health` and `best`, and the other arguments are of today's recipe."""
+    """Adapt a checkpoint's `health` and `best` to the current recipe, which the other arguments describe."""
     keys = [change.key for change in changes if change.effect > Effect.HARMLESS]
     if has_no_mixture(state):
         state = _with_inferred_mixture(state, keys, order)
@@ -330,6 +222,27 @@ def resumed(
     state = state.model_copy(update={"health": after_changes(state.health, keys), "best": best})
     # Now, so that a run which had stopped early is not taken for finished.
     return before_step(state, order, chance_loss) if keys else state
+
+
+def after_changes(health: Health, keys: Collection[str]) -> Health:
+    """Keep the usual loss and norm across changed recipe keys, unless those alter the data or the loss."""
+    if all(any(fnmatchcase(key, glob) for glob in _KEYS_THAT_KEEP_THE_LEVELS) for key in keys):
+        return health
+    if _is_blown_up(health):
+        return health.model_copy(update={"outdated": True})
+    return Health(mixture=health.mixture)
+
+
+def with_mixture(health: Health, mixture: dict[str, float], chance_loss: float) -> Health:
+    """Reset the levels if the data mixture has changed, but not while the loss is blown up."""
+    if mixture == health.mixture and not health.outdated:
+        return health
+    if _is_blown_up(health):
+        return health.model_copy(update={"mixture": mixture, "outdated": True})
+    if health.lowest_loss is None:
+        return Health(mixture=mixture)
+    # A bound for the first loss. A sound model can be confidently wrong on new data, so it is loose.
+    return Health(mixture=mixture, lowest_loss=max(health.lowest_loss, 2 * chance_loss))
 
 
 def has_no_mixture(state: RunState) -> bool:
@@ -349,6 +262,101 @@ def log_new_rules(saved: RunState) -> None:
                 "From here on, a model.hf also trains the embedding of pad_token_id, and adds a balance loss "
                 "if it has experts. Either changes the loss curve."
             )
+
+
+def _in_a_row(steps: int) -> str:
+    return "one step" if steps == 1 else f"{steps} steps in a row"
+
+
+def _is_blown_up(health: Health) -> bool:
+    return health.blown_up_in_a_row >= _UNHEALTHY_STEPS or health.collapsed
+
+
+def _usual_norm(health: Health, settings: Recovery, rare: Collection[str]) -> float | None:
+    """Return the norm's level.
+
+    A batch with a rare source is also compared with earlier batches that had it.
+    """
+    level, own = _level(health.norms, settings), [health.rare_norms.get(name, ()) for name in rare]
+    if level is None or any(len(norms) < _MIN_RARE_NORMS for norms in own):
+        return None
+    return max([level, *map(max, own)])
+
+
+def _with_norm(health: Health, settings: Recovery, norm: float, rare: Collection[str]) -> Health:
+    # Spikes enter the windows too, so that norms which stay higher become the usual ones.
+    own = {name: (*health.rare_norms.get(name, ()), norm)[-_SHORT_WINDOW_STEPS:] for name in rare}
+    norms = (*health.norms, norm)[-settings.window_steps :]
+    return health.model_copy(update={"norms": norms, "rare_norms": health.rare_norms | own})
+
+
+def _with_loss(health: Health, settings: Recovery, loss: float, rare_share: float, chance: float) -> Health:
+    """Record a loss. `chance` is the loss of a uniform guess, and `rare_share` the share of rare rows."""
+    limit = _blow_up_loss(health.lowest_loss, settings)
+    first_steps_left = min(_FIRST_STEPS, settings.window_steps) - len(health.losses)
+    if loss > limit and first_steps_left > 0 and _may_be_usual(health, loss, chance):
+        if first_steps_left > 1:  # The level stays for now, so that a loss cannot climb in stages.
+            return health.model_copy(update={"losses": (*health.losses, loss)})
+    elif loss > limit:
+        worst = max(limit, _blow_up_loss(chance, settings))
+        # Rows of a rare source may be as hard as any, so the loss is blown up only beyond that.
+        if not rare_share or loss > limit + rare_share * (worst - limit):
+            # The first steps are recorded, but raise the level only if the loss comes down again.
+            losses = (*health.losses, loss) if health.losses and first_steps_left > 1 else health.losses
+            count, collapsed = health.blown_up_in_a_row + 1, loss > worst and not rare_share
+            return health.model_copy(
+                update={"losses": losses, "blown_up_in_a_row": count, "collapsed": collapsed}
+            )
+        if health.blown_up_in_a_row:
+            return health  # It shows neither that the run is unhealthy, nor that it has recovered.
+    elif not math.isfinite(loss):
+        return health.model_copy(update={"collapsed": True})
+
+    losses = (*health.losses, loss)[-settings.window_steps :]
+    if first_steps_left > 0:
+        # The first loss was measured before any update on this data, so it cannot have been blown up by one.
+        lowest = min(max(losses), max(losses[0], chance))
+    else:
+        lowest = math.inf if health.lowest_loss is None else health.lowest_loss
+    # The lowest ever, so that a loss cannot creep up unnoticed, a little in each window.
+    lowest = min(lowest, _loss_level(losses, settings))
+    recovered = {"blown_up_in_a_row": 0, "collapsed": False}
+    return health.model_copy(update={"losses": losses, "lowest_loss": lowest, **recovered})
+
+
+def _may_be_usual(health: Health, loss: float, chance: float) -> bool:
+    """Whether an early rise is tolerated: up to halfway from the first loss to that of a uniform guess.
+
+    The first batch may have been an easy one, and a new optimizer sets a trained model back for a while.
+    """
+    return bool(health.losses) and not health.blown_up_in_a_row and loss <= (health.losses[0] + chance) / 2
+
+
+def _blow_up_loss(level: float | None, settings: Recovery) -> float:
+    if settings.blow_up_factor is None or level is None:
+        return math.inf
+    return max(settings.blow_up_factor * level, level + _MIN_BLOW_UP_NATS)
+
+
+def _loss_level(losses: Sequence[float], settings: Recovery) -> float:
+    """Return the loss's level. Use the short window until the long one is full, and while that one lags."""
+    level, recent = _level(losses, settings), max(losses[-_SHORT_WINDOW_STEPS:])
+    return recent if level is None or recent < statistics.median(losses) else level
+
+
+def _level(values: Sequence[float], settings: Recovery) -> float | None:
+    """Return the 95th percentile of a full window, or None if it is not full."""
+    if len(values) < settings.window_steps:
+        return None
+    return sorted(values)[-1 - max(len(values) // 20, 1)]
+
+
+def _next_scale(now: LossScale, overflowed: bool) -> LossScale:
+    if overflowed:
+        return LossScale(scale=max(now.scale / 2, 1.0), good_steps=0)
+    if now.good_steps + 1 == _GOOD_STEPS_TO_DOUBLE:
+        return LossScale(scale=now.scale * 2, good_steps=0)
+    return LossScale(scale=now.scale, good_steps=now.good_steps + 1)
 
 
 def _with_inferred_mixture(state: RunState, keys: Sequence[str], order: RunOrder) -> RunState:

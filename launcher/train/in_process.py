@@ -1,4 +1,4 @@
-"""Supervising a run inside someone's script, which must find its process as it was afterwards."""
+"""Supervise a run inside a user's script, and restore the process's state afterwards."""
 
 import gc
 import logging
@@ -19,11 +19,14 @@ from launcher.train.spec import Phase
 log = logging.getLogger(__name__)
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-"""Left set, they would tell other libraries, and `pretrain` itself, that a launcher had started them."""
+"""If left set, these would tell other libraries and `pretrain` that a launcher had started the process."""
 
 
 class InProcess:
-    """An interrupt saves and stops, and a second one raises. Nothing watches for hangs or restarts."""
+    """The `Supervision` of `api.train`. An interrupt saves and stops, and a second one raises.
+
+    Nothing watches for hangs or restarts the run.
+    """
 
     def __init__(self, *, compiles: bool) -> None:
         self.stop_requested = False
@@ -39,7 +42,7 @@ class InProcess:
             raise InputError("train() joins the ranks itself. Do not call init_process_group before it.")
         self._undo.callback(_free_memory)
         if self._compiles:
-            # Graphs pile up on a block's code, and the ninth run of another size would be refused one.
+            # Dynamo keeps a graph for each model size, and would hit its recompile limit at the ninth.
             self._undo.callback(torch.compiler.reset)
         config = torch.compiler.config
         self._undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
@@ -55,8 +58,8 @@ class InProcess:
             torch.are_deterministic_algorithms_enabled(),
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
-        if device.is_unset():
-            self._undo.callback(device.unset)
+        if device.is_matmul_precision_unset():
+            self._undo.callback(device.unset_matmul_precision)
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         self._undo.enter_context(torch.random.fork_rng(devices=gpus))
         ours = logging.getLogger("launcher")
@@ -82,7 +85,10 @@ class InProcess:
 
 
 def _free_memory() -> None:
-    """An engine's hooks tie the model into cycles, which would hold the GPU's memory during the next run."""
+    """Free the model.
+
+    An engine's hooks form reference cycles, which would hold GPU memory in the next run.
+    """
     gc.collect()
     torch.cuda.empty_cache()
 

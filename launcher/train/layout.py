@@ -1,4 +1,4 @@
-"""The planner's part in a run: choose the layout, explain running out of memory, and compare the peak."""
+"""Use the planner in a run: choose the layout, explain running out of memory, and compare the peak."""
 
 import logging
 import re
@@ -34,24 +34,24 @@ def choose_layout(
 ) -> Layout:
     """Decide each `auto` of the recipe. Collective: every rank gets the same layout.
 
-    A run that does not fit gets a warning, or with `must_fit` a refusal. The check before torch was
-    imported misses those where NVML is blind, nodes differ, or the vocabulary is a tokenizer's.
+    Warn if the run does not fit, or with `must_fit` refuse it. The earlier check, without torch, misses
+    the cases where NVML sees no GPU, nodes differ, or the vocabulary comes from a tokenizer.
     """
     if recipe.train.compile:
         works = all(all_gather_json(can_compile(world.device), world.host_group))
         recipe = changed(recipe, {"train.compile": works})
-    everyones = all_gather_json(_readings(world.device, world.size), world.host_group)
-    for readings in everyones:  # A host file may give nodes different numbers of ranks.
+    all_readings = all_gather_json(_readings(world.device, world.size), world.host_group)
+    for readings in all_readings:  # A host file may give nodes different numbers of ranks.
         check_within_node(recipe.parallel.tensor, readings["node_ranks"])
 
     def choose() -> Changes:
         planner = check_fits if must_fit else make_plan
         try:
             shape = _sized(recipe, model)
-            plan = planner(recipe, shape, _tightest(everyones, world.device))
+            plan = planner(recipe, shape, _tightest(all_readings, world.device))
         except Untraceable as error:
             log.warning("%s So memory is not checked, and each `auto` takes its smallest choice.", error)
-            return _leanest(recipe)
+            return _smallest_choices(recipe)
         if not plan.fits:
             log.warning("%s", shortfall(plan))
         return layout_changes(plan.work)
@@ -64,7 +64,7 @@ def choose_layout(
 def explaining_out_of_memory(
     recipe: Recipe, layout: Layout, model: ModelSpec, world: DistributedContext
 ) -> Iterator[None]:
-    """Nothing here is collective, since one rank may fail alone."""
+    """Turn an out-of-memory error into one with advice. Not collective, since one rank may fail alone."""
     hardware = device_hardware(world.device, world.size)  # Now, while the device still answers.
     try:
         yield
@@ -73,17 +73,17 @@ def explaining_out_of_memory(
             str(error)
         ):
             raise
-        said = str(error).strip().partition("\n")[0] or type(error).__name__
+        message = str(error).strip().partition("\n")[0] or type(error).__name__
         advice = "Lower train.micro_batch, or set train.activation_checkpointing: full."
         with suppress(Untraceable):
             advice = out_of_memory_advice(
                 recipe, with_layout(recipe, layout), _sized(recipe, model), hardware
             )
-        raise OutOfMemory(f"Rank {world.rank}: {said}\n{advice}") from error
+        raise OutOfMemory(f"Rank {world.rank}: {message}\n{advice}") from error
 
 
 def plan_of(recipe: Recipe, layout: Layout, model: ModelSpec, world: DistributedContext) -> Plan | None:
-    """The plan for this layout on this rank's device. None if the model cannot be sized. Not collective."""
+    """Plan this layout on this rank's device, or return None if the model cannot be sized. Not collective."""
     try:
         hardware = device_hardware(world.device, world.size)
         return make_plan(with_layout(recipe, layout), _sized(recipe, model), hardware)
@@ -110,7 +110,7 @@ def log_peak(plan: Plan | None, measured: dict[str, int]) -> None:
 
 
 def device_hardware(device: torch.device, ranks: int) -> Hardware:
-    """As torch sees it, if all of the ranks are like this one."""
+    """Describe the hardware as torch sees it, assuming that all ranks are like this one."""
     return _tightest([_readings(device, ranks)], device)
 
 
@@ -118,7 +118,7 @@ def _sized(recipe: Recipe, model: ModelSpec) -> ModelShape:
     return plannable(model, recipe.data.seq_len, recipe.train.precision)
 
 
-def _leanest(recipe: Recipe) -> Changes:
+def _smallest_choices(recipe: Recipe) -> Changes:
     train = recipe.train
     given = (train.micro_batch, train.activation_checkpointing, recipe.parallel.zero_stage)
     return {
@@ -136,7 +136,7 @@ def _readings(device: torch.device, ranks: int) -> dict[str, Any]:
 
 
 def _tightest(readings: list[dict[str, Any]], device: torch.device) -> Hardware:
-    """A cluster of the smallest GPU, in the node with the least RAM for each rank."""
+    """Describe a cluster of the smallest GPU, in the node with the least RAM per rank."""
     node = min(readings, key=lambda each: each["ram"] / each["node_ranks"])
     if device.type == "cpu":
         return cpu_hardware(node["ranks"], node["node_ranks"], node["ram"])

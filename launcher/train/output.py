@@ -1,6 +1,6 @@
 """Check that a run may write to its output folder, and write its recipes there.
 
-The output may be any folder, such as a project's own. These checks write nothing.
+The output may be any folder, such as a project's own. An external file is one that the run did not write.
 """
 
 import glob
@@ -41,23 +41,54 @@ _ALWAYS_WRITTEN = (
 )
 
 
-def has_recipes(run: Path) -> bool:
-    """Whether a start has written both recipes there."""
-    return (run / ORIGINAL_FILE).is_file() and is_as_dumped(_text(run / RESOLVED_FILE) or "")
+def check_output(loaded: LoadedRecipe) -> None:
+    """Refuse an output where the run would overwrite external files, or its own inputs. Writes nothing."""
+    recipe, run = loaded.recipe, Path(loaded.recipe.output)
+    try:
+        for name in ("", store.CHECKPOINTS, "logs", SUPERVISOR_LOCK):
+            check_can_be_folder(run / name)
+        check_replaceable(run / FINAL, ())
+    except InputError as error:
+        raise SettingError("output", f"output is {run}. {error}") from None
+    has_started = _has_started(run)
+    external = [*_external_recipes(loaded), *_external_records(recipe, has_started=has_started)]
+    if not has_started:
+        external += _external_in_new_run(recipe)
+    if external:
+        names = ", ".join(map(str, external[:8])) + (" and more" if len(external) > 8 else "")
+        raise SettingError(
+            "output",
+            f"output is {run}, where the run would overwrite {names}, which it did not write. "
+            "Choose another output, or move those files away.",
+        )
+    check_not_in_sources(recipe, [*_ALWAYS_WRITTEN, REPORT] if recipe.log.report else _ALWAYS_WRITTEN)
+    _check_input_paths(recipe)
 
 
-def foreign_recipes(loaded: LoadedRecipe) -> list[Path]:
-    """In an output that holds no run yet, the files with those two names of which no copy would be kept."""
-    run = Path(loaded.recipe.output)
-    paths = [run / RESOLVED_FILE, run / ORIGINAL_FILE]
-    # A queued job is not refused for an edit that was made while it waited. `write_recipes` keeps that.
-    if _is_resolved(loaded) or has_recipes(run) or ever_committed(run) or read_timeline(run):
-        return [path for path in paths if path.is_dir()]
-    return [path for path in paths if path.exists() and _text(path) != as_written(loaded)]
+def check_not_in_sources(recipe: Recipe, names: Sequence[str]) -> None:
+    """Refuse a data source that matches the run's own files, since it would change at the next start."""
+    run = Path(recipe.output).resolve()
+    written = [run / name for name in names if name != README or not is_someones_readme(run)]
+    for key, source in keyed_sources(recipe.data).items():
+        if is_hub_dataset(source.path):
+            continue
+        pattern = _absolute_pattern(source.path)
+        found = [path for path in written if _matches(pattern, path.parts)]
+        if pattern == _absolute_pattern(str(run / SAMPLES)):
+            found.append(run / SAMPLES)
+        if found:
+            raise SettingError(
+                f"{key}.path",
+                f"{key} is {source.path}, which would take in files that the run writes, such as {found[0]}. "
+                "Choose an output outside of it, or name the data's own folder or files.",
+            )
 
 
 def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: SavedCheckpoint | None = None) -> None:
-    """`saved` is the checkpoint that the run goes on from."""
+    """Write the original and resolved recipes, keeping a copy of an edited one.
+
+    `saved` is the resumed checkpoint.
+    """
     run = Path(resolved.output)
     own, original, dumped = run / RESOLVED_FILE, as_written(loaded), dump_recipe(resolved)
     if (text := _text(own)) is not None and text not in (original, dumped):
@@ -73,8 +104,26 @@ def write_recipes(loaded: LoadedRecipe, resolved: Recipe, saved: SavedCheckpoint
 
 
 def as_written(loaded: LoadedRecipe) -> str:
-    """The user's text without its secrets. A run's or a submission's resolved recipe has it beside it."""
+    """Return the user's recipe text without its secrets.
+
+    For a resolved recipe, read the original beside it.
+    """
     return redact(read_text(loaded.path.with_name(ORIGINAL_FILE)) if _is_resolved(loaded) else loaded.text)
+
+
+def has_recipes(run: Path) -> bool:
+    """Whether the run has written both its original and its resolved recipe there."""
+    return (run / ORIGINAL_FILE).is_file() and is_as_dumped(_text(run / RESOLVED_FILE) or "")
+
+
+def _external_recipes(loaded: LoadedRecipe) -> list[Path]:
+    """List the external files that have the recipes' names, and that would be overwritten without a copy."""
+    run = Path(loaded.recipe.output)
+    paths = [run / RESOLVED_FILE, run / ORIGINAL_FILE]
+    # A queued job is not refused for an edit that was made while it waited. `write_recipes` keeps that.
+    if _is_resolved(loaded) or has_recipes(run) or ever_committed(run) or read_timeline(run):
+        return [path for path in paths if path.is_dir()]
+    return [path for path in paths if path.exists() and _text(path) != as_written(loaded)]
 
 
 def _is_resolved(loaded: LoadedRecipe) -> bool:
@@ -92,31 +141,8 @@ def _text(path: Path) -> str | None:
         return path.read_text(encoding="utf-8", errors="replace")
 
 
-def check_output(loaded: LoadedRecipe) -> None:
-    recipe, run = loaded.recipe, Path(loaded.recipe.output)
-    try:
-        for name in ("", store.CHECKPOINTS, "logs", SUPERVISOR_LOCK):
-            check_can_be_folder(run / name)
-        check_replaceable(run / FINAL, ())
-    except InputError as error:
-        raise SettingError("output", f"output is {run}. {error}") from None
-    has_started = _has_started(run)
-    foreign = [*foreign_recipes(loaded), *_foreign_records(recipe, has_started=has_started)]
-    if not has_started:
-        foreign += _foreign_in_new_run(recipe)
-    if foreign:
-        names = ", ".join(map(str, foreign[:8])) + (" and more" if len(foreign) > 8 else "")
-        raise SettingError(
-            "output",
-            f"output is {run}, where the run would overwrite {names}, which it did not write. "
-            "Choose another output, or move those files away.",
-        )
-    check_not_in_sources(recipe, [*_ALWAYS_WRITTEN, REPORT] if recipe.log.report else _ALWAYS_WRITTEN)
-    _check_places(recipe)
-
-
-def _foreign_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
-    """Checked at every start, since a file may have been put there between two."""
+def _external_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
+    """List external files with the names of the run's records. One may appear between any two starts."""
     run = Path(recipe.output)
     records = {
         run / METRICS: files.STEPS if has_started else files.METRICS,
@@ -135,13 +161,13 @@ def _foreign_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
 
 
 def _has_started(run: Path) -> bool:
-    """A start's first line goes into the supervisor's events or the timeline."""
+    """Whether a run has started here. Its first write is to the supervisor's events or the timeline."""
     logs = {run / EVENTS: files.EVENTS, run / TIMELINE: files.TIMELINE}
     has_line = any(path.is_file() and not is_external(path, signature) for path, signature in logs.items())
     return has_line or has_recipes(run) or bool(store.ever_committed(run))
 
 
-def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
+def _external_in_new_run(recipe: Recipe) -> Iterator[Path]:
     run, log = Path(recipe.output), recipe.log
     for path in sorted(run.glob("logs/rank-[0-9][0-9][0-9][0-9][0-9].log")):
         if is_external(path, files.LOG):
@@ -158,51 +184,36 @@ def _foreign_in_new_run(recipe: Recipe) -> Iterator[Path]:
         yield from sorted(run.glob(pattern)) if is_written else ()
 
 
-def check_not_in_sources(recipe: Recipe, names: Sequence[str]) -> None:
-    """A source that takes in the run's files would be another one at the next start."""
-    run = Path(recipe.output).resolve()
-    written = [run / name for name in names if name != README or not is_someones_readme(run)]
-    for key, source in keyed_sources(recipe.data).items():
-        if is_hub_dataset(source.path):
-            continue
-        pattern = _absolute_pattern(source.path)
-        found = [path for path in written if _takes_in(pattern, path.parts)]
-        if pattern == _absolute_pattern(str(run / SAMPLES)):
-            found.append(run / SAMPLES)
-        if found:
-            raise SettingError(
-                f"{key}.path",
-                f"{key} is {source.path}, which would take in files that the run writes, such as {found[0]}. "
-                "Choose an output outside of it, or name the data's own folder or files.",
-            )
-
-
 def _absolute_pattern(path: str) -> tuple[str, ...]:
-    """A source's path as the parts of a glob, with links resolved up to its first wildcard."""
-    place = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    parts = Path(place).parts
-    wildcards = [] if os.path.lexists(place) else [n for n, part in enumerate(parts) if glob.has_magic(part)]
+    """Split a source's path into the parts of a glob, with links resolved up to its first wildcard."""
+    location = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    parts = Path(location).parts
+    wildcards = (
+        [] if os.path.lexists(location) else [n for n, part in enumerate(parts) if glob.has_magic(part)]
+    )
     fixed = wildcards[0] if wildcards else len(parts)
     return (*map(glob.escape, Path(os.path.realpath(Path(*parts[:fixed]))).parts), *parts[fixed:])
 
 
-def _takes_in(pattern: Sequence[str], path: Sequence[str]) -> bool:
+def _matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
     """Whether the pattern matches the file or a folder above it. Hidden names match only if spelled out."""
     if not pattern or not path:
         return not pattern and not any(part.startswith(".") for part in path)
     is_hidden = path[0].startswith(".") and not pattern[0].startswith(".")
     if pattern[0] == "**":
-        return _takes_in(pattern[1:], path) or (not is_hidden and _takes_in(pattern, path[1:]))
-    return not is_hidden and fnmatchcase(path[0], pattern[0]) and _takes_in(pattern[1:], path[1:])
+        return _matches(pattern[1:], path) or (not is_hidden and _matches(pattern, path[1:]))
+    return not is_hidden and fnmatchcase(path[0], pattern[0]) and _matches(pattern[1:], path[1:])
 
 
-def _check_places(recipe: Recipe) -> None:
-    """The run needs these at every start, so they cannot lie where it replaces or deletes files."""
+def _check_input_paths(recipe: Recipe) -> None:
+    """Refuse a cache, swap folder or teacher that lies where the run replaces or deletes files."""
     run = Path(recipe.output).resolve()
     places = {"data.cache": recipe.data.cache, "parallel.nvme_path": recipe.parallel.nvme_path}
-    for key, place in places.items():
-        if place and _real(place).is_relative_to((run / FINAL).resolve()):
-            raise SettingError(key, f"{key} is {place}, where the run puts its model. Choose another folder.")
+    for key, location in places.items():
+        if location and _real(location).is_relative_to((run / FINAL).resolve()):
+            raise SettingError(
+                key, f"{key} is {location}, where the run puts its model. Choose another folder."
+            )
     if recipe.distill:
         teacher = _real(recipe.distill.teacher)
         is_own = teacher.parent == (run / store.CHECKPOINTS).resolve() and teacher.name.startswith("step-")

@@ -1,4 +1,4 @@
-"""What one start of a run tells the world: its metrics while it trains, and its results however it ends."""
+"""Report one start of a run: its metrics while it trains, and its results however it ends."""
 
 import logging
 import sys
@@ -30,14 +30,17 @@ from launcher.train.spec import RunData, Supervision
 
 log = logging.getLogger(__name__)
 
-_LEAST_EXCESS_S = 0.1
-"""The plan leaves out what each step costs in Python, which is most of a toy's."""
+_MIN_EXCESS_S = 0.1
+"""A step is slow only if it exceeds the plan by this much. The plan omits Python's overhead."""
 _RECOVERED = 0.9
-"""Of the limit, so that a run close to it is not reported again and again."""
+"""The share of the limit below which a run is fast again, so that one near it is not reported repeatedly."""
 
 
 class Reporter:
-    """Every rank has one. Nothing in it is collective, and without `begin` a start leaves no trace."""
+    """Writes the timeline, metrics and results. Every rank has one, and nothing in it is collective.
+
+    Nothing is written before `begin`.
+    """
 
     def __init__(self, run: Path, ranks: Ranks, supervision: Supervision) -> None:
         self._run, self._ranks, self._supervision = run, ranks, supervision
@@ -53,11 +56,11 @@ class Reporter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error:
-            said = str(error) if isinstance(error, PretrainError) else f"{type(error).__name__}: {error}"
+            message = str(error) if isinstance(error, PretrainError) else f"{type(error).__name__}: {error}"
             self._close_sinks(failed=True)
-            self._leave(EndEntry(status="failed", message=said))
+            self._write_end(EndEntry(status="failed", message=message))
         elif self._finish:
-            self._leave(self._finish.model_copy(update={"time": time.time()}))
+            self._write_end(self._finish.model_copy(update={"time": time.time()}))
         self._timeline.close()
 
     def begin(
@@ -87,7 +90,10 @@ class Reporter:
             self._slowness.check_steps(times)
 
     def metrics(self, position: Position, last_step: int, memory: PeakMemory) -> Metrics:
-        """For each pass of the loop: once, and again after each rollback. The sinks stay open between."""
+        """Begin logging from `position`: at the start, and after each rollback.
+
+        The sinks stay open in between.
+        """
         metrics = self._metrics = self._metrics or self._open_sinks()
         metrics.begin(position.step, last_step)
         if self._ranks.rank == 0:
@@ -107,7 +113,7 @@ class Reporter:
         return metrics
 
     def end(self, state: RunState, *, finished: bool, memory: dict[str, int]) -> None:
-        """Training is over. A finished run's results wait until its model has been written."""
+        """Record the end of training. A finished run's results are written on exit, after its model."""
         assert self._begun
         self._supervision.begin("export", state.position.step)
         self._close_sinks(failed=False)
@@ -126,7 +132,7 @@ class Reporter:
         if finished:
             self._finish = end
         else:
-            self._leave(end)  # Now: once any rank has exited as stopped, a launcher may kill the rest.
+            self._write_end(end)  # Now: once any rank has exited as stopped, a launcher may kill the rest.
 
     def _open_sinks(self) -> Metrics:
         assert self._begun
@@ -162,7 +168,7 @@ class Reporter:
         for sink in metrics.sinks if metrics else []:
             sink.close(failed)
 
-    def _leave(self, end: EndEntry) -> None:
+    def _write_end(self, end: EndEntry) -> None:
         if self._begun is None or self._ranks.rank != 0:
             return
         self._supervision.begin("export", end.step)
@@ -175,7 +181,10 @@ class Reporter:
 
 
 def open_sinks(run: Path, recipe: Recipe, timeline: Timeline) -> list[Sink]:
-    """TensorBoard and W&B are even imported in their own threads, since that takes seconds."""
+    """Open the metric sinks.
+
+    TensorBoard and W&B are imported in their own threads, since that takes seconds.
+    """
 
     def tensorboard() -> Sink:
         from launcher.monitor.tensorboard import TensorBoardSink
@@ -196,7 +205,7 @@ def open_sinks(run: Path, recipe: Recipe, timeline: Timeline) -> list[Sink]:
 
 
 def _peak_flops(device: torch.device, precision: str) -> float:
-    """A CPU, or a GPU that the catalogue lacks, is compared with its own best matrix product."""
+    """Return the peak FLOP/s for MFU. For a CPU, or a GPU that the catalogue lacks, time a matmul."""
     if device.type != "cuda":
         return matmul_flops(device, torch.float32, seconds=0.1, alone=True)
     listed = device_peak_flops(torch.cuda.get_device_name(device), precision)
@@ -214,7 +223,10 @@ def _process_created() -> float:
 
 @dataclass
 class Slowness:
-    """Rank 0's, on GPUs whose speed the planner knows."""
+    """Warns when a run is far slower than its plan.
+
+    Used on rank 0, for GPUs whose speed the planner knows.
+    """
 
     plan: Plan
     all_reduce: AllReduce | None
@@ -224,15 +236,15 @@ class Slowness:
     def check_network(self) -> None:
         if self.all_reduce is None:
             return
-        said = f"An all-reduce over all ranks ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
+        message = f"An all-reduce over all ranks ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
         if (step_s := step_s_at(self.all_reduce, self.plan)) > self._limit_s:
             cost = f"A step would take {step_s:.3g} s in place of {self.plan.speed.step_s:.3g} s."
-            log.warning("%s %s %s", said, cost, remedy(self.plan.hardware))
+            log.warning("%s %s %s", message, cost, remedy(self.plan.hardware))
         else:
-            log.info("%s", said)
+            log.info("%s", message)
 
     def check_steps(self, times: Times) -> None:
-        """A batch ramp's steps are smaller than the plan's, so they never look slow by mistake."""
+        """Compare the step time with the plan. A batch ramp's smaller steps never look slow by mistake."""
         if not self._is_slow and times.step_s > self._limit_s:
             self._is_slow, message = True, self._explain(times)
             log.warning("This run is far slower than its plan. %s", message)
@@ -244,7 +256,7 @@ class Slowness:
 
     @property
     def _limit_s(self) -> float:
-        return max(FAR_SLOWER * self.plan.speed.step_s, self.plan.speed.step_s + _LEAST_EXCESS_S)
+        return max(FAR_SLOWER * self.plan.speed.step_s, self.plan.speed.step_s + _MIN_EXCESS_S)
 
     def _explain(self, times: Times) -> str:
         work, speed = self.plan.work, self.plan.speed
@@ -252,14 +264,14 @@ class Slowness:
         head_share = 6 * work.sizes.embedding / work.shape.flops_per_token(work.seq_len)
         planned_blocks_s = (speed.step_s - others_s) * (1 - head_share)
         planned_rest_s = speed.step_s - planned_blocks_s
-        # Only the forward pass is timed. The backward pass has twice its products.
+        # Only the forward pass is timed. The backward pass has twice its matmuls.
         passes = 3 + work.recomputed_blocks / work.shape.layers
         blocks_s = min(passes * times.forward_s, times.step_s - times.data_wait_s)
         rest_s = times.step_s - times.data_wait_s - blocks_s
         _, advice = max(
             (times.data_wait_s, "Put the token cache on a faster disk."),
             (blocks_s - planned_blocks_s, "Check the GPUs' clocks, and that each rank has CPUs to itself."),
-            (rest_s - planned_rest_s, self._about_the_rest()),
+            (rest_s - planned_rest_s, self._advice_on_the_rest()),
         )
         return (
             f"A step takes {times.step_s:.3g} s, {times.step_s / speed.step_s:.1f} times the planned "
@@ -268,7 +280,7 @@ class Slowness:
             f"the optimizer (planned {planned_rest_s:.2f}). {advice}"
         )
 
-    def _about_the_rest(self) -> str:
+    def _advice_on_the_rest(self) -> str:
         if self.all_reduce and step_s_at(self.all_reduce, self.plan) > self._limit_s:
             return f"At the start, an all-reduce ran at {self.all_reduce.beside_plan(self.plan.hardware)}."
         return "To see more, profile a step with log.profile_steps."

@@ -1,7 +1,7 @@
-"""After a divergence: back to a good checkpoint, and on with data that the run has not seen.
+"""Roll a diverged run back to a good checkpoint, and skip the data that it has read since.
 
-The decision is written down before anything is moved, and carried out as part of any start. So a job
-that is killed in the middle of a rollback completes it when it comes back.
+The decision is written down before anything is moved, and carried out as part of any start. So a job that is
+killed in the middle of a rollback completes it when it comes back.
 """
 
 import logging
@@ -32,19 +32,22 @@ _SKIPS = TypeAdapter(tuple[Skip, ...])
 
 
 def decide(diverged: Diverged, run: Path, max_rollbacks: int) -> None:
-    """Choose the checkpoint to return to, or raise if the run may not return to any. For rank 0."""
+    """Choose the checkpoint to return to and record the choice, or raise if there is none.
+
+    Rank 0 calls this.
+    """
     reached, good = diverged.state.position, [each for each in _manifests(run) if not each.is_troubled]
     if len(reached.skips) >= max_rollbacks or not good:
         why = f"recovery.max_rollbacks is {max_rollbacks}" if good else "it has no checkpoint from before"
         lower = f"a lower optimizer.lr{', or bf16' if diverged.state.loss_scale else ''}"
-        way_out = f"Start anew, in another output and with {lower}."
+        advice = f"Start anew, in another output and with {lower}."
         if good:
-            way_out = (
+            advice = (
                 f"Branch into another output, with {lower}: --set recovery.max_rollbacks={2 * max_rollbacks} "
                 f"--set train.branch_from={store.step_folder(run, good[-1].position.step)}"
             )
-        raise PretrainError(f"{diverged}, so the run has diverged. It is not rolled back: {why}.\n{way_out}")
-    # Other data did not help from there, so the harm was done earlier.
+        raise PretrainError(f"{diverged}, so the run has diverged. It is not rolled back: {why}.\n{advice}")
+    # The last rollback went to this checkpoint and did not help, so go one further back.
     if len(good) > 1 and reached.skips and reached.skips[-1].step == good[-1].position.step:
         good.pop()
     skip = Skip(
@@ -71,8 +74,8 @@ def decide(diverged: Diverged, run: Path, max_rollbacks: int) -> None:
     )
 
 
-def clear_the_way(run: Path) -> list[object]:
-    """If a rollback is under way, make its checkpoint the newest and return all skips. For rank 0."""
+def set_aside_diverged(run: Path) -> list[object]:
+    """If a rollback is under way, set later checkpoints aside and return all skips. Rank 0 calls this."""
     if not _path(run).exists():
         return []
     with parsing(_path(run)):
@@ -88,8 +91,8 @@ def clear_the_way(run: Path) -> list[object]:
     return [skip.model_dump() for skip in skips]
 
 
-def skipping(state: RunState, skips: list[object]) -> RunState:
-    """The loaded state, with the data where the diverged run left it. It must be saved at once."""
+def with_skips(state: RunState, skips: list[object]) -> RunState:
+    """Move the loaded state's data position to where the diverged run left it. Save the result at once."""
     *earlier, skip = _SKIPS.validate_python(skips)
     # If the chosen checkpoint was damaged, an older one has been loaded.
     skip = skip.model_copy(update={"step": state.position.step, "tokens": state.position.tokens})
@@ -98,7 +101,7 @@ def skipping(state: RunState, skips: list[object]) -> RunState:
 
 
 def conclude(run: Path) -> None:
-    """Call this once a checkpoint holds the skip."""
+    """Delete the rollback's record. Call this once a checkpoint holds the skip."""
     with writing(_path(run)):
         remove_file(_path(run))
 

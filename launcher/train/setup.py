@@ -23,7 +23,14 @@ from launcher.data.prepare_limits import UNLIMITED, PrepareLimits
 from launcher.data.summary import describe_data
 from launcher.engines.base import DTYPES, Engine
 from launcher.engines.fsdp import FrozenModel
-from launcher.model.attention import HeadsSeen, Trial, check_flash3, choose, preferring, prepare_to_prefer
+from launcher.model.attention import (
+    AttentionShapeProbe,
+    Trial,
+    check_flash3,
+    choose,
+    preferring,
+    prepare_to_prefer,
+)
 from launcher.model.loss import Distillation, Objective, kernel_backend, next_token, with_first_token
 from launcher.optim.schedule import warn_of_long_warmup
 from launcher.parallel.mesh import DistributedContext
@@ -51,7 +58,7 @@ def prepare_limits(loaded: LoadedRecipe, device: torch.device) -> PrepareLimits:
 
 
 def check_ranks_agree(data: RunData, world: DistributedContext) -> None:
-    """Nodes read their own copies of recipe, tokenizer and data, and any difference would go unnoticed."""
+    """Raise if ranks differ in recipe, tokenizer or data. Each node reads its own copy of them."""
     own = {
         "recipe": checksum(data.recipe.model_dump_json(exclude={"data": {"cache"}}).encode()),
         "commits of hub repositories": data.spec.commits.known,
@@ -70,7 +77,7 @@ def check_ranks_agree(data: RunData, world: DistributedContext) -> None:
 
 
 def is_finished_and_exported(data: RunData, saved: SavedCheckpoint, world: DistributedContext) -> bool:
-    """If so, the model need not even be built."""
+    """Whether nothing is left to do, so that the model need not be built."""
     run, state = Path(data.recipe.output), data.first_state(saved)[0]
     if not data.is_finished(state) or saved.branch or data.moves_final_step(saved, state):
         return False
@@ -80,7 +87,7 @@ def is_finished_and_exported(data: RunData, saved: SavedCheckpoint, world: Distr
 
 
 def claim_final(run: Path, spec: RunSpec, world: DistributedContext) -> None:
-    """Find out now, and not weeks later, whether this run may write its model to final/."""
+    """Check now, not weeks later, that the run may write final/. Keep the records of any earlier run."""
     check_replaceable(run / final_model.FINAL, spec.files)
     on_rank_zero(partial(final_model.keep_earlier_records, run), world.host_group)
 
@@ -100,9 +107,9 @@ def final_checkpoint_of(data: RunData, state: RunState) -> Path:
 
 
 def fill_engine(engine: Engine, spec: RunSpec, world: DistributedContext) -> SavedCheckpoint | None:
-    """Fill it from the run's checkpoint, its parent's, `init_from` or the model's initialisation.
+    """Load the run's checkpoint, else its parent's, else `init_from`, else the model's initial weights.
 
-    Returns the checkpoint whose position the run goes on from, if any.
+    Return the checkpoint from whose position the run continues, if any.
     """
     recipe, run = spec.recipe, Path(spec.recipe.output)
 
@@ -140,9 +147,9 @@ def build_objective(
     recipe = spec.recipe
     for note in spec.model.notes():
         log.info("%s", note)
-    # Until a kernel is chosen, only torch's own run.
+    # Until a kernel is chosen, use only those built into torch.
     with preferring("flash"):
-        with engine.evaluating() as model, (seen := HeadsSeen()):
+        with engine.evaluating() as model, (probe := AttentionShapeProbe()):
             engine.model.inspect(
                 lambda tokens, head_fn: model(world.put(tokens), head_fn), recipe.train.loss == "fused"
             )
@@ -150,7 +157,7 @@ def build_objective(
             objective: Objective = _distillation(recipe, recipe.distill, spec.teacher, layout, world)
         else:
             objective = next_token(recipe.train, engine.meshes.vocabulary, compiled=layout.compile)
-    attention = _choose_attention(recipe, spec.model.shape, layout, world, seen)
+    attention = _choose_attention(recipe, spec.model.shape, layout, world, probe)
     prepare_to_prefer(attention, world.device)
     return objective, attention
 
@@ -177,13 +184,17 @@ def _distillation(
 
 
 def _choose_attention(
-    recipe: Recipe, shape: ModelShape | None, layout: Layout, world: DistributedContext, seen: HeadsSeen
+    recipe: Recipe,
+    shape: ModelShape | None,
+    layout: Layout,
+    world: DistributedContext,
+    probe: AttentionShapeProbe,
 ) -> str:
-    """Rank 0 times the kernels and chooses for all, so that all ranks round alike."""
+    """Choose the attention kernel. Rank 0 times them and chooses for all, so that all ranks round alike."""
     train, masks = recipe.train, recipe.data.mask_documents
     if train.attention not in ("auto", "flash3"):
         return train.attention
-    heads = _own_heads(shape, layout.dims) if shape else seen.heads
+    heads = _own_heads(shape, layout.dims) if shape else probe.heads
     if world.device.type != "cuda" or heads is None or (train.attention == "auto" and train.deterministic):
         return "flash"
     size = (layout.micro_batch, recipe.data.seq_len, *heads)
@@ -192,7 +203,7 @@ def _choose_attention(
     if chosen == "auto":
         names = ["flash", "flash3"] if shape else ["flash"]
         if not masks:
-            names += ["cudnn", "efficient"]  # Not `math`, which holds every score.
+            names += ["cudnn", "efficient"]  # Not `math`, which materialises all scores.
         chosen = on_rank_zero(lambda: choose(trial, names), world.host_group)
         log.info("The attention kernel is %s.", chosen)
     if chosen == "flash3":
@@ -201,7 +212,7 @@ def _choose_attention(
 
 
 def _own_heads(shape: ModelShape, dims: ParallelDims) -> tuple[int, int, int]:
-    """A rank's query heads and key heads, and their width."""
+    """Return one rank's query heads, key heads and head dimension."""
     heads = shape.heads // (dims.tp * dims.cp)
     return heads, math.gcd(max(shape.kv_heads // (dims.tp * dims.cp), 1), heads), shape.head_dim
 

@@ -43,19 +43,19 @@ Phase = Literal["prepare", "start", "connect", "compile", "step", "evaluate", "s
 
 
 class Supervision(Protocol):
-    """`launcher.launch.watch.Watch` is the one that workers use."""
+    """The trainer's link to whatever watches it: the watchdog in a worker, or `InProcess` in a script."""
 
     @property
     def stop_requested(self) -> bool:
         """Whether this rank has been asked to save and stop. The other ranks may not have been."""
 
     def begin(self, phase: Phase, step: int | None = None) -> None:
-        """Every rank announces each phase. One in which `launcher.core.heartbeat` stands still is a hang."""
+        """Announce a phase, on every rank. It counts as hung if `launcher.core.heartbeat` stops advancing."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What a callback gets after each step. It is the same on every rank."""
+    """The argument of a user's callback after each step. It is the same on every rank."""
 
     step: int
     tokens: int
@@ -63,21 +63,23 @@ class Progress:
     grad_norm: float
     lr: float
     eval_loss: float | None
-    """If this step was evaluated."""
+    """The validation loss, if this step was evaluated."""
 
 
 StepFunction = Callable[[Progress], bool | None]
-"""Returning True, on any rank, saves the run and stops it."""
-Rate = Callable[[int, int], float]
-"""From the tokens done after a step, and the run's tokens in all, to that step's learning rate."""
+"""A user's callback. Returning True, on any rank, saves the run and stops it."""
+ScheduleFn = Callable[[int, int], float]
+"""Maps the tokens done after a step, and the run's total tokens, to that step's learning rate."""
 
 
 @dataclass(frozen=True)
 class UserParts:
+    """The dataset, optimizer, schedule and callbacks that a script gave to `api.train`."""
+
     dataset: Dataset | None = None
     validation: Dataset | None = None
     optimizer: Callable[..., Any] | None = None
-    schedule: Rate | None = None
+    schedule: ScheduleFn | None = None
     callbacks: Sequence[StepFunction] = ()
 
     @classmethod
@@ -86,7 +88,7 @@ class UserParts:
         dataset: Dataset | None,
         validation: Dataset | None,
         optimizer: Callable[..., Any] | None,
-        schedule: Rate | None,
+        schedule: ScheduleFn | None,
         callbacks: Sequence[StepFunction],
     ) -> Self:
         if optimizer is not None and not callable(optimizer):
@@ -103,15 +105,15 @@ class UserParts:
             raise InputError("schedule must be a function from tokens and total tokens to a learning rate.")
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise InputError("callbacks must be a list of functions, each of which takes a Progress.")
-        return cls(dataset, validation, optimizer, schedule and _checked_rate(schedule), tuple(callbacks))
+        return cls(dataset, validation, optimizer, schedule and _checked_schedule(schedule), tuple(callbacks))
 
     def fingerprints(self) -> dict[str, str]:
-        """So that a run is not resumed without them by mistake. Code is known by its name alone."""
+        """Name the optimizer and the schedule, so that a run is not resumed without them by mistake."""
         parts = {"optimizer": self.optimizer, "schedule": self.schedule}
         return {role: _name(part) for role, part in parts.items() if part}
 
 
-def _checked_rate(schedule: Rate) -> Rate:
+def _checked_schedule(schedule: ScheduleFn) -> ScheduleFn:
     def rate(tokens: int, total_tokens: int) -> float:
         lr = schedule(tokens, total_tokens)
         if lr is None or not 0 <= lr < math.inf:
@@ -131,7 +133,7 @@ def _name(function: Callable[..., Any]) -> str:
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it reads the same in every process."""
+    """Whether the value prints the same in every process."""
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
     return isinstance(value, int | float | str)
@@ -139,10 +141,10 @@ def _is_plain(value: object) -> bool:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """What can be known without reading the data."""
+    """A run's recipe, model, tokenizer, teacher and checkpoint, resolved without reading the data."""
 
     recipe: Recipe
-    """With the model's shape and any `data.eos_id` filled in. `open_data` fills in the warm-up."""
+    """The recipe with the model's shape and any `data.eos_id` filled in. `open_data` adds the warm-up."""
     model: ModelSpec
     tokenizer: Tokenizer | None
     saved: SavedCheckpoint | None
@@ -150,18 +152,18 @@ class RunSpec:
     teacher: Teacher | None = None
     user: UserParts = field(default_factory=UserParts)
     commits: Commits = field(default_factory=Commits)
-    """Opening the data adds those of hub datasets."""
+    """The commits of the hub repositories in use. `open_data` adds those of datasets."""
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """What every checkpoint carries."""
+        """The extra files that every checkpoint carries."""
         own = self.model.extra_files()
         tokenizer = self.tokenizer.files(self.recipe.data.seq_len) if self.tokenizer else {}
         return {**parent_files(self.recipe.model, self.saved, tokenizer, self.commits), **own, **tokenizer}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """A teacher's weights are downloaded for this."""
+        """Fingerprints of the user's parts, the model's code and the teacher. Downloads the teacher."""
         found = self.user.fingerprints() | self.model_code
         if self.teacher:
             found["teacher"] = self.teacher.origin.fingerprint()
@@ -183,9 +185,9 @@ class RunSpec:
 def read_spec(
     recipe: Recipe, *, allow_change: bool, user: UserParts | None = None, keep_commits: bool = False
 ) -> RunSpec:
-    """Refuses a recipe that does not match the run in its folder, before any data is tokenised.
+    """Resolve a recipe. Refuse it if it does not match the run in its folder, before any data is tokenised.
 
-    With `keep_commits`, the hub commits that it takes are written into the run's folder, and bind the run.
+    With `keep_commits`, write the hub commits into the run's folder, which pins the run to them.
     """
     check_loss(recipe)
     saved, user = find_saved(recipe), user or UserParts()
@@ -202,10 +204,10 @@ def read_spec(
     recipe = _with_eos_id(recipe, tokenizer, model.vocab)
     if saved and recipe.schedule.warmup_steps is None:
         recipe = with_warmup(recipe, saved.recipe.schedule.warmup_steps)
-    taught = None
+    teacher_spec = None
     if teacher:
-        taught = Teacher(teacher, shared_vocab(teacher, tokenizer, model.vocab, recipe.data.seq_len))
-    spec = RunSpec(recipe, model, tokenizer, saved, allow_change, taught, user, commits)
+        teacher_spec = Teacher(teacher, shared_vocab(teacher, tokenizer, model.vocab, recipe.data.seq_len))
+    spec = RunSpec(recipe, model, tokenizer, saved, allow_change, teacher_spec, user, commits)
     if not saved and not recipe.train.epochs:  # Refuses stages that are out of order.
         stage_starts(recipe.data, run_tokens(recipe, Position(), last_step(recipe, Position(), 0)))
     if saved:
@@ -232,7 +234,7 @@ class _DataOnlySpec(RunSpec):
 
 
 def read_data_spec(recipe: Recipe) -> RunSpec:
-    """For a run's resolved recipe, when only its data matters. It runs no code that the recipe names."""
+    """Resolve only the data of a run's resolved recipe, without running any code that the recipe names."""
     if recipe.model.vocab is None:
         raise SettingError("model.vocab", "This is not a run's resolved recipe: it has no model.vocab.")
     saved, only_vocab = find_saved(recipe), DecoderSpec(ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab))
@@ -266,12 +268,14 @@ def _with_eos_id(recipe: Recipe, tokenizer: Tokenizer | None, vocab: int) -> Rec
 
 
 def with_warmup(recipe: Recipe, steps: int | None) -> Recipe:
-    """A default is fixed when the run starts, so that making the run longer does not warm it up again."""
+    """Set the warm-up. A default is fixed at the run's start, so that a longer run does not warm up again."""
     return recipe.model_copy(update={"schedule": recipe.schedule.model_copy(update={"warmup_steps": steps})})
 
 
 @dataclass(frozen=True)
 class RunData:
+    """A `RunSpec` with its opened corpus, and what follows from both: length, order and schedule."""
+
     spec: RunSpec
     corpus: Corpus
 
@@ -281,13 +285,13 @@ class RunData:
 
     @cached_property
     def scored_on(self) -> str:
-        """A fingerprint of what an evaluation scores."""
+        """A fingerprint of the validation tokens."""
         return validation_fingerprint(self.corpus.validation(self.recipe.eval.tokens), self.recipe.data)
 
     def first_state(
         self, saved: SavedCheckpoint | None, *, allow_change: bool = False
     ) -> tuple[RunState, list[Difference]]:
-        """The state before the next step, and how the recipe differs from the saved one.
+        """Return the state before the next step, and how the recipe differs from the saved one.
 
         `allow_change` is for a rollback, whose checkpoint may be older than changes that were accepted.
         """
@@ -340,7 +344,11 @@ class RunData:
         return state, found
 
     def _validation_in_force(self, saved: SavedCheckpoint | None, found: list[Difference]) -> str:
-        """A run that stopped early stays finished, although its release left sources of weight 0 unscored."""
+        """Return the validation fingerprint to compare with the checkpoint's.
+
+        An earlier release did not score sources of weight 0. A run that it stopped early keeps its old
+        fingerprint, and so stays finished.
+        """
         data = self.recipe.data
         is_same = not any(each.effect > Effect.HARMLESS or each.key == "eval.tokens" for each in found)
         has_stopped = saved and saved.manifest.has_stopped_early(self.recipe.eval.patience)
@@ -353,7 +361,7 @@ class RunData:
         return last_step(self.recipe, position, self.corpus.epoch_samples)
 
     def is_finished(self, state: RunState) -> bool:
-        """Refuses a recipe that ends before the step at which the run stands."""
+        """Whether the run has ended. Raise if the recipe ends before the run's current step."""
         last = self.last_step(state.position)
         check_not_over(state.position, last)
         return last == state.position.step or state.has_stopped_early(self.recipe.eval.patience)
@@ -364,12 +372,12 @@ class RunData:
         return self.is_finished(state) and state.has_stopped_early(self.recipe.eval.patience) != stopped_early
 
     def rate(self, position: Position, last_step: int) -> Callable[[int], float]:
-        """The learning rate of the step that brings the run to so many tokens."""
+        """Return the function from the tokens after a step to that step's learning rate."""
         schedule, own = Schedule.of(self.recipe, position, last_step), self.spec.user.schedule
         return (lambda tokens: float(own(tokens, schedule.total_tokens))) if own else schedule.lr
 
     def decay_start(self, position: Position) -> int | None:
-        """The tokens after which a wsd decay begins. A longer run can branch from there."""
+        """Return the token count at which a wsd decay begins. A longer run can branch from there."""
         schedule = Schedule.of(self.recipe, position, self.last_step(position))
         is_wsd = schedule.name == "wsd" and not self.spec.user.schedule
         return int(schedule.decay_start) if is_wsd else None
@@ -385,7 +393,10 @@ class RunData:
         return EarlyStop.of(self.recipe, schedule, stages, has_own_schedule=bool(own))
 
     def refuse_endless_repeats(self) -> None:
-        """Only for a start. A run that has begun goes on, and so do the first release's branches."""
+        """Refuse a new run that repeats its data too often.
+
+        Resumed runs and the first release's branches pass.
+        """
         saved = self.spec.saved
         goes_on = saved and (not saved.branch or guards.has_no_mixture(saved.manifest))
         if self.recipe.train.epochs is None and not goes_on:
@@ -405,7 +416,7 @@ class RunData:
 
 
 def open_data(spec: RunSpec, limits: PrepareLimits = UNLIMITED) -> RunData:
-    """Tokenises whatever the cache lacks, and downloads the weights that will be needed."""
+    """Open the corpus. Tokenise whatever the cache lacks, and download the weights that will be needed."""
     recipe = spec.recipe
     user, vocab = spec.user, spec.model.vocab
     if spec.is_resuming:

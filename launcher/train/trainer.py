@@ -63,7 +63,7 @@ def train(
     force: bool = False,
     user: UserParts | None = None,
 ) -> TrainResult:
-    """Every rank calls this. It resumes the run in the recipe's output folder, if there is one."""
+    """Train the recipe, resuming the run in its output folder if there is one. Every rank calls this."""
     run = Path(loaded.recipe.output)
     device = choose_device(loaded.recipe.train, ranks)
     configure_torch(device, ranks, deterministic=loaded.recipe.train.deterministic)
@@ -71,7 +71,7 @@ def train(
         lock_run(run) if ranks.rank == 0 else nullcontext() as lock,
         Reporter(run, ranks, supervision) as reporter,
     ):
-        # The ranks have not met yet, so no collective can time out while the data is tokenised.
+        # There is no process group yet, so no collective can time out while the data is tokenised.
         supervision.begin("prepare")
         if step := final_model.check_final(loaded.recipe, force=force, user=user):
             log.info("The last checkpoint is gone. To train again, move %s away.", run / final_model.FINAL)
@@ -100,7 +100,7 @@ def train(
                     write_recipes(loaded, data.recipe, spec.saved)
                 result = trainer.train(stop_after)
 
-        # The ranks have parted, so none waits in a collective while a large model is written.
+        # The process group is gone, so no rank waits in a collective while a large model is written.
         if result.final and ranks.rank == 0:
             supervision.begin("export", result.step)
             final_model.write_final(run, result.final, force=force)
@@ -108,10 +108,10 @@ def train(
 
 
 class Trainer:
-    """Every rank has one, and calls its methods at the same steps."""
+    """The training loop and all its state. Every rank has one, and calls its methods at the same steps."""
 
     state: RunState
-    """Everything but tensors that a checkpoint holds."""
+    """Everything that a checkpoint holds besides tensors."""
     # These follow from the state's position, so `_begin_loop` sets them again after a rollback.
     last_step: int
     order: RunOrder
@@ -257,7 +257,7 @@ class Trainer:
         votes: Sequence[bool] = (),
         skip_above: float = math.inf,
     ) -> StepResult:
-        """Forward, backward and the optimizer's step, on this rank's part of a batch."""
+        """Run forward, backward and the optimizer's step on this rank's part of a batch."""
         world, engine, micro_batch = self.world, self.engine, self.layout.micro_batch
         host_inputs, inputs = inputs, world.put(inputs)
         targets = engine.meshes.own_positions(world.put(targets))
@@ -270,29 +270,30 @@ class Trainer:
 
         # The loss, the objective's other metrics and the votes share one all-reduce.
         names = self.objective.extra_names
-        totals = world.put(torch.tensor([0] * (1 + len(names)) + [*votes], dtype=torch.float64))
+        flags = [1.0 if vote else 0.0 for vote in votes]
+        totals = world.put(torch.tensor([0.0] * (1 + len(names)) + flags, dtype=torch.float64))
         extra = totals[1 : 1 + len(names)]
         with preferring(self.attention):
             for start in range(0, len(inputs), micro_batch):
                 rows = slice(start, start + micro_batch)
                 host_tokens, is_last = host_inputs[rows].numpy(), rows.stop >= len(inputs)
                 head_fn = self.objective.head_fn(inputs[rows], targets[rows], extra, scale, host_tokens)
-                weight_of_mean = scale * (targets[rows] != IGNORE).sum()
+                aux_loss_scale = scale * (targets[rows] != IGNORE).sum()
                 totals[0] += engine.forward_backward(
-                    inputs[rows], head_fn, weight_of_mean, host_tokens, last=is_last
+                    inputs[rows], head_fn, aux_loss_scale, host_tokens, last=is_last
                 )
                 world.report_progress()
         norm = engine.optimizer_step(lr, self.recipe.optimizer.clip, loss_scale, skip_above)
 
         dist.all_reduce(totals)
         extra /= count.clamp(min=1)
-        # Our only wait for the device. docs/performance.md lists those of DeepSpeed.
+        # The step's only host sync. docs/performance.md lists those of DeepSpeed.
         loss, *others, grad_norm = torch.cat([totals, norm.double()[None]]).tolist()
         means = dict(zip(names, others, strict=False))
         if "cross_entropy" in means:  # The loss is then a blend, whose exponential would mean nothing.
             means["perplexity"] = math.exp(min(means["cross_entropy"], 700))
-        cast = tuple(count > 0 for count in others[len(names) :])
-        return StepResult(loss / factor, grad_norm, lr, not grad_norm < skip_above, means, cast)
+        any_voted = tuple(total > 0 for total in others[len(names) :])
+        return StepResult(loss / factor, grad_norm, lr, not grad_norm < skip_above, means, any_voted)
 
     def evaluate(self) -> None:
         settings, step, started = self.recipe.eval, self.state.position.step, time.perf_counter()
@@ -311,7 +312,7 @@ class Trainer:
             callback.on_evaluate(self.state)
 
     def save(self) -> None:
-        """Returns once the state is copied. A thread writes it."""
+        """Copy the state to the host, and start a thread that writes it."""
         step, started = self.state.position.step, time.perf_counter()
         self.supervision.begin("save", step)
         self.metrics.sync()
@@ -327,7 +328,7 @@ class Trainer:
         def finish_rollback() -> list[object]:
             if self.lock:
                 self.lock.check()
-            return rollback.clear_the_way(self.run)
+            return rollback.set_aside_diverged(self.run)
 
         group = self.world.host_group
         skips = on_rank_zero(finish_rollback, group)
@@ -340,7 +341,7 @@ class Trainer:
         self._is_unsaved = bool(
             skips or (saved and (saved.branch or self.data.moves_final_step(saved, state)))
         )
-        self.state = rollback.skipping(state, skips) if skips else state
+        self.state = rollback.with_skips(state, skips) if skips else state
         return saved, changes
 
     def _begin_loop(self) -> None:

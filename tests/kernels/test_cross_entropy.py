@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from pretrain_kernels import head
 from pretrain_kernels.chunks import chunk_tokens
-from pretrain_kernels.cross_entropy import gradient_by, linear_cross_entropy
+from pretrain_kernels.cross_entropy import gradient_kernel, linear_cross_entropy
 from pretrain_kernels.head import TILE
 from pretrain_kernels.split_vocabulary import compiled_halves
 from tests.kernels.watch import LargestTensor
@@ -57,7 +57,7 @@ def test_the_eager_rule_that_gpus_run_in_fp32_matches_autograd():
     targets, scales = torch.arange(37) % 24, torch.linspace(0, 2, 37)
     wide = logits.double().requires_grad_()
     expected = F.cross_entropy(wide, targets, reduction="none")
-    losses = gradient_by("eager")(logits, targets[:, None], scales[:, None])
+    losses = gradient_kernel("eager")(logits, targets[:, None], scales[:, None])
     assert error(losses[:, 0], expected) < 1e-6
     assert error(logits, torch.autograd.grad(expected @ scales.double(), wide)[0]) < 1e-6
 
@@ -114,7 +114,7 @@ def test_the_softmax_that_gpus_run_compiled_equals_the_eager_one():
         each[:, 20:] = -torch.inf
     rest = torch.arange(37)[:, None] % 20, torch.linspace(0, 2, 37)[:, None]
     torch.testing.assert_close(
-        gradient_by("compiled")(logits[0], *rest), gradient_by("eager")(logits[1], *rest)
+        gradient_kernel("compiled")(logits[0], *rest), gradient_kernel("eager")(logits[1], *rest)
     )
     torch.testing.assert_close(*logits)
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pretrain_kernels.distillation import (
     Blend,
     distillation_gradient_,
-    gradient_by,
+    gradient_kernel,
     linear_distillation,
     plain_distillation,
 )
@@ -90,6 +90,6 @@ def test_the_rule_that_gpus_run_compiled_equals_the_eager_one(shared, temperatur
     logits = [(x @ weight.T)[0].detach() for _ in range(2)]
     rest = ((hidden @ head.T)[0, :, :shared], targets.T.clamp(min=0), torch.rand(37, 1), 0.4, temperature)
     torch.testing.assert_close(
-        gradient_by("compiled")(logits[0], *rest), distillation_gradient_(logits[1], *rest)
+        gradient_kernel("compiled")(logits[0], *rest), distillation_gradient_(logits[1], *rest)
     )
     torch.testing.assert_close(*logits)

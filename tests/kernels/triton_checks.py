@@ -82,7 +82,7 @@ def errors_of_losses():
 def far_rows_equal_near_ones():
     """The third row begins past element 2³¹. The pages between are never touched, so cost nothing."""
     from pretrain_kernels.triton import losses
-    from pretrain_kernels.triton.blocks import _backward, rms_norm, rope, swiglu
+    from pretrain_kernels.triton.blocks import _rms_norm_backward, rms_norm, rope, swiglu
     from pretrain_kernels.triton.blocks import _swiglu_gradients as swiglu_backward
 
     stride, near = 2**30 + 8, torch.randn(3, 8, device=DEVICE).half()
@@ -93,7 +93,7 @@ def far_rows_equal_near_ones():
         near[:, None, :4].float(),
     )
     calls = [
-        lambda x: [rms_norm(x, near[0], 1e-5), *_backward(x, x, near[0], 1e-5)],
+        lambda x: [rms_norm(x, near[0], 1e-5), *_rms_norm_backward(x, x, near[0], 1e-5)],
         lambda x: [swiglu(x, x), *swiglu_backward(x, x, x)],
         lambda x: [rope(x[None, :, None], table, table)],
         lambda x: [losses.cross_entropy_gradient_(x, targets, scales), x],

@@ -11,7 +11,7 @@ from torch.nn import attention as registry
 from launcher.core.errors import SettingError
 from launcher.evaluate.trained import TrainedModel
 from launcher.model.attention import (
-    HeadsSeen,
+    AttentionShapeProbe,
     Trial,
     check_flash3,
     choose,
@@ -104,7 +104,7 @@ def test_a_missing_flash_attention_3_is_refused_for_training_and_replaced_for_in
 
 def test_the_heads_of_another_model_are_seen():
     q, k = torch.zeros(1, 6, 8, 16), torch.zeros(1, 2, 8, 16)
-    with HeadsSeen() as seen:
+    with AttentionShapeProbe() as seen:
         F.scaled_dot_product_attention(q, key=k, value=k, enable_gqa=True)
     assert seen.heads == (6, 2, 16)
 

@@ -45,7 +45,7 @@ def fingerprints(tmp_path, monkeypatch):
             patch.chdir(project)
             patch.syspath_prepend(Path(project, library))
             model = factory_model("own_nets:build", {}, vocab=257, seq_len=16)
-            found = model.code_fingerprints(model.outline)
+            found = model.code_fingerprints(model.meta_module)
         del sys.modules["own_layers"], sys.modules["own_nets"]
         return found
 
@@ -84,7 +84,7 @@ def test_a_buffer_of_any_layout_is_watched(buffer):
     module = nn.Module()
     module.register_buffer("table", buffer)
     watch = BufferState(
-        module, SimpleNamespace(key="model.factory", outline=module), DistributedContext.alone("cpu")
+        module, SimpleNamespace(key="model.factory", meta_module=module), DistributedContext.alone("cpu")
     )
     watch.refuse_changes()
     module.table = buffer * 2

@@ -52,7 +52,7 @@ def examined(name, dtype=torch.float32, **options):
     model = factory_model(name, options, vocab=50, seq_len=16)
     model.tensors()
     adapter = model.adapted()
-    FrozenModel(adapter.parts, skeleton.OwnWeights(model.construct, 0), dtype, torch.device("cpu"))
+    FrozenModel(adapter.parts, skeleton.ConstructorWeights(model.construct, 0), dtype, torch.device("cpu"))
     return adapter
 
 
@@ -122,7 +122,7 @@ def test_weights_from_numpy_and_random_are_the_same_on_every_rank():
         return nn.ParameterList([torch.tensor([np.random.rand(), random.random()])])
 
     def first_weights(seed):
-        skeleton.OwnWeights(construct, seed).fill(Slice("0", WEIGHT, (0,), data := torch.empty(2)))
+        skeleton.ConstructorWeights(construct, seed).fill(Slice("0", WEIGHT, (0,), data := torch.empty(2)))
         return data
 
     assert torch.equal(first_weights(1), first_weights(1)) and (first_weights(1) != first_weights(2)).all()
@@ -130,7 +130,7 @@ def test_weights_from_numpy_and_random_are_the_same_on_every_rank():
 
 def test_weights_from_an_unseeded_generator_are_refused():
     def fill(generator):
-        weights = skeleton.OwnWeights(
+        weights = skeleton.ConstructorWeights(
             lambda: nn.ParameterList([torch.tensor(generator.random(2))]), 0, twice=True
         )
         weights.fill(Slice("0", WEIGHT, (0,), torch.empty(2)))
@@ -290,7 +290,7 @@ def test_a_large_model_is_initialised_group_by_group_whatever_is_asked_for(monke
         return data
 
     names = [f"{layer}.weight" for layer in range(5)]
-    first, second = (skeleton.OwnWeights(construct, seed=3) for _ in range(2))
+    first, second = (skeleton.ConstructorWeights(construct, seed=3) for _ in range(2))
     whole = {name: rows(first, name, 0, 10) for name in names}
     assert all(torch.equal(rows(second, name, 4, 9), whole[name][4:9]) for name in reversed(names))
     assert len({each.sum().item() for each in whole.values()}) == 5 and max(held) < 250

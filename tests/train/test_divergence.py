@@ -174,7 +174,7 @@ def test_a_rare_source_is_trained_on_alike_after_a_resume(runs):
 
 def die_in_a_rollback():
     wreck_the_weights_at_the_poisoned_batch()
-    rollback.skipping = lambda *_: os.kill(os.getpid(), 9)
+    rollback.with_skips = lambda *_: os.kill(os.getpid(), 9)
 
 
 def slow_down_rank_one():

@@ -133,7 +133,7 @@ def test_editing_one_document_leaves_the_next_ones_logits_unchanged(eos_id):
 
 def test_bounds_hold_each_documents_start_and_no_square():
     begins = torch.tensor([[True, False, True, True], [True, False, False, False]])
-    assert documents.Bounds.of(begins, begins.device).starts.tolist() == [0, 2, 3, 4, 8]
+    assert documents.DocumentBounds.of(begins, begins.device).starts.tolist() == [0, 2, 3, 4, 8]
 
 
 @pytest.mark.parametrize(

@@ -185,11 +185,11 @@ def test_a_blow_up_before_the_window_is_full_is_a_divergence(losses):
     ],
 )
 def test_an_easy_first_batch_or_a_hard_last_one_is_no_divergence(losses):
-    assert not guards.is_sick(feed(losses_of(*losses), ONE, ends=True)[1])
+    assert not guards.is_unhealthy(feed(losses_of(*losses), ONE, ends=True)[1])
 
 
 @pytest.mark.parametrize(
-    ("last", "is_sick"),
+    ("last", "is_unhealthy"),
     [
         ([(2.0, 99.0)], False),
         ([(2.0, math.inf)], False),
@@ -197,9 +197,9 @@ def test_an_easy_first_batch_or_a_hard_last_one_is_no_divergence(losses):
         ([(math.nan,) * 2], True),
     ],
 )
-def test_a_run_may_end_on_a_skipped_step_but_not_on_several_or_without_a_loss(last, is_sick):
+def test_a_run_may_end_on_a_skipped_step_but_not_on_several_or_without_a_loss(last, is_unhealthy):
     steps = losses_of(2.0) * 120 + [lambda _, pair=pair: pair for pair in last]
-    with pytest.raises(guards.Diverged, match="skipped") if is_sick else nullcontext():
+    with pytest.raises(guards.Diverged, match="skipped") if is_unhealthy else nullcontext():
         assert feed(steps, ONE, ends=True)[0] == [121]
 
 
@@ -210,11 +210,12 @@ def test_batches_that_are_all_prompt_set_neither_level():
 
 
 @pytest.mark.parametrize(
-    ("steps", "loss", "is_sick"), [(1, 2.0, False), (5, 2.0, False), (16, 2.0, True), (5, math.nan, True)]
+    ("steps", "loss", "is_unhealthy"),
+    [(1, 2.0, False), (5, 2.0, False), (16, 2.0, True), (5, math.nan, True)],
 )
-def test_overflows_in_fp16_are_no_divergence_while_the_loss_scale_can_fall(steps, loss, is_sick):
+def test_overflows_in_fp16_are_no_divergence_while_the_loss_scale_can_fall(steps, loss, is_unhealthy):
     state = RunState(recipe={}, position=Position(), optimizer_steps=0, loss_scale=guards.FIRST_LOSS_SCALE)
-    with pytest.raises(guards.Diverged, match="skipped") if is_sick else nullcontext():
+    with pytest.raises(guards.Diverged, match="skipped") if is_unhealthy else nullcontext():
         assert len(feed([lambda _: (loss, math.inf)] * steps, ONE, state=state, ends=True)[0]) == steps
 
 

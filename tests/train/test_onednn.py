@@ -7,7 +7,7 @@ from launcher.train import device
 @pytest.fixture(autouse=True)
 def _unset_afterwards():
     yield
-    device.unset()
+    device.unset_matmul_precision()
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_products_keep_the_precision_of_fp32_whichever_library_takes_them(sizes)
 def test_a_library_that_rounds_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.bfloat16().float(), b))
     device.prefer_onednn()
-    assert device.is_unset() and torch.get_float32_matmul_precision() == "highest"
+    assert device.is_matmul_precision_unset() and torch.get_float32_matmul_precision() == "highest"
 
 
 @pytest.mark.usefixtures("_any_cpu")

@@ -15,7 +15,7 @@ from launcher.plan.hardware import Gpu, cluster, device_gpu, find_gpu, load_cata
 from launcher.plan.speed import estimate_speed
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import load_recipe
-from launcher.train import callbacks
+from launcher.train import callbacks, reporting
 from launcher.train.callbacks import Times
 from launcher.train.reporting import Slowness
 from tests.monitor.folders import pretrain
@@ -97,7 +97,7 @@ def test_the_largest_excess_decides_the_advice(tmp_path, changed, gb_s, said):
 def trust_the_plan_for_a_cpu_and_slow_the_blocks():
     Gpu.speed_is_known, callbacks._STEPS_BETWEEN_COMPARISONS = True, 3
     forward = Block.forward
-    Block.forward = lambda *inputs: time.sleep(callbacks._LEAST_EXCESS_S) or forward(*inputs)
+    Block.forward = lambda *inputs: time.sleep(reporting._MIN_EXCESS_S) or forward(*inputs)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch import Tensor
 from pretrain_kernels.triton.rows import as_rows, row_launch
 
 _ROWS_AT_ONCE = 32
-"""In the backward pass. Each program leaves one partial gradient of the weight, which needs no atomics."""
+"""Rows per program in RMSNorm's backward. Each writes a partial weight gradient, which avoids atomics."""
 _BLOCK = 2048
 
 
@@ -19,8 +19,8 @@ def rms_norm_kernel(x, stride, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(x + row * stride + at, at < WIDTH, 0.0).to(tl.float32)
     gains = tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32)
-    shrink = 1 / tl.sqrt(tl.sum(values * values, 0) / WIDTH + eps)
-    tl.store(out + row * WIDTH + at, values * shrink * gains, at < WIDTH)
+    rstd = 1 / tl.sqrt(tl.sum(values * values, 0) / WIDTH + eps)
+    tl.store(out + row * WIDTH + at, values * rstd * gains, at < WIDTH)
 
 
 @triton.jit
@@ -45,13 +45,13 @@ def rms_norm_backward_kernel(
         row = program * ROWS + number
         inside = at < tl.where(row < rows, WIDTH, 0)
         values = tl.load(x + row * stride + at, inside, 0.0).to(tl.float32)
-        given = tl.load(grad + row * grad_stride + at, inside, 0.0).to(tl.float32)
-        shrink = 1 / tl.sqrt(tl.sum(values * values, 0) / WIDTH + eps)
-        normed, pulled = values * shrink, given * gains
-        grad_gains += given * normed
+        grad_out = tl.load(grad + row * grad_stride + at, inside, 0.0).to(tl.float32)
+        rstd = 1 / tl.sqrt(tl.sum(values * values, 0) / WIDTH + eps)
+        normed, scaled_grad = values * rstd, grad_out * gains
+        grad_gains += grad_out * normed
         tl.store(
             grad_x + row * WIDTH + at,
-            (pulled - normed * (tl.sum(pulled * normed, 0) / WIDTH)) * shrink,
+            (scaled_grad - normed * (tl.sum(scaled_grad * normed, 0) / WIDTH)) * rstd,
             inside,
         )
     tl.store(grad_weights + program * WIDTH + at, grad_gains, at < WIDTH)
@@ -68,23 +68,26 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @torch.library.custom_op("pretrain_kernels::rms_norm_backward", mutates_args=())
-def _backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     rows, grad, grad_x, width = as_rows(x), as_rows(grad), x.new_empty(x.shape), len(weight)
     parts = x.new_empty(triton.cdiv(len(rows), _ROWS_AT_ONCE), width, dtype=torch.float32)
-    given = (grad, grad.stride(0), rows, rows.stride(0), weight.contiguous(), grad_x, parts, len(rows), eps)
-    rms_norm_backward_kernel[(len(parts),)](*given, width, _ROWS_AT_ONCE, **row_launch(width))
+    inputs = (grad, grad.stride(0), rows, rows.stride(0), weight.contiguous(), grad_x, parts, len(rows), eps)
+    rms_norm_backward_kernel[(len(parts),)](*inputs, width, _ROWS_AT_ONCE, **row_launch(width))
     return grad_x, parts.sum(0).to(weight.dtype)
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:
+def _save_norm_inputs(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
     ctx.eps = inputs[2]
 
 
 rms_norm.register_fake(lambda x, weight, eps: x.new_empty(x.shape))
-_backward.register_fake(lambda grad, x, weight, eps: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
+_rms_norm_backward.register_fake(
+    lambda grad, x, weight, eps: (x.new_empty(x.shape), weight.new_empty(weight.shape))
+)
 rms_norm.register_autograd(
-    lambda ctx, grad: (*_backward(grad, *ctx.saved_tensors, ctx.eps), None), setup_context=_keep
+    lambda ctx, grad: (*_rms_norm_backward(grad, *ctx.saved_tensors, ctx.eps), None),
+    setup_context=_save_norm_inputs,
 )
 
 
@@ -117,7 +120,7 @@ def rope_kernel(
 
 @torch.library.custom_op("pretrain_kernels::rope", mutates_args=())
 def rope(x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> Tensor:
-    """`x` is [batch, seq, heads, head_dim], and the tables are [seq, 1, head_dim / 2] in fp32."""
+    """Apply RoPE. `x` is [batch, seq, heads, head_dim], and the tables are [seq, 1, head_dim / 2] in fp32."""
     rows, out = as_rows(x, 2), x.new_empty(x.shape)
     _, seq_len, heads, width = x.shape
     sizes = (heads, width // 2, triton.next_power_of_2(heads), triton.next_power_of_2(width // 2))
@@ -127,17 +130,17 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> Tensor:
     return out
 
 
-def _keep_tables(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, float], output: Tensor) -> None:
+def _save_rope_tables(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, float], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:3])
     ctx.direction = inputs[3]
 
 
-def _turn_back(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _rope_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return rope(grad, *ctx.saved_tensors, -ctx.direction), None, None, None
 
 
 rope.register_fake(lambda x, cos, sin, direction=1.0: x.new_empty(x.shape))
-rope.register_autograd(_turn_back, setup_context=_keep_tables)
+rope.register_autograd(_rope_backward, setup_context=_save_rope_tables)
 
 
 @triton.jit

@@ -1,16 +1,16 @@
-"""One chunk of a fused loss: a row is read once for its softmax, and once more to become its gradient."""
+"""Triton kernels for one chunk of a fused loss. They read a row twice: for its softmax, then its gradient."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_MOST_COLUMNS = 8192
+_MAX_COLUMNS = 8192
 
 
 @triton.jit
 def _add_to_softmax(top, total, x):
-    """The running maximum, and the sum of exponentials relative to it."""
+    """Update the running maximum, and the sum of exponentials relative to it."""
     # A block of padding alone has the maximum -inf, but never comes first.
     higher = tl.maximum(top, tl.max(x, 0))
     return higher, total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher), 0)
@@ -104,23 +104,23 @@ def distillation_kernel(
 
 
 def cross_entropy_gradient_(logits: Tensor, columns: Tensor, row_scales: Tensor) -> Tensor:
-    """The twin of `cross_entropy.cross_entropy_gradient_`."""
+    """The Triton version of `cross_entropy.cross_entropy_gradient_`."""
     assert logits.stride(1) == 1
     rows, vocab = logits.shape
     losses = logits.new_empty(rows, 1, dtype=torch.float32)
-    given = (logits, logits.stride(0), columns.contiguous(), row_scales.contiguous(), losses)
-    cross_entropy_kernel[(rows,)](*given, vocab, **_launch(vocab))
+    inputs = (logits, logits.stride(0), columns.contiguous(), row_scales.contiguous(), losses)
+    cross_entropy_kernel[(rows,)](*inputs, vocab, **_launch(vocab))
     return losses
 
 
 def distillation_gradient_(
     logits: Tensor, teacher: Tensor, columns: Tensor, row_scales: Tensor, alpha: float, temperature: float
 ) -> Tensor:
-    """The twin of `distillation.distillation_gradient_`."""
+    """The Triton version of `distillation.distillation_gradient_`."""
     assert logits.stride(1) == teacher.stride(1) == 1
     rows, vocab = logits.shape
     statistics = logits.new_empty(rows, 4, dtype=torch.float32)
-    given = (
+    inputs = (
         logits,
         logits.stride(0),
         teacher,
@@ -129,11 +129,11 @@ def distillation_gradient_(
         row_scales.contiguous(),
     )
     distillation_kernel[(rows,)](
-        *given, statistics, float(alpha), float(temperature), vocab, teacher.shape[1], **_launch(vocab)
+        *inputs, statistics, float(alpha), float(temperature), vocab, teacher.shape[1], **_launch(vocab)
     )
     return statistics
 
 
 def _launch(vocab: int) -> dict[str, int]:
-    block = min(triton.next_power_of_2(vocab), _MOST_COLUMNS)
+    block = min(triton.next_power_of_2(vocab), _MAX_COLUMNS)
     return {"BLOCK": block, "num_warps": max(block // 512, 1)}

@@ -1,11 +1,11 @@
-"""What the kernels that give each program one row have in common."""
+"""Helpers for kernels that run one program per row."""
 
 import triton
 from torch import Tensor
 
 
 def as_rows(x: Tensor, dimensions: int = 1) -> Tensor:
-    """A matrix whose rows are the last `dimensions`, each contiguous. It is a view wherever it can be."""
+    """Flatten to a matrix whose rows are the last `dimensions`, each contiguous. Copy only if necessary."""
     rows = x.flatten(-dimensions).flatten(0, -2)
     return rows if rows.stride(1) == 1 else rows.contiguous()
 

@@ -1,4 +1,4 @@
-"""`model.factory`: the user's own module, and fingerprints of its code. See docs/models.md."""
+"""Build a `model.factory` model, and fingerprint the user's code behind it. See docs/models.md."""
 
 import ast
 import importlib
@@ -19,20 +19,47 @@ from torch import Tensor, nn
 
 from launcher.core.errors import PretrainError, SettingError
 from launcher.model.external.adapter import Forward
-from launcher.model.external.own_modules import factory_file, source_at
+from launcher.model.external.own_modules import INSTALL_FOLDERS, factory_file, source_at
 from launcher.model.external.spec import ExternalModelSpec
 from launcher.recipe.changes import MODEL_CODE
 
-# A script also holds its settings, and those may change freely.
-_NEVER = {"__main__", "torch", "launcher", *sys.stdlib_module_names}
-_INSTALLED = {"site-packages", "dist-packages"}
+# `__main__` is not fingerprinted, because a script also holds settings that may change freely.
+_EXCLUDED = {"__main__", "torch", "launcher", *sys.stdlib_module_names}
 _T = TypeVar("_T")
 _KEY = "model.factory"
 _MIXED_TYPES = re.compile(r"same (dtype|device)|mixed dtype|expected scalar type|type .* should be the same")
 
 
+def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> ExternalModelSpec:
+    home, function = _find(name)
+    signature = inspect.signature(function)
+    offered = {"vocab": vocab, "seq_len": seq_len}
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters} | dict(options)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SettingError(
+            "model.options",
+            f"{name}{signature} cannot be called with {', '.join(arguments) or 'no arguments'}: {error}. "
+            "It gets vocab and seq_len if it names them, and the keys of model.options.",
+        ) from None
+
+    def construct() -> nn.Module:
+        module = _call_user_code(f"{name} raised", lambda: function(**arguments))
+        if not isinstance(module, nn.Module):
+            raise SettingError(
+                _KEY, f"{name} returned a {type(module).__name__}, but must return an nn.Module."
+            )
+        return module
+
+    fingerprints = partial(code_fingerprints, home, function)
+    return ExternalModelSpec(
+        _KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprints=fingerprints
+    )
+
+
 def code_fingerprints(home: str, function: Callable[..., object], model: nn.Module) -> dict[str, str]:
-    """Of the module `home`, and of the user's others that define the function or the model's classes."""
+    """Fingerprint `home`, and the user's other modules that define the function or the model's classes."""
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     kinds = {kind for each in model.modules() for kind in type(each).__mro__ if issubclass(kind, nn.Module)}
@@ -45,7 +72,7 @@ def code_fingerprints(home: str, function: Callable[..., object], model: nn.Modu
 
 
 def source_fingerprint(source: bytes) -> str:
-    """Comments, docstrings and formatting do not count, nor does the Python release that reads it."""
+    """Hash a module's syntax tree. Comments, docstrings, formatting and the Python release do not count."""
     return xxhash.xxh3_64_hexdigest(json.dumps(_plain(ast.parse(source))).encode())
 
 
@@ -68,36 +95,8 @@ def _is_docstring(node: object) -> bool:
 
 def _own_source(module: str, home: str) -> bytes | None:
     package, path = module.partition(".")[0], Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    is_library = package != home.partition(".")[0] and not _INSTALLED.isdisjoint(path.parts)
-    return None if package in _NEVER or is_library or path.suffix != ".py" else source_at(path)
-
-
-def factory_model(name: str, options: Mapping[str, Any], *, vocab: int, seq_len: int) -> ExternalModelSpec:
-    home, function = _find(name)
-    signature = inspect.signature(function)
-    offered = {"vocab": vocab, "seq_len": seq_len}
-    arguments = {key: value for key, value in offered.items() if key in signature.parameters} | dict(options)
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise SettingError(
-            "model.options",
-            f"{name}{signature} cannot be called with {', '.join(arguments) or 'no arguments'}: {error}. "
-            "It gets vocab and seq_len if it names them, and the keys of model.options.",
-        ) from None
-
-    def construct() -> nn.Module:
-        module = _running(f"{name} raised", lambda: function(**arguments))
-        if not isinstance(module, nn.Module):
-            raise SettingError(
-                _KEY, f"{name} returned a {type(module).__name__}, but must return an nn.Module."
-            )
-        return module
-
-    fingerprints = partial(code_fingerprints, home, function)
-    return ExternalModelSpec(
-        _KEY, construct, _forward_of, vocab, context=seq_len, code_fingerprints=fingerprints
-    )
+    is_library = package != home.partition(".")[0] and not INSTALL_FOLDERS.isdisjoint(path.parts)
+    return None if package in _EXCLUDED or is_library or path.suffix != ".py" else source_at(path)
 
 
 def _forward_of(module: nn.Module) -> Forward:
@@ -129,9 +128,9 @@ def _forward_of(module: nn.Module) -> Forward:
 
 
 def _find(name: str) -> tuple[str, Callable[..., object]]:
-    """The name of the module, and the function in it."""
+    """Import a factory. Return its module's name and the function."""
     source, _, attribute = name.rpartition(":")
-    module = _running(f"Importing {source} failed", lambda: _import(source, Path.cwd()))
+    module = _call_user_code(f"Importing {source} failed", lambda: _import(source, Path.cwd()))
     function = getattr(module, attribute, None)
     if not callable(function):
         raise SettingError(_KEY, f"{source} has no function or class named {attribute}.")
@@ -139,8 +138,8 @@ def _find(name: str) -> tuple[str, Callable[..., object]]:
 
 
 def _import(source: str, folder: Path) -> ModuleType:
-    """A module's name is also looked for in the working folder, as a recipe's paths are."""
-    _search(folder)
+    """Import a module or a .py file. Modules are also looked for in the working folder."""
+    _add_to_sys_path(folder)
     if source.endswith(".py"):
         if file := factory_file(source):
             return _import_file(Path(file.path), file.source)
@@ -158,20 +157,20 @@ def _import(source: str, folder: Path) -> ModuleType:
 
 @cache
 def _import_file(path: Path, code: bytes) -> ModuleType:
-    """Once for each content, since a notebook's user may edit the file between two runs."""
-    _search(path.parent)
+    """Import a file once per content, since a notebook's user may edit it between two runs."""
+    _add_to_sys_path(path.parent)
     module = ModuleType(f"pretrain_factory_{zlib.crc32(code):08x}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(code, path, "exec"), vars(module))
     return module
 
 
-def _search(folder: Path) -> None:
+def _add_to_sys_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
-def _running(what: str, action: Callable[[], _T]) -> _T:
+def _call_user_code(what: str, action: Callable[[], _T]) -> _T:
     try:
         return action()
     except PretrainError:

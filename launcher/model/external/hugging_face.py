@@ -1,4 +1,4 @@
-"""`model.hf`: any causal language model that transformers knows."""
+"""Build a `model.hf` model: any causal language model that transformers knows."""
 
 import copy
 import difflib
@@ -26,111 +26,18 @@ from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, config_path, co
 
 WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha")
 DEFAULT_WEIGHT = 0.001
-"""That of Mixtral and of Qwen's models, for a config that has none."""
+"""The balance loss's weight for a config that has none, as in Mixtral and Qwen."""
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
-"""These go to the constructor, and a saved config does not hold them."""
+"""Options that go to the constructor. A saved config does not hold them."""
 _BALANCE_OPTION = "output_router_logits"
 RUN_OPTIONS = (*KERNEL_OPTIONS, _BALANCE_OPTION)
 """The options that a run needs besides its checkpoint's copy of the config."""
 
 
-@contextmanager
-def training_every_row() -> Iterator[None]:
-    """Build a model whose token embeddings have no padding row. The config keeps its id."""
-
-    def clear(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        if isinstance(module, nn.Embedding) and "position" not in name:
-            module.padding_idx = None
-
-    # On registration, which is before transformers initialises the weights.
-    with register_module_module_registration_hook(clear):
-        yield
-
-
-def drop_padding_outside(config: Any, vocab: int) -> None:
-    """torch refuses to build an embedding with such a row."""
-    if isinstance(pad_id := getattr(config, "pad_token_id", None), int) and pad_id >= vocab:
-        config.pad_token_id = None
-
-
-def numbers_positions_by_padding(model: nn.Module) -> bool:
-    """Whether the padding id is part of the function, as in RoBERTa, whose positions start after it."""
-    positions = (each for name, each in model.named_modules() if "position" in name)
-    return any(getattr(each, "padding_idx", None) is not None for each in positions)
-
-
-def has_experts(model: nn.Module) -> bool:
-    """Some architectures, such as Jamba, have experts only if the config asks for them."""
-    return any(re.search("expert|router", name) for name, _ in model.named_parameters())
-
-
-def computes_balance(model: nn.Module) -> bool:
-    """Whether the model returns an `aux_loss` when it is called with `output_router_logits`."""
-    return hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
-
-
-def balance_weight(model: Any) -> float:
-    owners = (model, model.config.get_text_config(decoder=True))
-    weights = (getattr(owner, name, None) for owner in owners for name in WEIGHT_KEYS)
-    return next((float(each) for each in weights if each is not None), DEFAULT_WEIGHT)
-
-
-def routers_of(model: nn.Module) -> dict[nn.Module, int]:
-    """Each router that transformers can record, and the place of the logits in its output."""
-    tables = (getattr(each, "can_record_outputs", {}) for each in model.modules())
-    recorders = (table["router_logits"] for table in tables if "router_logits" in table)
-    places = {each.target_class: each.index for each in recorders if hasattr(each, "target_class")}
-    return {each: places[type(each)] for each in model.modules() if type(each) in places}
-
-
-class RouterBalance:
-    """The Switch Transformer's loss, for models that transformers gives none, such as DeepSeek's.
-
-    It is computed for each sequence, so it does not depend on the layout. With k experts for each token, it
-    is k when they are in balance, as transformers' is.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._routers = routers_of(model)
-        self._outputs: list[tuple[Any, Any]] | None = None
-        for router in self._routers:
-            router.register_forward_hook(self._record)
-
-    def begin(self) -> None:
-        self._outputs = []
-
-    def end(self, rows: int) -> Tensor | None:
-        """The mean over the layers and the rows. Recomputed blocks are not recorded after this."""
-        outputs, self._outputs = self._outputs, None
-        losses = [self._loss(router, output, rows) for router, output in outputs or ()]
-        return torch.stack(losses).mean() if losses else None
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _record(self, router: nn.Module, _: object, output: Any) -> None:
-        if self._outputs is not None:
-            self._outputs.append((router, output))
-
-    def _loss(self, router: Any, output: Any, rows: int) -> Tensor:
-        output = output if isinstance(output, tuple) else (output,)
-        logits = output[self._routers[router]].float()
-        experts = logits.shape[-1]
-        # The router's own choice, which may also depend on a bias or on groups of experts.
-        chosen = next((each for each in output if not each.is_floating_point()), None)
-        chosen = (logits.topk(router.top_k).indices if chosen is None else chosen).reshape(rows, -1)
-        probabilities = _probabilities(router, logits).reshape(rows, -1, experts)
-        loss: Tensor = experts * probabilities.mean(1).gather(1, chosen).sum(1).mean()
-        return loss / probabilities.shape[1]
-
-
-def _probabilities(router: nn.Module, logits: Tensor) -> Tensor:
-    # Gemma 4's router returns probabilities in the place of its logits.
-    return logits if hasattr(router, "per_expert_scale") else logits.softmax(-1)
-
-
 def hf_model(
     source: str, options: Mapping[str, Any], *, key: str, trusted: bool, revision: str | None = None
 ) -> ExternalModelSpec:
-    """`source` is a hub id, a folder or a config file. Only if it is `trusted` may its own code run."""
+    """Describe the model at a hub id, folder or config file. Its own code runs only if it is `trusted`."""
     import transformers
 
     written = read_config(source, revision)
@@ -179,14 +86,162 @@ def hf_model(
     )
 
 
+def pretrained(folder: Path, model: ExternalModelSpec) -> nn.Module:
+    """Load a folder's weights. They are memory-mapped, not copied, unless transformers converts them."""
+    meta_module: Any = model.meta_module
+    # Without a type in the config, each tensor keeps that of its file, and needs no copy.
+    config = copy.deepcopy(meta_module.config)
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        part.dtype = None
+    with _explained(model.key, str(folder)):
+        loaded, report = type(meta_module).from_pretrained(
+            folder, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
+        )
+    # transformers would fill these at random, after a warning that is easily missed.
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise InputError(f"The weights in {folder} lack {', '.join(missing[:5])}{more}. Use the model's own.")
+    # transformers unties a head that the files hold apart, and we would drop it.
+    if untied := dict(loaded.named_parameters()).keys() - model.tensors().keys():
+        raise InputError(
+            f"The weights in {folder} have their own {min(untied)}, which the config ties to another. "
+            "Set tie_word_embeddings to false, in model.options or in its config.json."
+        )
+    return loaded  # type: ignore[no-any-return]
+
+
+def with_buffers_of(folder: Callable[[], Path], model: ExternalModelSpec) -> ExternalModelSpec:
+    """Add the constant buffers that are stored with the weights, such as a router's bias."""
+    if not persistent_buffers(model.meta_module):
+        return model
+    buffers = {
+        name: each.contiguous() for name, each in persistent_buffers(pretrained(folder(), model)).items()
+    }
+    return replace(
+        model, files={**model.files, BUFFERS_FILE: safetensors.torch.save(buffers, {"format": "pt"})}
+    )
+
+
+def needs_own_code(config: Mapping[str, Any]) -> bool:
+    """Whether the model needs remote code.
+
+    Many have an `auto_map` although transformers now includes them.
+    """
+    return "auto_map" in config and config.get("model_type") not in _class_names()
+
+
+def own_code_refused(source: str, key: str) -> SettingError:
+    return SettingError(
+        key,
+        f"{source} needs its own Python code, which would run with your rights. If you trust it, "
+        f"add `trust_code: [{source}]` to the recipe, or --trust-code to the command.",
+    )
+
+
+@contextmanager
+def training_every_row() -> Iterator[None]:
+    """Clear `padding_idx` in the token embeddings built inside, so that every row trains.
+
+    The config keeps its `pad_token_id`.
+    """
+
+    def clear(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        if isinstance(module, nn.Embedding) and "position" not in name:
+            module.padding_idx = None
+
+    # On registration, which is before transformers initialises the weights.
+    with register_module_module_registration_hook(clear):
+        yield
+
+
+def drop_padding_outside(config: Any, vocab: int) -> None:
+    """Clear a `pad_token_id` outside the vocabulary, for which torch refuses to build an embedding."""
+    if isinstance(pad_id := getattr(config, "pad_token_id", None), int) and pad_id >= vocab:
+        config.pad_token_id = None
+
+
+def numbers_positions_by_padding(model: nn.Module) -> bool:
+    """Whether the model's positions depend on the padding id, as RoBERTa's do."""
+    positions = (each for name, each in model.named_modules() if "position" in name)
+    return any(getattr(each, "padding_idx", None) is not None for each in positions)
+
+
+def has_experts(model: nn.Module) -> bool:
+    """Whether the model has experts. Some architectures, such as Jamba, do only if the config asks."""
+    return any(re.search("expert|router", name) for name, _ in model.named_parameters())
+
+
+def computes_balance(model: nn.Module) -> bool:
+    """Whether the model returns an `aux_loss` when it is called with `output_router_logits`."""
+    return hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
+
+
+def balance_weight(model: Any) -> float:
+    owners = (model, model.config.get_text_config(decoder=True))
+    weights = (getattr(owner, name, None) for owner in owners for name in WEIGHT_KEYS)
+    return next((float(each) for each in weights if each is not None), DEFAULT_WEIGHT)
+
+
+def routers_of(model: nn.Module) -> dict[nn.Module, int]:
+    """Map each router that transformers can record to the index of the logits in its output."""
+    tables = (getattr(each, "can_record_outputs", {}) for each in model.modules())
+    recorders = (table["router_logits"] for table in tables if "router_logits" in table)
+    places = {each.target_class: each.index for each in recorders if hasattr(each, "target_class")}
+    return {each: places[type(each)] for each in model.modules() if type(each) in places}
+
+
+class RouterBalance:
+    """The Switch Transformer's load-balancing loss, for models such as DeepSeek that lack one.
+
+    It is computed for each sequence, so it does not depend on the layout. With k experts for each token, it
+    is k when they are in balance, as transformers' is.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._routers = routers_of(model)
+        self._outputs: list[tuple[Any, Any]] | None = None
+        for router in self._routers:
+            router.register_forward_hook(self._record)
+
+    def begin(self) -> None:
+        self._outputs = []
+
+    def end(self, rows: int) -> Tensor | None:
+        """Stop recording, so that recomputed blocks do not count. Return the mean over layers and rows."""
+        outputs, self._outputs = self._outputs, None
+        losses = [self._loss(router, output, rows) for router, output in outputs or ()]
+        return torch.stack(losses).mean() if losses else None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _record(self, router: nn.Module, _: object, output: Any) -> None:
+        if self._outputs is not None:
+            self._outputs.append((router, output))
+
+    def _loss(self, router: Any, output: Any, rows: int) -> Tensor:
+        output = output if isinstance(output, tuple) else (output,)
+        logits = output[self._routers[router]].float()
+        experts = logits.shape[-1]
+        # The router's own choice, which may also depend on a bias or on groups of experts.
+        chosen = next((each for each in output if not each.is_floating_point()), None)
+        chosen = (logits.topk(router.top_k).indices if chosen is None else chosen).reshape(rows, -1)
+        probabilities = _probabilities(router, logits).reshape(rows, -1, experts)
+        loss: Tensor = experts * probabilities.mean(1).gather(1, chosen).sum(1).mean()
+        return loss / probabilities.shape[1]
+
+
+def _probabilities(router: nn.Module, logits: Tensor) -> Tensor:
+    # Gemma 4's router returns probabilities in the place of its logits.
+    return logits if hasattr(router, "per_expert_scale") else logits.softmax(-1)
+
+
 def _encoder_parameters(module: nn.Module) -> list[str]:
-    """Those of a multimodal model's image and audio encoders, and of their projections."""
+    """List the parameters of a multimodal model's image and audio encoders and their projections."""
     names = (name for name, _ in module.named_parameters())
     return [name for name in names if re.search(r"vision|visual|image|audio|multi_modal", name)]
 
 
 def _as_built(config: Any) -> Any:
-    """The config of what `AutoModelForCausalLM` builds. Of most multimodal models, that is the text part."""
+    """Return the config of what `AutoModelForCausalLM` builds: for most multimodal models, the text part."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     text = config.get_text_config(decoder=True)
@@ -212,63 +267,14 @@ def _notes(module: Any, *, balances: bool, was_multimodal: bool) -> list[str]:
     return notes
 
 
-def needs_own_code(config: Mapping[str, Any]) -> bool:
-    """Many models name their own code though transformers has since taken them in."""
-    return "auto_map" in config and config.get("model_type") not in _class_names()
-
-
 def _class_names() -> Mapping[Any, str]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # type: ignore[no-any-return]
 
 
-def own_code_refused(source: str, key: str) -> SettingError:
-    return SettingError(
-        key,
-        f"{source} needs its own Python code, which would run with your rights. If you trust it, "
-        f"add `trust_code: [{source}]` to the recipe, or --trust-code to the command.",
-    )
-
-
-def pretrained(folder: Path, model: ExternalModelSpec) -> nn.Module:
-    """The model with a folder's weights. They are mapped, not copied, unless transformers converts them."""
-    outline: Any = model.outline
-    # Without a type in the config, each tensor keeps that of its file, and needs no copy.
-    config = copy.deepcopy(outline.config)
-    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-        part.dtype = None
-    with _explained(model.key, str(folder)):
-        loaded, report = type(outline).from_pretrained(
-            folder, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
-        )
-    # transformers would fill these at random, after a warning that is easily missed.
-    if missing := sorted(report["missing_keys"]):
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise InputError(f"The weights in {folder} lack {', '.join(missing[:5])}{more}. Use the model's own.")
-    # transformers unties a head that the files hold apart, and we would drop it.
-    if untied := dict(loaded.named_parameters()).keys() - model.tensors().keys():
-        raise InputError(
-            f"The weights in {folder} have their own {min(untied)}, which the config ties to another. "
-            "Set tie_word_embeddings to false, in model.options or in its config.json."
-        )
-    return loaded  # type: ignore[no-any-return]
-
-
-def with_buffers_of(folder: Callable[[], Path], model: ExternalModelSpec) -> ExternalModelSpec:
-    """Some models store constants beside their weights, such as a router's bias."""
-    if not persistent_buffers(model.outline):
-        return model
-    buffers = {
-        name: each.contiguous() for name, each in persistent_buffers(pretrained(folder(), model)).items()
-    }
-    return replace(
-        model, files={**model.files, BUFFERS_FILE: safetensors.torch.save(buffers, {"format": "pt"})}
-    )
-
-
 def _with_options(config: Any, options: Mapping[str, Any]) -> Any:
-    """Built anew, so that whatever the config derives from these keys follows them."""
+    """Rebuild the config with these options, so that the values derived from them change too."""
     if not options:
         return config
     keys = config.to_dict()
@@ -315,7 +321,7 @@ def _forward_of(module: nn.Module, *, balances: bool) -> Forward:
 
 
 def _code_folder(source: str, revision: str | None, config: Mapping[str, Any]) -> Path:
-    """The folder with the model's config and its own Python files."""
+    """Return the folder with the model's config and its own Python files."""
     if not hub.is_model_id(source):
         return config_path(source).parent
     classes = (config["auto_map"].get(name) for name in ("AutoConfig", "AutoModelForCausalLM"))
@@ -346,7 +352,7 @@ def _explained(key: str, source: str) -> Iterator[None]:
     except PretrainError:
         raise
     except Exception as error:  # transformers raises many kinds, and lists every model type in some.
-        said = str(error).strip().partition("\n")[0][:400]
+        message = str(error).strip().partition("\n")[0][:400]
         raise SettingError(
-            key, f"transformers cannot build {source} as a causal language model: {said}"
+            key, f"transformers cannot build {source} as a causal language model: {message}"
         ) from error

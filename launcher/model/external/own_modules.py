@@ -1,4 +1,4 @@
-"""The user's modules behind `model.factory`: reading their source, and importing that instead of the files.
+"""Snapshot the source of the user's modules behind `model.factory`, and import from that snapshot.
 
 A module keeps its own `__file__`, so messages name the user's file, and data beside it is still found.
 """
@@ -19,10 +19,10 @@ from pydantic import BaseModel, ConfigDict
 
 from launcher.recipe.schema import Recipe
 
-_INSTALLED = {"site-packages", "dist-packages"}
-# Even when they are checkouts.
+INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+# These are never snapshotted, even when they are run from a checkout.
 _LIBRARIES = {"launcher", "pretrain_kernels", "torch", "deepspeed", "transformers", "triton"}
-_NEVER = {"__main__", *_LIBRARIES, *sys.stdlib_module_names}
+_EXCLUDED = {"__main__", *_LIBRARIES, *sys.stdlib_module_names}
 
 
 class Module(BaseModel):
@@ -34,7 +34,7 @@ class Module(BaseModel):
 
 
 Modules = dict[str, Module]
-"""By the name that imports each. A factory's file is under the path that the recipe gives."""
+"""Modules by import name. A factory's file is under the path that the recipe gives."""
 
 
 class _Importer(MetaPathFinder, Loader):
@@ -62,7 +62,7 @@ _importer = _Importer()
 
 
 def use_modules(modules: Mapping[str, Module]) -> None:
-    """From now on, this process imports these sources, whatever becomes of their files."""
+    """Make this process import these sources from now on, even if their files change."""
     _importer.modules = dict(modules)
     if modules and _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
@@ -74,7 +74,7 @@ def use_modules(modules: Mapping[str, Module]) -> None:
 
 
 def factory_file(name: str) -> Module | None:
-    """The `.py` file that a recipe names."""
+    """Return the `.py` file that a recipe names, from the snapshot if it is there."""
     if name in _importer.modules:
         return _importer.modules[name]
     path = Path(name).expanduser().resolve()
@@ -82,18 +82,18 @@ def factory_file(name: str) -> Module | None:
 
 
 def source_at(path: Path) -> bytes | None:
-    """The source that this process runs for that file."""
+    """Return the source that this process runs for a file."""
     frozen = {module.path: module.source for module in _importer.modules.values()}
     return frozen[str(path)] if str(path) in frozen else _read(path)
 
 
 def factories_of(recipe: Recipe) -> list[str]:
-    """The model's, and any that a teacher may call."""
+    """List the model's factory, and the trusted ones that a teacher may call."""
     return [name for name in (recipe.model.factory, *recipe.trust_code) if name and ":" in name]
 
 
 def read_modules(factories: Iterable[str]) -> Modules:
-    """Each factory's module, and all the user's modules that it imports, also inside a function.
+    """Read each factory's module, and all the user's modules that it imports, also inside functions.
 
     Modules that are imported by a computed name are found if they are part of one of these packages, or if
     they lie beside the factory or in the working folder and this process has built the model.
@@ -117,9 +117,9 @@ def read_modules(factories: Iterable[str]) -> Modules:
 
 
 def _add(name: str, found: Modules, folders: Sequence[Path], own_package: str) -> list[str]:
-    """Add the module and its parents, if they are the user's. Returns the names that they lead to."""
+    """Add the module and its parents, if they are the user's. Return the names to look at next."""
     parent, top = name.rpartition(".")[0], name.partition(".")[0]
-    if not name or name in found or top in _NEVER:
+    if not name or name in found or top in _EXCLUDED:
         return []
     leads = _add(parent, found, folders, own_package) if parent else []
     if parent and (parent not in found or not _folder(found[parent])):
@@ -132,7 +132,7 @@ def _add(name: str, found: Modules, folders: Sequence[Path], own_package: str) -
         specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None) or PathFinder.find_spec(name, list(map(str, folders)))
     path = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
-    if not spec or not path or (top != own_package and not _INSTALLED.isdisjoint(Path(path).parts)):
+    if not spec or not path or (top != own_package and not INSTALL_FOLDERS.isdisjoint(Path(path).parts)):
         return leads
     if spec.origin is None:
         found[name] = Module(path=path, source=None)
@@ -144,13 +144,13 @@ def _add(name: str, found: Modules, folders: Sequence[Path], own_package: str) -
 
 
 def _folder(module: Module) -> list[str]:
-    """Where a package has its modules. Empty for any other module."""
+    """Return a package's search path, or an empty list for any other module."""
     path = Path(module.path)
     return [module.path] if module.source is None else [str(path.parent)] if path.stem == "__init__" else []
 
 
 def _imports(module: Module, package: str) -> Iterator[str]:
-    """Every name that might be a module. What cannot be parsed fails only if it is ever imported."""
+    """Yield every imported name that might be a module. A syntax error is left for the import to raise."""
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(module.source or b"")):
             if isinstance(node, ast.Import):

@@ -1,4 +1,4 @@
-"""Run another author's constructor without holding its weights, and keep the buffers that it makes."""
+"""Construct an external model without allocating its weights, initialise it, and store its buffers."""
 
 import math
 import random
@@ -19,85 +19,19 @@ from launcher.core.slices import Box, Slice
 from launcher.recipe.hf_config import BUFFERS_FILE
 
 TRAINED_BUFFERS_FILE = "trained_buffers.safetensors"
-"""Its tensors are named `RANK/persistent/NAME` or `RANK/transient/NAME`. Only rank 0's, if all agree."""
+"""Holds `RANK/persistent/NAME` and `RANK/transient/NAME`, for rank 0 alone if all ranks are equal."""
 Constructor = Callable[[], nn.Module]
 
 _GROUP_ELEMENTS = 1 << 29
 
 
-def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
-    saved = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in saved}
-
-
-def copy_of(buffer: Tensor) -> Tensor:
-    return buffer.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def put_buffer(
-    module: nn.Module, name: str, values: Tensor, device: torch.device, *, persistent: bool
-) -> None:
-    """A buffer that is not persistent, and now has another size or type, is a cache and stays as it is."""
-    path, _, attribute = name.rpartition(".")
-    owner = module.get_submodule(path)
-    current = getattr(owner, attribute, None)
-    if current is not None and current.is_sparse:
-        setattr(owner, attribute, values.to(device).to_sparse())
-    elif current is not None and (current.shape, current.dtype) == (values.shape, values.dtype):
-        current.detach().copy_(values)
-    elif current is None or persistent:
-        owner.register_buffer(attribute, values.to(device, copy=True), persistent=persistent)
-
-
-def rank_file(buffers: Mapping[str, Tensor], persistent: Mapping[str, object]) -> bytes:
-    """One rank's part of the file."""
-    kinds = {name: "persistent" if name in persistent else "transient" for name in buffers}
-    return safetensors.torch.save({f"{kinds[name]}/{name}": values for name, values in buffers.items()})
-
-
-def joined_file(ranks: Sequence[bytes]) -> bytes:
-    parts = enumerate(map(safetensors.torch.load, ranks))
-    return safetensors.torch.save({f"{rank}/{key}": part[key] for rank, part in parts for key in part})
-
-
-def saved_ranks(file: bytes) -> list[dict[str, tuple[Tensor, bool]]]:
-    """Each rank's buffers by name, and whether each is persistent."""
-    ranks: dict[int, dict[str, tuple[Tensor, bool]]] = {}
-    for key, values in safetensors.torch.load(file).items():
-        rank, kind, name = key.split("/", 2)
-        ranks.setdefault(int(rank), {})[name] = values, kind == "persistent"
-    return [ranks.get(rank, {}) for rank in range(max(ranks, default=0) + 1)]
-
-
-def final_buffers(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """A checkpoint's persistent buffers as one model has them: its constants, and rank 0's trained values."""
-    buffers = safetensors.torch.load(files[BUFFERS_FILE]) if BUFFERS_FILE in files else {}
-    if TRAINED_BUFFERS_FILE in files:
-        first = saved_ranks(files[TRAINED_BUFFERS_FILE])[0]
-        buffers |= {name: values for name, (values, persistent) in first.items() if persistent}
-    return {BUFFERS_FILE: safetensors.torch.save(buffers, {"format": "pt"})} if buffers else {}
-
-
-def load_buffers(module: nn.Module, files: Mapping[str, bytes]) -> None:
-    """Fill the buffers of a model on the CPU from a checkpoint's files."""
-    constants = safetensors.torch.load(files[BUFFERS_FILE]) if BUFFERS_FILE in files else {}
-    known = dict(module.named_buffers())
-    for name, values in constants.items():
-        # Published files may hold them in 16 bits.
-        typed = values.to(known[name].dtype) if name in known else values
-        put_buffer(module, name, typed, torch.device("cpu"), persistent=True)
-    if TRAINED_BUFFERS_FILE in files:
-        for name, (values, persistent) in saved_ranks(files[TRAINED_BUFFERS_FILE])[0].items():
-            put_buffer(module, name, values, torch.device("cpu"), persistent=persistent)
-
-
 def skeleton(construct: Constructor) -> nn.Module:
-    """Parameters are on the meta device. Buffers are real, since only the constructor knows their values."""
-    with _only(real=(), seed=0):
+    """Construct with meta parameters. Buffers are real, since only the constructor knows their values."""
+    with _meta_except(real=(), seed=0):
         return construct()
 
 
-class OwnWeights:
+class ConstructorWeights:
     """Fills slices with the values that the model's own initialisation gives, in any layout.
 
     The constructor runs once for each 2 GiB of parameters, with all others on the meta device. So a model
@@ -105,9 +39,9 @@ class OwnWeights:
     """
 
     def __init__(self, construct: Constructor, seed: int, *, twice: bool = False) -> None:
-        """With `twice`, a constructor that gives other weights for the same seed is refused."""
+        """With `twice`, construct twice, and refuse a constructor that is not deterministic."""
         self._construct, self._seed, self._twice = construct, seed, twice
-        with _only(real=(), seed=seed) as created:
+        with _meta_except(real=(), seed=seed) as created:
             named = dict(construct().named_parameters())
         number = {id(parameter): index for index, parameter in enumerate(created)}
         self._groups: list[Container[int]] = [range(len(created))]
@@ -140,8 +74,88 @@ class OwnWeights:
     def _build(self, group: int) -> dict[str, nn.Parameter]:
         # A CPU's generator uses only 32 bits of a seed.
         seed = zlib.crc32(f"{self._seed} {group}".encode()) if group else self._seed
-        with _only(self._groups[group], seed):
+        with _meta_except(self._groups[group], seed):
             return dict(self._construct().named_parameters())
+
+
+@dataclass(frozen=True)
+class ModuleWeights:
+    """Fills slices from a module that is in memory."""
+
+    module: nn.Module
+
+    def fill(self, piece: Slice) -> None:
+        fill_from(self.module.get_parameter(piece.name), piece)
+
+
+def fill_from(whole: Tensor, piece: Slice) -> None:
+    piece.data.copy_(whole.detach()[piece.box.within(Box.whole(tuple(whole.shape)))])
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved}
+
+
+def copy_of(buffer: Tensor) -> Tensor:
+    return buffer.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def put_buffer(
+    module: nn.Module, name: str, values: Tensor, device: torch.device, *, persistent: bool
+) -> None:
+    """Set a buffer. A non-persistent one whose shape or dtype has changed is a cache, and is left alone."""
+    path, _, attribute = name.rpartition(".")
+    owner = module.get_submodule(path)
+    current = getattr(owner, attribute, None)
+    if current is not None and current.is_sparse:
+        setattr(owner, attribute, values.to(device).to_sparse())
+    elif current is not None and (current.shape, current.dtype) == (values.shape, values.dtype):
+        current.detach().copy_(values)
+    elif current is None or persistent:
+        owner.register_buffer(attribute, values.to(device, copy=True), persistent=persistent)
+
+
+def rank_file(buffers: Mapping[str, Tensor], persistent: Mapping[str, object]) -> bytes:
+    """Serialise one rank's part of `TRAINED_BUFFERS_FILE`."""
+    kinds = {name: "persistent" if name in persistent else "transient" for name in buffers}
+    return safetensors.torch.save({f"{kinds[name]}/{name}": values for name, values in buffers.items()})
+
+
+def joined_file(ranks: Sequence[bytes]) -> bytes:
+    parts = enumerate(map(safetensors.torch.load, ranks))
+    return safetensors.torch.save({f"{rank}/{key}": part[key] for rank, part in parts for key in part})
+
+
+def saved_ranks(file: bytes) -> list[dict[str, tuple[Tensor, bool]]]:
+    """Parse `TRAINED_BUFFERS_FILE` into each rank's buffers, each with whether it is persistent."""
+    ranks: dict[int, dict[str, tuple[Tensor, bool]]] = {}
+    for key, values in safetensors.torch.load(file).items():
+        rank, kind, name = key.split("/", 2)
+        ranks.setdefault(int(rank), {})[name] = values, kind == "persistent"
+    return [ranks.get(rank, {}) for rank in range(max(ranks, default=0) + 1)]
+
+
+def final_buffers(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Merge a checkpoint's persistent buffers for export: its constants, and rank 0's trained values."""
+    buffers = safetensors.torch.load(files[BUFFERS_FILE]) if BUFFERS_FILE in files else {}
+    if TRAINED_BUFFERS_FILE in files:
+        first = saved_ranks(files[TRAINED_BUFFERS_FILE])[0]
+        buffers |= {name: values for name, (values, persistent) in first.items() if persistent}
+    return {BUFFERS_FILE: safetensors.torch.save(buffers, {"format": "pt"})} if buffers else {}
+
+
+def load_buffers(module: nn.Module, files: Mapping[str, bytes]) -> None:
+    """Fill the buffers of a model on the CPU from a checkpoint's files."""
+    constants = safetensors.torch.load(files[BUFFERS_FILE]) if BUFFERS_FILE in files else {}
+    known = dict(module.named_buffers())
+    for name, values in constants.items():
+        # Published files may hold them in 16 bits.
+        typed = values.to(known[name].dtype) if name in known else values
+        put_buffer(module, name, typed, torch.device("cpu"), persistent=True)
+    if TRAINED_BUFFERS_FILE in files:
+        for name, (values, persistent) in saved_ranks(files[TRAINED_BUFFERS_FILE])[0].items():
+            put_buffer(module, name, values, torch.device("cpu"), persistent=persistent)
 
 
 def _digests(named: dict[str, nn.Parameter]) -> dict[str, int]:
@@ -151,16 +165,12 @@ def _digests(named: dict[str, nn.Parameter]) -> dict[str, int]:
     }
 
 
-def fill_from(whole: Tensor, piece: Slice) -> None:
-    piece.data.copy_(whole.detach()[piece.box.within(Box.whole(tuple(whole.shape)))])
-
-
 def _elements(named: dict[str, nn.Parameter]) -> int:
     return sum(math.prod(parameter.shape) for parameter in named.values())
 
 
 @contextmanager
-def _only(real: Container[int], seed: int) -> Iterator[list[nn.Parameter]]:
+def _meta_except(real: Container[int], seed: int) -> Iterator[list[nn.Parameter]]:
     """Move each new parameter to the meta device, unless its number, in order of creation, is in `real`."""
     created: list[nn.Parameter] = []
     kept: dict[int, nn.Parameter] = {}
@@ -182,7 +192,7 @@ def _only(real: Container[int], seed: int) -> Iterator[list[nn.Parameter]]:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """All three global generators, or ranks that hold the same weight could start with other values."""
+    """Seed torch, NumPy and `random`, so that replicas start with the same weights. Restore them on exit."""
     pythons, numpys = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -193,13 +203,3 @@ def _seeded(seed: int) -> Iterator[None]:
     finally:
         random.setstate(pythons)
         np.random.set_state(numpys)
-
-
-@dataclass(frozen=True)
-class ModuleWeights:
-    """Fills slices from a module that is in memory."""
-
-    module: nn.Module
-
-    def fill(self, piece: Slice) -> None:
-        fill_from(self.module.get_parameter(piece.name), piece)

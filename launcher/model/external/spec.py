@@ -1,4 +1,4 @@
-"""Describe a model other than our decoder, by building and running it without weights."""
+"""Describe an external model, by building and tracing it without weights."""
 
 from __future__ import annotations
 
@@ -26,30 +26,146 @@ from launcher.core.torch_private import (
     storage_id,
 )
 from launcher.model.external.adapter import Adapter, Forward, find_blocks
-from launcher.model.external.skeleton import Constructor, OwnWeights, load_buffers, skeleton
+from launcher.model.external.skeleton import Constructor, ConstructorWeights, load_buffers, skeleton
 from launcher.model.parts import ModelParts, describe_parameters
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ParameterSpec
 
-_MOST_SECONDS = 60
-_MOST_DIMENSIONS = 5
+_MAX_TRACE_S = 60
+_MAX_DIMENSIONS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class ExternalModelSpec:
+    """The `ModelSpec` of a `model.hf` or a `model.factory`."""
+
+    key: str
+    """The recipe key that names it."""
+    construct: Constructor
+    forward_of: Callable[[nn.Module], Forward]
+    vocab: int
+    context: int
+    """The longest sequence that the model accepts."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    code_fingerprints: Callable[[nn.Module], dict[str, str]] | None = None
+    """Fingerprints the code of `meta_module`. None unless that code is the user's own."""
+    notes_on: Callable[[nn.Module], list[str]] = lambda meta_module: []
+    unused: Callable[[nn.Module], list[str]] = lambda module: []
+    """Lists the parameters that text never reaches."""
+    shape: None = None
+
+    def skeleton(self) -> nn.Module:
+        module = skeleton(self.construct)
+        load_buffers(module, self.files)
+        return module
+
+    def adapted(self) -> Adapter:
+        module = self.skeleton()
+        return Adapter(module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context)
+
+    def build(
+        self, device: torch.device, precision: str, dropout: float = 0.0, eos_id: int | None = None
+    ) -> ModelParts:
+        if eos_id is not None:
+            raise SettingError(
+                "data.mask_documents",
+                f"data.mask_documents needs the built-in decoder, and {self.key} names another model. "
+                "Turn it off.",
+            )
+        return self.adapted().parts
+
+    def initial_weights(self, seed: int, std: float, ranks: int) -> WeightSource:
+        return ConstructorWeights(self.construct, seed, twice=self.key == "model.factory" and ranks > 1)
+
+    def extra_files(self) -> Mapping[str, bytes]:
+        return self.files
+
+    def fingerprints(self) -> dict[str, str]:
+        return self.code_fingerprints(self.meta_module) if self.code_fingerprints else {}
+
+    def notes(self) -> list[str]:
+        return self.notes_on(self.meta_module)
+
+    def complete(self, recipe: Recipe, tokenizer_vocab: int | None) -> Recipe:
+        if recipe.data.seq_len > self.context:
+            raise SettingError(
+                "data.seq_len",
+                f"data.seq_len is {recipe.data.seq_len}, but the model has {self.context} positions. "
+                "Lower it, or raise max_position_embeddings in model.options.",
+            )
+        if tokenizer_vocab and tokenizer_vocab > self.vocab:
+            raise SettingError(
+                "model.vocab",
+                f"The tokenizer has {tokenizer_vocab} ids, but the model only {self.vocab}. "
+                "Use the model's own tokenizer, or raise model.vocab.",
+            )
+        self.tensors()  # Refuses what cannot be trained, before any data is tokenised.
+        return recipe.model_copy(update={"model": recipe.model.model_copy(update={"vocab": self.vocab})})
+
+    @cached_property
+    def meta_module(self) -> nn.Module:
+        """The model on the meta device, checked to be trainable."""
+        module = skeleton(self.construct)
+        named = dict(module.named_parameters())
+        if not named:
+            raise SettingError(self.key, f"The model of {self.key} has no parameters, so nothing to train.")
+        for name, parameter in named.items():
+            if problem := _untrainable(parameter):
+                raise SettingError(self.key, f"The model of {self.key} has a parameter, {name}, {problem}.")
+        for name, each in module.named_modules():
+            if getattr(each, "track_running_stats", False):
+                raise SettingError(
+                    self.key,
+                    f"The model of {self.key} keeps running statistics in {name}, which would differ "
+                    "between ranks and depend on the layout. Use LayerNorm or RMSNorm.",
+                )
+        return module
+
+    def parameters(self) -> dict[str, ParameterSpec]:
+        return describe_parameters(self.meta_module, set(self.unused(self.meta_module)))
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.meta_module.named_parameters()}
+
+    @property
+    def parameter_count(self) -> int:
+        return _count(self.meta_module)
+
+    @property
+    def block_parameter_count(self) -> int:
+        """The parameter count of the largest block, or of the whole model if it has no blocks."""
+        return max(map(_count, find_blocks(self.meta_module)), default=self.parameter_count)
+
+    @property
+    def hidden(self) -> int:
+        """The width of the first embedding, which is the usual size of a norm or a bias."""
+        widths = (each.embedding_dim for each in self.meta_module.modules() if isinstance(each, nn.Embedding))
+        return next(widths, 1)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        """Return the traced forward and backward FLOPs, or six per parameter if the trace finds none."""
+
+        try:
+            return trace_model(self, seq_len, "bf16").flops / seq_len or 6.0 * self.parameter_count
+        except Untraceable:
+            return 6.0 * self.parameter_count
 
 
 @dataclass(frozen=True)
 class Traced:
-    """For one sequence, run op by op."""
+    """Sizes from an eager trace of one sequence."""
 
     blocks: int
     in_blocks: int
-    """Their parameters."""
+    """The number of parameters in the blocks."""
     hidden: int
     flops: float
     block_bytes: int
-    """What the largest block keeps for the backward pass, its input included."""
+    """The activations that the largest block saves for the backward pass, its input included."""
     largest_bytes: int
-    """Of any one tensor in a block."""
+    """The largest single tensor that a block saves."""
     other_bytes: int
-    """What the rest of the model keeps."""
+    """The activations that the rest of the model saves."""
     logits: int
     """The width of the logits."""
     fused: bool
@@ -70,10 +186,10 @@ def _try_tracing(model: ExternalModelSpec, seq_len: int, precision: str) -> Trac
             _give_fake_weights(module, torch.float32 if precision == "fp32" else torch.bfloat16)
             return _measure(adapter, torch.zeros(1, seq_len, dtype=torch.int64), hidden)
     except TimeoutError:
-        return f"tracing it takes more than {_MOST_SECONDS} s"
+        return f"tracing it takes more than {_MAX_TRACE_S} s"
     except Exception as error:
-        said = str(error).strip().partition("\n")[0][:200]
-        return f"it does not run without values ({type(error).__name__}: {said})"
+        message = str(error).strip().partition("\n")[0][:200]
+        return f"it does not run without values ({type(error).__name__}: {message})"
 
 
 def _measure(adapter: Adapter, tokens: Tensor, hidden: int) -> Traced:
@@ -105,7 +221,7 @@ def _measure(adapter: Adapter, tokens: Tensor, hidden: int) -> Traced:
     for owner, tensor in kept.values():
         sizes[owner] += tensor.untyped_storage().nbytes()
     other_bytes = sizes.pop(None, 0)
-    # The backward pass does twice the forward's products.
+    # The backward pass does twice the forward's matmuls.
     flops = 3.0 * counter.get_total_flops()
     return Traced(
         blocks=len(blocks),
@@ -138,9 +254,11 @@ _FLOPS = {CPU_ATTENTION: _attention_flops}
 
 
 class _AsOnAGpu(TorchFunctionMode):
+    """Makes a trace on the CPU save what a GPU would, and enforces the time limit."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._deadline = time.process_time() + _MOST_SECONDS
+        self._deadline = time.process_time() + _MAX_TRACE_S
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if time.process_time() > self._deadline:
@@ -153,121 +271,6 @@ class _AsOnAGpu(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@dataclass(frozen=True, eq=False)
-class ExternalModelSpec:
-    """The `ModelSpec` of a `model.hf` or a `model.factory`."""
-
-    key: str
-    """The recipe key that names it."""
-    construct: Constructor
-    forward_of: Callable[[nn.Module], Forward]
-    vocab: int
-    context: int
-    """The longest sequence that it takes."""
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    code_fingerprints: Callable[[nn.Module], dict[str, str]] | None = None
-    """From the outline, if the code is the user's own."""
-    notes_on: Callable[[nn.Module], list[str]] = lambda outline: []
-    unused: Callable[[nn.Module], list[str]] = lambda module: []
-    """The names of the parameters that text never reaches."""
-    shape: None = None
-
-    def skeleton(self) -> nn.Module:
-        module = skeleton(self.construct)
-        load_buffers(module, self.files)
-        return module
-
-    def adapted(self) -> Adapter:
-        module = self.skeleton()
-        return Adapter(module, self.forward_of(module), key=self.key, vocab=self.vocab, context=self.context)
-
-    def build(
-        self, device: torch.device, precision: str, dropout: float = 0.0, eos_id: int | None = None
-    ) -> ModelParts:
-        if eos_id is not None:
-            raise SettingError(
-                "data.mask_documents",
-                f"data.mask_documents needs the built-in decoder, and {self.key} names another model. "
-                "Turn it off.",
-            )
-        return self.adapted().parts
-
-    def initial_weights(self, seed: int, std: float, ranks: int) -> WeightSource:
-        return OwnWeights(self.construct, seed, twice=self.key == "model.factory" and ranks > 1)
-
-    def extra_files(self) -> Mapping[str, bytes]:
-        return self.files
-
-    def fingerprints(self) -> dict[str, str]:
-        return self.code_fingerprints(self.outline) if self.code_fingerprints else {}
-
-    def notes(self) -> list[str]:
-        return self.notes_on(self.outline)
-
-    def complete(self, recipe: Recipe, tokenizer_vocab: int | None) -> Recipe:
-        if recipe.data.seq_len > self.context:
-            raise SettingError(
-                "data.seq_len",
-                f"data.seq_len is {recipe.data.seq_len}, but the model has {self.context} positions. "
-                "Lower it, or raise max_position_embeddings in model.options.",
-            )
-        if tokenizer_vocab and tokenizer_vocab > self.vocab:
-            raise SettingError(
-                "model.vocab",
-                f"The tokenizer has {tokenizer_vocab} ids, but the model only {self.vocab}. "
-                "Use the model's own tokenizer, or raise model.vocab.",
-            )
-        self.tensors()  # Refuses what cannot be trained, before any data is tokenised.
-        return recipe.model_copy(update={"model": recipe.model.model_copy(update={"vocab": self.vocab})})
-
-    @cached_property
-    def outline(self) -> nn.Module:
-        module = skeleton(self.construct)
-        named = dict(module.named_parameters())
-        if not named:
-            raise SettingError(self.key, f"The model of {self.key} has no parameters, so nothing to train.")
-        for name, parameter in named.items():
-            if problem := _untrainable(parameter):
-                raise SettingError(self.key, f"The model of {self.key} has a parameter, {name}, {problem}.")
-        for name, each in module.named_modules():
-            if getattr(each, "track_running_stats", False):
-                raise SettingError(
-                    self.key,
-                    f"The model of {self.key} keeps running statistics in {name}, which would differ "
-                    "between ranks and depend on the layout. Use LayerNorm or RMSNorm.",
-                )
-        return module
-
-    def parameters(self) -> dict[str, ParameterSpec]:
-        return describe_parameters(self.outline, set(self.unused(self.outline)))
-
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(parameter.shape) for name, parameter in self.outline.named_parameters()}
-
-    @property
-    def parameter_count(self) -> int:
-        return _count(self.outline)
-
-    @property
-    def block_parameter_count(self) -> int:
-        """Of the largest block, or of the whole model if it has none."""
-        return max(map(_count, find_blocks(self.outline)), default=self.parameter_count)
-
-    @property
-    def hidden(self) -> int:
-        """The width of the first embedding, which is the usual size of a norm or a bias."""
-        widths = (each.embedding_dim for each in self.outline.modules() if isinstance(each, nn.Embedding))
-        return next(widths, 1)
-
-    def flops_per_token(self, seq_len: int) -> float:
-        """Forward and backward, as traced. A model with no traced product counts six a parameter."""
-
-        try:
-            return trace_model(self, seq_len, "bf16").flops / seq_len or 6.0 * self.parameter_count
-        except Untraceable:
-            return 6.0 * self.parameter_count
-
-
 def _count(module: nn.Module) -> int:
     return sum(math.prod(parameter.shape) for parameter in module.parameters())
 
@@ -277,6 +280,6 @@ def _untrainable(parameter: Tensor) -> str | None:
         return "that is frozen. Every parameter is trained: make a constant a buffer"
     if not parameter.is_floating_point() or not parameter.numel():
         return f"that is {parameter.dtype} of shape {list(parameter.shape)}. Use floats, and at least one"
-    if not 1 <= parameter.ndim <= _MOST_DIMENSIONS:
-        return f"of {parameter.ndim} dimensions. Use 1 to {_MOST_DIMENSIONS}: a scalar can have the shape [1]"
+    if not 1 <= parameter.ndim <= _MAX_DIMENSIONS:
+        return f"of {parameter.ndim} dimensions. Use 1 to {_MAX_DIMENSIONS}: a scalar can have the shape [1]"
     return None
