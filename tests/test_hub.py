@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from launcher.checkpoint.hf_import import INDEX_FILE, download_weights, missing_weight_bytes
+from launcher.checkpoint.hf_import import INDEX_FILE, download_weights, has_weights, missing_weight_bytes
 from launcher.core import hub as client
 from launcher.core.errors import InputError, PretrainError, TransientError
 from launcher.data.tokenizer import load_tokenizer
+from launcher.data.tokenizer_files import has_tokenizer, holds_tokenizer, hub_files
 from launcher.launch.policy import outcome_of
 from launcher.recipe.hf_config import read_config
 from tests.support.hub import environment, serving, use_hub
@@ -198,8 +199,70 @@ def test_retries_end(hub, headers, requests):
 def test_the_first_process_to_choose_a_commit_binds_the_others(tmp_path):
     first, second = (client.Commits(run=str(tmp_path), write=True) for _ in range(2))
 
-    def overtaken():
-        first.resolve("acme/model@refs/pr/1", lambda: "a" * 40)
-        return "b" * 40
+    ref = "acme/model@refs/pr/1"
+    assert second.find(ref) is None
+    first.keep(ref, "a" * 40, "the hub")
+    assert second.keep(ref, "b" * 40, "the hub") == "a" * 40
 
-    assert second.resolve("acme/model@refs/pr/1", overtaken) == "a" * 40
+
+@pytest.mark.parametrize(
+    ("read", "is_usable", "lacking"),
+    [
+        (read_config, client.has_config, "config.json"),
+        (download_weights, has_weights, INDEX_FILE),
+        (load_tokenizer, holds_tokenizer, "tokenizer.json"),
+    ],
+)
+def test_a_cached_commit_is_kept_only_if_it_has_what_is_needed(hub, read, is_usable, lacking):
+    hub.push(NAME, {name: each for name, each in files().items() if name != lacking})
+    with pytest.raises(InputError, match="has no"):
+        read(NAME, client.Commits().of_model(NAME, None, is_usable))
+    complete = hub.push(NAME, files(2))
+    read(NAME, client.Commits().of_model(NAME, None, is_usable))
+    hub.push(NAME, files(3))
+    hub.requests.clear()
+    assert client.Commits().of_model(NAME, None, is_usable) == complete
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("read", "file"),
+    [(read_config, "config.json"), (download_weights, "model-1"), (load_tokenizer, "tokenizer.json")],
+)
+def test_a_bare_404_for_a_required_file_is_not_final(hub, read, file, tmp_path):
+    client.download(NAME, None, ["tokenizer_config.json"])
+    (client.snapshot(NAME, hub.first) / "config.json").unlink()
+    hub.errors += [(file, 404, {})] * 100
+    with pytest.raises(InputError):
+        read(NAME)
+    assert not list(tmp_path.glob(f"hub/*/.no_exist/*/{file}*"))
+    hub.errors.clear()
+    read(NAME)
+
+
+@pytest.mark.parametrize("errors", [1, 100])
+def test_a_bare_404_for_an_optional_file_is_confirmed_and_holds_for_one_run(hub, errors, tmp_path):
+    commit = hub.push(NAME, files() | {"special_tokens_map.json": b"{}"})
+    hub.errors += [("special_tokens_map", 404, {})] * errors
+
+    def start(run):
+        commits = client.Commits(run=str(tmp_path / run), write=True)
+        return "special_tokens_map.json" in hub_files(NAME, commits.of_model(NAME, commit))
+
+    assert start("first") == (errors == 1)
+    hub.errors.clear()
+    hub.requests.clear()
+    start("first")
+    assert not hub.requests
+    assert start("second")
+
+
+def test_offline_a_whole_download_without_a_tokenizer_has_none(hub, tmp_path, monkeypatch, caplog):
+    hub.push("acme/bare", {name: each for name, each in files().items() if "token" not in name})
+    huggingface_hub.snapshot_download("acme/bare")
+    read_config(NAME)
+    use_hub(hub.url, tmp_path, offline=True, patch=monkeypatch)
+    assert not has_tokenizer("acme/bare", None)
+    assert "tokenizer was not compared" in caplog.text
+    with pytest.raises(client.Offline):
+        has_tokenizer(NAME, None)

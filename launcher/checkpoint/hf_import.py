@@ -40,8 +40,8 @@ def download_weights(source: str, revision: str | None = None) -> Path:
     if hub.is_model_id(source):
         commit = hub.model_commit(source, revision)
         folder = hub.snapshot(source, commit)
-        if not _has_weights(folder) and not _has_weights(hub.download(source, commit, [SINGLE_FILE])):
-            hub.download(source, commit, _shards_on_hub(source, commit))
+        if not has_weights(folder) and not has_weights(hub.download(source, commit, [SINGLE_FILE])):
+            hub.download(source, commit, _files_on_hub(source, commit), required=True)
     elif not folder.is_dir():
         raise InputError(f"{source} is not a folder. Give a Hugging Face model's folder or hub id.")
     weight_files(folder, source)
@@ -50,29 +50,32 @@ def download_weights(source: str, revision: str | None = None) -> Path:
 
 def missing_weight_bytes(hub_id: str, commit: str) -> int:
     """How much `download_weights` would fetch."""
-    if _has_weights(folder := hub.snapshot(hub_id, commit)):
+    if has_weights(folder := hub.snapshot(hub_id, commit)):
         return 0
     if (single := hub.size_bytes(hub_id, commit, SINGLE_FILE)) is not None:
         return single
-    missing = [name for name in _shards_on_hub(hub_id, commit) if not (folder / name).is_file()]
+    missing = [name for name in _files_on_hub(hub_id, commit) if not (folder / name).is_file()]
     sizes = {name: hub.size_bytes(hub_id, commit, name) for name in missing}
     if absent := [name for name, size in sizes.items() if size is None]:
         raise InputError(f"{hub_id} lacks {absent[0]}, though its {INDEX_FILE} lists it.")
     return sum(filter(None, sizes.values()))
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     try:
         return bool(weight_files(folder, str(folder)))
     except InputError:
         return False
 
 
-def _shards_on_hub(hub_id: str, commit: str) -> list[str]:
-    index = hub.download(hub_id, commit, [INDEX_FILE]) / INDEX_FILE
-    if not index.is_file():
-        raise InputError(f"{hub_id} {_NO_SAFETENSORS}")
-    return _indexed_files(index)
+def _files_on_hub(hub_id: str, commit: str) -> list[str]:
+    """List the weight files of a commit that seemed to have no single file."""
+    folder = hub.download(hub_id, commit, [INDEX_FILE], required=True)
+    if (folder / SINGLE_FILE).is_file():
+        return [SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        raise InputError(f"{hub_id} (commit {commit[:8]}) {_NO_SAFETENSORS}")
+    return _indexed_files(folder / INDEX_FILE)
 
 
 def _indexed_files(index: Path) -> list[str]:

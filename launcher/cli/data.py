@@ -45,6 +45,7 @@ def prepare(
 
     Example: pretrain prepare --recipe tiny
     """
+    from launcher.core.hub import unpinning_if_refused
     from launcher.data.corpus import describe_files, prepare_share
     from launcher.data.prepare_limits import PrepareLimits, choose_task, say
     from launcher.data.summary import describe_data
@@ -56,7 +57,7 @@ def prepare(
     own = choose_task(task, tasks, os.environ)
     loaded = load_recipe(recipe, overrides or [])
     limits = PrepareLimits(None, f"pretrain prepare {loaded.arguments()}", workers, ignore_room=force)
-    with loaded.locating():
+    with loaded.locating(), unpinning_if_refused(loaded.recipe.output):
         check_data(loaded.recipe)
         spec = read_spec(loaded.recipe, allow_change=True, keep_commits=True)
         data, vocab = spec.recipe.data, spec.model.vocab

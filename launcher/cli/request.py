@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,7 +130,11 @@ def _check_recipe(loaded: LoadedRecipe, request: Request, ranks: int) -> None:
 
 def check_start(recipe: Recipe, *, allow_change: bool) -> None:
     """For a start that comes later: compare with the run in the folder, and look for local weights."""
-    spec, source = read_spec(recipe, allow_change=allow_change), recipe.model.init_from
+    try:
+        spec, source = read_spec(recipe, allow_change=allow_change), recipe.model.init_from
+    except TransientError as error:
+        log.warning("The recipe cannot be checked in full from here. %s", error)
+        return
     if source and not spec.saved and not recipe.model.is_external:
         folder = Path(source).expanduser()
         if (folder / CONFIG_FILE).is_file():
@@ -162,29 +166,33 @@ def _ask_torch(recipe: Recipe, ranks: int) -> Hardware:
 
 
 def download_models(recipe: Recipe, *, dry_run: bool = False) -> None:
-    """Fetch the initial weights and the teacher, after saying their size. With `dry_run`, only say it.
+    """Download the initial weights and the teacher, after logging their size. With `dry_run`, only log it.
 
-    The commits are kept in the run's folder, so that the job takes these very files. Hub datasets are too
-    large for a login node, so those that the token cache lacks are only named.
+    The commits are pinned in the run's folder, so that the job takes these very files. If the hub is out of
+    reach, the download is left to the job. Hub datasets are too large for a login node, so those that the
+    token cache lacks are only named.
     """
-    spec = read_spec(recipe, allow_change=True, keep_commits=not dry_run)
-    first = None if spec.saved else first_weights(recipe, spec.commits)
-    origins = filter(None, [first, spec.teacher.origin if spec.teacher else None])
-    missing = {}
-    for name, commit in dict.fromkeys((each.source, each.commit) for each in origins if each.commit):
+    with nullcontext() if dry_run else hub.unpinning_if_refused(recipe.output):
         try:
-            if size_bytes := missing_weight_bytes(name, commit):
-                missing[name, commit] = size_bytes
-        except (TransientError, hub.Offline) as error:
-            if not dry_run:
-                raise
-            log.warning("Would download the weights of %s, whose size cannot be found now. %s", name, error)
-    for (name, commit), size_bytes in missing.items():
-        verb = "Would download" if dry_run else "Downloading"
-        log.info("%s the weights of %s (commit %s): %s.", verb, name, commit[:8], show_bytes(size_bytes))
-    if not dry_run:
-        for name, commit in missing:
-            download_weights(name, commit)
+            spec = read_spec(recipe, allow_change=True, keep_commits=not dry_run)
+        except TransientError as error:
+            log.warning("The models cannot be downloaded here, so the job will need the hub. %s", error)
+            return
+        first = None if spec.saved else first_weights(recipe, spec.commits)
+        models = filter(None, [first, spec.teacher.origin if spec.teacher else None])
+        for name, commit in dict.fromkeys((each.source, each.commit) for each in models if each.commit):
+            try:
+                if size_bytes := missing_weight_bytes(name, commit):
+                    verb, size = "Would download" if dry_run else "Downloading", show_bytes(size_bytes)
+                    log.info("%s the weights of %s (commit %s): %s.", verb, name, commit[:8], size)
+                    if not dry_run:
+                        download_weights(name, commit)
+            except (TransientError, hub.Offline) as error:
+                log.warning(
+                    "The weights of %s cannot be downloaded here, so the job will need the hub. %s",
+                    name,
+                    error,
+                )
 
     data, vocab = spec.recipe.data, spec.model.vocab
     if unprepared := unprepared_hub_sources(data, spec.tokenizer, vocab, spec.commits):

@@ -201,11 +201,10 @@ def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     waits = _has_dependency(recipe)
     if limit_bytes is None or waits or not JobRequest.of(recipe).gpus or recipe.train.device == "cpu":
         return
-    if (spec := read_spec(recipe, allow_change=True)).is_resuming:
-        return
     limits = PrepareLimits(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
     try:
-        check_prepared(spec.recipe.data, spec.tokenizer, spec.model.vocab, limits, spec.commits)
+        if not (spec := read_spec(recipe, allow_change=True)).is_resuming:
+            check_prepared(spec.recipe.data, spec.tokenizer, spec.model.vocab, limits, spec.commits)
     except (InputError, TransientError) as error:
         if isinstance(error, InputError) and not dry_run:
             raise

@@ -6,9 +6,11 @@ lack, and returns an incomplete folder without an error if it cannot reach the h
 
 import errno
 import fcntl
+import functools
 import logging
 import os
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -28,6 +30,8 @@ Kind = Literal["model", "dataset"]
 COMMITS_FOLDER = ".hub-commits"
 """In a run's folder."""
 
+# In a model's cache folder. Not the client's `.no_exist`, which transformers trusts for good.
+_MISSING_FOLDER = ".pretrain-missing"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # Every model or tokenizer has one of these.
@@ -66,43 +70,103 @@ def ref_name(kind: Kind, name: str, revision: str | None) -> str:
     return f"{'datasets/' if kind == 'dataset' else ''}{name}@{revision or 'main'}"
 
 
+def has_config(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
 class Commits:
     """The commit that each branch or tag stands for in one run, by `ref_name`.
 
-    A checkpoint's record comes first, then the run's folder, and only then the cache or the hub. The folder
-    holds the run together before its first checkpoint: `prepare`, `submit` and every rank take the commit
-    that the first of them wrote there, whatever their caches say by then.
+    The checkpoint's record comes first, then the pins in the run's folder, then the cache or the hub. Pins
+    make `prepare`, `submit` and every rank take the same commit before the first checkpoint.
     """
 
     def __init__(
-        self, recorded: Mapping[str, str] | None = None, run: str | None = None, *, write: bool = False
+        self,
+        recorded: Mapping[str, str] | None = None,
+        run: str | None = None,
+        *,
+        write: bool = False,
+        configs_only: bool = False,
     ) -> None:
+        """With `write`, new commits are pinned in the folder `run`, and each commit is logged once.
+
+        With `configs_only`, as for a plan, any cached commit that has a config will do.
+        """
+        self._configs_only = configs_only
         self.known = dict(recorded or {})
         self._folder, self._write = Path(run, COMMITS_FOLDER) if run else None, write
+        self._logged: set[str] = set()
 
     def find(self, ref: str) -> str | None:
-        """The run's commit, if it has one yet."""
-        if ref not in self.known and self._folder:
-            with suppress(OSError, ValueError):
-                if is_commit(commit := (self._folder / quote(ref, safe="@")).read_text()):
-                    self.known[ref] = commit
-        return self.known.get(ref)
+        """Return the run's commit, if it has one yet."""
+        if ref in self.known:
+            return self._take(ref, self.known[ref], "the checkpoint")
+        pinned = self._pinned(ref)
+        return self._take(ref, pinned, str(self._folder)) if pinned else None
 
-    def resolve(self, ref: str, look_up: Callable[[], str]) -> str:
-        if commit := self.find(ref):
-            return commit
-        commit = look_up()
-        if self._folder and self._write:
-            # If the folder cannot take it, the ranks still compare their commits when they meet.
+    def keep(self, ref: str, commit: str, found_in: str) -> str:
+        """Make `commit` the run's, unless the run has one already. Return the run's commit."""
+        if ref not in self.known and self._folder and self._write and not self._pinned(ref):
+            # If the pin cannot be written, the ranks still compare their commits when they meet.
             with suppress(OSError):
                 _write_unless_exists(self._folder / quote(ref, safe="@"), commit)
-        return self.find(ref) or self.known.setdefault(ref, commit)
+        if ref not in self.known and self._pinned(ref) in (None, commit):
+            self._take(ref, commit, found_in)
+        return self.find(ref) or commit
 
-    def of_model(self, source: str, revision: str | None) -> str | None:
-        """None for a local path."""
+    def of_model(
+        self, source: str, revision: str | None, is_usable: Callable[[Path], bool] = has_config
+    ) -> str | None:
+        """Return the run's commit of a model or tokenizer, or None for a local path.
+
+        The cache's commit is taken only if its folder `is_usable`: a later commit may have what it lacks.
+        """
         if not is_model_id(source):
             return None
-        return self.resolve(ref_name("model", source, revision), lambda: model_commit(source, revision))
+        if commit := self.find(ref := ref_name("model", source, revision)):
+            return commit
+        with _one_at_a_time(source):
+            if commit := self.find(ref):
+                return commit
+            commit = cached = cached_commit(source, revision)
+            if commit is None:
+                commit = _ask_commit(source, revision)
+            elif not is_commit(revision) and not self._will_do(snapshot(source, commit), is_usable):
+                with suppress(TransientError, Offline):  # The caller may need only what is cached.
+                    commit = _ask_commit(source, revision)
+            if self._write:
+                _recheck_missing(source, commit)
+            found_in = "the hub's cache" if commit == cached else "the hub"
+            return self.keep(ref, commit, "the recipe" if commit == revision else found_in)
+
+    def _will_do(self, folder: Path, is_usable: Callable[[Path], bool]) -> bool:
+        return is_usable(folder) or (self._configs_only and has_config(folder))
+
+    def _pinned(self, ref: str) -> str | None:
+        with suppress(OSError, ValueError):
+            if self._folder and is_commit(commit := (self._folder / quote(ref, safe="@")).read_text()):
+                return commit
+        return None
+
+    def _take(self, ref: str, commit: str, found_in: str) -> str:
+        self.known[ref] = commit
+        if self._write and ref not in self._logged:
+            self._logged.add(ref)
+            log.info("%s is commit %s, from %s.", ref, commit, found_in)
+        return commit
+
+
+@contextmanager
+def unpinning_if_refused(run: str) -> Iterator[None]:
+    """Delete a run's pins on bad input, since the remedy may be a push to one of its repositories."""
+    try:
+        yield
+    except Offline:
+        raise
+    except InputError:
+        shutil.rmtree(Path(run, COMMITS_FOLDER), ignore_errors=True)
+        raise
 
 
 def _write_unless_exists(path: Path, text: str) -> None:
@@ -129,21 +193,27 @@ def model_commit(name: str, revision: str | None) -> str:
     """The commit of a model's branch or tag. The hub is asked only if the cache does not know it."""
     if commit := cached_commit(name, revision):
         return commit
-    with _one_at_a_time(name), explained("model", name, revision):
+    with _one_at_a_time(name):
+        return cached_commit(name, revision) or _ask_commit(name, revision)
+
+
+def _ask_commit(name: str, revision: str | None) -> str:
+    before = cached_commit(name, revision)
+    with explained("model", name, revision):
         for file in _PROBED_FILES:
-            if commit := cached_commit(name, revision):
-                return commit
             # The client writes the commit into the cache, also when the hub says that the file is missing.
-            _download_file(name, revision, file)
-        if commit := cached_commit(name, revision):
-            return commit
+            if _download_file(name, revision, file) or cached_commit(name, revision) != before:
+                break
+    if commit := cached_commit(name, revision):
+        return commit
     raise _not_found("model", name, revision)
 
 
-def download(name: str, revision: str | None, files: Collection[str]) -> Path:
-    """The cache's folder for a model's commit, with those of `files` that the commit has, fetched in order.
+def download(name: str, revision: str | None, files: Collection[str], *, required: bool = False) -> Path:
+    """Fetch, in order, those of `files` that a model's commit has. Return the commit's folder in the cache.
 
-    The hub is asked only about files that the cache knows nothing of, and by one process at a time.
+    The hub is asked only about files that the cache knows nothing of, and by one process at a time. If a
+    `required` file is missing, a mirror is asked again about all that it denied, before the caller refuses.
     """
     commit = model_commit(name, revision)
     folder = snapshot(name, commit)
@@ -157,6 +227,9 @@ def download(name: str, revision: str | None, files: Collection[str]) -> Path:
                 if not folder.is_dir():
                     raise _not_found("model", name, commit)
                 _remember_missing(name, commit, missing)
+    if required and not all((folder / file).is_file() for file in files):
+        with _one_at_a_time(name):
+            _recheck_missing(name, commit)
     return folder
 
 
@@ -173,7 +246,7 @@ def download_code(name: str, revision: str | None, modules: Collection[str]) -> 
                 # The modules come last, so that whatever they import is there once they are.
                 for file in sorted(code, key=lambda each: each in modules):
                     _download_file(name, commit, file)
-    return download(name, commit, modules)
+    return download(name, commit, modules, required=True)
 
 
 def snapshot(name: str, commit: str) -> Path:
@@ -312,15 +385,32 @@ def _cache_of(name: str) -> Path:
 
 def _unknown(name: str, commit: str, files: Collection[str]) -> list[str]:
     """The files that are neither in the cache nor known to be missing from the commit."""
-    folders = (snapshot(name, commit), _cache_of(name) / ".no_exist" / commit)
+    folders = (snapshot(name, commit), _cache_of(name) / ".no_exist" / commit, _missing_folder(name, commit))
     return [file for file in files if not any((folder / file).is_file() for folder in folders)]
+
+
+def _missing_folder(name: str, commit: str) -> Path:
+    """Return the folder with an empty marker for each file that got a bare 404."""
+    return _cache_of(name) / _MISSING_FOLDER / commit
 
 
 def _remember_missing(name: str, commit: str, files: Collection[str]) -> None:
     with suppress(OSError):  # A read-only cache only costs requests.
-        (folder := _cache_of(name) / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
+        (folder := _missing_folder(name, commit)).mkdir(parents=True, exist_ok=True)
         for file in files:
             (folder / file).touch()
+
+
+def _recheck_missing(name: str, commit: str) -> None:
+    """Ask again for the files that got a bare 404, which may have been a mirror's or a proxy's mistake."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with suppress(TransientError, Offline), explained("model", name, commit):
+        for marker in sorted(_missing_folder(name, commit).glob("*")):
+            # Unlike a download, this is not retried, so a node without a network does not wait long.
+            ask = functools.partial(get_hf_file_metadata, hf_hub_url(name, marker.name, revision=commit))
+            if _unless_missing(ask) and _download_file(name, commit, marker.name):
+                marker.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -341,20 +431,19 @@ def _download_file(name: str, revision: str | None, file: str) -> str | None:
     return _unless_missing(lambda: huggingface_hub.hf_hub_download(name, file, revision=revision))
 
 
-def _unless_missing(call: Callable[[], T]) -> T | None:
-    """None if the hub says that a file does not exist. Mirrors say that with a bare 404."""
+def _unless_missing(call: Callable[[], T], *, confirm: bool = True) -> T | None:
+    """Return None if the hub says that a file does not exist. A mirror's bare 404 must come twice."""
     from huggingface_hub import errors
 
     try:
         return call()
     except Exception as error:
         response = _response(error)
-        is_more_than_the_file = _caused_by(
-            error, errors.RepositoryNotFoundError, errors.RevisionNotFoundError
-        )
-        if response is None or response.status_code != 404 or is_more_than_the_file:
+        is_about_repository = _caused_by(error, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+        if response is None or response.status_code != 404 or is_about_repository:
             raise
-        return None
+    is_bare = "X-Error-Code" not in response.headers
+    return _unless_missing(call, confirm=False) if confirm and is_bare else None
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.core.errors import InputError, SettingError, TransientError
-from launcher.core.hub import Commits
+from launcher.core.errors import InputError, PretrainError, SettingError, TransientError
+from launcher.core.hub import Commits, is_commit
 from launcher.core.position import Position
-from launcher.data.cache import cache_folder
+from launcher.data.cache import cache_folder, name_for, once, read_json, unless_busy, write_json
 from launcher.data.earlier_tokens import open_earlier
 from launcher.data.order import sample_count
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Preparation, check_cost, open_all
@@ -25,7 +27,7 @@ from launcher.data.readers.files import File, is_hub_dataset, suffix_of
 from launcher.data.readers.formats import Kind, check_settings, kinds_of, text_bytes
 from launcher.data.readers.id_tables import find_id_column
 from launcher.data.readers.selection import select_files
-from launcher.data.readers.text import HubText, LocalText, Text, dataset_commit, known_commit
+from launcher.data.readers.text import HubText, LocalText, Text, ask_commit, dataset_ref, has_commit
 from launcher.data.readers.token_files import TokenFiles
 from launcher.data.readers.token_formats import EndToken, read_layout, side_files
 from launcher.data.split import Split, hub_split, validation_refusal, validation_rows
@@ -132,14 +134,13 @@ def open_corpus(
 ) -> Corpus:
     """Open every source, tokenising what the cache lacks. Any number of processes may call this at once."""
     commits = commits or Commits()
-    for key, source in _hub_sources(data).items():
-        try:
-            dataset_commit(key, source, cache_folder(data.cache), commits)
-        except TransientError:
-            # Nodes with GPUs often cannot reach the hub, and then the answer is to prepare elsewhere.
-            limits.check_tokenising(key, None)
-            raise
-    whole, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits)
+    try:
+        whole, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits)
+    except TransientError:
+        # Nodes with GPUs often cannot reach the hub, and then the answer is to prepare elsewhere.
+        if unprepared := unprepared_hub_sources(data, tokenizer, vocab, commits):
+            limits.check_tokenising(" and ".join(unprepared), None)
+        raise
     whole |= {key: each.open(vocab) for key, each in token_files.items()}
     whole |= open_all(preparations, cache_folder(data.cache), limits)
     streams = {name: whole[f"data.sources.{name}"] for name in data.sources}
@@ -203,16 +204,13 @@ def unprepared_hub_sources(
     data: Data, tokenizer: Tokenizer | None, vocab: int, commits: Commits
 ) -> list[str]:
     """The keys of the hub sources that a start would have to stream. It needs no network."""
-    cache = cache_folder(data.cache)
-
-    def is_done(key: str, source: Source) -> bool:
-        if known_commit(source, cache, commits) is None:
-            return False
-        source, own = encoding_for(key, source, _fitting(key, tokenizer, vocab), vocab)
-        text = HubText(key, source, dataset_commit(key, source, cache, commits))
-        return TextPreparation(key, source, text, own, cache, UNLIMITED).is_done()
-
-    return [key for key, source in _hub_sources(data).items() if not is_done(key, source)]
+    sources, unprepared = _hub_sources(data), []
+    for key, source in sources.items():
+        dataset = _HubDataset(dataset_ref(source), sources, tokenizer, vocab, cache_folder(data.cache))
+        commit = dataset.known_commit(commits)
+        if commit is None or not dataset.preparation(key, commit).is_done():
+            unprepared.append(key)
+    return unprepared
 
 
 def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
@@ -224,7 +222,7 @@ def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
             continue
         size = sum(text_bytes(file.path, file.size_bytes) for file in files)
         if not files and ask_hub:
-            text = HubText(key, source, dataset_commit(key, source, cache_folder(data.cache), Commits()))
+            text = HubText(key, source, ask_commit(key, source))
             size = sum(part.text_bytes or 0 for part in text.parts())
         limit = (source.max_tokens or 0) * USUAL_BYTES_PER_TOKEN
         total += min(filter(None, (size, limit)), default=0)
@@ -259,10 +257,13 @@ def _open_sources(
     earlier: dict[str, TokenStream] = {}
     token_files: dict[str, TokenFiles] = {}
     preparations: dict[str, Preparation] = {}
-    for key, source in sorted(keyed_sources(data).items()):
-        if source.cached_tokens and (stream := open_earlier(key, source, cache, limits)):
+    sources = dict(sorted(keyed_sources(data).items()))
+    for key, source in sources.items():
+        if source.cached_tokens and (stream := open_earlier(key, source, cache, limits, commits)):
             earlier[key] = stream
-            continue
+    sources = {key: source for key, source in sources.items() if key not in earlier}
+    on_hub = {key: source for key, source in sources.items() if is_hub_dataset(source.path)}
+    for key, source in sources.items():
         files, kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
@@ -279,9 +280,77 @@ def _open_sources(
         if files:
             text = LocalText(key, source, files, kinds, cache, limits, own.eos_token)
         else:
-            text = HubText(key, source, dataset_commit(key, source, cache, commits))
+            dataset = _HubDataset(dataset_ref(source), on_hub, tokenizer, vocab, cache)
+            text = HubText(key, source, dataset.commit(commits))
         preparations[key] = TextPreparation(key, source, text, own, cache, limits)
     return earlier, token_files, preparations
+
+
+class _HubDataset:
+    """One revision of a hub dataset. All of a run's sources that name it are read at one commit.
+
+    The token cache lists the commits that the revision has stood for, newest first. A new run takes one of
+    those only if its sources have tokens there, and otherwise asks the hub.
+    """
+
+    def __init__(
+        self,
+        ref: str,
+        hub_sources: Mapping[str, Source],
+        tokenizer: Tokenizer | None,
+        vocab: int,
+        cache: Path,
+    ) -> None:
+        self._ref, self._tokenizer, self._vocab, self._cache = ref, tokenizer, vocab, cache
+        self._sources = {key: source for key, source in hub_sources.items() if dataset_ref(source) == ref}
+        self._key, self._source = next(iter(self._sources.items()))
+        self._list_path = cache / "commits" / f"{name_for(ref)}.json"
+
+    def commit(self, commits: Commits) -> str:
+        """Return the run's commit. Of the processes that share the run and the cache, one asks the hub."""
+        lock = self._list_path.with_suffix(".lock")
+        commit = once(lock, self._key, lambda: self.known_commit(commits), lambda: self._choose(commits))
+
+        def append() -> bool:
+            write_json(self._list_path, [*self._listed(), commit])
+            return True
+
+        # A checkpoint's commit is not listed after a purge, and other runs could not find its tokens.
+        if commit != self._source.revision:
+            with suppress(PretrainError):  # The cache may be read-only.
+                unless_busy(lock, lambda: commit in self._listed() or None, append)
+        return commit
+
+    def known_commit(self, commits: Commits) -> str | None:
+        """Return the run's commit or one that is fully tokenised. Needs no network."""
+        if commit := commits.find(self._ref):
+            return commit
+        if (revision := self._source.revision) and is_commit(revision):
+            return commits.keep(self._ref, revision, "the recipe")
+        for commit in self._listed():
+            if all(self.preparation(key, commit).is_done() for key in self._sources):
+                return commits.keep(self._ref, commit, "the token cache")
+        return None
+
+    def preparation(self, key: str, commit: str) -> Preparation:
+        tokenizer = _fitting(key, self._tokenizer, self._vocab)
+        source, tokenizer = encoding_for(key, self._sources[key], tokenizer, self._vocab)
+        return TextPreparation(key, source, HubText(key, source, commit), tokenizer, self._cache, UNLIMITED)
+
+    def _choose(self, commits: Commits) -> str:
+        """Take a commit that is partly tokenised, if the hub still has it, or else the hub's newest."""
+        listed = self._listed()
+        for commit in listed:
+            is_begun = all(self.preparation(key, commit).has_tokens() for key in self._sources)
+            if is_begun and has_commit(self._source, commit):
+                return commits.keep(self._ref, commit, "the token cache")
+        commit = ask_commit(self._key, self._source)
+        write_json(self._list_path, [commit, *(each for each in listed if each != commit)])
+        return commits.keep(self._ref, commit, "the hub")
+
+    def _listed(self) -> list[str]:
+        listed = read_json(self._list_path)
+        return listed if isinstance(listed, list) else []
 
 
 def _fitting(key: str, tokenizer: Tokenizer | None, vocab: int) -> Tokenizer:

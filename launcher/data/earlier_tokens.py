@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from launcher.core.errors import InputError
+from launcher.core.hub import Commits, is_commit
 from launcher.data.cache import examine_once, name_for, read_json, stamp_of
 from launcher.data.cache_check import index_stream, open_index
 from launcher.data.prepare_limits import PrepareLimits, Progress
 from launcher.data.readers.files import File, is_hub_dataset, list_files
 from launcher.data.readers.formats import kinds_of
 from launcher.data.readers.selection import select_files
-from launcher.data.readers.text import hash_file
+from launcher.data.readers.text import dataset_ref, hash_file
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import read_digest
 from launcher.recipe.sections import Source
@@ -33,9 +34,13 @@ _HEADER_KEYS = {"dtype", "tokens", "offset_bytes"}
 _SCAN_KEYS = {"digest", "lowest", "highest"}
 
 
-def open_earlier(key: str, source: Source, cache: Path, limits: PrepareLimits) -> TokenStream | None:
+def open_earlier(
+    key: str, source: Source, cache: Path, limits: PrepareLimits, commits: Commits
+) -> TokenStream | None:
     """The tokens that `source.cached_tokens` names. None if they are gone, or the source's files changed."""
-    stream = find_tokens(key, source, cache, limits, lambda each: each.fingerprint == source.cached_tokens)
+    stream = find_tokens(
+        key, source, cache, limits, lambda each: each.fingerprint == source.cached_tokens, commits
+    )
     if stream:
         log.info("%s keeps the tokens that the run began with. A new run may read it otherwise.", key)
     else:
@@ -49,8 +54,14 @@ def open_earlier(key: str, source: Source, cache: Path, limits: PrepareLimits) -
 
 
 def find_tokens(
-    key: str, source: Source, cache: Path, limits: PrepareLimits, is_wanted: Callable[[TokenStream], bool]
+    key: str,
+    source: Source,
+    cache: Path,
+    limits: PrepareLimits,
+    is_wanted: Callable[[TokenStream], bool],
+    commits: Commits | None = None,
 ) -> TokenStream | None:
+    """Find the source's tokens that `is_wanted` accepts. Add a hub dataset's commit to `commits`."""
     files = []
     with suppress(InputError):  # Tokenised text needs its files no more.
         files = [] if is_hub_dataset(source.path) else list_files(source.path, key)
@@ -61,6 +72,9 @@ def find_tokens(
         if _is_same_text(key, source, files, index["source"], memos, cache) and (
             stream := open_index(key, path, limits)
         ):
+            version = str(read_json(version_path := path.with_name("version.json")))
+            if commits and is_hub_dataset(source.path) and is_commit(version):
+                commits.keep(dataset_ref(source), version, str(version_path))
             return stream
     streams = _token_file_streams(key, source, files, list(memos.values()), cache, limits)
     return next(filter(is_wanted, streams), None)

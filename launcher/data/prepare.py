@@ -200,6 +200,11 @@ class Preparation(abc.ABC):
         """Whether `open` would tokenise nothing."""
         return self._find_index() is not None or self._finished_files() is not None
 
+    def has_tokens(self) -> bool:
+        """Return whether any of the source's tokens are in the cache."""
+        plan = read_json(self.folder / "plan.json")
+        return plan is not None and any(file.written().tokens for file in self._files(plan))
+
     def do_share(self, task: Task) -> None:
         if not self.is_done():
             self._tokenise(task)

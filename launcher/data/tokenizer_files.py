@@ -5,6 +5,7 @@ add tokens. Importing transformers takes seconds, so a child process does it, an
 """
 
 import json
+import logging
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ import xxhash
 from launcher.core import hub
 from launcher.core.errors import SettingError, TransientError
 from launcher.data.cache import cache_folder, name_for, read_json, write_json
+
+log = logging.getLogger(__name__)
 
 # transformers imports twice as fast when it finds no torch.
 _CHILD = (
@@ -149,10 +152,14 @@ def raw_definition(spec: str, revision: str | None) -> Json:
 def has_tokenizer(source: str, revision: str | None) -> bool:
     """Whether a model's folder or hub repository holds one."""
     if hub.is_model_id(source):
-        return bool(hub_files(source, revision).keys() & {DEFINITION, *_VOCABULARIES})
+        return holds_tokenizer(_download(source, revision))
     path = Path(source).expanduser()
     # Loading says what is wrong with a path that does not exist.
-    return not path.exists() or any((path / name).exists() for name in (DEFINITION, *_VOCABULARIES))
+    return not path.exists() or holds_tokenizer(path)
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (DEFINITION, *_VOCABULARIES))
 
 
 def not_a_tokenizer(spec: str, error: Exception) -> SettingError:
@@ -208,17 +215,35 @@ def _locate(spec: str, revision: str | None) -> tuple[str, dict[str, Path]]:
 
 
 def hub_files(repository: str, revision: str | None = None) -> dict[str, Path]:
-    """A hub tokenizer's files by name."""
+    """Download a hub tokenizer's files, and return them by name."""
+    return _files_in(_download(repository, revision, required=True))
+
+
+def _download(repository: str, revision: str | None, *, required: bool = False) -> Path:
+    """Fetch whatever tokenizer files a repository has. Return their folder in the cache."""
     with hub.blaming(_KEY, f"{_KEY}_revision"):
         commit = hub.model_commit(repository, revision)
         folder = hub.snapshot(repository, commit)
-        # `hf download` does not record which files are missing, so only these two are looked for. We fetch
-        # them last.
-        if not hub.is_cached(repository, commit, (CONFIG, DEFINITION)):
-            hub.download(repository, commit, (*_SETTINGS, DEFINITION))
-        if not (folder / DEFINITION).is_file():
-            hub.download(repository, commit, (*_VOCABULARIES, _MERGES))
-    return _files_in(folder)
+        try:
+            # `hf download` does not record which files are missing, so only these two are looked for. We
+            # fetch them last.
+            if not hub.is_cached(repository, commit, (CONFIG, DEFINITION)):
+                hub.download(repository, commit, (*_SETTINGS, DEFINITION))
+            if not (folder / DEFINITION).is_file():
+                hub.download(repository, commit, (*_VOCABULARIES, _MERGES))
+            if required and not holds_tokenizer(folder):
+                hub.download(repository, commit, [DEFINITION], required=True)
+        except hub.Offline:
+            # A folder with weights is taken to be a download of the whole repository.
+            if not any(folder.glob("*.safetensors")) or (required and not holds_tokenizer(folder)):
+                raise
+            if not holds_tokenizer(folder):
+                log.warning(
+                    "The cached copy of %s has no tokenizer, and HF_HUB_OFFLINE forbids looking for one. "
+                    "So the run's tokenizer was not compared with that model's.",
+                    repository,
+                )
+    return folder
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from launcher.checkpoint.hf_import import has_weights
 from launcher.checkpoint.store import open_final
 from launcher.checkpoint.tokens import with_earlier_tokens
 from launcher.core.errors import InputError
@@ -141,7 +142,7 @@ class TrainedModel:
     def _distillation(self, source: str) -> Objective:
         distill = self.recipe.distill
         revision = distill.revision if distill and distill.teacher == source else None
-        teacher = ModelSource.open("--teacher", source, self._commits.of_model(source, revision))
+        teacher = ModelSource.open("--teacher", source, self._commits.of_model(source, revision, has_weights))
         teacher = replace(teacher, gets_bos=distill is None or distill.bos)
         blend = Blend(1.0, 1.0, shared_vocab(teacher, self.tokenizer, self._vocab, self.recipe.data.seq_len))
         return Distillation(with_first_token(self._load(teacher), teacher.bos_id()), blend, fused=True)

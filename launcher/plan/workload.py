@@ -29,7 +29,7 @@ def commits_of(output: str, branch_from: str | None) -> hub.Commits:
     saved = None
     with suppress(InputError):  # A plan needs no checkpoint.
         saved = open_latest(output, branch_from)
-    return run_commits(output, saved)
+    return run_commits(output, saved, configs_only=True)
 
 
 def config_source(source: str, revision: str | None, commits: hub.Commits) -> str:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from launcher.checkpoint.hf_import import HubWeights, download_weights, nonzero_output_biases, weight_files
+from launcher.checkpoint.hf_import import (
+    HubWeights,
+    download_weights,
+    has_weights,
+    nonzero_output_biases,
+    weight_files,
+)
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
 from launcher.checkpoint.store import SavedCheckpoint, ever_committed, open_named, was_committed
 from launcher.core import hub
@@ -20,7 +26,7 @@ from launcher.core.redaction import same_but_for_secrets
 from launcher.core.slices import WeightSource
 from launcher.data.corpus import needs_tokenizer
 from launcher.data.tokenizer import Tokenizer, is_file_of, load_tokenizer, read_tokenizer
-from launcher.data.tokenizer_files import has_tokenizer
+from launcher.data.tokenizer_files import has_tokenizer, holds_tokenizer
 from launcher.model.spec import DecoderSpec, ModelSpec, external_model
 from launcher.recipe.hf_config import context_of, has_output_bias, read_config, shape_from_config, vocab_of
 from launcher.recipe.schema import Recipe
@@ -54,7 +60,7 @@ class ModelSource:
         is_run = is_run and (was_committed(path) or bool(ever_committed(path)))
         return cls(key, source, open_named(key, source) if is_run else None, commit=commit)
 
-    @property
+    @cached_property
     def has_tokenizer(self) -> bool:
         return bool(self.run.manifest.tokenizer) if self.run else has_tokenizer(self.source, self.commit)
 
@@ -185,9 +191,15 @@ def _model_of_run(run: SavedCheckpoint, trusted: Collection[str], key: str) -> M
     return external_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
 
 
-def run_commits(output: str, saved: SavedCheckpoint | None, *, write: bool = False) -> hub.Commits:
-    """With `write`, a commit that is new to the run is kept in its folder."""
-    return hub.Commits(saved.manifest.commits if saved else {}, output, write=write)
+def run_commits(
+    output: str, saved: SavedCheckpoint | None, *, write: bool = False, configs_only: bool = False
+) -> hub.Commits:
+    recorded = saved.manifest.commits if saved else {}
+    return hub.Commits(recorded, output, write=write, configs_only=configs_only)
+
+
+def recorded_commit(saved: SavedCheckpoint, name: str, revision: str | None) -> str | None:
+    return saved.manifest.commits.get(hub.ref_name("model", name, revision))
 
 
 def revised_model(model: Model) -> str:
@@ -208,12 +220,13 @@ def revised_model(model: Model) -> str:
 def model_commit(model: Model, source: str, commits: hub.Commits) -> str | None:
     """Of `model.hf` or `model.init_from`, whichever `source` is. None for a local path."""
     revision = model.revision if model.revision and revised_model(model) == source else None
-    key = "model.init_from" if source == model.init_from else "model.hf"
-    return _commit(key, source, MODEL_KEY, revision, commits)
+    if source == model.init_from:
+        return _commit("model.init_from", source, MODEL_KEY, revision, commits, has_weights)
+    return _commit("model.hf", source, MODEL_KEY, revision, commits, hub.has_config)
 
 
 def teacher_commit(distill: Distill, commits: hub.Commits) -> str | None:
-    return _commit("distill.teacher", distill.teacher, TEACHER_KEY, distill.revision, commits)
+    return _commit("distill.teacher", distill.teacher, TEACHER_KEY, distill.revision, commits, has_weights)
 
 
 def tokenizer_revision(recipe: Recipe) -> str | None:
@@ -229,16 +242,23 @@ def tokenizer_revision(recipe: Recipe) -> str | None:
 def tokenizer_commit(recipe: Recipe, commits: hub.Commits) -> str | None:
     if (spec := recipe.data.tokenizer) is None or spec == "bytes":
         return None
-    return _commit("data.tokenizer", spec, TOKENIZER_KEY, tokenizer_revision(recipe), commits)
+    return _commit(
+        "data.tokenizer", spec, TOKENIZER_KEY, tokenizer_revision(recipe), commits, holds_tokenizer
+    )
 
 
 def _commit(
-    key: str, source: str, revision_key: str, revision: str | None, commits: hub.Commits
+    key: str,
+    source: str,
+    revision_key: str,
+    revision: str | None,
+    commits: hub.Commits,
+    is_usable: Callable[[Path], bool],
 ) -> str | None:
     if revision and not hub.is_model_id(source):
         raise _not_on_hub(revision_key, source)
     with hub.blaming(key, revision_key):
-        return commits.of_model(source, revision)
+        return commits.of_model(source, revision, is_usable)
 
 
 def _not_on_hub(revision_key: str, source: str) -> SettingError:
@@ -283,6 +303,14 @@ def choose_model(
     if first and first.run and model.revision in (None, first.run.recipe.model.revision):
         runs.append(first.run)
     same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
+    if (
+        same
+        and not saved
+        and model.hf
+        and (copied := recorded_commit(same, model.hf, same.recipe.model.revision))
+    ):
+        # So that a later `model.revision` is compared with the commit that the copy came from.
+        commits.keep(hub.ref_name("model", model.hf, model.revision), copied, str(same.folder))
     if model.factory and first and not first.run:
         raise SettingError(_FIRST, f"{_FIRST} must be one of your runs, for a model from model.factory.")
     return external_model(
@@ -352,7 +380,7 @@ def _on_resume(spec: str | None, recipe: Recipe, saved: SavedCheckpoint, commits
     own = read_tokenizer(saved.folder / TOKENIZER)
     if spec is None:
         return own
-    is_same_revision = tokenizer_revision(recipe) in (None, tokenizer_revision(saved.recipe))
+    is_same_revision = (tokenizer_revision(recipe) or "main") == (tokenizer_revision(saved.recipe) or "main")
     if spec == saved.recipe.data.tokenizer and is_same_revision and not Path(spec).expanduser().exists():
         return own  # The hub may be out of reach or have changed, and a folder may be gone.
     commit = tokenizer_commit(recipe, commits)

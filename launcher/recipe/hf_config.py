@@ -123,7 +123,7 @@ def config_path(source: str, revision: str | None = None) -> Path:
         return path
     if not hub.is_model_id(source):
         raise InputError(f"{source} does not exist. Give a model folder, a {CONFIG_FILE} or a hub id.")
-    path = hub.download(source, revision, [CONFIG_FILE]) / CONFIG_FILE
+    path = hub.download(source, revision, [CONFIG_FILE], required=True) / CONFIG_FILE
     if not path.is_file():
         raise InputError(f"{source} has no {CONFIG_FILE}, so it is not a transformers model.")
     return path

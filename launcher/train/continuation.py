@@ -21,7 +21,7 @@ from launcher.core.position import Position
 from launcher.data.loader import stage_starts
 from launcher.monitor.timeline import TrainEntry, read_timeline
 from launcher.optim.schedule import Schedule, last_step, run_tokens
-from launcher.pretrained.source import MODEL_KEY, ModelSource, revised_model
+from launcher.pretrained.source import MODEL_KEY, ModelSource, recorded_commit, revised_model
 from launcher.recipe.changes import Effect, differences
 from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
@@ -123,16 +123,20 @@ def _check_origin(saved: SavedCheckpoint, recipe: Recipe) -> None:
 
 
 def check_model_revision(saved: SavedCheckpoint, model: Model, commits: hub.Commits) -> None:
-    """Refuse a new `model.revision` with another config or other weights than the run began from."""
-    before = saved.recipe.model
-    if model.revision in (None, before.revision):
+    """Refuse a new `model.revision` with another config or other weights than the run began from.
+
+    A revision that is removed becomes `main`, and is compared too. So every revision that a checkpoint
+    records has the content that the run began from.
+    """
+    before, revision = saved.recipe.model, model.revision or "main"
+    if revision == (before.revision or "main"):
         return
-    name = revised_model(model)
-    began = saved.manifest.commits.get(hub.ref_name("model", name, before.revision))
-    if began is None:
-        return  # The checkpoint has no record to compare with.
+    name = revised_model(model if model.revision else before)
+    began = recorded_commit(saved, name, before.revision)
+    if began is None or name not in (model.hf, model.init_from):
+        return  # The checkpoint has no record to compare with, or the recipe no longer names the model.
     with hub.blaming(MODEL_KEY, MODEL_KEY):
-        commit = commits.of_model(name, model.revision)
+        commit = commits.of_model(name, revision)
         origins = [ModelSource(MODEL_KEY, name, None, commit=each) for each in (began, commit)]
         is_same = commit == began or (
             read_config(name, began) == read_config(name, commit)
@@ -142,9 +146,9 @@ def check_model_revision(saved: SavedCheckpoint, model: Model, commits: hub.Comm
         anew = "remove train.branch_from" if saved.branch else "choose a new folder with --set output=..."
         raise SettingError(
             MODEL_KEY,
-            f"{MODEL_KEY} is now {model.revision}, where {name} is another model, but would be ignored: "
+            f"{MODEL_KEY} is now {revision}, where {name} is another model, but would be ignored: "
             f"the run began from commit {began}, and goes on from {saved.folder}. To go on, set it back to "
-            f"{before.revision or 'null'}. To start from {model.revision}, {anew}",
+            f"{before.revision or 'null'}. To start from {revision}, {anew}",
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.store import SavedCheckpoint, open_latest
@@ -11,11 +12,28 @@ from launcher.core.position import Change, Position
 from launcher.data.cache import cache_folder
 from launcher.data.corpus import check_sources
 from launcher.data.split import check_shared_files
+from launcher.pretrained.source import ModelSource, recorded_commit
 from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
+from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
 
 TOKENS_OF = "content of "
 """With a source's key, what a change of its tokens is listed as."""
+# Why a branch cannot take a change of `Effect.IDENTITY`, by key. The first match counts.
+_WHY_NOT_IN_A_BRANCH = {
+    "seed": "The seed orders the samples, so the branch would repeat some and skip others.",
+    "data.validation": "A branch keeps its parent's held-out share, or its use of a validation source, "
+    "because a change in what is held out renumbers the samples and mixes held-out with training text.",
+    "data.bos": "It changes the tokens of text sources, and the saved position counts the old tokens.",
+    "data.tokenizer": "The weights were trained on the old tokenizer's ids.",
+    "data.sources.*": "The saved position counts the samples taken from each source by its name, so a name "
+    "must keep its tokens.",
+    "optimizer*": "The checkpoint holds the old optimizer's state, which the new one cannot use.",
+    "model.init_std": "It would be ignored, because a branch does not initialise its weights.",
+    "model.options*": "There is no telling which options of a model.hf or model.factory model leave the "
+    "saved weights valid, so a branch keeps them all.",
+    "model.*": "It makes another model than the one whose weights and optimizer state the checkpoint holds.",
+}
 
 
 def find_saved(recipe: Recipe) -> SavedCheckpoint | None:
@@ -48,10 +66,12 @@ def check_changes(
     sources: Mapping[str, str],
     fingerprints: Mapping[str, str],
     allow_change: bool,
+    teacher: ModelSource | None = None,
 ) -> list[Difference]:
     """Every difference from the saved run, if all are allowed. Tokenizer and sources are fingerprints."""
     found = differences(saved.recipe, recipe) + _content_differences(saved, recipe, tokenizer, sources)
     found += _part_differences(saved.manifest.fingerprints, fingerprints)
+    found += _teacher_config_differences(saved, teacher) if teacher else []
     reread = [difference for difference in found if difference.key.startswith(TOKENS_OF)]
     if reread and not allow_change:
         raise _other_tokens(saved, recipe, reread)
@@ -60,13 +80,14 @@ def check_changes(
     if not refused:
         return found
 
+    if saved.branch:
+        explained = "".join(f"\n  {each}\n    {_why_not_in_a_branch(each.key)}" for each in refused)
+        raise InputError(
+            f"This recipe cannot branch from {saved.folder}:{explained}\n"
+            "Undo these changes, or start a new run. It can take weights that fit with model.init_from."
+        )
     listed = "".join(f"\n  {difference}" for difference in refused)
     worst = max(difference.effect for difference in refused)
-    if saved.branch:
-        raise InputError(
-            f"This recipe cannot branch from {saved.folder}, whose state would not fit it:{listed}\n"
-            "Undo these changes, or take only the weights with model.init_from."
-        )
     ways_out = {
         Effect.TRAINING: "Add --allow-change to accept these changes, or start anew with --set output=...",
         Effect.BRANCH: "--allow-change does not cover this. To go on from this state in a new folder, add "
@@ -74,6 +95,29 @@ def check_changes(
         Effect.IDENTITY: "--allow-change does not cover this. Undo it, or start anew with --set output=...",
     }
     raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{ways_out[worst]}")
+
+
+def _why_not_in_a_branch(key: str) -> str:
+    reasons = (why for pattern, why in _WHY_NOT_IN_A_BRANCH.items() if fnmatchcase(key, pattern))
+    return next(reasons, "A branch must keep this setting.")
+
+
+def _teacher_config_differences(saved: SavedCheckpoint, teacher: ModelSource) -> list[Difference]:
+    """Compare with the config at the recorded commit, because a teacher's fingerprint covers only weights."""
+    before = saved.recipe.distill
+    commit = recorded_commit(saved, before.teacher, before.revision) if before else None
+    if before is None or commit in (None, teacher.commit) or teacher.run:
+        return []
+    key, new = "teacher config", read_config(teacher.source, teacher.commit)
+    try:
+        old = read_config(before.teacher, commit)
+    except InputError:
+        return [Difference(key, f"that of commit {commit}, which cannot be read", "unknown", Effect.TRAINING)]
+    return [
+        Difference(f"{key} {name}", old.get(name), new.get(name), Effect.TRAINING)
+        for name in sorted(old | new)
+        if old.get(name) != new.get(name) and name not in ("_name_or_path", "transformers_version")
+    ]
 
 
 def _other_tokens(saved: SavedCheckpoint, recipe: Recipe, reread: list[Difference]) -> InputError:

@@ -219,6 +219,7 @@ def read_spec(
             sources={},
             fingerprints=saved.manifest.fingerprints | spec.model_code,  # The rest may need a download.
             allow_change=allow_change,
+            teacher=teacher,
         )
         check_model_revision(saved, recipe.model, commits)
     files = spec.files  # Now, so that `prepare` downloads them, and a parent that is damaged is refused.
@@ -313,6 +314,7 @@ class RunData:
                 sources=sources,
                 fingerprints=spec.fingerprints,
                 allow_change=allow_change or spec.allow_change,
+                teacher=spec.teacher.origin if spec.teacher else None,
             )
         # Losses can be compared only if they come from the same tokens, and a branch has no earlier steps.
         scored_on = self._validation_in_force(saved, found)

@@ -196,10 +196,14 @@ def test_a_dataset_of_compressed_json_lines_is_streamed_too(ask):
     ]
 
 
-def test_a_commit_that_has_gone_since_the_cache_was_begun_is_named(ask, server, monkeypatch):
+def test_a_commit_that_has_gone_since_the_cache_was_begun_is_replaced_unless_it_is_named(
+    ask, server, monkeypatch
+):
     ask(task=[0, 2], revision="v1")
     monkeypatch.delitem(server.text.commits, OLD)
-    assert f"no longer has commit {OLD}" in ask(revision="v1")
+    server.text.branches["v1"] = MAIN
+    assert f"no longer has commit {OLD}" in ask(revision=OLD)
+    assert ask(revision="v1") == WHOLE
 
 
 @pytest.mark.parametrize("route", ["^/api/datasets/acme/text$", "/revision/", "/tree/"])
@@ -218,10 +222,16 @@ def test_a_hub_that_fails_is_not_replaced_by_what_load_dataset_once_cached(ask, 
     assert re.match("exit 1: Cannot stream.*LocalEntryNotFoundError", ask(revision="e" * 40))
 
 
-def test_the_splits_of_a_dataset_come_from_one_commit(ask, server):
-    ask()
+def test_a_cached_commit_is_taken_only_by_a_source_that_has_tokens_there(ask, server):
+    assert "no field 'nope'" in ask(text_field="nope")
+    assert ask() == WHOLE
     server.text.branches["main"] = OLD
-    assert ask(split="test") == [*texts("new en/test"), ""]
+    assert ask(split="test") == [*texts("old en/test"), ""]
+    server.text.branches["main"] = LINES
+    assert "Cannot open the dataset" in ask(text_field="nope")
+    server.requests.clear()
+    assert ask() == WHOLE
+    assert not server.requests
 
 
 def test_a_template_joins_a_datasets_columns(ask):

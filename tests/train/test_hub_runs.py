@@ -1,6 +1,7 @@
 """Runs whose model, teacher, tokenizer and data come from a hub whose branches move."""
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -13,11 +14,15 @@ from safetensors.torch import save
 
 from launcher import cli
 from launcher.checkpoint.store import committed
-from launcher.cli.request import download_models
+from launcher.cli.data import prepare
+from launcher.cli.request import check_start, download_models
 from launcher.core.errors import InputError
+from launcher.core.hub import Commits
+from launcher.data.corpus import open_corpus, unprepared_hub_sources
 from launcher.data.tokenizer import load_tokenizer
 from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
+from launcher.recipe.sections import Data, Source
 from launcher.recipe.shape import ModelShape
 from launcher.sweep.runner import SlurmJobs
 from launcher.train.spec import read_spec
@@ -82,9 +87,17 @@ class Site:
         assert ended.status == 0, ended.output
         return ended.output
 
+    def overrides(self, name, *words):
+        return [f"output={self.runs.folder / name}", *MODELS, *words]
+
+    def recipe(self, name, *words):
+        return load_recipe(self.runs.recipe, self.overrides(name, *words)).recipe
+
     def spec(self, name, *words, allow_change=False):
-        overrides = [f"output={self.runs.folder / name}", *MODELS, *words]
-        return read_spec(load_recipe(self.runs.recipe, overrides).recipe, allow_change=allow_change)
+        return read_spec(self.recipe(name, *words), allow_change=allow_change)
+
+    def pins(self, name):
+        return {path.read_text() for path in self.runs.folder.glob(f"{name}/.hub-commits/*")}
 
 
 def _command(url, home, arguments):
@@ -273,3 +286,103 @@ def test_a_changed_revision_is_judged_by_its_content(site):
     assert "--allow-change" in site.start("run", *own, "distill.revision=retrained", status=2)
     site.start("run", *own, "model.revision=same", "distill.revision=same", "data.tokenizer_revision=same")
     assert not site.runs.saved("run")[0].position.changes
+
+    same = [*own, "model.revision=same", "distill.revision=same", "data.tokenizer_revision=same"]
+    site.hub.push("acme/teacher", model_files(2) | {"config.json": model_files(9)["config.json"]}, "config")
+    with pytest.raises(InputError, match=r"teacher config rms_norm_eps: 0\.002 -> .*\n.*--allow-change"):
+        site.spec("run", *same, "distill.revision=config")
+    site.spec("run", *same, "distill.revision=config", allow_change=True)
+
+
+def test_a_revision_that_is_removed_is_compared_as_main(site):
+    words = ["distill=null", "data.tokenizer=acme/teacher"]
+    model, tokenizer = "model.revision=v1", "data.tokenizer_revision=v1"
+    site.start("run", *words, model, tokenizer, "--stop-after=1", status=75)
+    site.push(100)
+    with pytest.raises(InputError, match=r"model\.revision is now main.*set it back to v1"):
+        site.spec("run", *words, tokenizer)
+    with pytest.raises(InputError, match=r"data\.tokenizer: acme/teacher"):
+        site.spec("run", *words, model)
+
+    branch = [*words, model, tokenizer, f"train.branch_from={site.runs.folder / 'run'}"]
+    reasons = {
+        "seed=5": "orders the samples",
+        "data.validation=0.3": "held out",
+        "optimizer.name=sgd": "state",
+    }
+    for change, reason in reasons.items():
+        with pytest.raises(
+            InputError, match=f"cannot branch.*\n  {change.partition('=')[0]}: .*\n.*{reason}"
+        ):
+            site.spec("branch", *branch, change)
+
+
+@pytest.mark.parametrize("command", ["prepare", "submit", "run"])
+def test_a_start_that_was_refused_takes_the_push_that_mends_it(site, command, caplog):
+    def fetch():
+        if command == "submit":
+            return download_models(site.recipe("run"))
+        return prepare(recipe=str(site.runs.recipe), overrides=site.overrides("run"))
+
+    caplog.set_level(logging.INFO, "launcher")
+    early = site.hub.push("acme/parent", {n: each for n, each in model_files(1).items() if "safet" not in n})
+    if command == "run":
+        said = site.start("run", status=2)
+    else:
+        with pytest.raises(InputError) as caught:
+            fetch()
+        said = str(caught.value)
+    assert f"(commit {early[:8]}) has no model.safetensors" in said
+    mended = site.hub.push("acme/parent", model_files(1))
+    fetch()
+    assert mended in site.pins("run")
+    assert f"acme/parent@main is commit {mended}, from the hub." in caplog.text
+
+
+@pytest.mark.parametrize("offline", [False, True], ids=["dropped", "offline"])
+def test_submit_leaves_the_weights_to_the_job_if_it_cannot_reach_the_hub(site, offline, monkeypatch, caplog):
+    site.spec("run")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    site.hub.failing.add("everything")
+    use_hub(site.hub.url, site.home, offline, patch=monkeypatch)
+    download_models(site.recipe("run"))
+    assert caplog.text.count("so the job will need the hub") == 2
+
+    # `plan` and the first release fetch no generation settings.
+    for path in site.home.glob("hub/*/snapshots/*/generation_config.json"):
+        path.unlink()
+    check_start(site.recipe("other"), allow_change=False)
+    download_models(site.recipe("other"))
+
+
+def _open_text(url, home, data, recorded):
+    use_hub(url, home)
+    open_corpus(data, load_tokenizer("bytes"), 257, commits=Commits(recorded))
+
+
+@pytest.fixture
+def prepared(site):
+    """Data whose tokens were made for a checkpoint's commit, after the branch had moved."""
+    data = Data(seq_len=1, cache=str(site.runs.folder / "cache"), sources={"web": "acme/text"})
+    site.hub.push("datasets/acme/text", dataset_files("later") | {"test.jsonl": b'{"text": "Held out."}'})
+    (ended,) = start(1, _open_text, site.hub.url, site.home, data, site.first)
+    assert ended.status == 0, ended.output
+    return data
+
+
+def test_tokens_made_for_a_recorded_commit_serve_new_runs_with_no_other_split(site, prepared):
+    tokenizer = load_tokenizer("bytes")
+    assert not unprepared_hub_sources(prepared, tokenizer, 257, Commits())
+    both = prepared.model_copy(update={"validation": Source(path="acme/text", split="test")})
+    assert len(unprepared_hub_sources(both, tokenizer, 257, Commits())) == 2
+
+
+def test_a_run_of_the_first_release_records_the_commit_that_is_noted_beside_its_tokens(site, prepared):
+    ref, tokenizer = "datasets/acme/text@main", load_tokenizer("bytes")
+    source = Source(path="acme/text", cached_tokens=open_corpus(prepared, tokenizer, 257).fingerprints["web"])
+    (index,) = site.runs.folder.glob("cache/*/tokens/*/index.json")
+    index.with_name("version.json").write_text(json.dumps(site.first[ref]))
+    purge(index.parents[2] / "commits")
+    commits = Commits()
+    open_corpus(prepared.model_copy(update={"sources": {"web": source}}), tokenizer, 257, commits=commits)
+    assert commits.known == {ref: site.first[ref]}

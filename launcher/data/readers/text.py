@@ -14,7 +14,7 @@ import xxhash
 
 from launcher.core import hub
 from launcher.core.errors import InputError, SettingError, TransientError
-from launcher.data.cache import RULES_VERSION, examine_once, name_for, once, read_json, write_json
+from launcher.data.cache import RULES_VERSION, examine_once
 from launcher.data.prepare_limits import PrepareLimits, Progress
 from launcher.data.readers.csv_records import csv_records
 from launcher.data.readers.files import (
@@ -295,39 +295,29 @@ def hash_file(file: File, progress: Progress) -> str:
     return content.hexdigest()
 
 
-def known_commit(source: Source, cache: Path, commits: hub.Commits) -> str | None:
-    """A hub source's commit, if that can be found without the hub."""
-    return commits.find(_ref(source)) or _cached_commit(source, cache)
+def dataset_ref(source: Source) -> str:
+    return hub.ref_name("dataset", _name(source), source.revision)
 
 
-def dataset_commit(key: str, source: Source, cache: Path, commits: hub.Commits) -> str:
-    """The run's commit of a hub source, or else the one that the token cache first saw for its revision."""
-    path = _ref_path(source, cache)
+def ask_commit(key: str, source: Source) -> str:
+    """Return the commit that a hub source's revision stands for now."""
+    if source.revision and hub.is_commit(source.revision):
+        return source.revision
+    with _blaming(key):
+        return str(hub.dataset_info(_name(source), source.revision).sha)
 
-    def ask() -> str:
-        with _blaming(key):
-            commit = str(hub.dataset_info(_name(source), source.revision).sha)
-        write_json(path, commit)
-        return commit
 
-    find = functools.partial(_cached_commit, source, cache)
-    return commits.resolve(_ref(source), lambda: once(path.with_suffix(".lock"), key, find, ask))
+def has_commit(source: Source, commit: str) -> bool:
+    """Return whether the hub still serves a dataset's commit. Squashing its history removes old ones."""
+    try:
+        hub.dataset_info(_name(source), commit)
+    except hub.Refused:
+        return False
+    return True
 
 
 def _name(source: Source) -> str:
     return source.path.removeprefix(HUB_PREFIX)
-
-
-def _ref(source: Source) -> str:
-    return hub.ref_name("dataset", _name(source), source.revision)
-
-
-def _ref_path(source: Source, cache: Path) -> Path:
-    return cache / "commits" / f"{name_for(_ref(source))}.json"
-
-
-def _cached_commit(source: Source, cache: Path) -> str | None:
-    return source.revision if hub.is_commit(source.revision) else read_json(_ref_path(source, cache))
 
 
 def _blaming(key: str) -> contextlib.AbstractContextManager[None]:
