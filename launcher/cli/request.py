@@ -20,7 +20,7 @@ from launcher.plan.advice import check_fits
 from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import Hardware, launch_hardware, load_catalogue, slurm_hardware
 from launcher.plan.subject import shape_of
-from launcher.pretrained.source import first_weights
+from launcher.pretrained.source import open_init_from
 from launcher.recipe.hf_config import CONFIG_FILE
 from launcher.recipe.layout import Layout, check_layout, check_slots
 from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, load_recipe, recipe_from_files
@@ -178,8 +178,8 @@ def download_models(recipe: Recipe, *, dry_run: bool = False) -> None:
         except TransientError as error:
             log.warning("The models cannot be downloaded here, so the job will need the hub. %s", error)
             return
-        first = None if spec.saved else first_weights(recipe, spec.commits)
-        models = filter(None, [first, spec.teacher.origin if spec.teacher else None])
+        first = None if spec.saved else open_init_from(recipe, spec.commits)
+        models = filter(None, [first, spec.teacher.source if spec.teacher else None])
         for name, commit in dict.fromkeys((each.source, each.commit) for each in models if each.commit):
             try:
                 if size_bytes := missing_weight_bytes(name, commit):

@@ -38,7 +38,7 @@ from launcher.recipe.sections import Data, Source
 log = logging.getLogger(__name__)
 
 _VALIDATION = "data.validation"
-KEY = "data.sources.scored"
+SCORED_KEY = "data.sources.scored"
 
 
 class Corpus:

@@ -13,7 +13,7 @@ from launcher.checkpoint.store import open_final
 from launcher.checkpoint.tokens import with_earlier_tokens
 from launcher.core.errors import InputError
 from launcher.core.hub import Commits
-from launcher.data.corpus import KEY, WholeSource, open_corpus
+from launcher.data.corpus import SCORED_KEY, WholeSource, open_corpus
 from launcher.data.own_dataset import NAME, SOURCE
 from launcher.data.readers.files import is_unicode
 from launcher.data.tokenizer import Tokenizer
@@ -187,5 +187,7 @@ def _without_recipe_keys() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        lines = [line for line in str(error).splitlines() if f"{KEY}.skip_broken" not in line]
-        raise InputError("\n".join(lines).replace(f"{KEY}.path", "--data").replace(KEY, "--data")) from None
+        lines = [line for line in str(error).splitlines() if f"{SCORED_KEY}.skip_broken" not in line]
+        raise InputError(
+            "\n".join(lines).replace(f"{SCORED_KEY}.path", "--data").replace(SCORED_KEY, "--data")
+        ) from None

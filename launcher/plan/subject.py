@@ -40,12 +40,12 @@ def shape_of(
         ids = None if model.vocab else _tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB
         return resolve_shape(model, None, ids)
     from launcher.plan.workload import commits_of, with_shipped_configs
-    from launcher.pretrained.source import choose_model, first_weights
+    from launcher.pretrained.source import choose_model, open_init_from
     from launcher.pretrained.teacher import open_teacher
 
     commits = commits_of(recipe.output, recipe.train.branch_from)
     named = with_shipped_configs(recipe, commits)
-    first = first_weights(recipe if saved else named, commits, saved)
+    first = open_init_from(recipe if saved else named, commits, saved)
     teacher = open_teacher(named, commits)
     is_open = not (model.vocab or model.hf or teacher or (first and not model.factory))
     ids = (_tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB) if is_open else None

@@ -267,7 +267,7 @@ def _not_on_hub(revision_key: str, source: str) -> SettingError:
     )
 
 
-def first_weights(
+def open_init_from(
     recipe: Recipe, commits: Commits, saved: SavedCheckpoint | None = None
 ) -> ModelSource | None:
     """A run that has started stands in for its source, which it needs no more and may have lost."""

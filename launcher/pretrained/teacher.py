@@ -15,7 +15,7 @@ _USUAL_PADDING = 1024
 
 @dataclass(frozen=True)
 class Teacher:
-    origin: ModelSource
+    source: ModelSource
     shared_vocab: int
 
 

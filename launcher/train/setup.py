@@ -35,7 +35,7 @@ from launcher.model.loss import Distillation, Objective, kernel_backend, next_to
 from launcher.optim.schedule import warn_of_long_warmup
 from launcher.parallel.mesh import DistributedContext
 from launcher.parallel.parallelize import compile_blocks
-from launcher.pretrained.source import first_weights
+from launcher.pretrained.source import open_init_from
 from launcher.pretrained.teacher import Teacher
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.layout import Layout, ParallelDims
@@ -132,7 +132,7 @@ def fill_engine(engine: Engine, spec: RunSpec, world: DistributedContext) -> Sav
     if spec.saved:
         with Reader(spec.saved.folder) as reader:
             load_state(reader)
-    elif first := first_weights(recipe, spec.commits):
+    elif first := open_init_from(recipe, spec.commits):
         with first.weights(spec.model) as weights:
             load_weights(weights)
     else:
@@ -165,7 +165,7 @@ def build_objective(
 def _distillation(
     recipe: Recipe, distill: Distill, teacher: Teacher, layout: Layout, world: DistributedContext
 ) -> Distillation:
-    train, spec = recipe.train, teacher.origin.model_spec(recipe.trust_code)
+    train, spec = recipe.train, teacher.source.model_spec(recipe.trust_code)
     precision = distill.teacher_precision(train.precision)
     is_sharded = distill.shards_teacher(spec.parameter_count, train.precision)
     shards = (recipe.parallel.shard_size or world.size) if is_sharded else 1
@@ -174,10 +174,10 @@ def _distillation(
     model = spec.build(world.device, precision, eos_id=masked_end(recipe.data))
     if layout.compile:
         compile_blocks(model.blocks, whole=model.is_decoder)
-    with teacher.origin.weights(spec) as weights:
+    with teacher.source.weights(spec) as weights:
         frozen = FrozenModel(model, weights, DTYPES[precision], world.device, shards)
     blend = Blend(distill.alpha, distill.temperature, teacher.shared_vocab)
-    prompted = with_first_token(frozen, teacher.origin.bos_id() if distill.bos else None)
+    prompted = with_first_token(frozen, teacher.source.bos_id() if distill.bos else None)
     return Distillation(
         prompted, blend, train.loss == "fused", kernel_backend(train, compiled=layout.compile)
     )

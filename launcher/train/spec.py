@@ -24,7 +24,13 @@ from launcher.data.summary import check_document_ends, check_epochs
 from launcher.data.tokenizer import Tokenizer
 from launcher.model.spec import DecoderSpec, ModelSpec
 from launcher.optim.schedule import Schedule, default_warmup_steps, last_step, run_tokens
-from launcher.pretrained.source import ModelSource, choose_model, choose_tokenizer, first_weights, run_commits
+from launcher.pretrained.source import (
+    ModelSource,
+    choose_model,
+    choose_tokenizer,
+    open_init_from,
+    run_commits,
+)
 from launcher.pretrained.teacher import Teacher, open_teacher, shared_vocab
 from launcher.recipe.changes import Difference, Effect
 from launcher.recipe.hf_config import CONFIG_FILE
@@ -166,7 +172,7 @@ class RunSpec:
         """Fingerprints of the user's parts, the model's code and the teacher. Downloads the teacher."""
         found = self.user.fingerprints() | self.model_code
         if self.teacher:
-            found["teacher"] = self.teacher.origin.fingerprint()
+            found["teacher"] = self.teacher.source.fingerprint()
         return found
 
     @cached_property
@@ -192,7 +198,7 @@ def read_spec(
     check_loss(recipe)
     saved, user = find_saved(recipe), user or UserParts()
     commits = run_commits(recipe.output, saved, write=keep_commits)
-    teacher, first = open_teacher(recipe, commits), first_weights(recipe, commits, saved)
+    teacher, first = open_teacher(recipe, commits), open_init_from(recipe, commits, saved)
     recipe = with_earlier_tokens(recipe, saved)
     tokenizer, recipe = choose_tokenizer(
         recipe, saved, first, teacher, commits, reads_sources=user.dataset is None
@@ -241,7 +247,7 @@ def read_data_spec(recipe: Recipe) -> RunSpec:
     saved, only_vocab = find_saved(recipe), DecoderSpec(ModelShape(0, 0, 0, 0, 0, 0, recipe.model.vocab))
     commits = run_commits(recipe.output, saved)
     first, teacher = (
-        (None, None) if saved else (first_weights(recipe, commits), open_teacher(recipe, commits))
+        (None, None) if saved else (open_init_from(recipe, commits), open_teacher(recipe, commits))
     )
     recipe = with_earlier_tokens(recipe, saved)
     tokenizer, recipe = choose_tokenizer(recipe, saved, first, teacher, commits, reads_sources=True)
@@ -314,7 +320,7 @@ class RunData:
                 sources=sources,
                 fingerprints=spec.fingerprints,
                 allow_change=allow_change or spec.allow_change,
-                teacher=spec.teacher.origin if spec.teacher else None,
+                teacher=spec.teacher.source if spec.teacher else None,
             )
         # Losses can be compared only if they come from the same tokens, and a branch has no earlier steps.
         scored_on = self._validation_in_force(saved, found)
@@ -434,7 +440,7 @@ def open_data(spec: RunSpec, limits: PrepareLimits = UNLIMITED) -> RunData:
             check_document_ends(corpus, recipe.data.eos_id)
     else:
         corpus = DatasetCorpus(recipe.data, user.dataset, user.validation, vocab)
-    if spec.saved is None and (first := first_weights(recipe, spec.commits)):
+    if spec.saved is None and (first := open_init_from(recipe, spec.commits)):
         spec = _with_weights(spec, first)
     if recipe.schedule.warmup_steps is None:
         steps = last_step(recipe, Position(), corpus.epoch_samples)
