@@ -24,7 +24,7 @@ FLAGS = ["--nodes=2", "--gpus-per-node=1"]
 FAULTS = {
     "kill a rank": 8,
     "kill torchrun": 2,
-    "kill a node's keeper": 2,
+    "kill a node's daemon": 2,
     "freeze a rank": 4,
     "USR1 to a rank": 2,
     "USR1 to the batch script": 2,
@@ -38,8 +38,8 @@ def deal(fault: str, node: str, job: Job, cluster: Cluster, number: str) -> None
             job.ranks(node)[0].kill()
         case "kill torchrun":
             job.torchrun(node).kill()
-        case "kill a node's keeper":
-            job.keeper(node).kill()
+        case "kill a node's daemon":
+            job.daemon(node).kill()
         case "freeze a rank":
             job.ranks(node)[0].suspend()
         case "USR1 to a rank":

@@ -1,4 +1,4 @@
-"""NVIDIA's driver, and the build of torch that runs on it.
+"""Read NVIDIA's driver version, and choose the build of torch that runs on it.
 
 `make install` runs this as `python -m launcher.driver VERSION`, when there is only the standard library.
 """
@@ -45,7 +45,7 @@ class Driver:
 
 
 def read_driver() -> Driver | None:
-    """From the library that torch loads. Unlike NVML, it knows of NVIDIA's forward-compatibility package.
+    """Ask libcuda, which torch loads. Unlike NVML, it knows of NVIDIA's forward-compatibility package.
 
     This starts CUDA, which a forked child could then not use.
     """
@@ -69,7 +69,7 @@ def read_driver() -> Driver | None:
 
 
 def has_kernels(architectures: Sequence[str], card: tuple[int, int]) -> bool:
-    """As torch lists them: `sm_80` runs on any 8.x, and `compute_80` is compiled for any later card."""
+    """Whether torch's architectures cover a card: `sm_80` runs on 8.x, `compute_80` on any later one too."""
     listed = [
         (kind, divmod(int(number), 10)) for kind, number in _ARCHITECTURE.findall(" ".join(architectures))
     ]
@@ -81,7 +81,7 @@ def needs(build: str) -> str:
 
 
 def cure(driver: Driver | None, torch_version: str) -> str:
-    """What to do about a build of torch that cannot use this node's GPUs."""
+    """Say what to do about a build of torch that cannot use this node's GPUs."""
     if (build := driver.best_build if driver else _ON_PYPI) is None:
         return f"No build of torch runs on this driver and GPU: CUDA 12 needs {needs('12')}, and sm_50."
     command = shlex.join(_install_command(build, torch_version))
@@ -93,7 +93,7 @@ def _major(build: str) -> int:
 
 
 def _install_command(build: str, torch_version: str) -> list[str]:
-    """Both forms name one build exactly, so that pip replaces another build of the same version."""
+    """Name one build exactly, so that pip replaces another build of the same version."""
     pip, version = [sys.executable, "-m", "pip", "install"], torch_version.partition("+")[0]
     if build == _ON_PYPI:
         return [*pip, f"torch==={version}"]
@@ -102,7 +102,7 @@ def _install_command(build: str, torch_version: str) -> list[str]:
 
 
 def _installed_build() -> str | None:
-    """Without the seconds that importing torch takes."""
+    """Return the installed torch's CUDA version, without the seconds that importing it takes."""
     try:
         path = metadata.distribution("torch").locate_file("torch/version.py")
     except metadata.PackageNotFoundError:
@@ -112,7 +112,7 @@ def _installed_build() -> str | None:
 
 
 def install_fitting_build(torch_version: str) -> int:
-    """Returns pip's status. With no driver in sight, or a torch that fits it, there is nothing to do."""
+    """Install the torch that fits the driver, if there is one and it is needed. Return pip's status."""
     driver = read_driver()
     if driver is None or driver.runs(_installed_build()):
         return 0

@@ -64,232 +64,8 @@ class Snapshot:
     """The data of each piece that `cut_parts` makes of the parts."""
 
 
-def part_of(piece: Slice) -> Part:
-    return Part(piece.name, piece.kind, piece.box)
-
-
-def check_slice(piece: Slice, shape: Shape) -> None:
-    box = piece.box
-    if piece.data.dtype != torch.float32:
-        raise ValueError(f"{piece.name} ({piece.kind}) is {piece.data.dtype}, but slices must be fp32")
-    if not len(box.offset) == len(box.shape) == len(shape) or box.overlap(Box.whole(shape)) != box:
-        raise ValueError(f"{box} is not within {piece.name}, whose shape is {shape}")
-
-
-def copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
-    if target.is_cpu and source.is_cpu:
-        # torch would wake its threads for each piece, which takes several times longer on busy cores.
-        np.copyto(target.numpy(), source.numpy())
-    else:
-        target.copy_(source, non_blocking=non_blocking)
-
-
-def own_share(
-    slices: Iterable[Slice], tensors: Mapping[str, Shape], replicas: Callable[[str], tuple[int, int]]
-) -> Iterator[Slice]:
-    """The rows of each slice that this replica writes."""
-    for piece in slices:
-        index, count = replicas(piece.name)
-        if not piece.data.numel():
-            continue
-        check_slice(piece, tensors[piece.name])
-        if piece.offset:
-            start, stop = (len(piece.data) * n // count for n in (index, index + 1))
-            if start < stop:
-                offset = (piece.offset[0] + start, *piece.offset[1:])
-                yield Slice(piece.name, piece.kind, offset, piece.data.detach()[start:stop])
-        elif index == 0:
-            yield piece
-
-
-def _piece_views(piece: Slice) -> Iterator[torch.Tensor]:
-    outer, data = piece.box, piece.data.detach()
-    for part in cut_parts([part_of(piece)]):
-        yield data if part.box == outer else data[part.box.within(outer)]
-
-
-def streamed(parts: list[Part], slices: Iterable[Slice]) -> Snapshot:
-    """A snapshot that copies at most one piece at a time. It must be written before training goes on."""
-
-    def arrays() -> Iterator[Floats]:
-        for part, piece in zip(parts, slices, strict=True):
-            if part_of(piece) != part:
-                raise PretrainError(
-                    f"The engine's slices changed during a save, at {part.name} ({part.kind})."
-                )
-            for view in _piece_views(piece):
-                yield view.cpu().contiguous().view(-1).numpy()
-
-    return Snapshot(parts, arrays())
-
-
-class HostBuffer:
-    """Host memory for one copy of the share. It is kept, because fresh pages cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._sizes: list[int] = []
-        self._slots: list[torch.Tensor] = []
-
-    def reserve(self, slices: list[Slice]) -> None:
-        sizes = [part.box.numel for part in cut_parts(map(part_of, slices))]
-        if sizes == self._sizes:
-            return
-        self._sizes, self._slots = [], []
-        pinned = any(piece.data.is_cuda for piece in slices)
-        slots, free, left = [], torch.empty(0), sum(sizes)
-        for size in sizes:
-            if size > len(free):
-                free = _allocate(min(left, _BLOCK_ELEMENTS), pinned)
-            slots.append(free[:size])
-            free, left = free[size:], left - size
-        self._sizes, self._slots = sizes, slots
-
-    def copy(self, slices: list[Slice]) -> Snapshot:
-        self.reserve(slices)
-        devices = {piece.data.device for piece in slices if piece.data.is_cuda}
-        # An engine may still be updating its state on a stream of its own.
-        for device in devices:
-            torch.cuda.synchronize(device)
-        views = (view for piece in slices for view in _piece_views(piece))
-        for slot, view in zip(self._slots, views, strict=True):
-            copy_into(slot.view(view.shape), view, non_blocking=True)
-        for device in devices:
-            torch.cuda.synchronize(device)
-        return Snapshot([part_of(piece) for piece in slices], [slot.numpy() for slot in self._slots])
-
-
-def _allocate(elements: int, pinned: bool) -> torch.Tensor:
-    if pinned:
-        return torch.empty(elements, dtype=torch.float32, device="cpu", pin_memory=True)
-    # numpy asks the kernel for huge pages, and filling them makes the kernel hand them over now.
-    return torch.from_numpy(np.ones(elements, np.float32))
-
-
-def shard_name(rank: int, generation: int) -> str:
-    """Saving a step again takes new names, so that the earlier save stays whole until the commit."""
-    return f"rank-{rank:05d}{f'.{generation}' if generation else ''}.safetensors"
-
-
-def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, bytes]) -> int:
-    """Make the folder ready for shards, and return the generation that names them."""
-    folder = store.step_folder(run, step)
-    with writing(folder):
-        store.sweep_leftovers(run)
-        earlier = _earlier_save(folder)
-        if earlier:  # Its manifest, which is about to be replaced, may be the only record of `keep_every`.
-            store.mark_milestones(run, store.whole_checkpoints(run))
-        make_folder(folder)
-        taken = {path.name for path in folder.iterdir()}
-        generation = next(
-            n for n in itertools.count() if taken.isdisjoint(shard_name(rank, n) for rank in range(ranks))
-        )
-        shards = [shard_name(rank, generation) for rank in range(ranks)]
-        store.begin(folder, [*shards, *(earlier.files if earlier else ())], list(extra_files))
-        if lacking := [name for name in extra_files if not earlier or name not in earlier.extra_files]:
-            make_folder(folder / TOKENIZER)
-            for name in lacking:
-                write_new(folder / TOKENIZER / name, extra_files[name])
-            sync_folder(folder / TOKENIZER)
-    return generation
-
-
-def _earlier_save(folder: Path) -> Manifest | None:
-    """The whole checkpoint that this save replaces. Anything else in the way is set aside."""
-    if not os.path.lexists(folder):
-        return None
-    try:
-        earlier = store.read_whole(folder)
-    except DamagedCheckpoint:
-        ours = (TOKENIZER, store.JOURNAL, store.MANIFEST_DRAFT)
-        in_the_way = store.was_committed(folder) or any(os.path.lexists(folder / name) for name in ours)
-        if in_the_way or folder.is_symlink() or not folder.is_dir():
-            store.set_aside(folder)
-        return None
-    if folder.is_symlink():
-        raise PretrainError(f"{folder} links to a checkpoint elsewhere. Remove the link to save this step.")
-    return earlier
-
-
-def inherited_files(folder: Path, tokenizer: str | None) -> dict[str, bytes]:
-    """The extra files of a step that is saved again, as after a rollback. They stay as they are.
-
-    They may be spelled otherwise than ours, by another release of a library or with another chat template.
-    """
-    if not (folder / MANIFEST).exists():
-        return {}
-    earlier = read_manifest(folder)
-    if earlier.tokenizer not in (None, tokenizer):
-        raise PretrainError(f"{folder} was saved with another tokenizer. Move it away to save this step.")
-    return read_extra_files(folder, earlier)
-
-
-def build_manifest(
-    state: RunState,
-    tensors: Mapping[str, Shape],
-    files: dict[str, ShardFile],
-    extra_files: Mapping[str, bytes],
-) -> Manifest:
-    """Raises unless the shards hold every element of every kind exactly once."""
-    holdings = [holding for file in files.values() for holding in file.holds]
-    kinds = tuple(dict.fromkeys([WEIGHT, *(kind for holding in holdings for kind in holding.kinds)]))
-    if problem := coverage_problem(tensors, kinds, holdings):
-        raise PretrainError(
-            f"The ranks' slices do not make up the model: {problem}. "
-            "This is a fault in the engine: please report it, and try another layout."
-        )
-    return Manifest(
-        **{field: getattr(state, field) for field in RunState.model_fields},
-        tensors=dict(tensors),
-        kinds=kinds,
-        files=files,
-        extra_files={name: ExtraFile.of(content) for name, content in extra_files.items()},
-    )
-
-
-def check_visible(folder: Path, manifest: Manifest) -> None:
-    """Raise unless this rank can see every shard that the others wrote."""
-    deadline = time.monotonic() + VISIBLE_WITHIN_S
-    while True:
-        try:
-            return check_files(folder, manifest)
-        except DamagedCheckpoint as error:
-            if time.monotonic() >= deadline:
-                raise PretrainError(
-                    f"Rank 0 cannot see {error.path} as it was written: {error.problem}. "
-                    "Set `output` to a folder on a file system that all nodes share."
-                ) from error
-        time.sleep(0.5)
-
-
-def write_draft(folder: Path, manifest: Manifest) -> None:
-    with writing(folder / MANIFEST):
-        write_new(folder / store.MANIFEST_DRAFT, manifest.encode())
-        sync_folder(folder)
-
-
-def publish(folder: Path) -> None:
-    """The commit."""
-    with writing(folder / MANIFEST):
-        (folder / store.MANIFEST_DRAFT).replace(folder / MANIFEST)
-        sync_folder(folder)
-
-
-def _save_failure(step: int, error: Exception) -> PretrainError:
-    """Name the step in the error, and keep its class, which decides whether the run is restarted."""
-    failed = f"Saving step {step} failed; earlier checkpoints are untouched."
-    failure: PretrainError
-    if isinstance(error, InputError):  # The exit status for bad input would blame the recipe.
-        failure = PretrainError(f"{failed} {error}")
-    elif isinstance(error, PretrainError):
-        failure = type(error)(f"{failed} {error}")
-    else:  # From a collective, which fails when a peer has died or is far behind.
-        failure = PeerLost(f"{failed} Lost contact with another rank: {error}")
-    failure.__cause__ = error
-    return failure
-
-
 class Checkpointer:
-    """Every rank makes one, and calls `save` at the same steps.
+    """The writer of a run's checkpoints. Every rank has one, and calls `save` at the same steps.
 
     `group` is a gloo group that nothing else uses, or None for one process. Ranks that hold the same
     slices write a share each: `replicas` is as on an engine. With `stream`, a slice's data is valid
@@ -338,7 +114,7 @@ class Checkpointer:
             raise failure
 
     def reserve(self, slices: Callable[[], Iterable[Slice]]) -> None:
-        """Optional: take the host memory now, so that a shortage shows early and no save waits for it."""
+        """Allocate the host memory early, so that a shortage shows early and no save waits for it."""
         if not self._stream:
             self._buffer.reserve(list(own_share(slices(), self._tensors, self._replicas)))
 
@@ -356,14 +132,14 @@ class Checkpointer:
         try:
             snapshot = self._take_snapshot(slices)
         except Exception as error:
-            snapshot = error  # Raised where the other ranks will hear of it.
+            snapshot = error  # `_write` raises it, inside a collective that tells the other ranks.
         if self._stream:
             self._save(state, snapshot)
             self.wait()
         else:
             # A daemon, so that a job that fails elsewhere can exit without its peers.
             self._thread = threading.Thread(
-                target=self._save, args=(state, snapshot), name="saver", daemon=True
+                target=self._save, args=(state, snapshot), name="checkpointer", daemon=True
             )
             self._thread.start()
 
@@ -403,7 +179,7 @@ class Checkpointer:
                     remove_file(folder / name)
             raise
         if rank_in(group) == 0:
-            self._tidy(folder, step)
+            self._delete_old_files(folder, step)
 
     def _check_lock(self) -> None:
         if self._lock is not None:
@@ -432,7 +208,7 @@ class Checkpointer:
         manifest = build_manifest(state, self._tensors, files, extra_files)
         check_visible(folder, manifest)
         write_draft(folder, manifest)
-        # Older checkpoints are about to be deleted on the strength of this one.
+        # Check that it reads back, because older checkpoints are about to be deleted.
         read_manifest(folder, store.MANIFEST_DRAFT)
         self._check_lock()
         publish(folder)
@@ -444,10 +220,234 @@ class Checkpointer:
             store.sweep(folder)
             return list(read_manifest(folder).files) if (folder / MANIFEST).exists() else []
 
-    def _tidy(self, folder: Path, step: int) -> None:
+    def _delete_old_files(self, folder: Path, step: int) -> None:
         try:
             self._check_lock()
             store.sweep(folder)
             store.rotate(self._run, self._policy, step)
         except (OSError, PretrainError) as error:
             log.warning("Step %d is saved, but older files could not be deleted: %s", step, error)
+
+
+def _save_failure(step: int, error: Exception) -> PretrainError:
+    """Name the step in the error, and keep its class, which decides whether the run is restarted."""
+    failed = f"Saving step {step} failed; earlier checkpoints are untouched."
+    failure: PretrainError
+    if isinstance(error, InputError):  # The exit status for bad input would blame the recipe.
+        failure = PretrainError(f"{failed} {error}")
+    elif isinstance(error, PretrainError):
+        failure = type(error)(f"{failed} {error}")
+    else:  # From a collective, which fails when a peer has died or is far behind.
+        failure = PeerLost(f"{failed} Lost contact with another rank: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+def part_of(piece: Slice) -> Part:
+    return Part(piece.name, piece.kind, piece.box)
+
+
+def check_slice(piece: Slice, shape: Shape) -> None:
+    box = piece.box
+    if piece.data.dtype != torch.float32:
+        raise ValueError(f"{piece.name} ({piece.kind}) is {piece.data.dtype}, but slices must be fp32")
+    if not len(box.offset) == len(box.shape) == len(shape) or box.overlap(Box.whole(shape)) != box:
+        raise ValueError(f"{box} is not within {piece.name}, whose shape is {shape}")
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
+    if target.is_cpu and source.is_cpu:
+        # torch would wake its threads for each piece, which takes several times longer on busy cores.
+        np.copyto(target.numpy(), source.numpy())
+    else:
+        target.copy_(source, non_blocking=non_blocking)
+
+
+def own_share(
+    slices: Iterable[Slice], tensors: Mapping[str, Shape], replicas: Callable[[str], tuple[int, int]]
+) -> Iterator[Slice]:
+    """Yield the rows of each slice that this replica writes."""
+    for piece in slices:
+        index, count = replicas(piece.name)
+        if not piece.data.numel():
+            continue
+        check_slice(piece, tensors[piece.name])
+        if piece.offset:
+            start, stop = (len(piece.data) * n // count for n in (index, index + 1))
+            if start < stop:
+                offset = (piece.offset[0] + start, *piece.offset[1:])
+                yield Slice(piece.name, piece.kind, offset, piece.data.detach()[start:stop])
+        elif index == 0:
+            yield piece
+
+
+def _piece_views(piece: Slice) -> Iterator[torch.Tensor]:
+    outer, data = piece.box, piece.data.detach()
+    for part in cut_parts([part_of(piece)]):
+        yield data if part.box == outer else data[part.box.within(outer)]
+
+
+def streamed(parts: list[Part], slices: Iterable[Slice]) -> Snapshot:
+    """Return a snapshot that copies one piece at a time. It must be written before training goes on."""
+
+    def arrays() -> Iterator[Floats]:
+        for part, piece in zip(parts, slices, strict=True):
+            if part_of(piece) != part:
+                raise PretrainError(
+                    f"The engine's slices changed during a save, at {part.name} ({part.kind})."
+                )
+            for view in _piece_views(piece):
+                yield view.cpu().contiguous().view(-1).numpy()
+
+    return Snapshot(parts, arrays())
+
+
+class HostBuffer:
+    """Host memory for a copy of this rank's share, reused because fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._slots: list[torch.Tensor] = []
+
+    def reserve(self, slices: list[Slice]) -> None:
+        sizes = [part.box.numel for part in cut_parts(map(part_of, slices))]
+        if sizes == self._sizes:
+            return
+        self._sizes, self._slots = [], []
+        pinned = any(piece.data.is_cuda for piece in slices)
+        slots, free, left = [], torch.empty(0), sum(sizes)
+        for size in sizes:
+            if size > len(free):
+                free = _allocate(min(left, _BLOCK_ELEMENTS), pinned)
+            slots.append(free[:size])
+            free, left = free[size:], left - size
+        self._sizes, self._slots = sizes, slots
+
+    def copy(self, slices: list[Slice]) -> Snapshot:
+        self.reserve(slices)
+        devices = {piece.data.device for piece in slices if piece.data.is_cuda}
+        # An engine may still be updating its state on a stream of its own.
+        for device in devices:
+            torch.cuda.synchronize(device)
+        views = (view for piece in slices for view in _piece_views(piece))
+        for slot, view in zip(self._slots, views, strict=True):
+            copy_into(slot.view(view.shape), view, non_blocking=True)
+        for device in devices:
+            torch.cuda.synchronize(device)
+        return Snapshot([part_of(piece) for piece in slices], [slot.numpy() for slot in self._slots])
+
+
+def _allocate(elements: int, pinned: bool) -> torch.Tensor:
+    if pinned:
+        return torch.empty(elements, dtype=torch.float32, device="cpu", pin_memory=True)
+    # numpy asks the kernel for huge pages, and filling them makes the kernel hand them over now.
+    return torch.from_numpy(np.ones(elements, np.float32))
+
+
+def shard_name(rank: int, generation: int) -> str:
+    """Name a shard. Saving a step again takes new names, so the earlier save lasts until the commit."""
+    return f"rank-{rank:05d}{f'.{generation}' if generation else ''}.safetensors"
+
+
+def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, bytes]) -> int:
+    """Make the folder ready for shards, and return the generation that names them."""
+    folder = store.step_folder(run, step)
+    with writing(folder):
+        store.sweep_leftovers(run)
+        earlier = _earlier_save(folder)
+        if earlier:  # Its manifest, which is about to be replaced, may be the only record of `keep_every`.
+            store.mark_milestones(run, store.whole_checkpoints(run))
+        make_folder(folder)
+        taken = {path.name for path in folder.iterdir()}
+        generation = next(
+            n for n in itertools.count() if taken.isdisjoint(shard_name(rank, n) for rank in range(ranks))
+        )
+        shards = [shard_name(rank, generation) for rank in range(ranks)]
+        store.begin(folder, [*shards, *(earlier.files if earlier else ())], list(extra_files))
+        if lacking := [name for name in extra_files if not earlier or name not in earlier.extra_files]:
+            make_folder(folder / TOKENIZER)
+            for name in lacking:
+                write_new(folder / TOKENIZER / name, extra_files[name])
+            sync_folder(folder / TOKENIZER)
+    return generation
+
+
+def _earlier_save(folder: Path) -> Manifest | None:
+    """Return the intact checkpoint that this save replaces, and set aside anything else in the way."""
+    if not os.path.lexists(folder):
+        return None
+    try:
+        earlier = store.read_whole(folder)
+    except DamagedCheckpoint:
+        ours = (TOKENIZER, store.JOURNAL, store.MANIFEST_DRAFT)
+        in_the_way = store.was_committed(folder) or any(os.path.lexists(folder / name) for name in ours)
+        if in_the_way or folder.is_symlink() or not folder.is_dir():
+            store.set_aside(folder)
+        return None
+    if folder.is_symlink():
+        raise PretrainError(f"{folder} links to a checkpoint elsewhere. Remove the link to save this step.")
+    return earlier
+
+
+def inherited_files(folder: Path, tokenizer: str | None) -> dict[str, bytes]:
+    """Return the extra files of a step that is saved again, as after a rollback. They are not rewritten.
+
+    They may differ from ours, if written by another release of a library or with another chat template.
+    """
+    if not (folder / MANIFEST).exists():
+        return {}
+    earlier = read_manifest(folder)
+    if earlier.tokenizer not in (None, tokenizer):
+        raise PretrainError(f"{folder} was saved with another tokenizer. Move it away to save this step.")
+    return read_extra_files(folder, earlier)
+
+
+def build_manifest(
+    state: RunState,
+    tensors: Mapping[str, Shape],
+    files: dict[str, ShardFile],
+    extra_files: Mapping[str, bytes],
+) -> Manifest:
+    """Build the manifest. Raise unless the shards hold every element of every kind exactly once."""
+    holdings = [holding for file in files.values() for holding in file.holds]
+    kinds = tuple(dict.fromkeys([WEIGHT, *(kind for holding in holdings for kind in holding.kinds)]))
+    if problem := coverage_problem(tensors, kinds, holdings):
+        raise PretrainError(
+            f"The ranks' slices do not make up the model: {problem}. "
+            "This is a fault in the engine: please report it, and try another layout."
+        )
+    return Manifest(
+        **{field: getattr(state, field) for field in RunState.model_fields},
+        tensors=dict(tensors),
+        kinds=kinds,
+        files=files,
+        extra_files={name: ExtraFile.of(content) for name, content in extra_files.items()},
+    )
+
+
+def check_visible(folder: Path, manifest: Manifest) -> None:
+    """Raise unless this rank can see every shard that the others wrote."""
+    deadline = time.monotonic() + VISIBLE_WITHIN_S
+    while True:
+        try:
+            return check_files(folder, manifest)
+        except DamagedCheckpoint as error:
+            if time.monotonic() >= deadline:
+                raise PretrainError(
+                    f"Rank 0 cannot see {error.path} as it was written: {error.problem}. "
+                    "Set `output` to a folder on a file system that all nodes share."
+                ) from error
+        time.sleep(0.5)
+
+
+def write_draft(folder: Path, manifest: Manifest) -> None:
+    with writing(folder / MANIFEST):
+        write_new(folder / store.MANIFEST_DRAFT, manifest.encode())
+        sync_folder(folder)
+
+
+def publish(folder: Path) -> None:
+    """Commit the checkpoint, by renaming its draft manifest."""
+    with writing(folder / MANIFEST):
+        (folder / store.MANIFEST_DRAFT).replace(folder / MANIFEST)
+        sync_folder(folder)

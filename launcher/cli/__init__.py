@@ -1,4 +1,4 @@
-"""Commands: parse, call, print. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The `pretrain` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 import atexit
 import gc
@@ -74,7 +74,7 @@ def application(names: Iterable[str] = COMMANDS) -> "typer.Typer":
 
 
 def _without_types_of_flags(parameters: list[Any]) -> list[Any]:
-    """typer's help shows `<bool>` beside a flag, as if it took a value."""
+    """Hide the `<bool>` that typer's help shows beside a flag, as if it took a value."""
     for parameter in parameters:
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
@@ -108,6 +108,6 @@ def main() -> None:
 
 
 def _skip_collecting() -> None:
-    """`plan` leaves nothing open, so the collections at exit would only cost time."""
+    """Skip the garbage collections at exit, which only cost time since `plan` leaves nothing open."""
     if "triton" not in sys.modules:  # Its bindings would list pages of leaks.
         gc.freeze()

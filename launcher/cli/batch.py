@@ -21,7 +21,7 @@ if __name__ == "__main__":
     request = parse_request(None, default_recipe=DEFAULT_RECIPE)
     try:
         check_in_allocation()
-        job = job_details(job_id() or "", insist=True)
+        job = job_details(job_id() or "", retry=True)
         # Only a batch job can be requeued, and salloc's shell or srun may run the script too.
         batch_job = job_id() if os.environ.get("ENVIRONMENT") == "BATCH" else None
         hosts = allocated_hosts("train", job, batch_job)

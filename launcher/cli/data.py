@@ -66,13 +66,13 @@ def prepare(
         if own.count > 1 and not prepare_share(data, spec.tokenizer, vocab, limits, own, spec.commits):
             print(f"Task {own.index} of {own.count} has done its share. The data is ready once all have.")
             return
-        job = open_data(spec, limits)
-        position = job.first_state(spec.saved)[0].position
-        last_step = job.last_step(position)
-        print(describe_data(job.order(position), position, last_step, data.eos_id))
-        warn_of_long_warmup(job.recipe, position, last_step)
+        run_data = open_data(spec, limits)
+        position = run_data.first_state(spec.saved)[0].position
+        last_step = run_data.last_step(position)
+        print(describe_data(run_data.order(position), position, last_step, data.eos_id))
+        warn_of_long_warmup(run_data.recipe, position, last_step)
         if not force:
-            job.refuse_endless_repeats()
+            run_data.refuse_endless_repeats()
 
 
 def samples(
@@ -110,9 +110,9 @@ def samples(
         overrides = [f"output={json.dumps(str(run), ensure_ascii=False)}", *(overrides or [])]
     loaded = load_recipe(str(run / RESOLVED_FILE if run else recipe), overrides or [])
     with loaded.locating():
-        # A run's folder may be anyone's.
+        # The folder may be someone else's, so run none of the code that its recipe names.
         spec = read_data_spec(loaded.recipe) if run else read_spec(loaded.recipe, allow_change=True)
-        order, position = _seek(spec, step, before_rollback)
+        order, position = _order_at(spec, step, before_rollback)
     chosen = order.samples(position)
     if rows and max(rows) >= len(chosen):
         raise InputError(f"--row is {max(rows)}, but step {step} has rows 0 to {len(chosen) - 1}.")
@@ -134,14 +134,14 @@ def samples(
             print(for_terminal(stored, tokenizer), end="\n\n")
 
 
-def _seek(spec: "RunSpec", step: int, before_rollback: int | None) -> "tuple[RunOrder, Position]":
-    """The order that holds at a step, and the position just before it."""
+def _order_at(spec: "RunSpec", step: int, before_rollback: int | None) -> "tuple[RunOrder, Position]":
+    """Return the sample order in force at a step, and the position just before it."""
     from launcher.checkpoint.tokens import with_earlier_tokens
     from launcher.data.summary import as_before_step
     from launcher.train.spec import open_data
 
-    job = open_data(spec)
-    newest = job.first_state(spec.saved)[0].position
+    run_data = open_data(spec)
+    newest = run_data.first_state(spec.saved)[0].position
     if before_rollback and before_rollback > len(newest.skips):
         raise InputError(f"--before-rollback is {before_rollback}, but the run has had {len(newest.skips)}.")
     for number, skip in enumerate(newest.skips, start=1):
@@ -164,24 +164,24 @@ def _seek(spec: "RunSpec", step: int, before_rollback: int | None) -> "tuple[Run
                 "Step %d was undone once. For what it held then, add --before-rollback %d.", step, number
             )
 
-    recipe, anchor = as_before_step(job.recipe, newest, step, before_rollback and before_rollback - 1)
-    if recipe != job.recipe:
-        job = open_data(replace(spec, recipe=with_earlier_tokens(recipe, spec.saved)))
-    _check_same_tokens(job, newest, anchor)
-    if step > (last := job.last_step(anchor)):
+    recipe, anchor = as_before_step(run_data.recipe, newest, step, before_rollback and before_rollback - 1)
+    if recipe != run_data.recipe:
+        run_data = open_data(replace(spec, recipe=with_earlier_tokens(recipe, spec.saved)))
+    _check_same_tokens(run_data, newest, anchor)
+    if step > (last := run_data.last_step(anchor)):
         raise InputError(f"--step is {step:,}, but the run ends with step {last:,}.")
-    order = job.order(anchor)
+    order = run_data.order(anchor)
     return order, order.after(anchor, step - 1 - anchor.step)
 
 
-def _check_same_tokens(job: "RunData", newest: "Position", anchor: "Position") -> None:
+def _check_same_tokens(run_data: "RunData", newest: "Position", anchor: "Position") -> None:
     """Refuse to show other samples than those that a step was trained on."""
     from launcher.train.resume import TOKENS_OF
 
     later = [key for change in newest.changes[len(anchor.changes) :] for key in change.before]
     changed = [key.removeprefix(TOKENS_OF) for key in later if key.startswith(TOKENS_OF)]
-    if (saved := job.spec.saved) and anchor.changes != newest.changes:
-        then, now = saved.manifest.sources, job.corpus.fingerprints
+    if (saved := run_data.spec.saved) and anchor.changes != newest.changes:
+        then, now = saved.manifest.sources, run_data.corpus.fingerprints
         changed += [f"data.sources.{name}" for name in now if then.get(name, now[name]) != now[name]]
     if changed:
         raise InputError(

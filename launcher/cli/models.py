@@ -105,7 +105,8 @@ def evaluate(
     ] = None,
     text_field: Annotated[str, typer.Option(help="The field of --data that holds the text.")] = "text",
     tokens: Annotated[
-        str | None, typer.Option(help="At most so many, such as 1M. Default: eval.tokens, or all of --data.")
+        str | None,
+        typer.Option(help="The most to score, such as 1M. Default: eval.tokens, or all of --data."),
     ] = None,
     teacher: Annotated[
         str | None, typer.Option(help="Also measure how closely the model follows this one.")
@@ -138,14 +139,14 @@ def evaluate(
 def generate(
     run: RunOrCheckpoint,
     prompt: Annotated[str, typer.Option(help="The text to continue. Default: a document's start.")] = "",
-    tokens: Annotated[int, typer.Option(min=1, help="At most so many new tokens.")] = 100,
+    tokens: Annotated[int, typer.Option(min=1, help="The most new tokens to generate.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, typer.Option(min=0, help="Choose among so many tokens; 0 for all.")] = 50,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Decides the random choices.")] = 0,
+    top_k: Annotated[int, typer.Option(min=0, help="Sample from the K likeliest tokens; 0 for all.")] = 50,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed for sampling.")] = 0,
     precision: Precision = None,
     trust_code: TrustCode = None,
 ) -> None:
-    """Let a checkpoint continue a prompt.
+    """Continue a prompt with a checkpoint's model.
 
     Example: pretrain generate runs/tiny --prompt "def main("
     """

@@ -1,4 +1,4 @@
-"""`python -m launcher.cli.node train|doctor`: a node's keeper. Supervisors start it, and users do not."""
+"""`python -m launcher.cli.node train|doctor`: the node daemon. Only supervisors start it."""
 
 import gc
 import importlib

@@ -123,7 +123,7 @@ def plan(
         usd_per_kwh=_amount("--power-cost", power_cost, {"": 1}, "0.12"),
         trace=trace,
     )
-    if write is not None and write.exists():  # Now, or a new page would stand beside the old recipe.
+    if write is not None and write.exists():  # Check first, so that --html is not written either.
         raise InputError(f"{write} exists, so nothing was written. Choose another name, or remove it.")
     if html is not None and html.is_file():
         from launcher.core import files

@@ -90,7 +90,7 @@ def from_deepspeed(
     typer.echo(text, nl=False)
     if notes and not sys.stdout.isatty():
         log.warning("Not carried over:\n  %s", "\n  ".join(notes))
-    # After printing, so that a setting which we refuse can be mended in the file.
+    # After printing, so that a setting which we refuse can be fixed in the file.
     loaded = recipe_from_text(text, Path("the printed recipe"))
     if gpus:
         with loaded.locating():
@@ -98,7 +98,7 @@ def from_deepspeed(
 
 
 def _nodes_for(gpus: int, extends: str) -> dict[str, int]:
-    """A recipe for several nodes shows how many GPUs each has. Otherwise they are taken to have eight."""
+    """Split the GPUs over nodes of the size that a multi-node recipe gives, or else of eight."""
     from launcher.recipe.load import load_recipe
     from launcher.recipe.schema import divisors
 

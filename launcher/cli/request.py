@@ -43,7 +43,7 @@ class Request:
     dry_run: bool
     force: bool = False
     snapshot: Snapshot | None = None
-    """Stands in for the recipe's files, once they have been read."""
+    """The recipe's files as they were first read. If set, they are not read again."""
 
     def load(self) -> LoadedRecipe:
         if self.snapshot is None:
@@ -53,7 +53,7 @@ class Request:
         return recipe_from_files(self.snapshot.files, self.overrides)
 
     def arguments(self) -> list[str]:
-        """As a rank's command line."""
+        """Return the request as a rank's command line."""
         arguments = [f"--recipe={self.recipe}", *(f"--set={override}" for override in self.overrides)]
         if self.stop_after is not None:
             arguments.append(f"--stop-after={self.stop_after}")
@@ -94,7 +94,7 @@ def check_nodes(
 
 
 def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
-    """For --dry-run: the plan on this machine, the resolved recipe and DeepSpeed's config."""
+    """Return --dry-run's output: the plan on this machine, the resolved recipe and DeepSpeed's config."""
     from launcher.plan.render import render_report
     from launcher.plan.report import Report
 
@@ -129,7 +129,7 @@ def _check_recipe(loaded: LoadedRecipe, request: Request, ranks: int) -> None:
 
 
 def check_start(recipe: Recipe, *, allow_change: bool) -> None:
-    """For a start that comes later: compare with the run in the folder, and look for local weights."""
+    """Check ahead of a start that the recipe can resume the folder's run, and that local weights exist."""
     try:
         spec, source = read_spec(recipe, allow_change=allow_change), recipe.model.init_from
     except TransientError as error:

@@ -61,7 +61,7 @@ def doctor(
     from launcher.cli.supervise import given_hosts
     from launcher.core.errors import EXIT_FAILED, InputError
     from launcher.core.slurm import job_id
-    from launcher.doctor.findings import render, visit
+    from launcher.doctor.findings import render, run_checks
     from launcher.launch.hosts import allocated_hosts, in_allocation
     from launcher.launch.slurm import job_details
     from launcher.recipe.load import load_recipe
@@ -72,11 +72,11 @@ def doctor(
     # Inside a step, such as `srun --pty bash`, the doctor keeps to what that step was given.
     in_step = os.environ.get("SLURM_STEP_NUM_TASKS") is not None
     if in_allocation() and hostfile is None and not in_step:
-        hosts = allocated_hosts("doctor", job_details(job_id() or "", insist=True))
+        hosts = allocated_hosts("doctor", job_details(job_id() or "", retry=True))
         hosts = [replace(host, slots=nproc or host.slots) for host in hosts]
     else:
         hosts = given_hosts(hostfile, nproc, loaded.train.device if loaded else "auto", "doctor")
-    findings = visit(hosts, loaded)
+    findings = run_checks(hosts, loaded)
     print(render(findings))
     raise typer.Exit(EXIT_FAILED if any(finding.level == "FAIL" for finding in findings) else 0)
 
@@ -104,8 +104,10 @@ def sweep(
     from launcher.core.lock import lock_run
     from launcher.sweep.file import load_sweep
 
-    wanted = load_sweep(file)
-    wanted = replace(wanted, output=output or wanted.output, slurm_jobs=slurm_jobs or wanted.slurm_jobs)
+    settings = load_sweep(file)
+    settings = replace(
+        settings, output=output or settings.output, slurm_jobs=slurm_jobs or settings.slurm_jobs
+    )
     if find_spec("optuna") is None:
         raise InputError("Sweeps need Optuna. Install it with: pip install optuna")
 
@@ -113,24 +115,24 @@ def sweep(
     from launcher.sweep.runner import SweepRunner
     from launcher.sweep.store import ranking_table, write_ranking
 
-    place = _place(wanted)
-    with lock_run(wanted.output):
-        conductor = SweepRunner(wanted, place)
-        complete = conductor.run(_stop_on_signals())
-        best = write_ranking(wanted, conductor.trials)
-    show(ranking_table(wanted, conductor.trials) + "\n")
+    executor = _executor(settings)
+    with lock_run(settings.output):
+        runner = SweepRunner(settings, executor)
+        complete = runner.run(_stop_on_signals())
+        best = write_ranking(settings, runner.trials)
+    show(ranking_table(settings, runner.trials) + "\n")
     if not complete:
-        jobs = " Its Slurm jobs go on." * place.outlives_sweep
+        jobs = " Its Slurm jobs go on." if executor.outlives_sweep else ""
         show(f"The sweep is stopped.{jobs} To resume it, run the same command again.")
         raise typer.Exit(EXIT_STOPPED)
     if best is None:
-        error = InputError if all(trial.state == "dropped" for trial in conductor.trials) else PretrainError
-        first = conductor.trials[0]
+        error = InputError if all(trial.state == "dropped" for trial in runner.trials) else PretrainError
+        first = runner.trials[0]
         raise error(plain(f"No trial has finished. What ended {first.name}:\n{first.message}", keep="\n"))
     show(f"The best recipe is {plain(best)}")
 
 
-def _place(wanted: "Sweep") -> "Executor":
+def _executor(settings: "Sweep") -> "Executor":
     import shutil
 
     from launcher.cli.request import Request, check, download_models
@@ -142,13 +144,15 @@ def _place(wanted: "Sweep") -> "Executor":
     def request(recipe: Path, overrides: Sequence[str]) -> Request:
         return Request(str(recipe), overrides, stop_after=None, allow_change=False, dry_run=False)
 
-    if wanted.slurm_jobs:
+    if settings.slurm_jobs:
         if shutil.which("sbatch") is None:
             raise InputError("sbatch is not on the PATH. Sweep from a login node, or without slurm_jobs.")
         return SlurmJobs(
-            wanted.slurm_jobs, lambda *trial: checked_submission(request(*trial), wanted.gpu), download_models
+            settings.slurm_jobs,
+            lambda *trial: checked_submission(request(*trial), settings.gpu),
+            download_models,
         )
-    ranks = given_hosts(None, wanted.nproc, wanted.recipe.train.device, "train")[0].slots or 1
+    ranks = given_hosts(None, settings.nproc, settings.recipe.train.device, "train")[0].slots or 1
 
     def check_trial(recipe: Path, overrides: Sequence[str]) -> None:
         trial = request(recipe, overrides)

@@ -56,7 +56,7 @@ def status(
 
 
 def check_is_known(run: Path, jobs: "RunJobs | None") -> None:
-    """A job that plain sbatch has queued makes the run's folder only when it starts."""
+    """Raise unless it is a run or has a job. A plain sbatch job creates the folder only when it starts."""
     from launcher.monitor.history import check_is_run
 
     try:
@@ -76,7 +76,7 @@ def unidentified(jobs: "RunJobs | None") -> list[str]:
 
 
 def _launch_notice(run: Path) -> list[str]:
-    """What the job that is at work said of its resources."""
+    """Return the current job's warning that its resources differ from the recipe's, if any."""
     from launcher.launch.events import read_events
 
     bounds = [each for each in read_events(run) if each.event in ("launch", "stop", "finish", "give_up")]
@@ -128,9 +128,9 @@ def stop(
     from launcher.core.lock import heartbeats, wait_for_end
     from launcher.launch.slurm import jobs_of
     from launcher.launch.watch import request_stop, withdraw_stop
-    from launcher.sweep.store import LEDGER
+    from launcher.sweep.store import SWEEP_STATE
 
-    if (run / LEDGER).exists():
+    if (run / SWEEP_STATE).exists():
         raise InputError(
             f"{run} holds a sweep. Stop that with Ctrl-C or TERM, or one of its trials with "
             f"`pretrain stop {run}/trial-NNN`."
@@ -157,7 +157,7 @@ def stop(
 
 
 def _cancel(run: Path, jobs: "RunJobs | None", *, only_pending: bool = False) -> str:
-    """Cancel the jobs that would start the run. Returns a sentence for each."""
+    """Cancel the jobs that would start the run. Return a sentence for each."""
     from launcher.core.slurm import ask
 
     said = ""
@@ -175,7 +175,7 @@ def _cancel(run: Path, jobs: "RunJobs | None", *, only_pending: bool = False) ->
 
 
 def _advice(run: Path, jobs: "RunJobs | None") -> str:
-    """About the jobs that may start the run, but cannot be shown to."""
+    """Name the jobs that may start the run, but that we could not identify or cancel."""
     from launcher.launch.events import read_events
 
     notes = unidentified(jobs)
@@ -192,13 +192,11 @@ def report(
         typer.Option(help="Write only the page, to here. For several runs: comparison.html.", metavar="FILE"),
     ] = None,
 ) -> None:
-    """Write a run's report, summary and README anew. Given several runs, lay them over one another.
+    """Rewrite a run's report, summary and README. Given several runs, compare them on one page.
 
     Example: pretrain report runs/a runs/b
     """
     from launcher.core import files
-    from launcher.core.errors import InputError
-    from launcher.core.files import replace
     from launcher.core.lock import is_running
     from launcher.monitor.curves import Comparison
     from launcher.monitor.history import check_is_run, read_history
@@ -221,7 +219,7 @@ def report(
     summaries = [summarize(each, running=state) for each, state in zip(histories, states, strict=True)]
     output = output or Path("comparison.html")
     files.check_ours(output, files.REPORT, "Name another file with --output, or remove it.")
-    replace(output, page_of(list(zip(histories, summaries, strict=True))))
+    files.replace(output, page_of(list(zip(histories, summaries, strict=True))))
     if differences := recipe_differences(histories):
         rows = [(key, *values) for key, values in differences.items()]
         show(table([("", *distinct_names(histories)), *rows]) + "\n")

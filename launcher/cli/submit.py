@@ -44,7 +44,7 @@ def submit(
     from launcher.recipe.load import dump_recipe
 
     request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
-    submission = checked_submission(request, gpu, prepare_jobs or int(prepare))
+    submission = checked_submission(request, gpu, prepare_jobs or (1 if prepare else 0))
     if reason := nothing_to_submit(submission.recipe):
         if not dry_run:
             print(reason)
@@ -69,7 +69,7 @@ def submit(
 
 
 def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs: int = 0) -> "Submission":
-    """Raises InputError for whatever a login node can tell would fail. `.queue()` submits the result."""
+    """Check all that a login node can, and return a Submission that is ready to `queue`."""
     from dataclasses import replace
     from functools import partial
 
@@ -108,7 +108,7 @@ def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
 
 
 def _warn_about_warmup(recipe: "Recipe") -> None:
-    """A length in epochs is known only with the data, so then the job warns."""
+    """Warn now, unless the length is in epochs. That needs the data, so the job warns instead."""
     from launcher.checkpoint.store import ever_committed
     from launcher.core.position import Position
     from launcher.optim.schedule import last_step, warn_of_long_warmup
@@ -118,7 +118,7 @@ def _warn_about_warmup(recipe: "Recipe") -> None:
 
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:
-    """Why not, if the job would wait for its GPUs only to find the run taken, or finished."""
+    """Return why not to submit, if the run already has a job or is finished."""
     from launcher.core.errors import InputError
     from launcher.launch.slurm import jobs_of
     from launcher.recipe.changes import differences
@@ -139,7 +139,7 @@ def nothing_to_submit(recipe: "Recipe") -> str | None:
 
 
 def _is_finished(recipe: "Recipe") -> bool:
-    """False where only the data could tell."""
+    """Whether the run is finished. False if that cannot be known without the data."""
     from launcher.monitor.results import finished_step
     from launcher.recipe.changes import differences
     from launcher.train.final_model import check_final
@@ -167,7 +167,7 @@ def _has_dependency(recipe: "Recipe") -> bool:
 
 
 def array_size(recipe: "Recipe", asked: int | None) -> int:
-    """How many jobs prepare the data: as many as asked for, or else as should finish in time."""
+    """Return the number of prepare jobs: as many as asked for, or else enough to finish in time."""
     from launcher.core.errors import TransientError
     from launcher.core.hub import Offline
     from launcher.data.corpus import estimate_text_bytes

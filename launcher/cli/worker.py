@@ -19,7 +19,7 @@ from launcher.core.slurm import ask, job_id
 from launcher.launch.policy import Kind, Outcome, Reason, node_folder, outcome_of, report
 from launcher.launch.processes import prepare_rendezvous, raise_file_limit
 from launcher.launch.snapshot import Snapshot
-from launcher.launch.watch import Watch
+from launcher.launch.watch import RankMonitor
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -48,7 +48,7 @@ def _train(request: Request, worker: "_Worker") -> Outcome:
         with loaded.locating():
             return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=describe(loaded, request, ranks.size))
 
-    watch = worker.watch = Watch(loaded.recipe, ranks.rank, worker.exit)
+    watch = worker.watch = RankMonitor(loaded.recipe, ranks.rank, worker.exit)
     check(loaded, request, ranks.size)
     with loaded.locating():
         if node_folder() is None:
@@ -112,7 +112,7 @@ class _Worker:
 
     def __init__(self) -> None:
         self.ranks = Ranks()
-        self.watch: Watch | None = None
+        self.watch: RankMonitor | None = None
         self._exiting = threading.Lock()
 
     def exit(self, outcome: Outcome) -> NoReturn:

@@ -1,1 +1,1 @@
-"""Values and plumbing that every package shares."""
+"""Errors, files, locks, ranks and other basics that every package shares."""

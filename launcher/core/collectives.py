@@ -1,4 +1,4 @@
-"""Ranks exchange small values, and their failures, as JSON. torch's object collectives would use pickle."""
+"""Exchange small values and errors between ranks as JSON. torch's object collectives would use pickle."""
 
 import json
 import logging
@@ -47,7 +47,7 @@ def rank_in(group: ProcessGroup | None) -> int:
 
 
 def all_gather_json(value: Any, group: ProcessGroup | None) -> list[Any]:
-    """Every rank's value, in rank order. No group means that this process is alone."""
+    """Return every rank's value, in rank order. No group means that this process is alone."""
     payload = json.dumps(value).encode()
     if group is None:
         return [json.loads(payload)]

@@ -8,11 +8,11 @@ EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
 
 TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENOTCONN)
-"""What NFS, Lustre and FUSE mounts answer while their server is away."""
+"""The errors that NFS, Lustre and FUSE mounts give while their server is unreachable."""
 
 
 class PretrainError(Exception):
-    """Something went wrong that the message explains in full: what, where, and what to do."""
+    """A failure whose message says what is wrong, where, and what to do."""
 
     exit_status = EXIT_FAILED
     retryable = False
@@ -52,7 +52,7 @@ class MissingGpu(InputError):
 
 
 class OutOfMemory(InputError):
-    """The run does not fit, unless it has already shown that it does."""
+    """The run does not fit in memory. After a successful step, this counts as a crash and is restarted."""
 
 
 class Untraceable(InputError):

@@ -1,6 +1,6 @@
-"""Write files that survive a power cut, read ones that anyone may have changed, and recognise our own.
+"""Write files durably, read untrusted ones safely, and recognise the files that we wrote.
 
-Content decides, so that it also works in a folder that an earlier release wrote or that was copied.
+Our files are recognised by content, which also works in a copied folder or one from an earlier release.
 """
 
 import errno
@@ -30,7 +30,7 @@ Signature = re.Pattern[bytes]
 
 METRICS = re.compile(rb'^\{"step": \d+, .*"(data_wait_s|eval_s)": ', re.MULTILINE)
 STEPS = re.compile(rb'^\{"step": \d+, .*"time": [\d.]+\}$', re.MULTILINE)
-"""Any metrics of ours. Other trainers write such lines too, so use it only in a run's folder."""
+"""Any of our metrics files. Other trainers write such lines too, so use it only in a run's folder."""
 SAMPLES = re.compile(rb'^\{"step": \d+, "samples": \[\{"prompt": ', re.MULTILINE)
 READINGS = re.compile(rb'^\{"step": \d+, ("nodes": \d+|"host": ".*"), "cpu_percent": ', re.MULTILINE)
 TIMELINE = re.compile(rb'^\{"time": [\d.]+, "event": "\w+", "(host|step|status)": ', re.MULTILINE)
@@ -59,13 +59,17 @@ class DamagedCheckpoint(InputError):
         return f"{self.path} is damaged: {self.problem}."
 
 
+class NewerFormat(InputError):
+    """A later release wrote the checkpoint. It is neither skipped nor deleted."""
+
+
 def checksum(content: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Tell damage from trouble that may pass, which must never cost a good checkpoint."""
+    """Report a missing or linked file as damage. No other read error may cost a good checkpoint."""
     try:
         yield
     except OSError as error:
@@ -105,7 +109,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one, also if this process is killed."""
+    """Replace a file atomically: a reader sees the old or the new one, even if this process is killed."""
     draft = path.with_name(f".{path.name}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,7 +118,7 @@ def replace(path: Path, content: str | bytes) -> None:
 
 
 def dated(path: Path) -> Path:
-    """An unused name for a copy that is kept: recipe.yaml gives recipe.20250131-235959.yaml."""
+    """Return an unused name for a backup: recipe.yaml gives recipe.20250131-235959.yaml."""
     now = time.strftime("%Y%m%d-%H%M%S")
     stamps = itertools.chain([now], (f"{now}-{n}" for n in itertools.count(2)))
     names = (path.with_name(f"{path.stem}.{stamp}{path.suffix}") for stamp in stamps)
@@ -122,7 +126,7 @@ def dated(path: Path) -> Path:
 
 
 def replace_keeping_copy(path: Path, text: str) -> None:
-    """For a recipe that someone may have edited. If it differs, it is kept without its secrets."""
+    """Replace a recipe that someone may have edited. If it differs, keep a copy without its secrets."""
     if path.is_file():
         with reading(path):
             earlier = redact(path.read_bytes().decode(errors="surrogateescape"))
@@ -176,7 +180,7 @@ def compact_json(value: Any) -> bytes:
 
 
 def write_new(path: Path, content: bytes) -> None:
-    """Create a file and sync it. Its name lasts only once the folder is synced too."""
+    """Create a file and sync it. Its name is durable only once the folder is synced too."""
     with path.open("xb") as file:
         file.write(content)
         file.flush()
@@ -242,10 +246,6 @@ def _is_torn_line(content: bytes) -> bool:
     return False
 
 
-def check_ours(path: Path, signature: Signature, way_out: str = "Move it away.") -> None:
+def check_ours(path: Path, signature: Signature, advice: str = "Move it away.") -> None:
     if is_external(path, signature):
-        raise InputError(f"{path} was not written by pretrain-launcher, and would be overwritten. {way_out}")
-
-
-class NewerFormat(InputError):
-    """A later release wrote the checkpoint. It is neither skipped nor deleted."""
+        raise InputError(f"{path} was not written by pretrain-launcher, and would be overwritten. {advice}")

@@ -1,4 +1,4 @@
-"""A count of the work that this process has done, so that the watchdog can tell slow from hung.
+"""Count the work that this process has done, so that the watchdog can tell slow from hung.
 
 Report only finite work, such as a micro-batch or a piece of a checkpoint. A loop that polls or retries
 must not report, or it could hang unnoticed.
@@ -24,7 +24,7 @@ def advance_when(is_done: Callable[[], bool]) -> None:
 
 
 def count() -> int:
-    """A number that changes whenever work has been done. Only one thread may call this."""
+    """Return a number that changes whenever work has been done. Only one thread may call this."""
     while _queued and _queued[0]():
         _queued.popleft()
         advance()

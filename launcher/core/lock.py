@@ -34,13 +34,13 @@ EXIT_GRACE_S = 10.0
 POLL_S = 0.1
 _ATTEMPTS = 20
 
-_held_files: set[FileIO] = set()
 SUPERVISOR_LOCK = ".supervisor"
-
 _SILENCE_S = 4 * HEARTBEAT_S
-_LAST_WORD_S = 10 * HEARTBEAT_S
+_END_SILENCE_S = 10 * HEARTBEAT_S
 _LONG_DEAD_S = 3600
-"""More than any two clocks of a cluster differ."""
+"""A lock this old is dead without waiting, since no two clocks of a cluster differ by this much."""
+
+_held_files: set[FileIO] = set()
 
 
 def _close_in_child() -> None:
@@ -108,7 +108,7 @@ class RunLock:
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_S):
-            # A passing fault must not end the heartbeat, and `check` reports a lost lock.
+            # A transient error must not end the heartbeat, and `check` reports a lost lock.
             with suppress(OSError, ValueError):
                 os.utime(self._file.fileno())
 
@@ -145,7 +145,7 @@ class RunLock:
 
 
 def _observe(path: Path) -> tuple[_Owner | None, int, bool | None]:
-    """The owner, its last heartbeat, and whether it is alive if flock can tell."""
+    """Return the owner, its last heartbeat, and whether it is alive if flock can tell."""
     # Opening the file anew makes NFS drop its cached attributes.
     with FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as file:
         heartbeat = os.fstat(file.fileno()).st_mtime_ns
@@ -186,7 +186,7 @@ def _wait_until_abandoned(path: Path) -> None:
 
 
 def _try_to_acquire(run: Path) -> RunLock | None:
-    """None if the lock changed hands meanwhile."""
+    """Take the lock. Return None if it changed hands meanwhile."""
     numbers = _lock_numbers(run)
     number = max(numbers, default=0) + 1
     try:
@@ -216,7 +216,7 @@ def _acquire(run: Path) -> RunLock:
 
 @contextmanager
 def lock_run(run: Path) -> Iterator[RunLock]:
-    """Hold the folder, which is created if need be. Raises InputError if another job holds it."""
+    """Lock the folder, and create it if need be. Raise InputError if another job holds it."""
     with writing(run):
         lock = _acquire(run)
     try:
@@ -226,7 +226,7 @@ def lock_run(run: Path) -> Iterator[RunLock]:
 
 
 def is_running(run: Path) -> bool:
-    """Rank 0 and the supervisor touch their locks every second. Locks that a killed job left lie still."""
+    """Whether a lock is being touched. Rank 0 and the supervisor touch theirs every second."""
     first = heartbeats(run)
     if time.time() - max(first.values(), default=0) > _LONG_DEAD_S:
         return False
@@ -234,9 +234,9 @@ def is_running(run: Path) -> bool:
 
 
 def wait_for_end(run: Path) -> bool:
-    """False if the locks were left by a job that had died before."""
+    """Wait until the heartbeats end. Return False if the locks were left by a job that was already dead."""
     seen, lived = heartbeats(run), False
-    while seen and (now := _next_heartbeats(run, seen, _LAST_WORD_S)) is not None:
+    while seen and (now := _next_heartbeats(run, seen, _END_SILENCE_S)) is not None:
         seen, lived = now, True
     return lived or not seen
 
@@ -250,7 +250,7 @@ def heartbeats(run: Path) -> dict[Path, float]:
 
 
 def _next_heartbeats(run: Path, seen: dict[Path, float], patience_s: float) -> dict[Path, float] | None:
-    """As soon as a lock is touched or all are gone. None if they lie still."""
+    """Return the heartbeats once a lock is touched or all are gone, or None on a timeout."""
     deadline = time.monotonic() + patience_s
     while time.monotonic() < deadline:
         time.sleep(0.1)

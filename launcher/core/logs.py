@@ -1,4 +1,4 @@
-"""Where log messages go: rank 0's to standard error, and each rank's to its own file."""
+"""Send rank 0's log messages to standard error, and each rank's to its own file."""
 
 import logging
 import sys
@@ -33,7 +33,7 @@ def log_to_console(rank: int = 0) -> None:
 
 
 def _is_not_from_importing_torchao(record: logging.LogRecord) -> bool:
-    """transformers imports it wherever it is installed. fp8 training uses none of its compiled kernels."""
+    """Drop torchao's import warnings. transformers imports it, and fp8 needs none of its compiled kernels."""
     message = record.getMessage()
     if record.name == "torchao":
         return not message.startswith(("Failed to load", "Skipping import of cpp extensions"))

@@ -1,4 +1,4 @@
-"""How far a run has come. It is the same on every rank, and stored in every checkpoint."""
+"""A run's position in steps, tokens and samples, which all ranks share and every checkpoint stores."""
 
 from pydantic import BaseModel, ConfigDict, JsonValue, NonNegativeInt
 
@@ -29,7 +29,7 @@ class Skip(BaseModel):
 
 
 class Position(BaseModel):
-    """Sample order and learning rate are pure functions of the recipe and this."""
+    """The progress of a run. Sample order and learning rate are pure functions of the recipe and this."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -43,11 +43,11 @@ class Position(BaseModel):
 
     @property
     def skipped_tokens(self) -> int:
-        """Those that were taken from the sources, and that rollbacks have since left behind."""
+        """The tokens that were read from the sources, in steps that rollbacks have since undone."""
         return sum(skip.from_tokens - skip.tokens for skip in self.skips)
 
     def anchor(self, step: int) -> "Position":
-        """The latest recorded position from which the run went straight on to `step`, or the start."""
+        """Return the last change or rollback from which the run went straight to `step`, or the start."""
         marks: list[Change | Skip] = [*self.changes, *self.skips]
         # Samples only ever grow, so they order the marks in time, which steps do not.
         mark = max((m for m in marks if m.step <= step), key=lambda m: sum(m.samples.values()), default=None)
@@ -55,5 +55,5 @@ class Position(BaseModel):
         return Position(**place, changes=self.changes, skips=self.skips)
 
     def original(self, key: str, current: JsonValue) -> JsonValue:
-        """The value that a dotted recipe key had at step 0, given the value that it has now."""
+        """Return the value that a dotted recipe key had at step 0, given the value that it has now."""
         return next((change.before[key] for change in self.changes if key in change.before), current)

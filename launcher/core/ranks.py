@@ -1,4 +1,4 @@
-"""Which rank this process is and on which node, whoever started it."""
+"""Find this process's rank and node, under any launcher."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ class Ranks:
 
 
 def this_host() -> str:
-    """The name by which the host file or Slurm knows this node, which need not be its own."""
+    """Return this node's name in the host file or in Slurm, which may differ from its hostname."""
     return os.environ.get("PRETRAIN_NODE_NAME") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 

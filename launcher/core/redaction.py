@@ -1,4 +1,4 @@
-"""Removes secrets from text and from recipes, before they are stored or shown. All the rules are here."""
+"""Remove secrets from text and from recipes, before they are stored or shown. All the rules are here."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _USER = re.compile(
     r"|(?:(?<=http://)|(?<=https://))[^\s/:?,\"'<>]+(?=@)"
 )
 _LOGIN = re.compile(r"(?:(?<= -u )|(?<= --user[ =]))[^\s:\"'/]+:(?![\d$/])[^\s\"']+")
-"""As curl takes it. The same option of a container takes a user's and a group's number."""
+"""curl's `-u user:password`, but not a container's `-u uid:gid`."""
 _WEBHOOK = re.compile(r"(?:(?<=hooks\.slack\.com/services/)|(?<=discord\.com/api/webhooks/))[\w/-]+")
 _QUERY = re.compile(r"\?(?:[^\s\"'<>\\?]*&)?[\w.-]+=[^\s\"'<>\\,)\]}]*")
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]+)=([^&{][^&]*)")
@@ -43,7 +43,7 @@ _HEADER = re.compile(
 _NAME = re.compile(r"(?<![\w-])([\w-]+)(?:\\?[\"'])?( ?= ?|: +|:(?=[\"'])|(?= ))")
 _VALUE = re.compile(r" ?(?:\\?\"([^\"\\\n]+)|'([^'\n]+)|([^\s,&\"'\\)\]}]+))")
 _CALL = re.compile(r"[A-Za-z_][\w.]*[(\[]")
-"""In a traceback's line of source, such as `token = ids[0]`."""
+"""A call or an index in a traceback's line of source, such as `token = ids[0]`."""
 _EXPORTED = re.compile(r"(?<![\w-])(\w+)=(\"[^\"]*\"|'[^']*'|[^,]+)")
 
 _PASSWORDS = {"password", "passwd", "passphrase", "secret", "secrets", "apikey"}
@@ -62,14 +62,14 @@ _NOT_A_SECRET = re.compile(
 
 
 def redact(text: str) -> str:
-    """For a log line, an error or the text of a recipe."""
+    """Redact a log line, an error or the text of a recipe."""
     for secret in sorted(_known | _in_environment(), key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     return _by_name(_by_shape(text, _hide), _hide)
 
 
 def redact_recipe(settings: dict[str, Any]) -> dict[str, Any]:
-    """For a dumped recipe, or some of its sections.
+    """Redact a dumped recipe, or some of its sections.
 
     Only `options` hold arbitrary names. Paths, templates and the like decide what is trained, and a run
     reads them back, so they lose nothing but a URL's credentials and unmistakable tokens. A path
@@ -100,7 +100,7 @@ def redact_recipe(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def redact_options(words: Sequence[str]) -> list[str]:
-    """For the words of a command line."""
+    """Redact the words of a command line."""
     return [
         _remember(word)
         if before.startswith("--") and _is_secret(before, word) and "=" not in before
@@ -186,7 +186,7 @@ def _by_shape(text: str, hide: Callable[[str], str]) -> str:
 
 
 def _by_name(text: str, hide: Callable[[str], str]) -> str:
-    """`name=value`, `name: value` and `--name value`, with or without quotes."""
+    """Hide secrets in `name=value`, `name: value` and `--name value`, with or without quotes."""
     text = _HEADER.sub(lambda match: match[1] + hide(match[2]), text)
     parts, done = [], 0
     for match in _NAME.finditer(text):
@@ -210,7 +210,7 @@ def _by_name(text: str, hide: Callable[[str], str]) -> str:
 
 
 def _exported(match: re.Match[str]) -> str:
-    """In sbatch's `--export`, only a comma ends a value."""
+    """Redact one variable of sbatch's `--export`, where only a comma ends a value."""
     name, value = match[1], match[2].strip("\"'")
     if _is_secret(name, value):
         return f"{name}={_remember(value)}"

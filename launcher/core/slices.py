@@ -42,7 +42,7 @@ class Box:
         return Box(tuple(offset), tuple(shape))
 
     def within(self, outer: Box) -> tuple[slice, ...]:
-        """The index that picks this box out of an array that holds `outer`."""
+        """Return the index that picks this box out of an array that holds `outer`."""
         return tuple(
             slice(start - origin, start - origin + size)
             for start, origin, size in zip(self.offset, outer.offset, self.shape, strict=True)
@@ -93,7 +93,7 @@ def slices_of_range(name: str, kind: str, shape: Shape, start: int, flat: Tensor
 
 
 class WeightSource(Protocol):
-    """Where weights come from: a random generator, a checkpoint or a Hugging Face model."""
+    """A source of weights: a random generator, a checkpoint or a Hugging Face model."""
 
     def fill(self, piece: Slice) -> None:
         """Overwrite the slice's data."""

@@ -1,4 +1,4 @@
-"""Questions to Slurm that ranks and their supervisor both have. Its commands may be missing or slow."""
+"""Query and requeue Slurm jobs, for ranks and the supervisor. Slurm's commands may be missing or slow."""
 
 import itertools
 import os
@@ -14,14 +14,14 @@ _TIMEOUT_S = 30
 _RETRY_PAUSES_S = (1.0, 3.0, 10.0, 30.0)
 """A busy controller drops calls."""
 _STILL_RUNNING = ("SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")
-"""Shown in place of RUNNING for a job that goes on. The first lasts as long as a node is slow to answer."""
+"""Other states of a job that is still running. SIGNALING lasts as long as a node is slow to answer."""
 _USERS_DEFAULTS = re.compile(r"(SQUEUE|SINFO|SCANCEL|SCONTROL|SACCT)_")
 """Variables such as SQUEUE_PARTITION and SQUEUE_STATES, which would hide jobs or list ended ones."""
 _GPU_ENTRY = re.compile(r"(?:gres[:/])?gpu(?::(?P<type>(?!\d+$)[^:=]+))?(?:[:=](?P<count>\d+))?")
 
 
 def ask(*command: str) -> str | None:
-    """What a Slurm command prints, with times in seconds since 1970. None if it fails."""
+    """Run a command and return its output, or None if it fails. Slurm's times are in Unix seconds."""
     env = {name: value for name, value in os.environ.items() if not _USERS_DEFAULTS.match(name)}
     env["SLURM_TIME_FORMAT"] = "%s"
     try:
@@ -40,7 +40,7 @@ def ask(*command: str) -> str | None:
 
 
 def _tries() -> Iterator[None]:
-    """Once now, and again after each pause."""
+    """Yield once now, and again after each retry pause."""
     yield
     for pause_s in _RETRY_PAUSES_S if shutil.which("scontrol") else ():
         time.sleep(pause_s)
@@ -48,7 +48,7 @@ def _tries() -> Iterator[None]:
 
 
 def job_id() -> str | None:
-    """This job, as scontrol and scancel must be told it."""
+    """Return this job's id, in the form that scontrol and scancel need."""
     env = os.environ
     job = env.get("SLURM_JOB_ID")
     # One task of an array has the array's id, which alone would mean all tasks. The others have their own,
@@ -60,7 +60,7 @@ def job_id() -> str | None:
 
 @cache
 def release() -> tuple[int, ...]:
-    """Slurm's, such as (22, 5). Empty if it does not say."""
+    """Return Slurm's version, such as (22, 5), or () if it is unknown."""
     match = re.search(r"(\d+)\.(\d+)", ask("scontrol", "--version") or "")
     return tuple(map(int, match.groups())) if match else ()
 
@@ -75,7 +75,7 @@ class Gpus:
 
 
 def gpus_in(gres: str) -> Gpus | None:
-    """The GPUs in a list such as `gpu:h100:8(S:0-1),nic:1` or `gres/gpu=2`. None if it names none."""
+    """Parse the GPUs in a list such as `gpu:h100:8(S:0-1),nic:1` or `gres/gpu=2`, if it has any."""
     plain = re.sub(r"\(.*?\)", "", re.sub(r"\(CNT:(\d+)\)", r":\1", gres))
     entries = (_GPU_ENTRY.fullmatch(entry) for entry in plain.split(","))
     if not (found := list(filter(None, entries))):
@@ -84,7 +84,7 @@ def gpus_in(gres: str) -> Gpus | None:
 
 
 def time_limit_s(limit: str | None) -> int:
-    """Slurm reads `M`, `M:S`, `H:M:S`, and `D-H` with or without more. 0 stands for no limit."""
+    """Parse Slurm's `M`, `M:S`, `H:M:S` or `D-H[:M[:S]]` into seconds. 0 means no limit."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit or "")):
         return 0
     days, parts = match[1], [int(part) for part in match[2].split(":")]
@@ -93,7 +93,7 @@ def time_limit_s(limit: str | None) -> int:
 
 
 def node_names(nodes: str) -> list[str]:
-    """Expand a list such as `gpu[08-10,15],login`. Not through scontrol, which containers often lack."""
+    """Expand a list such as `gpu[08-10,15],login`. This avoids scontrol, which containers often lack."""
     names: list[str] = []
     for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodes):
         parts = re.split(r"\[([^\]]*)\]", entry)
@@ -110,7 +110,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def node_addresses(nodes: str) -> dict[str, str]:
-    """Each node's NodeAddr, since its name need not resolve. Without scontrol, the name has to do."""
+    """Return each node's NodeAddr, since its name need not resolve. Without scontrol, use the name."""
     listed = ask("scontrol", "--oneliner", "show", "node", nodes) or ""
     known = dict(re.findall(r"^NodeName=(\S+) .*?\bNodeAddr=(\S+)", listed, re.MULTILINE))
     return {name: known.get(name, name) for name in node_names(nodes)}
@@ -124,7 +124,7 @@ class JobState:
     batch_host: str
     """The node of the job's script."""
     nodes: list[str]
-    """Those that it still has. While it is completing, those that have not finished."""
+    """The nodes that it still has. While it is completing, those that have not finished."""
     start_time: float | None
     end_time: float | None
     cancelled: bool
@@ -132,13 +132,13 @@ class JobState:
 
     @property
     def is_ending_for_good(self) -> bool:
-        """Cancelled, or no longer running for any cause but pre-emption and the time limit."""
+        """Whether it is cancelled, or ending for any cause but pre-emption and the time limit."""
         return self.cancelled or not (self.state == "RUNNING" or self.preempted or self.timed_out)
 
 
-def show_job(job: str, *, insist: bool = False, details: bool = False) -> str | None:
-    """With `insist`, a question that fails is repeated for most of a minute."""
-    for _ in _tries() if insist else [None]:
+def show_job(job: str, *, retry: bool = False, details: bool = False) -> str | None:
+    """Return the output of `scontrol show job`. With `retry`, try for most of a minute."""
+    for _ in _tries() if retry else [None]:
         if (
             shown := ask("scontrol", "--details" if details else "--oneliner", "show", "job", job)
         ) is not None:
@@ -147,12 +147,12 @@ def show_job(job: str, *, insist: bool = False, details: bool = False) -> str | 
 
 
 def fields_of(shown: str) -> dict[str, str]:
-    """The first of each name, since a command or a comment further on may hold anything."""
+    """Parse `Name=value` pairs. The first of a name wins, since a later command may hold anything."""
     return dict(reversed(re.findall(r"(?<!\S)([\w/]+)=(\S+)", shown.replace("(null)", ""))))
 
 
-def job_state(job: str, *, insist: bool = False) -> JobState | None:
-    if (shown := show_job(job, insist=insist)) is None:
+def job_state(job: str, *, retry: bool = False) -> JobState | None:
+    if (shown := show_job(job, retry=retry)) is None:
         return None
     fields = fields_of(shown)
     state, timed_out = fields.get("JobState", ""), fields.get("Reason") == "TimeLimit"
@@ -172,14 +172,14 @@ def job_state(job: str, *, insist: bool = False) -> JobState | None:
     )
 
 
-def requeue(job: str, *, headless: bool = False) -> bool:
-    """Whether this job is back in the queue. A `headless` one may be ending because its first node failed."""
+def requeue(job: str, *, batch_host_lost: bool = False) -> bool:
+    """Requeue the job, and return whether that worked. A job that lost its batch host may be ending."""
     for failures, _ in enumerate(_tries()):
         # The last call may have worked with its answer lost. And Slurm would revive a job cancelled since.
         if failures and (state := job_state(job)):
             if state.state == "PENDING" or state.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
                 return True
-            if state.cancelled if headless else state.is_ending_for_good:
+            if state.cancelled if batch_host_lost else state.is_ending_for_good:
                 return False
         if ask("scontrol", "requeue", job) is not None:
             return True
@@ -188,7 +188,7 @@ def requeue(job: str, *, headless: bool = False) -> bool:
 
 def exclude_node(job: str, node: str) -> bool:
     """Keep a job off a node, unless it could then never start. Slurm allows it once the job is requeued."""
-    fields = fields_of(show_job(job, insist=True) or "")
+    fields = fields_of(show_job(job, retry=True) or "")
     if "Partition" not in fields or node in node_names(fields.get("ReqNodeList", "")):
         return False
     excluded = {*node_names(fields.get("ExcNodeList", "")), node}
@@ -211,7 +211,7 @@ class Deadline:
 
 
 def job_deadline(margin_s: float) -> Deadline | None:
-    """When this job must begin its last save. It counts from the job's end, however late we started."""
+    """Return when this job must begin its last save, counted back from Slurm's end time."""
     env = os.environ
     if (own := job_id()) is None:
         return None

@@ -1,1 +1,1 @@
-"""`pretrain doctor`: what would stop or slow a run on these nodes, and what to do about it."""
+"""`pretrain doctor`: find what would stop or slow a run on these nodes, and say what to do about it."""

@@ -1,4 +1,4 @@
-"""Start the doctor's ranks on every node, check storage, and judge what they report."""
+"""Start the doctor's ranks on every node, check storage, and merge what they report."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from launcher.data.readers.selection import select_files
 from launcher.launch.nodes import Host, Nodes
 from launcher.launch.policy import Kind, first_cause
 from launcher.launch.processes import raise_file_limit
-from launcher.launch.supervisor import StopRequests, attempt, gather
+from launcher.launch.supervisor import StopRequests, run_attempt, start_daemons
 from launcher.plan.subject import shape_of
 from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.schema import Recipe
@@ -61,12 +61,38 @@ class RankReport(BaseModel):
     on_gpu: bool
     matmul_flops: float
     findings: list[Finding] = []
-    alike: dict[str, str] = {}
-    """What must be the same on every node."""
+    must_match: dict[str, str] = {}
+    """Values that must be the same on every node."""
 
 
-def examine(reports: Sequence[RankReport]) -> list[Finding]:
-    """One line for what several nodes found alike, so that a thousand ranks fit on a screen."""
+def run_checks(hosts: Sequence[Host], recipe: Recipe | None) -> list[Finding]:
+    raise_file_limit()
+    with ExitStack() as stack:
+        marker = ""
+        if recipe:
+            with suppress(OSError):  # The ranks will find that the folder cannot be written.
+                folder = nearest_folder(Path(recipe.output))
+                marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".doctor-")).name
+        nodes, stop_requests = stack.enter_context(closing(Nodes(hosts, Recovery()))), StopRequests()
+        lost = start_daemons(nodes, stop_requests)
+        findings = [Finding.fail("node", each.message, "Fix it, or leave it out.") for each in lost]
+        if nodes.connected and not stop_requests.reason:
+            arguments = [recipe.model_dump_json() if recipe else "", marker]
+            outcomes = run_attempt(nodes, nodes.connected, arguments, stop_requests)
+            if done := sorted((o for o in outcomes if o.kind == Kind.FINISHED), key=lambda o: o.rank or 0):
+                findings += merge_reports(
+                    [RankReport.model_validate_json(outcome.message) for outcome in done]
+                )
+            if (cause := first_cause(outcomes)).kind != Kind.FINISHED:
+                remedy = "Run the doctor on fewer nodes to find the one at fault. NCCL_DEBUG=INFO says more."
+                findings.append(Finding.fail("ranks", cause.message, remedy))
+    if stop_requests.reason:
+        raise PretrainError(f"The doctor was stopped by {stop_requests.reason}.")
+    return findings
+
+
+def merge_reports(reports: Sequence[RankReport]) -> list[Finding]:
+    """Merge findings that several nodes share, so that a thousand ranks fit on a screen."""
     hosts: dict[Finding, list[str]] = defaultdict(list)
     for report in reports:
         for finding in report.findings:
@@ -79,6 +105,18 @@ def examine(reports: Sequence[RankReport]) -> list[Finding]:
     return [*merged, *_differences(reports), *_speeds(reports)]
 
 
+def render(findings: Sequence[Finding]) -> str:
+    width = max(len(finding.subject) for finding in findings)
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.level:<4}  {finding.subject:<{width}}  {finding.detail}")
+        if finding.remedy:
+            lines.append(f"{'':<{width + 8}}{finding.remedy}")
+    failures = sum(finding.level == "FAIL" for finding in findings)
+    conclusion = f"{failures} of these must be fixed." if failures else "Nothing stands in the way of a run."
+    return "\n".join([*lines, conclusion])
+
+
 def _some(hosts: Sequence[str]) -> str:
     names = list(dict.fromkeys(hosts))
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
@@ -87,7 +125,7 @@ def _some(hosts: Sequence[str]) -> str:
 def _differences(reports: Sequence[RankReport]) -> Iterator[Finding]:
     seen: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for report in reports:
-        for subject, value in report.alike.items():
+        for subject, value in report.must_match.items():
             seen[subject][value].append(report.host)
     for subject, values in seen.items():
         if len(values) > 1:
@@ -113,25 +151,14 @@ def _speeds(reports: Sequence[RankReport]) -> Iterator[Finding]:
         yield Finding.ok("matmul", f"the median of {len(reports)} ranks is {median / 1e12:.3g} TFLOP/s")
 
 
-def render(findings: Sequence[Finding]) -> str:
-    width = max(len(finding.subject) for finding in findings)
-    lines = []
-    for finding in findings:
-        lines.append(f"{finding.level:<4}  {finding.subject:<{width}}  {finding.detail}")
-        lines += [f"{'':<{width + 8}}{finding.remedy}"] * bool(finding.remedy)
-    failures = sum(finding.level == "FAIL" for finding in findings)
-    verdict = f"{failures} of these must be mended." if failures else "Nothing stands in the way of a run."
-    return "\n".join([*lines, verdict])
-
-
 def nearest_folder(path: Path) -> Path:
-    """The doctor makes no folders, so it examines the one in which they would be made."""
+    """Return the nearest existing folder at or above `path`, since the doctor creates none."""
     return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.isdir(each))  # noqa: PTH112
 
 
 def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
-    """Also what other nodes must see alike."""
-    findings, alike, recipe = [], {}, with_own_tokens(recipe)
+    """Check the sources and the cache. Also return the sources' sizes, which must match across nodes."""
+    findings, must_match, recipe = [], {}, with_own_tokens(recipe)
     for key, source in keyed_sources(recipe.data).items():
         if is_hub_dataset(source.path):
             remedy = "Run `pretrain prepare` first, on a machine that reaches the hub."
@@ -145,19 +172,19 @@ def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
         except (PretrainError, OSError) as error:
             findings.append(Finding.fail(key, str(error), "Mount it on every node, or correct the path."))
         else:
-            alike[key] = f"{sum(file.size_bytes for file in files):,} bytes in {len(files)} file(s)"
-            findings.append(Finding.ok(key, alike[key]))
+            must_match[key] = f"{sum(file.size_bytes for file in files):,} bytes in {len(files)} file(s)"
+            findings.append(Finding.ok(key, must_match[key]))
     with suppress(PretrainError):  # A source that cannot be read is named above.
         if needs_tokenizer(recipe.data):
             cache = cache_folder(recipe.data.cache)
             findings.append(
                 _check_folder("data.cache", cache, _cache_bytes_needed(recipe, cache), "set max_tokens")
             )
-    return findings, alike
+    return findings, must_match
 
 
 def check_output(recipe: Recipe, marker: Path | None) -> Iterator[Finding]:
-    """`marker` is a file that the first node has just put beside the output."""
+    """Check that the output has room and is shared. `marker` is a file that the supervisor put there."""
     run = Path(recipe.output)
     yield _check_folder("output", run, _bytes_needed(recipe), "lower checkpoint.keep_last, raise keep_every")
     if marker and not marker.exists():
@@ -173,8 +200,8 @@ def _bytes_needed(recipe: Recipe) -> int:
         parameters = shape_of(recipe, read_tokenizer=False).parameter_count
     except InputError:
         return 0
-    # A new checkpoint is whole before an old one goes.
-    copies = max(recipe.checkpoint.keep_last, 1) + recipe.checkpoint.keep_best + 1
+    # A new checkpoint is committed before an old one is deleted.
+    copies = max(recipe.checkpoint.keep_last, 1) + (1 if recipe.checkpoint.keep_best else 0) + 1
     if every := recipe.checkpoint.keep_every:
         copies += _steps(recipe) // every
     held = 0
@@ -186,13 +213,13 @@ def _bytes_needed(recipe: Recipe) -> int:
 
 
 def _steps(recipe: Recipe) -> int:
-    """0 for a run in epochs, whose length only the tokens can tell."""
+    """Return the run's steps, or 0 for a length in epochs, which depends on the data."""
     train = recipe.train
     return train.steps or BatchSchedule.of(train, recipe.data.seq_len).steps_to_reach(train.tokens or 0, 0)
 
 
 def _cache_bytes_needed(recipe: Recipe, cache: Path) -> int:
-    """A low estimate: two bytes to a token, and all that the cache holds is taken to be this recipe's."""
+    """Estimate low: assume two bytes per token, and that all cached tokens are this recipe's."""
     with suppress(PretrainError, OSError):
         held = sum(part.stat().st_size for part in cache.glob("tokens/*/*/part-*.bin"))
         return max(2 * estimate_text_bytes(recipe.data, ask_hub=False) // USUAL_BYTES_PER_TOKEN - held, 0)
@@ -216,27 +243,3 @@ def _check_folder(key: str, path: Path, needed_bytes: int, to_need_less: str) ->
         remedy = f"Free some space, {to_need_less}, or set {key} to a larger disk."
         return (Finding.fail if free_bytes < needed_bytes else Finding.warn)(key, detail, remedy)
     return Finding.ok(key, detail)
-
-
-def visit(hosts: Sequence[Host], recipe: Recipe | None) -> list[Finding]:
-    raise_file_limit()
-    with ExitStack() as stack:
-        marker = ""
-        if recipe:
-            with suppress(OSError):  # The ranks will find that the folder cannot be written.
-                folder = nearest_folder(Path(recipe.output))
-                marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".doctor-")).name
-        nodes, stop_requests = stack.enter_context(closing(Nodes(hosts, Recovery()))), StopRequests()
-        lost = gather(nodes, stop_requests)
-        findings = [Finding.fail("node", each.message, "Mend it, or leave it out.") for each in lost]
-        if nodes.connected and not stop_requests.reason:
-            arguments = [recipe.model_dump_json() if recipe else "", marker]
-            outcomes = attempt(nodes, nodes.connected, arguments, stop_requests)
-            if done := sorted((o for o in outcomes if o.kind == Kind.FINISHED), key=lambda o: o.rank or 0):
-                findings += examine([RankReport.model_validate_json(outcome.message) for outcome in done])
-            if (cause := first_cause(outcomes)).kind != Kind.FINISHED:
-                remedy = "Run the doctor on fewer nodes to find the one at fault. NCCL_DEBUG=INFO says more."
-                findings.append(Finding.fail("ranks", cause.message, remedy))
-    if stop_requests.reason:
-        raise PretrainError(f"The doctor was stopped by {stop_requests.reason}.")
-    return findings

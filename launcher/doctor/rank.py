@@ -51,15 +51,92 @@ _OTHER_FILES = 512
 _SUBJECT = "all-reduce"
 _NOTICEABLY_SLOWER = 1.1
 _LEAST_SHARE = 0.5
-"""Of the assumed rate, where there is no recipe to say what a lower one costs."""
+"""The least share of the planned bandwidth that passes, if there is no recipe to estimate the cost."""
 _SOCKETS_GB_S = 5
-"""For a card that the planner does not know. Below this, NCCL is most likely on plain Ethernet."""
+"""The threshold for a card that the planner does not know. Below it, NCCL is likely on plain Ethernet."""
 _LIMIT_S = 300
 _CPU = torch.device("cpu")
 
 
+def main(arguments: Sequence[str]) -> None:
+    """Run one rank of the doctor. The arguments, which may be empty, are the recipe's JSON and the marker."""
+    ranks = claim_rank()
+    watchdog = Watchdog(ranks.rank, Path(tempfile.gettempdir(), "pretrain-doctor"), _LIMIT_S)
+    watchdog.beat("probe", 0)
+    try:
+        recipe = Recipe.model_validate_json(arguments[0]) if arguments[0] else None
+        found = _examine(ranks, recipe, Path(arguments[1]) if arguments[1] else None)
+        report(Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=found.model_dump_json()))
+    except Exception as error:
+        report(outcome_of(error, ranks.rank))
+    watchdog.beat(DONE, 0)
+    threading.Event().wait()  # for the daemon, which ends all ranks together
+
+
+def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankReport:
+    findings, must_match = _examine_node(ranks, recipe, marker) if ranks.local_rank == 0 else ([], {})
+    try:
+        device = choose_device(recipe.train if recipe else Train.model_construct(precision="fp16"), ranks)
+    except InputError as error:
+        problem, _, remedy = str(error).partition(". ")
+        findings.append(Finding.fail("device", problem, remedy))
+        device = _CPU
+    configure_torch(device, ranks, deterministic=False)
+    on_gpu = device.type == "cuda"
+    flops = matmul_flops(device, torch.float16 if on_gpu else torch.float32, seconds=2 if on_gpu else 0.5)
+    if on_gpu:
+        # Straight after the load, under which a badly cooled card throttles.
+        findings += gpu_health(f"GPU-{torch.cuda.get_device_properties(device).uuid}", ranks.local_rank)
+        if ranks.local_rank == 0:
+            findings.append(check_cpus(ranks.local_size))
+    if ranks.size > 1:
+        # gloo first: a rank whose GPU is unusable could not join NCCL, and the others would wait for it.
+        with near_gpu(device, ranks), joined(_CPU, ranks, _LIMIT_S) as world:
+            findings += _all_reduce(world, device, recipe)
+    return RankReport(
+        rank=ranks.rank,
+        host=this_host(),
+        device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        on_gpu=on_gpu,
+        matmul_flops=flops,
+        findings=findings,
+        must_match=must_match,
+    )
+
+
+def _examine_node(
+    ranks: Ranks, recipe: Recipe | None, marker: Path | None
+) -> tuple[list[Finding], dict[str, str]]:
+    versions = (
+        f"pretrain-launcher {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
+        f"CUDA {torch.version.cuda or 'none'}, deepspeed {metadata.version('deepspeed')}"
+    )
+    findings, must_match = [Finding.ok("versions", versions)], {"versions": versions}
+    if (recipe is None or recipe.train.compile) and not any(map(shutil.which, ("g++", "clang++", "c++"))):
+        remedy = "Install g++, or runs will go on without torch.compile, and more slowly."
+        findings.append(Finding.warn("compiler", "no C++ compiler is on the PATH", remedy))
+    if recipe:
+        of_data, sizes = check_data(recipe)
+        findings += [*of_data, *check_output(recipe, marker)]
+        must_match |= sizes
+    return [*findings, check_open_files(ranks.size)], must_match
+
+
+def _all_reduce(world: DistributedContext, device: torch.device, recipe: Recipe | None) -> list[Finding]:
+    """Time and verify an all-reduce. Only rank 0 returns a finding."""
+    on_gpus = all(all_gather_json(device.type == "cuda", world.host_group))
+    device, group = (device, dist.new_group(backend="nccl")) if on_gpus else (_CPU, world.host_group)
+    measured, right = time_all_reduce(device, group)
+    wrong = [rank for rank, each in enumerate(all_gather_json(right, world.host_group)) if not each]
+    if world.rank > 0:
+        return []
+    if wrong:
+        return [Finding.fail("all-reduce", f"wrong sums on ranks {wrong}", "Do not train here: report it.")]
+    return [judge_network(measured, device_hardware(device, world.size), recipe)]
+
+
 def gpu_health(uuid: str, index: int) -> list[Finding]:
-    """By UUID, because NVML and CUDA number the devices differently."""
+    """Check a GPU through NVML. It is found by UUID, because NVML and CUDA number the devices differently."""
     try:
         pynvml.nvmlInit()
         try:
@@ -74,7 +151,7 @@ def gpu_health(uuid: str, index: int) -> list[Finding]:
 
 
 def _reading(query: Callable[..., Any], *arguments: object) -> Any:
-    """None for what this kind of card does not have, such as ECC."""
+    """Query NVML. Return None for a feature that the card lacks, such as ECC."""
     try:
         return query(*arguments)
     except pynvml.NVMLError_NotSupported:
@@ -139,13 +216,13 @@ def judge_network(measured: AllReduce, hardware: Hardware, recipe: Recipe | None
     detail = f"{over}: {measured.beside_plan(hardware)}"
     if recipe:
         with suppress(PretrainError):  # The batch may not split over these ranks, or the hub be away.
-            return _by_its_cost(measured, hardware, recipe, detail)
+            return _judge_by_slowdown(measured, hardware, recipe, detail)
     if measured.bus_gb_s < _LEAST_SHARE * measured.as_planned(hardware).bus_gb_s:
         return Finding.warn(_SUBJECT, detail, remedy(hardware))
     return Finding.ok(_SUBJECT, detail)
 
 
-def _by_its_cost(measured: AllReduce, hardware: Hardware, recipe: Recipe, detail: str) -> Finding:
+def _judge_by_slowdown(measured: AllReduce, hardware: Hardware, recipe: Recipe, detail: str) -> Finding:
     shape = shape_of(recipe, read_tokenizer=False)
     plan = make_plan(with_shape(recipe, shape), shape, hardware)
     step_s = step_s_at(measured, plan)
@@ -155,79 +232,3 @@ def _by_its_cost(measured: AllReduce, hardware: Hardware, recipe: Recipe, detail
     if plan.days:
         detail += f", and the run {slowdown * plan.days:.3g} days in place of {plan.days:.3g}"
     return (Finding.fail if slowdown > FAR_SLOWER else Finding.warn)(_SUBJECT, detail, remedy(hardware))
-
-
-def main(arguments: Sequence[str]) -> None:
-    """The arguments are the recipe as JSON and the marker file. Either may be empty."""
-    ranks = claim_rank()
-    watchdog = Watchdog(ranks.rank, Path(tempfile.gettempdir(), "pretrain-doctor"), _LIMIT_S)
-    watchdog.beat("probe", 0)
-    try:
-        recipe = Recipe.model_validate_json(arguments[0]) if arguments[0] else None
-        found = _examine(ranks, recipe, Path(arguments[1]) if arguments[1] else None)
-        report(Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=found.model_dump_json()))
-    except Exception as error:
-        report(outcome_of(error, ranks.rank))
-    watchdog.beat(DONE, 0)
-    threading.Event().wait()  # for the keeper, which ends all ranks together
-
-
-def _examine(ranks: Ranks, recipe: Recipe | None, marker: Path | None) -> RankReport:
-    findings, alike = _examine_node(ranks, recipe, marker) if ranks.local_rank == 0 else ([], {})
-    try:
-        device = choose_device(recipe.train if recipe else Train.model_construct(precision="fp16"), ranks)
-    except InputError as error:
-        problem, _, remedy = str(error).partition(". ")
-        findings.append(Finding.fail("device", problem, remedy))
-        device = _CPU
-    configure_torch(device, ranks, deterministic=False)
-    on_gpu = device.type == "cuda"
-    flops = matmul_flops(device, torch.float16 if on_gpu else torch.float32, seconds=2 if on_gpu else 0.5)
-    if on_gpu:
-        # Straight after the load, under which a badly cooled card throttles.
-        findings += gpu_health(f"GPU-{torch.cuda.get_device_properties(device).uuid}", ranks.local_rank)
-        findings += [check_cpus(ranks.local_size)] * (ranks.local_rank == 0)
-    if ranks.size > 1:
-        # gloo first: a rank whose GPU is unusable could not join NCCL, and the others would wait for it.
-        with near_gpu(device, ranks), joined(_CPU, ranks, _LIMIT_S) as world:
-            findings += _all_reduce(world, device, recipe)
-    return RankReport(
-        rank=ranks.rank,
-        host=this_host(),
-        device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
-        on_gpu=on_gpu,
-        matmul_flops=flops,
-        findings=findings,
-        alike=alike,
-    )
-
-
-def _examine_node(
-    ranks: Ranks, recipe: Recipe | None, marker: Path | None
-) -> tuple[list[Finding], dict[str, str]]:
-    versions = (
-        f"pretrain-launcher {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
-        f"CUDA {torch.version.cuda or 'none'}, deepspeed {metadata.version('deepspeed')}"
-    )
-    findings, alike = [Finding.ok("versions", versions)], {"versions": versions}
-    if (recipe is None or recipe.train.compile) and not any(map(shutil.which, ("g++", "clang++", "c++"))):
-        remedy = "Install g++, or runs will go on without torch.compile, and more slowly."
-        findings.append(Finding.warn("compiler", "no C++ compiler is on the PATH", remedy))
-    if recipe:
-        of_data, sizes = check_data(recipe)
-        findings += [*of_data, *check_output(recipe, marker)]
-        alike |= sizes
-    return [*findings, check_open_files(ranks.size)], alike
-
-
-def _all_reduce(world: DistributedContext, device: torch.device, recipe: Recipe | None) -> list[Finding]:
-    """Only rank 0 has a finding."""
-    on_gpus = all(all_gather_json(device.type == "cuda", world.host_group))
-    device, group = (device, dist.new_group(backend="nccl")) if on_gpus else (_CPU, world.host_group)
-    measured, right = time_all_reduce(device, group)
-    wrong = [rank for rank, each in enumerate(all_gather_json(right, world.host_group)) if not each]
-    if world.rank > 0:
-        return []
-    if wrong:
-        return [Finding.fail("all-reduce", f"wrong sums on ranks {wrong}", "Do not train here: report it.")]
-    return [judge_network(measured, device_hardware(device, world.size), recipe)]

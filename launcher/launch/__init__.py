@@ -1,1 +1,1 @@
-"""Starting and supervising workers. Imports no torch."""
+"""Start and supervise the ranks. Only `torchrun.py` imports torch at the top."""

@@ -1,7 +1,8 @@
-"""The long-lived process on each node. It runs torchrun for each attempt, and reports how the ranks end.
+"""The node daemon, which runs torchrun for each attempt and reports how the ranks end.
 
-The script asks for `--no-kill`, so that a spare can replace a failed node. Slurm then no longer requeues
-the job by itself, not even when the failed node is the one that ran the script. So two keepers see to it.
+The Slurm script asks for `--no-kill`, so that a spare can replace a failed node. Slurm then does not requeue
+the job, even if the failed node is the batch host, which runs the supervisor. So the daemons of the second
+and third nodes act as backup requeuers.
 """
 
 import os
@@ -23,14 +24,14 @@ from launcher.core.errors import TRANSIENT_ERRNOS
 from launcher.core.ranks import this_host
 from launcher.core.slurm import JobState, ask, job_state, requeue
 from launcher.launch.nodes import (
-    BEAT_S,
-    ORDER,
-    Beat,
+    HEARTBEAT_S,
+    TO_DAEMON,
     Ended,
     Entry,
+    FromDaemon,
+    Heartbeat,
     Idle,
     Kill,
-    News,
     Setup,
     Start,
     StopRanks,
@@ -52,47 +53,118 @@ from launcher.launch.processes import (
 from launcher.launch.watch import STOP_FILE
 from launcher.launch.watchdog import STACKS_FILE
 
-DEPUTY_VARIABLE = "PRETRAIN_DEPUTY_OF_JOB"
-VERDICT_S = 900.0
+BACKUP_REQUEUER_VARIABLE = "PRETRAIN_BACKUP_REQUEUER_JOB"
+NODE_DOWN_WAIT_S = 900.0
 """Slurm takes its SlurmdTimeout, 300 s by default, to declare a silent node dead."""
 _ASK_EVERY_S = 5.0
 _TICK_S = 0.05
 _STACKS_S = 2.0
 _RELEASE_S = 300.0
-"""For killed ranks to go. Freeing a terabyte of pinned memory takes minutes."""
+"""How long killed ranks may take to exit. Freeing a terabyte of pinned memory takes minutes."""
 
 
-def warn_if_powerless() -> None:
-    if (job := os.environ.get(DEPUTY_VARIABLE)) and not shutil.which("scontrol"):
-        print(
-            f"{this_host()} has no scontrol, so it cannot requeue job {job} if the job's first node fails, "
-            "and the job would idle until its time limit. Mount Slurm's commands, configuration and munge "
-            "socket into the container.",
-            file=sys.stderr,
-        )
+class NodeDaemon:
+    def __init__(self) -> None:
+        # Keep the supervisor's channel away from whatever a rank or a library prints or reads.
+        self._input, self._output = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._unread = b""
+        self._attempt: _Attempt | None = None
+        self._signalled: list[Reason] = []
+        self._since_beat = Stopwatch()
+        raise_file_limit()
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda n, _: self._signalled.append(Reason[signal.Signals(n).name]))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
+    def serve(self, load: Callable[[], Entry]) -> None:
+        """Serve until the supervisor is gone. `load` does the ranks' imports and returns their entry."""
+        wait_s = 0.0
+        try:
+            while (line := self._read_line()) is None:
+                pass
+            setup = Setup.model_validate_json(line)
+            # The NVML check keeps torch from initialising CUDA to count GPUs, which would rule out forking.
+            os.environ.update(setup.env, PRETRAIN_NODE_NAME=setup.name, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+            if refusal := _enter_folders(setup):
+                self._send(Ended(outcome=refusal))
+                return
+            warn_if_cannot_requeue()
+            self._handle_messages(load(), setup.timeout_s)
+            wait_s = NODE_DOWN_WAIT_S  # The supervisor has fallen silent, and Slurm may not know why yet.
+        except (EOFError, BrokenPipeError):
+            pass
+        finally:
+            if self._attempt:
+                self._attempt.clean_up()
+        requeue_if_batch_host_lost(wait_s, retry=True)
 
-def requeue_if_headless(patience_s: float = 0.0, *, insist: bool = False) -> None:
-    """Does nothing unless this keeper is a deputy, and Slurm takes the first node away within that time."""
-    deadline = time.monotonic() + patience_s
-    while (job := os.environ.get(DEPUTY_VARIABLE)) and shutil.which("scontrol"):
-        state = job_state(job, insist=insist)
-        if state and state.state in ("CANCELLED", "PENDING"):
-            return
-        if state and _is_headless(state) and requeue(job, headless=True):
-            del os.environ[DEPUTY_VARIABLE]
-            return
-        if time.monotonic() >= deadline:
-            return
-        time.sleep(_ASK_EVERY_S)
+    def _handle_messages(self, entry: Entry, timeout_s: float | None) -> None:
+        from launcher.launch.torchrun import choose_start_method
 
+        start_method = choose_start_method()
+        self._send_idle()
+        silence = Stopwatch()
+        while timeout_s is None or silence.read() < timeout_s:
+            if (line := self._read_line()) is not None:
+                silence.reset()
+                match TO_DAEMON.validate_json(line):
+                    case Start() as start:
+                        self._attempt = _Attempt(start, entry, start_method, (self._input, self._output))
+                    case StopRanks(reason=reason) if self._attempt:
+                        self._attempt.stop(reason)
+                    case Kill(stacks=stacks):
+                        self._kill(stacks)
+            while self._signalled:
+                self._send(StopRanks(reason=(reason := self._signalled.pop())))
+                if reason == Reason.SIGTERM:
+                    requeue_if_batch_host_lost()
+            self._pass_on_outcomes()
+            if self._attempt:
+                self._attempt.terminate_if_needed()
+            self._beat()
+        with suppress(OSError):
+            print(f"{this_host()} has lost its supervisor, and ends its ranks.", file=sys.stderr)
 
-def _is_headless(job: JobState) -> bool:
-    if not job.batch_host or job.batch_host in job.nodes:
-        return False
-    # A job that is ending for any reason, such as a cancel, gives up its nodes one by one.
-    node = ask("scontrol", "--oneliner", "show", "node", job.batch_host) or ""
-    return job.state == "RUNNING" or bool(re.search(r"\bState=\S*DOWN", node))
+    def _beat(self) -> None:
+        if self._since_beat.read() > HEARTBEAT_S:
+            self._since_beat.reset()
+            self._send(Heartbeat())
+
+    def _kill(self, stacks: bool) -> None:
+        if attempt := self._attempt:
+            if stacks:
+                attempt.tell_ranks(STACKS_FILE)
+                time.sleep(_STACKS_S)
+            self._pass_on_outcomes()
+            self._attempt = None
+            attempt.clean_up(self._beat)
+        self._send_idle()
+
+    def _pass_on_outcomes(self) -> None:
+        for outcome in self._attempt.outcomes() if self._attempt else []:
+            self._send(Ended(outcome=outcome))
+
+    def _send_idle(self) -> None:
+        client, _, server, _ = os.environ.get("SSH_CONNECTION", "").split() or [""] * 4
+        self._send(Idle(port=free_port(), ssh_client=client, ssh_server=server))
+
+    def _send(self, message: FromDaemon) -> None:
+        # On a line of its own, whatever a login script may have printed before.
+        unsent = b"\n" + encode(message)
+        while unsent:
+            unsent = unsent[os.write(self._output, unsent) :]
+
+    def _read_line(self) -> bytes | None:
+        if b"\n" not in self._unread and select.select([self._input], [], [], _TICK_S)[0]:
+            if not (chunk := os.read(self._input, 65536)):
+                raise EOFError
+            self._unread += chunk
+        if b"\n" not in self._unread:
+            return None
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line
 
 
 class _Attempt:
@@ -102,7 +174,7 @@ class _Attempt:
         self.folder = Path(tempfile.mkdtemp(prefix="pretrain-"))
         self.unreported = start.slots
         self._terminated: set[int] | None = None
-        # Blocked and not ignored, so that a rank finds a signal that came before its handlers did.
+        # Block rather than ignore, so that a rank gets a signal sent before it installs its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         pid = os.fork()
         if pid == 0:
@@ -145,8 +217,8 @@ class _Attempt:
             with suppress(OSError):
                 print(f"{this_host()} cannot write in {self.folder}, so its ranks get TERM.", file=sys.stderr)
 
-    def signal_if_untold(self) -> None:
-        """TERM asks a rank for the same as the file would have. Some may not have been started yet."""
+    def terminate_if_needed(self) -> None:
+        """Send TERM once to each rank, late starters included, if the stop file could not be written."""
         if self._terminated is not None:
             with suppress(psutil.Error):
                 for rank in self._torchrun.children():
@@ -163,9 +235,9 @@ class _Attempt:
         return processes
 
     def clean_up(self, beat: Callable[[], None] = lambda: None) -> None:
-        """Waits until the ranks are gone, and with them their GPU memory and the run's lock.
+        """Kill the ranks, and wait until their GPU memory and the run's lock are released.
 
-        One that a driver never lets go ends the beats at last, so that the node counts as lost.
+        If a rank is stuck in a driver, the heartbeats stop after `_RELEASE_S`, so the node counts as lost.
         """
         processes = self.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -178,7 +250,7 @@ class _Attempt:
 
 
 def _enter_folders(setup: Setup) -> Outcome | None:
-    """Change to the supervisor's folder, and look for the run's. Returns why this node cannot train."""
+    """Enter the supervisor's working folder and check the run's. Return the failure, if any."""
     folder = os.fsdecode(setup.folder)
     what = f"the working folder, {folder}"
     try:
@@ -188,7 +260,7 @@ def _enter_folders(setup: Setup) -> Outcome | None:
             # In a container without that mount, the ranks would save into a folder that ends with the job.
             shared = Path(os.fsdecode(setup.shared))
             what = f"the run's folder, {shared.parent}"
-            list(shared.parent.iterdir())  # This makes NFS forget that it has not seen the folder.
+            list(shared.parent.iterdir())  # This clears NFS's cache of missing names.
             shared.stat()
     except OSError as error:
         return Outcome(
@@ -199,105 +271,34 @@ def _enter_folders(setup: Setup) -> Outcome | None:
     return None
 
 
-class NodeDaemon:
-    def __init__(self) -> None:
-        # Nothing that a rank or a library prints or reads may end up in the conversation.
-        self._orders, self._news = os.dup(0), os.dup(1)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        self._unread = b""
-        self._attempt: _Attempt | None = None
-        self._signalled: list[Reason] = []
-        self._since_beat = Stopwatch()
-        raise_file_limit()
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda n, _: self._signalled.append(Reason[signal.Signals(n).name]))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+def warn_if_cannot_requeue() -> None:
+    if (job := os.environ.get(BACKUP_REQUEUER_VARIABLE)) and not shutil.which("scontrol"):
+        print(
+            f"{this_host()} has no scontrol, so it cannot requeue job {job} if the job's first node fails, "
+            "and the job would idle until its time limit. Mount Slurm's commands, configuration and munge "
+            "socket into the container.",
+            file=sys.stderr,
+        )
 
-    def serve(self, load: Callable[[], Entry]) -> None:
-        """Until the supervisor is gone. `load` imports all that ranks need, and returns what they run."""
-        verdict_s = 0.0
-        try:
-            while (line := self._read_line()) is None:
-                pass
-            setup = Setup.model_validate_json(line)
-            # The second keeps torch from initialising CUDA just to count GPUs, which would rule out forking.
-            os.environ.update(setup.env, PRETRAIN_NODE_NAME=setup.name, PYTORCH_NVML_BASED_CUDA_CHECK="1")
-            if refusal := _enter_folders(setup):
-                self._say(Ended(outcome=refusal))
-                return
-            warn_if_powerless()
-            self._obey(load(), setup.patience_s)
-            verdict_s = VERDICT_S  # The supervisor has fallen silent, and Slurm may not know why yet.
-        except (EOFError, BrokenPipeError):
-            pass
-        finally:
-            if self._attempt:
-                self._attempt.clean_up()
-        requeue_if_headless(verdict_s, insist=True)
 
-    def _obey(self, entry: Entry, patience_s: float | None) -> None:
-        from launcher.launch.torchrun import choose_start_method
+def requeue_if_batch_host_lost(timeout_s: float = 0.0, *, retry: bool = False) -> None:
+    """Requeue the job if this daemon is a backup requeuer and the batch host goes down within the time."""
+    deadline = time.monotonic() + timeout_s
+    while (job := os.environ.get(BACKUP_REQUEUER_VARIABLE)) and shutil.which("scontrol"):
+        state = job_state(job, retry=retry)
+        if state and state.state in ("CANCELLED", "PENDING"):
+            return
+        if state and _has_lost_batch_host(state) and requeue(job, batch_host_lost=True):
+            del os.environ[BACKUP_REQUEUER_VARIABLE]
+            return
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(_ASK_EVERY_S)
 
-        start_method = choose_start_method()
-        self._say_idle()
-        silence = Stopwatch()
-        while patience_s is None or silence.read() < patience_s:
-            if (line := self._read_line()) is not None:
-                silence.reset()
-                match ORDER.validate_json(line):
-                    case Start() as start:
-                        self._attempt = _Attempt(start, entry, start_method, (self._orders, self._news))
-                    case StopRanks(reason=reason) if self._attempt:
-                        self._attempt.stop(reason)
-                    case Kill(stacks=stacks):
-                        self._kill(stacks)
-            while self._signalled:
-                self._say(StopRanks(reason=(reason := self._signalled.pop())))
-                if reason == Reason.SIGTERM:
-                    requeue_if_headless()
-            self._pass_on_outcomes()
-            if self._attempt:
-                self._attempt.signal_if_untold()
-            self._beat()
-        with suppress(OSError):
-            print(f"{this_host()} has lost its supervisor, and ends its ranks.", file=sys.stderr)
 
-    def _beat(self) -> None:
-        if self._since_beat.read() > BEAT_S:
-            self._since_beat.reset()
-            self._say(Beat())
-
-    def _kill(self, stacks: bool) -> None:
-        if attempt := self._attempt:
-            if stacks:
-                attempt.tell_ranks(STACKS_FILE)
-                time.sleep(_STACKS_S)
-            self._pass_on_outcomes()
-            self._attempt = None
-            attempt.clean_up(self._beat)
-        self._say_idle()
-
-    def _pass_on_outcomes(self) -> None:
-        for outcome in self._attempt.outcomes() if self._attempt else []:
-            self._say(Ended(outcome=outcome))
-
-    def _say_idle(self) -> None:
-        client, _, server, _ = os.environ.get("SSH_CONNECTION", "").split() or [""] * 4
-        self._say(Idle(port=free_port(), ssh_client=client, ssh_server=server))
-
-    def _say(self, news: News) -> None:
-        # On a line of its own, whatever a login script may have printed before.
-        unsent = b"\n" + encode(news)
-        while unsent:
-            unsent = unsent[os.write(self._news, unsent) :]
-
-    def _read_line(self) -> bytes | None:
-        if b"\n" not in self._unread and select.select([self._orders], [], [], _TICK_S)[0]:
-            if not (chunk := os.read(self._orders, 65536)):
-                raise EOFError
-            self._unread += chunk
-        if b"\n" not in self._unread:
-            return None
-        line, _, self._unread = self._unread.partition(b"\n")
-        return line
+def _has_lost_batch_host(job: JobState) -> bool:
+    if not job.batch_host or job.batch_host in job.nodes:
+        return False
+    # A job that is ending for any reason, such as a cancel, gives up its nodes one by one.
+    node = ask("scontrol", "--oneliner", "show", "node", job.batch_host) or ""
+    return job.state == "RUNNING" or bool(re.search(r"\bState=\S*DOWN", node))

@@ -1,4 +1,4 @@
-"""RUN/events.jsonl: a line for each launch, fault, restart, requeue and ending. It only ever grows."""
+"""Read and append to RUN/events.jsonl, with a line for each launch, fault, restart, requeue and end."""
 
 import logging
 import time
@@ -20,9 +20,9 @@ class Event(BaseModel):
     time: float = Field(default_factory=time.time)
     event: Name
     job: str
-    """Slurm's id, which a requeue keeps. Elsewhere the supervisor's host, process id and start."""
+    """Slurm's job id, which a requeue keeps. Without Slurm, the supervisor's host, pid and start time."""
     step: int
-    """Of the newest checkpoint, or 0."""
+    """The newest checkpoint's step, or 0."""
     host: str | None = None
     rank: int | None = None
     kind: str | None = None
@@ -33,13 +33,13 @@ def read_events(run: Path) -> list[Event]:
     events = []
     with suppress(OSError):
         for line in (run / EVENTS).read_bytes().splitlines():
-            with suppress(ValidationError):  # A line that a power cut or a full disk tore.
+            with suppress(ValidationError):  # A power cut or a full disk may truncate a line.
                 events.append(Event.model_validate_json(line))
     return events
 
 
 def append_event(run: Path, event: Event) -> bool:
-    """Whether it was written. Never raises: a full disk must not hide the message that says so."""
+    """Return whether it was written. Never raise, so that a full disk cannot hide the run's own error."""
     try:
         with (run / EVENTS).open("a+b") as file:
             line = event.model_dump_json(exclude_none=True).encode() + b"\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.core.errors import InputError
 from launcher.core.slurm import node_addresses, release
-from launcher.launch.daemon import DEPUTY_VARIABLE
+from launcher.launch.daemon import BACKUP_REQUEUER_VARIABLE
 from launcher.launch.nodes import Host, daemon_command
 from launcher.launch.slurm import JobDetails
 from launcher.launch.snapshot import on_copy, running_copy
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 _NOT_FOR_A_STEP = re.compile(
     r"SLURM_(GPUS|GPUS_PER_\w+|GPU_BIND|TRES_BIND|TRES_PER_TASK|GRES|STEP_GRES|NTASKS\w*|NPROCS|DISTRIBUTION)"
     r"|SLURM_(CPUS_PER_TASK|CPUS_PER_GPU|CPU_BIND\w*|MEM_PER_\w+|EXACT|EXCLUSIVE)|SRUN_CPUS_PER_TASK"
-    # These would change the standard streams, on which the keeper talks.
+    # These would change the standard streams, on which the daemon talks.
     r"|SLURM_(LABELIO|STD(IN|OUT|ERR)MODE)|SRUN_(INPUT|OUTPUT|ERROR)"
 )
 
@@ -46,11 +46,11 @@ class HostEntry:
     slots: int | None
     port: int | None = None
     adds_up: bool = False
-    """Whether the host may have further lines, whose ranks MPI adds. DeepSpeed refuses them."""
+    """Whether the host may be listed again. MPI adds up such lines, and DeepSpeed refuses them."""
 
 
 def read_hostfile(path: Path) -> dict[str, HostEntry]:
-    """The hosts that get ranks, in the file's order."""
+    """Return the hosts that get ranks, in the file's order."""
     hosts: dict[str, HostEntry] = {}
     for number, line in enumerate(read_text(path, "host file").split("\n"), start=1):
         if not (text := re.split(r"#|//", line)[0].strip()):
@@ -96,7 +96,7 @@ def _parse_line(text: str) -> tuple[str, HostEntry] | None:
 
 
 def forwarded(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that steer the libraries, and those that PRETRAIN_FORWARD names."""
+    """Return the variables that configure the libraries, and those that PRETRAIN_FORWARD names."""
     asked = env.get("PRETRAIN_FORWARD", "").replace(",", " ").split()
     return {
         name: value
@@ -135,7 +135,7 @@ def check_in_allocation() -> None:
 
 
 def allocated_hosts(task: str, job: JobDetails | None, batch_job: str | None = None) -> list[Host]:
-    """One step for each node, so that losing a node leaves the others' keepers alive.
+    """Give each node its own job step, so that losing a node leaves the other daemons alive.
 
     `batch_job` is the job to requeue if its first node fails.
     """
@@ -148,9 +148,9 @@ def allocated_hosts(task: str, job: JobDetails | None, batch_job: str | None = N
     srun = ["srun", "--nodes=1", "--ntasks=1", "--whole", "--overlap", "--cpu-bind=none"]
     srun += ["--export=ALL", "--quiet"]
     site_options = shlex.split(os.environ.get("PRETRAIN_SRUN_OPTIONS", ""))
-    keeper = daemon_command(task)
+    command = daemon_command(task)
     if copy := running_copy():  # On each node again, because a container may set its own PYTHONPATH.
-        keeper = on_copy(copy, keeper)
+        command = on_copy(copy, command)
     hosts = []
     for index, (name, address) in enumerate(node_addresses(os.environ["SLURM_JOB_NODELIST"]).items()):
         gpus = granted.get(name, own_gpus)
@@ -158,9 +158,9 @@ def allocated_hosts(task: str, job: JobDetails | None, batch_job: str | None = N
             Host(
                 name,
                 slots=gpus or 1,
-                command=[*srun, *_step_gres(gpus, other_gres), *site_options, f"--nodelist={name}", *keeper],
+                command=[*srun, *_step_gres(gpus, other_gres), *site_options, f"--nodelist={name}", *command],
                 address=address,
-                env={DEPUTY_VARIABLE: batch_job} if batch_job and index in (1, 2) else {},
+                env={BACKUP_REQUEUER_VARIABLE: batch_job} if batch_job and index in (1, 2) else {},
                 advice=f"Check `scontrol show node {name}`, and that the node sees this Python environment.",
             )
         )
@@ -168,7 +168,7 @@ def allocated_hosts(task: str, job: JobDetails | None, batch_job: str | None = N
 
 
 def _step_gres(gpus: int, other_gres: list[str]) -> list[str]:
-    """A step that asks for nothing inherits the job's request, which may be for one task or for all nodes.
+    """Request the node's GPUs, since a step otherwise inherits the job's request for a task or all nodes.
 
     Where the nodes' counts differ, Slurm 22.05 refuses `--gres` for the larger, and 24.11 never starts a
     step with `--gpus` on the smaller.

@@ -1,6 +1,6 @@
 """Connect the supervisor to each node's daemon, by JSON lines on the daemon's standard streams.
 
-A pipe, ssh and srun all carry these. They need no port, and their end tells each side that the other is gone.
+A pipe, ssh and srun all carry these. They need no port, and EOF tells each side that the other is gone.
 """
 
 import os
@@ -22,31 +22,31 @@ from launcher.launch.policy import Kind, Outcome, Reason
 from launcher.launch.processes import Stopwatch
 from launcher.recipe.sections import Recovery
 
-BEAT_S = 1.0
+HEARTBEAT_S = 1.0
 Entry = Callable[[Sequence[str]], None]
-"""What each rank runs, given the arguments of Start."""
+"""The function that each rank runs, with `Start.arguments`."""
 START_LIMIT_S = 600
-"""For a keeper's first word. A thousand ranks' worth of nodes import torch from one file system."""
+"""The wait for a daemon's first message. Many nodes may be importing torch from one file system."""
 _TICK_S = 0.05
 
 
 class Setup(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
-    say: Literal["setup"] = "setup"
+    type: Literal["setup"] = "setup"
     name: str
     env: dict[str, str] = Field(repr=False)
-    """Here and not on a command line, where every user of the node could read a token."""
+    """Variables to set. On a command line, every user of the node could read a token."""
     folder: bytes
-    """The supervisor's working folder. srun's --chdir or a container would give the keeper another."""
+    """The supervisor's working folder. srun's --chdir or a container would give the daemon another."""
     shared: bytes | None
     """A folder that the supervisor has made in the run's."""
-    patience_s: float | None
-    """After this long without a word from the supervisor, the keeper kills its ranks."""
+    timeout_s: float | None
+    """The daemon kills its ranks after this long without a message from the supervisor."""
 
 
 class Start(BaseModel):
-    say: Literal["start"] = "start"
+    type: Literal["start"] = "start"
     arguments: list[str]
     nodes: int
     node_rank: int
@@ -54,48 +54,48 @@ class Start(BaseModel):
     head: str
     port: int
     peer: str
-    """The address of some other node, which shows the interface to use."""
+    """The address of another node, from which the daemon picks the network interface."""
 
 
 class StopRanks(BaseModel):
-    """Downwards an order. Upwards, news of a signal that the keeper got."""
+    """To a daemon: tell the ranks to stop. From a daemon: it has received a stop signal."""
 
-    say: Literal["stop"] = "stop"
+    type: Literal["stop"] = "stop"
     reason: Reason
 
 
 class Kill(BaseModel):
-    say: Literal["kill"] = "kill"
+    type: Literal["kill"] = "kill"
     stacks: bool
 
 
-class Beat(BaseModel):
-    say: Literal["beat"] = "beat"
+class Heartbeat(BaseModel):
+    type: Literal["beat"] = "beat"
 
 
 class Idle(BaseModel):
-    """No rank runs on the node: the first word of a keeper, and its answer to Kill."""
+    """No rank runs on the node: a daemon's first message, and its answer to Kill."""
 
-    say: Literal["idle"] = "idle"
+    type: Literal["idle"] = "idle"
     port: int
-    """Free a moment ago."""
+    """A port that was free a moment ago."""
     ssh_client: str
     ssh_server: str
     """The two ends of the ssh connection, or empty."""
 
 
 class Ended(BaseModel):
-    say: Literal["ended"] = "ended"
+    type: Literal["ended"] = "ended"
     outcome: Outcome
 
 
-Order = Setup | Start | StopRanks | Kill | Beat
-News = Idle | Ended | StopRanks | Beat
-ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="say")])
-NEWS: TypeAdapter[News] = TypeAdapter(Annotated[News, Field(discriminator="say")])
+ToDaemon = Setup | Start | StopRanks | Kill | Heartbeat
+FromDaemon = Idle | Ended | StopRanks | Heartbeat
+TO_DAEMON: TypeAdapter[ToDaemon] = TypeAdapter(Annotated[ToDaemon, Field(discriminator="type")])
+FROM_DAEMON: TypeAdapter[FromDaemon] = TypeAdapter(Annotated[FromDaemon, Field(discriminator="type")])
 
 
-def encode(message: Order | News) -> bytes:
+def encode(message: ToDaemon | FromDaemon) -> bytes:
     return message.model_dump_json().encode() + b"\n"
 
 
@@ -103,11 +103,11 @@ def encode(message: Order | News) -> bytes:
 class Host:
     name: str
     slots: int
-    """Ranks."""
+    """The number of ranks."""
     command: Sequence[str]
-    """Starts a keeper there."""
+    """The command that starts its daemon."""
     address: str | None = None
-    """For the other nodes. None for the one at which ssh finds it."""
+    """The address that other nodes use. None means the address that ssh connects to."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     remote: bool = True
     advice: str = ""
@@ -129,19 +129,19 @@ class Node:
         self.host = host
         self.process: subprocess.Popen[bytes] | None = None
         self.idle: Idle | None = None
-        """The keeper's last word while no rank runs there."""
-        self.has_spoken = False
+        """The daemon's last Idle message, or None while ranks run."""
+        self.has_started = False
         self.silence = Stopwatch()
         self.unread = b""
         self.unsent = b""
 
-    def send(self, order: Order) -> None:
-        self.unsent += encode(order)
+    def send(self, message: ToDaemon) -> None:
+        self.unsent += encode(message)
         self.flush()
 
     def flush(self) -> None:
-        """Send what the pipe takes. An order to start holds the recipe's modules, and may not fit at once."""
-        # A keeper that is gone, or reads no more, shows by its silence.
+        """Send what the pipe takes. A Start holds the recipe's modules, and may not fit at once."""
+        # Errors can be ignored: a daemon that is gone or stuck runs into the silence timeout.
         if self.unsent and self.process and self.process.stdin:
             with suppress(OSError):
                 self.unsent = self.unsent[os.write(self.process.stdin.fileno(), self.unsent) :]
@@ -174,45 +174,45 @@ class Nodes:
                 "Install it, or put it on the PATH."
             ) from None
         assert process.stdin and process.stdout
-        node.process, node.idle, node.has_spoken = process, None, False
+        node.process, node.idle, node.has_started = process, None, False
         node.unread = node.unsent = b""
         node.silence.reset()
         self._selector.register(process.stdout, selectors.EVENT_READ, node)
         # A node that is cut off gives up first, so that its ranks are gone before others take their place.
-        patience_s = self.silence_limit_s * 2 / 3 if node.host.remote else None
+        timeout_s = self.silence_limit_s * 2 / 3 if node.host.remote else None
         env, folder = dict(node.host.env), os.fsencode(Path.cwd())
         node.send(
-            Setup(name=node.host.name, env=env, folder=folder, shared=self._shared, patience_s=patience_s)
+            Setup(name=node.host.name, env=env, folder=folder, shared=self._shared, timeout_s=timeout_s)
         )
         os.set_blocking(process.stdin.fileno(), False)
 
     def poll(self) -> list[tuple[Node, Outcome | Reason]]:
-        """Wait a moment, and return what has happened: ranks that ended, nodes lost, signals to keepers."""
-        if self._since_beat.read() > BEAT_S:
+        """Wait briefly, and return the ranks' outcomes, lost nodes and signals that daemons received."""
+        if self._since_beat.read() > HEARTBEAT_S:
             self._since_beat.reset()
             for node in self.connected:
-                node.send(Beat())
+                node.send(Heartbeat())
         for node in self.connected:
             node.flush()
         happened: list[tuple[Node, Outcome | Reason]] = []
         for key, _ in self._selector.select(_TICK_S):
             happened += [(key.data, each) for each in self._read(key.data, key.fd)]
         for node in self.connected:
-            limit_s = self.silence_limit_s if node.has_spoken else START_LIMIT_S
+            limit_s = self.silence_limit_s if node.has_started else START_LIMIT_S
             if node.silence.read() > limit_s:
-                hint = " (recovery.silence_timeout_s)" * node.has_spoken
+                hint = " (recovery.silence_timeout_s)" if node.has_started else ""
                 happened.append((node, self._lose(node, f"it has been silent for {limit_s:.0f} s{hint}")))
         return happened
 
     def close(self) -> None:
-        """Keepers kill their ranks and exit when their input ends."""
+        """Close the daemons' input, at which they kill their ranks and exit."""
         for node in self.connected:
             assert node.process and node.process.stdin
             node.process.stdin.close()
         deadline = time.monotonic() + 10
         for node in self.connected:
             # One that is still importing has no ranks, and would not notice for a while.
-            self._disconnect(node, max(0, deadline - time.monotonic()) if node.has_spoken else 0)
+            self._disconnect(node, max(0, deadline - time.monotonic()) if node.has_started else 0)
 
     def _read(self, node: Node, descriptor: int) -> Iterator[Outcome | Reason]:
         if not (chunk := os.read(descriptor, 65536)):
@@ -221,29 +221,31 @@ class Nodes:
         *lines, node.unread = (node.unread + chunk).split(b"\n")
         for line in filter(None, lines):
             try:
-                news = NEWS.validate_json(line)
+                received = FROM_DAEMON.validate_json(line)
             except ValidationError:
                 print(f"{node.host.name}: {line.decode(errors='replace')}", file=sys.stderr)
                 continue
-            if isinstance(news, Ended) and not node.has_spoken:  # The keeper cannot work there, and leaves.
+            if (
+                isinstance(received, Ended) and not node.has_started
+            ):  # The daemon's setup failed, and it exits.
                 self._disconnect(node, 1)
-                yield news.outcome
+                yield received.outcome
                 return
-            node.has_spoken = True
+            node.has_started = True
             node.silence.reset()
-            match news:
+            match received:
                 case Idle():
-                    node.idle = news
+                    node.idle = received
                 case Ended():
-                    yield news.outcome
+                    yield received.outcome
                 case StopRanks():
-                    yield news.reason
+                    yield received.reason
 
     def _lose(self, node: Node, why: str | None) -> Outcome:
         status = self._disconnect(node, 0 if why else 1)
         how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
-        why = why or f"{node.host.command[0] if node.host.remote else 'its keeper'} ended with {how}"
-        if node.has_spoken:
+        why = why or f"{node.host.command[0] if node.host.remote else 'its daemon'} ended with {how}"
+        if node.has_started:
             message = f"Node {node.host.name} is lost: {why}."
         else:
             message = f"Node {node.host.name} could not be started: {why}. {node.host.advice}".rstrip()

@@ -33,7 +33,7 @@ from launcher.launch.events import Event, Name
 from launcher.recipe.sections import Recovery
 
 FOLDER_VARIABLE = "PRETRAIN_NODE_FOLDER"
-"""Set for supervised ranks: a folder on the node's own disk that they share with their keeper."""
+"""Set for supervised ranks: a folder on the node's local disk, shared with the node daemon."""
 QUIT_MESSAGE = "Quit without saving. The same command resumes from the last checkpoint."
 BACK_OFF_S = (0.0, 10.0, 60.0, 300.0)
 """Waits before consecutive restarts after exceptions, so that a file server or the hub can return."""
@@ -43,7 +43,7 @@ _ONCE_FIXED = "Once the cause is fixed, the same command resumes."
 
 
 class Kind(StrEnum):
-    """Failures come first, and of several the earliest kind is the likeliest cause of the others."""
+    """How a rank ended. Among several outcomes, the kind listed first is the likeliest cause."""
 
     REFUSED = "refused"
     """Bad input."""
@@ -55,9 +55,9 @@ class Kind(StrEnum):
     CRASHED = "crashed"
     """A rank raised, froze or was killed."""
     HUNG = "hung"
-    """Every rank that waits for the culprit says this too."""
+    """Ranks that only wait for the stuck one report this too."""
     PEER_LOST = "cut_off"
-    """The echo of another rank's failure."""
+    """A consequence of another rank's failure."""
     INTERRUPTED = "interrupted"
     """Asked to stop with nothing to save, or to quit at once."""
     STOPPED = "stopped"
@@ -65,7 +65,7 @@ class Kind(StrEnum):
 
 
 class Reason(StrEnum):
-    """Why a run was asked to stop. Of several, the earliest here decides whether it is requeued."""
+    """Why a run was asked to stop. The reason listed first decides whether it is requeued."""
 
     REQUEST = "pretrain stop"
     SIGINT = "SIGINT"
@@ -92,11 +92,11 @@ class Outcome(BaseModel):
     rank: int | None = None
     reason: Reason | None = None
     raised: bool = False
-    """A fault that a rank met as an exception, and not by being killed or stuck."""
+    """Whether the fault was an exception, as opposed to a kill or a hang."""
     signal: int | None = None
     """The signal that killed the rank."""
     behind: bool = False
-    """A hang in which `rank` and `host` are what the others waited for."""
+    """Whether, in a hang, `rank` and `host` name the rank that the others waited for."""
     host: str = Field(default_factory=this_host)
     time: float = Field(default_factory=time.time)
 
@@ -116,7 +116,7 @@ class Outcome(BaseModel):
 
     @property
     def is_abort(self) -> bool:
-        """NCCL's watchdog aborts healthy ranks when another has failed."""
+        """Whether SIGABRT killed the rank. NCCL's watchdog aborts healthy ranks when another has failed."""
         return self.signal == SIGABRT
 
     @property
@@ -257,7 +257,7 @@ def _count_since(step: int, events: Sequence[Event], name: Name) -> int:
 
 
 def first_cause(outcomes: Iterable[Outcome]) -> Outcome:
-    """The failure that explains the others, or else rank 0's word."""
+    """Return the failure that explains the others, or rank 0's outcome if nothing failed."""
     return min(
         outcomes, key=lambda o: (list(Kind).index(o.kind), o.is_abort, o.rank if o.is_orderly else o.time)
     )
@@ -271,10 +271,11 @@ _BACKEND_LOST_PEER = re.compile(
 
 
 def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Outcome:
+    """Classify the exception that ended a rank."""
     who = f"Rank {rank} on {this_host()}"
     if isinstance(error, MissingGpu) and node_folder():
         return Outcome(kind=Kind.UNFIT, rank=rank, message=f"Node {this_host()} lacks GPUs: {error}")
-    if isinstance(error, OutOfMemory) and has_stepped:  # Fragments, a leak or another process took it.
+    if isinstance(error, OutOfMemory) and has_stepped:  # Fragmentation, a leak or another process.
         return Outcome(kind=Kind.CRASHED, rank=rank, message=str(error), raised=True)
     if isinstance(error, InputError):
         return Outcome(kind=Kind.REFUSED, rank=rank, message=str(error))
@@ -289,12 +290,12 @@ def outcome_of(error: Exception, rank: int, *, has_stepped: bool = False) -> Out
 
 
 def node_folder() -> Path | None:
-    """None unless a supervisor started this rank."""
+    """Return the folder shared with the node daemon, or None if no supervisor started this rank."""
     return Path(name) if (name := os.environ.get(FOLDER_VARIABLE)) else None
 
 
 def report(outcome: Outcome) -> bool:
-    """Leave the outcome for the node's keeper. False if there is none, or it cannot be reached."""
+    """Write the outcome for the node daemon. Return False if there is no daemon or the write fails."""
     if (folder := node_folder()) is None:
         return False
     draft = folder / f"{outcome.rank}-{os.getpid()}-{outcome.kind}.tmp"
@@ -307,7 +308,7 @@ def report(outcome: Outcome) -> bool:
 
 
 def collect(folder: Path) -> list[Outcome]:
-    """The outcomes reported since the last call."""
+    """Return the outcomes reported since the last call."""
     outcomes = []
     for path in folder.glob("*.json"):
         outcomes.append(Outcome.model_validate_json(path.read_bytes()))

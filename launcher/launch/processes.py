@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Stopwatch:
-    """Counts only time in which it was read often. Ctrl-Z or a suspended job must not look like a hang."""
+    """A timer that skips long gaps between readings, so that Ctrl-Z or a suspended job is not a hang."""
 
     _LONGEST_TICK_S = 2.0
 
@@ -49,7 +49,7 @@ def die_with_parent() -> None:
 
 
 def raise_file_limit() -> None:
-    """A rank has sockets to every other, and a supervisor pipes to every node. The usual 1,024 run out."""
+    """Allow more than the usual 1,024 files, for a socket to every rank or pipes to every node."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -78,7 +78,7 @@ def kill_all(processes: list[psutil.Process]) -> None:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process is a zombie once its first thread has ended, but keeps locks and memory until the last."""
+    """Count a zombie as alive until its last thread ends, since it holds locks and memory until then."""
     try:
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
@@ -95,7 +95,7 @@ def is_frozen(process: psutil.Process) -> bool:
 
 
 def launchers() -> list[psutil.Process] | None:
-    """The processes of torchrun or deepspeed that this rank must not outlive. None if one is gone already."""
+    """Return the torchrun or deepspeed processes that this rank must not outlive, or None if one is gone."""
     if "TORCHELASTIC_RUN_ID" not in os.environ and "CROSS_RANK" not in os.environ:
         return []
     chain: list[psutil.Process] = []
@@ -124,7 +124,7 @@ def is_loopback(address: str) -> bool:
 
 
 def interface_towards(peer: str) -> str | None:
-    """The interface through which this machine reaches another."""
+    """Return the interface through which this machine reaches another."""
     with suppress(OSError):
         family, kind, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -137,7 +137,7 @@ def interface_towards(peer: str) -> str | None:
 
 
 def prepare_rendezvous(ranks: Ranks) -> None:
-    """For ranks that no keeper started: fail now, and not an hour into the rendezvous."""
+    """Check an unsupervised rank's rendezvous address and port now, rather than time out after an hour."""
     if ranks.size == 1:
         return
     head, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]

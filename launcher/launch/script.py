@@ -45,7 +45,7 @@ def flags(**values: object) -> list[str]:
 
 
 def training_options(recipe: Recipe) -> list[str]:
-    """What goes before `slurm.options`. It has nothing that sbatch would refuse beside them."""
+    """Return the sbatch options that precede `slurm.options`, without any that conflict with them."""
     slurm, job = recipe.slurm, JobRequest.of(recipe)
     given, gpus = job.options, job.gpus_per_node
     # sbatch refuses GPUs per task without a number of tasks, and fills one node first if it has only a total.
@@ -83,7 +83,7 @@ def training_options(recipe: Recipe) -> list[str]:
 
 
 def expected_slots(recipe: Recipe) -> list[int]:
-    """The ranks on each node that trains. An exclusive job is granted all GPUs, however few it asks for."""
+    """Return the ranks on each training node. An exclusive job gets all GPUs, however few it asks for."""
     job = JobRequest.of(recipe)
     nodes = _node_sizes(job.partition, job.gpus_per_node, job.gpu_type) if job.gpus else []
     if _is_exclusive(job, nodes) and len({node.gpus for node in nodes}) == 1:
@@ -92,7 +92,7 @@ def expected_slots(recipe: Recipe) -> list[int]:
 
 
 def prepare_options(recipe: Recipe) -> list[str]:
-    """For a job that tokenises, with `slurm.prepare_options` last."""
+    """Return the sbatch options of a prepare job, with `slurm.prepare_options` last."""
     slurm, given = recipe.slurm, _prepare_options(recipe)
     partition = slurm.prepare_partition or slurm.partition
     nodes = _node_sizes(given.get("partition") if given.has("partition") else partition)
@@ -105,7 +105,7 @@ def prepare_options(recipe: Recipe) -> list[str]:
         mem=None if given.has(*_MEMORY_OPTIONS) else _memory_share(nodes, prepare_cpus(recipe)),
     )
     options = [each for each in options if not given.has(each[2:].partition("=")[0])]
-    # An empty value, as in `--qos=`, takes back ours and leaves the site's default.
+    # An empty value, as in `--qos=`, drops our option and leaves the site's default.
     return options + [word for word in given.words if not re.fullmatch(r"--[\w-]+=", word)]
 
 
@@ -134,12 +134,12 @@ def _sets_cpus(given: SbatchOptions) -> bool:
 
 
 def _given_cpus(given: SbatchOptions, tasks_per_node: int, gpus: int) -> int:
-    """On each node. 0 if the options do not say."""
+    """Return the CPUs per node that the options ask for, or 0."""
     return (given.count("cpus-per-task") or 0) * tasks_per_node or (given.count("cpus-per-gpu") or 0) * gpus
 
 
 def _memory_share(nodes: list[_NodeSize], cpus: int, gpus: int = 0) -> str | None:
-    """The job's share of a node's GPUs or CPUs, whichever is larger, on the node where that is least.
+    """Return memory in proportion to the job's larger share of GPUs or CPUs, on the smallest node.
 
     A site's default may be far less, or all of a node that others share.
     """
@@ -153,7 +153,7 @@ def _memory_share(nodes: list[_NodeSize], cpus: int, gpus: int = 0) -> str | Non
 
 
 def _node_sizes(partition: str | None, gpus: int = 0, gpu_type: str | None = None) -> list[_NodeSize]:
-    """The kinds of node in the partition that have such GPUs. Empty if Slurm does not say."""
+    """List the partition's node sizes that have these GPUs. The list is empty if Slurm does not answer."""
     listed = ask("sinfo", "--noheader", "--exact", "--format=%P %m %c %G %h") or ""
     rows = re.findall(r"^(\S+?)(\*?) (\d+) ([1-9]\d*) (\S+)(.*)", listed, re.MULTILINE)
     sizes = []
@@ -166,7 +166,7 @@ def _node_sizes(partition: str | None, gpus: int = 0, gpu_type: str | None = Non
 
 
 def script_for(recipe: Recipe, arguments: Sequence[str]) -> str:
-    """The script with the recipe's resources in its #SBATCH lines, and `arguments` as its defaults."""
+    """Return the script with the recipe's resources in its #SBATCH lines, and `arguments` as its defaults."""
     options = [*flags(job_name=Path(recipe.output).name), *training_options(recipe)]
     lines = "".join(f"#SBATCH {_directive(each)}\n" for each in options + JobRequest.of(recipe).options.words)
     usage = (
@@ -180,7 +180,7 @@ def script_for(recipe: Recipe, arguments: Sequence[str]) -> str:
 
 
 def frozen_script(code: Path) -> str:
-    """The script for `submit`, which runs the copy in `code` and gets its resources from sbatch's flags."""
+    """Return the script for `submit`. It runs the copy in `code`, with resources from sbatch's flags."""
     script = _RESOURCE_LINES.sub("", _template())
     script = _ON_COPY.sub(lambda _: f"on_copy=({shlex.join(on_copy(code, []))})", script)
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in kept_variables().items())
@@ -188,9 +188,9 @@ def frozen_script(code: Path) -> str:
 
 
 def kept_variables() -> dict[str, str]:
-    """Ours, to write into a submitted job's commands, since `--export` or SBATCH_EXPORT may drop them.
+    """Return the PRETRAIN_* variables to write into a job's commands, since `--export` may drop them.
 
-    One that holds a secret is left out, because those commands are stored.
+    So may SBATCH_EXPORT. A variable with a secret is left out, because those commands are stored.
     """
     variables = {name: value for name, value in _own_variables().items() if not _has_secret(value)}
     if "PRETRAIN_SITE" in variables:
@@ -199,12 +199,12 @@ def kept_variables() -> dict[str, str]:
 
 
 def secret_variables() -> list[str]:
-    """The names of those that `kept_variables` leaves out."""
+    """Return the names of the variables that `kept_variables` leaves out."""
     return [name for name, value in _own_variables().items() if _has_secret(value)]
 
 
 def default_arguments(script: str) -> list[str] | None:
-    """What a script puts before its arguments. None unless it is ours, and runs them where it was queued."""
+    """Return a script's default arguments. None if it is not ours, or changes its folder or arguments."""
     code = re.sub(r"^\s*#.*", "", script, flags=re.M)
     passes_on = re.search(r'-m launcher\.cli\.batch ("\$\{defaults\[@\]\}" )?"\$@"$', code, re.M)
     defaults = _DEFAULTS.search(code)
@@ -212,7 +212,7 @@ def default_arguments(script: str) -> list[str] | None:
         r"(^|[;&|]\s*)\s*(cd|pushd|shift|set --)(\s|$)", _DEFAULTS.sub("", code), re.M
     ):
         return None
-    # What is left outside single quotes, the shell would expand.
+    # The shell would expand these outside single quotes.
     if defaults and re.search(r"[$`]", re.sub("'[^']*'|\"'\"", "", defaults[1])):
         return None
     try:
@@ -226,9 +226,9 @@ def _template() -> str:
 
 
 def _directive(option: str) -> str:
-    """Quoted as sbatch reads a #SBATCH line, where `#` begins a comment and no value can span lines."""
+    """Quote an option for a #SBATCH line, where `#` begins a comment and no value can span lines."""
     if not option.isprintable():
-        raise InputError(f"{option!r} cannot stand in a #SBATCH line. Use `pretrain submit`.")
+        raise InputError(f"{option!r} cannot be written in a #SBATCH line. Use `pretrain submit`.")
     if not re.search(r"[\s#'\"\\]", option):
         return option
     return '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'

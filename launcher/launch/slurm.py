@@ -28,12 +28,12 @@ _ARGUMENT = re.compile(r" (--(?:recipe|set|stop-after|allow-change|force))(?:[= 
 @dataclass(frozen=True)
 class JobDetails:
     gpus_by_node: dict[str, int]
-    """Empty while the job waits."""
+    """The granted GPUs. Empty while the job is pending."""
     nodes: int
     gpus: int
     gpu_type: str | None
     other_gres: list[str]
-    """What else it has on each node, such as `nic:1`."""
+    """Other generic resources on each node, such as `nic:1`."""
     cpus: int
     cpus_per_task: int
     time: str | None
@@ -50,9 +50,9 @@ class JobDetails:
         return [gpus or 1 for gpus in self.gpus_by_node.values()] or even_slots(self.gpus, self.nodes)
 
 
-def job_details(job: str, *, insist: bool = False) -> JobDetails | None:
-    """None if Slurm does not answer."""
-    if (shown := show_job(job, insist=insist, details=True)) is None:
+def job_details(job: str, *, retry: bool = False) -> JobDetails | None:
+    """Ask Slurm about a job's resources. Return None if it does not answer."""
+    if (shown := show_job(job, retry=retry, details=True)) is None:
         return None
     fields = fields_of(shown)
     granted = {
@@ -90,7 +90,7 @@ def job_details(job: str, *, insist: bool = False) -> JobDetails | None:
 
 
 def _number(fields: dict[str, str], name: str) -> int:
-    """Of a range, the least."""
+    """Parse a count, or the lower end of a range. The default is 1."""
     match = re.match(r"[1-9]\d*", fields.get(name, ""))
     return int(match[0]) if match else 1
 
@@ -101,18 +101,18 @@ class QueuedJob:
     waits_for: str | None
     """Slurm's reason, while the job is pending."""
     folder: Path
-    """Where it was queued."""
+    """The folder that it was submitted from."""
     last_event: Name | None = None
-    """None until it has launched."""
+    """Its last entry in events.jsonl, or None before its launch."""
     arguments: Sequence[str] = ()
-    """Empty for a job from plain sbatch that has read its recipe, since the file may have changed."""
+    """The script's arguments. Empty once a plain sbatch job has read its recipe, which may have changed."""
     is_submitted: bool = False
     """Whether `pretrain submit` queued it."""
     preparing: str | None = None
     """The id of its prepare job."""
 
     def load(self) -> LoadedRecipe:
-        """The recipe that `arguments` name."""
+        """Load the recipe that `arguments` name."""
         pairs = [argument.partition("=")[::2] for argument in self.arguments]
         with chdir(self.folder if self.folder.is_dir() else "."):
             return load_recipe(dict(pairs)["--recipe"], [value for flag, value in pairs if flag == "--set"])
@@ -120,13 +120,13 @@ class QueuedJob:
 
 class RunJobs(NamedTuple):
     active: list[QueuedJob]
-    """Those that train the run, or have yet to. The ones that have started come first."""
+    """The run's running jobs, followed by its pending ones."""
     unidentified: list[str]
     """The ids of jobs that may be for the run, but whose arguments Slurm does not show."""
 
 
 def jobs_of(run: Path) -> RunJobs | None:
-    """Among the jobs of the folder's owner. None if Slurm does not answer."""
+    """Find the run's jobs among those of the folder's owner. Return None if Slurm does not answer."""
     owner = run.stat().st_uid if run.exists() else os.getuid()
     listed = ask(
         "squeue", "--noheader", "--all", "--array", f"--user={owner}", f"--format={_SEPARATOR.join(_FIELDS)}"
@@ -166,7 +166,7 @@ def jobs_of(run: Path) -> RunJobs | None:
 
 
 def _has_ended(state: str, started: str, last: Event | None) -> bool:
-    """Slurm lists a job for a while after its last event. `scontrol requeue` may also start it again."""
+    """Whether a job that Slurm still lists is over. `scontrol requeue` may start an ended job again."""
     if last is None:
         return state == "COMPLETING"
     is_of_this_start = not started.isdecimal() or last.time >= int(started)
@@ -180,12 +180,12 @@ def _is_same_folder(one: Path, other: Path) -> bool:
 
 
 def batch_script(job: str) -> str:
-    """The copy that Slurm keeps, since the file may have changed."""
+    """Return Slurm's copy of the job's script, since the file may have changed."""
     return ask("scontrol", "write", "batch_script", job, "-") or ""
 
 
 def _arguments(job: str, command: str) -> list[str] | None:
-    """The script's defaults and arguments. None for another program, and empty if Slurm hides them."""
+    """Return the script's defaults and arguments: None for another program, empty if Slurm hides them."""
     script = Path(command.partition(" -")[0])
     with suppress(OSError):  # This spares the controller a question for each of the user's other jobs.
         if script.is_file() and (script.stat().st_size > 2**22 or b"launcher.cli" not in script.read_bytes()):
@@ -203,7 +203,7 @@ def _arguments(job: str, command: str) -> list[str] | None:
 
 
 def _submit_line(job: str) -> str:
-    """The whole sbatch command. Only the accounting database and the latest releases keep it."""
+    """Return the whole sbatch command. Only the accounting database and the latest releases keep it."""
     if line := re.search(r"^ +SubmitLine=(.*)", show_job(job, details=True) or "", re.MULTILINE):
         return line[1]
     query = ("sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={job}", "--format=SubmitLine")

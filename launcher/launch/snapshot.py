@@ -20,20 +20,101 @@ from launcher.recipe.load import RecipeFile
 CODE_VARIABLE = "PRETRAIN_CODE"
 """The folder of the copy that this process runs."""
 _INDEX, _MODULES = "modules.json", "own-modules"
+JOBS_FOLDER = ".pretrain-jobs"
 log = logging.getLogger(__name__)
 
-JOBS_FOLDER = ".pretrain-jobs"
+
+class Snapshot(BaseModel):
+    """The recipe's files and its factories' modules, as they were first read."""
+
+    files: tuple[RecipeFile, ...]
+    modules: Modules = {}
+
+
+class _StoredJob(Snapshot):
+    run: str | None = None
+    """The run's folder, as an absolute path."""
+    command: str | None = None
+    """The command as Slurm shows it, which tells the job from an earlier one with the same id."""
+
+
+class JobRecord:
+    """A stored snapshot for the requeues of a job that was queued with plain `sbatch`.
+
+    A requeued job knows only its id and arguments, since the recipe that names the run's folder may have
+    changed. So the record is in the working folder, which all nodes share, or else in the home folder.
+    """
+
+    def __init__(self, job: str, arguments: Sequence[str]) -> None:
+        about = json.dumps([os.environ.get("SLURM_CLUSTER_NAME"), str(Path.cwd()), *arguments])
+        name = f"{job}-{hashlib.sha256(about.encode()).hexdigest()[:12]}.json"
+        self._paths = [folder / JOBS_FOLDER / name for folder in (Path.cwd(), Path.home())]
+
+    def read(self) -> Snapshot | None:
+        """Return None at a job's first start, even if an old job with the same id has left a record."""
+        if not int(os.environ.get("SLURM_RESTART_COUNT") or 0):
+            return None
+        for path in self._paths:
+            try:
+                return Snapshot.model_validate_json(path.read_bytes())
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                continue
+            except (OSError, ValidationError):
+                raise InputError(
+                    f"{path}, with the recipe that this job began with, cannot be read. Submit the job again."
+                ) from None
+        log.warning("This job was requeued without a record of its recipe, so it reads the file.")
+        return None
+
+    def write(self, snapshot: Snapshot, run: Path, command: str | None) -> None:
+        """Write the record privately and outside the run's folder, because the recipe may hold secrets."""
+        self.remove()
+        stored = _StoredJob(**dict(snapshot), run=str(run.absolute()), command=command)
+        for path in self._paths:
+            if path.resolve().is_relative_to(run.resolve()):
+                continue
+            with suppress(OSError):
+                path.parent.mkdir(exist_ok=True)
+                (path.parent / ".gitignore").write_text("*\n")
+                draft = path.with_suffix(".tmp")
+                draft.touch(mode=0o600)
+                draft.write_text(stored.model_dump_json(), encoding="utf-8")
+                draft.replace(path)
+                return
+        raise InputError(
+            f"The job cannot keep its recipe for requeues: neither {Path.cwd()} nor {Path.home()} is a "
+            "writable folder outside the run's. Start it from one, or use `pretrain submit`."
+        )
+
+    def remove(self) -> None:
+        for path in self._paths:
+            with suppress(OSError):
+                path.unlink()
+                if [each.name for each in path.parent.iterdir()] == [".gitignore"]:
+                    (path.parent / ".gitignore").unlink()
+                    path.parent.rmdir()
+
+
+def recorded_run(ids: Sequence[str], folder: Path, command: str) -> Path | None:
+    """Return the run of a job that plain `sbatch` queued in `folder`, once the job has read its recipe."""
+    for parent, job in itertools.product((folder, Path.home()), set(ids)):
+        with suppress(OSError, ValidationError):
+            for path in (parent / JOBS_FOLDER).glob(f"{job}-*.json"):
+                stored = _StoredJob.model_validate_json(path.read_bytes())
+                if stored.run and stored.command == command:
+                    return Path(stored.run)
+    return None
 
 
 def copy_code(modules: Modules, folder: Path, source: Path | None = None) -> None:
-    """`source` is an earlier copy to take our packages from, in place of the installed ones."""
+    """Copy our packages and the recipe's modules. `source` is an earlier copy to take our packages from."""
     for name in ("launcher", "pretrain_kernels"):
         _copy_tree(source / name if source else _package_folder(name), folder / name)
     _write_modules(modules, folder)
 
 
 def on_copy(folder: Path, command: Sequence[str]) -> list[str]:
-    """The command, made to import the copy first. PYTHONPATH keeps what it has where the command runs."""
+    """Wrap a command so that it puts the copy in front of the PYTHONPATH that it finds when it runs."""
     path = str(folder.absolute())
     # An entry of PYTHONPATH cannot have a colon, so such a folder is reached through a descriptor.
     opening, entry = ('exec 9<"$0"; ', "/proc/$$/fd/9") if ":" in path else ("", "$0")
@@ -75,7 +156,7 @@ def _write_modules(modules: Modules, folder: Path) -> None:
 
 
 def _copy_tree(source: Path, target: Path) -> None:
-    """Without the modes, which are read-only in some installations and would make the run hard to delete."""
+    """Copy without file modes: read-only files of an installation would make the run hard to delete."""
     for path in source.rglob("*"):
         relative = path.relative_to(source)
         if path.is_file() and "__pycache__" not in relative.parts and not path.name.startswith("."):
@@ -87,83 +168,3 @@ def _package_folder(name: str) -> Path:
     spec = find_spec(name)
     assert spec and spec.origin
     return Path(spec.origin).parent
-
-
-class Snapshot(BaseModel):
-    files: tuple[RecipeFile, ...]
-    modules: Modules = {}
-
-
-class _StoredJob(Snapshot):
-    run: str | None = None
-    """The run's folder, as an absolute path."""
-    command: str | None = None
-    """As Slurm shows it. It tells the job from an earlier one that had the same id."""
-
-
-def recorded_run(ids: Sequence[str], folder: Path, command: str) -> Path | None:
-    """The run of a job that plain `sbatch` queued in `folder`, once the job has read its recipe."""
-    for parent, job in itertools.product((folder, Path.home()), set(ids)):
-        with suppress(OSError, ValidationError):
-            for path in (parent / JOBS_FOLDER).glob(f"{job}-*.json"):
-                stored = _StoredJob.model_validate_json(path.read_bytes())
-                if stored.run and stored.command == command:
-                    return Path(stored.run)
-    return None
-
-
-class JobRecord:
-    """Keeps a snapshot for the requeues of a job that was queued with plain `sbatch`.
-
-    A requeued job knows only its id and arguments, since the recipe that names the run's folder may have
-    changed. So the record is in the working folder, which all nodes share, or else in the home folder.
-    """
-
-    def __init__(self, job: str, arguments: Sequence[str]) -> None:
-        about = json.dumps([os.environ.get("SLURM_CLUSTER_NAME"), str(Path.cwd()), *arguments])
-        name = f"{job}-{hashlib.sha256(about.encode()).hexdigest()[:12]}.json"
-        self._paths = [folder / JOBS_FOLDER / name for folder in (Path.cwd(), Path.home())]
-
-    def read(self) -> Snapshot | None:
-        """None at a job's first start, whatever an old job with the same id has left."""
-        if not int(os.environ.get("SLURM_RESTART_COUNT") or 0):
-            return None
-        for path in self._paths:
-            try:
-                return Snapshot.model_validate_json(path.read_bytes())
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
-                continue
-            except (OSError, ValidationError):
-                raise InputError(
-                    f"{path}, with the recipe that this job began with, cannot be read. Submit the job again."
-                ) from None
-        log.warning("This job was requeued without a record of its recipe, so it reads the file.")
-        return None
-
-    def write(self, snapshot: Snapshot, run: Path, command: str | None) -> None:
-        """The recipe may hold secrets, so the record is private, and is never among the run's files."""
-        self.remove()
-        stored = _StoredJob(**dict(snapshot), run=str(run.absolute()), command=command)
-        for path in self._paths:
-            if path.resolve().is_relative_to(run.resolve()):
-                continue
-            with suppress(OSError):
-                path.parent.mkdir(exist_ok=True)
-                (path.parent / ".gitignore").write_text("*\n")
-                draft = path.with_suffix(".tmp")
-                draft.touch(mode=0o600)
-                draft.write_text(stored.model_dump_json(), encoding="utf-8")
-                draft.replace(path)
-                return
-        raise InputError(
-            f"The job cannot keep its recipe for requeues: neither {Path.cwd()} nor {Path.home()} is a "
-            "writable folder outside the run's. Start it from one, or use `pretrain submit`."
-        )
-
-    def remove(self) -> None:
-        for path in self._paths:
-            with suppress(OSError):
-                path.unlink()
-                if [each.name for each in path.parent.iterdir()] == [".gitignore"]:
-                    (path.parent / ".gitignore").unlink()
-                    path.parent.rmdir()

@@ -52,7 +52,7 @@ SUBMITTED_FILES = (
     "logs/slurm-1.out",
     *(f"submissions/001/{name}" for name in (SCRIPT, VERSIONS, COMMAND, f"{CODE}/launcher/api.py")),
 )
-"""One of each kind that a submission adds to the run's folder."""
+"""One example of each kind of file that a submission adds to the run's folder."""
 _PACKAGE = Path(__file__).resolve().parents[1]
 _PREPARE_BYTES_PER_CORE_S = 500_000
 """Half of the rate in docs/data.md, since downloads take time too."""
@@ -62,116 +62,10 @@ _SET_BY_A_JOB = re.compile(r"(SLURMD?|PMIX?)_.*|SRUN_(CPUS_PER_TASK|DEBUG)|(CUDA
 _FINDS_THE_CLUSTER = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|SACK_\w+)")
 
 
-def next_folder(recipe: Recipe) -> Path:
-    root = Path(recipe.output).absolute() / "submissions"
-    taken = [int(path.name) for path in root.glob("[0-9]*") if path.name.isdecimal()]
-    return root / f"{max(taken, default=0) + 1:03d}"
-
-
-def freeze(recipe: Recipe, as_written: str, folder: Path, code: Path | None = None) -> None:
-    """A job may wait for days, and is requeued for weeks. Edits made meanwhile must not reach it.
-
-    `code` is an earlier copy of our code, to take in place of what is installed now.
-    """
-    with writing(folder):
-        folder.mkdir(parents=True)
-        # sbatch accepts a log in a missing folder, and the job then fails without a word.
-        (Path(recipe.output) / "logs").mkdir(exist_ok=True)
-        (folder / RESOLVED_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
-        (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
-        copy_code(read_modules(factories_of(recipe)), folder / CODE, code)
-        (folder / SCRIPT).write_bytes(os.fsencode(frozen_script(folder / CODE)))
-        versions = _versions(folder / CODE / "launcher") | {"git": _git()}
-        (folder / VERSIONS).write_text(json.dumps(versions, indent=2) + "\n")
-
-
-def shown(command: Sequence[str]) -> str:
-    """A command as a shell would take it, without its secrets."""
-    return shlex.join(redact_options(command))
-
-
 class Queued(NamedTuple):
     job: str
     preparing: str | None
     """The id of the job or array that it waits for."""
-
-
-def record_job(folder: Path, queued: Queued, command: Sequence[str]) -> None:
-    after = f", after job {queued.preparing}" if queued.preparing else ""
-    with suppress(PretrainError):
-        replace(folder / COMMAND, f"# job {queued.job}{after}\n{shown(command)}\n")
-
-
-def recorded_job(folder: Path) -> Queued | None:
-    with suppress(OSError):
-        text = (folder / COMMAND).read_text(errors="replace")
-        if match := re.match(r"# job (\d+)(?:, after job (\d+))?", text):
-            return Queued(match[1], match[2])
-    return None
-
-
-def latest_job(run: Path) -> tuple[str, Path] | None:
-    """The id of the job that was submitted last, and its folder."""
-    folders = (path.parent for path in run.glob(f"submissions/*/{COMMAND}"))
-    folder = max(folders, key=lambda path: path.name.zfill(9), default=None)
-    return (queued.job, folder) if folder and (queued := recorded_job(folder)) else None
-
-
-def _versions(package: Path) -> dict[str, Any]:
-    code = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        code.update(path.read_bytes())
-    packages = {each.name: each.version for each in metadata.distributions() if each.name}
-    return {
-        "pretrain-launcher": __version__,
-        "code_sha256": code.hexdigest(),
-        "python": sys.version.split()[0],
-        "packages": dict(sorted(packages.items())),
-    }
-
-
-def _git() -> dict[str, Any] | None:
-    checkout = str(_PACKAGE.parent)
-    if not Path(checkout, ".git").exists():
-        return _installed_commit()
-    if not (commit := ask("git", "-C", checkout, "rev-parse", "HEAD")):
-        return None
-    changed = ask("git", "--no-optional-locks", "-C", checkout, "diff", "--name-only", "HEAD") or ""
-    return {"commit": commit.strip(), "uncommitted": changed.splitlines()}
-
-
-def _installed_commit() -> dict[str, Any] | None:
-    """pip records it for a git URL (PEP 610)."""
-    for each in metadata.distributions(name="pretrain-launcher", path=[str(_PACKAGE.parent)]):
-        with suppress(ValueError, KeyError):
-            origin = json.loads(each.read_text("direct_url.json") or "{}")
-            return {"commit": origin["vcs_info"]["commit_id"]}
-    return None
-
-
-def warn_if_changed(recipe: str) -> None:
-    """For a frozen recipe: say what differs between the environment then and now."""
-    try:
-        then = json.loads(Path(recipe).with_name(VERSIONS).read_text())
-        packages, code = dict(then["packages"]), then["code_sha256"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return
-    now = _versions(_PACKAGE)
-    changes = ["the launcher's code"] if code != now["code_sha256"] else []
-    changes += [
-        f"{name} {version} -> {now['packages'].get(name, 'none')}"
-        for name, version in packages.items()
-        if now["packages"].get(name) != version
-    ]
-    if changes:
-        log.warning("Changed since this job was submitted: %s.", ", ".join(changes))
-
-
-def prepare_jobs_for(recipe: Recipe, text_bytes: int) -> int:
-    """How many jobs tokenise that much within their time limit."""
-    limit_s = time_limit_s(prepare_time(recipe)) or _ASSUMED_LIMIT_S
-    each_bytes = _PREPARE_BYTES_PER_CORE_S * prepare_cpus(recipe) * limit_s
-    return min(max(math.ceil(text_bytes / each_bytes), 1), _LARGEST_ARRAY)
 
 
 @dataclass(frozen=True)
@@ -182,7 +76,7 @@ class Submission:
     folder: Path
     """Where the recipe, the script, the code and the versions are frozen."""
     arguments: Sequence[str]
-    """For the script."""
+    """The script's arguments."""
     prepare_jobs: int = 0
 
     def __post_init__(self) -> None:
@@ -197,7 +91,7 @@ class Submission:
             )
 
     def queue(self, code: Path | None = None) -> Queued:
-        """If Slurm refuses either job, nothing stays queued. `code` is as for `freeze`."""
+        """Freeze and submit. If Slurm refuses either job, nothing stays queued. `code` is as for `freeze`."""
         if shutil.which("sbatch") is None:
             raise InputError("sbatch is not on the PATH. Submit from a login node, or use `pretrain run`.")
         freeze(self.recipe, self.as_written, self.folder, code)
@@ -247,8 +141,114 @@ class Submission:
         return ["sbatch", "--parsable", *options, f"--wrap=exec {shlex.join(prepare)}"]
 
 
+def next_folder(recipe: Recipe) -> Path:
+    root = Path(recipe.output).absolute() / "submissions"
+    taken = [int(path.name) for path in root.glob("[0-9]*") if path.name.isdecimal()]
+    return root / f"{max(taken, default=0) + 1:03d}"
+
+
+def freeze(recipe: Recipe, as_written: str, folder: Path, code: Path | None = None) -> None:
+    """Copy the recipe, script and code, so that later edits cannot reach a queued or requeued job.
+
+    `code` is an earlier copy of our code, to take in place of what is installed now.
+    """
+    with writing(folder):
+        folder.mkdir(parents=True)
+        # sbatch accepts a log in a missing folder, and the job then fails silently.
+        (Path(recipe.output) / "logs").mkdir(exist_ok=True)
+        (folder / RESOLVED_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
+        (folder / ORIGINAL_FILE).write_text(as_written, encoding="utf-8")
+        copy_code(read_modules(factories_of(recipe)), folder / CODE, code)
+        (folder / SCRIPT).write_bytes(os.fsencode(frozen_script(folder / CODE)))
+        versions = _versions(folder / CODE / "launcher") | {"git": _git()}
+        (folder / VERSIONS).write_text(json.dumps(versions, indent=2) + "\n")
+
+
+def shown(command: Sequence[str]) -> str:
+    """Quote a command for a shell, with its secrets redacted."""
+    return shlex.join(redact_options(command))
+
+
+def record_job(folder: Path, queued: Queued, command: Sequence[str]) -> None:
+    after = f", after job {queued.preparing}" if queued.preparing else ""
+    with suppress(PretrainError):
+        replace(folder / COMMAND, f"# job {queued.job}{after}\n{shown(command)}\n")
+
+
+def recorded_job(folder: Path) -> Queued | None:
+    with suppress(OSError):
+        text = (folder / COMMAND).read_text(errors="replace")
+        if match := re.match(r"# job (\d+)(?:, after job (\d+))?", text):
+            return Queued(match[1], match[2])
+    return None
+
+
+def latest_job(run: Path) -> tuple[str, Path] | None:
+    """Return the id of the last submitted job, and its submission folder."""
+    folders = (path.parent for path in run.glob(f"submissions/*/{COMMAND}"))
+    folder = max(folders, key=lambda path: path.name.zfill(9), default=None)
+    return (queued.job, folder) if folder and (queued := recorded_job(folder)) else None
+
+
+def _versions(package: Path) -> dict[str, Any]:
+    code = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        code.update(path.read_bytes())
+    packages = {each.name: each.version for each in metadata.distributions() if each.name}
+    return {
+        "pretrain-launcher": __version__,
+        "code_sha256": code.hexdigest(),
+        "python": sys.version.split()[0],
+        "packages": dict(sorted(packages.items())),
+    }
+
+
+def _git() -> dict[str, Any] | None:
+    checkout = str(_PACKAGE.parent)
+    if not Path(checkout, ".git").exists():
+        return _installed_commit()
+    if not (commit := ask("git", "-C", checkout, "rev-parse", "HEAD")):
+        return None
+    changed = ask("git", "--no-optional-locks", "-C", checkout, "diff", "--name-only", "HEAD") or ""
+    return {"commit": commit.strip(), "uncommitted": changed.splitlines()}
+
+
+def _installed_commit() -> dict[str, Any] | None:
+    """Return the commit that pip recorded when it installed from a git URL (PEP 610)."""
+    for each in metadata.distributions(name="pretrain-launcher", path=[str(_PACKAGE.parent)]):
+        with suppress(ValueError, KeyError):
+            direct_url = json.loads(each.read_text("direct_url.json") or "{}")
+            return {"commit": direct_url["vcs_info"]["commit_id"]}
+    return None
+
+
+def warn_if_changed(recipe: str) -> None:
+    """Warn of code or packages that have changed since this frozen recipe was submitted."""
+    try:
+        then = json.loads(Path(recipe).with_name(VERSIONS).read_text())
+        packages, code = dict(then["packages"]), then["code_sha256"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    now = _versions(_PACKAGE)
+    changes = ["the launcher's code"] if code != now["code_sha256"] else []
+    changes += [
+        f"{name} {version} -> {now['packages'].get(name, 'none')}"
+        for name, version in packages.items()
+        if now["packages"].get(name) != version
+    ]
+    if changes:
+        log.warning("Changed since this job was submitted: %s.", ", ".join(changes))
+
+
+def prepare_jobs_for(recipe: Recipe, text_bytes: int) -> int:
+    """Return how many jobs it takes to tokenise this much text within their time limit."""
+    limit_s = time_limit_s(prepare_time(recipe)) or _ASSUMED_LIMIT_S
+    each_bytes = _PREPARE_BYTES_PER_CORE_S * prepare_cpus(recipe) * limit_s
+    return min(max(math.ceil(text_bytes / each_bytes), 1), _LARGEST_ARRAY)
+
+
 def _exporting_secrets(options: Sequence[str], recipe: Recipe) -> list[str]:
-    """Secrets travel in the environment, which an `--export` or SBATCH_EXPORT without ALL would drop."""
+    """Add the variables that carry secrets to an `--export` or SBATCH_EXPORT that would drop them."""
     given = SbatchOptions(options)
     names = [SECRETS_VARIABLE] if secrets_environment(recipe) else []
     names += secret_variables()
@@ -264,7 +264,7 @@ def _log_file(recipe: Recipe, pattern: str) -> str:
 
 
 def _environment() -> dict[str, str]:
-    """Without the variables of a job that we are in. The new job would take them for its own."""
+    """Return the environment without an enclosing job's variables, which the new job would inherit."""
     if "SLURM_JOB_ID" not in os.environ:
         return dict(os.environ)
     return {

@@ -38,154 +38,8 @@ from launcher.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 
-_ECHO_WAIT_S = 2.0
-"""How long to wait for the cause, when only its effects have been reported."""
-
-
-class StopRequests:
-    """What the user and the cluster have asked of the supervisor."""
-
-    def __init__(self) -> None:
-        self.reason: Reason | None = None
-        self.out_of_time = False
-        self._interrupts = 0
-
-    @property
-    def quit_now(self) -> bool:
-        return self._interrupts > 1
-
-    def stop(self, reason: Reason) -> None:
-        self.reason = highest_priority([self.reason, reason])
-
-    def note_end_of_job(self) -> None:
-        """Slurm is about to kill the supervisor, which must first have requeued the job."""
-        self.out_of_time = True
-
-    def catch_signals(self) -> None:
-        def handle(number: int, frame: FrameType | None) -> None:
-            self._interrupts += number == signal.SIGINT
-            self.stop(Reason.ORPHANED if number == signal.SIGHUP else Reason[signal.Signals(number).name])
-
-        for number in STOP_SIGNALS:
-            signal.signal(number, handle)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            signal.signal(signal.SIGHUP, handle)
-
-
-def gather(nodes: Nodes, stop_requests: StopRequests) -> list[Outcome]:
-    """Start a keeper on every node that has none, and wait for them. Returns the nodes' failures."""
-    for node in nodes.all:
-        if node.process is None:
-            nodes.connect(node)
-    lost = []
-    while not stop_requests.reason and not all(node.idle for node in nodes.connected):
-        lost += _listen(nodes, nodes.all, stop_requests)
-    return lost
-
-
-def pause(nodes: Nodes, stop_requests: StopRequests, seconds: float) -> None:
-    """Let time pass between attempts, while the keepers go on hearing from the supervisor."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not stop_requests.reason:
-        _listen(nodes, [], stop_requests)
-
-
-def attempt(
-    nodes: Nodes, team: Sequence[Node], arguments: Sequence[str], stop_requests: StopRequests
-) -> list[Outcome]:
-    """Every outcome that was reported, of which there is at least one."""
-    ranks = _start(team, arguments)
-    outcomes: list[Outcome] = []
-    told, deadline = None, float("inf")
-    while time.monotonic() < deadline and len({o.rank for o in outcomes if o.is_orderly}) < ranks:
-        if stop_requests.quit_now:
-            outcomes.append(Outcome(kind=Kind.INTERRUPTED, message=QUIT_MESSAGE))
-            break
-        if stop_requests.out_of_time:
-            message = "The job's time ran out before the ranks had saved. Raise slurm.save_margin_s."
-            outcomes.append(Outcome(kind=Kind.HUNG, message=message))
-            break
-        if stop_requests.reason and stop_requests.reason != told:
-            again = (
-                " Press Ctrl-C again to quit without saving." if stop_requests.reason == Reason.SIGINT else ""
-            )
-            log.info("Stopping, because of %s.%s", told := stop_requests.reason, again)
-            for node in team:
-                node.send(StopRanks(reason=stop_requests.reason))
-        for outcome in _listen(nodes, team, stop_requests):
-            outcomes.append(outcome)
-            # torchrun signals the ranks beside a dead one, so an interruption can be an echo as well.
-            echo = outcome.kind == Kind.PEER_LOST or (outcome.kind == Kind.INTERRUPTED and not told)
-            echo |= outcome.is_abort
-            if not outcome.is_orderly:
-                deadline = min(deadline, time.monotonic() + echo * _ECHO_WAIT_S)
-
-    for node in team:
-        node.send(Kill(stacks=any(outcome.kind == Kind.HUNG for outcome in outcomes)))
-    settled = all(outcome.is_orderly for outcome in outcomes)
-    while not stop_requests.quit_now and any(node.process and not node.idle for node in team):
-        late = _listen(nodes, team, stop_requests)
-        # The nodes do not all kill at the same instant, so later ones may report what earlier ones did.
-        outcomes += [each for each in late if not (settled or (told and each.kind == Kind.PEER_LOST))]
-    return outcomes
-
-
-def _listen(nodes: Nodes, team: Sequence[Node], stop_requests: StopRequests) -> list[Outcome]:
-    outcomes = []
-    for node, happened in nodes.poll():
-        if isinstance(happened, Reason):
-            stop_requests.stop(happened)
-        elif node in team:
-            outcomes.append(happened)
-        else:
-            log.warning("%s It was standing by.", happened.message)
-    return outcomes
-
-
-def _start(team: Sequence[Node], arguments: Sequence[str]) -> int:
-    addresses, slots = _addresses(team), [node.host.slots for node in team]
-    assert team[0].idle
-    port = team[0].idle.port
-    for index, node in enumerate(team):
-        node.idle = None
-        node.send(
-            Start(
-                arguments=list(arguments),
-                nodes=len(team),
-                node_rank=index,
-                slots=slots[index],
-                head=addresses[0],
-                port=port,
-                peer=addresses[-1 if index == 0 else 0],
-            )
-        )
-    return sum(slots)
-
-
-def _addresses(team: Sequence[Node]) -> list[str]:
-    """A host file may call the supervisor's own machine `localhost`, which means nothing to the others."""
-    words = [node.idle for node in team if node.idle]
-    outside = (idle.ssh_client for idle in words if idle.ssh_client and not is_loopback(idle.ssh_client))
-    supervisor = next(outside, None)
-    addresses = []
-    for node, idle in zip(team, words, strict=True):
-        address = node.host.address or idle.ssh_server or node.host.name
-        reached_by_ssh = node.host.address is None
-        addresses.append(supervisor if reached_by_ssh and supervisor and is_loopback(address) else address)
-    return addresses
-
-
-@contextmanager
-def _holding(run: Path) -> Iterator[None]:
-    """Rank 0 locks the run, but only while it lives. This lock also covers the gaps between attempts."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(lock_run(run / SUPERVISOR_LOCK))
-        except InputError as error:
-            raise InputError(str(error).replace(str(run / SUPERVISOR_LOCK), str(run))) from None
-        with lock_run(run):
-            pass  # Ranks that another launcher started may hold that one.
-        yield
+_ROOT_CAUSE_WAIT_S = 2.0
+"""How long to wait for the root cause when only secondary failures have been reported."""
 
 
 class Supervisor:
@@ -197,7 +51,7 @@ class Supervisor:
         check: Callable[[list[int]], object],
         batch_job: str | None = None,
     ) -> None:
-        """`check` raises InputError if the recipe cannot run on nodes with so many ranks each.
+        """`check` raises InputError if the recipe cannot run on nodes with these numbers of ranks.
 
         `batch_job` is the id of the Slurm job, if this process is its script and so may requeue it.
         """
@@ -222,7 +76,7 @@ class Supervisor:
         listen_for_stops(
             self._run, self._recipe.slurm.save_margin_s, stop_requests.stop, stop_requests.note_end_of_job
         )
-        with _holding(self._run):
+        with _lock_for_supervisor(self._run):
             self._history = [event for event in read_events(self._run) if event.job == self._job]
             self._record("launch", host=this_host(), message=notice)
             with closing(self._nodes):
@@ -230,19 +84,19 @@ class Supervisor:
             return self._conclude(outcome)
 
     def _train(self) -> Outcome:
-        """Attempt after attempt, until one ends in something that a restart cannot or may not mend."""
-        lost = gather(self._nodes, self._stop_requests)
+        """Run attempts until one ends in a way that `decide` does not restart."""
+        lost = start_daemons(self._nodes, self._stop_requests)
         if refusals := [each for each in lost if each.kind == Kind.REFUSED]:
-            # A folder that was there at an earlier launch is missing because the node's mount has failed.
+            # After a requeue, the folder is known to exist, so the node's mount must have failed.
             if len(self._history) == 1:
                 return refusals[0]
             lost = _as_faults(lost)
         first = True
         while not self._stop_requests.reason:
-            if team := self._team():
+            if active := self._choose_nodes():
                 for outcome in lost:
                     log.warning("%s", outcome.message)
-                outcomes = attempt(self._nodes, team, self._arguments, self._stop_requests)
+                outcomes = run_attempt(self._nodes, active, self._arguments, self._stop_requests)
                 cause = first_cause(outcomes)
             else:
                 outcomes = [*lost, *self._unfit.values()]
@@ -251,22 +105,22 @@ class Supervisor:
                 if first and not self._batch_job:
                     return cause.model_copy(update={"kind": Kind.REFUSED})
             self._unfit |= {each.host: each for each in outcomes if each.kind == Kind.UNFIT}
-            # GPUs that were never there, with no other node to turn to, are a mistake in the command.
+            # If GPUs are missing from the start and there is no other node, the command is wrong.
             if first and cause.kind == Kind.UNFIT and not self._has_other_nodes():
                 return cause.model_copy(update={"kind": Kind.REFUSED})
             first = False
             if not cause.is_fault:
                 return cause.model_copy(update={"reason": highest_priority(each.reason for each in outcomes)})
-            self._record("fault", **_about(cause))
-            restart = self._decide(cause, had_nodes=bool(team))
+            self._record("fault", **_event_fields(cause))
+            restart = self._decide(cause, had_nodes=bool(active))
             if not isinstance(restart, Restart):
                 return cause
-            lost = self._regroup(cause, restart, had_team=bool(team))
+            lost = self._prepare_restart(cause, restart, had_nodes=bool(active))
         return Outcome(
             kind=Kind.INTERRUPTED, message=early_stop_message(self._run, self._stop_requests.reason)
         )
 
-    def _regroup(self, cause: Outcome, restart: Restart, *, had_team: bool) -> list[Outcome]:
+    def _prepare_restart(self, cause: Outcome, restart: Restart, *, had_nodes: bool) -> list[Outcome]:
         step, wait_s = self._saved_step(), restart.wait_s
         log.warning("%s", cause.message)
         log.info(
@@ -278,16 +132,13 @@ class Supervisor:
         )
         self._record("restart")
         if cause.suspect and len(self._nodes.all) > self._wanted:
-            self._nodes.all.sort(key=lambda node: node.host.name == cause.host)  # The suspect stands by.
+            self._nodes.all.sort(key=lambda node: node.host.name == cause.host)  # It becomes a spare.
         pause(self._nodes, self._stop_requests, wait_s)
-        if not had_team:
-            self._unfit.clear()  # There are no others, and these may have been mended.
-        # With a full team at hand, no time goes to nodes that may be dead.
-        return (
-            []
-            if len(self._usable()) >= self._wanted
-            else _as_faults(gather(self._nodes, self._stop_requests))
-        )
+        if not had_nodes:
+            self._unfit.clear()  # There are no others, and these may have been repaired.
+        if len(self._usable()) >= self._wanted:  # Spend no time on nodes that may be dead.
+            return []
+        return _as_faults(start_daemons(self._nodes, self._stop_requests))
 
     def _usable(self) -> list[Node]:
         return [node for node in self._nodes.connected if node.host.name not in self._unfit]
@@ -297,8 +148,8 @@ class Supervisor:
             return len(self._nodes.all) > 1
         return len(self._usable()) >= min(self._recipe.recovery.min_nodes or self._wanted, self._wanted)
 
-    def _team(self) -> list[Node]:
-        """As many nodes as wanted, or else the most that the user allows and the batch can be split over."""
+    def _choose_nodes(self) -> list[Node]:
+        """Return all wanted nodes, or else the most that can train, down to `recovery.min_nodes`."""
         ready = self._usable()[: self._wanted]
         if [node.host.slots for node in ready] == self._checked_slots:
             return ready
@@ -318,7 +169,7 @@ class Supervisor:
         """Decide between a requeue and a stop, now that the nodes are released, and record it."""
         state = None
         if self._batch_job and needs_job_state(outcome, self._stop_requests.reason):
-            state = job_state(self._batch_job, insist=True)
+            state = job_state(self._batch_job, retry=True)
         decision = self._decide(outcome, state, can_restart=False)
         if isinstance(decision, Requeue):
             if self._record("requeue", message=decision.why) or not decision.is_for_fault:
@@ -326,7 +177,7 @@ class Supervisor:
             decision = self._decide(outcome, state, can_restart=False, can_record=False)
         assert not isinstance(decision, Restart)
         if isinstance(decision, Stop):
-            details = _about(outcome) if decision.event == "give_up" else {"message": decision.why}
+            details = _event_fields(outcome) if decision.event == "give_up" else {"message": decision.why}
             self._record(decision.event, **details)
         return decision
 
@@ -356,9 +207,156 @@ class Supervisor:
         return append_event(self._run, self._history[-1])
 
 
+class StopRequests:
+    """Requests to stop, from signals, `pretrain stop` and the job's time limit."""
+
+    def __init__(self) -> None:
+        self.reason: Reason | None = None
+        self.out_of_time = False
+        self._interrupts = 0
+
+    @property
+    def quit_now(self) -> bool:
+        return self._interrupts > 1
+
+    def stop(self, reason: Reason) -> None:
+        self.reason = highest_priority([self.reason, reason])
+
+    def note_end_of_job(self) -> None:
+        """Note that Slurm is about to kill the supervisor, which must requeue the job first."""
+        self.out_of_time = True
+
+    def catch_signals(self) -> None:
+        def handle(number: int, frame: FrameType | None) -> None:
+            if number == signal.SIGINT:
+                self._interrupts += 1
+            self.stop(Reason.ORPHANED if number == signal.SIGHUP else Reason[signal.Signals(number).name])
+
+        for number in STOP_SIGNALS:
+            signal.signal(number, handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            signal.signal(signal.SIGHUP, handle)
+
+
+def start_daemons(nodes: Nodes, stop_requests: StopRequests) -> list[Outcome]:
+    """Start a daemon on every node that has none, wait for them, and return the nodes' failures."""
+    for node in nodes.all:
+        if node.process is None:
+            nodes.connect(node)
+    lost = []
+    while not stop_requests.reason and not all(node.idle for node in nodes.connected):
+        lost += _listen(nodes, nodes.all, stop_requests)
+    return lost
+
+
+def run_attempt(
+    nodes: Nodes, active: Sequence[Node], arguments: Sequence[str], stop_requests: StopRequests
+) -> list[Outcome]:
+    """Start the ranks, wait until they end or one fails, and kill them. Return at least one outcome."""
+    ranks = _start(active, arguments)
+    outcomes: list[Outcome] = []
+    told, deadline = None, float("inf")
+    while time.monotonic() < deadline and len({o.rank for o in outcomes if o.is_orderly}) < ranks:
+        if stop_requests.quit_now:
+            outcomes.append(Outcome(kind=Kind.INTERRUPTED, message=QUIT_MESSAGE))
+            break
+        if stop_requests.out_of_time:
+            message = "The job's time ran out before the ranks had saved. Raise slurm.save_margin_s."
+            outcomes.append(Outcome(kind=Kind.HUNG, message=message))
+            break
+        if stop_requests.reason and stop_requests.reason != told:
+            again = (
+                " Press Ctrl-C again to quit without saving." if stop_requests.reason == Reason.SIGINT else ""
+            )
+            log.info("Stopping, because of %s.%s", told := stop_requests.reason, again)
+            for node in active:
+                node.send(StopRanks(reason=stop_requests.reason))
+        for outcome in _listen(nodes, active, stop_requests):
+            outcomes.append(outcome)
+            # torchrun signals the ranks beside a dead one, so an interruption can be secondary too.
+            is_unasked = outcome.kind == Kind.INTERRUPTED and not told
+            is_secondary = outcome.kind == Kind.PEER_LOST or outcome.is_abort or is_unasked
+            if not outcome.is_orderly:
+                deadline = min(deadline, time.monotonic() + (_ROOT_CAUSE_WAIT_S if is_secondary else 0))
+
+    for node in active:
+        node.send(Kill(stacks=any(outcome.kind == Kind.HUNG for outcome in outcomes)))
+    settled = all(outcome.is_orderly for outcome in outcomes)
+    while not stop_requests.quit_now and any(node.process and not node.idle for node in active):
+        late = _listen(nodes, active, stop_requests)
+        # The nodes do not all kill at the same instant, so later ones may report what earlier ones did.
+        outcomes += [each for each in late if not (settled or (told and each.kind == Kind.PEER_LOST))]
+    return outcomes
+
+
+def pause(nodes: Nodes, stop_requests: StopRequests, seconds: float) -> None:
+    """Wait between attempts, and keep sending heartbeats to the daemons."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not stop_requests.reason:
+        _listen(nodes, [], stop_requests)
+
+
+def _listen(nodes: Nodes, active: Sequence[Node], stop_requests: StopRequests) -> list[Outcome]:
+    outcomes = []
+    for node, happened in nodes.poll():
+        if isinstance(happened, Reason):
+            stop_requests.stop(happened)
+        elif node in active:
+            outcomes.append(happened)
+        else:
+            log.warning("%s It was standing by.", happened.message)
+    return outcomes
+
+
+def _start(active: Sequence[Node], arguments: Sequence[str]) -> int:
+    addresses, slots = _addresses(active), [node.host.slots for node in active]
+    assert active[0].idle
+    port = active[0].idle.port
+    for index, node in enumerate(active):
+        node.idle = None
+        node.send(
+            Start(
+                arguments=list(arguments),
+                nodes=len(active),
+                node_rank=index,
+                slots=slots[index],
+                head=addresses[0],
+                port=port,
+                peer=addresses[-1 if index == 0 else 0],
+            )
+        )
+    return sum(slots)
+
+
+def _addresses(active: Sequence[Node]) -> list[str]:
+    """Return each node's address. A host file may call this machine `localhost`, which others cannot use."""
+    idles = [node.idle for node in active if node.idle]
+    outside = (idle.ssh_client for idle in idles if idle.ssh_client and not is_loopback(idle.ssh_client))
+    supervisor = next(outside, None)
+    addresses = []
+    for node, idle in zip(active, idles, strict=True):
+        address = node.host.address or idle.ssh_server or node.host.name
+        reached_by_ssh = node.host.address is None
+        addresses.append(supervisor if reached_by_ssh and supervisor and is_loopback(address) else address)
+    return addresses
+
+
+@contextmanager
+def _lock_for_supervisor(run: Path) -> Iterator[None]:
+    """Lock the run between attempts too. Rank 0's own lock lasts only as long as its process."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock_run(run / SUPERVISOR_LOCK))
+        except InputError as error:
+            raise InputError(str(error).replace(str(run / SUPERVISOR_LOCK), str(run))) from None
+        with lock_run(run):
+            pass  # Ranks that another launcher started may hold rank 0's lock.
+        yield
+
+
 def _as_faults(lost: list[Outcome]) -> list[Outcome]:
     return [each.model_copy(update={"kind": Kind.NODE_LOST}) for each in lost]
 
 
-def _about(outcome: Outcome) -> dict[str, Any]:
+def _event_fields(outcome: Outcome) -> dict[str, Any]:
     return outcome.model_dump(include={"host", "rank", "kind", "message"})

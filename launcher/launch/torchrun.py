@@ -1,4 +1,4 @@
-"""torchrun's agent for one attempt on one node. Only keepers import this, so supervisors need no torch."""
+"""Run torchrun's agent for one attempt on a node. Only daemons import this, so supervisors need no torch."""
 
 import logging
 import os
@@ -16,11 +16,11 @@ from launcher.launch.policy import Kind, Outcome, report
 from launcher.launch.processes import die_with_parent
 
 _MEET_TIMEOUT_S = 120
-"""Every keeper is idle when an attempt starts, so only a firewall or a wrong address can use this up."""
+"""Every daemon is idle when an attempt starts, so only a firewall or a wrong address can exceed this."""
 
 
 def choose_start_method() -> str:
-    """`fork` spares a restart the imports. It cannot be used if one of them has touched CUDA."""
+    """Prefer `fork`, which spares a restart the imports, unless an import has initialised CUDA."""
     if not torch.cuda.is_available():
         return "fork"
     if (pid := os.fork()) == 0:
@@ -45,7 +45,7 @@ def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> No
         max_restarts=0,
         start_method=start_method,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchrun")),
-        # On the usual ones it would kill the ranks 30 s into their save.
+        # With the default signals, it would kill the ranks 30 s into their save.
         signals_to_handle="SIGQUIT",
         # Time for a dead rank's watchdog to report, before torchrun signals the survivors.
         monitor_interval=1,
@@ -70,6 +70,6 @@ def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> No
 def _rank(entry: Entry, arguments: Sequence[str]) -> None:
     die_with_parent()
     logging.disable(logging.NOTSET)
-    # The keeper's setting. With it, a rank would take cards that NVML lists for ones that CUDA can use.
+    # The daemon set this. With it, a rank would assume that CUDA can use every GPU that NVML lists.
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     entry(arguments)

@@ -32,64 +32,15 @@ from launcher.recipe.schema import Recipe
 STOP_FILE = "stop"
 _POLL_S = 0.5
 _ASK_SLURM_EVERY_S = 120
-"""Administrators can move a job's limit, so Slurm is also asked before acting on it."""
+"""Administrators can change a job's time limit, so it is polled, and read again just before it applies."""
 _TICK_S = 0.1
 
 
-def request_stop(run: Path) -> None:
-    files.check_ours(run / STOP_FILE, files.STOP, "Move it away, or send the job SIGTERM.")
-    with writing(run / STOP_FILE):
-        (run / STOP_FILE).write_text(secrets.token_hex(8))
+class RankMonitor:
+    """A rank's stop requests and its watchdog.
 
-
-def withdraw_stop(run: Path) -> None:
-    with suppress(OSError):
-        (run / STOP_FILE).unlink()
-
-
-def listen_for_stops(
-    run: Path,
-    save_margin_s: float,
-    stop: Callable[[Reason], None],
-    out_of_time: Callable[[], None] = lambda: None,
-) -> None:
-    """Call `stop`, from a thread, since both the file system and Slurm can be slow to answer.
-
-    One process of a job listens. It heeds only requests made from now on, and deletes none: an old
-    one must not stop this start, and may still be meant for another job that holds the folder.
-    """
-    stale = _read_request(run)
-
-    def listen() -> None:
-        deadline: Deadline | None = None
-        asked_at = 0.0
-        while True:
-            now = time.time()
-            moments = [deadline.save_at, deadline.end_at] if deadline else []
-            if now - asked_at > _ASK_SLURM_EVERY_S or any(asked_at <= each < now for each in moments):
-                deadline, asked_at = job_deadline(save_margin_s) or deadline, now
-            if _read_request(run) not in ("", stale):
-                stop(Reason.REQUEST)
-                return
-            if deadline and now > deadline.save_at:
-                stop(Reason.TIME_LIMIT)
-            if deadline and now > deadline.end_at:
-                out_of_time()
-            time.sleep(_POLL_S)
-
-    threading.Thread(target=listen, name="stop-listener", daemon=True).start()
-
-
-def _read_request(run: Path) -> str:
-    try:
-        return (run / STOP_FILE).read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-class Watch:
-    """From the first step on, a request to stop waits for the loop. Before it there is nothing to save,
-    so `leave` is called, as it is for a second Ctrl-C. `leave` runs in a thread, and must not return.
+    Once training has begun, a stop request waits for the loop to save. Before that, and on a second Ctrl-C,
+    `leave` is called at once. It runs in a thread, and must not return.
     """
 
     def __init__(self, recipe: Recipe, rank: int, leave: Callable[[Outcome], NoReturn]) -> None:
@@ -112,16 +63,16 @@ class Watch:
         self._watchdog.beat(phase, step or 0)
 
     def end(self, status: int) -> None:
-        """The outcome is known. A rank that now takes too long to exit is ended with this status."""
+        """Start the time limit on exiting. A rank that exceeds it is ended with this status."""
         self._status = status
         self._watchdog.beat(EXIT, 0)
 
     def await_daemon(self) -> None:
-        """Lifts that limit, for a rank that ended in order and that its keeper will end with the others."""
+        """Lift the limit on exiting, for a rank that ended cleanly and waits for the daemon to kill it."""
         self._watchdog.beat(DONE, 0)
 
     def exit_now(self, status: int) -> NoReturn:
-        """Shutting down in order would wait for collectives that the other ranks may never finish."""
+        """Exit without clean-up, which would wait for collectives that other ranks may never finish."""
         self.end(status)
         kill_all(descendants(os.getpid()))
         os._exit(status)
@@ -154,8 +105,9 @@ class Watch:
         while True:
             ready = select.select([self._signals], [], [], _TICK_S)[0]
             for number in os.read(self._signals, 64) if ready else b"":
+                if number == signal.SIGINT:
+                    interrupts += 1
                 if number in STOP_SIGNALS:
-                    interrupts += number == signal.SIGINT
                     self._stop(Reason[signal.Signals(number).name])
             if folder:
                 with suppress(OSError, ValueError):
@@ -173,3 +125,54 @@ class Watch:
 
     def _interrupt(self, message: str) -> NoReturn:
         self._leave(Outcome(kind=Kind.INTERRUPTED, rank=self._rank, reason=self.reason, message=message))
+
+
+def request_stop(run: Path) -> None:
+    files.check_ours(run / STOP_FILE, files.STOP, "Move it away, or send the job SIGTERM.")
+    with writing(run / STOP_FILE):
+        (run / STOP_FILE).write_text(secrets.token_hex(8))
+
+
+def withdraw_stop(run: Path) -> None:
+    with suppress(OSError):
+        (run / STOP_FILE).unlink()
+
+
+def listen_for_stops(
+    run: Path,
+    save_margin_s: float,
+    stop: Callable[[Reason], None],
+    out_of_time: Callable[[], None] = lambda: None,
+) -> None:
+    """Call `stop` on `pretrain stop` or the time limit. A thread polls, since disks and Slurm can be slow.
+
+    One process of a job listens. It obeys only requests made from now on, and deletes none: an old
+    one must not stop this start, and may still be meant for another job that holds the folder.
+    """
+    stale = _read_request(run)
+
+    def listen() -> None:
+        deadline: Deadline | None = None
+        asked_at = 0.0
+        while True:
+            now = time.time()
+            moments = [deadline.save_at, deadline.end_at] if deadline else []
+            if now - asked_at > _ASK_SLURM_EVERY_S or any(asked_at <= each < now for each in moments):
+                deadline, asked_at = job_deadline(save_margin_s) or deadline, now
+            if _read_request(run) not in ("", stale):
+                stop(Reason.REQUEST)
+                return
+            if deadline and now > deadline.save_at:
+                stop(Reason.TIME_LIMIT)
+            if deadline and now > deadline.end_at:
+                out_of_time()
+            time.sleep(_POLL_S)
+
+    threading.Thread(target=listen, name="stop-listener", daemon=True).start()
+
+
+def _read_request(run: Path) -> str:
+    try:
+        return (run / STOP_FILE).read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,15 +1,15 @@
-"""Watch a rank from a process of its own, and report where it hangs.
+"""RankMonitor a rank from a process of its own, and report where it hangs.
 
-Every rank that stands still leaves its record in a hidden folder, well before the time limit. So when one
-watchdog declares a hang, the records are there, however soon a launcher then kills the other ranks.
+A rank is hung when no rank has made progress for its phase's limit. The watchdog is a process, because a
+thread would stop with a frozen rank or wait behind a call that holds the GIL. It shares one page of memory
+with the rank, so a heartbeat costs no system call.
 
-torch's own triggers do not serve: its timeout comes after ours, and its pipe exists for NCCL alone and needs
-the GIL as this does. The functions that dump the record are private. tests/launch/test_hangs.py fails if
-gloo's move, and tests/cuda/test_launch.py if NCCL's do.
+Each stalled rank writes a record to a hidden folder well before the limit. So the records are there when a
+watchdog declares a hang, however soon a launcher then kills the other ranks.
 
-A thread would not do: it stops with a frozen rank, and waits behind a call that holds the GIL.
-The two share one page of memory, so a heartbeat costs no system call and no file.
-A rank is hung when neither it nor any other rank has made progress for its phase's limit.
+torch's own triggers for its flight recorder do not help: its timeout comes after ours, and its pipe exists
+only for NCCL and needs the GIL too. The functions that dump the recorder are private.
+tests/launch/test_hangs.py fails if gloo's move, and tests/cuda/test_launch.py if NCCL's do.
 """
 
 import faulthandler
@@ -39,18 +39,18 @@ from launcher.launch.processes import STOP_SIGNALS, Stopwatch, descendants, is_f
 _BACKENDS = ("nccl", "gloo")
 _SHOWN = 4
 EXIT = "exit"
-"""The phase after a rank has said how it ended."""
+"""The phase after a rank has reported its outcome."""
 EXIT_LIMIT_S = 30.0
 DONE = "done"
-"""The same for a supervised rank that ended in order. It stays until all have, and rank 0 may export."""
+"""The phase of a supervised rank that ended cleanly and waits for the others, as while rank 0 exports."""
 STACKS_FILE = "stacks"
-"""In the node's folder: the keeper wants every rank's stacks."""
+"""The file in the node's folder by which the daemon asks for every rank's stacks."""
 LEAST_CONNECT_S = 120.0
 """NCCL's start is slow on many nodes, however short the steps are."""
 
 _TICK_S = 0.2
 _ANSWER_S = 10.0
-_TOGETHER = ("start", "connect", "compile", "step", "evaluate", "save", "probe")
+_COLLECTIVE_PHASES = ("start", "connect", "compile", "step", "evaluate", "save", "probe")
 """The phases in which a rank may wait for others."""
 _BEAT = struct.Struct("16sqq")
 _PROGRESS = slice(_BEAT.size, _BEAT.size + 8)
@@ -72,7 +72,7 @@ _DOING = {
 }
 
 
-class Standstill(BaseModel):
+class StallRecord(BaseModel):
     """What one rank that makes no progress is waiting for."""
 
     rank: int
@@ -82,64 +82,34 @@ class Standstill(BaseModel):
     collective: str | None = None
 
 
-def waiting_in() -> str | None:
-    """In the rank, from any thread: the oldest collective that it has entered and not finished."""
-    from launcher.core.torch_private import flight_entries  # Supervisors import this module, and no torch.
-
-    if (cuda := sys.modules["torch"].cuda).is_initialized():
-        # The recorder asks CUDA about its events. A new thread would open a context on the first GPU.
-        cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return oldest_unfinished(*map(flight_entries, _BACKENDS))
-
-
-def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:
-    """Each recorder's entries are in the order of their calls."""
-    unfinished: dict[str, dict[str, Any]] = {}
-    for entries in recorders:
-        # A call that has not returned, as while NCCL connects a group, has no event yet and so reads as
-        # completed. It is not retired. But with TORCH_NCCL_BLOCKING_WAIT none ever is.
-        latest = entries[-1] if any(entry["retired"] for entry in entries) else None
-        for entry in entries:
-            if entry["retired"] or (entry["state"] == "completed" and entry is not latest):
-                # A group works in order. The parts of a coalesced call are never marked, only the whole.
-                unfinished.pop(entry["process_group"][0], None)
-            else:
-                unfinished.setdefault(entry["process_group"][0], entry)
-    if not unfinished:
-        return None
-    oldest = min(unfinished.values(), key=lambda entry: entry["time_created_ns"])
-    group = oldest["process_group"][0]
-    return f"{oldest['profiling_name']} number {oldest['collective_seq_id']} of group {group}"
-
-
-class Records:
-    """One rank's view of the folder."""
+class StallFolder:
+    """The folder of stall records, as one rank reads and writes it."""
 
     def __init__(self, run: Path, rank: int) -> None:
         self._folder, self._rank = run / "logs/.standstill", rank
 
     def dump(self) -> None:
-        """In the rank: torch's records, pickled as `torchfrtrace` reads them."""
+        """Write torch's flight recorder, pickled as `torchfrtrace` reads it. This runs in the rank."""
         from launcher.core.torch_private import flight_entries, flight_record
 
         for backend in filter(flight_entries, _BACKENDS):
             self._write(f"{backend}_{self._rank}", flight_record(backend))
 
-    def publish(self, standstill: Standstill) -> None:
-        self._write(f"rank-{self._rank}.json", standstill.model_dump_json().encode())
+    def publish(self, stall: StallRecord) -> None:
+        self._write(f"rank-{self._rank}.json", stall.model_dump_json().encode())
 
     def withdraw(self) -> None:
-        """The rank has moved on."""
+        """Delete this rank's records, once it makes progress again."""
         for name in (f"rank-{self._rank}.json", *(f"{backend}_{self._rank}" for backend in _BACKENDS)):
             with suppress(OSError):
                 (self._folder / name).unlink()
 
-    def read(self, ranks: int, folder: Path | None = None) -> list[Standstill]:
+    def read(self, ranks: int, folder: Path | None = None) -> list[StallRecord]:
         found = []
         for rank in range(ranks):
             with suppress(OSError, ValidationError):
                 path = (folder or self._folder) / f"rank-{rank}.json"
-                found.append(Standstill.model_validate_json(path.read_bytes()))
+                found.append(StallRecord.model_validate_json(path.read_bytes()))
         return found
 
     def keep(self) -> Path | None:
@@ -158,52 +128,8 @@ class Records:
             draft.replace(self._folder / name)
 
 
-def is_deadlock(standstills: Sequence[Standstill], ranks: int) -> bool:
-    """Whether every rank is in a collective, so that none can be compiling, loading or saving."""
-    return len(standstills) == ranks and all(each.collective for each in standstills)
-
-
-def behind(standstills: Sequence[Standstill]) -> list[Standstill]:
-    """The ranks that hold up the others: in no collective, or failing that, those that do not answer."""
-    outside = [each for each in standstills if each.answered and not each.collective]
-    found = outside or [each for each in standstills if not each.answered]
-    return found if len(found) < len(standstills) else []
-
-
-def explain(standstills: Sequence[Standstill], ranks: int) -> str:
-    """A sentence for each kind of standstill, the rarest first."""
-    late, alike = behind(standstills), defaultdict(list)
-    for each in standstills:
-        state = f"in {each.collective}" if each.collective else "in no collective"
-        alike[state if each.answered else "not answering"].append(each)
-    kinds = sorted(alike.items(), key=lambda kind: (kind[1][0] not in late, len(kind[1])))
-    said = [f"{_names(who)} {'behind, ' * (who[0] in late)}{state}." for state, who in kinds[:_SHOWN]]
-    if missing := sorted(set(range(ranks)) - {each.rank for each in standstills}):
-        said.append(f"There is no record of rank {_some([str(rank) for rank in missing])}.")
-    elif is_deadlock(standstills, ranks):
-        said.append("No rank is behind, so suspect the network or a GPU: `pretrain doctor` checks both.")
-    return " ".join(said)
-
-
-def _names(who: Sequence[Standstill]) -> str:
-    ranks, hosts = _some([str(each.rank) for each in who]), _some(list(dict.fromkeys(e.host for e in who)))
-    return f"Rank {ranks} on {hosts} is" if len(who) == 1 else f"Ranks {ranks} on {hosts} are"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
-
-
-def limit_s(phase: str, hang_timeout_s: float) -> float:
-    """How long a phase may go without progress. A `hang_timeout_s` above its default raises all limits."""
-    fixed = {"step": hang_timeout_s, "probe": hang_timeout_s, EXIT: EXIT_LIMIT_S}
-    fixed["connect"] = max(hang_timeout_s, LEAST_CONNECT_S)
-    fixed |= dict.fromkeys(("prepare", DONE), float("inf"))
-    return fixed.get(phase, max(3600, 6 * hang_timeout_s) * (12 if phase == "export" else 1))
-
-
 class Watchdog:
-    """The rank's handle. Make it before the rank has a model or threads, since it forks."""
+    """The rank's handle on its watchdog. This forks, so create it before any model or thread."""
 
     def __init__(self, rank: int, run: Path, hang_timeout_s: float) -> None:
         self._page = mmap.mmap(-1, mmap.PAGESIZE)
@@ -212,21 +138,23 @@ class Watchdog:
         self._stacks = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - for the process's whole life
         faulthandler.register(_DUMP_SIGNAL, self._stacks, all_threads=True)
         lifeline, held_end = os.pipe()
-        watched, records = psutil.Process(), Records(run, rank)
-        dogs_end, ranks_end = Pipe()
+        watched, records = psutil.Process(), StallFolder(run, rank)
+        watchdog_end, rank_end = Pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
                 os.close(held_end)
                 for number in (*STOP_SIGNALS, _DUMP_SIGNAL, signal.SIGHUP):
                     signal.signal(number, signal.SIG_IGN)
-                dog = _Dog(watched, rank, run, self._page, self._stacks.fileno(), dogs_end)
-                dog.watch(lifeline, hang_timeout_s)
+                watcher = _WatchdogProcess(
+                    watched, rank, run, self._page, self._stacks.fileno(), watchdog_end
+                )
+                watcher.watch(lifeline, hang_timeout_s)
             finally:
                 os._exit(0)
         os.close(lifeline)
-        dogs_end.close()
-        threading.Thread(target=_answer, args=(ranks_end, records), name="recorder", daemon=True).start()
+        watchdog_end.close()
+        threading.Thread(target=_answer, args=(rank_end, records), name="recorder", daemon=True).start()
 
     def beat(self, phase: str, step: int) -> None:
         self._beats += 1
@@ -237,12 +165,20 @@ class Watchdog:
 
     @property
     def wants_exit(self) -> bool:
-        """A rank that can still exit by itself gives its launcher a plain status, and not a signal."""
+        """Whether the watchdog asks the rank to exit, which gives the launcher a status and not a signal."""
         return bool(self._page[_QUIT_FLAG])
 
 
-def _answer(watchdog: Connection, records: Records) -> None:
-    """A thread of the rank, since torch's flight recorder is in its memory."""
+def limit_s(phase: str, hang_timeout_s: float) -> float:
+    """Return how long a phase may go without progress. Raising `hang_timeout_s` raises every limit."""
+    fixed = {"step": hang_timeout_s, "probe": hang_timeout_s, EXIT: EXIT_LIMIT_S}
+    fixed["connect"] = max(hang_timeout_s, LEAST_CONNECT_S)
+    fixed |= dict.fromkeys(("prepare", DONE), float("inf"))
+    return fixed.get(phase, max(3600, 6 * hang_timeout_s) * (12 if phase == "export" else 1))
+
+
+def _answer(watchdog: Connection, records: StallFolder) -> None:
+    """Answer the watchdog from a thread of the rank, whose memory holds torch's flight recorder."""
     with suppress(EOFError, OSError):
         while True:
             watchdog.recv_bytes()
@@ -251,7 +187,7 @@ def _answer(watchdog: Connection, records: Records) -> None:
 
 
 class _Peers:
-    """Shares progress between the ranks' watchdogs, through the modification time of one file.
+    """The progress of other ranks, shared between watchdogs through one file's modification time.
 
     A rank that has done its part of a long step waits for the slowest, and is not hung while that one
     advances. The file is used only in a phase that lasts longer than `every_s`, and only by a thread,
@@ -277,7 +213,7 @@ class _Peers:
             last_phase, last_progress = now_phase, now_progress
 
 
-class _Dog:
+class _WatchdogProcess:
     def __init__(
         self,
         process: psutil.Process,
@@ -292,7 +228,7 @@ class _Dog:
         self._progress_path = run / "logs" / ".progress"
         self._who = f"Rank {rank} on {this_host()}"
         self._lifeline = -1
-        self._recorder, self._records = recorder, Records(run, rank)
+        self._recorder, self._records = recorder, StallFolder(run, rank)
         self._ranks = int(os.environ.get("WORLD_SIZE", "1"))
         self._is_deadlocked = False
 
@@ -302,7 +238,7 @@ class _Dog:
         threading.Thread(target=peers.exchange, args=(self._beat, self._progress), daemon=True).start()
         if self._ranks > 1:
             every_s = max(hang_timeout_s / 5, _TICK_S)
-            threading.Thread(target=self._record_standstills, args=(peers, every_s), daemon=True).start()
+            threading.Thread(target=self._record_stalls, args=(peers, every_s), daemon=True).start()
         last_signs, idle_for, frozen_for = None, Stopwatch(), Stopwatch()
         while self._lives_for(_TICK_S):
             beat = self._beat()
@@ -322,33 +258,33 @@ class _Dog:
         if self._beat()[0] not in (EXIT, DONE):
             self._report_death()
 
-    def _record_standstills(self, peers: _Peers, every_s: float) -> None:
-        """In a thread, for the same reason as `_Peers`."""
-        last_signs, everyones = None, list[Standstill]()
+    def _record_stalls(self, peers: _Peers, every_s: float) -> None:
+        """Publish this rank's stall record. This runs in a thread, in case the file system stalls."""
+        last_signs, all_stalls = None, list[StallRecord]()
         published = True  # A start that was killed may have left a record.
         while True:
             signs = (self._beat(), self._progress(), peers.modified_ns)
-            if signs == last_signs and signs[0][0] in _TOGETHER:
+            if signs == last_signs and signs[0][0] in _COLLECTIVE_PHASES:
                 self._records.publish(self._ask(min(every_s, _ANSWER_S)))
                 published = True
                 if self._rank == 0:
-                    before, everyones = everyones, self._records.read(self._ranks)
-                    self._is_deadlocked = everyones == before and is_deadlock(everyones, self._ranks)
+                    before, all_stalls = all_stalls, self._records.read(self._ranks)
+                    self._is_deadlocked = all_stalls == before and is_deadlock(all_stalls, self._ranks)
             elif published:
                 self._records.withdraw()
-                published, everyones, self._is_deadlocked = False, [], False
+                published, all_stalls, self._is_deadlocked = False, [], False
             last_signs = signs
             time.sleep(every_s)
 
-    def _ask(self, patience_s: float) -> Standstill:
+    def _ask(self, timeout_s: float) -> StallRecord:
         with suppress(EOFError, OSError):
             while self._recorder.poll():
-                self._recorder.recv_bytes()  # too late for its question
+                self._recorder.recv_bytes()  # a late answer to an earlier question
             self._recorder.send_bytes(b"")
-            if self._recorder.poll(patience_s):
+            if self._recorder.poll(timeout_s):
                 collective = self._recorder.recv_bytes().decode() or None
-                return Standstill(rank=self._rank, host=this_host(), collective=collective)
-        return Standstill(rank=self._rank, host=this_host(), answered=False)
+                return StallRecord(rank=self._rank, host=this_host(), collective=collective)
+        return StallRecord(rank=self._rank, host=this_host(), answered=False)
 
     def _beat(self) -> tuple[str, int, int]:
         phase, step, count = _BEAT.unpack(self._page[: _BEAT.size])
@@ -377,7 +313,7 @@ class _Dog:
             self._records.keep()
         how = f"was killed by {killer.name}" if killer else "died"
         hint = " (out of memory?)" if killer == signal.SIGKILL else ""
-        self._tell(Kind.CRASHED, f"{self._who} {how}{hint} while {self._doing()}.", signal=killer)
+        self._report(Kind.CRASHED, f"{self._who} {how}{hint} while {self._doing()}.", signal=killer)
 
     def _fatal_signal(self) -> signal.Signals | None:
         # Only the parent can wait for the status, but /proc shows it until the parent has done so.
@@ -392,14 +328,14 @@ class _Dog:
         where = self._write_stacks(frozen, doing)
         if exiting:
             if exceeded_s is not None:
-                _say(f"{self._who} did not exit within {EXIT_LIMIT_S:.0f} s, and was ended. {where}")
+                _print(f"{self._who} did not exit within {EXIT_LIMIT_S:.0f} s, and was ended. {where}")
         elif frozen:
             self._records.keep()
-            self._tell(Kind.CRASHED, f"{self._who} froze while {doing}. {where}")
-        # With no supervisor to choose among the reports, a frozen rank speaks first, and then rank 0.
+            self._report(Kind.CRASHED, f"{self._who} froze while {doing}. {where}")
+        # With no supervisor to choose among the reports, a frozen rank reports first, and then rank 0.
         elif exceeded_s is not None and (node_folder() or self._lives_for(2 if self._rank == 0 else 5)):
-            self._tell_of_hang(f"it was {doing} for more than {exceeded_s:g} s without progress", where)
-        # A keeper ends all ranks together, so that none reports the loss of another.
+            self._report_hang(f"it was {doing} for more than {exceeded_s:g} s without progress", where)
+        # A daemon ends all ranks together, so that none reports the loss of another.
         if node_folder() and not self._lives_for(EXIT_LIMIT_S):
             return
         self._page[_QUIT_FLAG] = 1
@@ -409,18 +345,18 @@ class _Dog:
             others = [each for each in descendants(self._process.pid) if each.pid != os.getpid()]
             kill_all([*others, self._process])
 
-    def _tell_of_hang(self, what: str, where: str) -> None:
+    def _report_hang(self, what: str, where: str) -> None:
         message, about = f"{self._who} hung: {what}.", {}
         if kept := self._records.keep():
-            standstills = self._records.read(self._ranks, kept)
-            message += f"\n{explain(standstills, self._ranks)}\ntorch's flight recorder is in {kept}."
-            late = behind(standstills)
+            stalls = self._records.read(self._ranks, kept)
+            message += f"\n{explain(stalls, self._ranks)}\ntorch's flight recorder is in {kept}."
+            late = behind(stalls)
             if len({each.host for each in late}) == 1:
                 about = {"rank": late[0].rank, "host": late[0].host, "behind": True}
         elif self._ranks > 1 and not self._lives_for(5):
-            return  # The watchdog that has the records spoke first.
-        self._tell(
-            Kind.HUNG, f"{message} {where} If that is no fault, raise recovery.hang_timeout_s.", **about
+            return  # The watchdog that has the records reported first.
+        self._report(
+            Kind.HUNG, f"{message} {where} If it was only slow, raise recovery.hang_timeout_s.", **about
         )
 
     def _write_stacks(self, frozen: bool, doing: str) -> str:
@@ -446,11 +382,77 @@ class _Dog:
             return f"Its stacks:\n{stacks}"
         return f"Python stacks are in {self._stacks_path.parent}/stacks-*.txt."
 
-    def _tell(self, kind: Kind, message: str, **about: object) -> None:
+    def _report(self, kind: Kind, message: str, **about: object) -> None:
         if not report(Outcome(kind=kind, rank=self._rank, message=message).model_copy(update=about)):
-            _say(message)
+            _print(message)
 
 
-def _say(message: str) -> None:
+def waiting_in() -> str | None:
+    """Return the rank's oldest unfinished collective. Any thread of the rank may call this."""
+    from launcher.core.torch_private import flight_entries  # Supervisors import this module, and no torch.
+
+    if (cuda := sys.modules["torch"].cuda).is_initialized():
+        # The recorder asks CUDA about its events. A new thread would open a context on the first GPU.
+        cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return oldest_unfinished(*map(flight_entries, _BACKENDS))
+
+
+def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:
+    """Name the oldest unfinished collective, given each flight recorder's entries in call order."""
+    unfinished: dict[str, dict[str, Any]] = {}
+    for entries in recorders:
+        # A call that has not returned, as while NCCL connects a group, has no event yet and so reads as
+        # completed. It is not retired. But with TORCH_NCCL_BLOCKING_WAIT none ever is.
+        latest = entries[-1] if any(entry["retired"] for entry in entries) else None
+        for entry in entries:
+            if entry["retired"] or (entry["state"] == "completed" and entry is not latest):
+                # A group works in order. The parts of a coalesced call are never marked, only the whole.
+                unfinished.pop(entry["process_group"][0], None)
+            else:
+                unfinished.setdefault(entry["process_group"][0], entry)
+    if not unfinished:
+        return None
+    oldest = min(unfinished.values(), key=lambda entry: entry["time_created_ns"])
+    group = oldest["process_group"][0]
+    return f"{oldest['profiling_name']} number {oldest['collective_seq_id']} of group {group}"
+
+
+def is_deadlock(stalls: Sequence[StallRecord], ranks: int) -> bool:
+    """Whether every rank is in a collective, so that none can be compiling, loading or saving."""
+    return len(stalls) == ranks and all(each.collective for each in stalls)
+
+
+def behind(stalls: Sequence[StallRecord]) -> list[StallRecord]:
+    """Return the ranks that hold up the others: those in no collective, or else those not answering."""
+    outside = [each for each in stalls if each.answered and not each.collective]
+    found = outside or [each for each in stalls if not each.answered]
+    return found if len(found) < len(stalls) else []
+
+
+def explain(stalls: Sequence[StallRecord], ranks: int) -> str:
+    """Describe the stalled ranks, with a sentence for each state, the rarest first."""
+    late, alike = behind(stalls), defaultdict(list)
+    for each in stalls:
+        state = f"in {each.collective}" if each.collective else "in no collective"
+        alike[state if each.answered else "not answering"].append(each)
+    kinds = sorted(alike.items(), key=lambda kind: (kind[1][0] not in late, len(kind[1])))
+    said = [f"{_names(who)} {'behind, ' if who[0] in late else ''}{state}." for state, who in kinds[:_SHOWN]]
+    if missing := sorted(set(range(ranks)) - {each.rank for each in stalls}):
+        said.append(f"There is no record of rank {_some([str(rank) for rank in missing])}.")
+    elif is_deadlock(stalls, ranks):
+        said.append("No rank is behind, so suspect the network or a GPU: `pretrain doctor` checks both.")
+    return " ".join(said)
+
+
+def _names(who: Sequence[StallRecord]) -> str:
+    ranks, hosts = _some([str(each.rank) for each in who]), _some(list(dict.fromkeys(e.host for e in who)))
+    return f"Rank {ranks} on {hosts} is" if len(who) == 1 else f"Ranks {ranks} on {hosts} are"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+
+
+def _print(message: str) -> None:
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""Searching over recipe keys: each trial is an ordinary run in a folder of its own."""
+"""Search over recipe keys. Each trial is an ordinary run in a folder of its own."""

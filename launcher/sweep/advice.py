@@ -1,7 +1,7 @@
-"""What Optuna advises: which values to try next, and which trial to end early.
+"""Ask Optuna which values to try next, and which trial to prune.
 
-Its study is built anew from the trials for each question. So a resumed sweep chooses as an undisturbed
-one would, where a stored study with a seeded sampler would draw its first values again.
+The study is rebuilt from the trials for each question, so a resumed sweep chooses as an uninterrupted
+one would. A stored study with a seeded sampler would draw its first values again.
 """
 
 import math
@@ -25,7 +25,7 @@ _PRUNE_AFTER_TRIALS = 3
 
 
 def propose(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, str] | None:
-    """Values that no trial has had. None once there are none left."""
+    """Return values that no trial has had, or None if the space is exhausted."""
     space = {key: _distribution(dimension) for key, dimension in sweep.search.items()}
     tried = [trial.values for trial in trials]
     if len(tried) >= math.prod(map(_size, sweep.search.values())):
@@ -34,7 +34,7 @@ def propose(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, str] | None:
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         study = optuna.create_study(sampler=_sampler(sweep, seed=sweep.seed + len(trials)))
         losses = {trial.number: trial.eval_loss for trial in comparable(trials)}
-        study.add_trials([_as_optunas(trial, losses.get(trial.number), sweep, space) for trial in trials])
+        study.add_trials([_to_optuna(trial, losses.get(trial.number), sweep, space) for trial in trials])
         if sweep.start and not trials:
             study.enqueue_trial(_parameters(sweep.start, sweep))
         for _ in range(_MOST_DRAWS):
@@ -50,7 +50,7 @@ def propose(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, str] | None:
     return None
 
 
-def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
+def should_prune(trial: Trial, trials: Sequence[Trial]) -> bool:
     """Whether it is worse than the median finished trial was at the same share of its length."""
     if not trial.curve or max(trial.curve) > _PRUNE_UNTIL_PERCENT:
         return False
@@ -69,7 +69,7 @@ def _sampler(sweep: Sweep, seed: int) -> BaseSampler:
         return BruteForceSampler(seed=seed)
     if sweep.method == "random":
         return RandomSampler(seed=seed)
-    # Trials are dear, so it draws fewer at random than Optuna's ten. The liar keeps parallel ones apart.
+    # Trials are expensive, so draw fewer at random than Optuna's ten. `constant_liar` spreads parallel ones.
     return TPESampler(seed=seed, n_startup_trials=3 + len(sweep.search), constant_liar=True)
 
 
@@ -86,7 +86,7 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
 def _size(dimension: Dimension) -> float:
     if isinstance(dimension, Choices):
         return len(dimension.options)
-    step = dimension.step or dimension.whole
+    step = dimension.step or (1 if dimension.whole else 0)
     return round((dimension.max - dimension.min) / step) + 1 if step else math.inf
 
 
@@ -98,7 +98,7 @@ def _parameters(values: Mapping[str, str], sweep: Sweep) -> dict[str, Any]:
     return parameters
 
 
-def _as_optunas(
+def _to_optuna(
     trial: Trial, loss: float | None, sweep: Sweep, space: dict[str, BaseDistribution]
 ) -> FrozenTrial:
     # TPE ignores a trial that is marked as failed, and would return to it. So it counts as the worst.

@@ -23,7 +23,7 @@ from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Source
 from launcher.recipe.settings import SOURCES, section_at, unknown_key_message
 
-_ALWAYS = (
+_VALIDATION_KEYS = (
     "data.tokenizer*",
     "data.seq_len",
     "data.bos",
@@ -31,7 +31,7 @@ _ALWAYS = (
     "data.validation*",
     "eval.tokens",
 )
-_OF_A_SOURCE = tuple(f"data.sources.*.{name}" for name in Source.model_fields if name != "weight")
+_SOURCE_KEYS = tuple(f"data.sources.*.{name}" for name in Source.model_fields if name != "weight")
 _KINDS = {
     "recipe": values.TEXT,
     "output": values.TEXT,
@@ -71,128 +71,10 @@ class Range(BaseModel):
 Dimension = Choices | Range
 
 
-def spelled(node: Node, *, nested: bool = False) -> str:
-    value = node.value
-    if isinstance(value, list):
-        return f"[{', '.join(spelled(each, nested=True) for each in value)}]"
-    if isinstance(value, dict):
-        pairs = (f"{_word(name)}: {spelled(each, nested=True)}" for name, each in value.items())
-        return f"{{{', '.join(pairs)}}}"
-    if not isinstance(value, values.Unquoted):
-        return json.dumps(value, ensure_ascii=False)
-    return (_word(value) if nested else str(value)) if value else "null"
-
-
-def _word(text: str) -> str:
-    return str(text) if re.fullmatch(r"[\w./+~-][\w./+%-]*", text) else json.dumps(text, ensure_ascii=False)
-
-
-def read(kind: values.Kind, name: str, node: Node) -> Any:
-    with _blaming(name, node):
-        return TypeAdapter(Annotated[Any, kind]).validate_python(node.bare())
-
-
-def read_dimension(key: str, node: Node, *, grid: bool) -> Dimension:
-    field = _field(key, node)
-    if isinstance(node.value, list) and node.value:
-        for option in node.value:
-            _checked(key, field, option)
-        return Choices(options=tuple(dict.fromkeys(map(spelled, node.value))))
-    if not isinstance(node.value, dict) or not {"min", "max"} <= node.value.keys():
-        raise InputError(
-            f"{node.place}: {key} must have a list of values, or a range such as "
-            "{min: 1e-4, max: 1e-2, log: true}. A key with one value belongs under `set`."
-        )
-    if grid:
-        raise InputError(f"{node.place}: a grid needs a list of values for {key}, and not a range.")
-    return _read_range(key, field, node.value, node.place)
-
-
-def read_value(key: str, dimension: Dimension, node: Node) -> str:
-    """One of the dimension's values, however it is spelled here."""
-    field = _field(key, node)
-    value = _checked(key, field, node)
-    if isinstance(dimension, Range):
-        if isinstance(value, int | float) and dimension.min <= value <= dimension.max:
-            steps = (value - dimension.min) / dimension.step if dimension.step else 0
-            if abs(steps - round(steps)) < 1e-8:
-                return str(value) if dimension.whole else f"{value:.12g}"
-    else:
-        for option in dimension.options:
-            if option == spelled(node) or _is_same(key, field, option, value):
-                return option
-    raise InputError(f"{node.place}: {spelled(node)} is not among the values that `search` gives {key}.")
-
-
-def _is_same(key: str, field: FieldInfo | None, option: str, value: object) -> bool:
-    is_plain = not option.startswith(("[", "{", '"'))
-    return is_plain and bool(_checked(key, field, Node(values.Unquoted(option), "")) == value)
-
-
-def _read_range(key: str, field: FieldInfo | None, given: dict[str, Node], place: str) -> Range:
-    for name, node in given.items():
-        if name not in ("min", "max", "log", "step"):
-            raise InputError(f"{node.place}: a range has min, max, log and step, but no {values.show(name)}.")
-    low, high = (_checked(key, field, given[end]) for end in ("min", "max"))
-    if not all(type(end) in (int, float) for end in (low, high)):
-        raise InputError(f"{place}: the ends of {key} are not both numbers. Give it a list of values.")
-    whole = float not in _types(field.annotation if field else None)
-    log = "log" in given and read(values.FLAG, "log", given["log"])
-    stride = values.whole(1) if whole else values.real(above=0)
-    step = read(stride, "step", given["step"]) if "step" in given else None
-    if low >= high:
-        raise InputError(f"{place}: the min of {key} must be below its max.")
-    if log and (low <= 0 or step):
-        raise InputError(f"{place}: with `log: true`, {key} needs a min above 0, and can have no step.")
-    if step and abs((high - low) / step - round((high - low) / step)) > 1e-8:
-        raise InputError(f"{place}: steps of {step:g} from {low:g} miss {high:g}. Change the range of {key}.")
-    return Range(min=low, max=high, log=log, step=step, whole=whole)
-
-
-def _field(key: str, node: Node) -> FieldInfo | None:
-    """None for a section or a source, which only a whole recipe can judge."""
-    path = tuple(key.split("."))
-    for depth in range(1, len(path) + 1):
-        section = section_at(path[: depth - 1])
-        if path[: depth - 1] != SOURCES and (section is None or path[depth - 1] not in section.model_fields):
-            raise InputError(f"{node.place}: {unknown_key_message(path[:depth])}")
-    if key == "output":
-        raise InputError(f"{node.place}: the sweep chooses each trial's output. Remove it.")
-    parent = section_at(path[:-1])
-    return None if parent is None or section_at(path) or path == SOURCES else parent.model_fields[path[-1]]
-
-
-def _checked(key: str, field: FieldInfo | None, node: Node) -> Any:
-    if field is None:
-        return node.bare()
-    annotation: Any = Annotated[field.annotation, *field.metadata, None]
-    with _blaming(key, node):
-        return TypeAdapter(annotation).validate_python(node.bare())
-
-
-def _types(annotation: object) -> set[object]:
-    return {annotation}.union(*map(_types, get_args(annotation)))
-
-
-@contextmanager
-def _blaming(name: str, node: Node) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise InputError(f"{node.place}: {name} {problem}") from None
-
-
-def changes_validation(key: str, recipe: Recipe) -> bool:
-    """False for a whole section or source, which may differ in other keys only. Its trials will tell."""
-    patterns = _ALWAYS if isinstance(recipe.data.validation, Source) else _ALWAYS + _OF_A_SOURCE
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
-
-
 @dataclass(frozen=True)
 class Sweep:
     recipe: Recipe
-    """With `set` applied."""
+    """The base recipe, with `set` applied."""
     output: Path
     method: str
     trials: int
@@ -207,7 +89,7 @@ class Sweep:
 
 
 def load_sweep(path: Path) -> Sweep:
-    """`path` may also be the name of a shipped sweep."""
+    """Load a sweep from a file, or by the name of a shipped one."""
     shipped = {each.stem: each for each in shipped_folder("sweeps").glob("*.yaml")}
     if str(path) in shipped and not path.is_file():
         path = shipped[str(path)]
@@ -265,6 +147,126 @@ def load_sweep(path: Path) -> Sweep:
     )
 
 
+def spelled(node: Node, *, nested: bool = False) -> str:
+    value = node.value
+    if isinstance(value, list):
+        return f"[{', '.join(spelled(each, nested=True) for each in value)}]"
+    if isinstance(value, dict):
+        pairs = (f"{_word(name)}: {spelled(each, nested=True)}" for name, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if not isinstance(value, values.Unquoted):
+        return json.dumps(value, ensure_ascii=False)
+    return (_word(value) if nested else str(value)) if value else "null"
+
+
+def _word(text: str) -> str:
+    return str(text) if re.fullmatch(r"[\w./+~-][\w./+%-]*", text) else json.dumps(text, ensure_ascii=False)
+
+
+def read(kind: values.Kind, name: str, node: Node) -> Any:
+    with _locating(name, node):
+        return TypeAdapter(Annotated[Any, kind]).validate_python(node.bare())
+
+
+def read_dimension(key: str, node: Node, *, grid: bool) -> Dimension:
+    field = _field(key, node)
+    if isinstance(node.value, list) and node.value:
+        for option in node.value:
+            _checked(key, field, option)
+        return Choices(options=tuple(dict.fromkeys(map(spelled, node.value))))
+    if not isinstance(node.value, dict) or not {"min", "max"} <= node.value.keys():
+        raise InputError(
+            f"{node.place}: {key} must have a list of values, or a range such as "
+            "{min: 1e-4, max: 1e-2, log: true}. A key with one value belongs under `set`."
+        )
+    if grid:
+        raise InputError(f"{node.place}: a grid needs a list of values for {key}, and not a range.")
+    return _read_range(key, field, node.value, node.place)
+
+
+def read_value(key: str, dimension: Dimension, node: Node) -> str:
+    """Return the dimension's value that the node means, however it is spelled there."""
+    field = _field(key, node)
+    value = _checked(key, field, node)
+    if isinstance(dimension, Range):
+        if isinstance(value, int | float) and dimension.min <= value <= dimension.max:
+            steps = (value - dimension.min) / dimension.step if dimension.step else 0
+            if abs(steps - round(steps)) < 1e-8:
+                return str(value) if dimension.whole else f"{value:.12g}"
+    else:
+        for option in dimension.options:
+            if option == spelled(node) or _is_same(key, field, option, value):
+                return option
+    raise InputError(f"{node.place}: {spelled(node)} is not among the values that `search` gives {key}.")
+
+
+def _is_same(key: str, field: FieldInfo | None, option: str, value: object) -> bool:
+    is_plain = not option.startswith(("[", "{", '"'))
+    return is_plain and bool(_checked(key, field, Node(values.Unquoted(option), "")) == value)
+
+
+def _read_range(key: str, field: FieldInfo | None, given: dict[str, Node], place: str) -> Range:
+    for name, node in given.items():
+        if name not in ("min", "max", "log", "step"):
+            raise InputError(f"{node.place}: a range has min, max, log and step, but no {values.show(name)}.")
+    low, high = (_checked(key, field, given[end]) for end in ("min", "max"))
+    if not all(type(end) in (int, float) for end in (low, high)):
+        raise InputError(f"{place}: the ends of {key} are not both numbers. Give it a list of values.")
+    whole = float not in _types(field.annotation if field else None)
+    log = "log" in given and read(values.FLAG, "log", given["log"])
+    stride = values.whole(1) if whole else values.real(above=0)
+    step = read(stride, "step", given["step"]) if "step" in given else None
+    if low >= high:
+        raise InputError(f"{place}: the min of {key} must be below its max.")
+    if log and (low <= 0 or step):
+        raise InputError(f"{place}: with `log: true`, {key} needs a min above 0, and can have no step.")
+    if step and abs((high - low) / step - round((high - low) / step)) > 1e-8:
+        raise InputError(f"{place}: steps of {step:g} from {low:g} miss {high:g}. Change the range of {key}.")
+    return Range(min=low, max=high, log=log, step=step, whole=whole)
+
+
+def _field(key: str, node: Node) -> FieldInfo | None:
+    """Return the key's field, or None for a section or a source, which only a whole recipe can validate."""
+    path = tuple(key.split("."))
+    for depth in range(1, len(path) + 1):
+        section = section_at(path[: depth - 1])
+        if path[: depth - 1] != SOURCES and (section is None or path[depth - 1] not in section.model_fields):
+            raise InputError(f"{node.place}: {unknown_key_message(path[:depth])}")
+    if key == "output":
+        raise InputError(f"{node.place}: the sweep chooses each trial's output. Remove it.")
+    parent = section_at(path[:-1])
+    return None if parent is None or section_at(path) or path == SOURCES else parent.model_fields[path[-1]]
+
+
+def _checked(key: str, field: FieldInfo | None, node: Node) -> Any:
+    if field is None:
+        return node.bare()
+    annotation: Any = Annotated[field.annotation, *field.metadata, None]
+    with _locating(key, node):
+        return TypeAdapter(annotation).validate_python(node.bare())
+
+
+def _types(annotation: object) -> set[object]:
+    return {annotation}.union(*map(_types, get_args(annotation)))
+
+
+@contextmanager
+def _locating(name: str, node: Node) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"{node.place}: {name} {problem}") from None
+
+
+def changes_validation(key: str, recipe: Recipe) -> bool:
+    """Whether the key changes the validation tokens. For a whole section or source, only trials can tell."""
+    patterns = (
+        _VALIDATION_KEYS if isinstance(recipe.data.validation, Source) else _VALIDATION_KEYS + _SOURCE_KEYS
+    )
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
 def _mapping(name: str, node: Node) -> dict[str, Node]:
     if not isinstance(node.value, dict) and node.value != "":
         raise InputError(
@@ -286,5 +288,5 @@ def _recipe(path: Path, name: str, node: Node, fixed: dict[str, Node]) -> Recipe
             message = message.replace(f"--set {key}:", f"{value.place}:")
         raise InputError(message) from None
     if recipe.data.validation == 0:
-        raise InputError(f"{node.place}: trials are judged on validation loss, but data.validation is 0.")
+        raise InputError(f"{node.place}: trials are ranked by validation loss, but data.validation is 0.")
     return recipe

@@ -1,4 +1,4 @@
-"""Start, watch, prune and judge a sweep's trials, on this machine or as Slurm jobs."""
+"""Start, watch, prune and score a sweep's trials, on this machine or as Slurm jobs."""
 
 import getpass
 import itertools
@@ -30,21 +30,201 @@ from launcher.monitor.summary import summarize
 from launcher.monitor.timeline import METRICS, Tail, TrainEntry, read_timeline
 from launcher.recipe.load import dump_recipe, secrets_environment
 from launcher.recipe.schema import Recipe
-from launcher.sweep.advice import is_hopeless, propose
+from launcher.sweep.advice import propose, should_prune
 from launcher.sweep.file import Choices, Sweep
-from launcher.sweep.store import BASE, Trial, open_ledger
+from launcher.sweep.store import BASE, Trial, open_store
 
 _PERCENTS = range(5, 101, 5)
 LOG = "logs/sweep.out"
 _LONGEST_PAUSE_S = 30.0
-log = logging.getLogger(__name__)
-
 _CODE = ".pretrain-code"
 _POLL_S = 0.2
 _SLURM_POLL_S = 1.0
 _MOST_DROPPED_IN_A_ROW = 50
 _RESUBMIT_S = 60.0
 _MOST_REFUSALS = 5
+log = logging.getLogger(__name__)
+
+
+class Executor(Protocol):
+    at_once: int
+    outlives_sweep: bool
+
+    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
+        """Raise InputError if the recipe is invalid, or cannot run or fit here."""
+
+    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
+        """Start or resume a trial. `code` is the copy of the code to run."""
+
+    def is_active(self, run: Path) -> bool: ...
+
+    def stop(self, run: Path) -> None:
+        """Ask a trial to save and end."""
+
+
+class SweepRunner:
+    """The loop that starts and watches trials. The caller holds the lock on the sweep's folder."""
+
+    def __init__(self, sweep: Sweep, executor: Executor) -> None:
+        self._sweep, self._executor = sweep, executor
+        self._store = open_store(sweep)
+        self.trials = self._store.trials
+        self._base = (sweep.output / BASE).absolute()
+        self._code = (sweep.output / _CODE).absolute()
+        self._progress: dict[int, Progress] = {}
+        self._inherited = {trial.number for trial in self._open()}
+        self._exhausted = False
+        self._refusals = Counter[int]()
+        self._resubmit_at: dict[int, float] = {}
+
+    def run(self, stopping: threading.Event) -> bool:
+        """Run the trials. Return True if the sweep is complete, and False if it was stopped."""
+        self._save()  # First, because sweep.json shows that the other files are the sweep's.
+        try:
+            self._freeze()
+            for trial in self.trials:  # The first release did not store which tokens a trial scored.
+                if trial.state == "finished":
+                    self._note_validation(trial)
+            self._save()
+            return self._run_trials(stopping)
+        finally:
+            shutil.rmtree(self._code, ignore_errors=True)  # A Slurm job has a copy of its own.
+
+    def _freeze(self) -> None:
+        """Copy the recipe and the code, so that edits during the sweep do not reach later trials."""
+        recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
+        replace_keeping_copy(self._base, dump_recipe(recipe))
+        os.environ.update(secrets_environment(recipe, with_slurm=True))
+        factories = [*factories_of(recipe), *(searched.options if isinstance(searched, Choices) else ())]
+        use_modules(modules := read_modules(factories))
+        shutil.rmtree(self._code, ignore_errors=True)  # A killed sweep leaves it.
+        with writing(self._code):
+            copy_code(modules, self._code)
+
+    def _run_trials(self, stopping: threading.Event) -> bool:
+        while not stopping.is_set():
+            for trial in self._open():
+                self._watch(trial)
+            while len(self._open()) < self._executor.at_once and self._wants_more() and not stopping.is_set():
+                self._add_trial()
+            if not self._open() and not self._wants_more():
+                return True
+            time.sleep(_SLURM_POLL_S if self._executor.outlives_sweep else _POLL_S)
+        for trial in [] if self._executor.outlives_sweep else self._open():
+            self._executor.stop(self._folder(trial))
+            while self._executor.is_active(self._folder(trial)):
+                time.sleep(_POLL_S)
+        return False
+
+    def _open(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.is_open]
+
+    def _wants_more(self) -> bool:
+        """Whether to add a trial. Dropped trials cost nothing, so they do not count."""
+        dropped = itertools.takewhile(lambda trial: trial.state == "dropped", reversed(self.trials))
+        in_vain = self._sweep.method != "grid" and len(list(dropped)) >= _MOST_DROPPED_IN_A_ROW
+        counted = sum(trial.state != "dropped" for trial in self.trials)
+        return counted < self._sweep.trials and not self._exhausted and not in_vain
+
+    def _add_trial(self) -> None:
+        if (values := propose(self._sweep, self.trials)) is None:
+            self._exhausted = True
+            return
+        trial = Trial(number=len(self.trials), values=values)
+        try:
+            self._executor.check(self._base, trial.overrides(self._folder(trial)))
+        except InputError as error:
+            trial.state, trial.message = "dropped", str(error)
+        self.trials.append(trial)
+        self._save()
+        self._log(trial, "starts" if trial.is_open else f"is dropped: {trial.note}")
+        if trial.is_open:
+            self._start(trial)
+
+    def _start(self, trial: Trial) -> None:
+        self._inherited.discard(trial.number)
+        self._resubmit_at.pop(trial.number, None)
+        try:
+            run = self._folder(trial)
+            self._executor.start(run, self._base, trial.overrides(run), self._code)
+        except InputError as error:
+            if all(other is trial or other.state == "dropped" for other in self.trials):
+                raise  # Nothing shows that any trial would be accepted.
+            self._retry_later(trial, str(error))
+
+    def _retry_later(self, trial: Trial, refusal: str) -> None:
+        """Retry a refused trial. While others are queued, the cause may be just a limit on a user's jobs."""
+        alone = all(other is trial or other.number in self._resubmit_at for other in self._open())
+        if alone:
+            self._refusals[trial.number] += 1
+        if self._refusals[trial.number] < _MOST_REFUSALS:
+            self._resubmit_at[trial.number] = time.monotonic() + _RESUBMIT_S
+            self._log(
+                trial, f"will be tried again in {_RESUBMIT_S:g} s: {' '.join(refusal.splitlines()[:2])}"
+            )
+        else:
+            trial.state, trial.message = "failed", refusal
+            self._log(trial, "has failed: it could not be started.")
+            self._save()
+
+    def _watch(self, trial: Trial) -> None:
+        if trial.number in self._resubmit_at:
+            if time.monotonic() >= self._resubmit_at[trial.number]:
+                self._start(trial)
+            return
+        run = self._folder(trial)
+        active = self._executor.is_active(run)  # First, so that an ended trial's last lines are read.
+        if curve := self._progress.setdefault(trial.number, Progress(run)).read_curve():
+            trial.curve = curve
+            self._note_validation(trial)
+            if active and trial.state == "running" and self._sweep.prune and should_prune(trial, self.trials):
+                trial.state = "pruning"
+                self._executor.stop(run)
+            self._save()
+        if not active:
+            self._record_end(trial, run)
+        elif self._executor.outlives_sweep:
+            self._inherited.discard(trial.number)  # If it is cancelled from now on, that is deliberate.
+
+    def _record_end(self, trial: Trial, run: Path) -> None:
+        history = read_history(run)
+        summary = summarize(history, running=False)
+        gave_up = any(event.get("event") == "give_up" for event in history.events[-1:])
+        cut_short = summary.status != "finished" and not gave_up
+        if cut_short and trial.state == "running" and trial.number in self._inherited:
+            self._log(trial, "resumes")
+            self._start(trial)
+            return
+        # The weights in final/ are the best after an early stop, and otherwise the last.
+        loss = summary.best_eval_loss if summary.stopped_early else summary.eval_loss
+        trial.step, trial.eval_loss, trial.validation = summary.step, loss, latest_validation_id(history)
+        if summary.status == "finished" and loss is not None:
+            trial.state = "finished"
+            self._log(trial, f"has finished, with a validation loss of {loss:.4f}")
+        elif trial.state == "pruning":
+            trial.state = "pruned"
+            self._log(trial, f"is pruned at step {trial.step}")
+        else:
+            trial.state = "failed"
+            started = history.timeline or history.events
+            trial.message = (summary.message if started else _log_tail(run)) or (
+                "It has no validation loss." if summary.status == "finished" else "It was stopped."
+            )
+            self._log(trial, f"has failed: {trial.note} See {run / 'logs'}")
+        self._save()
+
+    def _note_validation(self, trial: Trial) -> None:
+        trial.validation = trial.validation or latest_validation_id(read_history(self._folder(trial)))
+
+    def _folder(self, trial: Trial) -> Path:
+        return (self._sweep.output / trial.name).absolute()
+
+    def _save(self) -> None:
+        self._store.save(self._sweep.output)
+
+    def _log(self, trial: Trial, news: str) -> None:
+        values = ", ".join(f"{key}={value}" for key, value in trial.values.items())
+        log.info("%s", plain(f"{trial.name} ({values}) {news}"))
 
 
 class Progress:
@@ -52,8 +232,8 @@ class Progress:
         self._run, self._tail = run, Tail(run / METRICS)
         self._losses: dict[int, float] = {}
 
-    def news(self) -> dict[int, float] | None:
-        """The loss by percent of the run, between its first evaluation and its latest. None if unchanged."""
+    def read_curve(self) -> dict[int, float] | None:
+        """Return the validation loss by percent of the run, or None if there is no new evaluation."""
         lines = [line for block in self._tail.blocks() for line in block if "eval_loss" in line]
         for line in lines:
             if isinstance(line.get("step"), int) and isinstance(line["eval_loss"], float):
@@ -71,22 +251,6 @@ class Progress:
         )
         within = [percent for percent in _PERCENTS if reached[0] <= percent <= reached[-1]]
         return {percent: float(np.interp(percent, reached, losses)) for percent in within}
-
-
-class Executor(Protocol):
-    at_once: int
-    outlives_sweep: bool
-
-    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
-        """Raises InputError if that is no recipe, or cannot run or fit here."""
-
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
-        """Also resumes. `code` is the copy of the code to run."""
-
-    def is_active(self, run: Path) -> bool: ...
-
-    def stop(self, run: Path) -> None:
-        """Ask it to save and end."""
 
 
 class ThisMachine:
@@ -155,11 +319,11 @@ class SlurmJobs:
         self._queued, self._changed_at = None, time.monotonic()
 
     def is_active(self, run: Path) -> bool:
-        # From the submission's own record, which also a sweep that was killed just then has left.
+        # Read the submission's record, which exists even if the sweep was killed right after submitting.
         if (latest := latest_job(run)) is None:
             return False
         now = time.monotonic()
-        # Ever more rarely, since a sweep may wait for days on a scheduler that everyone shares.
+        # Poll less and less often, since a sweep may wait for days on a scheduler that everyone shares.
         if self._queued is None or now - self._asked_at > min(
             (now - self._changed_at) / 20, _LONGEST_PAUSE_S
         ):
@@ -175,171 +339,7 @@ class SlurmJobs:
             self._changed_at = time.monotonic()
 
 
-class SweepRunner:
-    """The caller holds the lock on the sweep's folder."""
-
-    def __init__(self, sweep: Sweep, place: Executor) -> None:
-        self._sweep, self._place = sweep, place
-        self._ledger = open_ledger(sweep)
-        self.trials = self._ledger.trials
-        self._base = (sweep.output / BASE).absolute()
-        self._code = (sweep.output / _CODE).absolute()
-        self._progress: dict[int, Progress] = {}
-        self._inherited = {trial.number for trial in self._open()}
-        self._exhausted = False
-        self._refusals = Counter[int]()
-        self._resubmit_at: dict[int, float] = {}
-
-    def run(self, stopping: threading.Event) -> bool:
-        """Whether the sweep is complete, and was not stopped."""
-        self._save()  # First, because the ledger shows that the other files are the sweep's.
-        try:
-            self._freeze()
-            for trial in self.trials:  # The first release's ledger does not say what its trials scored.
-                if trial.state == "finished":
-                    self._note_validation(trial)
-            self._save()
-            return self._run_trials(stopping)
-        finally:
-            shutil.rmtree(self._code, ignore_errors=True)  # A Slurm job has a copy of its own.
-
-    def _freeze(self) -> None:
-        """Edits to the recipe or the code while the sweep runs must not reach its later trials."""
-        recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
-        replace_keeping_copy(self._base, dump_recipe(recipe))
-        os.environ.update(secrets_environment(recipe, with_slurm=True))
-        factories = [*factories_of(recipe), *(searched.options if isinstance(searched, Choices) else ())]
-        use_modules(modules := read_modules(factories))
-        shutil.rmtree(self._code, ignore_errors=True)  # A killed sweep leaves it.
-        with writing(self._code):
-            copy_code(modules, self._code)
-
-    def _run_trials(self, stopping: threading.Event) -> bool:
-        while not stopping.is_set():
-            for trial in self._open():
-                self._watch(trial)
-            while len(self._open()) < self._place.at_once and self._wants_more() and not stopping.is_set():
-                self._add_trial()
-            if not self._open() and not self._wants_more():
-                return True
-            time.sleep(_SLURM_POLL_S if self._place.outlives_sweep else _POLL_S)
-        for trial in [] if self._place.outlives_sweep else self._open():
-            self._place.stop(self._folder(trial))
-            while self._place.is_active(self._folder(trial)):
-                time.sleep(_POLL_S)
-        return False
-
-    def _open(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.is_open]
-
-    def _wants_more(self) -> bool:
-        """A dropped trial costs nothing, so it does not count."""
-        dropped = itertools.takewhile(lambda trial: trial.state == "dropped", reversed(self.trials))
-        in_vain = self._sweep.method != "grid" and len(list(dropped)) >= _MOST_DROPPED_IN_A_ROW
-        counted = sum(trial.state != "dropped" for trial in self.trials)
-        return counted < self._sweep.trials and not self._exhausted and not in_vain
-
-    def _add_trial(self) -> None:
-        if (values := propose(self._sweep, self.trials)) is None:
-            self._exhausted = True
-            return
-        trial = Trial(number=len(self.trials), values=values)
-        try:
-            self._place.check(self._base, trial.overrides(self._folder(trial)))
-        except InputError as error:
-            trial.state, trial.message = "dropped", str(error)
-        self.trials.append(trial)
-        self._save()
-        self._tell(trial, "starts" if trial.is_open else f"is dropped: {trial.note}")
-        if trial.is_open:
-            self._start(trial)
-
-    def _start(self, trial: Trial) -> None:
-        self._inherited.discard(trial.number)
-        self._resubmit_at.pop(trial.number, None)
-        try:
-            run = self._folder(trial)
-            self._place.start(run, self._base, trial.overrides(run), self._code)
-        except InputError as error:
-            if all(other is trial or other.state == "dropped" for other in self.trials):
-                raise  # Nothing shows that any trial would be accepted.
-            self._put_off(trial, str(error))
-
-    def _put_off(self, trial: Trial, refusal: str) -> None:
-        """While other trials are queued, a limit on a user's jobs may be all that is in the way."""
-        alone = all(other is trial or other.number in self._resubmit_at for other in self._open())
-        self._refusals[trial.number] += alone
-        if self._refusals[trial.number] < _MOST_REFUSALS:
-            self._resubmit_at[trial.number] = time.monotonic() + _RESUBMIT_S
-            self._tell(
-                trial, f"will be tried again in {_RESUBMIT_S:g} s: {' '.join(refusal.splitlines()[:2])}"
-            )
-        else:
-            trial.state, trial.message = "failed", refusal
-            self._tell(trial, "has failed: it could not be started.")
-            self._save()
-
-    def _watch(self, trial: Trial) -> None:
-        if trial.number in self._resubmit_at:
-            if time.monotonic() >= self._resubmit_at[trial.number]:
-                self._start(trial)
-            return
-        run = self._folder(trial)
-        active = self._place.is_active(run)  # First, so that an ended trial's last lines are read.
-        if curve := self._progress.setdefault(trial.number, Progress(run)).news():
-            trial.curve = curve
-            self._note_validation(trial)
-            if active and trial.state == "running" and self._sweep.prune and is_hopeless(trial, self.trials):
-                trial.state = "pruning"
-                self._place.stop(run)
-            self._save()
-        if not active:
-            self._judge(trial, run)
-        elif self._place.outlives_sweep:
-            self._inherited.discard(trial.number)  # If it is cancelled from now on, that is meant.
-
-    def _judge(self, trial: Trial, run: Path) -> None:
-        history = read_history(run)
-        summary = summarize(history, running=False)
-        gave_up = any(event.get("event") == "give_up" for event in history.events[-1:])
-        cut_short = summary.status != "finished" and not gave_up
-        if cut_short and trial.state == "running" and trial.number in self._inherited:
-            self._tell(trial, "resumes")
-            self._start(trial)
-            return
-        # The weights in final/ are the best after an early stop, and otherwise the last.
-        loss = summary.best_eval_loss if summary.stopped_early else summary.eval_loss
-        trial.step, trial.eval_loss, trial.validation = summary.step, loss, latest_validation_id(history)
-        if summary.status == "finished" and loss is not None:
-            trial.state = "finished"
-            self._tell(trial, f"has finished, with a validation loss of {loss:.4f}")
-        elif trial.state == "pruning":
-            trial.state = "pruned"
-            self._tell(trial, f"is pruned at step {trial.step}")
-        else:
-            trial.state = "failed"
-            started = history.timeline or history.events
-            trial.message = (summary.message if started else _last_words(run)) or (
-                "It has no validation loss." if summary.status == "finished" else "It was stopped."
-            )
-            self._tell(trial, f"has failed: {trial.note} See {run / 'logs'}")
-        self._save()
-
-    def _note_validation(self, trial: Trial) -> None:
-        trial.validation = trial.validation or latest_validation_id(read_history(self._folder(trial)))
-
-    def _folder(self, trial: Trial) -> Path:
-        return (self._sweep.output / trial.name).absolute()
-
-    def _save(self) -> None:
-        self._ledger.save(self._sweep.output)
-
-    def _tell(self, trial: Trial, news: str) -> None:
-        values = ", ".join(f"{key}={value}" for key, value in trial.values.items())
-        log.info("%s", plain(f"{trial.name} ({values}) {news}"))
-
-
-def _last_words(run: Path) -> str:
-    """Of a trial that ended before it could record anything."""
+def _log_tail(run: Path) -> str:
+    """Return the end of the log, for a trial that ended before it could record anything."""
     logs = [path for path in (run / LOG, *sorted(run.glob("logs/slurm-*.out"))) if path.exists()]
     return (logs[-1].read_text(errors="replace")[-2000:].strip() if logs else "") or "It never started."

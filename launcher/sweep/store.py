@@ -19,7 +19,7 @@ from launcher.recipe.load import RESOLVED_FILE, dump_recipe, load_recipe, withou
 from launcher.recipe.schema import Recipe
 from launcher.sweep.file import Dimension, Sweep
 
-LEDGER, BASE, RANKING, BEST = "sweep.json", "base.yaml", "ranking.csv", "best.yaml"
+SWEEP_STATE, BASE, RANKING, BEST = "sweep.json", "base.yaml", "ranking.csv", "best.yaml"
 FORMAT_VERSION = 1
 _ORDER = ("finished", "running", "pruning", "pruned", "failed", "dropped")
 _LONGEST_NOTE = 80
@@ -38,7 +38,7 @@ class Trial(BaseModel):
     curve: dict[int, float] = {}
     """Validation loss by percent of the trial's length, on which trials of any batch can be compared."""
     validation: str | None = None
-    """Identifies the tokens that it was scored on."""
+    """The id of the validation tokens that it was scored on."""
     message: Annotated[str, AfterValidator(redact)] | None = None
 
     @property
@@ -51,7 +51,7 @@ class Trial(BaseModel):
 
     @property
     def note(self) -> str:
-        """One line of the message. Of a traceback, the error itself."""
+        """The message's first line, or a traceback's last."""
         lines = (self.message or "").strip().splitlines() or [""]
         return lines[-1] if any(line.startswith("Traceback") for line in lines) else lines[0]
 
@@ -61,7 +61,7 @@ class Trial(BaseModel):
 
 
 def comparable(trials: Sequence[Trial]) -> list[Trial]:
-    """The finished trials, without those that were scored on other tokens than most."""
+    """Return the finished trials, without those that were scored on other tokens than most."""
     finished = [trial for trial in trials if trial.state == "finished"]
     counts = Counter(trial.validation for trial in finished if trial.validation)
     usual = max(counts, key=counts.__getitem__, default=None)
@@ -75,16 +75,18 @@ class TrialStore(BaseModel):
     trials: list[Trial] = []
 
     def save(self, folder: Path) -> None:
-        replace(folder / LEDGER, self.model_dump_json(indent=1) + "\n")
+        replace(folder / SWEEP_STATE, self.model_dump_json(indent=1) + "\n")
 
 
-def open_ledger(sweep: Sweep) -> TrialStore:
-    """The sweep's trials so far. Refuses a folder whose trials could not be compared with new ones."""
-    path = sweep.output / LEDGER
+def open_store(sweep: Sweep) -> TrialStore:
+    """Load the sweep's trials so far. Refuse a folder whose trials could not be compared with new ones."""
+    path = sweep.output / SWEEP_STATE
     fresh = TrialStore(recipe=without_secrets(sweep.recipe), search=sweep.search)
     if not path.exists():
         if any(sweep.output.glob("trial-*")) or (sweep.output / RESOLVED_FILE).exists():
-            raise InputError(f"{sweep.output} holds runs, but no {LEDGER}. Give the sweep another output.")
+            raise InputError(
+                f"{sweep.output} holds runs, but no {SWEEP_STATE}. Give the sweep another output."
+            )
         if taken := [
             str(sweep.output / name) for name in (BASE, RANKING, BEST) if (sweep.output / name).exists()
         ]:
@@ -94,21 +96,21 @@ def open_ledger(sweep: Sweep) -> TrialStore:
             )
         return fresh
     try:
-        ledger = TrialStore.model_validate_json(path.read_bytes())
-        recipe = Recipe.model_validate(ledger.recipe)
+        stored = TrialStore.model_validate_json(path.read_bytes())
+        recipe = Recipe.model_validate(stored.recipe)
     except (OSError, ValidationError, SettingError):
-        ledger = None
-    if ledger is None or ledger.format_version > FORMAT_VERSION:
+        stored = None
+    if stored is None or stored.format_version > FORMAT_VERSION:
         raise InputError(f"{path} is damaged, or of a later release. Give the sweep another output.")
     changes = [
         str(change)
         for change in differences(recipe, sweep.recipe)
         if change.may_change_training or change.key == "eval.tokens"
     ]
-    keys = {**ledger.search, **sweep.search}
-    changes += [f"the search over {key}" for key in keys if ledger.search.get(key) != sweep.search.get(key)]
-    # Trials that were all refused or failed leave nothing to compare with, and the change may be the cure.
-    if changes and any(trial.is_open or trial.eval_loss is not None for trial in ledger.trials):
+    keys = {**stored.search, **sweep.search}
+    changes += [f"the search over {key}" for key in keys if stored.search.get(key) != sweep.search.get(key)]
+    # Trials that were all refused or failed leave nothing to compare with, and the change may be the fix.
+    if changes and any(trial.is_open or trial.eval_loss is not None for trial in stored.trials):
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
             f"{sweep.output} holds another sweep:{listed}\nUndo that, or choose another output. If files "
@@ -116,12 +118,12 @@ def open_ledger(sweep: Sweep) -> TrialStore:
         )
     if changes and any(sweep.output.glob("trial-*")):
         raise InputError(f"{sweep.output} holds the failed trials of another sweep. Delete it first.")
-    was_all_dropped = all(trial.state == "dropped" for trial in ledger.trials)
-    return fresh if was_all_dropped else fresh.model_copy(update={"trials": ledger.trials})
+    was_all_dropped = all(trial.state == "dropped" for trial in stored.trials)
+    return fresh if was_all_dropped else fresh.model_copy(update={"trials": stored.trials})
 
 
 def ranked(trials: Sequence[Trial]) -> list[Trial]:
-    """The comparable trials by their losses, and then the others by state."""
+    """Sort the comparable trials by loss, followed by the others by state."""
     first = sorted(
         comparable(trials), key=lambda trial: math.inf if trial.eval_loss is None else trial.eval_loss
     )
@@ -138,7 +140,7 @@ def ranking_table(sweep: Sweep, trials: Sequence[Trial]) -> str:
 
 
 def write_ranking(sweep: Sweep, trials: Sequence[Trial]) -> Path | None:
-    """Returns the best recipe's file, if any trial has finished."""
+    """Write ranking.csv and best.yaml. Return the latter's path, or None if no trial has finished."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(_rows(sweep, trials, digits=8))
     replace(sweep.output / RANKING, text.getvalue())
@@ -146,8 +148,8 @@ def write_ranking(sweep: Sweep, trials: Sequence[Trial]) -> Path | None:
     if best is None:
         return None
     recipe = load_recipe(sweep.output / BASE, best.overrides(sweep.output / "best")).recipe
-    origin = f"# As {best.name}, which reached a validation loss of {best.eval_loss:.4f}, in a new output.\n"
-    replace_keeping_copy(path := sweep.output / BEST, origin + dump_recipe(recipe))
+    header = f"# As {best.name}, which reached a validation loss of {best.eval_loss:.4f}, in a new output.\n"
+    replace_keeping_copy(path := sweep.output / BEST, header + dump_recipe(recipe))
     return path
 
 

@@ -46,7 +46,7 @@ def join():
 def save_together(run, group, step, layout=ranges, state=None, **options):
     checkpointer = make_checkpointer(run, Checkpoint(keep_last=2), group=group, **options)
     checkpointer.save(run_state(step), lambda: layout(state or values(step), group.rank(), RANKS))
-    dist.barrier()  # Training's own collectives go on beside the saver's.
+    dist.barrier()  # Training's own collectives go on beside the checkpointer's.
     checkpointer.wait()
 
 

@@ -118,7 +118,7 @@ def test_a_failure_is_flagged_and_raised_by_the_next_save(tmp_path):
     checkpointer = make_checkpointer(tmp_path)
     checkpointer.save(run_state(1), lambda: whole(values(1))[1:])
     for thread in threading.enumerate():
-        if thread.name == "saver":
+        if thread.name == "checkpointer":
             thread.join()
     assert checkpointer.failed
     with pytest.raises(PretrainError, match=r"step 1 failed.*embed \(weight\) is missing"):

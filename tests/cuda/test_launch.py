@@ -27,7 +27,7 @@ with affinity.near_gpu(device, Ranks(2, 4, 2, 4)):
 
 def record():
     found["waiting in"] = watchdog.waiting_in()
-    watchdog.Records(folder, 0).dump()
+    watchdog.StallFolder(folder, 0).dump()
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=4, device_id=device)
 with books.counting() as counts:

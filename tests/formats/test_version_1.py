@@ -4,7 +4,7 @@
 `version-1-tensor/` was saved by two tensor-parallel ranks in fp16. It is a branch to another sequence
 length, and has had an overflow, a rollback and evaluations. A stage of its data is yet to begin.
 Each `expected.json` holds what the release that saved the run then computed.
-`version-1-sweep/` has the ledger of a sweep of two trials, and the recipe and events of the first.
+`version-1-sweep/` has the sweep.json of a sweep of two trials, and the recipe and events of the first.
 """
 
 import json
@@ -22,7 +22,7 @@ from launcher.launch.events import read_events
 from launcher.recipe.changes import differences
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
-from launcher.sweep.store import open_ledger
+from launcher.sweep.store import open_store
 from launcher.train.spec import open_data, read_spec
 from tests.support.runs import read_checkpoint
 
@@ -103,7 +103,7 @@ def test_its_tensor_parallel_boxes_export_as_whole_matrices(tmp_path):
 def test_a_sweep_goes_on_and_a_runs_recipe_and_events_read_the_same(monkeypatch):
     monkeypatch.chdir(ZERO.with_name("version-1-sweep"))
     sweep = load_sweep(Path("search.yaml"))
-    first, second = open_ledger(sweep).trials
+    first, second = open_store(sweep).trials
     assert (first.values, first.step) == ({"optimizer.lr": "0.00125", "train.global_batch": "2"}, 4)
     assert (first.eval_loss, second.eval_loss) == pytest.approx((5.5184, 5.5291), abs=1e-4)
 

@@ -160,18 +160,18 @@ class Job:
                     found.append(process)
         return found
 
-    def keeper(self, node=None):
+    def daemon(self, node=None):
         """On the node of that name, or the only one."""
         for process in self.processes():
             with suppress(psutil.Error):
-                is_keeper = _is_node_process(process) and not _is_node_process(process.parent())
+                is_daemon = _is_node_process(process) and not _is_node_process(process.parent())
                 env = process.environ()
-                if is_keeper and node in (None, env.get("SLURMD_NODENAME"), env.get("TEST_NODE")):
+                if is_daemon and node in (None, env.get("SLURMD_NODENAME"), env.get("TEST_NODE")):
                     return process
-        raise AssertionError(f"no keeper on {node}\n{self.output()}")
+        raise AssertionError(f"no daemon on {node}\n{self.output()}")
 
     def torchrun(self, node=None):
-        return self.keeper(node).children()[0]
+        return self.daemon(node).children()[0]
 
     def ranks(self, node=None):
         return sorted(

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from launcher.doctor.findings import Finding, RankReport, check_data, check_output, examine
+from launcher.doctor.findings import Finding, RankReport, check_data, check_output, merge_reports
 from launcher.doctor.rank import check_open_files, gpu_health
 from launcher.recipe.load import load_recipe
 from tests.launch.jobs import PRETRAIN
@@ -80,11 +80,11 @@ def test_among_a_thousand_ranks_the_slow_one_and_the_odd_node_stand_out():
             on_gpu=True,
             matmul_flops=3e14 if rank == 77 else 6e14,
             findings=[Finding.ok("output", "fine")],
-            alike={"versions": "old" if rank // 8 == 5 else "new"},
+            must_match={"versions": "old" if rank // 8 == 5 else "new"},
         )
         for rank in range(1024)
     ]
-    findings = examine(reports)
+    findings = merge_reports(reports)
     versions, matmul = (finding.detail for finding in findings if finding.level == "FAIL")
     assert "old on n5" in versions and "rank 77 on n9" in matmul and "50% of the median" in matmul
     assert len(findings) == 4

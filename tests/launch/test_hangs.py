@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.launch import watchdog
-from launcher.launch.watchdog import Standstill, behind, explain, oldest_unfinished
+from launcher.launch.watchdog import StallRecord, behind, explain, oldest_unfinished
 from launcher.train import trainer
 from launcher.train.trainer import Trainer
 from tests.launch.jobs import ENDLESS, PRETRAIN
@@ -22,9 +22,9 @@ HOST = socket.gethostname()
 GATHER = "nccl:_all_gather_base number 7 of group 0"
 
 
-def standstills(usual, **odd):
+def stalls(usual, **odd):
     """Of 64 ranks. `rank_9=...` is what that one says instead."""
-    return [Standstill(rank=n, host=f"n{n // 8}", **odd.get(f"rank_{n}", usual)) for n in range(64)]
+    return [StallRecord(rank=n, host=f"n{n // 8}", **odd.get(f"rank_{n}", usual)) for n in range(64)]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def standstills(usual, **odd):
     ],
 )
 def test_the_rank_that_waits_for_nobody_is_behind(usual, odd, late, said):
-    ranks = standstills(usual, **odd)
+    ranks = stalls(usual, **odd)
     assert [each.rank for each in behind(ranks)] == late and said in explain(ranks, 64)
 
 
@@ -70,7 +70,7 @@ def test_a_rank_is_in_its_oldest_collective_that_no_later_one_of_the_group_has_o
 
 
 def test_ranks_that_left_no_record_are_named():
-    assert explain(standstills({"collective": GATHER})[:62], 64).endswith("no record of rank 62, 63.")
+    assert explain(stalls({"collective": GATHER})[:62], 64).endswith("no record of rank 62, 63.")
 
 
 @pytest.mark.slow

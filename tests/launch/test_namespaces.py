@@ -48,9 +48,9 @@ def test_two_nodes_train_and_a_spare_takes_over_when_one_is_unplugged(new_job, r
 def test_without_a_spare_the_run_shrinks_to_what_divides_the_batch(job, runs, net):
     run(job, runs, net, ENDLESS, "recovery.min_nodes=1", "train.global_batch=9").next_step()
     assert len(job.team()) == 3
-    keeper = job.keeper("node3")
+    daemon = job.daemon("node3")
     job.process.send_signal(signal.SIGSTOP)  # or it could reach the node again before that is unplugged
-    keeper.kill()
+    daemon.kill()
     net.unplug("node3")
     job.process.send_signal(signal.SIGCONT)
     job.recovered(1)

@@ -56,7 +56,7 @@ def test_each_fault_is_named_once_and_the_run_restarts(job, runs):
         (lambda: job.ranks()[1].suspend(), f"Rank 1 on {HOST} froze while"),
         (hang, rf"Rank \d on {HOST} hung: it was in step \d+ for more than 5 s.*\nRank 1 on \S+ is behind"),
         (lambda: job.torchrun().kill(), f"torchrun on {HOST} died|Rank . on {HOST} (was killed|died)"),
-        (lambda: job.keeper().kill(), f"Node {HOST} is lost: its keeper ended with signal SIGKILL"),
+        (lambda: job.daemon().kill(), f"Node {HOST} is lost: its daemon ended with signal SIGKILL"),
     ]
     step = job.next_step()["step"]
     for count, (deal, message) in enumerate(faults, start=1):

@@ -15,7 +15,7 @@ from launcher.recipe.load import load_recipe
 
 def test_a_busy_controller_is_asked_again(stand_in):
     stand_in.command("scontrol", "[ $n -gt 2 ] && echo JobState=RUNNING")
-    assert job_state("7") is None and job_state("7", insist=True).state == "RUNNING"
+    assert job_state("7") is None and job_state("7", retry=True).state == "RUNNING"
     assert requeue("7") and len(stand_in.calls("scontrol requeue")) == 3
 
 
@@ -40,11 +40,12 @@ def test_a_cancel_between_two_tries_is_not_undone(stand_in, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shown", "headless"), [("", True), ("Reason=TimeLimit", False), ("PreemptTime=9 EndTime=9", False)]
+    ("shown", "batch_host_lost"),
+    [("", True), ("Reason=TimeLimit", False), ("PreemptTime=9 EndTime=9", False)],
 )
-def test_a_job_that_slurm_itself_is_ending_is_tried_again(stand_in, shown, headless):
+def test_a_job_that_slurm_itself_is_ending_is_tried_again(stand_in, shown, batch_host_lost):
     stand_in.command("scontrol", f"[ $1 = requeue ] && exit $((n < 2)); echo JobState=COMPLETING {shown}")
-    assert requeue("7", headless=headless) and len(stand_in.calls("scontrol requeue")) == 2
+    assert requeue("7", batch_host_lost=batch_host_lost) and len(stand_in.calls("scontrol requeue")) == 2
 
 
 @pytest.mark.parametrize(
@@ -89,19 +90,19 @@ def test_a_crash_is_requeued_unless_cancelled_or_uncounted(stand_in, tmp_path, s
     assert (isinstance(decision, Requeue), getattr(decision, "avoid", None)) == verdict
 
 
-def test_a_deputy_stays_one_until_its_requeue_has_worked(stand_in, monkeypatch):
-    monkeypatch.setenv(daemon.DEPUTY_VARIABLE, "7")
+def test_a_backup_requeuer_stays_one_until_its_requeue_has_worked(stand_in, monkeypatch):
+    monkeypatch.setenv(daemon.BACKUP_REQUEUER_VARIABLE, "7")
     stand_in.command(
         "scontrol", "[ $1 = requeue ] && exit $((n < 5)); echo JobState=RUNNING BatchHost=a NodeList=b"
     )
-    daemon.requeue_if_headless()
-    assert daemon.DEPUTY_VARIABLE in os.environ
-    daemon.requeue_if_headless()
-    assert daemon.DEPUTY_VARIABLE not in os.environ and len(stand_in.calls("scontrol requeue")) == 5
+    daemon.requeue_if_batch_host_lost()
+    assert daemon.BACKUP_REQUEUER_VARIABLE in os.environ
+    daemon.requeue_if_batch_host_lost()
+    assert daemon.BACKUP_REQUEUER_VARIABLE not in os.environ and len(stand_in.calls("scontrol requeue")) == 5
 
 
-def test_a_deputy_without_scontrol_says_so(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv(daemon.DEPUTY_VARIABLE, "7")
+def test_a_backup_requeuer_without_scontrol_says_so(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv(daemon.BACKUP_REQUEUER_VARIABLE, "7")
     monkeypatch.setenv("PATH", str(tmp_path))
-    daemon.warn_if_powerless()
+    daemon.warn_if_cannot_requeue()
     assert "cannot requeue job 7" in capsys.readouterr().err

@@ -92,12 +92,12 @@ def test_an_old_request_does_not_stop_a_new_start_and_a_second_launch_is_refused
     assert job.finish().wait(0).story() == ["launch", "finish"]
 
 
-@pytest.mark.parametrize("victim", ["supervisor", "keeper"])
+@pytest.mark.parametrize("victim", ["supervisor", "daemon"])
 def test_ranks_never_outlive_their_launcher(job, runs, victim):
     run(job, runs, "recovery.max_restarts=0").next_step()
     ranks = job.ranks()
     ranks[1].suspend()  # so that it cannot leave by itself
-    (job.keeper() if victim == "keeper" else job.process).kill()
+    (job.daemon() if victim == "daemon" else job.process).kill()
     wait_for(lambda: job.process.poll() is not None, "the supervisor to end", job.output)
     job.assert_none_left()
 

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from launcher.sweep.advice import is_hopeless, propose
+from launcher.sweep.advice import propose, should_prune
 from launcher.sweep.runner import Progress
 from launcher.sweep.store import Trial
 from tests.monitor.folders import Folder
@@ -59,20 +59,20 @@ def test_a_trial_is_pruned_below_the_median_but_not_at_its_start_or_its_end():
         return Trial(number=0, values={}, state=state, eval_loss=loss, curve=curve)
 
     finished = [trial(1.0), trial(2.0), trial(3.0), trial(9.0, state="failed")]
-    verdicts = {until: is_hopeless(trial(2.1, until), finished) for until in (20, 25, 90, 95)}
+    verdicts = {until: should_prune(trial(2.1, until), finished) for until in (20, 25, 90, 95)}
     assert verdicts == {20: False, 25: True, 90: True, 95: False}
-    assert not is_hopeless(trial(1.9, 50), finished)
-    assert not is_hopeless(trial(2.1, 50), finished[1:])
+    assert not should_prune(trial(1.9, 50), finished)
+    assert not should_prune(trial(2.1, 50), finished[1:])
 
 
 def test_progress_is_by_share_of_the_run_and_forgets_what_a_rollback_undid(tmp_path):
     folder = Folder(tmp_path / "run", last_step=40)
     progress = Progress(folder.run)
-    assert progress.news() is None
+    assert progress.read_curve() is None
     folder.start().train(3).evaluate(4.0).train(4).evaluate(2.0)
-    assert progress.news() == {10: 3.5, 15: 2.5}
-    assert progress.news() is None
+    assert progress.read_curve() == {10: 3.5, 15: 2.5}
+    assert progress.read_curve() is None
     folder.train(4).evaluate(50.0)
-    progress.news()
+    progress.read_curve()
     folder.roll_back(3, seconds=0).train(4).evaluate(3.0)
-    assert progress.news() == {10: 3.75, 15: 3.25}
+    assert progress.read_curve() == {10: 3.75, 15: 3.25}

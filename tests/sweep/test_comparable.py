@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.core.errors import InputError
-from launcher.sweep.advice import is_hopeless
+from launcher.sweep.advice import should_prune
 from launcher.sweep.runner import SweepRunner
 from launcher.sweep.store import Trial, write_ranking
 from tests.monitor.folders import Folder
@@ -46,9 +46,9 @@ def test_a_trial_that_scored_other_tokens_cannot_win(load):
     place = SimpleNamespace(
         at_once=3, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
     )
-    conductor = SweepRunner(sweep, place)
-    assert conductor.run(threading.Event())
-    assert "loss of 2.0000" in write_ranking(sweep, conductor.trials).read_text()
+    runner = SweepRunner(sweep, place)
+    assert runner.run(threading.Event())
+    assert "loss of 2.0000" in write_ranking(sweep, runner.trials).read_text()
     rows = list(csv.DictReader((sweep.output / "ranking.csv").read_text().splitlines()))
     assert [(row["rank"], row["seed"]) for row in rows] == [("1", "2"), ("2", "1"), ("", "0")]
     assert "other validation tokens" in rows[-1]["note"]
@@ -58,4 +58,4 @@ def test_a_trial_that_scored_other_tokens_cannot_win(load):
 def test_a_trial_is_pruned_only_against_losses_of_its_own_tokens(validation, hopeless):
     good = {"values": {}, "state": "finished", "eval_loss": 1, "curve": {50: 1}, "validation": "usual"}
     trial = Trial(number=3, values={}, curve={50: 9}, validation=validation)
-    assert is_hopeless(trial, [Trial(number=number, **good) for number in range(3)]) == hopeless
+    assert should_prune(trial, [Trial(number=number, **good) for number in range(3)]) == hopeless

@@ -6,7 +6,7 @@ from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 from launcher.sweep.advice import propose
 from launcher.sweep.file import load_sweep
-from launcher.sweep.store import Trial, open_ledger
+from launcher.sweep.store import Trial, open_store
 
 LR = "search: {optimizer.lr: [1e-3, 1e-2]}"
 
@@ -57,7 +57,7 @@ def test_any_kind_of_key_reaches_the_trials_recipe(load):
         (f"{LR}\ntrails: 3", ":3: trails is not a key of a sweep. Did you mean trials?"),
         (f"{LR}\nmethod: bayes", ":3: method is bayes, but must be grid, random or tpe"),
         (f"{LR}\nset: {{train.steps: many}}", ":3: train.steps is many"),
-        (f"{LR}\nset: {{data.validation: 0}}", "judged on validation loss"),
+        (f"{LR}\nset: {{data.validation: 0}}", "ranked by validation loss"),
         (f"{LR}\nstart: {{optimizer.lr: 0.5}}", ":3: 0.5 is not among the values"),
         (f"{LR}\nstart: {{seed: 1}}", ":3: seed is not under `search`"),
         (f"{LR}\nnproc: 2\nslurm_jobs: 2", ":3: nproc is for this machine"),
@@ -71,10 +71,10 @@ def test_a_mistake_is_named_with_its_line(load, text, said):
 
 def test_a_sweep_may_grow_but_not_become_another(load):
     sweep = load(LR)
-    ledger = open_ledger(sweep)
-    ledger.trials.append(Trial(number=0, values={"optimizer.lr": "1e-3"}, state="finished", eval_loss=1))
-    ledger.save(sweep.output)
-    assert open_ledger(load(f"{LR}\ntrials: 99\nset: {{log.every: 1}}")).trials == ledger.trials
+    stored = open_store(sweep)
+    stored.trials.append(Trial(number=0, values={"optimizer.lr": "1e-3"}, state="finished", eval_loss=1))
+    stored.save(sweep.output)
+    assert open_store(load(f"{LR}\ntrials: 99\nset: {{log.every: 1}}")).trials == stored.trials
     for text, said in (
         (f"{LR}\nset: {{train.steps: 9}}", "train.steps: 200 -> 9"),
         (f"{LR}\nset: {{eval.tokens: 9}}", "eval.tokens"),
@@ -82,12 +82,12 @@ def test_a_sweep_may_grow_but_not_become_another(load):
         ("search: {optimizer.lr: [1e-3]}", "the search over optimizer.lr"),
     ):
         with pytest.raises(InputError, match=said):
-            open_ledger(load(text))
+            open_store(load(text))
 
     (sweep.output / "sweep.json").write_text("{")
     with pytest.raises(InputError, match="is damaged"):
-        open_ledger(sweep)
+        open_store(sweep)
     (sweep.output / "sweep.json").unlink()
     (sweep.output / "trial-000").mkdir()
     with pytest.raises(InputError, match="holds runs, but no"):
-        open_ledger(sweep)
+        open_store(sweep)

@@ -1,4 +1,4 @@
-"""The conductor, with a stand-in for the place where trials run."""
+"""The sweep's runner, with a stand-in for the executor."""
 
 import threading
 from types import SimpleNamespace
@@ -29,9 +29,9 @@ def sweep(runs, monkeypatch, refusals):
     place = SimpleNamespace(
         at_once=1, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
     )
-    conducting = runner.SweepRunner(load_sweep(path), place)
-    assert conducting.run(threading.Event())
-    return conducting.trials, accepted
+    sweep_runner = runner.SweepRunner(load_sweep(path), place)
+    assert sweep_runner.run(threading.Event())
+    return sweep_runner.trials, accepted
 
 
 def test_a_refused_trial_is_tried_again_and_at_last_fails_alone(runs, monkeypatch):
@@ -56,12 +56,12 @@ def test_a_hopeless_trial_is_stopped_only_in_a_sweep_that_prunes(load, monkeypat
         return True
 
     monkeypatch.setattr(runner, "_SLURM_POLL_S", 0)
-    monkeypatch.setattr(runner, "Progress", lambda run: SimpleNamespace(news=lambda: {50: 9.0}))
+    monkeypatch.setattr(runner, "Progress", lambda run: SimpleNamespace(read_curve=lambda: {50: 9.0}))
     place = SimpleNamespace(at_once=1, outlives_sweep=True, is_active=is_active, stop=stopped.append)
-    conducting = runner.SweepRunner(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
+    sweep_runner = runner.SweepRunner(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
     good = {"values": {}, "state": "finished", "eval_loss": 1, "curve": {50: 1}}
-    conducting.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
-    conducting.run(ending)
+    sweep_runner.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
+    sweep_runner.run(ending)
     assert [run.name for run in stopped] == ["trial-003"] * prune
 
 

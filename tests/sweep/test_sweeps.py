@@ -11,7 +11,7 @@ import yaml
 
 from launcher.recipe.load import load_recipe
 from launcher.sweep.file import load_sweep
-from launcher.sweep.store import Trial, open_ledger
+from launcher.sweep.store import Trial, open_store
 from tests.launch.cluster import slurm_cluster
 from tests.launch.jobs import PRETRAIN, Job, lines_of, wait_for
 
@@ -71,10 +71,10 @@ def test_a_crash_does_not_end_a_sweep_ctrl_c_pauses_it_and_a_poor_trial_is_prune
     fixed = {"train.steps": 240, "eval.every": 12, "checkpoint.every": None, "checkpoint.keep_best": False}
     command = write(runs, fixed, search={"seed": [0, 1, 2, 3, 4]})
     monkeypatch.chdir(runs.folder)
-    ledger = open_ledger(load_sweep(runs.folder / "search.yaml"))
+    stored = open_store(load_sweep(runs.folder / "search.yaml"))
     unbeatable = {"state": "finished", "eval_loss": 0.1, "curve": dict.fromkeys(range(5, 101, 5), 0.1)}
-    ledger.trials += [Trial(number=n, values={"seed": str(n)}, **unbeatable) for n in range(3)]
-    ledger.save(job.run)
+    stored.trials += [Trial(number=n, values={"seed": str(n)}, **unbeatable) for n in range(3)]
+    stored.save(job.run)
 
     def trial_process(name):
         with suppress(psutil.Error):

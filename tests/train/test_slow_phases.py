@@ -75,7 +75,7 @@ def crawl_through_evaluating_and_saving():
         return forward(self, *inputs)
 
     def slow_check(*given, **named):
-        if threading.current_thread().name == "saver" and delays:
+        if threading.current_thread().name == "checkpointer" and delays:
             time.sleep(delays.pop())
         return isfinite(*given, **named)
 

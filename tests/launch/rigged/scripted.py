@@ -24,7 +24,7 @@ def train(loaded, ranks, supervision, *, stop_after, **options):
 
     sys.modules.pop(
         "torch._dynamo", None
-    )  # The keeper's was empty, and torch would take it for the real one.
+    )  # The daemon's was empty, and torch would take it for the real one.
     recipe, run = loaded.recipe, Path(loaded.recipe.output)
     with lock_run(run) if ranks.rank == 0 else nullcontext():
         supervision.begin("prepare")

@@ -15,7 +15,7 @@ from launcher.core.errors import InputError, MissingGpu, OutOfMemory
 from launcher.launch import hosts, policy, watch, watchdog
 
 ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
-_begin = watch.Watch.begin
+_begin = watch.RankMonitor.begin
 
 
 def obey(order, supervision):
@@ -49,7 +49,7 @@ def begin(self, phase, step=None):
             obey(ORDERS / name, self)
 
 
-watch.Watch.begin = begin
+watch.RankMonitor.begin = begin
 watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watchdog.EXIT_LIMIT_S))
 policy.BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
