@@ -1,4 +1,4 @@
-"""The planner's peak of live tensors against what the trainer measures.
+"""Compare the planner's peak of live tensors with what the trainer measures.
 
     python -m benchmarks.planner_memory [--seed N --count N [--split]] [--device cuda] [--cache FILE]
 
@@ -205,7 +205,7 @@ class Case:
 
 
 def save_model(kind: str, shape: dict[str, int], times: int, folder: Path) -> str:
-    """A transformers model, so many times as wide as the shape."""
+    """Save a transformers model that is `times` as wide as the shape, and return its folder."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     hidden, heads = times * shape["hidden"], shape["heads"]
@@ -243,7 +243,7 @@ def random_case(draw: random.Random) -> Case:
     chances = {"tied": 0.5, "plain": 0.3, "qk_norm": 0.2, "sgd": 0.1, "compile": 0.1}
     chances[draw.choice(("dropout", "masked"))] = 0.25
     if engine == "fsdp":
-        chances |= {"offload-all": 0.15, "hybrid": 0.5 * (stage > 0 and ranks == 4)}
+        chances |= {"offload-all": 0.15, "hybrid": 0.5 if stage > 0 and ranks == 4 else 0}
     elif stage > 0:
         chances[draw.choice(("offload", "offload-all")) if stage == 3 else "offload"] = 0.25
     options = [option for option, chance in chances.items() if draw.random() < chance]
@@ -252,7 +252,7 @@ def random_case(draw: random.Random) -> Case:
 
 
 def random_split_case(draw: random.Random) -> Case:
-    """With tensor or context parallelism, or both."""
+    """Draw a case with tensor or context parallelism, or both."""
     while True:
         whole, degrees = random_case(draw), draw.choice((["tensor"], ["context"], ["tensor", "context"]))
         _, _, heads, kv_heads, *_ = whole.shape
@@ -283,7 +283,7 @@ def measured_bytes(case: Case) -> int:
 
 
 def planned(case: Case) -> dict[str, Any]:
-    """The `memory` of `pretrain plan --json` for this machine."""
+    """Return the `memory` of `pretrain plan --json` for this machine."""
     with tempfile.TemporaryDirectory() as folder:
         gpu = "cpu" if case.device == "cpu" else None
         question = Question(recipe=write_recipe(case, Path(folder)), gpu=gpu, gpus=case.ranks)

@@ -1,4 +1,4 @@
-"""The planner against published training runs, by source.
+"""Compare the planner with published training runs, by source.
 
     python benchmarks/planner_published.py          the tables of docs/planner.md
     python benchmarks/planner_published.py --rows   every run
@@ -22,6 +22,7 @@ from launcher.plan.hardware import Gpu, Hardware, cluster, load_catalogue
 from launcher.plan.memory import GIB, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Traits, Workload, workload_of
+from launcher.recipe.layout import Layout
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape
 
@@ -48,7 +49,7 @@ class Run:
     hardware: Hardware
     as_recipe: Workload
     as_published: Workload
-    """The same, with what the source says of its trainer."""
+    """The workload with what the source says about its trainer."""
 
     @property
     def source(self) -> str:
@@ -56,7 +57,7 @@ class Run:
 
     @property
     def is_scored(self) -> bool:
-        """Grade A, in mixed precision, and for memory, with a stated kind."""
+        """Whether the run is grade A, in mixed precision and, for memory, of a stated kind."""
         stated = self.row.get("peak_kind", "active") in MEMORY_KINDS
         return self.row["notes"].startswith("[A]") and self.row["precision"] != "bf16-pure" and stated
 
@@ -67,7 +68,7 @@ class Run:
 
 
 def nearest_recipe(row: dict[str, str], gpus: int) -> dict[str, Any]:
-    """A GELU MLP becomes the SwiGLU with as many parameters. An unstated share of blocks is a half."""
+    """Express a run as a recipe. A GELU MLP becomes a SwiGLU of equal size, an unstated fraction a half."""
     qwen3 = row["model"].startswith("Qwen3")
     model = {key: int(row[key]) for key in ("layers", "hidden", "heads", "kv_heads", "vocab")}
     model["ffn"] = int(row["ffn"]) * 2 // 3 if row["mlp"] == "gelu" else int(row["ffn"])
@@ -115,7 +116,7 @@ def stated_traits(row: dict[str, str]) -> Traits:
 
 
 def load_runs(name: str) -> list[Run]:
-    """All but the runs on cards that the catalogue lacks."""
+    """Load the published runs, except those on cards that the catalogue lacks."""
     catalogue, runs = load_catalogue(), []
     with (DATA / f"published_{name}.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
@@ -127,14 +128,14 @@ def load_runs(name: str) -> list[Run]:
         hardware = cluster(gpu, int(row["gpus"] or 8), network_gbit_s=network_gbit_s)
         settings = nearest_recipe(row, hardware.count)
         recipe = Recipe.model_validate(settings)
-        work = workload_of(recipe, resolve_shape(recipe.model), hardware)
+        work = workload_of(recipe, Layout.of(recipe, hardware.count), resolve_shape(recipe.model), hardware)
         published = replace(work, shape=replace(work.shape, ffn=int(row["ffn"])), traits=stated_traits(row))
         runs.append(Run(row, settings, hardware, work, published))
     return runs
 
 
 def ratio(run: Run, work: Workload, fit: Calibration = CALIBRATED, gpu: Gpu | None = None) -> float:
-    """Predicted over published. A memory figure of no stated kind is taken as reserved."""
+    """Divide the predicted figure by the published one. Memory of no stated kind is taken as reserved."""
     if "peak_gib" in run.row:
         kind = MEMORY_KINDS.get(run.row["peak_kind"], "reserved_bytes")
         return float(getattr(estimate_memory(work, fit), kind) / GIB / float(run.row["peak_gib"]))
@@ -143,7 +144,7 @@ def ratio(run: Run, work: Workload, fit: Calibration = CALIBRATED, gpu: Gpu | No
 
 
 def source_weights(runs: list[Run]) -> list[float]:
-    """Every source counts the same, except that one with under five runs counts in proportion."""
+    """Weight every source alike, except that one with under five runs counts in proportion."""
     counts = Counter(run.source for run in runs)
     return [1 / max(counts[run.source], 5) for run in runs]
 
@@ -190,7 +191,7 @@ def print_table(title: str, runs: list[Run]) -> None:
 
 
 def descend(start: dict[str, float], cost: Callable[[dict[str, float]], float]) -> dict[str, float]:
-    """Coordinate descent in shrinking relative steps. A share stays below 0.95."""
+    """Minimise `cost` by coordinate descent in shrinking relative steps. A share stays below 0.95."""
     best, lowest = start, cost(start)
     for step in (1.3, 1.15, 1.07, 1.03, 1.015) * 4:
         for name in start:
@@ -204,7 +205,7 @@ def descend(start: dict[str, float], cost: Callable[[dict[str, float]], float]) 
 
 
 def fit(runs: list[Run], constants: list[str], card_fields: list[str]) -> dict[str, float]:
-    """Minimises the mean absolute log error. A card field is `FAMILY.field`, or `CARD.field` for one."""
+    """Minimise the mean absolute log error. A card field is `FAMILY.field` or `CARD.field`."""
     runs = [run for run in runs if run.is_fitted]
     weights, cards = source_weights(runs), {run.hardware.gpu.name: run.hardware.gpu for run in runs}
     start = {name: getattr(CALIBRATED, name) for name in constants}

@@ -1,4 +1,4 @@
-"""How long `pretrain plan` takes, start-up included: python benchmarks/planner_time.py"""
+"""Time `pretrain plan`, start-up included: python benchmarks/planner_time.py"""
 
 import resource
 import statistics

@@ -22,7 +22,7 @@ from launcher.plan.hardware import Hardware, launch_hardware, load_catalogue, sl
 from launcher.plan.subject import shape_of
 from launcher.pretrained.source import open_init_from
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.layout import Layout, check_layout, check_slots
+from launcher.recipe.layout import check_layout, check_slots
 from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
@@ -107,7 +107,7 @@ def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
         f"# The recipe, as resolved\n{dump_recipe(plan.recipe).rstrip()}",
     ]
     if recipe.parallel.engine == "deepspeed":
-        layout, precision = Layout.of(plan.recipe, ranks), recipe.train.precision
+        layout, precision = plan.layout, recipe.train.precision
         config = deepspeed_config(
             layout, shape, precision, recipe.parallel.nvme_path, gpu=not hardware.is_cpu
         )

@@ -1,4 +1,4 @@
-"""When a run does not fit: what it needs, and the smallest changes that would make it fit."""
+"""Explain why a run does not fit, and find the smallest changes that would make it fit."""
 
 import itertools
 import json
@@ -42,18 +42,18 @@ class Fix:
 
 
 def check_fits(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """Returns the plan, or raises InputError with what the run needs and what would fit."""
+    """Return the plan, or raise InputError with what the run needs and what would fit."""
     plan = make_plan(recipe, shape, hardware)
     if not plan.fits:
-        overruled = (
+        force_hint = (
             [] if plan.lacks_precision else ["If this estimate is wrong, --force starts the run anyway."]
         )
-        raise InputError("\n".join([shortfall(plan), *advice(plan), *overruled]))
+        raise InputError("\n".join([shortfall(plan), *advice(plan), *force_hint]))
     return plan
 
 
 def out_of_memory_advice(written: Recipe, ran: Recipe, shape: ModelShape, hardware: Hardware) -> str:
-    """For a run that failed although it may have been planned to fit. `ran` has no `auto` left."""
+    """Suggest changes after a real out-of-memory error. `ran` is `written` with each `auto` resolved."""
     plan = make_plan(ran, shape, hardware)
     # The estimate was too low or something else holds memory, so only a clear saving is worth trying.
     usable_mib = min(hardware.gpu.memory_bytes, plan.memory.required_bytes * AFTER_FAILURE_SHARE) / 2**20
@@ -66,7 +66,7 @@ def out_of_memory_advice(written: Recipe, ran: Recipe, shape: ModelShape, hardwa
     plan = replace(plan, written=written, hardware=smaller)
 
     def pinned(fixes: list[Fix]) -> list[Fix]:
-        """A key that stayed `auto` would use up the saving again."""
+        """Fix the value of each `auto` key, which would otherwise use up the saving again."""
         autos = [key for key in layout_changes(plan.work) if _value(written, key) == "auto"]
         return [
             Fix(fix.changes | {key: _value(fix.plan.recipe, key) for key in autos}, fix.plan) for fix in fixes
@@ -76,7 +76,7 @@ def out_of_memory_advice(written: Recipe, ran: Recipe, shape: ModelShape, hardwa
 
 
 def shortfall(plan: Plan) -> str:
-    """Why a plan does not fit."""
+    """Say why a plan does not fit."""
     hardware, memory = plan.hardware, plan.memory
     if plan.lacks_precision:
         return f"train.precision is {plan.work.precision}, which the {hardware.gpu.name} cannot compute in."
@@ -96,7 +96,7 @@ def shortfall(plan: Plan) -> str:
 
 
 def advice(plan: Plan, catalogue: Catalogue | None = None) -> list[str]:
-    """Lines that offer other settings, then other hardware."""
+    """Return lines that suggest other settings, then other hardware."""
     return _offers(smallest_changes(plan), other_hardware(plan, catalogue or load_catalogue()))
 
 
@@ -114,15 +114,15 @@ def _offers(settings: list[Fix], machines: list[Fix]) -> list[str]:
 
 
 def smallest_changes(plan: Plan) -> list[Fix]:
-    """The fewest changed keys that fit, fastest first. None of them changes the data or the batch."""
-    recipe, shape, levers = plan.recipe, plan.work.shape, list(_levers(plan))
+    """Find the fewest changed keys that fit, fastest first. None changes the data or the batch."""
+    recipe, shape, savings = plan.recipe, plan.work.shape, list(_memory_savings(plan))
     required: Changes = {}
     if plan.lacks_precision:
         required["train.precision"] = "bf16" if plan.hardware.gpu.bf16_tflops else "fp16"
-    for pulled in range(0 if required else 1, len(levers) + 1):
+    for count in range(0 if required else 1, len(savings) + 1):
         fixes: dict[str, Fix] = {}
-        for combination in itertools.combinations(levers, pulled):
-            changes = required | {key: value for lever in combination for key, value in lever.items()}
+        for combination in itertools.combinations(savings, count):
+            changes = required | {key: value for saving in combination for key, value in saving.items()}
             if fix := _try(recipe, changes, shape, plan.hardware):
                 fixes[fix.flags] = fix
         if fixes:
@@ -135,13 +135,13 @@ def _fastest(fixes: Iterable[Fix]) -> list[Fix]:
 
 
 def _by_splitting(plan: Plan, required: Changes) -> Iterator[Fix]:
-    """With tensor or context parallelism, where a block or a sequence outgrows one GPU."""
+    """Yield fixes with tensor or context parallelism, for a block or a sequence that outgrows one GPU."""
     if plan.work.offload == "nvme":  # FSDP2 lacks it.
         return
     opened = required | ALL_AUTO | {"parallel.engine": "fsdp", "parallel.shard_size": None}
     opened["parallel.keep_gathered"] = False
     for split in split_plans(changed(plan.recipe, opened), plan.work.shape, plan.hardware):
-        degrees = {"parallel.tensor": split.work.tensor, "parallel.context": split.work.context}
+        degrees = {"parallel.tensor": split.work.dims.tp, "parallel.context": split.work.dims.cp}
         if fix := _try(
             plan.recipe, opened | degrees | {"parallel.zero_stage": 3}, plan.work.shape, plan.hardware
         ):
@@ -149,7 +149,7 @@ def _by_splitting(plan: Plan, required: Changes) -> Iterator[Fix]:
 
 
 def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:
-    """The fewest GPUs of this kind, and of a few common kinds, with at most a smaller micro-batch."""
+    """Find the fewest GPUs that fit, of this kind and of a few common ones, in a leaner layout if needed."""
     here, recipe, fixes = plan.hardware, plan.written, []
     kinds = [cluster(catalogue[name], 1) for name in ("A100-80GB", "H200", "B200") if name in catalogue]
     kinds = [kind for kind in kinds if kind.gpu.name != here.gpu.name]
@@ -169,31 +169,34 @@ def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:
     return fixes[:MOST_FIXES]
 
 
-def _levers(plan: Plan) -> Iterator[Changes]:
+def _memory_savings(plan: Plan) -> Iterator[Changes]:
     work = plan.work
     if work.micro_batch > 1:
         yield {"train.micro_batch": "auto"}
-    if work.recompute != "full":
+    if work.activation_checkpointing != "full":
         yield {"train.activation_checkpointing": "auto"}
     if not work.fused_loss:
         yield {"train.loss": "fused"}
-    if work.stage < 3:
+    if work.zero_stage < 3:
         yield {"parallel.zero_stage": "auto"}
     if work.keep_gathered:
         yield {"parallel.keep_gathered": False}
-    if work.shard_size is not None:
+    if plan.recipe.parallel.shard_size is not None:
         yield {"parallel.shard_size": None}
     if work.offload == "none" and not plan.hardware.is_cpu:
         if work.engine == "fsdp":
             yield {"parallel.offload": "all"}
         else:  # DeepSpeed's stage 0 cannot offload.
             yield {"parallel.offload": "optimizer"} | (
-                {"parallel.zero_stage": "auto"} if work.stage == 0 else {}
+                {"parallel.zero_stage": "auto"} if work.zero_stage == 0 else {}
             )
 
 
 def _try(recipe: Recipe, changes: Changes, shape: ModelShape, hardware: Hardware) -> Fix | None:
-    """The fix names the values that `auto` chose, and leaves out those that stayed the same or are `auto`."""
+    """Return a fix if the changes fit.
+
+    It names the values that `auto` chose, and leaves out keys that are unchanged or `auto` in the recipe.
+    """
     try:
         plan = make_plan(changed(recipe, changes), shape, hardware)
     except SettingError:

@@ -12,7 +12,7 @@ class Calibration:
     half_speed_width: float = 210
     """A product whose weight is this wide, or whose input has this many rows, runs at half speed."""
     eager_traffic: float = 2.8
-    """Memory traffic of norms, rotations and activations run op by op, over that of compiled ones."""
+    """The memory traffic of eager norms, RoPE and activations, as a multiple of compiled ones'."""
     launch_s: float = 0.0016
     """The host's time to launch one eager block, forward and backward."""
     tensor_launch_s: float = 0.0029
@@ -31,9 +31,9 @@ class Calibration:
     fragmentation: float = 0.064
     """Cached but unusable memory, as a share of the tensors that come and go in each micro-batch."""
     idle_block_sets: float = 1.5
-    """Blocks' worth of temporaries that stay cached at the peak, in sizes that nothing there can use."""
+    """Temporaries that stay cached but unusable at the peak, in multiples of a block's activations."""
     stranded_share: float = 0.94
-    """The share of its gathered weights that stock DeepSpeed holds while the host runs ahead. One source."""
+    """The share of gathered weights that stock DeepSpeed holds as the host runs ahead. From one source."""
 
 
 CALIBRATED = Calibration()

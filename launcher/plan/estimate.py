@@ -7,18 +7,18 @@ from typing import Any
 from launcher.core.errors import InputError
 from launcher.plan.calibration import CALIBRATED, SPEED_RANGE
 from launcher.plan.hardware import Hardware
-from launcher.plan.layouts import COMFORTABLE_SHARE, best_layout, changed, has_room, layout_changes
+from launcher.plan.layouts import COMFORTABLE_SHARE, best_candidate, changed, has_room, layout_changes
 from launcher.plan.memory import Memory, checkpoint_bytes
-from launcher.plan.network import group
+from launcher.plan.network import ring_of
 from launcher.plan.speed import Speed, estimate_speed
 from launcher.plan.workload import Workload
-from launcher.recipe.layout import BatchSchedule
+from launcher.recipe.layout import BatchSchedule, Layout
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
 DAY_S = 86_400
 FACILITY_POWER_FACTOR = 1.5
-"""Hosts, network and cooling on top of the cards' rated power. An estimate."""
+"""The factor that adds hosts, network and cooling to the cards' rated power. An estimate."""
 HOST_COPY_BYTES_S = 5e9
 SAVE_BARRIER_S = 1.0
 RESTART_S = 600
@@ -29,15 +29,19 @@ FAR_SLOWER = 1 / SPEED_RANGE[0]
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
-    """With no `auto` left."""
+    """The recipe with each `auto` resolved."""
     written: Recipe
-    """With its `auto` keys, which other hardware may settle otherwise."""
+    """The recipe with its `auto` keys, which may resolve differently on other hardware."""
     hardware: Hardware
     work: Workload
     memory: Memory
     speed: Speed
     gpu_mtbf_hours: float = 50_000
     """One GPU's mean time between failures that stop the job, its host's included."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.recipe, self.hardware.count)
 
     @property
     def lacks_precision(self) -> bool:
@@ -54,7 +58,7 @@ class Plan:
 
     @property
     def tokens(self) -> int | None:
-        """None for a length in epochs, which only the data can turn into tokens."""
+        """The run's length, or None if it is in epochs, which only the data can turn into tokens."""
         train = self.recipe.train
         return (
             BatchSchedule.of(train, self.work.seq_len).tokens_after(0, train.steps)
@@ -76,7 +80,7 @@ class Plan:
 
     @property
     def days(self) -> float | None:
-        """Of training steps alone. `lost_share` is what failures and saving add."""
+        """The time of the training steps alone. `lost_share` is what failures and saving add."""
         if self.tokens is None or self.tokens_per_s_per_gpu is None:
             return None
         return self.tokens / (self.tokens_per_s_per_gpu * self.hardware.count) / DAY_S
@@ -99,11 +103,12 @@ class Plan:
 
     @property
     def disk_bytes(self) -> int:
-        """The checkpoints that are kept, one being written, and the final weights. Not the data."""
+        """The size of the kept checkpoints, one being written, and the final weights, without the data."""
         saving, evaluates = self.recipe.checkpoint, self.recipe.eval.every is not None
         steps = (self.tokens or 0) // self.work.step_tokens
         lasting = steps // saving.keep_every if saving.keep_every else 0
-        count = saving.keep_last + 1 + (saving.keep_best and evaluates) + lasting
+        best = 1 if saving.keep_best and evaluates else 0
+        count = saving.keep_last + 1 + best + lasting
         return count * self.checkpoint_bytes + 4 * self.work.sizes.total
 
     @property
@@ -112,17 +117,17 @@ class Plan:
 
     @property
     def save_stall_s(self) -> float:
-        """Training waits only for the copy to the host."""
+        """The time that training waits for a save: only the copy to the host."""
         return SAVE_BARRIER_S + self.checkpoint_bytes / self.hardware.count / HOST_COPY_BYTES_S
 
     @property
     def best_checkpoint_interval_s(self) -> float:
-        """Young's rule: here the time spent saving equals the work expected to be lost."""
+        """Young's interval, at which the time spent saving equals the work expected to be lost."""
         return math.sqrt(2 * self.save_stall_s * self.failure_interval_s)
 
     @property
     def lost_share(self) -> float:
-        """Time spent on saving, repeated work and restarts, at the best interval."""
+        """The share of time spent on saving, repeated work and restarts, at the best interval."""
         interval_s = self.best_checkpoint_interval_s
         return self.save_stall_s / interval_s + (interval_s / 2 + RESTART_S) / self.failure_interval_s
 
@@ -150,14 +155,14 @@ class Plan:
             "network_gbit_s_per_gpu": hardware.network_gbit_s,
             "layout": {
                 "engine": work.engine,
-                "zero_stage": work.stage,
+                "zero_stage": work.zero_stage,
                 "keep_gathered": work.keep_gathered,
-                "shard_size": work.shard_size,
-                "tensor": work.tensor,
-                "context": work.context,
+                "shard_size": self.recipe.parallel.shard_size,
+                "tensor": work.dims.tp,
+                "context": work.dims.cp,
                 "micro_batch": work.micro_batch,
                 "accumulation": work.accumulation,
-                "activation_checkpointing": work.recompute,
+                "activation_checkpointing": work.activation_checkpointing,
                 "precision": work.precision,
             },
             "tokens": self.tokens,
@@ -178,11 +183,14 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """Resolves any `auto`. The plan may not fit. Raises SettingError if the batch cannot be split."""
-    layout = best_layout(recipe, shape, hardware)
-    speed = estimate_speed(layout.work, hardware)
-    settled = changed(recipe, layout_changes(layout.work))
-    return Plan(settled, recipe, hardware, layout.work, layout.memory, speed)
+    """Resolve each `auto` and estimate the run, which may not fit.
+
+    Raise SettingError if the ranks cannot split the batch.
+    """
+    best = best_candidate(recipe, shape, hardware)
+    speed = estimate_speed(best.work, hardware)
+    settled = changed(recipe, layout_changes(best.work))
+    return Plan(settled, recipe, hardware, best.work, best.memory, speed)
 
 
 def likely_range(time_or_cost: float) -> tuple[float, float]:
@@ -190,25 +198,21 @@ def likely_range(time_or_cost: float) -> tuple[float, float]:
     return time_or_cost / fastest, time_or_cost / slowest
 
 
-def _product(first: float | None, second: float | None) -> float | None:
-    return None if first is None or second is None else first * second
-
-
 @dataclass(frozen=True)
 class Ownership:
     purchase_usd: float
     power_usd: float
-    """For one run."""
+    """The electricity for one run."""
     rent_usd: float
-    """For the same run."""
+    """The rent for one run."""
     break_even_runs: float | None
     """None if power alone costs more than renting."""
     break_even_days: float | None
-    """Of training without a pause."""
+    """The same in days of continuous training."""
 
 
 def buy_or_rent(plan: Plan, usd_per_gpu: float, usd_per_kwh: float) -> Ownership:
-    """`usd_per_gpu` includes a card's share of its server. Staff, space and resale are left out."""
+    """Compare buying with renting, without staff, space or resale. `usd_per_gpu` includes the server."""
     name = plan.hardware.gpu.name
     if plan.days is None:
         raise InputError(
@@ -226,7 +230,7 @@ def buy_or_rent(plan: Plan, usd_per_gpu: float, usd_per_kwh: float) -> Ownership
 
 @dataclass(frozen=True)
 class AllReduce:
-    """One over all ranks."""
+    """The timing of one all-reduce over all ranks."""
 
     ranks: int
     whole_bytes: int
@@ -234,11 +238,11 @@ class AllReduce:
 
     @property
     def bus_gb_s(self) -> float:
-        """What each link carries in a ring, as nccl-tests count it."""
+        """The bus bandwidth, as nccl-tests define it."""
         return 2 * self.whole_bytes * (self.ranks - 1) / self.ranks / self.seconds / 1e9
 
     def as_planned(self, hardware: Hardware) -> "AllReduce":
-        seconds = group(self.ranks, 1, hardware, CALIBRATED).all_reduce_s(self.whole_bytes)
+        seconds = ring_of(self.ranks, 1, hardware, CALIBRATED).all_reduce_s(self.whole_bytes)
         return replace(self, seconds=seconds)
 
     def beside_plan(self, hardware: Hardware) -> str:
@@ -246,11 +250,11 @@ class AllReduce:
 
 
 def step_s_at(measured: AllReduce, plan: Plan) -> float:
-    """The plan's step, with the network, or on one node its links, as slow as was measured."""
+    """Time the plan's step with the network, or on one node its links, as slow as was measured."""
     hardware, planned_s = plan.hardware, measured.as_planned(plan.hardware).seconds
     if measured.seconds <= planned_s:
         return plan.speed.step_s
-    ranks = group(measured.ranks, 1, hardware, CALIBRATED)
+    ranks = ring_of(measured.ranks, 1, hardware, CALIBRATED)
     latency_s = replace(ranks, bytes_per_s=math.inf).all_reduce_s(measured.whole_bytes)
     share = (planned_s - latency_s) / (measured.seconds - latency_s)
     if hardware.nodes == 1:
@@ -264,9 +268,14 @@ def step_s_at(measured: AllReduce, plan: Plan) -> float:
 
 
 def remedy(hardware: Hardware) -> str:
+    """Say what to check when an all-reduce is slower than planned."""
     if hardware.nodes == 1:
         return "`nvidia-smi topo -m` shows how the GPUs are linked. Look for ACS, and for NCCL_P2P_DISABLE."
     return (
         "NCCL_DEBUG=INFO shows if NCCL has fallen back to sockets; set NCCL_IB_HCA or NCCL_SOCKET_IFNAME. "
         "If the network is no faster, compare layouts with `pretrain plan --network GBIT`."
     )
+
+
+def _product(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first * second

@@ -1,4 +1,4 @@
-"""The ways to run a recipe on given hardware, and the fastest one that fits."""
+"""List the layouts that a recipe allows on given hardware, and choose the fastest that fits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
-from launcher.recipe.layout import Layout, allowed_micro_batches, check_layout
+from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout
 from launcher.recipe.schema import Recipe, check_degrees, check_within_node
 from launcher.recipe.shape import ModelShape
 
@@ -23,9 +23,9 @@ ALL_AUTO: Changes = {
     "parallel.zero_stage": "auto",
 }
 COMFORTABLE_SHARE = {"cuda": 0.92, "cpu": 0.5}
-"""`auto` stays below this share of memory where it can: the estimate errs, and RAM has other users."""
+"""`auto` stays below this share of memory where it can: the estimate can be low, and RAM is shared."""
 AS_FAST = 0.99
-"""Of layouts this close to the fastest, the one with the least memory is taken."""
+"""Among layouts with this share of the best speed, the one with the least memory is taken."""
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,22 @@ class Candidate:
 
 
 def layout_changes(work: Workload) -> Changes:
-    """The values of the keys that can be `auto`."""
-    chosen = dict(zip(ALL_AUTO, (work.micro_batch, work.recompute, work.stage), strict=True))
+    """Return the values of the keys that can be `auto`."""
+    chosen = dict(
+        zip(ALL_AUTO, (work.micro_batch, work.activation_checkpointing, work.zero_stage), strict=True)
+    )
     return chosen | {"parallel.keep_gathered": work.keep_gathered}
 
 
 def with_layout(recipe: Recipe, layout: Layout) -> Recipe:
-    """The recipe with the layout's values in the place of each `auto`, to plan exactly that layout."""
+    """Replace each `auto` of the recipe by the layout's value, to plan exactly that layout."""
     chosen = (layout.micro_batch, layout.activation_checkpointing, layout.zero_stage)
     others = {"parallel.keep_gathered": layout.keep_gathered, "train.compile": layout.compile}
     return changed(recipe, dict(zip(ALL_AUTO, chosen, strict=True)) | others)
 
 
 def changed(recipe: Recipe, changes: Changes) -> Recipe:
-    """Without validation, which a search cannot afford: the caller makes only valid changes."""
+    """Copy the recipe with these changes. They are not validated, which would slow a search down."""
     updates: dict[str, Changes] = {}
     for key, value in changes.items():
         section, name = key.split(".")
@@ -64,32 +66,29 @@ def has_room(memory: Memory, hardware: Hardware, share: float = 1.0) -> bool:
 
 
 def device_bytes(memory: Memory, hardware: Hardware) -> int:
-    """What a rank takes of its GPU's memory. Where that is the RAM too, offloading frees none of it."""
+    """Count the GPU memory that a rank needs. With unified memory, that includes its host memory."""
     return memory.required_bytes + (memory.host_bytes if hardware.gpu.unified_memory else 0)
 
 
-def choose_auto(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Recipe:
-    """The recipe with each `auto` replaced by the fastest choice that fits, or else by the smallest.
+def best_candidate(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Candidate:
+    """Choose the fastest layout that fits, or else the one that needs the least memory.
 
-    It depends only on its arguments, so ranks that agree on the hardware agree on the result.
-    Raises SettingError if the batch cannot be split over the hardware.
+    The result depends only on the arguments. Raise SettingError if the ranks cannot split the batch.
     """
-    return changed(recipe, layout_changes(best_layout(recipe, shape, hardware).work))
-
-
-def best_layout(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Candidate:
-    ladders = list(_ladders(recipe, shape, hardware))
+    all_series = list(_allowed_series(recipe, shape, hardware))
     for share in (COMFORTABLE_SHARE["cpu" if hardware.is_cpu else "cuda"], 1.0):
-        climbs = (list(_climb(ladder, hardware, share)) for ladder in ladders)
-        if fitting := [rungs for rungs in climbs if rungs]:
-            return min(_fastest(fitting, hardware), key=lambda layout: layout.memory.required_bytes)
-    ends = (Candidate(work, estimate_memory(work)) for ladder in ladders for work in (ladder[0], ladder[-1]))
-    return min(ends, key=lambda layout: layout.memory.required_bytes)
+        with_room = (list(_fitting(series, hardware, share)) for series in all_series)
+        if fitting := [candidates for candidates in with_room if candidates]:
+            return min(_fastest(fitting, hardware), key=lambda each: each.memory.required_bytes)
+    ends = (
+        Candidate(work, estimate_memory(work)) for series in all_series for work in (series[0], series[-1])
+    )
+    return min(ends, key=lambda each: each.memory.required_bytes)
 
 
 def _fastest(fitting: list[list[Candidate]], hardware: Hardware) -> Iterator[Candidate]:
-    """Those about as fast as any. A smaller micro-batch is slower, so each ladder is timed from its top."""
-    tops_s = [estimate_speed(rungs[-1].work, hardware).step_s for rungs in fitting]
+    """Yield the candidates within `AS_FAST` of the best. In each series, the last is the fastest."""
+    tops_s = [estimate_speed(candidates[-1].work, hardware).step_s for candidates in fitting]
     most_s = min(tops_s) / AS_FAST
     for (*lower, top), top_s in zip(fitting, tops_s, strict=True):
         if top_s <= most_s:
@@ -97,31 +96,31 @@ def _fastest(fitting: list[list[Candidate]], hardware: Hardware) -> Iterator[Can
             yield top
 
 
-def _climb(ladder: list[Workload], hardware: Hardware, share: float) -> Iterator[Candidate]:
-    """Memory grows with the micro-batch, except that the last rung has no gradients to accumulate."""
-    for work in ladder[:-1]:
+def _fitting(series: list[Workload], hardware: Hardware, share: float) -> Iterator[Candidate]:
+    """Yield those that fit. Memory grows along a series, but its last may have no gradients to accumulate."""
+    for work in series[:-1]:
         if not has_room(memory := estimate_memory(work), hardware, share):
             break
         yield Candidate(work, memory)
-    if has_room(memory := estimate_memory(ladder[-1]), hardware, share):
-        yield Candidate(ladder[-1], memory)
+    if has_room(memory := estimate_memory(series[-1]), hardware, share):
+        yield Candidate(series[-1], memory)
 
 
-def _ladders(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[Workload]]:
-    """For each allowed stage and kind of recomputation, the allowed micro-batches in rising order."""
+def _allowed_series(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[Workload]]:
+    """Yield a series of workloads with rising micro-batches, for each allowed stage and recomputation."""
     check_layout(recipe, hardware.count)
     check_degrees(recipe, shape.heads, shape.kv_heads)
     check_within_node(recipe.parallel.tensor, hardware.ranks_per_node)
     train, parallel = recipe.train, recipe.parallel
-    batch_ranks = hardware.count // (parallel.tensor * parallel.context)
+    batch_ranks = ParallelDims.of(parallel, hardware.count).batch_ranks
     sizes = allowed_micro_batches(train, batch_ranks) if train.micro_batch == "auto" else [train.micro_batch]
     if parallel.zero_stage == 0:  # If the largest micro-batch is refused there, all are.
         check_layout(changed(recipe, {"train.micro_batch": sizes[-1]}), hardware.count)
     mode = train.activation_checkpointing
     modes = ("none", "elementwise", "selective", "full") if mode == "auto" else (mode,)
     placeholder = dict(zip(ALL_AUTO, (sizes[0], "none", 3), strict=True))
-    base = workload_of(changed(recipe, placeholder), shape, hardware)
-    # On FSDP2, stage 2 does the same.
+    base = workload_of(recipe, Layout.of(changed(recipe, placeholder), hardware.count), shape, hardware)
+    # On FSDP2, stage 2 is the same as stage 3 with keep_gathered.
     has_stage_2 = parallel.engine == "fsdp" and parallel.zero_stage == "auto"
     may_keep = parallel.keep_gathered == "auto" and not has_stage_2
     for stage in _stages(recipe):
@@ -129,14 +128,23 @@ def _ladders(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[
         allowed = [size for size in sizes if stage > 0 or _is_allowed(recipe, stage, size, hardware.count)]
         for each in (base, replace(base, keep_gathered=True)) if may_keep and stage == 3 else (base,):
             for recompute in modes if allowed else ():
-                yield _ladder(each, stage, recompute, tuple(allowed))
+                yield _series(each, stage, recompute, tuple(allowed))
 
 
 @lru_cache(maxsize=1024)  # A search asks again for each kind of card.
-def _ladder(base: Workload, stage: int, recompute: str | float, sizes: tuple[int, ...]) -> list[Workload]:
-    sequences = base.micro_batch * base.accumulation
+def _series(base: Workload, stage: int, recompute: str | float, sizes: tuple[int, ...]) -> list[Workload]:
+    sequences, dims = base.micro_batch * base.accumulation, base.dims
+    if stage == 0:
+        dims = replace(dims, dp_replicate=dims.dp_replicate * dims.dp_shard, dp_shard=1)
     return [
-        replace(base, stage=stage, recompute=recompute, micro_batch=size, accumulation=sequences // size)
+        replace(
+            base,
+            dims=dims,
+            zero_stage=stage,
+            activation_checkpointing=recompute,
+            micro_batch=size,
+            accumulation=sequences // size,
+        )
         for size in sizes
     ]
 
@@ -145,7 +153,7 @@ def _stages(recipe: Recipe) -> list[int]:
     parallel = recipe.parallel
     if parallel.zero_stage != "auto":
         return [parallel.zero_stage]
-    lowest = int(parallel.shard_size is not None)
+    lowest = 0 if parallel.shard_size is None else 1
     if parallel.engine == "deepspeed":
         lowest = {"none": 0, "optimizer": 1}.get(parallel.offload, 3)
     return list(range(lowest, 4))

@@ -36,76 +36,6 @@ USUAL_GPU = "H100-SXM"
 Reverse = Literal["largest-model", "longest-context", "compute-optimal"]
 
 
-def largest_model(recipe_for: RecipeFor, hardware: Hardware, vocab: int) -> Plan:
-    def plan(index: int) -> Plan:
-        shape = shape_of_size(_SIZES[index], vocab)
-        return best_grouping(recipe_for(shape), shape, hardware)
-
-    if not (smallest := plan(0)).fits:
-        raise InputError(f"Not even the smallest model fits. {shortfall(smallest)}")
-    return plan(_last_true(len(_SIZES), lambda index: plan(index).fits))
-
-
-def longest_context(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """With the leanest layout, whatever the recipe's. The batch keeps its number of sequences."""
-    # Any degrees that divide the heads and the ranks divide each length.
-    step = math.lcm(CONTEXT_STEP, math.gcd(shape.heads, hardware.count))
-
-    def plan(index: int) -> Plan:
-        return best_grouping(
-            changed(recipe, ALL_AUTO | {"data.seq_len": (index + 1) * step}), shape, hardware
-        )
-
-    if not (shortest := plan(0)).fits:
-        raise InputError(f"Not even a context of {step} tokens fits. {shortfall(shortest)}")
-    steps = max(1, (shape.sliding_window or LONGEST_CONTEXT) // step)
-    return plan(_last_true(steps, lambda index: plan(index).fits))
-
-
-def compute_optimal(
-    recipe_for: RecipeFor,
-    kind: Hardware,
-    vocab: int,
-    budget_usd: float,
-    count: int | None = None,
-    deadline_days: float | None = None,
-) -> Plan:
-    """The largest model that the budget trains on 20 tokens for each parameter."""
-    if kind.gpu.price_usd_per_hour is None:
-        raise InputError(f"The catalogue has no price for {kind.gpu.name}. Give one with --price.")
-
-    def cheapest(index: int) -> Plan | None:
-        shape = shape_of_size(_SIZES[index], vocab)
-        length = {
-            "train.tokens": TOKENS_PER_PARAMETER * shape.parameter_count,
-            "train.steps": None,
-            "train.epochs": None,
-        }
-        recipe = changed(recipe_for(shape), length)
-        return search(recipe, shape, [kind], count, deadline_days, budget_usd).picks.get("cheapest")
-
-    plan = cheapest(_last_true(len(_SIZES), lambda index: cheapest(index) is not None))
-    if plan is None:
-        raise InputError(
-            f"Not even {units.count(SMALLEST)} parameters can be trained on {kind.gpu.name} within these "
-            "limits. Raise --budget or --deadline, and check that the card has the recipe's precision."
-        )
-    return plan
-
-
-def is_at_ceiling(shape: ModelShape) -> bool:
-    return shape.parameter_count >= shape_of_size(_SIZES[-1], shape.vocab).parameter_count
-
-
-def _last_true(length: int, holds: Callable[[int], bool]) -> int:
-    """By bisection. 0 if it holds nowhere."""
-    low, high = 0, length
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
-
-
 @dataclass(frozen=True)
 class Question:
     recipe: str | None = None
@@ -162,7 +92,7 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
 
 
 def other_counts(plan: Plan) -> list[Plan]:
-    """The plan's recipe on other numbers of its card, for a chart."""
+    """Plan the same recipe on other numbers of the same card, for a chart."""
     if plan.cost_usd is None:
         return []
     try:
@@ -171,6 +101,66 @@ def other_counts(plan: Plan) -> list[Plan]:
         ).plans
     except InputError:
         return []  # Only part of a node splits this batch.
+
+
+def largest_model(recipe_for: RecipeFor, hardware: Hardware, vocab: int) -> Plan:
+    def plan(index: int) -> Plan:
+        shape = shape_of_size(_SIZES[index], vocab)
+        return best_grouping(recipe_for(shape), shape, hardware)
+
+    if not (smallest := plan(0)).fits:
+        raise InputError(f"Not even the smallest model fits. {shortfall(smallest)}")
+    return plan(_last_true(len(_SIZES), lambda index: plan(index).fits))
+
+
+def longest_context(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
+    """Find the longest context that fits with any micro-batch, stage and recomputation.
+
+    The global batch keeps its number of sequences.
+    """
+    # Any degrees that divide the heads and the ranks divide each length.
+    step = math.lcm(CONTEXT_STEP, math.gcd(shape.heads, hardware.count))
+
+    def plan(index: int) -> Plan:
+        return best_grouping(
+            changed(recipe, ALL_AUTO | {"data.seq_len": (index + 1) * step}), shape, hardware
+        )
+
+    if not (shortest := plan(0)).fits:
+        raise InputError(f"Not even a context of {step} tokens fits. {shortfall(shortest)}")
+    steps = max(1, (shape.sliding_window or LONGEST_CONTEXT) // step)
+    return plan(_last_true(steps, lambda index: plan(index).fits))
+
+
+def compute_optimal(
+    recipe_for: RecipeFor,
+    kind: Hardware,
+    vocab: int,
+    budget_usd: float,
+    count: int | None = None,
+    deadline_days: float | None = None,
+) -> Plan:
+    """Find the largest model that the budget trains on 20 tokens for each parameter."""
+    if kind.gpu.price_usd_per_hour is None:
+        raise InputError(f"The catalogue has no price for {kind.gpu.name}. Give one with --price.")
+
+    def cheapest(index: int) -> Plan | None:
+        shape = shape_of_size(_SIZES[index], vocab)
+        length = {
+            "train.tokens": TOKENS_PER_PARAMETER * shape.parameter_count,
+            "train.steps": None,
+            "train.epochs": None,
+        }
+        recipe = changed(recipe_for(shape), length)
+        return search(recipe, shape, [kind], count, deadline_days, budget_usd).picks.get("cheapest")
+
+    plan = cheapest(_last_true(len(_SIZES), lambda index: cheapest(index) is not None))
+    if plan is None:
+        raise InputError(
+            f"Not even {units.count(SMALLEST)} parameters can be trained on {kind.gpu.name} within these "
+            "limits. Raise --budget or --deadline, and check that the card has the recipe's precision."
+        )
+    return plan
 
 
 def _check(question: Question) -> None:
@@ -215,7 +205,7 @@ def _check_traceable(recipe: Recipe) -> None:
 
 
 def _hardware(question: Question, catalogue: Catalogue) -> tuple[list[Hardware], int | None]:
-    """The kinds of cluster to consider, and the number of GPUs if that is settled."""
+    """Return the kinds of cluster to consider, and the number of GPUs if that is known."""
     count, node, network = question.gpus, question.gpus_per_node, question.network_gbit_s
     if question.gpu is not None and question.gpu.lower() == "cpu":
         return [cpu_hardware(count or 1, node)], count or 1
@@ -226,8 +216,8 @@ def _hardware(question: Question, catalogue: Catalogue) -> tuple[list[Hardware],
         return [cluster(gpu, 1, node, network)], count
     if question.reverse == "compute-optimal":
         return [cluster(catalogue[USUAL_GPU], 1, node, network)], count
-    is_shopping = question.search or question.deadline_days or question.budget_usd or question.pick
-    if not is_shopping and (local := local_hardware(catalogue)):
+    compares_cards = question.search or question.deadline_days or question.budget_usd or question.pick
+    if not compares_cards and (local := local_hardware(catalogue)):
         return [cluster(local.gpu, 1, node or local.count, network, local.host_bytes)], count or local.count
     return [cluster(gpu, 1, node, network) for gpu in catalogue.values() if gpu.for_sale], count
 
@@ -284,4 +274,21 @@ def _reverse(
 
 def _size(plan: Plan) -> str:
     count = f"{units.count(plan.work.sizes.total)} parameters"
-    return f"at least {count}, where the search ends" if is_at_ceiling(plan.work.shape) else f"about {count}"
+    return (
+        f"at least {count}, where the search ends"
+        if _is_largest_searched(plan.work.shape)
+        else f"about {count}"
+    )
+
+
+def _is_largest_searched(shape: ModelShape) -> bool:
+    return shape.parameter_count >= shape_of_size(_SIZES[-1], shape.vocab).parameter_count
+
+
+def _last_true(length: int, holds: Callable[[int], bool]) -> int:
+    """Find the last index at which `holds` is true by bisection, or 0 if there is none."""
+    low, high = 0, length
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low

@@ -7,7 +7,6 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
@@ -34,8 +33,52 @@ def render_report(report: Report) -> str:
     return _rendered(lambda console: _print_report(report, console))
 
 
+def render_catalogue(catalogue: Catalogue) -> str:
+    table = _table("GPU", "GiB", "TFLOP/s", "GB/s", "Precisions", "$/hour", "Priced", left=(0, 4))
+    for gpu in catalogue.values():
+        price = gpu.price_usd_per_hour
+        table.add_row(
+            gpu.name,
+            f"{gpu.memory_mib / 1024:.0f}",
+            f"{gpu.fp16_tflops:,.0f}",
+            f"{gpu.memory_gb_s:,.0f}",
+            " ".join(name for name in ("fp16", "bf16", "fp8") if gpu.peak_flops(name)),
+            "" if price is None else f"{'' if gpu.price_is_firm else '† '}{price:.2f}",
+            gpu.price_date or "",
+        )
+    return _rendered(lambda console: console.print(table, Text("† One marketplace quote.", "dim")))
+
+
+def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
+    """Render the HTML page. Without a search, the chart shows `same_card`: plans for other GPU counts."""
+    import jinja2  # Slow to import, and a terminal report does not need it.
+
+    plan, parts = report.plan, report.memory_parts
+    required, capacity = plan.memory.required_bytes, plan.hardware.gpu.memory_bytes
+    colours = (*COLOURS[: len(parts) - len(GREYS)], *GREYS)
+    picks = report.search.picks if report.search else {}
+    others = report.alternatives if len(report.alternatives) > 1 else []
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+        report=report,
+        plan=plan,
+        units=units,
+        today=date.today().isoformat(),
+        likely_range=likely_range,
+        parts=[(name, size, colour) for (name, size), colour in zip(parts.items(), colours, strict=True)],
+        required=required,
+        capacity=capacity,
+        scale=max(required, capacity),
+        picks={PICK_NAMES[name]: summary(pick) for name, pick in picks.items()},
+        hardware=summary(plan)["GPUs"],
+        alternatives=[_row(each, report.search.budget_usd if report.search else None) for each in others],
+        notes=report.notes(others),
+        chart=_chart(report, report.search.plans if report.search else same_card),
+    )
+
+
 def _rendered(draw: Callable[[Console], None]) -> str:
-    """Falls back to ASCII where standard output cannot take the bars."""
+    """Capture what `draw` prints. Fall back to ASCII if standard output cannot encode the bars."""
     console = Console(highlight=False, markup=False, emoji=False)
     with console.capture() as capture:
         draw(console)
@@ -80,22 +123,6 @@ def _print_report(report: Report, console: Console) -> None:
         console.print(note, style="dim")
 
 
-def render_catalogue(catalogue: Catalogue) -> str:
-    table = _table("GPU", "GiB", "TFLOP/s", "GB/s", "Precisions", "$/hour", "Priced", left=(0, 4))
-    for gpu in catalogue.values():
-        price = gpu.price_usd_per_hour
-        table.add_row(
-            gpu.name,
-            f"{gpu.memory_mib / 1024:.0f}",
-            f"{gpu.fp16_tflops:,.0f}",
-            f"{gpu.memory_gb_s:,.0f}",
-            " ".join(name for name in ("fp16", "bf16", "fp8") if gpu.peak_flops(name)),
-            "" if price is None else f"{'' if gpu.price_is_firm else '† '}{price:.2f}",
-            gpu.price_date or "",
-        )
-    return _rendered(lambda console: console.print(table, Text("† One marketplace quote.", "dim")))
-
-
 def _table(*headings: str, left: tuple[int, ...]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index, heading in enumerate(headings):
@@ -121,7 +148,7 @@ def _grid() -> Table:
 
 
 def _memory(report: Report) -> Table:
-    """Each part's bar starts where the last one ended, above a bar for the whole card."""
+    """Draw a bar for each part, starting where the last one ended, above a bar for the whole card."""
     required, capacity = report.plan.memory.required_bytes, report.plan.hardware.gpu.memory_bytes
 
     def cell(size: float) -> int:
@@ -181,32 +208,6 @@ class LogAxis:
         ]
 
 
-def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
-    """`same_card` has other counts of the plan's card, for the chart of a report that made no search."""
-    plan, parts = report.plan, report.memory_parts
-    required, capacity = plan.memory.required_bytes, plan.hardware.gpu.memory_bytes
-    colours = (*COLOURS[: len(parts) - len(GREYS)], *GREYS)
-    picks = report.search.picks if report.search else {}
-    others = report.alternatives if len(report.alternatives) > 1 else []
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
-        report=report,
-        plan=plan,
-        units=units,
-        today=date.today().isoformat(),
-        likely_range=likely_range,
-        parts=[(name, size, colour) for (name, size), colour in zip(parts.items(), colours, strict=True)],
-        required=required,
-        capacity=capacity,
-        scale=max(required, capacity),
-        picks={PICK_NAMES[name]: summary(pick) for name, pick in picks.items()},
-        hardware=summary(plan)["GPUs"],
-        alternatives=[_row(each, report.search.budget_usd if report.search else None) for each in others],
-        notes=report.notes(others),
-        chart=_chart(report, report.search.plans if report.search else same_card),
-    )
-
-
 def _row(plan: Plan, budget_usd: float | None) -> dict[str, str]:
     row = summary(plan)
     if budget_usd and (plan.cost_usd or 0) > budget_usd:
@@ -215,7 +216,7 @@ def _row(plan: Plan, budget_usd: float | None) -> dict[str, str]:
 
 
 def _chart(report: Report, plans: Sequence[Plan]) -> dict[str, Any] | None:
-    """Cost against time: a line for each of the leading cards, a point for each count."""
+    """Lay out the chart of cost against time: a line for each leading card, a point for each count."""
     chosen, search = report.plan, report.search
     if not (chosen.fits and chosen.cost_usd and chosen.days):
         return None

@@ -1,4 +1,4 @@
-"""The planner's answer in words and rows. The terminal and the page both show this."""
+"""Turn a plan into the sentences and table rows that the terminal and the HTML page both show."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -10,7 +10,7 @@ from launcher.plan.calibration import FITTED_FAMILIES, MEMORY_RANGE
 from launcher.plan.estimate import DAY_S, Ownership, Plan, likely_range
 from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
-from launcher.plan.search import AS_CHEAP, PATIENCE_DAYS, Search
+from launcher.plan.search import AS_CHEAP, DEFAULT_DEADLINE_DAYS, Search
 from launcher.recipe.load import dump_recipe
 from launcher.recipe.shape import with_shape
 
@@ -29,12 +29,12 @@ class Trace:
 @dataclass(frozen=True)
 class Report:
     plan: Plan
-    """The one that is shown in full."""
+    """The plan that is shown in full."""
     catalogue: Catalogue
     search: Search | None = None
     ownership: Ownership | None = None
     answer: str | None = None
-    """To a reverse question."""
+    """The answer to --largest-model, --longest-context or --compute-optimal."""
     trace: Trace | None = None
 
     @property
@@ -76,7 +76,7 @@ class Report:
 
     @property
     def memory_parts(self) -> dict[str, int]:
-        """They add up to what is required."""
+        """The parts of the required memory, by name."""
         memory = self.plan.memory
         runtime = "process and saving" if self.plan.hardware.is_cpu else "CUDA and NCCL"
         parts = memory.parts | {"allocator slack": memory.slack_bytes, runtime: memory.runtime_bytes}
@@ -95,10 +95,10 @@ class Report:
 
     @property
     def alternatives(self) -> list[Plan]:
-        """For each card that fits, its cheapest plan in time, or else its fastest."""
+        """Each card's cheapest plan that fits and meets the deadline, cheapest first."""
         if self.search is None:
             return []
-        most_days = self.search.deadline_days or PATIENCE_DAYS
+        most_days = self.search.deadline_days or DEFAULT_DEADLINE_DAYS
         best: dict[str, Plan] = {}
         for plan in sorted(self.search.plans, key=lambda p: (max(p.days or 0, most_days), p.gpu_hours or 0)):
             best.setdefault(plan.hardware.gpu.name, plan)
@@ -111,7 +111,7 @@ class Report:
         return _limits(self.search) if self.search else ""
 
     def notes(self, alternatives: Sequence[Plan]) -> list[str]:
-        """`alternatives` are those that the reader is shown."""
+        """Return the footnotes for this plan and for the `alternatives` that are shown with it."""
         plan, gpu = self.plan, self.plan.hardware.gpu
         if plan.hardware.is_cpu:
             return ["A CPU's speed is a rough guess from its number of cores."]
@@ -139,7 +139,8 @@ class Report:
                 )
         if self.search and "cheapest" in picks and self.search.deadline_days is None:
             notes.append(
-                f"With no --deadline, the cheapest is one that ends within {PATIENCE_DAYS} days, if any does."
+                f"With no --deadline, the cheapest is one that ends within {DEFAULT_DEADLINE_DAYS} days, "
+                "if any does."
             )
         return notes
 
@@ -156,7 +157,7 @@ class Report:
         return document
 
     def as_recipe(self, name: str) -> str:
-        """The shown plan as a file that `pretrain run` and `pretrain submit` take."""
+        """Return the plan as a recipe file for `pretrain run` and `pretrain submit`."""
         plan, hardware = self.plan, self.plan.hardware
         recipe = with_shape(plan.recipe, plan.work.shape).model_copy(update={"output": f"runs/{name}"})
         if not hardware.is_cpu:
@@ -170,10 +171,10 @@ class Report:
 
 
 def summary(plan: Plan) -> dict[str, str]:
-    """One row of a comparison."""
-    gpu, work = plan.hardware.gpu, plan.work
-    stage = f"{work.stage}" + (f" in {work.shard_size}s" if work.shard_size else "")
-    stage += "".join(f", {name} {n}" for name, n in (("TP", work.tensor), ("CP", work.context)) if n > 1)
+    """Return the plan's row in a comparison table."""
+    gpu, work, shard_size = plan.hardware.gpu, plan.work, plan.recipe.parallel.shard_size
+    stage = f"{work.zero_stage}" + (f" in {shard_size}s" if shard_size else "")
+    stage += "".join(f", {name} {n}" for name, n in (("TP", work.dims.tp), ("CP", work.dims.cp)) if n > 1)
     return {
         "GPUs": str(plan.hardware) + ("" if gpu.family in (*FITTED_FAMILIES, "cpu") else " *"),
         "Time": units.duration(plan.days),
@@ -181,7 +182,7 @@ def summary(plan: Plan) -> dict[str, str]:
         "Memory": f"{plan.memory.required_bytes / gpu.memory_bytes:.0%}",
         "Stage": stage,
         "Micro": str(work.micro_batch),
-        "Recompute": str(work.recompute),
+        "Recompute": str(work.activation_checkpointing),
     }
 
 
@@ -199,17 +200,20 @@ def _time_and_cost(plan: Plan) -> str:
 
 def _layout(plan: Plan) -> Rows:
     work, hardware = plan.work, plan.hardware
-    engine = [f"{work.engine}, stage {work.stage}"]
-    engine += ["weights kept gathered"] * (work.keep_gathered and work.stage == 3)
-    engine += [f"sharded in groups of {work.shard_size}"] * bool(work.shard_size)
+    engine = [f"{work.engine}, stage {work.zero_stage}"]
+    if work.keep_gathered and work.zero_stage == 3:
+        engine.append("weights kept gathered")
+    if shard_size := plan.recipe.parallel.shard_size:
+        engine.append(f"sharded in groups of {shard_size}")
     engine += [
-        f"{name} {size}" for name, size in (("tensor", work.tensor), ("context", work.context)) if size > 1
+        f"{name} {size}" for name, size in (("tensor", work.dims.tp), ("context", work.dims.cp)) if size > 1
     ]
-    engine += [f"offload {work.offload}"] * (work.offload != "none")
+    if work.offload != "none":
+        engine.append(f"offload {work.offload}")
     rows = [
         ("Engine", ", ".join(engine)),
         ("Micro-batch", f"{work.micro_batch}, accumulation {work.accumulation}"),
-        ("Recomputation", str(work.recompute)),
+        ("Recomputation", str(work.activation_checkpointing)),
     ]
     if hardware.nodes > 1:
         network = f"{units.rounded(hardware.network_gbit_s)} Gbit/s for each GPU"
@@ -242,11 +246,11 @@ def _speed(plan: Plan) -> Rows:
     else:
         costs = map(units.dollars, (plan.cost_usd, *likely_range(plan.cost_usd)))
         quotes = "one quote" if len(gpu.quotes) == 1 else f"median of {len(gpu.quotes)} quotes"
-        origin = ("your price" if gpu.usd_per_hour else quotes) + (
+        source = ("your price" if gpu.usd_per_hour else quotes) + (
             f" on {gpu.price_date}" if gpu.price_date else ""
         )
         rows.append(("Cost", "{} (likely {} to {})".format(*costs)))
-        rows.append(("Price", f"{units.dollars(gpu.price_usd_per_hour)} a GPU-hour, {origin}"))
+        rows.append(("Price", f"{units.dollars(gpu.price_usd_per_hour)} a GPU-hour, {source}"))
     if plan.energy_kwh is not None:
         rows.append(("Energy", f"{units.rounded(plan.energy_kwh)} kWh, with hosts and cooling"))
     return rows

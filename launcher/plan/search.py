@@ -12,79 +12,16 @@ from launcher.plan.memory import checkpoint_bytes
 from launcher.recipe.schema import Recipe, context_degrees, divisors, tensor_conflict, tensor_degrees
 from launcher.recipe.shape import ModelShape
 
-WAITING_SHARE = 0.25
+COMMUNICATION_SHARE = 0.25
 """With more of a step than this spent on communication, splitting the model is tried."""
 LONG_SEQUENCE = 16_384
 MOST_GPUS = 4096
-PATIENCE_DAYS = 90
-"""With no deadline, `cheapest` is taken among runs this short, if there are any. Else it takes years."""
+DEFAULT_DEADLINE_DAYS = 90
+"""With no deadline, `cheapest` must end within this time if any plan does, or it could take years."""
 AS_CHEAP = 1.03
 """Costs this close are the same within the estimate's error, so the sooner run is the better one."""
-WORTH_ADDING = 1.15
+LEAST_SPEEDUP = 1.15
 """More GPUs are tried while they still make the run this much faster."""
-
-
-def is_open(recipe: Recipe) -> bool:
-    """Whether the recipe leaves it to the planner how ranks are grouped."""
-    parallel = recipe.parallel
-    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == 1
-    return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
-
-
-def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """As `make_plan`. For an open recipe it also tries sharding within nodes, and splitting the model."""
-    if not is_open(recipe):
-        return make_plan(recipe, shape, hardware)
-    node, count = hardware.gpus_per_node, hardware.count
-    if count > recipe.train.global_batch:
-        plans = list(split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]
-    else:
-        plans = [plain := make_plan(recipe, shape, hardware)]
-        state_bytes, room = checkpoint_bytes(plain.work), hardware.gpu.memory_bytes
-        if hardware.nodes > 1 and count % node == 0 and state_bytes / node <= room:
-            plans.append(make_plan(changed(recipe, {"parallel.shard_size": node}), shape, hardware))
-        best = min(plans, key=_merit)
-        is_waiting = best.speed.parts_s["communication"] > WAITING_SHARE * best.speed.step_s
-        is_cramped = best.is_tight or best.work.recompute == "full"
-        # Splitting saves activations and gathers, but not masters, moments or their gradients.
-        has_room = state_bytes * 4 / 3 / count < room or recipe.parallel.offload != "none"
-        if (is_waiting or is_cramped) and has_room and not plain.lacks_precision:
-            plans += split_plans(recipe, shape, hardware)
-    return min(plans, key=_merit)
-
-
-def _merit(plan: Plan) -> tuple[bool, bool, float]:
-    return not plan.fits, plan.is_tight, plan.speed.step_s if plan.fits else plan.memory.required_bytes
-
-
-def split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:
-    """Rising degrees of each kind, up to the first that has room. Beyond it, splitting only adds messages."""
-    if recipe.model.is_external or recipe.distill:
-        return
-    for degrees in _rising_degrees(recipe, shape, hardware):
-        for tensor, context in dict.fromkeys(degrees):
-            together, count = tensor * context, hardware.count
-            if together == 1 or count % together or recipe.train.global_batch % (count // together):
-                continue
-            changes = {"parallel.tensor": tensor, "parallel.context": context, "parallel.zero_stage": 3}
-            try:
-                yield (plan := make_plan(changed(recipe, changes), shape, hardware))
-            except SettingError:
-                continue  # A fixed micro-batch, or a ramp, that these ranks cannot split.
-            if not plan.is_tight and plan.work.recompute != "full":
-                break
-
-
-def _rising_degrees(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[tuple[int, int]]]:
-    """Lists of (tensor, context)."""
-    seq_len, tensors = recipe.data.seq_len, [1]
-    if not tensor_conflict(recipe.train):
-        tensors = [n for n in tensor_degrees(shape.kv_heads, seq_len) if hardware.ranks_per_node % n == 0]
-    most = tensors[-1]
-    yield [(n, 1) for n in tensors] + [(most, n) for n in context_degrees(shape.heads, seq_len, most)]
-    # Context parallelism gathers as many weights for fewer tokens, which only long sequences can afford.
-    if seq_len >= LONG_SEQUENCE and most > 1:
-        yield [(1, n) for n in context_degrees(shape.heads, seq_len, 1)]
 
 
 @dataclass(frozen=True)
@@ -92,22 +29,11 @@ class Search:
     plans: list[Plan]
     """The best layout for each card and count that fits."""
     picks: dict[str, Plan]
-    """By `fewest`, `cheapest` and `fastest`. Empty if nothing is within the limits."""
+    """The `fewest`, `cheapest` and `fastest` plans. Empty if nothing is within the limits."""
     nearest: Plan | None
-    """With no pick: the plan that misses the limits by least, or else the one that most nearly fits."""
+    """The plan that comes closest to the limits, or to fitting, if there is no pick."""
     deadline_days: float | None = None
     budget_usd: float | None = None
-
-
-def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
-    """Part of one node or whole nodes, rising, that split the global batch."""
-    parallel, batch = recipe.parallel, recipe.train.global_batch
-    replica = parallel.tensor * parallel.context
-    counts = [replica * ranks for ranks in divisors(batch) if replica * ranks <= MOST_GPUS]
-    if is_open(recipe):  # With more GPUs than sequences, several share one.
-        counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
-    whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
-    return [n for n in whole if n % (parallel.shard_size or 1) == 0]
 
 
 def search(
@@ -118,7 +44,7 @@ def search(
     deadline_days: float | None = None,
     budget_usd: float | None = None,
 ) -> Search:
-    """Tries each kind of cluster at `count`, or at every useful count. The recipe's `auto` keys vary."""
+    """Plan each kind of cluster with `count` GPUs, or with every useful count. The `auto` keys vary."""
     if recipe.train.epochs is not None:
         raise SettingError(
             "train.epochs",
@@ -141,18 +67,95 @@ def search(
     within = [plan for plan in plans if overshoot(plan) <= 1]
     if within:
         return Search(
-            plans, _picks(within, len(kinds), deadline_days or PATIENCE_DAYS), None, deadline_days, budget_usd
+            plans,
+            _picks(within, len(kinds), deadline_days or DEFAULT_DEADLINE_DAYS),
+            None,
+            deadline_days,
+            budget_usd,
         )
-    nearest = min(plans, key=overshoot) if plans else min(tried, key=_misfit)
+    nearest = min(plans, key=overshoot) if plans else min(tried, key=_distance_from_fitting)
     return Search(plans, {}, nearest, deadline_days, budget_usd)
 
 
-def _misfit(plan: Plan) -> tuple[bool, float]:
+def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
+    """List the GPU counts that split the global batch and are part of one node or whole nodes, ascending."""
+    parallel, batch = recipe.parallel, recipe.train.global_batch
+    replica = parallel.tensor * parallel.context
+    counts = [replica * ranks for ranks in divisors(batch) if replica * ranks <= MOST_GPUS]
+    if is_open(recipe):  # With more GPUs than sequences, several share one.
+        counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
+    whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
+    return [n for n in whole if n % (parallel.shard_size or 1) == 0]
+
+
+def is_open(recipe: Recipe) -> bool:
+    """Whether the recipe leaves it to the planner how ranks are grouped."""
+    parallel = recipe.parallel
+    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == 1
+    return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
+
+
+def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
+    """Make a plan. For an open recipe, also try sharding within nodes, and tensor and context degrees."""
+    if not is_open(recipe):
+        return make_plan(recipe, shape, hardware)
+    node, count = hardware.gpus_per_node, hardware.count
+    if count > recipe.train.global_batch:
+        plans = list(split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]
+    else:
+        plans = [plain := make_plan(recipe, shape, hardware)]
+        state_bytes, room = checkpoint_bytes(plain.work), hardware.gpu.memory_bytes
+        if hardware.nodes > 1 and count % node == 0 and state_bytes / node <= room:
+            plans.append(make_plan(changed(recipe, {"parallel.shard_size": node}), shape, hardware))
+        best = min(plans, key=_sort_key)
+        is_communication_bound = best.speed.parts_s["communication"] > COMMUNICATION_SHARE * best.speed.step_s
+        is_short_of_memory = best.is_tight or best.work.activation_checkpointing == "full"
+        # Splitting saves activations and gathers, but not masters, moments or their gradients.
+        has_room = state_bytes * 4 / 3 / count < room or recipe.parallel.offload != "none"
+        if (is_communication_bound or is_short_of_memory) and has_room and not plain.lacks_precision:
+            plans += split_plans(recipe, shape, hardware)
+    return min(plans, key=_sort_key)
+
+
+def split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:
+    """Plan rising tensor and context degrees, until one has room. Higher ones only add messages."""
+    if recipe.model.is_external or recipe.distill:
+        return
+    for degrees in _rising_degrees(recipe, shape, hardware):
+        for tensor, context in dict.fromkeys(degrees):
+            if tensor == context == 1:
+                continue
+            changes = {"parallel.tensor": tensor, "parallel.context": context, "parallel.zero_stage": 3}
+            try:
+                yield (plan := make_plan(changed(recipe, changes), shape, hardware))
+            except SettingError:
+                continue  # These degrees do not divide the ranks, or leave a batch that cannot be split.
+            if not plan.is_tight and plan.work.activation_checkpointing != "full":
+                break
+
+
+def _rising_degrees(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[tuple[int, int]]]:
+    """Yield lists of (tensor, context) degrees, each in rising order."""
+    seq_len, tensors = recipe.data.seq_len, [1]
+    if not tensor_conflict(recipe.train):
+        tensors = [n for n in tensor_degrees(shape.kv_heads, seq_len) if hardware.ranks_per_node % n == 0]
+    most = tensors[-1]
+    yield [(n, 1) for n in tensors] + [(most, n) for n in context_degrees(shape.heads, seq_len, most)]
+    # Context parallelism gathers as many weights for fewer tokens, which only long sequences can afford.
+    if seq_len >= LONG_SEQUENCE and most > 1:
+        yield [(1, n) for n in context_degrees(shape.heads, seq_len, 1)]
+
+
+def _sort_key(plan: Plan) -> tuple[bool, bool, float]:
+    return not plan.fits, plan.is_tight, plan.speed.step_s if plan.fits else plan.memory.required_bytes
+
+
+def _distance_from_fitting(plan: Plan) -> tuple[bool, float]:
     return plan.lacks_precision, plan.memory.required_bytes / plan.hardware.gpu.memory_bytes
 
 
 def _ranked_cost(plan: Plan, kinds: int) -> float:
-    """One marketplace quote is no ground for preferring a card to others."""
+    """Return the cost by which to rank a plan. One marketplace quote cannot win against other cards."""
     return plan.cost_usd if plan.cost_usd and (plan.hardware.gpu.price_is_firm or kinds == 1) else math.inf
 
 
@@ -179,7 +182,7 @@ def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | No
             continue  # A fixed micro-batch that this count cannot use.
         # The first step onto the network may lose speed that further nodes win back.
         doubled = last and last.fits and last.hardware.nodes > 1 and n >= 2 * last.hardware.count
-        if last and doubled and plan.speed.step_s * WORTH_ADDING > last.speed.step_s:
+        if last and doubled and plan.speed.step_s * LEAST_SPEEDUP > last.speed.step_s:
             return
         yield plan
         if plan.lacks_precision:

@@ -1,4 +1,4 @@
-"""What is to be planned: a recipe's model, or a recipe made up for a size or a Hugging Face config."""
+"""Find the shape of a recipe's model, or make a recipe for a model size or a Hugging Face config."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from launcher.core.errors import InputError
 from launcher.plan.layouts import ALL_AUTO
-from launcher.plan.workload import plannable
+from launcher.plan.workload import commits_of, plannable, with_shipped_configs
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.load import LoadedRecipe, load_recipe, shipped_folder
 from launcher.recipe.schema import Recipe
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 TOKENS_PER_PARAMETER = 20
 """The Chinchilla rule for the lowest loss at a given compute."""
 VOCAB = 49_152
-"""That of the shipped recipes' tokenizer."""
+"""The vocabulary size of the shipped recipes' tokenizer."""
 BYTES_VOCAB = 257
 SMALLEST, LARGEST = 20e6, 2e12
 TEMPLATES = {"125m": 125e6, "1b": 1e9, "7b": 7e9, "13b": 13e9, "70b": 70e9}
@@ -31,15 +31,14 @@ TEMPLATES = {"125m": 125e6, "1b": 1e9, "7b": 7e9, "13b": 13e9, "70b": 70e9}
 def shape_of(
     recipe: Recipe, saved: "SavedCheckpoint | None" = None, *, read_tokenizer: bool = True
 ) -> ModelShape:
-    """Reads a config or a tokenizer only where the recipe leaves the shape or the vocabulary to one.
+    """Resolve the model's shape. Read a config or a tokenizer only if the recipe leaves something to it.
 
-    Without `read_tokenizer`, such a vocabulary is taken to be the bytes', which gives a lower bound.
+    Without `read_tokenizer`, assume the byte tokenizer's vocabulary in its place, which gives a lower bound.
     """
     model = recipe.model
     if not (model.is_external or model.init_from or recipe.distill):
         ids = None if model.vocab else _tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB
         return resolve_shape(model, None, ids)
-    from launcher.plan.workload import commits_of, with_shipped_configs
     from launcher.pretrained.source import choose_model, open_init_from
     from launcher.pretrained.teacher import open_teacher
 
@@ -47,15 +46,15 @@ def shape_of(
     named = with_shipped_configs(recipe, commits)
     first = open_init_from(recipe if saved else named, commits, saved)
     teacher = open_teacher(named, commits)
-    is_open = not (model.vocab or model.hf or teacher or (first and not model.factory))
-    ids = (_tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB) if is_open else None
+    needs_tokenizer = not (model.vocab or model.hf or teacher or (first and not model.factory))
+    ids = (_tokenizer_vocab(recipe) if read_tokenizer else BYTES_VOCAB) if needs_tokenizer else None
     model_spec = choose_model(recipe, saved, first, teacher, ids, commits)
     model_spec.complete(recipe, None)  # Refuses a sequence that is too long for the model.
     return plannable(model_spec, recipe.data.seq_len, recipe.train.precision)
 
 
 def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
-    """A decoder of about this size, in the usual proportions. The depth makes up the difference."""
+    """Design a decoder of about this size in the usual proportions, then adjust its depth to match."""
 
     def shape(hidden: int, layers: int) -> ModelShape:
         small = hidden < 2048
@@ -72,7 +71,7 @@ def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
 
 
 def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None = None) -> LoadedRecipe:
-    """A shipped recipe's name, a size such as `3b`, a hub id, a folder or a config.json."""
+    """Make a recipe for a shipped recipe's name, a size such as `3b`, a hub id, a folder or a config.json."""
     name = model.lower()
     if name == "tiny" or name in TEMPLATES:
         return _open_recipe(name, [], overrides, gpus)
@@ -92,8 +91,18 @@ def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None
     return recipe_for_shape(shape, [*own, *overrides], gpus)
 
 
+def recipe_for_shape(
+    shape: ModelShape, overrides: Sequence[str] = (), gpus: int | None = None
+) -> LoadedRecipe:
+    keys = asdict(shape) | {
+        "rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump(exclude_none=True)
+    }
+    own = [f"model.{key}={json.dumps(value)}" for key, value in keys.items()]
+    return _open_template(shape.parameter_count, own, overrides, gpus)
+
+
 def _recipe_for_hf(model: str, overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
-    """For an architecture that the built-in decoder does not implement."""
+    """Make a `model.hf` recipe, for an architecture that the built-in decoder does not implement."""
     from launcher.model.spec import external_model
 
     named = [f"model.hf={json.dumps(model)}"]
@@ -113,27 +122,17 @@ def _tokenizer_for(model: str, vocab: int) -> list[str]:
     return ["data.tokenizer=bytes"] if vocab < VOCAB else []
 
 
-def recipe_for_shape(
-    shape: ModelShape, overrides: Sequence[str] = (), gpus: int | None = None
-) -> LoadedRecipe:
-    keys = asdict(shape) | {
-        "rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump(exclude_none=True)
-    }
-    own = [f"model.{key}={json.dumps(value)}" for key, value in keys.items()]
-    return _open_template(shape.parameter_count, own, overrides, gpus)
-
-
 def _open_template(
     parameters: int, own: list[str], overrides: Sequence[str], gpus: int | None
 ) -> LoadedRecipe:
-    """The nearest shipped recipe's data, batch and rates, with this model and a compute-optimal length."""
+    """Load the shipped recipe of the nearest size, with this model and a compute-optimal length."""
     template = min(TEMPLATES, key=lambda name: abs(math.log(TEMPLATES[name] / parameters)))
     length = [f"train.tokens={TOKENS_PER_PARAMETER * parameters}", "schedule.warmup_steps=null"]
     return _open_recipe(template, [*own, *length, "output=runs/planned"], overrides, gpus)
 
 
 def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
-    """Leaves the layout to the planner, on FSDP2, which alone can shard within nodes."""
+    """Load a shipped recipe with an `auto` layout, on FSDP2, which alone shards within nodes."""
     path = shipped_folder() / f"{name}.yaml"
     own = [*own, "parallel.engine=fsdp", *(f"{key}={value}" for key, value in ALL_AUTO.items())]
     if gpus is not None:
@@ -144,7 +143,6 @@ def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int 
 
 def _tokenizer_vocab(recipe: Recipe) -> int | None:
     from launcher.data.tokenizer import load_tokenizer
-    from launcher.plan.workload import commits_of
     from launcher.pretrained.source import tokenizer_commit
 
     if (spec := recipe.data.tokenizer) is None:

@@ -1,4 +1,4 @@
-"""A check of the memory formulas: the real FSDP2 step on one rank, with tensors that have only a size.
+"""Check the memory formulas by running one rank's real FSDP2 step on fake tensors.
 
 This is the planner's one module that imports torch.
 """
@@ -33,12 +33,11 @@ from launcher.plan.estimate import Plan
 from launcher.plan.layouts import changed
 from launcher.plan.memory import estimate_memory
 from launcher.plan.report import Trace
-from launcher.recipe.layout import Layout
 from pretrain_kernels.cross_entropy import linear_cross_entropy
 
 
 def trace(plan: Plan) -> Trace:
-    """Fake tensors cannot be compiled, and need a GPU to pose as its own. So a CPU's eager step is traced.
+    """Trace a CPU's eager step, because fake tensors cannot be compiled and fake CUDA tensors need a GPU.
 
     Dropout and document masks are left out: a CPU builds seq² tensors for them, and a GPU does not.
     """
@@ -48,9 +47,9 @@ def trace(plan: Plan) -> Trace:
     # The first, a middle and the last micro-batch differ. Further ones repeat the middle one.
     passes = min(work.accumulation, 3)
 
-    with _fake_ranks(work.ranks), FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as live:
+    with _fake_ranks(work.dims.world_size), FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as live:
         engine = build_engine(
-            recipe, Layout.of(recipe, work.ranks), DecoderSpec(work.shape), torch.device("cpu")
+            recipe, replace(plan.layout, compile=False), DecoderSpec(work.shape), torch.device("cpu")
         )
         engine.fill(lambda piece: None, optimizer_steps=0)
         tokens = torch.zeros(work.micro_batch, work.seq_len, dtype=torch.int64)
@@ -74,7 +73,7 @@ def trace(plan: Plan) -> Trace:
 
 @contextmanager
 def _fake_ranks(count: int) -> Iterator[None]:
-    """Rank 0 is the fullest: FSDP2 gives the last ranks fewer rows."""
+    """Act as rank 0 of a fake process group: the fullest, since FSDP2 gives the last ranks fewer rows."""
     init_fake_process_group(count)
     try:
         # A mesh reads its ranks from a tensor, which must be real.
@@ -86,7 +85,7 @@ def _fake_ranks(count: int) -> Iterator[None]:
 
 
 class _LiveBytes(TorchDispatchMode):
-    """Counts the storage of every result for as long as it lives."""
+    """Count the storage of every operation's result for as long as it lives."""
 
     def __init__(self) -> None:
         super().__init__()

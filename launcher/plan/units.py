@@ -1,4 +1,4 @@
-"""Numbers as a reader wants them, with no more digits than an estimate deserves."""
+"""Format counts, sizes, prices and durations, rounded as befits an estimate."""
 
 import math
 
@@ -13,7 +13,7 @@ def rounded(value: float, digits: int = 3) -> str:
 
 
 def count(value: float) -> str:
-    """6.74B, 2T: as a recipe spells them."""
+    """Format a count as a recipe spells it, such as 6.74B or 2T."""
     value = float(f"{value:.3g}")
     power = sum(value >= 1000**exponent for exponent in range(1, 5))
     return rounded(value / 1000**power) + ("", "K", "M", "B", "T")[power]

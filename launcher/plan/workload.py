@@ -1,8 +1,4 @@
-"""Reduce a training job and its model to what decides its memory and its speed.
-
-The copies in `configs/` hold only the sizes of the models that shipped recipes name. docs/planner.md gives
-their sources. Training never reads them.
-"""
+"""Reduce a recipe, its model and its layout to the values that decide memory and speed."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,54 +11,30 @@ from launcher.core.errors import InputError
 from launcher.engines.deepspeed_config import Buckets, kept_blocks
 from launcher.model.spec import ModelSpec
 from launcher.plan.hardware import Hardware
+from launcher.recipe.layout import Layout, ParallelDims
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Distill
 from launcher.recipe.shape import ModelShape, ParameterSpec
 
 _CONFIGS = Path(__file__).with_name("configs")
-
-
-def commits_of(output: str, branch_from: str | None) -> hub.Commits:
-    from launcher.checkpoint.store import open_latest
-    from launcher.pretrained.source import run_commits
-
-    saved = None
-    with suppress(InputError):  # A plan needs no checkpoint.
-        saved = open_latest(output, branch_from)
-    return run_commits(output, saved, configs_only=True)
-
-
-def config_source(source: str, revision: str | None, commits: hub.Commits) -> str:
-    """The shipped copy's path, for a model that has one and of which no commit is chosen or cached yet."""
-    copy = _CONFIGS / f"{source.replace('/', '--')}.json"
-    if revision or not hub.is_model_id(source) or not copy.is_file():
-        return source
-    is_known = commits.find(hub.ref_name("model", source, None)) or hub.cached_commit(source, None)
-    return source if is_known else str(copy)
-
-
-def with_shipped_configs(recipe: Recipe, commits: hub.Commits) -> Recipe:
-    model, distill = recipe.model, recipe.distill
-    if model.init_from:
-        model = model.model_copy(
-            update={"init_from": config_source(model.init_from, model.revision, commits)}
-        )
-    if distill:
-        distill = distill.model_copy(
-            update={"teacher": config_source(distill.teacher, distill.revision, commits)}
-        )
-    return recipe.model_copy(update={"model": model, "distill": distill})
+"""The sizes of the hub models that shipped recipes name, to plan offline. Training never reads them."""
+_GATE = "mlp.gate_proj.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
-class StandIn(ModelShape):
+class TracedShape(ModelShape):
+    """A decoder shape that approximates an external model, with what tracing that model measured.
+
+    The FLOPs and the bytes are per token.
+    """
+
     total: int
     flops: float
-    """For each token, as all of the following."""
     block_bytes: float
     other_bytes: float
     largest_bytes: float
     fused: bool
+    """Whether the model can use the fused loss."""
 
     @property
     def parameter_count(self) -> int:
@@ -72,8 +44,180 @@ class StandIn(ModelShape):
         return self.flops
 
 
+@dataclass(frozen=True)
+class Traits:
+    """Trainer behaviour that no recipe key sets. The defaults describe ours; published runs differ."""
+
+    gated_mlp: bool = True
+    master_weights: bool = True
+    """Without fp32 masters, the weights and the optimizer's state are all in the compute type."""
+    gradient_bytes: int = 4
+    """Bytes per element in which gradients are accumulated and reduced."""
+    flash_attention: bool = True
+    fused_norm: bool = True
+    compiled_loss: bool = False
+    """Whether the plain loss is compiled, so that it makes no fp32 copies of the logits."""
+    stock_engine: bool = False
+    """Whether DeepSpeed or FSDP2 runs without our changes to its collectives and buffers."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Parameter counts."""
+
+    block: int
+    embedding: int
+    total: int
+    deepspeed_bucket: int
+
+
+@dataclass(frozen=True)
+class Teacher:
+    shape: ModelShape
+    width: int
+    """Bytes per element."""
+    shards: int = 1
+
+    @property
+    def traced(self) -> TracedShape | None:
+        return _traced(self.shape)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The input of every formula: a model, the fields of its `Layout`, and the kernels that it runs."""
+
+    shape: ModelShape
+    seq_len: int
+    micro_batch: int
+    accumulation: int
+    dims: ParallelDims
+    engine: Literal["deepspeed", "fsdp"]
+    zero_stage: int
+    keep_gathered: bool = False
+    offload: str = "none"
+    precision: str = "bf16"
+    activation_checkpointing: str | float = "none"
+    compile: bool = True
+    fused_loss: bool = True
+    triton: bool = False
+    moments: int = 2
+    """The optimizer's tensors per parameter."""
+    dropout: bool = False
+    mask_documents: bool = False
+    device: str = "cuda"
+    workspace_bytes: int = 0
+    """cuBLAS's workspaces: one for the forward pass's thread and one for autograd's."""
+    traits: Traits = Traits()
+    teacher: Teacher | None = None
+
+    @cached_property
+    def width(self) -> int:
+        """Bytes per element of activations and working weights. fp8 casts bf16 tensors as it goes."""
+        return 4 if self.precision == "fp32" else 2
+
+    @cached_property
+    def traced(self) -> TracedShape | None:
+        """The shape if the model is external, and None for our decoder."""
+        return _traced(self.shape)
+
+    @property
+    def has_bf16_optimizer(self) -> bool:
+        """Whether DeepSpeed uses its BF16_Optimizer, which keeps and all-reduces whole fp32 gradients."""
+        wide = self.precision in ("bf16", "fp8") and self.traits.gradient_bytes == 4
+        return (self.engine, self.zero_stage) == ("deepspeed", 1) and wide and self.offload == "none"
+
+    @property
+    def has_eager_loss(self) -> bool:
+        """Whether the fused loss's softmax runs op by op. A split vocabulary has no Triton kernel."""
+        return self.device == "cpu" or not (self.compile or (self.triton and self.dims.tp == 1))
+
+    @cached_property
+    def rank_tokens(self) -> float:
+        """A rank's share of a micro-batch's tokens. Tensor parallelism divides the activations too."""
+        return self.micro_batch * self.seq_len / (self.dims.cp * self.dims.tp)
+
+    @property
+    def step_tokens(self) -> int:
+        return round(self.rank_tokens * self.accumulation * self.dims.world_size)
+
+    @property
+    def recomputed_blocks(self) -> int:
+        """The number of blocks that are recomputed in full."""
+        if isinstance(self.activation_checkpointing, str):
+            return self.shape.layers if self.activation_checkpointing == "full" else 0
+        return round(self.activation_checkpointing * self.shape.layers)
+
+    @property
+    def rerun_blocks(self) -> int:
+        """The number of blocks that are recomputed in full or in part."""
+        return (
+            self.shape.layers
+            if self.activation_checkpointing in ("elementwise", "selective")
+            else self.recomputed_blocks
+        )
+
+    @property
+    def frees_blocks(self) -> bool:
+        """Whether a block's whole weights are freed between its forward pass and its backward pass."""
+        return self.zero_stage == 3 and not self.keep_gathered
+
+    @cached_property
+    def kept_blocks(self) -> int:
+        """The number of blocks that stay gathered between micro-batches, as the embedding does."""
+        if self.traits.stock_engine or self.accumulation == 1:
+            return 0
+        if not self.frees_blocks:
+            return self.shape.layers
+        if self.traced:
+            return 0
+        return kept_blocks(self.shape, self.rank_tokens, self.dims.tp, self.activation_checkpointing)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return _sizes(self.shape, self.traits.gated_mlp)
+
+
+def workload_of(recipe: Recipe, layout: Layout, shape: ModelShape, hardware: Hardware) -> Workload:
+    """Combine a layout with the recipe's other settings. No key that can be `auto` is read."""
+    train, seq_len, traced = recipe.train, recipe.data.seq_len, _traced(shape)
+    teacher = None
+    if recipe.distill:
+        teacher = _load_teacher(
+            recipe.distill,
+            recipe.trust_code,
+            seq_len,
+            train.precision,
+            recipe.parallel.shard_size or layout.dims.world_size,
+            recipe.output,
+            train.branch_from,
+        )
+    return Workload(
+        shape=shape,
+        seq_len=seq_len,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.accumulation,
+        dims=layout.dims,
+        engine=layout.engine,
+        zero_stage=layout.zero_stage,
+        keep_gathered=layout.keep_gathered,
+        offload=layout.offload,
+        precision=train.precision,
+        activation_checkpointing=layout.activation_checkpointing,
+        compile=layout.compile,
+        fused_loss=train.loss == "fused" and (traced is None or traced.fused),
+        triton=train.kernels == "triton",
+        moments=len(recipe.optimizer.state_kinds),
+        dropout=recipe.model.dropout > 0,
+        mask_documents=recipe.data.mask_documents,
+        device="cpu" if hardware.is_cpu else "cuda",
+        workspace_bytes=0 if hardware.is_cpu else 2 * _cublas_workspace_bytes(hardware.gpu.family),
+        teacher=teacher,
+    )
+
+
 def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
-    """Raises InputError for a model that cannot be traced."""
+    """Return the decoder's shape, or trace an external model. Raise Untraceable if that fails."""
     if model.shape:
         return model.shape
     from launcher.model.external.spec import ExternalModelSpec, trace_model
@@ -86,7 +230,7 @@ def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
     block = max(model.parameter_count - vocab * hidden * (1 if tied else 2), 0) / layers
     head_dim = max(2, min(hidden, round(block / (12 * hidden))))
     ffn = max(1, round((block - (4 * head_dim + 2) * hidden) / (3 * hidden)))
-    return StandIn(
+    return TracedShape(
         layers=layers,
         hidden=hidden,
         heads=1,
@@ -104,180 +248,45 @@ def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
     )
 
 
-@dataclass(frozen=True)
-class Traits:
-    """How a trainer works where no recipe key says. The defaults are ours; published runs differ."""
-
-    gated_mlp: bool = True
-    master_weights: bool = True
-    """Without fp32 masters, the weights and the optimizer's state are all in the compute type."""
-    gradient_bytes: int = 4
-    """Per element, as accumulated and reduced."""
-    flash_attention: bool = True
-    fused_norm: bool = True
-    compiled_loss: bool = False
-    """Whole logits, but no fp32 copies of them."""
-    stock_engine: bool = False
-    """DeepSpeed or FSDP2 as they come, without our changes to what they send and to what they hold."""
+def block_parameters(shape: ModelShape, gated_mlp: bool) -> dict[str, ParameterSpec]:
+    return {name: each for name, each in shape.block.items() if gated_mlp or name != _GATE}
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """Parameter counts."""
+def commits_of(output: str, branch_from: str | None) -> hub.Commits:
+    """Return the hub commits that the run in `output` has pinned, if it has started."""
+    from launcher.checkpoint.store import open_latest
+    from launcher.pretrained.source import run_commits
 
-    block: int
-    embedding: int
-    total: int
-    deepspeed_bucket: int
-
-
-@dataclass(frozen=True)
-class Teacher:
-    shape: ModelShape
-    width: int
-    is_sharded: bool
+    saved = None
+    with suppress(InputError):  # A plan needs no checkpoint.
+        saved = open_latest(output, branch_from)
+    return run_commits(output, saved, configs_only=True)
 
 
-@dataclass(frozen=True)
-class Workload:
-    shape: ModelShape
-    seq_len: int
-    micro_batch: int
-    accumulation: int
-    ranks: int
-    engine: Literal["deepspeed", "fsdp"]
-    stage: int
-    keep_gathered: bool = False
-    shard_size: int | None = None
-    tensor: int = 1
-    context: int = 1
-    offload: str = "none"
-    precision: str = "bf16"
-    recompute: str | float = "none"
-    compile: bool = True
-    fused_loss: bool = True
-    triton: bool = False
-    moments: int = 2
-    """The optimizer's tensors per parameter."""
-    dropout: bool = False
-    mask_documents: bool = False
-    device: str = "cuda"
-    workspace_bytes: int = 0
-    """cuBLAS's, which torch allocates once for the forward pass's thread and once for autograd's."""
-    traits: Traits = Traits()
-    teacher: Teacher | None = None
-
-    @property
-    def width(self) -> int:
-        """Bytes per element of activations and working weights. fp8 casts bf16 tensors as it goes."""
-        return 4 if self.precision == "fp32" else 2
-
-    @property
-    def data_ranks(self) -> int:
-        """The ranks that average gradients: context-parallel ranks do, tensor-parallel ranks do not."""
-        return self.ranks // self.tensor
-
-    @cached_property
-    def shards(self) -> int:
-        return 1 if self.stage == 0 else min(self.shard_size or self.data_ranks, self.data_ranks)
-
-    @property
-    def has_bf16_optimizer(self) -> bool:
-        """DeepSpeed's own for stage 1. It keeps whole fp32 gradients for good, and all-reduces them."""
-        wide = self.precision in ("bf16", "fp8") and self.traits.gradient_bytes == 4
-        return (self.engine, self.stage) == ("deepspeed", 1) and wide and self.offload == "none"
-
-    @property
-    def has_eager_loss(self) -> bool:
-        """Whether the fused loss's softmax runs op by op. A split vocabulary has no Triton kernel."""
-        return self.device == "cpu" or not (self.compile or (self.triton and self.tensor == 1))
-
-    @property
-    def teacher_shards(self) -> int:
-        return (self.shard_size or self.ranks) if self.teacher and self.teacher.is_sharded else 1
-
-    @property
-    def rank_tokens(self) -> float:
-        """A rank's share of one micro-batch. Tensor parallelism splits every activation one way or other."""
-        return self.micro_batch * self.seq_len / (self.context * self.tensor)
-
-    @property
-    def step_tokens(self) -> int:
-        return round(self.rank_tokens * self.accumulation * self.ranks)
-
-    @property
-    def recomputed_blocks(self) -> int:
-        """Those recomputed in full."""
-        if isinstance(self.recompute, str):
-            return self.shape.layers if self.recompute == "full" else 0
-        return round(self.recompute * self.shape.layers)
-
-    @property
-    def rerun_blocks(self) -> int:
-        """Those recomputed in any way."""
-        return self.shape.layers if self.recompute in ("elementwise", "selective") else self.recomputed_blocks
-
-    @property
-    def frees_blocks(self) -> bool:
-        """Whether a block's whole weights are freed between its forward pass and its backward pass."""
-        return self.stage == 3 and not self.keep_gathered
-
-    @cached_property
-    def kept_blocks(self) -> int:
-        """Those that stay gathered from one micro-batch to the next, as the embedding does."""
-        if self.traits.stock_engine or self.accumulation == 1:
-            return 0
-        if not self.frees_blocks:
-            return self.shape.layers
-        if isinstance(self.shape, StandIn):
-            return 0
-        return kept_blocks(self.shape, self.rank_tokens, self.tensor, self.recompute)
-
-    @cached_property
-    def sizes(self) -> Sizes:
-        return _sizes(self.shape, self.traits.gated_mlp)
-
-
-def workload_of(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Workload:
-    """The recipe has no `auto` left, and its batch splits over the hardware."""
-    train, parallel, optimizer = recipe.train, recipe.parallel, recipe.optimizer
-    assert train.micro_batch != "auto" and parallel.zero_stage != "auto", "choose_auto comes first"
-    assert train.activation_checkpointing != "auto", "choose_auto comes first"
-    batch_ranks = hardware.count // (parallel.tensor * parallel.context)
-    return Workload(
-        shape=shape,
-        seq_len=recipe.data.seq_len,
-        micro_batch=train.micro_batch,
-        accumulation=train.global_batch // (train.micro_batch * batch_ranks),
-        ranks=hardware.count,
-        engine=parallel.engine,
-        stage=parallel.zero_stage,
-        keep_gathered=parallel.keep_gathered is True,
-        shard_size=parallel.shard_size,
-        tensor=parallel.tensor,
-        context=parallel.context,
-        offload=parallel.offload,
-        precision=train.precision,
-        recompute=train.activation_checkpointing,
-        compile=train.compile,
-        fused_loss=train.loss == "fused" and (not isinstance(shape, StandIn) or shape.fused),
-        triton=train.kernels == "triton",
-        moments=len(optimizer.state_kinds),
-        dropout=recipe.model.dropout > 0,
-        mask_documents=recipe.data.mask_documents,
-        device="cpu" if hardware.is_cpu else "cuda",
-        workspace_bytes=0 if hardware.is_cpu else 2 * _cublas_workspace_bytes(hardware.gpu.family),
-        teacher=_teacher(
-            recipe.distill,
-            recipe.trust_code,
-            recipe.data.seq_len,
-            train.precision,
-            recipe.output,
-            train.branch_from,
+def with_shipped_configs(recipe: Recipe, commits: hub.Commits) -> Recipe:
+    model, distill = recipe.model, recipe.distill
+    if model.init_from:
+        model = model.model_copy(
+            update={"init_from": config_source(model.init_from, model.revision, commits)}
         )
-        if recipe.distill
-        else None,
-    )
+    if distill:
+        distill = distill.model_copy(
+            update={"teacher": config_source(distill.teacher, distill.revision, commits)}
+        )
+    return recipe.model_copy(update={"model": model, "distill": distill})
+
+
+def config_source(source: str, revision: str | None, commits: hub.Commits) -> str:
+    """Return the path of the model's shipped config, unless a commit of it is chosen or cached."""
+    copy = _CONFIGS / f"{source.replace('/', '--')}.json"
+    if revision or not hub.is_model_id(source) or not copy.is_file():
+        return source
+    is_known = commits.find(hub.ref_name("model", source, None)) or hub.cached_commit(source, None)
+    return source if is_known else str(copy)
+
+
+def _traced(shape: ModelShape) -> TracedShape | None:
+    return shape if isinstance(shape, TracedShape) else None
 
 
 def _cublas_workspace_bytes(family: str | None) -> int:
@@ -286,40 +295,37 @@ def _cublas_workspace_bytes(family: str | None) -> int:
 
 
 @lru_cache(maxsize=16)
-def _teacher(
+def _load_teacher(
     distill: Distill,
     trusted: tuple[str, ...],
     seq_len: int,
-    students_precision: str,
+    student_precision: str,
+    shards: int,
     output: str,
     branch_from: str | None,
 ) -> Teacher:
-    """At the commit that the run in `output` has, if it has one."""
+    """Size the teacher at the commit that the run in `output` has pinned, if there is one."""
     from launcher.pretrained.source import ModelSource, teacher_commit
 
     commits = commits_of(output, branch_from)
     distill = distill.model_copy(
         update={"teacher": config_source(distill.teacher, distill.revision, commits)}
     )
-    precision = distill.teacher_precision(students_precision)
+    precision = distill.teacher_precision(student_precision)
     model = ModelSource.open(
         "distill.teacher", distill.teacher, teacher_commit(distill, commits)
     ).architecture(trusted)
     shape = plannable(model, seq_len, precision)
-    is_sharded = distill.shards_teacher(shape.parameter_count, students_precision)
-    return Teacher(shape, 4 if precision == "fp32" else 2, is_sharded)
-
-
-def block_of(shape: ModelShape, gated_mlp: bool) -> dict[str, ParameterSpec]:
-    return {name: each for name, each in shape.block.items() if gated_mlp or "gate" not in name}
+    is_sharded = distill.shards_teacher(shape.parameter_count, student_precision)
+    return Teacher(shape, 4 if precision == "fp32" else 2, shards if is_sharded else 1)
 
 
 @lru_cache(maxsize=256)
 def _sizes(shape: ModelShape, gated_mlp: bool) -> Sizes:
-    gate = 0 if gated_mlp else shape.block["mlp.gate_proj.weight"].numel
+    gate = 0 if gated_mlp else shape.block[_GATE].numel
     return Sizes(
         block=shape.block_parameter_count - gate,
-        embedding=shape.vocab * shape.hidden,
+        embedding=shape.embedding.numel,
         total=shape.parameter_count - shape.layers * gate,
         deepspeed_bucket=Buckets.for_model(shape).reduce,
     )

@@ -18,7 +18,7 @@ def allocated_memory_is_as_planned(counts, plan):
     """
     planned, work, highest = plan.memory.peak_bytes, plan.work, counts["so_far"]["allocated_bytes"]
     margin = max(0.02 * planned, 64 * MIB)
-    compiling = (work.sizes.block / work.tensor * work.width + 50 * MIB) * work.compile
+    compiling = (work.sizes.block / work.dims.tp * work.width + 50 * MIB) * work.compile
     assert planned - margin <= highest <= planned + margin + compiling
     if "allocated_bytes" in counts:  # Of a later step alone.
         assert counts["allocated_bytes"] == approx(planned, abs=margin)
@@ -74,7 +74,7 @@ def matmul_flops_are_the_models(counts, plan):
 
     per_token = 3 * forward_flops(work.shape) + 2 * recomputed_weights(work)
     per_token += forward_flops(work.teacher.shape) if work.teacher else 0
-    assert sum(counts["matmul_flops"].values()) == approx(per_token * work.step_tokens / work.ranks)
+    assert sum(counts["matmul_flops"].values()) == approx(per_token * work.step_tokens / work.dims.world_size)
     assert counts["misaligned_flops"] == {}
 
 
@@ -84,7 +84,7 @@ def attention_flops_are_the_models(counts, plan):
     products = (7 * shape.layers + 2 * work.recomputed_blocks) * shape.heads * shape.head_dim
     if teacher := work.teacher:
         products += 2 * teacher.shape.layers * teacher.shape.heads * teacher.shape.head_dim
-    assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.ranks
+    assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.dims.world_size
 
 
 def no_work_goes_uncounted(counts, plan):

@@ -11,25 +11,34 @@ from pytest import approx
 
 from launcher.plan import activations
 from launcher.plan.workload import Teacher, Workload
+from launcher.recipe.layout import ParallelDims
 from launcher.recipe.shape import ModelShape
 from pretrain_kernels.chunks import chunk_tokens
 
 SHAPE = ModelShape(1, 768, 12, 12, 64, 2048, 50_257)
 EVEN = replace(SHAPE, vocab=50_304)
-COMPILED = Workload(SHAPE, seq_len=4096, micro_batch=4, accumulation=1, ranks=2, engine="fsdp", stage=0)
+COMPILED = Workload(
+    SHAPE,
+    seq_len=4096,
+    micro_batch=4,
+    accumulation=1,
+    dims=ParallelDims(dp_replicate=2),
+    engine="fsdp",
+    zero_stage=0,
+)
 FUSED = {
     "compiled": COMPILED,
     "one chunk, no padding": replace(COMPILED, shape=EVEN, micro_batch=1),
     "eager": replace(COMPILED, compile=False),
     "eager in fp32": replace(COMPILED, compile=False, precision="fp32"),
-    "split": replace(COMPILED, tensor=2),
-    "split, eager": replace(COMPILED, tensor=2, compile=False),
+    "split": replace(COMPILED, dims=ParallelDims(tp=2)),
+    "split, eager": replace(COMPILED, dims=ParallelDims(tp=2), compile=False),
 }
-TAUGHT = replace(COMPILED, teacher=Teacher(replace(SHAPE, hidden=1024), 2, is_sharded=False))
+TAUGHT = replace(COMPILED, teacher=Teacher(replace(SHAPE, hidden=1024), 2))
 CASES = FUSED | {
     "plain": replace(COMPILED, fused_loss=False),
     "distilled": TAUGHT,
-    "distilled, no padding": replace(TAUGHT, shape=EVEN, teacher=Teacher(EVEN, 2, is_sharded=False)),
+    "distilled, no padding": replace(TAUGHT, shape=EVEN, teacher=Teacher(EVEN, 2)),
     "distilled, plain": replace(TAUGHT, fused_loss=False, micro_batch=1),
 }
 
@@ -42,7 +51,7 @@ def objective_of(work, zeros):
     from pretrain_kernels.split_vocabulary import SplitVocabulary
 
     way, vocab = "compiled" if work.compile else "eager", work.shape.vocab
-    if work.tensor > 1:
+    if work.dims.tp > 1:
         return SplitNextToken(True, way, vocabulary=SplitVocabulary(range(-(-vocab // 2)), dist.group.WORLD))
     if work.teacher:
         width = work.teacher.shape.hidden
@@ -63,7 +72,7 @@ def count(work):
 
     objective, targets = objective_of(work, zeros), zeros(work.micro_batch, work.seq_len, dtype=torch.long)
     hidden = zeros(*targets.shape, work.shape.hidden).requires_grad_()
-    weight = zeros(-(-work.shape.vocab // work.tensor), work.shape.hidden).requires_grad_()
+    weight = zeros(-(-work.shape.vocab // work.dims.tp), work.shape.hidden).requires_grad_()
     head_fn = objective.head_fn(targets, targets, zeros(4, dtype=torch.double), zeros(dtype=torch.float))
     torch.autograd.grad(head_fn(hidden, weight), (hidden, weight))
     gc.collect()  # Compiling leaves tensors in cycles.
@@ -113,7 +122,7 @@ def test_every_product_is_aligned_and_nothing_waits(found, name):
 def test_the_planner_knows_what_the_loss_holds(found, name):
     work = CASES[name]
     rows = chunk_tokens(work.micro_batch * work.seq_len, "cuda")
-    planned = activations.held_bytes(work, rows) + activations.loss_bytes(work, rows)
+    planned = activations.loss_peak_bytes(work, rows) + activations.distillation_bytes(work, rows)
     assert planned == approx(found[name]["held_bytes"], rel=0.01)
 
 
@@ -121,15 +130,15 @@ def test_the_planner_knows_what_the_loss_holds(found, name):
 def test_the_planner_knows_what_the_loss_moves(found, name):
     work, traffic = CASES[name], found[name]["traffic"]
     counted = sum(each["bytes"] for kind, each in traffic.items() if kind != "matmul")
-    rows, vocab = work.micro_batch * work.seq_len, work.shape.vocab / work.tensor
+    rows, vocab = work.micro_batch * work.seq_len, work.shape.vocab / work.dims.tp
     # The products into the head's gradient, less their factors and the one write that any would need.
     into_head = sum(each["bytes"] for op, each in found[name]["kernels"]["matmul"].items() if "add" in op)
     counted += into_head - (rows * (vocab + SHAPE.hidden) + vocab * SHAPE.hidden) * work.width
     # The trace takes the first of them to read the sum, which it overwrites.
     counted -= vocab * SHAPE.hidden * (4 if rows > 4096 else work.width)
     # Inductor's estimate leaves out that one kernel reads each row twice.
-    counted += rows * vocab * work.width * (work.compile and work.tensor == 1)
-    assert activations.moved_bytes(work) == approx(counted, rel=0.02)
+    counted += rows * vocab * work.width * (work.compile and work.dims.tp == 1)
+    assert activations.loss_traffic_bytes(work) == approx(counted, rel=0.02)
 
 
 @pytest.mark.parametrize(("name", "tensors"), [("compiled", 2), ("distilled", 3)])

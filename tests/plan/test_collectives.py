@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from launcher.plan.network import step_bytes
 from launcher.plan.workload import Workload
+from launcher.recipe.layout import ParallelDims
 from launcher.recipe.shape import resolve_shape
 from tests.support.layouts import STAGES, own_world, recipe_for, take_step, trainer_for
 from tests.support.ranks import on_ranks
@@ -62,9 +63,9 @@ def test_each_stage_sends_what_the_planner_counts():
     for each, sent in zip(recipes, on_ranks(RANKS, count_a_later_step, recipes)[0], strict=True):
         train, parallel = each.train, each.parallel
         work = Workload(
-            resolve_shape(each.model), each.data.seq_len, train.micro_batch, ACCUMULATION, RANKS,
-            parallel.engine, parallel.zero_stage, parallel.keep_gathered,
-            precision=train.precision, recompute=train.activation_checkpointing,
+            resolve_shape(each.model), each.data.seq_len, train.micro_batch, ACCUMULATION,
+            ParallelDims.of(parallel, RANKS), parallel.engine, parallel.zero_stage, parallel.keep_gathered,
+            precision=train.precision, activation_checkpointing=train.activation_checkpointing,
         )  # fmt: skip
         planned = {kind: size for (_, kind), size in step_bytes(work).items()}
         large = {kind: size for kind, size in sent.items() if size > 1000}

@@ -11,7 +11,7 @@ from launcher.core.errors import InputError, SettingError
 from launcher.plan.advice import check_fits, out_of_memory_advice
 from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import cpu_hardware
-from launcher.plan.layouts import ALL_AUTO, changed, choose_auto
+from launcher.plan.layouts import ALL_AUTO, changed
 from launcher.plan.subject import shape_of
 from launcher.recipe.layout import check_layout
 from launcher.recipe.load import find_recipe, load_recipe, shipped_names
@@ -60,7 +60,7 @@ def test_auto_is_as_fast_as_any_layout_with_room(engine, name, card, count, job,
         except SettingError:
             continue
         times += [] if plan.is_tight else [plan.speed.step_s]
-    chosen = make_plan(choose_auto(recipe, shape, hardware), shape, hardware)
+    chosen = make_plan(make_plan(recipe, shape, hardware).recipe, shape, hardware)
     assert not chosen.is_tight
     assert chosen.speed.step_s <= min(times) * 1.011
 
@@ -79,7 +79,7 @@ def test_auto_is_as_fast_as_any_layout_with_room(engine, name, card, count, job,
 )
 def test_auto_gives_a_valid_recipe_and_changes_nothing_else(overrides, job, gpus):
     recipe, shape = job("125m", *AUTO, *overrides)
-    chosen = choose_auto(recipe, shape, gpus("H200", 4))
+    chosen = make_plan(recipe, shape, gpus("H200", 4)).recipe
     check_layout(Recipe.model_validate(chosen.model_dump()), 4)
     was_auto = {key: "auto" for key in ALL_AUTO if not any(each.startswith(key) for each in overrides)}
     assert changed(chosen, was_auto) == recipe

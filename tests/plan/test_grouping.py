@@ -12,6 +12,7 @@ from launcher.plan.hardware import load_catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.question import Question, answer
 from launcher.plan.speed import estimate_speed, traffic_bytes
+from launcher.recipe.layout import ParallelDims
 from launcher.recipe.schema import check_loss
 from tests.plan.test_fitting import offered_overrides
 from tests.plan.test_laws import LLAMA_7B
@@ -25,7 +26,7 @@ def ask(*overrides, gpus=32, **question):
 
 def test_a_model_on_given_gpus_is_split_but_a_recipe_is_planned_as_written():
     split = ask(*LONG, model="7b")
-    assert split.fits and split.work.tensor * split.work.context > 1
+    assert split.fits and split.work.dims.tp * split.work.dims.cp > 1
     assert not ask(*LONG, "parallel.engine=fsdp", "parallel.zero_stage=auto", recipe="7b").fits
 
 
@@ -44,7 +45,7 @@ def test_a_sequence_that_no_gpu_holds_is_refused_with_degrees_that_fit_as_typed(
 )
 def test_a_loss_that_needs_the_whole_vocabulary_gets_context_parallelism_alone(setting, key):
     plan = ask(*LONG, f"train.{setting}", model="7b")
-    assert plan.fits and plan.work.tensor == 1 < plan.work.context
+    assert plan.fits and plan.work.dims.tp == 1 < plan.work.dims.cp
     with pytest.raises(SettingError, match=key):
         check_loss(changed(plan.recipe, {"parallel.tensor": 2}))
 
@@ -68,21 +69,26 @@ def test_a_question_that_chooses_the_model_refuses_fixed_degrees():
 
 
 def test_a_tensor_group_moves_as_many_bytes_as_one_gpu_would_alone(gpus):
-    works = [replace(LLAMA_7B, tensor=n, ranks=8 * n) for n in (1, 8)]
-    alone, shared = (estimate_speed(w, gpus("H100-SXM", w.ranks)).parts_s["memory_traffic"] for w in works)
+    works = [replace(LLAMA_7B, dims=ParallelDims(dp_shard=8, tp=n)) for n in (1, 8)]
+    alone, shared = (
+        estimate_speed(w, gpus("H100-SXM", w.dims.world_size)).parts_s["memory_traffic"] for w in works
+    )
     assert 8 * shared == pytest.approx(alone, rel=0.01)
     # Exactly, but for the loss: each rank of the group scales the gradient of all its tokens.
-    alone, shared = (traffic_bytes(work) - activations.moved_bytes(work) for work in works)
+    alone, shared = (traffic_bytes(work) - activations.loss_traffic_bytes(work) for work in works)
     assert 8 * shared == pytest.approx(alone)
 
 
 @pytest.mark.parametrize("degree", ["tensor", "context"])
 def test_selective_recomputation_repeats_only_the_gathers_of_tensor_parallelism(degree, gpus):
     # The weights and their gradients travel once in a long step, and so count for nothing.
-    work = replace(LLAMA_7B, stage=1, accumulation=10_000, **{degree: 8})
+    dims = ParallelDims(tp=8) if degree == "tensor" else ParallelDims(dp_shard=8, cp=8)
+    work = replace(LLAMA_7B, dims=dims, zero_stage=1, accumulation=10_000)
     none, selective, full = (
-        estimate_speed(replace(work, recompute=mode), gpus("H100-SXM", 8)).parts_s["communication"]
+        estimate_speed(replace(work, activation_checkpointing=mode), gpus("H100-SXM", 8)).parts_s[
+            "communication"
+        ]
         for mode in ("none", "selective", "full")
     )
     # Of the two gathers and one scatter that `full` repeats.
-    assert selective == pytest.approx(none + (full - none) * 2 / 3 * (degree == "tensor"), rel=0.01)
+    assert selective == pytest.approx(none + (full - none) * (2 / 3 if degree == "tensor" else 0), rel=0.01)

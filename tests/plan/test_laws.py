@@ -9,13 +9,16 @@ from hypothesis import strategies as st
 
 from launcher.plan.activations import activations
 from launcher.plan.hardware import cluster, load_catalogue
-from launcher.plan.memory import estimate_memory, step_moments
+from launcher.plan.memory import estimate_memory, step_timeline
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload
+from launcher.recipe.layout import ParallelDims
 from launcher.recipe.shape import ModelShape
 
 H100 = load_catalogue()["H100-SXM"]
-LLAMA_7B = Workload(ModelShape(32, 4096, 32, 32, 128, 11008, 32000), 4096, 1, 4, 8, "fsdp", 3)
+LLAMA_7B = Workload(
+    ModelShape(32, 4096, 32, 32, 128, 11008, 32000), 4096, 1, 4, ParallelDims(dp_shard=8), "fsdp", 3
+)
 MODES = ("none", "elementwise", "selective", "full")
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -32,12 +35,14 @@ def workloads(draw):
     )  # fmt: skip
     splits = (1, 2) if engine == "fsdp" and ranks > 1 else (1,)
     stage = one_of(0, 1, 2, 3)
+    tp, cp = one_of(*splits), one_of(*splits)
+    shards = ranks // tp if stage else 1
+    dims = ParallelDims(ranks // tp // shards, shards, cp, tp)
     return Workload(
-        shape, draw(st.integers(64, 20_000)) * 2, one_of(1, 3, 16), one_of(1, 8), ranks, engine, stage,
-        tensor=one_of(*splits), context=one_of(*splits),
+        shape, draw(st.integers(64, 20_000)) * 2, one_of(1, 3, 16), one_of(1, 8), dims, engine, stage,
         offload=one_of("none", "all" if stage == 3 else "optimizer") if stage else "none",
         dropout=one_of(False, True), mask_documents=one_of(False, True),
-        precision=one_of("fp32", "bf16", "fp16"), recompute=one_of(*MODES, 0.5),
+        precision=one_of("fp32", "bf16", "fp16"), activation_checkpointing=one_of(*MODES, 0.5),
         compile=one_of(False, True), fused_loss=one_of(False, True), device=one_of("cuda", "cpu"),
     )  # fmt: skip
 
@@ -47,7 +52,7 @@ def workloads(draw):
 def test_the_peak_is_the_largest_phase_and_the_totals_nest(work):
     memory = estimate_memory(work)
     moments, state = (
-        step_moments(work, activations(work)),
+        step_timeline(work, activations(work)),
         memory.parts["masters"] + memory.parts["optimizer"],
     )
     largest = max(sum(moment[1:]) for moment in moments)
@@ -72,9 +77,9 @@ def test_more_tokens_never_need_less(work, more):
 @seeded
 @given(workloads())
 def test_recomputing_trades_time_for_memory(work):
-    modes = [replace(work, recompute=mode) for mode in MODES]
+    modes = [replace(work, activation_checkpointing=mode) for mode in MODES]
     peaks = [estimate_memory(each).peak_bytes for each in modes]
-    matmuls = [estimate_speed(each, cluster(H100, work.ranks)).parts_s["matmul"] for each in modes]
+    matmuls = [estimate_speed(each, cluster(H100, work.dims.world_size)).parts_s["matmul"] for each in modes]
     saved = [activations(each).saved_bytes for each in modes]
     assert saved[0] > saved[1] > saved[2] > saved[3]
     # A recomputed block really does hold a little more during its own backward pass.
@@ -85,7 +90,9 @@ def test_recomputing_trades_time_for_memory(work):
 @seeded
 @given(workloads())
 def test_no_run_beats_the_card_and_a_faster_network_never_hurts(work):
-    slow, fast = (estimate_speed(work, cluster(H100, work.ranks, network_gbit_s=rate)) for rate in (10, 400))
+    slow, fast = (
+        estimate_speed(work, cluster(H100, work.dims.world_size, network_gbit_s=rate)) for rate in (10, 400)
+    )
     assert fast.step_s <= slow.step_s
     assert min(fast.parts_s.values()) >= 0
     assert fast.tokens_per_s_per_gpu * work.shape.flops_per_token(work.seq_len, 0.5) < H100.peak_flops(
@@ -107,13 +114,18 @@ def test_no_run_beats_the_card_and_a_faster_network_never_hurts(work):
 )
 def test_a_deep_model_with_few_tokens_needs_its_state_alone(engine, stage, bytes_per_parameter):
     shape = replace(LLAMA_7B.shape, layers=2000)
-    peak = estimate_memory(replace(LLAMA_7B, shape=shape, seq_len=1, engine=engine, stage=stage)).peak_bytes
+    dims = ParallelDims(dp_shard=8) if stage else ParallelDims(dp_replicate=8)
+    work = replace(LLAMA_7B, shape=shape, seq_len=1, dims=dims, engine=engine, zero_stage=stage)
+    peak = estimate_memory(work).peak_bytes
     assert peak / shape.parameter_count == pytest.approx(bytes_per_parameter, rel=0.01)
 
 
 def test_hybrid_sharding_needs_one_nodes_memory_and_less_of_the_network():
-    wide = replace(LLAMA_7B, ranks=64)
-    hybrid, hardware = replace(wide, shard_size=8), cluster(H100, 64, network_gbit_s=25)
+    wide = replace(LLAMA_7B, dims=ParallelDims(dp_shard=64))
+    hybrid, hardware = (
+        replace(wide, dims=ParallelDims(dp_replicate=8, dp_shard=8)),
+        cluster(H100, 64, network_gbit_s=25),
+    )
     assert estimate_memory(hybrid).parts == estimate_memory(LLAMA_7B).parts
     assert estimate_speed(hybrid, hardware).step_s < estimate_speed(wide, hardware).step_s / 2
 
@@ -156,6 +168,8 @@ def test_a_block_saves_what_autograd_really_saves(precision, qk_norm):
         block(x, *tables)
     for shared in (*block.parameters(), *tables):
         saved.pop(shared.untyped_storage().data_ptr(), None)
-    work = Workload(shape, 64, 2, 1, 1, "fsdp", 3, precision=precision, compile=False, device="cpu")
+    work = Workload(
+        shape, 64, 2, 1, ParallelDims(), "fsdp", 3, precision=precision, compile=False, device="cpu"
+    )
     real = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
     assert activations(work).block_bytes == pytest.approx(real, rel=0.01)

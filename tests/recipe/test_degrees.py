@@ -48,6 +48,6 @@ def test_the_search_splits_a_sequence_that_no_gpu_could_hold():
     long = ("data.seq_len=524288", "train.global_batch=8")
     found = answer(Question(model="7b", overrides=long, gpu="H100-SXM"), load_catalogue())
     work = found.plan.work
-    assert found.plan.fits and work.tensor * work.context > 1
-    assert f"tensor: {work.tensor}\n  context: {work.context}" in found.as_recipe("long")
+    assert found.plan.fits and work.dims.tp * work.dims.cp > 1
+    assert f"tensor: {work.dims.tp}\n  context: {work.dims.cp}" in found.as_recipe("long")
     assert max(each.hardware.count for each in found.search.plans) > 8
