@@ -53,7 +53,7 @@ def test_planning_needs_no_torch_no_tokenizer_and_no_unicode(monkeypatch):
     script = (
         "import sys, typer; from launcher.cli.plan import plan; app = typer.Typer(); app.command()(plan);"
         f"app('--recipe 7b {NODE}'.split(), standalone_mode=False);"
-        "assert not {'torch', 'tokenizers', 'huggingface_hub', 'numpy'} & set(sys.modules)"
+        "assert not {'torch', 'tokenizers', 'huggingface_hub', 'numpy', 'jinja2'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
@@ -105,6 +105,11 @@ def test_the_page_states_the_budget_and_marks_what_exceeds_it(tmp_path):
         (False, False),
     }
     assert shown.count("†") != 1, "a footnote goes with a marked row"
+
+
+def test_the_page_shows_a_teacher_beside_every_other_part(tmp_path):
+    show(f"--recipe draft --gpu h100-sxm --gpus 16 --html {tmp_path}/plan.html")
+    assert 'title="teacher"' in (tmp_path / "plan.html").read_text(encoding="utf-8")
 
 
 def test_a_size_at_the_end_of_the_search_is_a_lower_bound():

@@ -60,7 +60,7 @@ def test_auto_is_as_fast_as_any_layout_with_room(engine, name, card, count, job,
         except SettingError:
             continue
         times += [] if plan.is_tight else [plan.speed.step_s]
-    chosen = make_plan(make_plan(recipe, shape, hardware).recipe, shape, hardware)
+    chosen = make_plan(recipe, shape, hardware)
     assert not chosen.is_tight
     assert chosen.speed.step_s <= min(times) * 1.011
 
