@@ -9,10 +9,10 @@ model:
 data:
   tokenizer: null             # the model's
   seq_len: 131072
-  mask_documents: true        # or most of a long row would be attention to unrelated text
+  mask_documents: true        # otherwise most attention would go to unrelated documents
   sources:
     books: {path: emozilla/pg19, weight: 0.5}
-    web:                      # short documents, so that the model keeps what it could do
+    web:                      # short documents, so that the model keeps its short-context skills
       path: HuggingFaceFW/fineweb-edu
       config: sample-10BT
       max_tokens: 3B

@@ -3,7 +3,7 @@
 extends: base
 
 model:
-  layers: 4                   # a draft's delay grows with its depth, so it is shallow and wide
+  layers: 4                   # a draft's latency grows with its depth, so it is shallow and wide
   hidden: 1024
   heads: 16
   kv_heads: 4
@@ -13,7 +13,7 @@ model:
 
 distill:
   teacher: Qwen/Qwen2.5-Coder-7B-Instruct
-  alpha: 0.9                  # a draft is judged by the teacher's choices, not by the text's
+  alpha: 0.9                  # a draft must match the teacher's tokens, not the text's
   temperature: 1.0
 
 data:
@@ -25,7 +25,7 @@ data:
       path: ise-uiuc/Magicoder-Evol-Instruct-110K
       template: "### Instruction\n{instruction}\n\n### Response\n{response}"
       weight: 0
-  stages:                     # first code, then what the teacher will be asked
+  stages:                     # first code, then instructions like those at inference
     - {after: 98%, weights: {instructions: 0.5, code: 0.5}}
 
 train:

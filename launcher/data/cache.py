@@ -1,4 +1,4 @@
-"""The cache folder: what many processes need is made by one of them, and then kept."""
+"""Manage the cache folder: one process makes each entry under a lock, and the others reuse it."""
 
 import contextlib
 import fcntl
@@ -18,7 +18,7 @@ from launcher.data.prepare_limits import Task, say, shown_on, touch_locks
 from launcher.data.readers.files import File
 
 FORMAT_VERSION = 1
-# Raise this when the same files and settings come to give other tokens. It is part of the cache's keys.
+# Increase this when the same files and settings start to give other tokens. It is part of the cache keys.
 RULES_VERSION = 2
 
 # Some file systems keep times in whole seconds, so a second edit this soon could go unnoticed.
@@ -26,7 +26,7 @@ _SETTLE_NS = 2_000_000_000
 _SAVE_INTERVAL_S = 5.0
 _LONGEST_POLL_S = 2.0
 _STUCK_S = 3600.0
-# Files of more bytes than this, together, are examined in groups, which processes share out.
+# Above this total size, files are examined in groups, which processes divide among themselves.
 _GROUPED_BYTES = 1 << 33
 _GROUPS = 64
 
@@ -49,7 +49,7 @@ def name_for(description: object) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """The file's content, or None if it is missing or damaged, so that it is made again."""
+    """Return the file's content, or None if it is missing or damaged, so that it is made again."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -63,8 +63,8 @@ def write_json(path: Path, content: object) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file so that it is there whole or not at all. The caller holds the lock."""
-    # Named for the host, so that two cannot spoil one file where a mount's locks reach one host only.
+    """Write a file atomically. The caller holds the lock."""
+    # The host is in the name because some mounts lock per host only, so two hosts may write at once.
     partial = path.with_name(f"{path.name}.{socket.gethostname()}.partial")
     try:
         with partial.open("wb") as file:
@@ -79,8 +79,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def once(lock_path: Path, label: str, find: Callable[[], T | None], make: Callable[[], T]) -> T:
     """Return what `find` finds. If it finds nothing, one process calls `make` while the others wait.
 
-    Finding takes no lock, so warm starts do not queue and work on a read-only cache. The lock is the
-    kernel's, which releases it however its holder ends. One that lives but gets nowhere is an error.
+    Finding takes no lock, so warm starts do not queue, and work on a read-only cache. The kernel releases
+    the lock however its holder ends. A live holder that makes no progress is an error.
     """
     poll_s, waited_s, touched, touched_at_s = 0.02, 0.0, 0, 0.0
     while (found := unless_busy(lock_path, find, make)) is None:
@@ -141,12 +141,12 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def is_settled(written_ns: int) -> bool:
-    """Whether a write now would give a file a later time than this one."""
+    """Whether the timestamp is old enough that another write would change it."""
     return time.time_ns() - written_ns > _SETTLE_NS
 
 
 def backdate(path: Path) -> None:
-    """Make a file that we have just written settled, by setting its modification time back."""
+    """Set back the modification time of a file that we have just written, so that `is_settled` holds."""
     earlier_ns = time.time_ns() - 2 * abs(_SETTLE_NS)
     with contextlib.suppress(OSError):  # Only its owner may.
         os.utime(path, ns=(earlier_ns, earlier_ns))
@@ -158,16 +158,16 @@ def stamp_of(file: File) -> str:
 
 @dataclass(frozen=True)
 class Subject(Generic[Item]):
-    """Something to examine: a file, or a range of one."""
+    """A file, or a range of one, whose result is cached."""
 
     item: Item
     files: tuple[File, ...]
-    """The result is remembered until one of these changes."""
+    """The result is cached until one of these files changes."""
     size_bytes: int
     number: int = 0
-    """Which range of the file it is."""
+    """The index of the range within its file."""
     detail: str = ""
-    """Whatever else the result depends on."""
+    """Anything else that the result depends on."""
 
     @property
     def stamp(self) -> str:
@@ -182,9 +182,9 @@ def examine_once(
     examine: Callable[[File], T],
     before: Callable[[Sequence[File]], None] = lambda unexamined: None,
 ) -> list[T]:
-    """`examine` of each file, remembered as JSON for as long as the file's size and times stay the same.
+    """Return `examine` of each file, cached as JSON while the file's size and times stay the same.
 
-    `before` is told which files have to be read, and may refuse.
+    `before` is called with the files that have to be read, and may raise.
     """
     subjects = [Subject(file, (file,), file.size_bytes) for file in files]
     examination = Examination(cache, label, purpose, subjects, lambda some: (examine(f) for f in some))
@@ -194,7 +194,7 @@ def examine_once(
 
 
 class Examination(Generic[Item, T]):
-    """Results that are remembered as JSON. Processes share the work, and a killed one loses little."""
+    """Per-file results, cached as JSON. Processes share the work, and a killed one loses little of it."""
 
     def __init__(
         self,
@@ -222,7 +222,7 @@ class Examination(Generic[Item, T]):
         return [item for memo in self._memos for item in memo.unexamined()]
 
     def do_share(self, task: Task) -> None:
-        """A single group is too little to share, and is left to `results`."""
+        """Examine this task's groups. A single group is not worth sharing, and is left to `results`."""
         for memo in self._memos[task.index :: task.count] if len(self._memos) > 1 else []:
             once(memo.lock, self._label, memo.find, memo.make)
 
@@ -230,7 +230,7 @@ class Examination(Generic[Item, T]):
         return len(self._memos) == 1 or not self.unexamined()
 
     def results(self) -> list[T]:
-        # First whatever no other process is busy with, and only then wait.
+        # Do the unlocked groups first, and only then wait for other processes.
         found = [unless_busy(memo.lock, memo.find, memo.make) for memo in self._memos]
         results: dict[str, T] = {}
         for memo, own in zip(self._memos, found, strict=True):
@@ -239,6 +239,8 @@ class Examination(Generic[Item, T]):
 
 
 class _Memo(Generic[Item, T]):
+    """The results of one group, in one JSON file."""
+
     def __init__(
         self,
         path: Path,
@@ -266,7 +268,7 @@ class _Memo(Generic[Item, T]):
         known = self._known()
         results = dict(known)
         missing = [each for stamp, each in self._subjects.items() if stamp not in known]
-        # Judged before any is read, because `examine` may read ahead.
+        # Check before reading any file, because `examine` may read ahead.
         settled = [all(is_settled(file.changed_ns) for file in each.files) for each in missing]
         saved = time.monotonic()
         try:

@@ -1,7 +1,7 @@
-"""Checking that the cache's files still hold the tokens that were written to them.
+"""Check that the cache's files still hold the tokens that were written to them.
 
-A file is read through and compared with its digest. That is then remembered, in a `.checked` file, for
-as long as its size and times stay the same.
+Each file is read in full and compared with its digest. A `.checked` file records the result, which holds
+while the file's size and times stay the same.
 """
 
 import contextlib
@@ -40,12 +40,12 @@ def index_shards(index_path: Path, index: Mapping[str, Any]) -> list[Shard]:
 
 
 def index_stream(index_path: Path, index: Mapping[str, Any]) -> TokenStream:
-    """The stream that an index describes. Its files are not looked at."""
+    """Return the stream that an index describes, without checking its files."""
     return TokenStream(index_shards(index_path, index))
 
 
 def open_index(label: str, index_path: Path, limits: PrepareLimits) -> TokenStream | None:
-    """The verified stream of a finished index, or None if a file is missing or damaged. Deletes nothing."""
+    """Return the verified stream of an index, or None if a file is missing or damaged. Delete nothing."""
     if (index := read_json(index_path)) is None:
         return None
     shards = index_shards(index_path, index)
@@ -54,7 +54,7 @@ def open_index(label: str, index_path: Path, limits: PrepareLimits) -> TokenStre
 
 
 class CacheCheck:
-    """Some shards in the cache. Any number of processes may check them at once, and they share the work."""
+    """A check of some cached shards. Any number of processes may run it at once, and they share the work."""
 
     def __init__(
         self,
@@ -65,9 +65,9 @@ class CacheCheck:
         summary: Path | None = None,
         discards: bool = True,
     ) -> None:
-        """With `summary`, one record is kept beside that path, so a warm start opens no other.
+        """With `summary`, one record beside that path covers all shards, so a warm start opens no other.
 
-        With `discards`, a damaged file is deleted, after which it is made again like one that was purged.
+        With `discards`, a damaged file is deleted, so that it is made again like a purged one.
         """
         self._label, self._limits, self._summary, self._discards = label, limits, summary, discards
         self._shards = [shard for shard in shards if shard.digest.tokens]
@@ -78,13 +78,13 @@ class CacheCheck:
         return all(self._stamps)
 
     def unread(self) -> list[Shard]:
-        """The shards that are there, and would have to be read."""
+        """List the shards that exist and have not been checked yet."""
         if self._is_summarised():
             return []
         return [shard for shard in self._shards if _known(shard) is None]
 
     def run(self, task: Task = _ALONE) -> bool:
-        """Check one task's share. Returns whether all of that share is there and intact."""
+        """Check one task's share of the shards. Return whether they all exist and are intact."""
         if self._is_summarised():
             return True
         share = self._shards[task.index :: task.count]
@@ -93,7 +93,7 @@ class CacheCheck:
         progress = Progress(
             f"{self._label}: checking the cache", "tokens", sum(shard.digest.tokens for shard in unread)
         )
-        # First whatever no other process is busy with, and only then wait.
+        # Do the unlocked shards first, and only then wait for other processes.
         verdicts = [self._check(shard, progress, waits=False) for shard in share]
         verdicts = [
             self._check(shard, progress, waits=True) if verdict is None else verdict
@@ -152,7 +152,7 @@ def _size_bytes(shard: Shard) -> int:
 
 
 def _stamp(shard: Shard) -> str | None:
-    """The file's state and the content expected of it. None if it is missing or too short."""
+    """Describe the file's size, times and expected content. None if it is missing or too short."""
     try:
         status = os.stat(shard.path)  # noqa: PTH116 (a source has thousands)
     except FileNotFoundError:
@@ -166,7 +166,7 @@ def _stamp(shard: Shard) -> str | None:
 
 
 def _known(shard: Shard) -> bool | None:
-    """Whether the shard is intact, if that is known without reading it."""
+    """Whether the shard is intact, or None if it must be read to tell."""
     if (stamp := _stamp(shard)) is None:
         return False
     return _is_remembered(shard, stamp) or None
@@ -177,7 +177,7 @@ def _is_remembered(shard: Shard, stamp: str | None) -> bool:
 
 
 def _records(path: Path) -> Iterator[Path]:
-    """Where checks of a file are recorded: beside it, or in the user's own cache if that is read-only."""
+    """Yield where a file's checks are recorded: beside it, or in the user's cache if that is read-only."""
     yield path.with_suffix(".checked")
     with contextlib.suppress(RuntimeError):  # A container's user may have no home.
         yield cache_folder(None) / "checked" / f"{name_for(str(path))}.checked"

@@ -25,7 +25,7 @@ _PREFETCHED_BATCHES = 2
 
 
 class RunOrder:
-    """Holds for every position that has the same list of changes as `position`."""
+    """The global order of samples. It is valid for every position with the same `changes` as `position`."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class RunOrder:
         position: Position,
         run_tokens: int,
     ) -> None:
-        """`run_tokens` is the run's whole length, of which a stage's start may be a share."""
+        """`run_tokens` is the run's total length, for stages that start at a share of it."""
         self.corpus, self.batch_schedule = corpus, batch_schedule
         own = {
             name: corpus.samples[name] if s.weight is None else s.weight for name, s in data.sources.items()
@@ -54,10 +54,10 @@ class RunOrder:
             self._orders[name] = SourceOrder(seed, name, split.training_tokens, history)
 
     def samples(self, position: Position, rows: range | None = None) -> list[tuple[str, int]]:
-        """The source and index of some rows, by default all, of the step after `position`."""
+        """Return the source and sample index of `rows`, by default all, of the step after `position`."""
         rows = range(self.batch_schedule.batch(position.tokens)) if rows is None else rows
-        # The mixture only says whose turn it is. What a source then gives follows from its own count
-        # in the position, so new weights can neither repeat a sample, skip one, nor try to catch up.
+        # The mixture only picks the source. The sample follows from that source's own count in the
+        # position, so new weights never repeat or skip a sample, and never try to catch up.
         given = self._given(position, rows.start)
         sources = [mixture.source(draw) for mixture, draws in self._draws(position, rows) for draw in draws]
         indices = {
@@ -67,14 +67,14 @@ class RunOrder:
         return [(name, next(indices[name])) for name in sources]
 
     def after(self, position: Position, steps: int = 1) -> Position:
-        """Where the run stands so many steps later. The time that this takes does not grow with them."""
+        """Return the position `steps` steps later, without iterating over them."""
         tokens = self.batch_schedule.tokens_after(position.tokens, steps)
         given = self._given(position, (tokens - position.tokens) // self.batch_schedule.seq_len)
         moved = {"step": position.step + steps, "tokens": tokens, "samples": dict(sorted(given.items()))}
         return position.model_copy(update=moved)
 
     def shares(self, tokens: int, rows: int) -> dict[str, float]:
-        """Each source's planned share of the `rows` samples that follow `tokens`. They may span stages."""
+        """Return each source's planned share of the `rows` samples after `tokens`, across stages."""
         shares: defaultdict[str, Fraction] = defaultdict(Fraction)
         for mixture, draws in self._draws(Position(tokens=tokens), range(rows)):
             for name, share in mixture.shares.items():
@@ -82,14 +82,14 @@ class RunOrder:
         return {name: float(share) for name, share in shares.items()}
 
     def _given(self, position: Position, rows: int) -> Counter[str]:
-        """The samples that each source has given, once `rows` more have been taken."""
+        """Count the samples consumed from each source, after `rows` more rows."""
         given = Counter(position.samples)
         for mixture, draws in self._draws(position, range(rows)):
             given += Counter(mixture.counts(draws.start, draws.stop))
         return given
 
     def _draws(self, position: Position, rows: range) -> Iterator[tuple[Mixture, range]]:
-        """Rows counted from `position`, as draws counted from the run's start, stage by stage."""
+        """Convert rows after `position` into draws since the run's start: one range for each stage."""
         drawn = sum(position.samples.values())
         # A stage begins at a sample, not at a step, so the order does not depend on the batch's size.
         first_rows = (
@@ -123,16 +123,16 @@ class Batch:
     targets: NDArray[np.int64]
     """The next token of each input, or NO_LOSS where that belongs to a prompt."""
     position: Position
-    """Where the run stands after this step."""
+    """The run's position after this step."""
 
 
 def batches(order: RunOrder, position: Position, rank: int, ranks: int) -> Generator[Batch, None, None]:
-    """This rank's batches from `position` on, without end. Closing the generator ends its thread."""
+    """Yield this rank's batches from `position` on, for ever. Closing the generator ends its thread."""
     return _prefetched(lambda position: read_batch(order, position, rank, ranks), position)
 
 
 def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Batch:
-    """This rank's part of the step after `position`."""
+    """Read this rank's part of the step after `position`."""
     rows, left_over = divmod(order.batch_schedule.batch(position.tokens), ranks)
     if left_over:
         raise ValueError(f"{ranks} ranks cannot split step {position.step + 1}: check_layout comes first.")
@@ -144,7 +144,7 @@ def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Ba
 
 
 def epoch(corpus: Corpus, position: Position) -> float:
-    """How many epochs' worth of tokens the run has trained on."""
+    """Return the tokens trained on so far, in epochs."""
     return position.tokens / (corpus.epoch_samples * corpus.seq_len)
 
 

@@ -7,7 +7,7 @@ A source is cut into lanes of neighbouring samples. An epoch is a series of roun
 the next sample from every lane, in a freshly shuffled order. A lane starts at a random sample and
 wraps around at its end.
 
-A plain shuffle would leave the unseen text in scraps of one sample. Here it is one stretch in each
+A plain shuffle would scatter the unseen text in single samples. Here it is one contiguous range in each
 lane, so a run can change its sequence length and finish the epoch without seeing anything twice.
 
 The sources are the leaves of a binary tree. Of the first n draws that reach a fork, the left side gets
@@ -33,17 +33,17 @@ Keys = NDArray[np.uint64]
 
 _ROUNDS = 8
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
-# Each call of numpy has a fixed cost, which a few samples do not repay.
+# Samples computed at once, to amortise the fixed cost of each numpy call.
 _AHEAD_SAMPLES = 4096
 
 
 def key_of(*labels: int | str) -> int:
-    """A 64-bit key that differs for each list of labels."""
+    """Hash a list of labels to a 64-bit key."""
     return int.from_bytes(hashlib.sha256(json.dumps(labels).encode()).digest()[:8], "little")
 
 
 def scramble(key: int | Keys, values: Indices | Keys) -> Keys:
-    """A pseudo-random number for each value: that element of the SplitMix64 sequence seeded by `key`."""
+    """Map each value to that element of the SplitMix64 sequence seeded by `key`."""
     state: Keys = (values.astype(np.uint64) + np.uint64(1)) * _STRIDE + np.asarray(key, np.uint64)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -72,7 +72,7 @@ def _feistel(values: Keys, side: np.uint64, keys: Keys) -> Keys:
 
 
 def sample_count(tokens: int, seq_len: int) -> int:
-    """Neighbouring samples share one token: the last target of one is the first input of the next."""
+    """Count the samples in `tokens`. The last target of one sample is the first input of the next."""
     return max(tokens - 1, 0) // seq_len
 
 
@@ -88,9 +88,9 @@ class _Sweep:
     lane_tokens: int
     lanes: int
     last_lane_samples: int
-    """The samples of one more, shorter lane, which holds the source's remainder."""
+    """The samples in one extra, shorter lane, which holds the remainder of the source."""
     used_tokens: int = 0
-    """How far along each lane earlier sweeps of this epoch may have read."""
+    """An upper bound on the tokens of each lane that earlier segments of this epoch have read."""
 
     @classmethod
     def whole(cls, key: int, epoch: int, tokens: int, seq_len: int) -> _Sweep:
@@ -101,7 +101,7 @@ class _Sweep:
         return cls(key, epoch, seq_len, seq_len, lane_samples * seq_len, *divmod(samples, lane_samples))
 
     def rest(self, taken: int, tokens: int, seq_len: int) -> _Sweep:
-        """What is left after `taken` samples, at another sequence length."""
+        """Return the rest of the epoch after `taken` samples, at a new sequence length."""
         used_tokens = self.used_tokens
         if taken:
             rounds, _ = self._round_and_slot(np.array([taken - 1]))
@@ -119,7 +119,7 @@ class _Sweep:
 
     @property
     def _slack_tokens(self) -> int:
-        """The most that a lane passes over because samples must begin on multiples of `seq_len`."""
+        """The most tokens that a lane skips because samples must begin on multiples of `seq_len`."""
         gap = self.seq_len - math.gcd(self.seq_len, self.first_seq_len, self.used_tokens)
         # One gap where reading resumes, and one at each end of a lane that samples do not tile.
         return gap * (3 if self.lane_tokens % self.seq_len else 1)
@@ -148,11 +148,12 @@ class _Sweep:
     def _round_and_slot(self, places: Indices) -> tuple[Indices, Indices]:
         # The first rounds are wider by one slot, until the short last lane runs out.
         wide = places < self.last_lane_samples * (self.lanes + 1)
-        return np.divmod(np.where(wide, places, places - self.last_lane_samples), self.lanes + wide)
+        width = np.where(wide, self.lanes + 1, self.lanes)
+        return np.divmod(np.where(wide, places, places - self.last_lane_samples), width)
 
 
 class SourceOrder:
-    """Which sample a source gives as its first, its second, and so on without end."""
+    """The shuffled order of one source's samples, epoch after epoch."""
 
     def __init__(
         self,
@@ -164,7 +165,7 @@ class SourceOrder:
         """`tokens_at` gives the source's training tokens at a sequence length.
 
         `lengths` lists each sequence length that the run has had, oldest first, as a pair: the samples
-        that the source had given when it came into force, and the length.
+        consumed from the source when it took effect, and the length.
         """
         self._known = 0, np.empty(0, np.int64)
         (self._start, seq_len), *later = lengths
@@ -175,7 +176,7 @@ class SourceOrder:
             self._whole = _Sweep.whole(sweep.key, 0, tokens_at(seq_len), seq_len)
 
     def indices(self, given: int, count: int) -> Indices:
-        """The next `count` samples of a source that has given `given`."""
+        """Return the indices of the next `count` samples, after `given` samples."""
         indices = np.empty(count, np.int64)
         done = 0
         while done < count:
@@ -185,7 +186,7 @@ class SourceOrder:
         return indices
 
     def _from(self, given: int, wanted: int) -> Indices:
-        """One or more samples from `given` on."""
+        """Return the indices of one or more samples, after `given` samples."""
         start, known = self._known
         if not start <= given < start + len(known):
             sweep, taken = self._locate(given)
@@ -206,7 +207,7 @@ class SourceOrder:
 class _Node:
     weight: int
     name: str
-    """The source; at a fork, the first one on its left. It settles ties between equal weights."""
+    """The source's name, or at a fork that of its leftmost source. It breaks ties between equal weights."""
     sides: tuple[_Node, _Node] | None = field(default=None, compare=False)
 
     def part(self, draws: int, side: _Node) -> int:
@@ -214,6 +215,8 @@ class _Node:
 
 
 class Mixture:
+    """Assigns each draw to a source, in proportion to the weights."""
+
     def __init__(self, weights: Mapping[str, float]) -> None:
         """Weights may have any sum. Sources of weight zero are never drawn."""
         # The decimal that the user wrote, so that 0.7 and 0.3 repeat after exactly ten draws.
@@ -229,7 +232,7 @@ class Mixture:
         self._root = nodes[0]
 
     def source(self, draw: int) -> str:
-        """The source of a draw, counted from zero."""
+        """Return the source of a draw. Draws are numbered from zero."""
         node = self._root
         while node.sides:
             left, right = node.sides
@@ -239,7 +242,7 @@ class Mixture:
         return node.name
 
     def counts(self, start: int, stop: int) -> dict[str, int]:
-        """How many of the draws in range(start, stop) each source gets."""
+        """Count each source's draws in range(start, stop)."""
         counts = {}
         pending = [(self._root, start, stop)]
         while pending:

@@ -1,4 +1,4 @@
-"""A script's own dataset, in the place of a recipe's sources. Each item is one sample."""
+"""Train on a dataset that a script passes in, instead of a recipe's sources. Each item is one sample."""
 
 import hashlib
 import math
@@ -16,12 +16,12 @@ from launcher.recipe.sections import Data, Source
 
 NAME = "dataset"
 SOURCE = Source(path="python:dataset")
-"""How the recipe of such a run names it."""
+"""The source that stands for the dataset in the run's recipe."""
 
 _FINGERPRINTED_ITEMS = 256
 _ITEMS_READ_TWICE = 16
 _ONE_READER = threading.Lock()
-"""Batches are read ahead by a thread, also during an evaluation, and a dataset may have one open file."""
+"""The prefetch thread also reads during evaluation, and a dataset may share one open file between reads."""
 
 
 class Dataset(Protocol):
@@ -61,7 +61,7 @@ class DatasetCorpus(Corpus):
 
 
 class _Rows(Sequence[NDArray[np.int64]]):
-    """Items as samples are stored: padded to full length, with `~id` for a token that is no target."""
+    """A dataset's items as stored samples: padded to full length, with `~id` for a token without loss."""
 
     def __init__(self, dataset: Dataset, items: Sequence[int], seq_len: int, vocab: int) -> None:
         self._dataset, self._items, self.seq_len, self._vocab = dataset, items, seq_len, vocab
@@ -91,7 +91,7 @@ class _Rows(Sequence[NDArray[np.int64]]):
         labels = ids if fields.get("labels") is None else _ids(fields["labels"], "labels")
         if len(ids) > self.seq_len + 1:
             raise _BadItem(
-                f"has {len(ids)} tokens, and data.seq_len is {self.seq_len}. Cut it, or raise that."
+                f"has {len(ids)} tokens, and data.seq_len is {self.seq_len}. Truncate it, or raise seq_len."
             )
         if not 0 <= ids.min() <= ids.max() < self._vocab:
             raise _BadItem(
@@ -112,7 +112,7 @@ class _Rows(Sequence[NDArray[np.int64]]):
 
 
 class _Outline(TokenStream):
-    """The length and identity that a stream of these samples would have."""
+    """A stream that only gives the length and fingerprint of a dataset's samples."""
 
     def __init__(self, rows: _Rows) -> None:
         self._tokens = len(rows) * rows.seq_len + 1
@@ -120,7 +120,7 @@ class _Outline(TokenStream):
         chosen = rows.spread(_FINGERPRINTED_ITEMS)
         for number in range(len(chosen)):
             row = chosen[number]
-            # Otherwise this would come to light only when the run cannot be resumed.
+            # Otherwise this would only show when the run fails to resume.
             if number < _ITEMS_READ_TWICE and not np.array_equal(row, chosen[number]):
                 raise InputError(
                     "The dataset gives other tokens each time that an item is read, so the run could not "
@@ -133,7 +133,7 @@ class _Outline(TokenStream):
         return self._tokens
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        """Items are not one text, so there is nothing to read across them."""
+        """Return nothing, because a dataset's items do not form one continuous text."""
         return np.empty(0, np.int64)
 
 
@@ -156,7 +156,7 @@ def _ids(values: Any, name: str) -> NDArray[np.int64]:
 def _length(dataset: Dataset) -> int:
     if isinstance(dataset, Mapping | str):
         raise InputError(
-            f"The dataset is a {type(dataset).__name__}, not a sequence of samples. Of a DatasetDict, "
+            f"The dataset is a {type(dataset).__name__}, not a sequence of samples. For a DatasetDict, "
             "pass one split. A path belongs in data.sources."
         )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):

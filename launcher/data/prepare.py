@@ -30,16 +30,18 @@ _ALONE = Task()
 
 @dataclass(frozen=True)
 class Written:
+    """The progress of one part's file, as its JSON record stores it."""
+
     tokens: int = 0
     digest: int = 0
     items: int = 0
-    """The pieces and broken records that have been dealt with."""
+    """The number of pieces and broken records processed so far."""
     skipped: int = 0
     complete: bool = False
 
 
 def holds(path: Path | str, size_bytes: int) -> bool:
-    """Clusters purge scratch space file by file."""
+    """Whether a file has at least `size_bytes`. Clusters purge scratch space file by file."""
     try:
         return os.stat(path).st_size >= size_bytes  # noqa: PTH116 (a source has thousands)
     except FileNotFoundError:
@@ -47,8 +49,10 @@ def holds(path: Path | str, size_bytes: int) -> bool:
 
 
 class PartFile:
-    """It is never cut back. Whoever writes it writes the same bytes to the same places, so neither a kill
-    nor a second writer on a host that locks do not reach can spoil it.
+    """The token file of one part of a source.
+
+    It is never truncated, and every writer puts the same bytes at the same offsets. So neither a kill nor
+    a second writer on a host that the locks do not reach can corrupt it.
     """
 
     def __init__(self, folder: Path, number: int, dtype: str) -> None:
@@ -73,9 +77,9 @@ class PartFile:
         enough: Callable[[int], bool],
         check: Callable[[], None],
     ) -> Written:
-        """Add what follows `written`, until it ends or the tokens are `enough`. The caller holds the lock.
+        """Append `batches` after `written`, until they end or the tokens are `enough`.
 
-        Nothing is written unless `check` passes after it was read.
+        The caller holds the lock. `check` runs between reading a batch and writing it, and may raise.
         """
         write_json(self.path.with_suffix(".json"), asdict(written))
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
@@ -112,7 +116,7 @@ class PartFile:
         return written
 
     def shard(self, tokens: int | None = None) -> Shard:
-        """All that is written, or its first `tokens`."""
+        """Return a shard of all tokens written, or of the first `tokens`."""
         written = self.written()
         if tokens is None or tokens == written.tokens:
             return Shard(self.path, self._dtype.str, Digest(written.tokens, written.digest))
@@ -140,11 +144,11 @@ class _Plan(TypedDict):
 
 
 Encode = Callable[[Part, int], Generator[Encoded, None, None]]
-"""A part's tokens, after so many of its items."""
+"""Yields a part's tokens, after skipping the given number of its items."""
 
 
 class Preparation(abc.ABC):
-    """One source that is turned into tokens in the cache. Any number of processes may work on it at once."""
+    """Turns one source into tokens in the cache. Any number of processes may work on it at once."""
 
     _activity = "tokenising"
 
@@ -172,16 +176,16 @@ class Preparation(abc.ABC):
 
     @abc.abstractmethod
     def _refuse_skipped(self, part: Part) -> None:
-        """Raise the error that another recipe, with `skip_broken`, passed over in this part."""
+        """Raise the error in this part that an earlier recipe with `skip_broken` skipped."""
 
     def open(self) -> TokenStream:
-        """The source's tokens, after tokenising whatever the cache lacks."""
+        """Return the source's tokens, after tokenising whatever the cache lacks."""
         self.check()
         index = once(self.folder / "lock", self.label, self._find_index, self._make_index)
         return index_stream(self._index_path, index)
 
     def check(self, task: Task = _ALONE) -> None:
-        """Delete the damaged files among a task's share, so that they are made again. It comes first."""
+        """Delete the damaged files in a task's share, so that they are made again. Call this first."""
         if self._is_checked:
             return
         self._is_checked = task == _ALONE
@@ -191,7 +195,7 @@ class Preparation(abc.ABC):
             self._parts_check(plan, task).run()
 
     def is_checked(self) -> bool:
-        """Whether `check` would read nothing, once the source is done."""
+        """Whether `check` has nothing left to read. Call it only once the source is done."""
         if index := self._find_index():
             return not self._index_check(index).unread()
         return not self._parts_check(read_json(self.folder / "plan.json")).unread()
@@ -210,7 +214,7 @@ class Preparation(abc.ABC):
             self._tokenise(task)
 
     def text_left(self) -> int | None:
-        """An estimate of the bytes of text that are still to be tokenised, if there is one."""
+        """Estimate the bytes of text still to be tokenised. None if that is unknown."""
         parts, files = self._plan
         left = []
         if all(part.text_bytes is not None for part in parts):
@@ -232,7 +236,7 @@ class Preparation(abc.ABC):
         return CacheCheck(self.label, shards, self._limits, summary=self._index_path)
 
     def _parts_check(self, plan: _Plan, task: Task = _ALONE) -> CacheCheck:
-        """Of what is written so far, up to the source's limit."""
+        """Return a check of the parts written so far, up to the source's `max_tokens`."""
         shards, total = [], 0
         for file in self._files(plan):
             if self._limit and total >= self._limit:
@@ -245,7 +249,7 @@ class Preparation(abc.ABC):
         """Check what was just written, so that no later start has to."""
         limits = PrepareLimits(workers=self._limits.workers)
         if not CacheCheck(self.label, shards, limits, summary=summary).run():
-            raise TransientError(f"Files in {self.folder} changed meanwhile. Run the same command again.")
+            raise TransientError(f"Files in {self.folder} changed after writing. Run the command again.")
 
     def _read_index(self) -> _Index | None:
         index: _Index | None = read_json(self._index_path)
@@ -265,7 +269,7 @@ class Preparation(abc.ABC):
         if self._finished_files() is None:
             self._tokenise(Task())
         if (files := self._finished_files()) is None:
-            raise PretrainError(f"Files vanished from {self.folder} meanwhile. Run the same command again.")
+            raise PretrainError(f"Files in {self.folder} were deleted in use. Run the command again.")
         self._read_back([file.shard() for file in files])
         shards: list[_ShardEntry] = []
         total = 0
@@ -295,7 +299,7 @@ class Preparation(abc.ABC):
         ]
 
     def _finished_files(self) -> list[PartFile] | None:
-        """The files that hold the source, up to its limit, if they are all written. It needs no network."""
+        """Return the source's files up to `max_tokens`, or None if any is unfinished. Needs no network."""
         plan: _Plan | None = read_json(self.folder / "plan.json")
         if plan is None:
             return None
@@ -319,7 +323,7 @@ class Preparation(abc.ABC):
         plan: _Plan = {"folder": name_for(cuts)[:16], "parts": len(parts)}
 
         def publish() -> _Plan:
-            # Its parts may be there although the plan was lost, and then `check` has not seen them.
+            # If only the plan was lost, its parts exist and `check` has not seen them.
             self._parts_check(plan).run()
             write_json(plan_path, plan)
             return plan
@@ -342,7 +346,7 @@ class Preparation(abc.ABC):
                 quota = _Quota(files[:number], self._limit)
                 if quota.is_met(0):
                     break
-                # Finished parts say better than a rule of thumb how many tokens a byte gives.
+                # Estimate tokens per byte from the finished parts, once there are any.
                 guess = own_bytes * tokens // read_bytes if read_bytes else own_bytes // self._bytes_per_token
                 totals = filter(None, [guess, (self._limit or 0) // task.count])
                 progress.expect(min(totals, default=None))
@@ -373,7 +377,7 @@ class Preparation(abc.ABC):
 
 
 def stored_type(vocab: int, *, has_loss_mask: bool) -> str:
-    # A token without loss is stored as a negative number, which takes a bit.
+    # A token without loss is stored as a negative number, which costs the sign bit.
     letter, narrow = ("i", 1 << 15) if has_loss_mask else ("u", 1 << 16)
     return f"<{letter}{2 if vocab <= narrow else 4}"
 
@@ -381,7 +385,7 @@ def stored_type(vocab: int, *, has_loss_mask: bool) -> str:
 def open_all(
     preparations: Mapping[str, Preparation], cache: Path, limits: PrepareLimits
 ) -> dict[str, TokenStream]:
-    """The sources' tokens. If some are missing, one process checks the whole cost and then prepares them."""
+    """Return the sources' tokens. If any are missing, one process checks the total cost and prepares them."""
 
     def find() -> bool | None:
         return all(each.is_done() for each in preparations.values()) or None
@@ -405,7 +409,7 @@ def check_cost(preparations: Sequence[Preparation], limits: PrepareLimits) -> No
         try:
             size_bytes = each.text_left()
         except PretrainError as error:
-            # Nodes with GPUs often cannot reach the hub, and then too the answer is to prepare elsewhere.
+            # GPU nodes often cannot reach the hub. The advice then is also to prepare elsewhere.
             if not isinstance(error, InputError):
                 limits.check_tokenising(each.label, None)
             raise
@@ -419,10 +423,10 @@ def check_cost(preparations: Sequence[Preparation], limits: PrepareLimits) -> No
 
 
 class _Quota:
-    """Whether a part has enough tokens for the source's limit, given the parts before it.
+    """Tells whether a part and the parts before it together reach the source's `max_tokens`.
 
-    Other tasks may still be writing those. They only grow, so going by what they hold so far can make a
-    part longer than is needed, but never shorter.
+    Other tasks may still be writing the earlier parts. Those only grow, so using their current size can
+    make this part longer than needed, but never too short.
     """
 
     def __init__(self, earlier: Sequence[PartFile], limit: int | None) -> None:

@@ -26,7 +26,7 @@ def say(message: str) -> None:
 
 @contextmanager
 def shown_on(lock: Path) -> Iterator[None]:
-    """Meanwhile, progress touches the lock, so that those who wait for it can tell slow from stuck."""
+    """Make progress reports touch `lock`, so that waiting processes can tell slow from stuck."""
     _held_locks.append(lock)
     try:
         touch_locks()
@@ -71,12 +71,12 @@ class Progress:
 class PrepareLimits:
     limit_bytes: int | None = None
     command: str = "pretrain prepare"
-    """What prepares the data instead."""
+    """The command that error messages suggest for preparing the data."""
     workers: int | None = None
     """Processes that tokenise, or threads that check files. None: one for each core."""
     ignore_room: bool = False
     reads_any_size: bool = False
-    """For a run under way, which a `chmod` or `touch` of its data must not end."""
+    """Warn instead of refusing to check large files. A `chmod` or `touch` must not end a started run."""
 
     def check_tokenising(self, label: str, size_bytes: int | None) -> None:
         if self.limit_bytes is None:
@@ -133,7 +133,7 @@ class Task:
 
 
 def choose_task(index: int | None, count: int | None, env: Mapping[str, str]) -> Task:
-    """From the flags --task and --tasks, or else from the Slurm array and the srun step in `env`."""
+    """Choose this process's share from --task and --tasks, or else from the Slurm array and srun step."""
     if index is None and count is None:
         try:
             array, step = _of_array(env), _of_step(env)
@@ -169,7 +169,7 @@ def _of_array(env: Mapping[str, str]) -> Task:
 def _of_step(env: Mapping[str, str]) -> Task:
     if "SLURM_PROCID" not in env or "SLURM_NTASKS" not in env:
         return Task()
-    # A batch script and an interactive shell have both variables too, yet run once.
+    # A batch script and an interactive shell have both variables too, but run only once.
     in_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env
     if in_script or "SLURM_PTY_PORT" in env or not 0 <= int(env.get("SLURM_STEP_ID", 0)) < _SPECIAL_STEPS:
         return Task()

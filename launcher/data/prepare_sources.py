@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from launcher.core.errors import InputError, PretrainError, SettingError
-from launcher.data import tokenizer as pieces
 from launcher.data.cache import RULES_VERSION, name_for
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Encode, Preparation, stored_type
 from launcher.data.prepare_limits import PrepareLimits, say
@@ -17,7 +16,7 @@ from launcher.data.readers.id_tables import IdColumn, IdTable
 from launcher.data.readers.text import Broken, Item, LocalText, Part, Text
 from launcher.data.readers.token_formats import EndToken
 from launcher.data.stream import Digest
-from launcher.data.tokenizer import Tokenizer
+from launcher.data.tokenizer import Cutter, NoCut, Tokenizer
 from launcher.data.workers import Batch, Encoded, Workers
 from launcher.recipe.sections import Data, Source, template_parts
 
@@ -35,7 +34,7 @@ _KEYED_SETTINGS = {
 
 
 def encoding_for(key: str, source: Source, tokenizer: Tokenizer, vocab: int) -> tuple[Source, Tokenizer]:
-    """The source to read and the tokenizer for it. A template's own special tokens always count."""
+    """Return the source and tokenizer to encode with, such that a template's special tokens get their ids."""
     special = tokenizer.special_ids()
     pattern, parts = tokenizer.special_tokens_pattern(), template_parts(source.template or "")
     in_template = sorted({token for fixed, _ in parts for token in pattern.findall(fixed)})
@@ -61,7 +60,7 @@ def encoding_for(key: str, source: Source, tokenizer: Tokenizer, vocab: int) -> 
 
 
 def check_masked_template(key: str, source: Source, data: Data, tokenizer: Tokenizer) -> None:
-    """A chat model's end-of-text token often ends each turn, where masking would hide the question."""
+    """Refuse an end-of-text token between fields, as in chat templates: masking would hide the prompt."""
     before_fields = (fixed for fixed, field in template_parts(source.template or "")[1:] if field)
     if data.mask_documents and any(tokenizer.eos_token in fixed for fixed in before_fields):
         raise SettingError(
@@ -72,7 +71,7 @@ def check_masked_template(key: str, source: Source, data: Data, tokenizer: Token
 
 
 class TextPreparation(Preparation):
-    """Text, with one tokenizer."""
+    """Tokenises a source of text."""
 
     def __init__(
         self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, limits: PrepareLimits
@@ -105,19 +104,19 @@ class TextPreparation(Preparation):
             pass
 
     def _cut(self, items: Iterator[Item]) -> Iterator[Item]:
-        cutter = pieces.Cutter(self._tokenizer)
+        cutter = Cutter(self._tokenizer)
         try:
             for item in items:
                 yield from [item] if isinstance(item, Broken) else cutter.add(item)
-        except pieces.NoCut as error:
+        except NoCut as error:
             raise InputError(
-                f"{self.label} has a document with over {pieces.MAX_PIECE_CHARS:,} characters in a row that "
-                f"can only be tokenised at once, around {error.args[0]!r}. Split it, or leave it out with "
+                f"{self.label} has a document with over {error.chars:,} characters in a row that "
+                f"can only be tokenised at once, around {error.excerpt!r}. Split it, or leave it out with "
                 "max_document_chars and skip_broken."
             ) from None
 
     def _batches(self, items: Iterator[Item]) -> Iterator[Batch]:
-        """What precedes a failure still comes, so that a fault beyond `max_tokens` stops nothing."""
+        """Batch the items. Those before an error are still yielded, since it may lie beyond `max_tokens`."""
         size = min(BATCH_CHARS, USUAL_BYTES_PER_TOKEN * self._limit) if self._limit else BATCH_CHARS
         batch, chars, skipped = Batch([], 0), 0, 0
         try:
@@ -147,7 +146,7 @@ class TextPreparation(Preparation):
 
 
 class TablePreparation(Preparation):
-    """A part's items are its rows. They come in the same batches each time, so it resumes between two."""
+    """Copies a table's token ids. Rows come in the same batches each time, so it can resume at a batch."""
 
     _activity = "copying"
 

@@ -22,7 +22,7 @@ _MOST_PIECES = 1024
 _COMPARED_FILES = 64
 _MOST_ALIKE = 16
 _SAMPLE_BYTES = 1 << 12
-# Copies below this share of the compared bytes are no copied data, but a licence in two source trees.
+# Copies below this share of the compared bytes are ignored: two source trees may share a licence.
 _COPIED_SHARE = 0.1
 
 
@@ -38,7 +38,7 @@ class Split:
         self.stream = stream
         self._share = share
         self._held = int(len(stream) * Fraction(str(share)))
-        # Few pieces would stand for few topics; short ones would put a seam into every sample.
+        # Too few pieces would cover few topics, and too short ones would put a seam into every sample.
         self._pieces = max(min(math.isqrt(self._held) // 16, _MOST_PIECES, len(stream) - self._held), 1)
         self._held_piece = self._held // self._pieces
         self._kept_piece = (len(stream) - self._held) // self._pieces
@@ -72,14 +72,14 @@ class Split:
         return self._join(index * seq_len, seq_len + 1, self._held_piece, self._kept_piece, last_start)
 
     def _kept_before(self, end: int) -> int:
-        """The tokens before `end`, less those of every held-out piece but the last."""
+        """Count the tokens before `end`, without those of every held-out piece but the last."""
         strides, within = divmod(max(end, 0), max(self._stride, 1))
         if strides >= self._pieces - 1:
             return end - (self._pieces - 1) * self._held_piece
         return strides * self._kept_piece + min(within, self._kept_piece)
 
     def _join(self, start: int, count: int, piece: int, offset: int, last_start: int) -> NDArray[np.int64]:
-        """Read from one side's pieces as if they were joined. Each lies `offset` into its stride."""
+        """Read the training or held-out pieces as if they were joined. Each starts `offset` into a stride."""
         last = self._pieces - 1
         if start < last * piece and start % piece + count <= piece:
             at = start // piece * self._stride + offset + start % piece
@@ -98,7 +98,7 @@ class Split:
 
 
 class ValidationRows(Sequence[NDArray[np.int64]]):
-    """Rows spread evenly over a source's held-out samples, read when they are asked for."""
+    """Rows spread evenly over a source's held-out samples, read lazily."""
 
     def __init__(self, split: Split, seq_len: int, rows: int) -> None:
         self._split, self._seq_len, self._rows = split, seq_len, rows
@@ -119,9 +119,9 @@ class ValidationRows(Sequence[NDArray[np.int64]]):
 
 
 def validation_rows(splits: Mapping[str, Split], seq_len: int, max_tokens: int) -> dict[str, ValidationRows]:
-    """At most `max_tokens` targets, but one row if there is any.
+    """Choose validation rows with at most `max_tokens` targets, but at least one row if any is held out.
 
-    Each source gets a row first, the largest before the others. The rest go by the sources' sizes.
+    Each source gets one row first, largest first. The rest are divided in proportion to the sources' sizes.
     """
     held = {name: sample_count(split.validation_tokens(seq_len), seq_len) for name, split in splits.items()}
     rows = min(sum(held.values()), max(max_tokens // seq_len, 1))
@@ -136,7 +136,7 @@ def validation_rows(splits: Mapping[str, Split], seq_len: int, max_tokens: int) 
 
 
 def check_shared_files(data: Data, earlier: Data | None) -> None:
-    """Refuse a shared file, copy or hub split. Overlaps in a checkpoint's `earlier` data may stay."""
+    """Refuse sources that share a file, a copy or a hub split, unless a checkpoint's `earlier` data did."""
     if isinstance(data.validation, Source):
         _check_validation_copies(data, data.validation, earlier)
     pairs = list(_pairs(data, earlier))
@@ -191,7 +191,7 @@ def _holds_out_share(data: Data) -> bool:
 
 
 def _pairs(data: Data, earlier: Data | None) -> Iterator[tuple[str, str]]:
-    """The pairs of sources that must not overlap: none, unless a share of each is held out."""
+    """Yield the pairs of sources that must not overlap. There are none unless a share is held out."""
     known = earlier.sources if earlier and _holds_out_share(earlier) else {}
     if _holds_out_share(data):
         for first, second in itertools.combinations(data.sources, 2):
@@ -200,7 +200,7 @@ def _pairs(data: Data, earlier: Data | None) -> Iterator[tuple[str, str]]:
 
 
 def _fields(source: Source) -> set[str]:
-    """Empty if whole files are read."""
+    """Return the fields that a source reads. Empty if it reads whole files."""
     if source.format == "text":
         return set()
     names = [name for _, name in template_parts(source.template)] if source.template else [source.text_field]
@@ -232,7 +232,7 @@ def _copy_of(file: File, same_size: Sequence[File]) -> File | None:
 
 
 def _sample(file: File) -> list[bytes]:
-    """The start, the middle and the end."""
+    """Read a few bytes from the file's start, middle and end."""
     pieces = []
     try:
         with file.path.open("rb") as raw:

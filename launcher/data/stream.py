@@ -37,8 +37,8 @@ _Id = TypeVar("_Id", np.int32, np.int64)
 class Digest:
     """A count of tokens, and the sum of id * base^position over them, modulo 2⁶⁴.
 
-    Unlike an ordinary hash, the digests of parts give the digest of the whole. So a source's identity
-    does not depend on how it was cut into files, or on who prepared which part.
+    Unlike an ordinary hash, the digests of parts combine into the digest of the whole. So a source's
+    fingerprint does not depend on how it was cut into files, or on which task prepared which part.
     """
 
     tokens: int = 0
@@ -70,7 +70,7 @@ def _powers(step: int) -> NDArray[np.uint64]:
 
 @dataclass(frozen=True)
 class InsertedEnds:
-    """End tokens that a shard has and its file lacks.
+    """The end tokens to insert when reading a shard whose file lacks them.
 
     `path` holds their positions in the shard, and then how many lie before each block of tokens. So a
     read finds those that it needs without a search.
@@ -98,7 +98,7 @@ class Shard:
     digest: Digest
     offset_bytes: int = 0
     original: File | None = None
-    """For a user's own file, what it looked like when it was checked."""
+    """For a user's own file, its size and times when it was checked."""
     ends: InsertedEnds | None = None
     loss_mask: File | None = None
     """A byte for each token, which is 0 if it gets no loss."""
@@ -158,7 +158,7 @@ class _OpenShard:
 
 
 class _OpenArray:
-    """Not memory-mapped: a fault reads far more than a sample, and kills the process if the file shrank."""
+    """An array read with `pread`. An mmap fault reads far too much, and is fatal if the file shrank."""
 
     def __init__(
         self, path: Path | str, dtype: str, offset_bytes: int = 0, original: File | None = None
@@ -184,7 +184,7 @@ class _OpenArray:
                 content += more
             if self._original and time.monotonic() - self._checked_s > _RECHECK_S:
                 self._checked_s = time.monotonic()
-                # Only a write to the open file matters. One that was replaced by another still reads right.
+                # Only a write to the open file matters. If the path was replaced, we still read the old file.
                 if os.fstat(self._descriptor).st_mtime_ns != self._original.modified_ns:
                     self._original.check_unchanged()
         except OSError as error:
@@ -208,7 +208,7 @@ def ids_of(stored: NDArray[_Id]) -> NDArray[_Id]:
 
 
 def inputs_and_targets(stored: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """`stored` is [rows, seq_len + 1]."""
+    """Split stored samples, [rows, seq_len + 1], into inputs and next-token targets."""
     targets = stored[:, 1:]
     if stored.min(initial=0) >= 0:
         return stored[:, :-1].copy(), targets.copy()

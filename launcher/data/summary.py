@@ -24,7 +24,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def check_epochs(order: RunOrder, position: Position, last_step: int) -> None:
-    """Refuse to train from `position` on if that would repeat a source absurdly often."""
+    """Refuse to train from `position` on if that would repeat a source more than `_MAX_EPOCHS` times."""
     end = order.after(position, max(last_step - position.step, 0))
     for name, samples in order.corpus.samples.items():
         epochs = (end.samples.get(name, 0) - position.samples.get(name, 0)) / max(samples, 1)
@@ -39,7 +39,7 @@ def check_epochs(order: RunOrder, position: Position, last_step: int) -> None:
 
 
 def check_document_ends(corpus: Corpus, eos_id: int | None) -> None:
-    """Refuse to mask documents at an id that ends none."""
+    """Refuse `mask_documents` if no source seems to contain `eos_id`."""
     if not any(_holds(split.stream, eos_id) for split in corpus.splits.values()):
         raise SettingError(
             "data.mask_documents",
@@ -55,7 +55,7 @@ def _holds(stream: TokenStream, token: int | None) -> bool:
 
 
 def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: int | None) -> str:
-    """With `eos_id`, it also names the sources in which that id seems to end nothing."""
+    """Tabulate each source's tokens, share and epochs. With `eos_id`, warn of sources that lack that id."""
     corpus, end = order.corpus, order.after(position, max(last_step - position.step, 0))
     drawn = max(sum(end.samples.values()), 1)
     repeated = []
@@ -90,7 +90,7 @@ def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: i
 
 
 def decoded(stored: NDArray[np.int64], tokenizer: Tokenizer) -> str:
-    """An id that the tokenizer lacks is shown as its number, where the library would drop it."""
+    """Decode a sample. An id beyond the tokenizer is shown as a number, where the library would drop it."""
     runs = itertools.groupby(ids_of(stored).tolist(), key=lambda token: token < tokenizer.vocab_size)
     return "".join(
         tokenizer.decode(ids) if known else "".join(f"<id {token}>" for token in ids) for known, ids in runs
@@ -111,9 +111,9 @@ def for_terminal(stored: NDArray[np.int64], tokenizer: Tokenizer | None) -> str:
 def as_before_step(
     recipe: Recipe, position: Position, step: int, rollbacks: int | None = None
 ) -> tuple[Recipe, Position]:
-    """The recipe of a step, and a position from which the run went straight on to it.
+    """Return the recipe in force at `step`, and a position from which the run reached it without a rollback.
 
-    With `rollbacks`, it is the step as it was taken when only so many had happened.
+    With `rollbacks`, take the step as it was trained when only that many rollbacks had happened.
     """
     known = position
     if rollbacks is not None:
@@ -123,7 +123,7 @@ def as_before_step(
     settings = recipe.model_dump(mode="json")
     for change in reversed(position.changes[len(anchor.changes) :]):
         for key, value in change.before.items():
-            if key.partition(".")[0] in settings:  # Not a teacher's weights, say.
+            if key.partition(".")[0] in settings:  # Some changes, such as a teacher's weights, are not keys.
                 _put(settings, key, value)
     sources = settings["data"]["sources"]
     settings["data"]["sources"] = {name: source for name, source in sources.items() if source is not None}
@@ -131,7 +131,7 @@ def as_before_step(
 
 
 def _drawn(mark: Position | Change | Skip) -> int:
-    """The run's clock: unlike steps, samples never go back."""
+    """Count the samples drawn. Unlike the step, this never decreases in a rollback."""
     return sum(mark.samples.values())
 
 

@@ -30,7 +30,7 @@ from launcher.data.tokenizer_files import (
 )
 
 _REMEMBERED_WORDS = 50_000
-# Besides the special tokens. The other settings are in tokenizer.json already, or would cut and pad texts.
+# Exported besides the special tokens. Other settings are in tokenizer.json, or would truncate and pad.
 _EXPORTED_SETTINGS = (
     "chat_template",
     "chat_control_tokens",
@@ -57,7 +57,7 @@ class Tokenizer:
         """`definition` is a parsed tokenizer.json, and `config` the tokenizer_config.json beside it."""
         import tokenizers
 
-        # Left in, these would cut or pad documents, or make their ids random.
+        # These would truncate or pad documents, or make their ids random.
         definition = definition | {"truncation": None, "padding": None}
         if definition["model"].get("dropout"):
             definition["model"] = definition["model"] | {"dropout": None}
@@ -73,19 +73,19 @@ class Tokenizer:
         self.vocab_size = max(vocabulary.values()) + 1
         reserved = self.special_ids().keys() - {eos_token}
         self.used_ids = max(number for token, number in vocabulary.items() if token not in reserved) + 1
-        """Plain text never gets the ids from here on. Some published models have no rows for those."""
+        """Plain text only gets ids below this. Some published models have no embedding rows for the rest."""
 
         self._post_processor = self._backend.post_processor
         self.start_ids, end_ids = self._added_around_a_text()
-        """What each document starts with."""
+        """The ids that start each document."""
         if end_ids not in ((), (self.eos_id,)):
             self._post_processor = self._starting_with(self.start_ids)
-        # It would trim the offsets by which a prompt's tokens are found.
+        # A post-processor would trim the offsets, which are needed to find a prompt's tokens.
         self._backend.post_processor = None
 
         behaviour = _behaviour(json.loads(self._backend.to_str()))
         self.fingerprint = hashlib.sha256(json.dumps([behaviour, self.eos_id]).encode()).hexdigest()[:32]
-        """Of all that decides a text's own ids. `start_ids` are not part of it."""
+        """A hash of everything that decides a text's ids, except `start_ids`."""
         self.is_bytes = behaviour == _behaviour(_bytes_definition())
         self.is_unigram = isinstance(self._backend.model, tokenizers.models.Unigram)
 
@@ -95,7 +95,7 @@ class Tokenizer:
         self._backend.encode_special_tokens = self._splits_special
 
     def with_bos(self, bos: bool) -> Self:
-        """A tokenizer that starts each document with a start token, or with none."""
+        """Return a tokenizer that starts each document with a start token, or with none."""
         if bos == bool(self.start_ids):
             return self
         start_id = self.special_ids().get(self._config.get("bos_token", ""))
@@ -111,7 +111,7 @@ class Tokenizer:
         return changed
 
     def with_settings_of(self, parent: "Tokenizer") -> Self:
-        """With the chat template and the like that it lacks, if it has all of the parent's tokens."""
+        """Inherit missing settings, such as the chat template, from a `parent` whose tokens it all has."""
         if not parent._backend.get_vocab().items() <= self._backend.get_vocab().items():
             return self
         changed = copy.copy(self)
@@ -123,16 +123,16 @@ class Tokenizer:
         return changed
 
     def matching_special_tokens(self) -> Self:
-        """A tokenizer that gives a special token's id wherever a text spells it."""
+        """Return a tokenizer that encodes a special token's text as that token."""
         changed = copy.deepcopy(self)
         changed._splits_special = changed._backend.encode_special_tokens = False
         return changed
 
     def with_placeholders(self, tokens: Iterable[str]) -> tuple[Self, dict[str, str]]:
-        """A tokenizer that gives the ids of these special tokens for their placeholders, and those.
+        """Return a tokenizer that has a placeholder for each of these special tokens, and the placeholders.
 
-        So one text can hold both a template's special token and a field that only spells it. Encoding the
-        parts apart would not do: a tokenizer may put a space before each, or strip one beside the token.
+        A template can then hold a special token while the same text in a field stays text. Encoding the
+        parts separately would not work: a tokenizer may put a space before each, or strip one by the token.
         """
         from tokenizers import AddedToken
 
@@ -163,31 +163,31 @@ class Tokenizer:
         return re.compile("|".join(map(re.escape, sorted(self.special_ids(), key=len, reverse=True))))
 
     def first_difference(self, other: "Tokenizer") -> tuple[int, str, str | None] | None:
-        """The lowest id that `other` spells otherwise, and both spellings. Added tokens may be renamed."""
+        """Return the lowest id whose token differs in `other`, and both tokens. Added tokens are ignored."""
         added = self._backend.get_added_tokens_decoder()
         ours = sorted((number, token) for token, number in self._backend.get_vocab().items())
         spellings = ((n, token, other._backend.id_to_token(n)) for n, token in ours if n not in added)
         return next((each for each in spellings if each[1] != each[2]), None)
 
     def has_same_vocabulary(self, other: "Tokenizer") -> bool:
-        """Whether ids mean the same to both, although they may split a text otherwise."""
+        """Whether each id is the same token in both, although they may split a text differently."""
         return not (self.first_difference(other) or other.first_difference(self))
 
     def remember_more_words(self) -> None:
-        """The library keeps the ids of the first 10,000 words that it meets, which is few for a corpus."""
+        """Enlarge the library's cache of tokenised words. Its default of 10,000 is small for a corpus."""
         # It has no public setting for a loaded model. Without this method, tokenising is only slower.
         if resize := getattr(self._backend.model, "_resize_cache", None):
             resize(_REMEMBERED_WORDS)
 
     def encode(self, texts: Sequence[str], prompt_chars: Sequence[int] = ()) -> list[NDArray[np.int32]]:
-        """Each text's ids, with nothing added before or after.
+        """Return each text's ids, without start or end tokens.
 
         A token that lies wholly within its text's first `prompt_chars` characters comes as `~id`.
         """
         prompts = prompt_chars or [0] * len(texts)
         if self.is_bytes and self._splits_special and not self._placeholder_ids:
             return [_bytes_of(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
-        # The fast form does not work out offsets.
+        # encode_batch_fast computes no offsets.
         encode = self._backend.encode_batch if any(prompts) else self._backend.encode_batch_fast
         encoded = []
         for encoding, prompt in zip(encode(list(texts), add_special_tokens=False), prompts, strict=True):
@@ -201,7 +201,7 @@ class Tokenizer:
         return encoded
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        """Ids for a model to continue. A prompt starts as a document does, and may hold special tokens."""
+        """Encode prompts for generation. Each starts as a document does, and may hold special tokens."""
         if not prompts:
             return []
         encoded = [ids.tolist() for ids in self.matching_special_tokens().encode(prompts)]
@@ -212,7 +212,7 @@ class Tokenizer:
         return str(self._backend.decode([int(token) for token in ids], skip_special_tokens=False))
 
     def files(self, seq_len: int = 0) -> dict[str, bytes]:
-        """Files that transformers loads as this tokenizer, for a model that is trained at `seq_len`."""
+        """Return the files from which transformers loads this tokenizer, for a model trained at `seq_len`."""
         # The generic class takes tokenizer.json as it is, where a model's own class rebuilds parts of it.
         config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.eos_token}
         config |= {
@@ -247,19 +247,19 @@ class Tokenizer:
 
 
 def load_tokenizer(spec: str, revision: str | None = None) -> Tokenizer:
-    """`spec` is `bytes`, a tokenizer.json, a folder that holds a saved tokenizer, or a hub id."""
+    """Load `bytes`, a tokenizer.json, a folder that holds a saved tokenizer, or a hub id."""
     if spec == "bytes":
         return Tokenizer(_bytes_definition(), END_OF_TEXT, {})
     return _built(spec, *load_files(spec, revision))
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    """A checkpoint's copy. It gives the same ids after transformers is upgraded."""
+    """Read a checkpoint's copy of a tokenizer. It gives the same ids after transformers is upgraded."""
     return _built(str(folder), *read_files(folder))
 
 
 def is_file_of(tokenizer: Tokenizer, spec: str, revision: str | None) -> bool:
-    """Whether it is `spec`'s tokenizer.json as it stands, which `AutoTokenizer` may load otherwise."""
+    """Whether `tokenizer` equals the raw tokenizer.json of `spec`, which `AutoTokenizer` may alter."""
     definition = spec != "bytes" and raw_definition(spec, revision)
     return bool(
         definition and _built(spec, definition, tokenizer.eos_token, {}).fingerprint == tokenizer.fingerprint
@@ -293,7 +293,7 @@ def _bytes_of(text: str, prompt_chars: int) -> NDArray[np.int32]:
 
 
 def _behaviour(definition: Json) -> str:
-    """All that decides which ids a text gets, in one spelling."""
+    """Serialise, in a canonical form, everything that decides which ids a text gets."""
     model = dict(definition["model"])
     tables = [model.pop("vocab"), model.pop("merges", None)]
     added = [[t["id"], t["content"]] if t["special"] else t for t in definition["added_tokens"]]
@@ -302,14 +302,14 @@ def _behaviour(definition: Json) -> str:
 
 
 def _switched_on(value: Any) -> Any:
-    """Without the options that are off, since new releases of tokenizers add such options."""
+    """Drop the options that are off, since new releases of tokenizers add such options."""
     if isinstance(value, dict):
         return {name: _switched_on(item) for name, item in value.items() if item or type(item) is int}
     return [_switched_on(item) for item in value] if isinstance(value, list) else value
 
 
 def _bytes_definition() -> Json:
-    """A byte-level BPE without merges, in which each byte's id is its value."""
+    """Define a byte-level BPE without merges, in which each byte's id is its value."""
     # The byte-level scheme spells a visible byte as itself, and numbers the others from U+0100 on.
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
@@ -330,20 +330,24 @@ class Piece(NamedTuple):
     text: str
     ends_document: bool
     prompt_chars: int = 0
-    """The first characters, which get no loss."""
+    """The number of leading characters that get no loss."""
     context_chars: int = 0
-    """The first characters, which the piece before it ended with. Their tokens are not kept.
+    """The number of leading characters repeated from the previous piece. Their tokens are dropped.
 
     Without them, a tokenizer that puts a space before a text would put one at each cut.
     """
 
 
 class NoCut(Exception):
-    """A stretch of MAX_PIECE_CHARS has no place where cutting it keeps its ids."""
+    """Over `chars` characters in a row cannot be cut anywhere without changing their ids."""
+
+    def __init__(self, chars: int, excerpt: str) -> None:
+        super().__init__(chars, excerpt)
+        self.chars, self.excerpt = chars, excerpt
 
 
 class Cutter:
-    """Takes the pieces of one document after another, and cuts them anew where that changes no id."""
+    """Recuts a series of documents into pieces of bounded size, only where that changes no id."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -363,7 +367,7 @@ class Cutter:
                 self._text, self._prompt_chars = self._text[kept:], max(self._prompt_chars - kept, 0)
                 self._context_chars = _CONTEXT_CHARS
             if len(self._text) > MAX_PIECE_CHARS:
-                raise NoCut(self._text[-40:])
+                raise NoCut(MAX_PIECE_CHARS, self._text[-40:])
         if piece.ends_document:
             yield Piece(self._text, True, self._prompt_chars, self._context_chars)
             self._text, self._prompt_chars, self._context_chars = "", 0, 0
@@ -371,7 +375,7 @@ class Cutter:
     def _find_cut(self) -> int | None:
         last = len(self._text) - _CONTEXT_CHARS
         first = max(last - 16 * _CONTEXT_CHARS, 2 * _CONTEXT_CHARS)
-        # Unigram settles ties by rounding errors that add up along a word, which no short test can show.
+        # Unigram breaks ties by rounding errors that add up along a word, which `_keeps_ids` cannot detect.
         only_between_words = self._tokenizer.is_unigram and len(self._text) < MAX_PIECE_CHARS // 4
         for pattern in _LIKELY_CUTS[:1] if only_between_words else _LIKELY_CUTS:
             for _, match in zip(range(_TRIES), pattern.finditer(self._text, first, last), strict=False):
@@ -382,7 +386,7 @@ class Cutter:
     def _keeps_ids(self, cut: int) -> bool:
         """Whether a token ends here, and what follows has the same ids wherever the text began.
 
-        Within a long number or a row of dashes it has not, since those are split by counting.
+        That fails within a long number or a row of dashes, which are split by counting from their start.
         """
         after = self._text[cut : cut + _CONTEXT_CHARS]
         befores = [self._text[cut - _CONTEXT_CHARS - more : cut] for more in (0, 1, _CONTEXT_CHARS - 1)]
@@ -396,7 +400,7 @@ class Cutter:
 
 
 def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> NDArray[np.int32]:
-    """Their ids, joined. A document that has its start or end token already gets no second one."""
+    """Encode and join the pieces. A document that has its start or end token already gets no second one."""
     start, end = np.array(tokenizer.start_ids, np.int32), np.array([tokenizer.eos_id], np.int32)
     encoded = tokenizer.encode([piece.text for piece in pieces], [piece.prompt_chars for piece in pieces])
     parts = [end[:0]]

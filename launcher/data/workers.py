@@ -1,8 +1,8 @@
 """Tokenise text and read arrays of ids on every core.
 
-The tokenizer has threads of its own, but turning its results into arrays holds Python's lock, which would
-cap the rate on a large node. So each core gets a process. They are not multiprocessing's: forking a rank
-is unsafe, spawning runs the main script again, and the workers of a killed pool live on.
+The tokenizer has threads of its own, but turning its results into arrays holds the GIL, which would cap
+the rate on a large node. So each core gets a process. We avoid multiprocessing: forking a rank is unsafe,
+spawning runs the main script again, and the workers of a killed pool stay alive.
 """
 
 import collections
@@ -27,9 +27,9 @@ from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Tokens
 from launcher.data.tokenizer import Piece, Tokenizer, encode_pieces
 
-# A source with less text than this is done before processes would have started.
+# A source with less text than this is tokenised faster than worker processes would start.
 WORTH_PROCESSES_CHARS = 1 << 21
-# About as many as one reader can feed.
+# About as many workers as one reading process can keep busy.
 _MOST_WORKERS = 64
 _START = "import sys; sys.path[:] = sys.argv[1:]; from launcher.data.workers import serve; serve()"
 CHUNK_TOKENS = 1 << 22
@@ -49,7 +49,7 @@ class Encoded(NamedTuple):
     tokens: Tokens
     digest: Digest
     items: int
-    """The pieces and the skipped records that the batch stood for."""
+    """The number of pieces and skipped records in the batch."""
     skipped: int
 
 
@@ -77,7 +77,7 @@ class Workers:
         self._chars = 0
 
     def map(self, batches: Iterator[Batch]) -> Generator[Encoded, None, None]:
-        """In order. If reading fails, all that was read before comes first."""
+        """Encode the batches in order. If reading fails, yield the earlier batches before raising."""
         pending: collections.deque[Future[Encoded]] = collections.deque()
         failure = None
         try:
@@ -131,14 +131,14 @@ class Workers:
         except (OSError, EOFError, pickle.UnpicklingError):
             raise PretrainError(
                 f"A tokenising process ended with status {process.wait()}. If memory ran out, use "
-                "`pretrain prepare` with fewer --workers. It goes on where this stopped."
+                "`pretrain prepare` with fewer --workers. It resumes where this stopped."
             ) from None
         return encoded
 
 
 def serve() -> None:
-    """A worker's life. It ends when its input closes, so also when its parent is killed."""
-    # Terminals and schedulers signal a whole job. What that means is for the parent to decide.
+    """Run a worker process. It ends when its input closes, which also happens when its parent is killed."""
+    # Terminals and schedulers signal the whole job. The parent decides how to react.
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(each, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -152,7 +152,7 @@ def serve() -> None:
 
 
 def read_array(path: Path | str, dtype: str, start: int, count: int, offset_bytes: int = 0) -> Tokens:
-    """`count` items from item `start` of an array that begins at `offset_bytes`."""
+    """Read `count` items from item `start` of an array that begins at `offset_bytes`."""
     try:
         array = np.fromfile(path, dtype, count, offset=offset_bytes + start * np.dtype(dtype).itemsize)
     except OSError as error:
@@ -167,7 +167,7 @@ def read_array(path: Path | str, dtype: str, start: int, count: int, offset_byte
 def map_in_threads(
     function: Callable[[T], R], items: Iterable[T], threads: int | None = None
 ) -> Generator[R, None, None]:
-    """In order, and only a little ahead of the caller. Reading and numpy both release the GIL."""
+    """Map in order, at most a few items ahead of the caller. Reading and numpy both release the GIL."""
     threads = min(threads or usable_cores(), _MOST_THREADS)
     pending: collections.deque[Future[R]] = collections.deque()
     pool = ThreadPoolExecutor(threads, "check")
@@ -190,7 +190,7 @@ def read_digest(
     threads: int | None = None,
     offset_bytes: int = 0,
 ) -> Digest:
-    """The digest of so many `tokens` of a file, from `offset_bytes` on."""
+    """Compute the digest of `tokens` ids in a file, from `offset_bytes` on."""
 
     def of_chunk(start: int) -> Digest:
         return Digest.of(read_array(path, dtype, start, min(CHUNK_TOKENS, tokens - start), offset_bytes))

@@ -1,4 +1,4 @@
-"""How a recipe differs from the one that a run was trained with, and what each difference means."""
+"""Compare a recipe with the one that a run was trained with, and classify each difference."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -18,15 +18,15 @@ class Effect(IntEnum):
     HARMLESS = 0
     """Layout, logging, saving: the same training, up to rounding."""
     TRAINING = 1
-    """The run can go on, but becomes another experiment."""
+    """The run can continue, but becomes a different experiment."""
     BRANCH = 2
-    """The state can be reused, but in a new folder only."""
+    """The saved state can be reused, but only in a new output folder."""
     IDENTITY = 3
-    """The saved state would mean something else."""
+    """The saved state is incompatible with the new value."""
 
 
 MODEL_CODE = "model_code"
-"""What a change to a factory's source is listed as, among the keys."""
+"""The key under which a change to a factory's source code is listed."""
 
 _PLACES = (
     "model.revision",
@@ -39,9 +39,9 @@ _PLACES = (
     "data.validation.path",
     "data.validation.revision",
 )
-"""These say where to find things. A run compares what is found there by its content."""
+"""Keys that only say where to find something. A run compares the content instead."""
 
-# The first match counts. A key that is not listed changes the training, which is the safe guess.
+# The first match counts. To be safe, an unlisted key is taken to change the training.
 _EFFECTS = {
     Effect.HARMLESS: (
         "output",
@@ -78,6 +78,7 @@ _EFFECTS = {
     # A new held-out share would renumber the samples, and train on what was validated on.
     Effect.IDENTITY: ("seed", "model.*", "data.validation", "data.bos"),
 }
+_STATE_KEYS = ("optimizer.name", "optimizer.momentum")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Difference:
 
     @property
     def may_change_training(self) -> bool:
-        """For whoever cannot compare the content of data, tokenizer and teacher."""
+        """Counts a changed path or revision too, for callers that cannot compare the content behind it."""
         return self.effect > Effect.HARMLESS or any(fnmatchcase(self.key, glob) for glob in _PLACES)
 
     def __str__(self) -> str:
@@ -97,7 +98,7 @@ class Difference:
 
 
 def differences(before: Recipe, after: Recipe) -> list[Difference]:
-    """By dotted key. A section or source that only one recipe has is one difference."""
+    """List the differences by dotted key. A section or source that only one recipe has counts as one."""
     changed = _changed("", without_secrets(before), without_secrets(after))
     same_state = before.optimizer.state_kinds == after.optimizer.state_kinds
     return [
@@ -108,23 +109,24 @@ def differences(before: Recipe, after: Recipe) -> list[Difference]:
 
 
 def _is_filled_in(key: str, old: JsonValue, new: JsonValue) -> bool:
-    """Whether the difference is only what a run records in the place of the user's value."""
+    """Whether the difference is only a value that the run filled in itself."""
     if key == "data.bos":
         return "auto" in (old, new)
     return key == "data.tokenizer_yields_to" or key.endswith(".cached_tokens")
 
 
 def _respaced_templates(recipe: Recipe) -> set[str]:
-    """A source has `cached_tokens` only if its template differs at most in white space that was once lost."""
+    """Return the template keys whose differences are ignored.
+
+    A source has `cached_tokens` only if its template differs at most in white space that an earlier
+    release dropped.
+    """
     sources = {f"sources.{name}": source for name, source in recipe.data.sources.items()}
     return {
         f"data.{key}.template"
         for key, source in (sources | {"validation": recipe.data.validation}).items()
         if isinstance(source, Source) and source.cached_tokens
     }
-
-
-_STATE_KEYS = ("optimizer.name", "optimizer.momentum")
 
 
 def _changed(key: str, old: JsonValue, new: JsonValue) -> Iterator[tuple[str, JsonValue, JsonValue]]:

@@ -1,4 +1,4 @@
-"""YAML as a tree of text with line numbers. Nothing is constructed from it, so reading runs no code."""
+"""Parse YAML into a tree of strings with line numbers. No objects are constructed, so no code runs."""
 
 import bisect
 import codecs
@@ -36,7 +36,7 @@ class Node:
     """`file:line` of the key that holds this value, or `--set key`."""
 
     def bare(self) -> object:
-        """The value without places."""
+        """Return the value as plain strings, lists and dicts."""
         if isinstance(self.value, dict):
             return {name: child.bare() for name, child in self.value.items()}
         if isinstance(self.value, list):
@@ -45,7 +45,7 @@ class Node:
 
 
 def read_text(path: Path, kind: str = "recipe") -> str:
-    """A small file's text, however an editor encoded it."""
+    """Read a small text file in any Unicode encoding, and normalise its line ends."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -69,7 +69,7 @@ def _encoding(raw: bytes) -> str:
 
 
 def parse(text: str, origin: str, *, numbered: bool = True) -> Node:
-    """Parses one YAML document. Places are `origin:line`, or just `origin` unless `numbered`."""
+    """Parse one YAML document. Each node's place is `origin:line`, or just `origin` unless `numbered`."""
     return _Reader(_tidied(text, _scalar_bounds(text)), origin, numbered).document()
 
 
@@ -94,7 +94,7 @@ def _tidied(text: str, bounds: list[int]) -> str:
 
 
 def _scalar_bounds(text: str) -> list[int]:
-    """The offsets at which each value's own text starts and ends. Its white space is the user's."""
+    """Return the start and end offsets of every scalar, inside which white space must be kept."""
     tidy = _tidied(text, [])
     if tidy == text:
         return []
@@ -119,7 +119,7 @@ def _scalar_bounds(text: str) -> list[int]:
                 next_line = starts[bisect.bisect(tidy_starts, end)]
                 bounds += [untidied(end - len(body)), next_line - 1]
     except (yaml.YAMLError, UnicodeError):
-        return []  # The reader explains it.
+        return []  # Parsing fails again later, with a proper message.
     return bounds
 
 

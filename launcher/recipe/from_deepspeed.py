@@ -1,4 +1,4 @@
-"""Turning a DeepSpeed JSON config into recipe settings. Every key is accounted for."""
+"""Translate a DeepSpeed JSON config into recipe settings, and explain each key that is left over."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _SCHEDULES = {
 }
 _SIZED = "is sized to the model"
 _SCALED = "is fixed: the loss scale starts at 65,536 and adapts"
-# In both, the first match counts. These keys need no attention, so they are listed last.
+# In both tables the first match counts. Keys in this one need no attention, so they are listed last.
 _HANDLED = {
     "zero_optimization.*bucket_size": _SIZED,
     "zero_optimization.stage3_max_*": _SIZED,
@@ -51,18 +51,19 @@ _REASONS = {
     "scheduler.type": "is a schedule that recipes lack, so that of the extended recipe applies",
     "*": "has no counterpart",
 }
-_AUTO = 'is "auto", which only Trainer fills in, so the extended recipe decides'
+_AUTO = 'is "auto", which only the Hugging Face Trainer fills in, so the extended recipe decides'
+_NUMBER = (int, float)
 
 
 @dataclass
 class Translation:
     settings: dict[str, Any] = field(default_factory=dict)
-    """By dotted recipe key."""
+    """Values by dotted recipe key."""
     left_over: dict[str, str] = field(default_factory=dict)
-    """DeepSpeed's dotted keys that became no setting, each with why."""
+    """DeepSpeed's dotted keys that became no setting, each with the reason."""
 
     def nested(self) -> dict[str, Any]:
-        """The settings as a recipe's sections."""
+        """Return the settings nested into a recipe's sections."""
         recipe: dict[str, Any] = {}
         for key, value in self.settings.items():
             *sections, name = key.split(".")
@@ -74,7 +75,7 @@ class Translation:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Read Hjson, of which JSON is a part, as DeepSpeed does."""
+    """Read Hjson, a superset of JSON, as DeepSpeed does."""
     try:
         content = hjson.loads(read_text(path, "config"), object_pairs_hook=_without_repeats)
     # hjson raises IndexError for a text that ends inside a comment or a multi-line string.
@@ -92,7 +93,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:
-    """`ranks` is needed only for a config that gives its batch for each GPU."""
+    """Translate a config. `ranks` is needed only if it gives the batch size per GPU."""
     reader = _Reader(dict(_flattened(config)))
     for part in (_precision, _sharding, _optimizer, _schedule, _logging):
         part(reader)
@@ -119,7 +120,7 @@ class _Reader:
         if self.unread.get(key, "auto") == "auto":
             return default
         if not isinstance(value := self.unread.pop(key), kind):
-            raise InputError(f"{key} is {value!r}, which DeepSpeed would not take either. Correct it.")
+            raise InputError(f"{key} is {value!r}, which DeepSpeed would not accept either. Correct it.")
         return value
 
     def move(
@@ -129,20 +130,17 @@ class _Reader:
             self.result.settings[ours] = convert(value)
 
     def assume(self, key: str, default: object) -> None:
-        """DeepSpeed's value for a key that the config leaves out."""
+        """Fill in DeepSpeed's default for a key that the config leaves out."""
         if key not in self.unread:
             self.unread[key] = default
             self.assumed.add(key)
 
     def named(self, key: str, names: dict[str, str], ours: str) -> str | None:
-        """A type that we lack stays unread, with all of its parameters."""
+        """Translate an optimizer's or scheduler's type. An unsupported one stays unread."""
         if (name := names.get(str(self.unread.get(key)).lower())) is not None:
             del self.unread[key]
             self.result.settings[ours] = name
         return name
-
-
-_NUMBER = (int, float)
 
 
 def _precision(config: _Reader) -> None:
@@ -159,7 +157,7 @@ def _sharding(config: _Reader) -> None:
     is_on = config.take("zero_optimization", bool, False)  # the oldest spelling of stage 1
     settings |= {
         "parallel.engine": "deepspeed",
-        "parallel.zero_stage": config.take("zero_optimization.stage", int, int(is_on)),
+        "parallel.zero_stage": config.take("zero_optimization.stage", int, 1 if is_on else 0),
     }
     parts = [f"zero_optimization.offload_{part}" for part in ("optimizer", "param")]
     optimizer, weights = (config.take(f"{part}.device", str, "none") for part in parts)
@@ -188,7 +186,7 @@ def _optimizer(config: _Reader) -> None:
     is_adam = str(config.unread.get("optimizer.type")).lower() in ("adam", "fusedadam")
     if (name := config.named("optimizer.type", _OPTIMIZERS, "optimizer.name")) is None:
         return
-    # DeepSpeed's Adam is AdamW unless told otherwise. Its defaults are torch's, which ours are not.
+    # DeepSpeed's Adam is AdamW by default. Its other defaults are torch's, which differ from ours.
     settings = config.result.settings
     if config.take("optimizer.params.adam_w_mode", bool) is False and is_adam:
         settings["optimizer.name"] = "adam"
@@ -263,7 +261,7 @@ def _batch(config: _Reader, ranks: int | None) -> None:
     elif "train.micro_batch" in settings and config.unread.get(key) != "auto":
         if ranks is None:
             raise InputError(
-                "The config gives its batch for each GPU, and a recipe for all of them. Add --gpus N."
+                "The config gives the batch size per GPU, but a recipe needs the global batch. Add --gpus N."
             )
         settings["train.global_batch"] = settings["train.micro_batch"] * config.take(key, int, 1) * ranks
 

@@ -1,4 +1,4 @@
-"""Between a Hugging Face `config.json` and a ModelShape, without the slow import of transformers."""
+"""Convert between a Hugging Face `config.json` and a ModelShape, without the slow import of transformers."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from launcher.recipe.values import show
 
 CONFIG_FILE = "config.json"
 BUFFERS_FILE = "buffers.safetensors"
-"""Ours, beside the config in a checkpoint: constants that a model stores with its weights."""
+"""Our file beside a checkpoint's config. It holds constant buffers that a model saves with its weights."""
 _MAX_BYTES = 2**24
 
 _SHAPE_NAMES = {
@@ -74,7 +74,7 @@ _DEFAULTS = {"llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN, "qwen3": _QWE
 
 
 def read_config(source: str, revision: str | None = None, *, kind: str = CONFIG_FILE) -> dict[str, Any]:
-    """The config of a `config.json` path, a model folder or a hub id."""
+    """Read the config from a `config.json` path, a model folder or a hub id."""
     try:
         path = config_path(source, revision)
         with path.open("rb") as file:
@@ -94,7 +94,7 @@ def vocab_of(config: dict[str, Any]) -> int | None:
 
 
 def context_of(config: dict[str, Any]) -> int:
-    """The longest sequence that a model was made for. Recurrent ones name none."""
+    """Return the model's context length, or 2**24 if its config gives none, as for recurrent models."""
     text = config.get("text_config") or config
     lengths = (text.get(name) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
     context = next((length for length in lengths if isinstance(length, int) and length > 0), 2**24)
@@ -107,7 +107,7 @@ def context_of(config: dict[str, Any]) -> int:
 
 
 def positions_of(config: dict[str, Any]) -> int:
-    """`max_position_embeddings` of a config that `shape_from_config` takes."""
+    """Return `max_position_embeddings` of a config that `shape_from_config` accepts."""
     return int(
         config.get("max_position_embeddings") or _DEFAULTS[config["model_type"]]["max_position_embeddings"]
     )
@@ -130,12 +130,12 @@ def config_path(source: str, revision: str | None = None) -> Path:
 
 
 def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
-    """The shape of a Llama, Mistral, Qwen2 or Qwen3. Whatever we would compute differently is refused."""
+    """Return the shape of a Llama, Mistral, Qwen2 or Qwen3. Refuse features that our decoder lacks."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _DEFAULTS:
         raise InputError(
             f"{where}: model_type is {show(model_type)}, which is not implemented. "
-            f"These are: {', '.join(_DEFAULTS)}. To train another, name it in model.hf."
+            f"Supported: {', '.join(_DEFAULTS)}. To train another, name it in model.hf."
         )
     config = _DEFAULTS[model_type] | config
     # The same order of precedence as in transformers.
@@ -167,7 +167,7 @@ def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
 
 
 def has_output_bias(config: dict[str, Any]) -> bool:
-    """Such a Llama is our decoder with `qkv_bias`, if its `o_proj` biases are zero."""
+    """Whether it is a Llama with `attention_bias`. With zero `o_proj` biases, that equals `qkv_bias`."""
     return config.get("model_type") == "llama" and bool(config.get("attention_bias"))
 
 
@@ -238,8 +238,8 @@ def _scaling_keys(config: dict[str, Any], rope: dict[str, Any], where: str) -> d
 
 
 def config_from_shape(shape: ModelShape, max_positions: int, preferred: str | None = None) -> dict[str, Any]:
-    """The `config.json` of a model that computes the same function, of the `preferred` type if that can."""
-    # LlamaConfig insists that heads divide hidden. A Mistral without a window is a Llama that does not.
+    """Return the `config.json` of an equivalent transformers model, of the `preferred` type if possible."""
+    # LlamaConfig requires heads to divide hidden. Mistral without a window is the same model, and does not.
     fits_llama = shape.sliding_window is None and shape.hidden % shape.heads == 0
     if shape.qk_norm:
         family = "Qwen3"

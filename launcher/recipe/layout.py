@@ -27,7 +27,7 @@ class ParallelDims:
 
     @classmethod
     def of(cls, parallel: Parallel, ranks: int) -> ParallelDims:
-        """`check_layout` must have accepted so many ranks."""
+        """Group the ranks. `check_layout` must have accepted this number of them."""
         groups = ranks // parallel.tensor
         shards = 1 if parallel.zero_stage == 0 else parallel.shard_size or groups
         return cls(groups // shards, shards, parallel.context, parallel.tensor)
@@ -42,11 +42,11 @@ class ParallelDims:
         return self.world_size // (self.cp * self.tp)
 
     def batch_rank(self, rank: int) -> int:
-        """The part of each batch that a rank reads."""
+        """Return the index of the part of each batch that a rank reads."""
         return rank // (self.cp * self.tp)
 
     def replica(self, rank: int) -> int:
-        """Which of the `dp_replicate` copies of the weights a rank holds a shard of."""
+        """Return which of the `dp_replicate` copies of the weights a rank holds a shard of."""
         return rank // (self.dp_shard * self.tp)
 
 
@@ -61,13 +61,13 @@ class Layout:
     offload: str
     micro_batch: int
     accumulation: int
-    """Micro-batches on each rank in a step of the full batch."""
+    """Micro-batches per rank in a step at the full batch size."""
     activation_checkpointing: str | float
     compile: bool
 
     @classmethod
     def of(cls, recipe: Recipe, ranks: int) -> Layout:
-        """For a recipe in which the planner has replaced each `auto`."""
+        """Build the layout of a recipe in which the planner has replaced each `auto`."""
         train, parallel = recipe.train, recipe.parallel
         assert train.micro_batch != "auto" and parallel.zero_stage != "auto"
         assert train.activation_checkpointing != "auto"
@@ -94,10 +94,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class BatchSchedule:
+    """The global batch size as a function of the tokens trained on."""
+
     seq_len: int
     full_batch: int
     early_batches: range = range(0)
-    """The ramp's sizes. They take equal parts of `ramp_tokens`, in turn."""
+    """The batch sizes of the ramp, in order. Each lasts an equal share of `ramp_tokens`."""
     ramp_tokens: int = 0
 
     @classmethod
@@ -106,7 +108,7 @@ class BatchSchedule:
         return cls(seq_len, train.global_batch, early_batches(train), ramp_tokens)
 
     def batch(self, tokens: int) -> int:
-        """The sequences of the step that begins at `tokens`."""
+        """Return the number of sequences in the step that begins at `tokens`."""
         if tokens >= self.ramp_tokens:
             return self.full_batch
         return self.early_batches[tokens * len(self.early_batches) // self.ramp_tokens]
@@ -118,7 +120,7 @@ class BatchSchedule:
         return tokens + steps * self.full_batch * self.seq_len
 
     def steps_to_reach(self, target: int, tokens: int) -> int:
-        """The fewest steps from `tokens` that end at or after `target`; negative if that was steps ago."""
+        """Return the fewest steps from `tokens` that reach `target`; negative if it was passed steps ago."""
         steps = 0
         while tokens < min(target, self.ramp_tokens):
             taken = self._steps_to(min(target, self._next_rise(tokens)), tokens)
@@ -134,18 +136,18 @@ class BatchSchedule:
 
 
 def early_batches(train: Train) -> range:
-    """The global batches that come before the full one."""
+    """Return the ramp's global batch sizes, without the full one."""
     ramp = train.batch_ramp
     return range(ramp.start, train.global_batch, ramp.increment or ramp.start) if ramp else range(0)
 
 
 def batch_unit(train: Train) -> int:
-    """The largest number that divides every global batch of the run. A layout must split this."""
+    """Return the greatest common divisor of the run's global batch sizes. A layout must split it."""
     return math.gcd(train.global_batch, *early_batches(train)[:2])
 
 
 def accumulation_steps(global_batch: int, micro_batch: int, ranks: int) -> int:
-    """Forward passes on each rank in one update. A batch is never rounded to fit."""
+    """Return the micro-batches per rank in one step. Refuse a batch that does not split exactly."""
     steps, left_over = divmod(global_batch, micro_batch * ranks)
     if left_over:
         # `auto` helps only if the ranks themselves can split the batch.
@@ -159,7 +161,7 @@ def accumulation_steps(global_batch: int, micro_batch: int, ranks: int) -> int:
 
 
 def micro_batches(global_batch: int, ranks: int) -> list[int]:
-    """Every micro-batch that splits the global batch exactly, ascending."""
+    """List every micro-batch size that splits the global batch exactly, ascending."""
     if global_batch % ranks:
         fewer = max(count for count in divisors(global_batch) if count < ranks)
         raise SettingError(
@@ -171,14 +173,14 @@ def micro_batches(global_batch: int, ranks: int) -> list[int]:
 
 
 def allowed_micro_batches(train: Train, ranks: int) -> list[int]:
-    """What `micro_batch: auto` may choose: those that split each batch of a ramp too, ascending."""
+    """List the sizes for `micro_batch: auto`, ascending. They also split every batch of a ramp."""
     sizes = micro_batches(train.global_batch, ranks)
     _check_ramp(train, ranks, 1)
     return [size for size in sizes if batch_unit(train) % (size * ranks) == 0]
 
 
 def check_layout(recipe: Recipe, ranks: int) -> None:
-    """Refuses what cannot run on this many ranks. Call it again once `auto` is resolved."""
+    """Refuse a recipe that cannot run on this many ranks. Call it again once `auto` is resolved."""
     train, parallel = recipe.train, recipe.parallel
     replica_ranks = parallel.tensor * parallel.context
     if ranks % replica_ranks:
@@ -188,7 +190,7 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
             f"{_ranks(ranks)}.\nMake it one of {', '.join(map(str, divisors(ranks)))}, "
             f"or run on {_nearest_multiples(ranks, replica_ranks)} ranks.",
         )
-    # The ranks of a tensor group have different weights, so each shards with its like in other groups.
+    # The ranks of a tensor group hold different weights, so sharding is across tensor groups.
     if parallel.shard_size is not None and (alike := ranks // parallel.tensor) % parallel.shard_size:
         among = _ranks(alike) if parallel.tensor == 1 else f"the {alike} tensor groups"
         raise SettingError(
@@ -216,7 +218,7 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
 
 
 def check_slots(recipe: Recipe, slots: Sequence[int]) -> None:
-    """`check_layout` for nodes that run so many ranks each."""
+    """Run `check_layout` for nodes with `slots` ranks each, and keep tensor groups within a node."""
     check_layout(recipe, sum(slots))
     for count in slots:
         check_within_node(recipe.parallel.tensor, count)

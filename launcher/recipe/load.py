@@ -27,30 +27,30 @@ _SHARED_BASE = "base"
 SECRETS_VARIABLE = "PRETRAIN_SECRETS"
 _Key = tuple[str | int, ...]
 RESOLVED_FILE, ORIGINAL_FILE = "recipe.yaml", "recipe.original.yaml"
-"""In the folder of a run, or of a submission."""
+"""File names in the folder of a run or a submission."""
 _MAX_EXTENDS = 32
 _MAX_PROBLEMS_SHOWN = 10
 
 
 def shipped_folder(name: Literal["recipes", "slurm", "sweeps"] = "recipes") -> Path:
-    """A wheel carries these folders inside the package; a checkout has them at its top."""
+    """Return a folder of shipped files: inside the package for a wheel, at the top of a checkout."""
     packaged = _PACKAGE / "shipped"
     return (packaged if packaged.is_dir() else _PACKAGE.parent) / name
 
 
 def shipped_files() -> dict[str, Path]:
-    """Recipes and sweeps by their names, and the Slurm script by its file's."""
+    """Map names to the shipped recipes, sweeps and Slurm script."""
     found = [*sorted(shipped_folder().glob("*.yaml")), *sorted(shipped_folder("sweeps").glob("*.yaml"))]
     return {path.stem: path for path in found} | {"pretrain.sh": shipped_folder("slurm") / "pretrain.sh"}
 
 
 def shipped_names() -> list[str]:
-    """The shipped recipes that can be trained as they are."""
+    """List the shipped recipes that can be trained as they are."""
     return sorted(path.stem for path in shipped_folder().glob("*.yaml") if path.stem != _SHARED_BASE)
 
 
 def find_recipe(name: str | Path, folder: Path = Path(), child: Path | None = None) -> Path:
-    """The file `name` in `folder`, else the shipped recipe of that name.
+    """Find the file `name` in `folder`, or else the shipped recipe of that name.
 
     `child` is the file that extends it, so that a user's 7b.yaml can say `extends: 7b`.
     """
@@ -62,7 +62,7 @@ def find_recipe(name: str | Path, folder: Path = Path(), child: Path | None = No
     try:
         found = [each for each in candidates if each.exists() and not each.is_dir()]
         if found:
-            is_file = child is not None and child.exists()  # A script's recipe has none.
+            is_file = child is not None and child.exists()  # A recipe made in Python has no file.
             return next(
                 (each for each in found if not (child and is_file and each.samefile(child))), found[0]
             )
@@ -81,12 +81,12 @@ def find_recipe(name: str | Path, folder: Path = Path(), child: Path | None = No
 
 
 def without_secrets(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as it may be stored."""
+    """Return the recipe as a dict with its secrets redacted, which is safe to store."""
     return redact_recipe(recipe.model_dump(mode="json"))
 
 
 def secrets_environment(recipe: Recipe, *, with_slurm: bool = False) -> dict[str, str]:
-    """What a process needs to load the stored form of this recipe. Only sbatch reads `slurm.options`."""
+    """Return the variable that passes a stored recipe's secrets on. Only sbatch needs those of `slurm`."""
     real = dict(_leaves(recipe.model_dump(mode="json")))
     keys = [key for key in _redacted_keys(without_secrets(recipe)) if with_slurm or key[0] != "slurm"]
     return {SECRETS_VARIABLE: json.dumps([(key, real[key]) for key in keys])} if keys else {}
@@ -109,7 +109,7 @@ def with_secrets(recipe: Recipe) -> Recipe:
 def check_has_secrets(recipe: Recipe, *, with_slurm: bool = False) -> None:
     """Refuse a stored recipe that would pass `<redacted>` on as if it were the secret."""
     for key in _redacted_keys(recipe.model_dump(mode="json")):
-        # A template or a prompt may say it of its own accord.
+        # A template or a prompt may contain that word as ordinary text.
         if key[0] == "model" or (with_slurm and key[0] == "slurm"):
             dotted = ".".join(part for part in key if isinstance(part, str))
             raise SettingError(
@@ -133,6 +133,8 @@ def _leaves(value: Any, key: _Key = ()) -> Iterator[tuple[_Key, Any]]:
 
 @dataclass(frozen=True)
 class _Places:
+    """Where each key was set."""
+
     path: Path
     by_key: Mapping[str, str]
 
@@ -163,7 +165,7 @@ class RecipeFile:
 class LoadedRecipe:
     recipe: Recipe
     files: tuple[RecipeFile, ...]
-    """The recipe's own file, the one that it extends, and so on, as they were read."""
+    """The recipe's own file and then its `extends` chain, as they were read."""
     _places: _Places
     overrides: tuple[str, ...] = ()
 
@@ -177,32 +179,32 @@ class LoadedRecipe:
         return self.files[0].text
 
     def arguments(self) -> str:
-        """What names this recipe on a shell's command line."""
+        """Return the shell arguments that load this recipe."""
         words = [word for override in self.overrides for word in (OVERRIDE, override)]
         return shlex.join(["--recipe", str(self.path), *words])
 
     def where(self, key: str) -> str:
-        """`file:line` or `--set key` for a dotted key. For one left to its default, its section's place."""
+        """Return `file:line` or `--set key` for a dotted key, or for its section if it has its default."""
         return self._places.where(key)
 
     def locating(self) -> AbstractContextManager[None]:
-        """Turns a SettingError raised inside into an InputError that starts with the key's place."""
+        """Turn a SettingError raised inside into an InputError that starts with where its key was set."""
         return self._places.locating()
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
-    """Reads a recipe file or shipped name, what it extends, and `KEY=VALUE` overrides, in that order."""
+    """Load a recipe file or shipped name with its `extends` chain, then apply `KEY=VALUE` overrides."""
     path = find_recipe(recipe)
     return recipe_from_text(read_text(path), path, overrides)
 
 
 def recipe_from_text(text: str, path: Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
-    """`path` names it in messages, and is where `extends` starts from. It need not exist."""
+    """Load a recipe from text. `path` need not exist: it is for messages and for resolving `extends`."""
     return recipe_from_files(_read_files(RecipeFile(str(path), text)), overrides)
 
 
 def recipe_from_files(files: Sequence[RecipeFile], overrides: Sequence[str] = ()) -> LoadedRecipe:
-    """Load a LoadedRecipe's `files` again, without reading any."""
+    """Load a recipe from the `files` of a LoadedRecipe, without reading the disk."""
     settings, path = Settings(), Path(files[0].path)
     for file in reversed(files):
         settings.apply((), _parse_file(file)[0])
@@ -216,7 +218,7 @@ def recipe_from_files(files: Sequence[RecipeFile], overrides: Sequence[str] = ()
         with places.locating():
             try:
                 checked = with_secrets(Recipe.model_validate(defaults | settings.values))
-                without_secrets(checked)  # From here on, `redact` knows them in any text.
+                without_secrets(checked)  # This registers the secrets with `redact`.
                 return LoadedRecipe(checked, tuple(files), places, tuple(overrides))
             except RuledOut as error:
                 if not settings.drop_replaced(error.key, error.choices):
@@ -226,12 +228,12 @@ def recipe_from_files(files: Sequence[RecipeFile], overrides: Sequence[str] = ()
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every key spelled out, which loads back equal but for its secrets."""
+    """Return YAML with every key spelled out. It loads back as the same recipe, but for its secrets."""
     return _dump(without_secrets(recipe))
 
 
 def is_as_dumped(text: str) -> bool:
-    """Whether it has the form that `dump_recipe` gives in any release: no comments, and no parent."""
+    """Whether the text looks as `dump_recipe` of any release writes it: no comments and no `extends`."""
     try:
         keys = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError):
@@ -260,7 +262,7 @@ def _read_files(first: RecipeFile) -> tuple[RecipeFile, ...]:
 
 
 def _parse_file(file: RecipeFile) -> tuple[Node, Node | None]:
-    """Its own keys, and what it extends."""
+    """Return a file's own keys, and its `extends` node if it has one."""
     root = parse(file.text, file.path)
     if root.value == "":
         raise InputError(f"{file.path}: is empty. A recipe can start with `extends: tiny`.")

@@ -10,7 +10,7 @@ from launcher.recipe.values import Kind, show
 
 
 def json_schema() -> dict[str, Any]:
-    """It knows every key. Values are left to the loader, which takes more spellings than it could list."""
+    """Return a schema that checks keys only. Values have more spellings than a schema could list."""
     schema = _section(())
     schema["properties"] = {
         "extends": {"description": "A recipe file or a shipped name.", "type": "string"}
@@ -50,7 +50,7 @@ def _about(field: FieldInfo) -> dict[str, Any]:
 
 
 def key_reference() -> str:
-    """One Markdown table for each section."""
+    """Return one Markdown table of keys for each section."""
     described = [(key, field) for key, field in all_keys() if field.description]
     by_section = sorted(described, key=lambda item: _heading(item[0]) != "Top level")
     tables = []

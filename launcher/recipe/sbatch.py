@@ -1,4 +1,4 @@
-"""The job that a recipe's `slurm` section asks for, with `slurm.options` read as sbatch reads them."""
+"""Work out the job that a recipe's `slurm` section requests, parsing `slurm.options` as sbatch does."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _SHORT = {
     "q": "qos",
     "t": "time",
 }
-# The options that we read. sbatch also takes them by any prefix that only one has, such as --depend.
+# The options that we read. sbatch also accepts any unique prefix of one, such as --depend.
 _LONG = (
     *_SHORT.values(),
     *("gres", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task", "sockets-per-node"),
@@ -32,7 +32,7 @@ _LONG = (
 
 
 class SbatchOptions:
-    """Options with each one and its value in one word, such as `--gres=gpu:8` for `--gres`, `gpu:8`."""
+    """sbatch options, normalised to one word each: `--gres`, `gpu:8` becomes `--gres=gpu:8`."""
 
     def __init__(self, items: Sequence[str], key: str = "slurm.options") -> None:
         self.key = key
@@ -46,10 +46,10 @@ class SbatchOptions:
             elif re.fullmatch(r"--[\w-]+|-\w", last):
                 self.words[-1] = _long_form(f"{last} {item}")
             else:
-                raise SettingError(key, f"{key} has {item!r}, which is no option. Write it as --name=value.")
+                raise SettingError(key, f"{key} has {item!r}, which is not an option. Write --name=value.")
 
     def get(self, name: str) -> str | None:
-        """The value of the last one of that name, which is the one that sbatch uses."""
+        """Return the option's last value, which is the one that sbatch uses."""
         values = [word.partition("=")[2] for word in self.words if word.partition("=")[0] == f"--{name}"]
         return values[-1] if values else None
 
@@ -57,7 +57,7 @@ class SbatchOptions:
         return any(self.get(name) is not None for name in names)
 
     def count(self, name: str) -> int | None:
-        """Of a range, such as --nodes=2-4, the least."""
+        """Return the option as a number. For a range, such as --nodes=2-4, return its minimum."""
         if (value := self.get(name)) is None:
             return None
         if not (match := re.match(r"[1-9]\d*", value)):
@@ -80,14 +80,14 @@ def _long_form(item: str) -> str:
 
 @dataclass(frozen=True)
 class JobRequest:
-    """Where an option and a key say the same thing, the option counts, as it does for sbatch."""
+    """The resources of a job. An sbatch option overrides the recipe key for the same thing."""
 
     options: SbatchOptions
     nodes: int
-    """With the spares."""
+    """The node count, including spares."""
     working_nodes: int
     gpus: int
-    """On all nodes."""
+    """The GPU count over all nodes."""
     gpu_type: str | None
     options_ask_for_gpus: bool
     tasks_per_node: int
@@ -130,23 +130,23 @@ class JobRequest:
 
     @property
     def slots(self) -> list[int]:
-        """The ranks on each node that trains, if Slurm spreads the GPUs evenly."""
+        """The number of ranks on each training node, if Slurm spreads the GPUs evenly."""
         return even_slots(self.gpus, self.nodes)[: self.working_nodes]
 
 
 def working_nodes(recipe: Recipe, nodes: int) -> int:
-    """How many of the nodes train, while the others stand by."""
+    """Return how many of `nodes` train. The others are spares."""
     if (spare := recipe.recovery.spare_nodes) >= nodes:
         raise SettingError(
             "recovery.spare_nodes",
-            f"recovery.spare_nodes is {spare}, which leaves none of the {nodes} at hand to train. "
+            f"recovery.spare_nodes is {spare}, which leaves none of the {nodes} node(s) to train. "
             "Add nodes, or lower it.",
         )
     return nodes - spare
 
 
 def even_slots(gpus: int, nodes: int) -> list[int]:
-    """Ranks for each node: one for each of its GPUs, or one without any."""
+    """Return the number of ranks on each node: one per GPU, or one on a node without GPUs."""
     each, left_over = divmod(gpus, nodes)
     return [each + 1] * left_over + [max(each, 1)] * (nodes - left_over)
 
@@ -156,7 +156,7 @@ def _per_task(options: SbatchOptions) -> Gpus | None:
 
 
 def _named(options: SbatchOptions, name: str) -> Gpus | None:
-    """From one of the --gpus options, whose values are `[type:]count`."""
+    """Parse one of the --gpus options, whose values are `[type:]count`."""
     if (value := options.get(name)) is None:
         return None
     if not re.fullmatch(r"([^:,]+:)?\d+(,([^:,]+:)?\d+)*", value):
@@ -185,6 +185,6 @@ def _gpus_given_directly(options: SbatchOptions, nodes: int) -> Gpus | None:
 
 
 def _gpus(options: SbatchOptions, nodes: int, tasks: int) -> Gpus | None:
-    """On all nodes. None if no option asks for any."""
+    """Return the GPUs over all nodes, or None if no option requests any."""
     per_task = _per_task(options)
     return _gpus_given_directly(options, nodes) or (per_task.times(tasks) if per_task else None)

@@ -1,9 +1,9 @@
-"""The recipe, and the rules that span several of its keys. Each failure names the key to change."""
+"""The Recipe class, and the checks that span several of its keys. Each error names the key to change."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from pydantic import model_validator
 
@@ -29,16 +29,40 @@ from launcher.recipe.sections import (
 )
 from launcher.recipe.values import NULL, whole
 
-if TYPE_CHECKING:
-    from launcher.recipe.sections import Source
-
 LENGTH_KEYS = ("tokens", "steps", "epochs")
 _REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
 _ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "revision", "factory", "options")
 
 
+class Recipe(Section):
+    output: Text
+    """The run's folder. Default: `runs/` plus the recipe file's name."""
+    seed: Annotated[int, whole(0, suffixes=False)] = 0
+    """The seed of the initial weights, the order of samples and dropout."""
+    trust_code: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
+    """Hub ids and folders whose own Python code may run, and factories that a teacher's run may call."""
+    model: Model
+    data: Data
+    train: Train
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    parallel: Parallel = Parallel()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    log: Log = Log()
+    recovery: Recovery = Recovery()
+    distill: Annotated[Distill | None, values.MAPPING | NULL] = None
+    """Distil from a teacher model's predictions."""
+    slurm: Slurm = Slurm()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        check_recipe(self)
+        return self
+
+
 class RuledOut(SettingError):
-    """A key that another key's value rules out. Loading drops it if a later layer made that choice."""
+    """A key conflicts with one of the keys in `choices`. Loading drops it if a later layer set that one."""
 
     def __init__(self, key: str, message: str, *choices: str) -> None:
         super().__init__(key, message)
@@ -118,12 +142,12 @@ def check_model(model: Model) -> None:
 
 
 def decoder_keys(model: type[Model]) -> list[str]:
-    """Those that mean nothing to a foreign model."""
+    """List the model keys that apply only to the built-in decoder."""
     return [name for name in model.model_fields if name not in _ANY_MODELS_KEYS]
 
 
 def check_whole_shape(model: Model) -> None:
-    """For a model that has no other model to take missing keys from."""
+    """Refuse an incomplete shape, in a model that has no other model to take missing keys from."""
     missing = [f"model.{name}" for name in _REQUIRED_SHAPE_KEYS if getattr(model, name) is None]
     if missing:
         raise SettingError(
@@ -151,12 +175,12 @@ def check_window(seq_len: int, sliding_window: int | None) -> None:
 
 
 def masked_end(data: Data) -> int | None:
-    """The token that attention does not reach back past. None if documents are not masked."""
+    """Return the token id at which attention stops, or None if documents are not masked."""
     return document_end(data) if data.mask_documents else None
 
 
 def document_end(data: Data) -> int:
-    """The id that `mask_documents` stops at, once a tokenizer has had its chance to supply it."""
+    """Return the id that ends documents. Call it after the tokenizer's id has been filled in."""
     if data.eos_id is None:
         raise SettingError(
             "data.mask_documents",
@@ -177,11 +201,11 @@ def _no_counterpart(first: str, second: str) -> SettingError:
 def _check_heads(model: Model) -> None:
     heads = model.heads
     if heads and model.kv_heads and heads % model.kv_heads:
-        divisors = [str(n) for n in range(1, min(heads, 256) + 1) if heads % n == 0]
+        choices = [str(n) for n in divisors(heads) if n <= 256]
         raise SettingError(
             "model.kv_heads",
             f"model.kv_heads is {model.kv_heads}, which does not divide model.heads, {heads}. "
-            f"Use one of {', '.join(divisors)}.",
+            f"Use one of {', '.join(choices)}.",
         )
     if model.head_dim is not None and model.head_dim % 2:
         raise SettingError(
@@ -211,7 +235,7 @@ def _check_rope_scaling(scaling: RopeScaling) -> None:
 
 
 def _check_revisions(model: Model, data: Data) -> None:
-    """Whether a name is a local path is checked when it is opened."""
+    """Refuse a revision without a hub id. One given for a local path is refused when that is opened."""
     if model.revision and not (model.init_from or model.hf):
         raise SettingError(
             "model.revision",
@@ -359,7 +383,7 @@ def _check_parallel(parallel: Parallel) -> None:
 def _refuse_unused(
     section: RopeScaling | Optimizer | Schedule | Parallel, choice: str, names: tuple[str, ...], owner: str
 ) -> None:
-    """Defaults pass, because a resolved recipe spells out every key."""
+    """Refuse keys that only `owner` uses. Defaults pass, because a resolved recipe spells out every key."""
     prefix, _, field = choice.rpartition(".")
     chosen = getattr(section, field)
     for name in names:
@@ -372,44 +396,17 @@ def _refuse_unused(
             )
 
 
-class Recipe(Section):
-    output: Text
-    """The run's folder. Left out: `runs/` and the recipe file's name."""
-    seed: Annotated[int, whole(0, suffixes=False)] = 0
-    """Decides the initial weights, the order of samples and dropout."""
-    trust_code: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
-    """Hub ids and folders whose own Python code may run, and factories that a teacher's run may call."""
-    model: Model
-    data: Data
-    train: Train
-    optimizer: Optimizer = Optimizer()
-    schedule: Schedule = Schedule()
-    parallel: Parallel = Parallel()
-    checkpoint: Checkpoint = Checkpoint()
-    eval: Eval = Eval()
-    log: Log = Log()
-    recovery: Recovery = Recovery()
-    distill: Annotated[Distill | None, values.MAPPING | NULL] = None
-    """Also learn from a teacher model's predictions."""
-    slurm: Slurm = Slurm()
-
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
-        check_recipe(self)
-        return self
-
-
 def tensor_degrees(kv_heads: int, seq_len: int) -> list[int]:
     return divisors(math.gcd(kv_heads, seq_len))
 
 
 def context_degrees(heads: int, seq_len: int, tensor: int) -> list[int]:
-    """Key heads are repeated as needed, so only the query heads count."""
+    """List the valid context-parallel degrees. KV heads are repeated as needed, so only query heads count."""
     return divisors(math.gcd(heads // tensor, seq_len // tensor))
 
 
 def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> None:
-    """The heads are None while they are yet to come from `model.init_from`."""
+    """Check the tensor and context degrees. The head counts are None until `model.init_from` is read."""
     parallel, seq_len = recipe.parallel, recipe.data.seq_len
     if parallel.tensor == parallel.context == 1:
         return
@@ -437,13 +434,13 @@ def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> No
 
 
 def check_loss(recipe: Recipe) -> None:
-    """For training alone: other people's runs of this kind can be planned."""
+    """Refuse a loss that tensor parallelism cannot run. Only training calls this: it can still be planned."""
     if recipe.parallel.tensor > 1 and (conflict := tensor_conflict(recipe.train)):
         raise conflict
 
 
 def tensor_conflict(train: Train) -> SettingError | None:
-    """Why the recipe's loss cannot run on a split vocabulary, if it cannot."""
+    """Return the error if the recipe's loss cannot run on a vocabulary that is split over ranks."""
     problem = "but with parallel.tensor no rank has whole logits"
     if train.loss == "plain":
         return SettingError("train.loss", f"train.loss is plain, {problem}. Use fused.")
@@ -459,8 +456,8 @@ def check_within_node(tensor: int, node_ranks: int) -> None:
     if node_ranks % tensor:
         raise SettingError(
             "parallel.tensor",
-            f"parallel.tensor is {tensor}, but a node has {node_ranks} ranks, and a tensor group talks "
-            f"too much to span nodes. Use one of {', '.join(map(str, divisors(node_ranks)))}.",
+            f"parallel.tensor is {tensor}, but a node has {node_ranks} ranks, and a tensor group must "
+            f"stay within one node. Use one of {', '.join(map(str, divisors(node_ranks)))}.",
         )
 
 

@@ -37,7 +37,7 @@ _RECOMPUTE = choice(
 
 def _parse_revision(value: object) -> object:
     revision = values.TEXT.parse(value)
-    # Git's rules, as far as they matter: the hub's cache uses a revision as a file's path.
+    # The part of Git's rules that matters here: the hub's cache uses a revision as a file path.
     if re.search(r"\s|\.\.|^/|/$", str(revision)):
         raise values.MismatchError
     return revision
@@ -68,25 +68,25 @@ def _factory(text: object) -> object:
 
 class RopeScaling(Section):
     type: Annotated[Literal["linear", "llama3", "yarn"], choice("linear", "llama3", "yarn")]
-    """How the frequencies are stretched."""
+    """The RoPE scaling method."""
     factor: Annotated[float, real(at_least=1)]
-    """How many times longer the context becomes."""
+    """The factor by which the context is extended."""
     original_seq_len: OptionalSize = None
-    """The context before stretching. llama3 and yarn need it."""
+    """The context length before scaling. llama3 and yarn need it."""
     low_freq_factor: Positive = 1.0
-    """llama3: waves that turn fewer times than this in the original context are fully stretched."""
+    """llama3: frequencies with fewer rotations than this in the original context are fully scaled."""
     high_freq_factor: Positive = 4.0
-    """llama3: waves that turn more times than this are left alone."""
+    """llama3: frequencies with more rotations than this are not scaled."""
     beta_fast: Positive = 32.0
-    """yarn: waves that turn more times than this are left alone."""
+    """yarn: frequencies with more rotations than this are not scaled."""
     beta_slow: Positive = 1.0
-    """yarn: waves that turn fewer times than this are fully stretched."""
+    """yarn: frequencies with fewer rotations than this are fully scaled."""
     attention_factor: OptionalPositive = None
     """yarn: scales the sines and cosines. Null: 0.1 ln(factor) + 1."""
 
 
 class Model(Section):
-    """Shape keys are None unless given, so that they can overlay the shape of `init_from`."""
+    """The architecture. Shape keys are None unless given, so that they can overlay that of `init_from`."""
 
     layers: Annotated[int | None, whole(1, 4096, suffixes=False) | NULL] = None
     """Transformer blocks. Needed unless `init_from` is given, like `hidden`, `heads` and `ffn`."""
@@ -107,7 +107,7 @@ class Model(Section):
     rope_theta: Annotated[float | None, real(above=1, suffixes=True) | NULL] = None
     """RoPE's base. Null: 10,000."""
     rope_scaling: Annotated[RopeScaling | None, values.MAPPING | NULL] = None
-    """Stretches RoPE for a longer context."""
+    """RoPE scaling, for a longer context."""
     norm_eps: OptionalPositive = None
     """RMSNorm's epsilon. Null: 1e-5."""
     qk_norm: OptionalFlag = None
@@ -127,7 +127,7 @@ class Model(Section):
     revision: Revision = None
     """The branch, tag or commit of the hub id in `init_from` or `hf`."""
     factory: Annotated[str | None, _FACTORY | NULL] = None
-    """The function that builds your own model, to train instead."""
+    """A function that builds your own model, to train instead of the built-in decoder."""
     options: Annotated[dict[str, JsonValue], values.OPTIONS] = {}
     """For `hf`, changes to its config. For `factory`, keyword arguments."""
 
@@ -137,11 +137,11 @@ class Model(Section):
 
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:
-    """Each stretch of fixed text, with the field that follows it."""
+    """Split a template into pairs of fixed text and the name of the field that follows it."""
     parts = []
     for fixed, field, spec, conversion in string.Formatter().parse(template):
         if field == "" or spec or conversion:
-            raise ValueError("braces hold something else than a field's name")
+            raise ValueError("braces hold something other than a field's name")
         parts.append((fixed, field))
     return parts
 
@@ -175,9 +175,9 @@ class Source(Section):
     template: Annotated[str | None, _TEMPLATE] = None
     """Joins several fields into a document, in place of `text_field`: `"Q: {question}\\nA: {answer}"`."""
     prompt_loss: Flag = True
-    """False: no loss on what comes before the template's last field."""
+    """False: no loss on the prompt, which is everything before the template's last field."""
     special_tokens: Flag = False
-    """True: a special token that a document spells becomes that token. One in a template always does."""
+    """True: a special token's text in a document becomes that token. In a template it always does."""
     format: Annotated[Literal["auto", "text", "json", "csv", "parquet", "arrow"], _FORMAT] = "auto"
     """How to read local files. `auto` goes by each file's name, or else by its content."""
     dtype: Annotated[str | None, _DTYPE] = None
@@ -195,7 +195,7 @@ class Source(Section):
     max_tokens: OptionalCount = None
     """Use only this many tokens from the start of the source."""
     cached_tokens: OptionalText = None
-    """Set for you in a run that an earlier release began: the fingerprint of its tokens in the cache."""
+    """Filled in when an earlier release began the run: the fingerprint of its tokens in the cache."""
 
 
 def _parse_source(value: object) -> object:
@@ -222,7 +222,7 @@ _MOMENT = whole(0) | Kind("a share of the run below 100%", FRACTION.parse)
 
 class Stage(Section):
     after: Annotated[int | float, _MOMENT]
-    """When the stage begins: after so many tokens, or such a share of the run. It lasts until the next."""
+    """The stage's start, in tokens or as a share of the run. It lasts until the next stage."""
     weights: _WEIGHTS
     """Relative shares by source name. A source that is left out gets none."""
 
@@ -236,9 +236,9 @@ class Data(Section):
     tokenizer_revision: Revision = None
     """A hub `tokenizer`'s branch, tag or commit. Null: that of a model or teacher with the same id."""
     tokenizer_yields_to: Annotated[tuple[str, ...], _YIELDS_TO] = ()
-    """What `tokenizer` gives way to. It is set for you when a later file or `--set` names either."""
+    """What overrides an inherited `tokenizer`. Filled in when a later file or `--set` names either."""
     replace_tokenizer: Flag = False
-    """True: train the weights of `init_from` with a `tokenizer` whose ids mean something else."""
+    """True: allow a `tokenizer` whose ids differ from those that `init_from` was trained with."""
     bos: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = "auto"
     """Start each document with a start token. `auto`: with what the tokenizer puts before a text."""
     seq_len: Size = 2048
@@ -246,7 +246,7 @@ class Data(Section):
     sources: Annotated[dict[Text, Annotated[Source, _SOURCE]], values.MAPPING]
     """The training data, by names that you choose. Each is a path, or a mapping of the keys below."""
     stages: Annotated[tuple[Stage, ...], values.sequence(values.MAPPING, "a list of mappings")] = ()
-    """Weights that replace the sources' own later in the run. Each stage has the next two keys."""
+    """Weights that replace the sources' own later in the run. Each stage has `after` and `weights`."""
     validation: Annotated[float | Source, _VALIDATION] = 0.001
     """The share of each source that is held out, 0 for none; or a source of its own."""
     mask_documents: Flag = False
@@ -259,7 +259,7 @@ class Data(Section):
     """The most text that a run tokenises while it holds GPUs. Null: no limit."""
 
     def uses(self, source: str) -> bool:
-        """Whether a source has a share at any time."""
+        """Whether a source is sampled from in any stage of the run."""
         return self.sources[source].weight != 0 or any(stage.weights.get(source) for stage in self.stages)
 
 
@@ -267,9 +267,9 @@ class BatchRamp(Section):
     start: Size
     """Sequences in the first update."""
     increment: OptionalSize = None
-    """Sequences added at each rise. Null: `start`."""
+    """Sequences added at each increase. Null: `start`."""
     tokens: Count
-    """The tokens after which the batch is full. The smaller sizes share them equally."""
+    """Tokens until the batch reaches `global_batch`. Each smaller size lasts an equal share of them."""
 
 
 class Train(Section):
@@ -294,11 +294,11 @@ class Train(Section):
     compile: Flag = True
     """Compile each block."""
     device: Annotated[Literal["auto", "cuda", "cpu"], choice("auto", "cuda", "cpu")] = "auto"
-    """`auto` takes GPUs if there are any, and refuses if they were granted but torch cannot use them."""
+    """`auto` takes GPUs if there are any, and fails if the job has some that torch cannot use."""
     deterministic: Flag = False
     """Bit-identical reruns on a GPU, at some cost. A CPU always gives them."""
     loss: Annotated[Literal["fused", "plain"], choice("fused", "plain")] = "fused"
-    """`fused` never holds the whole logits; `plain` does."""
+    """`fused` never materialises the full logits; `plain` does."""
     kernels: Annotated[Literal["torch", "triton"], choice("torch", "triton")] = "torch"
     """`triton`: our own kernels for the fused loss, and without `compile` for norms, RoPE and SwiGLU."""
     attention: Annotated[Literal["auto", "flash", "flash3", "cudnn", "efficient"], _ATTENTION] = "auto"
@@ -328,7 +328,7 @@ class Optimizer(Section):
 
     @property
     def state_kinds(self) -> tuple[str, ...]:
-        """The names of the optimizer's tensors for each parameter, as torch has them."""
+        """The names of the optimizer's state tensors for each parameter, as in torch."""
         match self.name:
             case "adamw" | "adam":
                 return ("exp_avg", "exp_avg_sq")
@@ -341,9 +341,9 @@ class Schedule(Section):
         Literal["cosine", "linear", "wsd", "one_cycle", "constant"],
         choice("cosine", "linear", "wsd", "one_cycle", "constant", aliases={"onecycle": "one_cycle"}),
     ] = "cosine"
-    """The learning rate's course. `wsd` is warm-up, stable, decay."""
+    """The learning rate schedule. `wsd` is warm-up, stable, decay."""
     warmup_steps: Annotated[int | None, whole(0) | values.NULL_ONLY] = None
-    """Full batches to reach the peak rate. Null: 1% of the run, at most 2,000; one_cycle: half its cycle."""
+    """Warm-up length in full batches. Null: 1% of the run, at most 2,000; one_cycle: half its cycle."""
     min_lr: Annotated[float | None, real(at_least=0) | values.NULL_ONLY] = None
     """The rate at the end, unless it is `constant`. Null: a tenth of `optimizer.lr`."""
     decay_share: Annotated[float, real(above=0, at_most=1)] = 0.1
@@ -354,7 +354,7 @@ class Parallel(Section):
     engine: Annotated[
         Literal["deepspeed", "fsdp"], choice("deepspeed", "fsdp", aliases={"fsdp2": "fsdp"})
     ] = "deepspeed"
-    """What shards the model. The loss curve does not depend on it."""
+    """The library that shards the model. The loss curve does not depend on it."""
     zero_stage: Annotated[Literal[0, 1, 2, 3, "auto"], choice(0, 1, 2, 3, "auto")] = 3
     """0 replicates; 1 shards the optimizer, 2 also the gradients, 3 also the weights."""
     keep_gathered: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = False
@@ -364,13 +364,13 @@ class Parallel(Section):
     offload: Annotated[
         Literal["none", "optimizer", "all", "nvme"], choice("none", "optimizer", "all", "nvme")
     ] = "none"
-    """The optimizer, or the weights too, in host memory. `nvme` (deepspeed): the optimizer on disk."""
+    """Offload the optimizer, or the weights too, to host memory. `nvme` (deepspeed): optimizer on disk."""
     nvme_path: OptionalText = None
     """Folder on a fast local disk, for `offload: nvme`."""
     tensor: Size = 1
-    """fsdp: ranks that split each matrix."""
+    """fsdp: the tensor-parallel degree, or ranks that split each matrix."""
     context: Size = 1
-    """fsdp: ranks that split each sequence."""
+    """fsdp: the context-parallel degree, or ranks that split each sequence."""
 
 
 class Distill(Section):
@@ -383,17 +383,17 @@ class Distill(Section):
     temperature: Positive = 1.0
     """Softens both distributions in the teacher's term."""
     precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, _TEACHER_PRECISION | values.NULL] = None
-    """The teacher's. Null: that of `train.precision`."""
+    """The teacher's precision. Null: `train.precision`."""
     bos: Flag = True
-    """Give the teacher a first token of its own before each sample, if its tokenizer adds one to a text."""
+    """Put the teacher's own start token before each sample, if its tokenizer adds one."""
     shard: Annotated[bool | Literal["auto"], values.FLAG | choice("auto")] = "auto"
     """Shard the teacher's weights over the ranks. `auto`: if they take more than 4 GiB."""
 
-    def teacher_precision(self, students: str) -> str:
-        return self.precision or ("bf16" if students == "fp8" else students)
+    def teacher_precision(self, student_precision: str) -> str:
+        return self.precision or ("bf16" if student_precision == "fp8" else student_precision)
 
-    def shards_teacher(self, parameters: int, students_precision: str) -> bool:
-        width = 4 if self.teacher_precision(students_precision) == "fp32" else 2
+    def shards_teacher(self, parameters: int, student_precision: str) -> bool:
+        width = 4 if self.teacher_precision(student_precision) == "fp32" else 2
         return parameters * width > 4 << 30 if self.shard == "auto" else self.shard
 
 
@@ -418,11 +418,11 @@ class Eval(Section):
     patience: OptionalCount = None
     """Stop after this many evaluations without a better loss, if no stage or decay is to come."""
     samples: Annotated[int, whole(0, 64)] = 2
-    """Texts that the model writes at each evaluation, from the openings of validation samples."""
+    """Texts to generate at each evaluation, prompted with the starts of validation samples."""
     prompts: Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of text")] = ()
-    """Your own openings to use instead. `samples: 0` still turns the writing off."""
+    """Your own prompts to use instead. `samples: 0` still turns generation off."""
     sample_tokens: Annotated[int, whole(1, 4096)] = 32
-    """The length of each text. Every token costs a forward pass."""
+    """Tokens in each generated text. Every token costs a forward pass."""
 
 
 class Wandb(Section):
@@ -433,7 +433,7 @@ class Wandb(Section):
     name: OptionalText = None
     """The run's name. Null: its folder's."""
     offline: Flag = False
-    """Keep it all in the run's folder, for `wandb sync` to upload later."""
+    """Log only into the run's folder, for `wandb sync` to upload later."""
 
 
 class Log(Section):
@@ -446,13 +446,13 @@ class Log(Section):
     system_every_s: OptionalPositive = 60.0
     """Seconds between readings of each node's CPU, RAM and GPUs. The first few come sooner."""
     report: Flag = True
-    """Draw `report.html` and the curves when a start ends. `pretrain report` does so at any time."""
+    """Write `report.html` and the curves whenever training stops. `pretrain report` does so at any time."""
     track_memory: Flag = False
     """Measure peak tensor memory on a CPU too, which slows the run."""
     profile_steps: Annotated[tuple[int, ...], values.sequence(whole(1), "a list of steps")] = ()
-    """Steps of which to write a profiler trace and a memory snapshot, into `profiles/`."""
+    """Steps for which to write a profiler trace and a memory snapshot, into `profiles/`."""
     profile_ranks: Annotated[tuple[int, ...], values.sequence(whole(0), "a list of ranks")] = (0,)
-    """The ranks that do so."""
+    """The ranks that are profiled."""
 
 
 class Recovery(Section):
@@ -461,23 +461,23 @@ class Recovery(Section):
     hang_timeout_s: Positive = 600.0
     """Seconds in which no rank finishes a micro-batch, before a step counts as hung."""
     silence_timeout_s: Annotated[float | None, real(above=5) | NULL] = None
-    """Seconds of silence before a node counts as lost. Left out: `hang_timeout_s`, within 15 to 90."""
+    """Seconds of silence before a node counts as lost. Null: `hang_timeout_s`, within 15 to 90."""
     spare_nodes: Annotated[int, whole(0)] = 0
     """Idle nodes that stand by to replace a failed one."""
     min_nodes: OptionalSize = None
-    """After a node is lost, go on with as few as this. Left out: never with fewer than at the start."""
+    """The fewest nodes to continue on after one is lost. Null: as many as at the start."""
     max_skipped_steps: Count = 50
     """Skipped updates in a row that count as divergence."""
     spike_factor: Annotated[float | None, real(above=1) | NULL] = 10.0
-    """Skip an update whose gradient norm is this many times the usual one. Null: never."""
+    """Skip an update whose gradient norm is this many times the recent norm. Null: never."""
     blow_up_factor: Annotated[float | None, real(above=1) | NULL] = 1.5
-    """A loss this many times its lowest level so far is blown up. Null: never."""
+    """A loss this many times its lowest level so far counts as blown up. Null: never."""
     blow_up_steps: Count = 100
     """Steps in a row with a blown-up loss that count as divergence."""
     window_steps: Annotated[int, whole(4, 10_000)] = 100
-    """The latest steps, which say what norm and loss are usual. No norm is judged before so many."""
+    """Recent steps that define the usual norm and loss. No spike is detected before this many."""
     max_rollbacks: Annotated[int, whole(0)] = 3
-    """Divergences that are rolled back, over the whole run. The next one ends it."""
+    """Rollbacks allowed over the whole run. The next divergence ends it."""
 
 
 _TIME_LIMIT = values.pattern(r"(\d+-)?\d+(:\d\d?){0,2}|unlimited", "a time such as 48:00:00 or 2-00:00:00")
@@ -486,11 +486,11 @@ _Options = Annotated[tuple[str, ...], values.sequence(values.TEXT, "a list of te
 
 class Slurm(Section):
     nodes: Size = 1
-    """Nodes that train. `recovery.spare_nodes` come on top."""
+    """Nodes that train, not counting `recovery.spare_nodes`."""
     gpus_per_node: Annotated[int | None, whole(0, 1024, suffixes=False) | NULL] = None
-    """GPUs on each node. Left out: 8, or none with `train.device: cpu`."""
+    """GPUs on each node. Null: 8, or none with `train.device: cpu`."""
     cpus_per_task: OptionalSize = None
-    """CPU cores on each node. Left out: 4 for each GPU, or the whole node with 8 GPUs."""
+    """CPU cores on each node. Null: 4 for each GPU, or the whole node with 8 GPUs."""
     time: Annotated[str | None, _TIME_LIMIT | NULL] = None
     """One job's time limit."""
     save_margin_s: Positive = 300.0
@@ -498,7 +498,7 @@ class Slurm(Section):
     partition: OptionalText = None
     """sbatch's `--partition`."""
     prepare_partition: OptionalText = None
-    """The partition for `pretrain submit --prepare`, which needs no GPUs. Left out: `partition`."""
+    """The partition for `pretrain submit --prepare`, which needs no GPUs. Null: `partition`."""
     account: OptionalText = None
     """sbatch's `--account`."""
     qos: OptionalText = None

@@ -48,7 +48,7 @@ _FOREIGN_NAMES = {
 OVERRIDE = "--set"
 _OPTIONS = ("model", "options")
 _TOKENIZER, _YIELDS_TO = ("data", "tokenizer"), ("data", "tokenizer_yields_to")
-# Elsewhere, null would read as "off" but bring back the defaults.
+# Only these can be set to null. For others, null would look like "off" but restore the defaults.
 _CLEARABLE_SECTIONS = ("model", "slurm")
 _DATASET_KEYS = ("config", "split", "revision", "text_field")
 # Each revision, and the keys beside it that can name its repository.
@@ -60,7 +60,7 @@ _REVISIONS: dict[Key, tuple[str, ...]] = {
 
 
 def section_at(key: Key) -> type[Section] | None:
-    """The section whose keys may stand under `key`, if any."""
+    """Return the section class that holds the keys under `key`, if there is one."""
     if not key:
         return Recipe
     if key[:-1] == SOURCES:
@@ -74,7 +74,7 @@ def section_at(key: Key) -> type[Section] | None:
 
 
 def all_keys(under: Key = ()) -> Iterator[tuple[Key, FieldInfo]]:
-    """Every key in the schema's order, with a source's keys listed once, under ANY_SOURCE."""
+    """Yield every key in the schema's order. A source's keys come once, under ANY_SOURCE."""
     section = section_at(under)
     if under == SOURCES:
         yield from all_keys((*SOURCES, ANY_SOURCE))
@@ -115,14 +115,14 @@ def _advice(parent: Key, name: str) -> str:
 
 
 class Settings:
-    """The keys given so far, as nested dicts of text."""
+    """The keys merged so far, as nested dicts of strings. Each file is a layer, and so are the overrides."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.places: dict[Key, str] = {}
         self._in_this_layer: set[Key] = set()
         self._layer = 0.0
-        """Counts the files. All overrides share the last layer, since their order must not matter."""
+        """The current file's number. Overrides share the last layer, since their order must not matter."""
         self._layers: dict[str, float] = {}
         """The layer that last set each dotted key."""
         self._tokenizer_has_token_files = False
@@ -130,7 +130,7 @@ class Settings:
         """The hub ids that each revision was given for."""
 
     def apply(self, key: Key, node: Node) -> None:
-        """Lays one file (with an empty key) or one override over what came before."""
+        """Merge one file (with an empty key) or one override into the settings."""
         self._in_this_layer = set()
         self._layer = math.inf if key else self._layer + 1
         if key[:2] == _OPTIONS and len(key) > 2:
@@ -159,7 +159,7 @@ class Settings:
         return {name for name in names if isinstance(name, str) and not is_null(name) and is_model_id(name)}
 
     def drop_replaced(self, dotted: str, choices: Sequence[str]) -> bool:
-        """Remove a key if a later layer set one of `choices`. Returns whether it was removed."""
+        """Remove a key if a later layer set one of `choices`. Return whether it was removed."""
         key = next((key for key in self.places if ".".join(key) == dotted), None)
         if key is None or all(self._layers.get(choice, 0) <= self._layers[dotted] for choice in choices):
             return False
@@ -259,9 +259,10 @@ class Settings:
         self._note_set(key)
 
     def _mark_inherited_tokenizer(self) -> None:
-        """Record what was named after the tokenizer, which therefore was not chosen for it.
+        """Record in `tokenizer_yields_to` the weights or sources that were set after the tokenizer.
 
-        Whether the weights have a tokenizer, or the sources are token files, is found out later.
+        The tokenizer was not chosen for those. Whether the weights have a tokenizer, or the sources are
+        token files, is checked later.
         """
         data, layer = self.values["data"], self._layers["data.tokenizer"]
         sources = data.get("sources", {})
@@ -284,7 +285,7 @@ class Settings:
         self._layers[".".join(key)] = self._layer
 
     def _drop_inherited(self, parent: Key, names: tuple[str, ...]) -> None:
-        """What overrides have set stays, since their order must not matter."""
+        """Remove the keys that earlier files set. Overrides stay, since their order must not matter."""
         for stale in ((*parent, name) for name in names):
             if stale not in self._in_this_layer and not self.places.get(stale, "").startswith(OVERRIDE):
                 self._remove(stale)

@@ -1,4 +1,4 @@
-"""The decoder's shape, with nothing left to a default."""
+"""Resolve the built-in decoder's shape, and list its parameters."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -11,7 +11,7 @@ from launcher.recipe.schema import Recipe, check_degrees, check_model, check_who
 from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.values import show
 
-# Weights fit only a model that agrees with them on these. The others may change, as for a longer context.
+# These must match pretrained weights. The other keys may change, as for a longer context.
 _FIXED_BY_WEIGHTS = (
     "layers",
     "hidden",
@@ -28,16 +28,16 @@ _FIXED_BY_WEIGHTS = (
 
 @dataclass(frozen=True)
 class ParameterSpec:
-    """What initialisation, tensor parallelism, the optimizer and the planner need to know of a parameter."""
+    """A parameter's shape and role, for initialisation, tensor parallelism, the optimizer and the planner."""
 
     shape: Shape
     role: Literal["embedding", "hidden", "head", "norm", "bias"]
     init: Literal["normal", "residual", "ones", "zeros", "own"]
-    """`residual` is a narrower normal, for what writes to the residual stream. `own` is the model's code."""
+    """`residual` is a narrower normal, for projections into the residual stream. `own`: the model's code."""
     tp_dim: int | None = None
-    """The dimension that tensor parallelism cuts. None if each rank has all of it."""
+    """The dimension that tensor parallelism shards. None if the parameter is replicated."""
     is_used: bool = True
-    """False if text never reaches it, as in an image encoder."""
+    """False if a forward pass on text never uses it, as in an image encoder."""
 
     @property
     def numel(self) -> int:
@@ -89,7 +89,7 @@ class ModelShape:
         return ParameterSpec((self.vocab, self.hidden), "embedding", "normal", 0)
 
     def parameters(self) -> dict[str, ParameterSpec]:
-        """Every parameter. Tied embeddings have no `lm_head.weight`."""
+        """Return every parameter by name. Tied embeddings have no `lm_head.weight`."""
         parameters = {"embed_tokens.weight": self.embedding}
         for layer in range(self.layers):
             parameters |= {f"layers.{layer}.{name}": each for name, each in self.block.items()}
@@ -111,7 +111,7 @@ class ModelShape:
         return self.layers * self.block_parameter_count + embeddings + self.hidden
 
     def flops_per_token(self, seq_len: int, attention_share: float = 1.0) -> float:
-        """Forward and backward, without recomputation.
+        """Count the FLOPs of the forward and backward passes, without recomputation.
 
         MFU counts attention in full, as published figures do; causal attention does half of that work.
         """
@@ -123,7 +123,7 @@ class ModelShape:
 def resolve_shape(
     model: Model, base: ModelShape | None = None, tokenizer_vocab: int | None = None
 ) -> ModelShape:
-    """The recipe's model keys, laid over `base` (the shape of `init_from`) or over the defaults."""
+    """Apply the recipe's model keys over `base` (the shape of `init_from`), or over the defaults."""
     given = {name: value for name, value in _shape_keys(model).items() if value is not None}
     if base is None:
         check_whole_shape(model)
@@ -153,7 +153,7 @@ def resolve_shape(
 
 
 def with_shape(recipe: Recipe, shape: ModelShape) -> Recipe:
-    """The recipe with every shape key filled in, so that it describes the model without `init_from`."""
+    """Fill in every shape key, so that the recipe describes the model without `init_from`."""
     if recipe.model.is_external:
         return recipe
     check_window(recipe.data.seq_len, shape.sliding_window)
@@ -165,11 +165,11 @@ def _shape_keys(source: Model | ModelShape) -> dict[str, Any]:
     return {field.name: getattr(source, field.name) for field in fields(ModelShape)}
 
 
-def _check_fits_weights(given: dict[str, Any], base: ModelShape, origin: str) -> None:
+def _check_fits_weights(given: dict[str, Any], base: ModelShape, source: str) -> None:
     differing = [name for name in _FIXED_BY_WEIGHTS if name in given and given[name] != getattr(base, name)]
     if differing:
         lines = [
-            f"model.{name} is {show(given[name])}, but {origin} has {show(getattr(base, name))}."
+            f"model.{name} is {show(given[name])}, but {source} has {show(getattr(base, name))}."
             for name in differing
         ]
         advice = "Leave the shape out of the recipe, or set these keys to null, to take it from the weights."

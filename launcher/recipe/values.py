@@ -1,4 +1,4 @@
-"""Kinds of value, and the ways that people spell them.
+"""Parse the values of recipe keys, in all the ways that people spell them.
 
 YAML would guess a type from a scalar's looks: `1e-4` a string, `no` a boolean, `48:00:00` a number.
 So scalars arrive here as text, and each key's kind decides what the text means.
@@ -39,7 +39,7 @@ class MismatchError(Exception):
 
 @dataclass(frozen=True)
 class Kind:
-    """What a key accepts. Put one in `Annotated`; `a | b` accepts either."""
+    """A parser for a key's value, with a description. Put one in `Annotated`; `a | b` accepts either."""
 
     expects: str
     parse: Callable[[object], object]
@@ -68,18 +68,20 @@ class Kind:
 
 
 def show(value: object) -> str:
-    """A value as a message quotes it."""
+    """Format a value for an error message: redacted, printable and short."""
     if isinstance(value, Mapping):
         return "a mapping"
     if isinstance(value, list | tuple):
         shown = f"[{', '.join(map(show, value))}]"
-    elif value is None or isinstance(value, bool):
-        shown = {None: "null", True: "true", False: "false"}[value]
+    elif value is None:
+        shown = "null"
+    elif isinstance(value, bool):
+        shown = "true" if value else "false"
     else:
         shown = str(value)
     if not shown.strip():
         return "empty"
-    shown = redact(shown)  # Before it is cut, which could leave part of a secret that no rule would find.
+    shown = redact(shown)  # Before truncating, which could leave part of a secret that no rule matches.
     shown = shown if shown.isprintable() else repr(shown)
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
@@ -102,7 +104,7 @@ def is_off(value: object) -> bool:
 
 
 def _word(value: object) -> str:
-    """A scalar's text, in lower case."""
+    """Return a scalar's text in lower case."""
     if not isinstance(value, str | int | float):
         raise MismatchError
     return str(value).strip().lower()
@@ -118,7 +120,7 @@ def _split_number(word: str) -> tuple[Decimal, str]:
 
 
 def whole(low: int, high: int | None = None, *, suffixes: bool = True) -> Kind:
-    """An integer. Sizes take no suffix, because `4k` there usually means 4096 and not 4000."""
+    """Accept an integer. Sizes take no suffix, because `4k` there usually means 4096 and not 4000."""
 
     def parse(value: object) -> int:
         word = _word(value)
@@ -148,7 +150,7 @@ def real(
     at_most: float | None = None,
     suffixes: bool = False,
 ) -> Kind:
-    """A finite number. Few take a suffix, because `30m` is more often minutes than millions."""
+    """Accept a finite number. Few keys take a suffix, because `30m` is more often minutes than millions."""
     scales = {suffix: Decimal(scale) for suffix, scale in _SCALES.items() if suffixes or not suffix}
     scales["%"] = Decimal("0.01")
 
@@ -173,7 +175,7 @@ def real(
 
 
 def choice(*options: str | int, aliases: Mapping[str, str] | None = None) -> Kind:
-    """One of a few words, in any letter case, with `-` for `_`."""
+    """Accept one of a few words, in any letter case, with `-` for `_`."""
     spellings = {str(option): option for option in options} | dict(aliases or {})
 
     def parse(value: object) -> object:
@@ -262,7 +264,7 @@ def _parse_options(value: object) -> object:
 
 
 def _typed(value: object) -> object:
-    """No field says what type these have, so an unquoted value is read as JSON would read it."""
+    """Convert unquoted values as JSON would, because no schema gives the types of these."""
     if isinstance(value, Mapping):
         return {str(name): _typed(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -284,5 +286,5 @@ MAPPING = Kind("a mapping", _parse_mapping)
 NULL = off_means(None, "null")
 # Where null stands for a default above zero, `off` must not select it.
 NULL_ONLY = Kind("null", _parse_default)
-# `no` and `false` switch a number off, but where text is expected they are names.
+# `no` and `false` switch a number off, but where text is expected they are ordinary text.
 TEXT_OR_NULL = Kind("text, or null", lambda value: None if is_null(value) else _parse_text(value))

@@ -143,4 +143,4 @@ def test_nodes_that_refuse_or_never_answer_are_named(job, runs, ssh):
 
 def test_spares_that_leave_no_node_to_train_are_refused(job, runs):
     job.start(*PRETRAIN, "run", *runs.arguments("run", "recovery.spare_nodes=1")).wait(2)
-    assert "leaves none of the 1 at hand to train" in job.err
+    assert "leaves none of the 1 node(s) to train" in job.err

@@ -188,7 +188,7 @@ def test_a_dry_run_shows_both_calls_and_writes_nothing(stand_in, job, tmp_path):
         (["slurm.nodes=2", "slurm.options=[--gpus-per-task=1, --ntasks-per-node=5]"], None, "10 ranks"),
         (["slurm.nodes=2", "parallel={engine: fsdp, tensor: 2}"], None, "a node has 1 ranks"),
         (["slurm.options=[--gpus=many]"], None, "slurm.options has --gpus=many"),
-        (["slurm.options=[exclusive]"], None, "'exclusive', which is no option"),
+        (["slurm.options=[exclusive]"], None, "'exclusive', which is not an option"),
         (["model.layers=400", "model.hidden=8192", "model.ffn=28672"], "h100-sxm", "fit"),
     ],
 )

@@ -12,7 +12,7 @@ from launcher.data.readers.files import first_flaw, open_text, suffix_of
 from launcher.data.readers.records import MAX_LINE_CHARS, BadRecord, Fields, Record
 
 _DELIMITERS = ",;\t|"
-# With one column there is no delimiter, so a comma belongs to the text. No text holds this character.
+# For a single column, where a comma belongs to the text. No valid text holds this surrogate.
 _NO_DELIMITER = "\udfff"
 _LINES_ABOVE_HEADER = 20
 _INSPECTED_CHARS = 1 << 23
@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
 
 
 def is_quoted(lines: Sequence[str], delimiter: str, columns: int) -> bool:
-    """Each record that only one kind of writer could have written counts for that kind."""
+    """Guess whether quotes enclose cells or are plain text. Each record that fits only one reading votes."""
     quoted = plain = 0
     simple: list[list[str]] = []
     for raw, row in _records(lines, delimiter):
@@ -44,7 +44,7 @@ def is_quoted(lines: Sequence[str], delimiter: str, columns: int) -> bool:
 
 
 def _has_writers_quotes(column: Sequence[str]) -> bool:
-    """Whether needless quotes follow a rule: around every cell, or like Excel's, around those with commas."""
+    """Whether needless quotes follow a rule: around every cell, or as in Excel, around those with commas."""
     cells = [cell for cell in column if cell not in ("", '""')]
     enclosed = [cell[1:-1] for cell in cells if cell.startswith('"')]
     bare = [cell for cell in cells if not cell.startswith('"')]
@@ -56,7 +56,7 @@ def _has_writers_quotes(column: Sequence[str]) -> bool:
 
 
 def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[Sequence[str], list[str] | None]]:
-    """Each record's lines when quotes enclose cells, and its cells, or None if it is invalid."""
+    """Parse with quoting. Yield each record's lines and its cells, which are None if it is invalid."""
     rows = csv.reader(lines, delimiter=delimiter, strict=True)
     while (start := rows.line_num) < len(lines):
         try:
@@ -151,7 +151,7 @@ def _rows(
 
 
 def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str, list[str]] | None:
-    """The header's line number, the delimiter and the names. None for a file of blank lines.
+    """Return the header's line number, the delimiter and the column names. None for a blank file.
 
     The header is the first line that names the fields, unless the lines above it are part of the table.
     """
@@ -160,7 +160,7 @@ def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str
         if flaw := first_flaw(line):
             raise InputError(f"{path}:{number}: {flaw[1]}")
         splits = _splits(line)
-        # The most columns first: pandas' `<tab>text` is an index and a text, not one name after white space.
+        # Try the most columns first: pandas' `<tab>text` is an index and a text, not one indented name.
         for delimiter, header in sorted(splits.items(), key=lambda split: -len(split[1])):
             if not (columns := fields.columns(header)):
                 continue
@@ -194,7 +194,7 @@ def _splits(line: str) -> dict[str, list[str]]:
 def _earlier_header(
     above: list[tuple[int, dict[str, list[str]]]], lines: list[str], header: list[str]
 ) -> tuple[int, list[str]] | None:
-    """The number and names of a line above the last of `lines`, if that makes the last one a data row."""
+    """Return the number and names of a real header above the last of `lines`, which is then a data row."""
     if not above:
         return None
     own = _splits(lines[-1])
@@ -216,7 +216,7 @@ def _earlier_header(
 
 
 def _is_numbered_row(cells: list[str], following: list[str]) -> bool:
-    """Whether a first line counts up to the next, as in a file that has no header."""
+    """Whether the first cells of two lines are 0 and 1, or 1 and 2, as in a file without a header."""
     return (cells[:1], following[:1]) in ((["0"], ["1"]), (["1"], ["2"]))
 
 

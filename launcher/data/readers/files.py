@@ -24,6 +24,11 @@ from typing import IO, Any, NamedTuple
 
 from launcher.core.errors import TRANSIENT_ERRNOS, InputError, PretrainError, SettingError, TransientError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BUILTIN_PYTHON = "builtin:python"
 HUB_PREFIX = "hf://datasets/"
 
@@ -34,11 +39,22 @@ _DATA_SUFFIXES |= {".npy", ".bin", ".idx", ".zip", ".tar"}
 _NOT_LIBRARY = re.compile(
     r"tests?|idle_test|\w+-packages|__pycache__|config-.*|_sysconfig.*|sitecustomize.py"
 )
+_READ_BYTES = 1 << 16
+# zstd's second magic number is that of a skippable frame, with which pzstd's files begin.
+_COMPRESSION = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\0)|(?P<bz2>BZh\d1AY&SY)"
+)
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_ENCODINGS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was when it was listed."""
+    """A file's path, size and times when it was listed."""
 
     path: Path
     size_bytes: int
@@ -58,14 +74,14 @@ class File:
 
     @property
     def identity(self) -> object:
-        """The same for all links to one file. Some FUSE mounts have no inode numbers, or repeat them."""
+        """A value shared by all links to one file. Some FUSE mounts lack inode numbers, or repeat them."""
         return (self.inode, self.size_bytes, self.modified_ns) if self.inode[1] else self.path.resolve()
 
     def check_unchanged(self) -> None:
         now = _status(self.path)
         # Not the change time: a `chmod` or a new hard link is no reason to stop a run.
         if (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns):
-            # The next start reads it through, and refuses it only if its content is new.
+            # The next start checks the file again, and refuses it only if its content has changed.
             raise TransientError(
                 f"{self.path} changed while it was in use. Start again once nothing writes to it."
             )
@@ -81,7 +97,7 @@ def is_hub_dataset(path: str) -> bool:
 
 
 def list_files(path: str, key: str) -> list[File]:
-    """All files that a local path matches, in the order of their names. `key` is the recipe key of `path`."""
+    """List the files that a local path matches, sorted by name. `key` is the recipe key of `path`."""
     if path == BUILTIN_PYTHON:
         return _distinct(_standard_library())
     if path.startswith("builtin:"):
@@ -108,7 +124,7 @@ def list_files(path: str, key: str) -> list[File]:
 
 
 def root_of(path: str) -> Path:
-    """The file or folder that a path names. For a glob, the folder above its first wildcard."""
+    """Return the file or folder that a path names. For a glob, the folder above its first wildcard."""
     place = Path(os.path.expanduser(path))  # noqa: PTH111
     if not os.path.lexists(place):
         place = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), place.parts))
@@ -116,14 +132,14 @@ def root_of(path: str) -> Path:
 
 
 def suffix_of(path: Path | str) -> str:
-    """In lower case, and after taking off that of a compression."""
+    """Return the suffix in lower case, ignoring that of a compression: `.jsonl` for a.JSONL.gz."""
     # Not pathlib, which is several times slower, and a source may have millions of files.
     stem, dot, suffix = uncompressed(str(path)).rpartition("/")[2].rpartition(".")
     return dot + suffix.lower() if stem else ""
 
 
 def uncompressed(name: str) -> str:
-    """The name without the suffix of a compression."""
+    """Strip a compression's suffix from a name."""
     return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSIONS) else name
 
 
@@ -137,7 +153,7 @@ def _glob(pattern: str) -> list[Path]:
 
 
 def _walk(folder: Path) -> list[Path]:
-    """A folder's files at any depth, except hidden ones."""
+    """List a folder's files at any depth, except hidden ones."""
 
     def refuse(error: OSError) -> None:
         if error.errno in TRANSIENT_ERRNOS:
@@ -168,7 +184,7 @@ def _standard_library() -> list[Path]:
 
 
 def _distinct(paths: Iterable[Path]) -> list[File]:
-    """Sorted, and each once: `**` matches a folder and what is in it, and a link gives a folder two names."""
+    """Sort and deduplicate: `**` matches a folder and its files, and a link gives a folder two names."""
     real_folder = functools.cache(os.path.realpath)
     first: dict[tuple[str, str], Path] = {}
     for path in sorted(paths, key=lambda path: path.parts):
@@ -191,24 +207,6 @@ def unreadable(path: Path, error: OSError) -> PretrainError:
     if error.errno in TRANSIENT_ERRNOS:
         return TransientError(f"Cannot read {path}: {error.strerror}. Check its file system, and try again.")
     return InputError(f"Cannot read {path}: {error.strerror or error}. Restore it, or leave it out.")
-
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-_READ_BYTES = 1 << 16
-# The second mark of zstd is a skippable frame's, with which pzstd begins.
-_COMPRESSION = re.compile(
-    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\0)|(?P<bz2>BZh\d1AY&SY)"
-)
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Span(NamedTuple):
@@ -241,7 +239,7 @@ def encoding_of(start: bytes) -> str:
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """The decompressed content, as a stream that can `peek`. Its first bytes decide, not its name."""
+    """Open a file decompressed, as a stream that can `peek`. Its magic bytes decide, not its name."""
     with _explained(path), io.BufferedReader(io.FileIO(path), _READ_BYTES) as raw:
         match (found := _COMPRESSION.match(raw.peek(16))) and found.lastgroup:
             case "gzip":
@@ -268,7 +266,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 
 @contextlib.contextmanager
 def open_lines(span: Span) -> Iterator[IO[str]]:
-    """The lines that begin within a span. Only plain UTF-8 has spans that are not whole."""
+    """Open the lines that begin within a span. Only uncompressed UTF-8 files are cut into several spans."""
     if span.is_whole:
         with open_text(span.file.path) as text:
             yield text
@@ -278,14 +276,14 @@ def open_lines(span: Span) -> Iterator[IO[str]]:
 
 
 def lines_before(span: Span) -> int:
-    """It reads the file up to the span, so it is for messages only."""
+    """Count the lines before a span. This reads the file up to there, so use it only for messages."""
     with _explained(span.file.path), span.file.path.open("rb") as raw:
         text = _decoded(_stretch(raw, 0, _line_start(raw, span.start)), "latin-1")
         return sum(chunk.count("\n") for chunk in iter(lambda: text.read(1 << 20), ""))
 
 
 def first_flaw(text: str) -> tuple[int, str] | None:
-    """The place of the first byte that was not text, and a message about it."""
+    """Return the offset of the first byte that is not valid text, and a message about it."""
     if ("\0" in text or not is_unicode(text)) and (bad := _NOT_TEXT.search(text)):
         byte = ord(bad[0]) & 0xFF
         return bad.start(), f"byte 0x{byte:02x} is not UTF-8 text. Save the file as UTF-8, if it is text."
@@ -305,7 +303,7 @@ def _decoded(content: Any, encoding: str) -> IO[str]:
 
 
 def _line_start(raw: IO[bytes], offset: int) -> int:
-    """Where the first line begins that begins at `offset` or later."""
+    """Return the offset of the first line that begins at `offset` or later."""
     raw.seek(max(offset - 1, 0))
     while offset and (chunk := raw.readline(_READ_BYTES)) and not chunk.endswith(b"\n"):
         pass
@@ -331,7 +329,7 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, UnicodeError) as error:
-        # The system's errors have a number, and the decompressors' have none.
+        # Errors from the operating system have an errno, and those from decompressors have none.
         if isinstance(error, OSError) and error.errno:
             raise unreadable(path, error) from None
         raise damaged(path, error) from None

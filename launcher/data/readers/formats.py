@@ -1,4 +1,4 @@
-"""Find each file's format, and recognise pointers and failed downloads that only stand in for data."""
+"""Detect each file's format, and recognise placeholders: pointer files and failed downloads."""
 
 import enum
 import json
@@ -27,7 +27,7 @@ _POINTERS = [
         (r"(md5: \w+\s+)?outs:\s+- (md5|hash|etag|path): ", "a DVC pointer", "dvc pull"),
     )
 ]
-# What the hub, GitHub and S3 answer in place of a file.
+# Error responses of the hub, GitHub and S3, which a failed download saves in place of the file.
 _ERROR_ANSWER = re.compile(
     r"(Entry not found|Repository not found|Invalid username or password\."
     r"|(40\d:? )?(Not Found|Forbidden))\s*$"
@@ -50,7 +50,7 @@ _TABLE_OR_TOKENS = re.compile(
 
 
 class Kind(enum.StrEnum):
-    """The values are part of the cache's keys."""
+    """A file format. The values are part of the cache's keys."""
 
     TEXT = "text"
     JSON = "json"
@@ -93,11 +93,12 @@ def kinds_of(key: str, source: Source, files: Sequence[File]) -> list[Kind]:
         if source.dtype and kinds[number] is Kind.TEXT and suffix_of(file.path) != ".txt":
             kinds[number] = Kind.TOKENS
         _check_readable(key, file.path, kinds[number])
-    example = {kind is Kind.TOKENS: file.path for file, kind in zip(files, kinds, strict=True)}
-    if len(example) > 1:
+    tokens = [file.path for file, kind in zip(files, kinds, strict=True) if kind is Kind.TOKENS]
+    text = [file.path for file, kind in zip(files, kinds, strict=True) if kind is not Kind.TOKENS]
+    if tokens and text:
         raise SettingError(
             f"{key}.path",
-            f"{key}.path includes both token files ({example[True]}) and text ({example[False]}). "
+            f"{key}.path includes both token files ({tokens[-1]}) and text ({text[-1]}). "
             "Pick one kind with a glob such as folder/*.npy, or make them two sources.",
         )
     return kinds
@@ -109,10 +110,10 @@ def kind_by_name(name: str) -> Kind | None:
 
 
 def apparent_kinds(source: Source, files: Sequence[File]) -> list[Kind]:
-    """Each file's kind by its name, or else by its first lines. Whatever is not recognised is TEXT.
+    """Guess each file's format from its name, or else its first lines. Anything unrecognised is TEXT.
 
-    Opening every document at every start would take long, so a sample of the files with one suffix stands for
-    them all if it agrees. The reader of text files looks at each again.
+    Opening every document at every start would be slow, so if a sample of the files with one suffix agrees,
+    it decides for them all. The reader of text files checks each one again.
     """
     kinds = {file: kind_by_name(file.path.name) for file in files}
     unknown: dict[str, list[File]] = {}
@@ -130,7 +131,7 @@ def kind_by_content(path: Path) -> Kind:
     """Recognise JSON records and Parquet in a file whose name does not tell."""
     if suffix_of(path) in UNREADABLE:
         return Kind.TEXT
-    # Notebooks, source maps and the like are one JSON value, yet documents.
+    # Notebooks, source maps and the like are one JSON value, but are documents rather than records.
     may_be_one_value = NUMBERING.sub("", suffix_of(path)) in ("", ".txt", ".dat", ".data")
     try:
         with open_text(path) as text:
@@ -141,7 +142,7 @@ def kind_by_content(path: Path) -> Kind:
                 return Kind.TEXT
             start += text.readline(_LONGEST_SAMPLED_LINE) + text.read(1 << 8)
     except InputError:
-        return Kind.TEXT  # If the file is taken, its reader names the damage.
+        return Kind.TEXT  # If the file is used, its reader reports the damage.
     first, _, rest = start.strip().partition("\n")
     if rest.lstrip().startswith('{"') or (may_be_one_value and first.strip() in ("[", "{", "[{")):
         return Kind.JSON
@@ -156,7 +157,7 @@ def kind_by_content(path: Path) -> Kind:
 def _check_readable(key: str, path: Path, kind: Kind) -> None:
     suffix = suffix_of(path)
     if suffix == ".idx":
-        problem = "which has no .bin file beside it. Restore that"
+        problem = "which has no .bin file beside it. Restore the .bin file"
     elif TOKEN_INDEXES.fullmatch(path.name):
         problem = "which describes token files and holds no tokens. Name the token files instead"
     elif suffix in UNREADABLE:
@@ -172,7 +173,7 @@ def _check_readable(key: str, path: Path, kind: Kind) -> None:
 
 
 def check_settings(key: str, source: Source, kinds: Sequence[Kind]) -> None:
-    """Refuse a setting that would have no effect. A hub dataset has no kinds."""
+    """Refuse a setting that would have no effect. `kinds` is empty for a hub dataset."""
     unused: dict[str, tuple[str, ...]]
     if not kinds:
         unused = {"local files": ("format", "dtype")}
@@ -194,25 +195,25 @@ def check_settings(key: str, source: Source, kinds: Sequence[Kind]) -> None:
 
 
 def text_bytes(path: Path | str, size_bytes: int) -> int:
-    """A guess at how much text a file holds."""
+    """Estimate the bytes of text in a file, after decompression."""
     suffix = suffix_of(path)
     compressed = suffix != Path(path).suffix.lower() or _KINDS.get(suffix) is Kind.PARQUET
     return int(size_bytes * _USUAL_COMPRESSION) if compressed else size_bytes
 
 
 def stand_in_problem(file: File, *, is_stated_text: bool = False) -> str | None:
-    """What the file is instead of data and what to do about it, to follow its name. None if it is data."""
+    """If the file is a placeholder, return the rest of a message that starts with its name. Else None."""
     name = file.path.name
     if file.size_bytes > LARGEST_BYTES:
         return None
     if not file.size_bytes:
         has_header = name != uncompressed(name) or suffix_of(name) in (".parquet", ".arrow")
-        return f"is empty, which no whole file of its format is. {_AGAIN}" if has_header else None
+        return f"is empty, but its format needs a header. {_AGAIN}" if has_header else None
     start = first_bytes(file.path, _START_BYTES).decode("utf-8-sig", errors="replace").lstrip()
     for pointer, problem in _POINTERS:
         if pointer.match(start):
             return problem
-    # In a crawl, a page is a document whatever it says.
+    # In a web crawl, even an error page is a document.
     if is_stated_text or suffix_of(name) in (".html", ".htm", ".xhtml", ".xml"):
         return None
     if _ERROR_ANSWER.match(start):

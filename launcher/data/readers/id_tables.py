@@ -1,4 +1,4 @@
-"""Parquet and Arrow tables whose rows are token ids, such as a tokenised `datasets` folder."""
+"""Read Parquet and Arrow tables whose rows are token ids, such as a tokenised `datasets` folder."""
 
 import collections
 import contextlib
@@ -24,9 +24,9 @@ _USUAL_COLUMN = "input_ids"
 # Besides `labels`, the columns that are 0 where a token gets no loss. The last two are TRL's.
 _LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _SAMPLED_ROWS = 1024
-# Rows that all have one length of at least this were cut to it, so a row's end is not a document's.
+# Rows that all have one length of at least this were chunked, so a row's end is not a document's.
 _SHORTEST_CUT_ROW = 64
-# Rows of one length are padded if this share of them ends, or begins, with so long a run of one id.
+# Rows of one length count as padded if this share of them ends, or begins, with such a run of one id.
 _PADDED_SHARE, _PADDING_RUN = 0.1, 3
 
 Ids = NDArray[np.int64]
@@ -41,9 +41,9 @@ class IdColumn:
 def find_id_column(
     key: str, source: Source, files: Sequence[File], kinds: Sequence[Kind], *, has_tokenizer: bool
 ) -> IdColumn | None:
-    """The column of token ids that a source trains on, going by its first file. None if it is text.
+    """Find the column of token ids in a source's first file. Return None if the source is text.
 
-    A table with both text and ids is text if there is a tokenizer, because the ids may be another's.
+    A table with both counts as text if there is a tokenizer, because another one may have made the ids.
     """
     if source.template or not kinds or not set(kinds) <= {Kind.PARQUET, Kind.ARROW}:
         return None
@@ -68,7 +68,7 @@ def find_id_column(
 
 
 class IdTable:
-    """One file's documents: without padding, each ended, and with `~id` for a token that gets no loss."""
+    """Reads one file's documents: unpadded, with end tokens, and with `~id` for a token without loss."""
 
     def __init__(self, file: File, kind: Kind, column: str, end_token: EndToken, vocab: int) -> None:
         self._kind, self._column, self._vocab = kind, column, vocab
@@ -87,7 +87,7 @@ class IdTable:
             self._end_id = end_token.choose(file.path, rows, same_length=same_length)
 
     def batches(self, span: Span) -> Generator[tuple[Ids, int], None, None]:
-        """The tokens of a few rows at a time, with the number of those rows."""
+        """Yield the tokens of a few rows at a time, with the number of those rows."""
         with contextlib.closing(_read_rows(span, self._kind, self._column)) as batches:
             for before, rows in batches:
                 tokens = self._joined(span.file.path, before, [*map(self._unpadded, rows)])
@@ -129,7 +129,7 @@ class _Padding(NamedTuple):
 
 
 def _find_padding(path: Path, rows: Sequence[Ids], end_token: EndToken) -> _Padding | None:
-    """What fills rows up to one length, in a table that has no attention mask to say so."""
+    """Detect the padding in a table that has no attention mask."""
     if len({len(row) for row in rows}) != 1:
         return None
     # A row that is one id throughout says nothing about padding.
@@ -143,7 +143,7 @@ def _find_padding(path: Path, rows: Sequence[Ids], end_token: EndToken) -> _Padd
             gets_no_loss = all(run.min() < 0 for run in runs if ids_of(run)[0] == token)
             if gets_no_loss or end_token.is_special(token):
                 return _Padding(token, is_left, token == end_token.eos_id)
-            # Text has runs too, as of spaces. But it has them anywhere, and padding varies in length.
+            # Text has runs too, such as spaces. But they occur anywhere, and padding varies in length.
             places = [ids_of(row[::-1] if is_left else row) == token for row in rows]
             is_only_at_edge = all((each[:-1] <= each[1:]).all() for each in places)
             if not is_only_at_edge or len({each.sum() for each in places} - {0}) < 2:
@@ -157,7 +157,7 @@ def _find_padding(path: Path, rows: Sequence[Ids], end_token: EndToken) -> _Padd
 
 
 def _sample(file: File, kind: Kind, column: str) -> list[Ids]:
-    """The file's first rows that hold anything."""
+    """Read the file's first non-empty rows."""
     sample: list[Ids] = []
     with contextlib.closing(_read_rows(Span(file, 0, file.size_bytes), kind, column)) as batches:
         for _, rows in batches:
@@ -168,7 +168,7 @@ def _sample(file: File, kind: Kind, column: str) -> list[Ids]:
 
 
 def _list_columns(schema: Any) -> list[str]:
-    """The columns that hold lists of numbers. A classifier's `labels` is one number, and is ignored."""
+    """List the columns that hold lists of numbers. A classifier's `labels` is one number, and is ignored."""
     import pyarrow.types as types
 
     def holds_numbers(kind: Any) -> bool:
@@ -188,7 +188,7 @@ def _is_list(kind: Any) -> bool:
 
 
 def _read_rows(span: Span, kind: Kind, column: str) -> Generator[tuple[int, list[Ids]], None, None]:
-    """Batches of rows with their masks applied, each with the number of rows before it."""
+    """Yield batches of rows with their masks applied, each with the number of rows before it."""
     path = span.file.path
     with open_table(path, kind is Kind.PARQUET) as table:
         lists = _list_columns(table.schema)
@@ -205,7 +205,7 @@ def _read_rows(span: Span, kind: Kind, column: str) -> Generator[tuple[int, list
 
 
 class _Batch:
-    """Some rows, with each column flattened into one array."""
+    """A batch of rows, with each column flattened into one array."""
 
     def __init__(self, path: Path, before: int, batch: Any, column: str) -> None:
         self._path, self._before, self._batch, self._column = path, before, batch, column
@@ -236,7 +236,7 @@ class _Batch:
             yield stored[start:stop][is_real[start:stop]] if is_padded else stored[start:stop]
 
     def _flattened(self, name: str) -> tuple[Ids, Ids]:
-        """A column's values, and where each row ends in them. Lists within a row are joined."""
+        """Return a column's values, and the offset at which each row ends. Nested lists are flattened."""
         values = self._batch.column(name)
         ends = np.arange(1, len(values) + 1)
         while _is_list(values.type):

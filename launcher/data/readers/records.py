@@ -34,7 +34,7 @@ MAX_LINE_CHARS = 1 << 27
 _READ_CHARS = 1 << 16
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
-# A file that is named as JSON Lines must leave less doubt, since its first line may just be broken.
+# JSON spread over lines. The second, for JSON Lines, is stricter: its first line may just be broken.
 _SPREAD_JSON = re.compile(r"\s*(\[|\{\s*\n|\{[^\n]*[{\[,][ \t]*\n)")
 _SPREAD_LINES = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n\s+\")")
 ARROW_FILE_MARK = b"ARROW1"
@@ -44,17 +44,19 @@ _BATCH_ROWS = 256
 
 
 class BadRecord(NamedTuple):
-    """Why a record gives no document."""
+    """A record that gives no document, with the reason."""
 
     problem: str
     lacks_field: bool = False
 
 
 Record = tuple[int, Mapping[str, object] | BadRecord]
-"""With the number of its line or row."""
+"""A record with its line or row number."""
 
 
 class Fields:
+    """Builds a document from a record, by the source's `text_field` or `template`."""
+
     def __init__(self, source: Source) -> None:
         self._setting = "template" if source.template else "text_field"
         self._parts = template_parts(source.template) if source.template else [("", source.text_field)]
@@ -64,7 +66,7 @@ class Fields:
         self.max_text_file_chars = source.max_document_chars
 
     def columns(self, present: Collection[str]) -> list[str] | None:
-        """The columns that are needed, as `present` spells them. None if it lacks one."""
+        """Return the needed columns as `present` spells them, or None if one is missing."""
         found = [_spelled(name, present) or _spelled(name.split(".")[0], present) for name in self._names]
         return list(dict.fromkeys(filter(None, found))) if all(found) else None
 
@@ -74,7 +76,7 @@ class Fields:
         )
 
     def document(self, record: Mapping[str, object]) -> tuple[str, int] | BadRecord:
-        """The text, and how many of its first characters get no loss. It is empty if all fields are."""
+        """Return the text, empty if all fields are, and the number of leading characters without loss."""
         text, prompt_chars, filled = "", 0, False
         for fixed, name in self._parts:
             text += fixed
@@ -123,7 +125,7 @@ def too_long(max_chars: int) -> str:
 
 
 def _spelled(name: str, present: Collection[str]) -> str | None:
-    """`name` itself, or else the only one that differs from it just by case and outer spaces."""
+    """Find `name`, or else the only name that differs from it just by case and outer spaces."""
     if name in present:
         return name
     alike = {each for each in present if each.strip().casefold() == name.strip().casefold()}
@@ -131,7 +133,7 @@ def _spelled(name: str, present: Collection[str]) -> str | None:
 
 
 def _nested(value: object, name: str) -> object:
-    """A field in any case, or one within another, as in `meta.title` or `turns.0`."""
+    """Look up a field in any letter case, following dots as in `meta.title` or `turns.0`."""
     if value is None:
         return None
     if isinstance(value, list):
@@ -151,7 +153,7 @@ def has_one_per_line(path: Path) -> bool:
 
 
 def may_be_wrapped(path: Path) -> bool:
-    """Whether it is a `.json` file of one line, which only a reader of the whole file can unwrap."""
+    """Whether it is a one-line `.json` file, which may be {"data": [...]} and must be read whole."""
     if suffix_of(path) != ".json":
         return False
     with open_text(path) as text:
@@ -171,7 +173,7 @@ def json_records(span: Span, fields: Fields) -> Iterator[Record]:
 
 
 def _unwrapped(records: Iterator[Record], fields: Fields) -> Iterator[Record]:
-    """A file that is just {"data": [{...}, ...]}, under any key, stands for the objects in that list."""
+    """Unwrap a file that is just {"data": [{...}, ...]}, under any key, into the objects of that list."""
     start = [record for record in (next(records, None), next(records, None)) if record]
     if len(start) == 1 and isinstance(whole := start[0][1], dict) and not fields.columns(whole):
         lists = [each for each in whole.values() if isinstance(each, list) and each and type(each[0]) is dict]
@@ -189,7 +191,7 @@ def _lines(text: IO[str], max_chars: int) -> Iterator[Record]:
                 line = text.readline(_READ_CHARS)
         elif flaw := first_flaw(line):
             yield number, BadRecord(flaw[1])
-        # Files joined with `cat` have a byte-order mark at each seam, and lines cut from an array a comma.
+        # Files joined with `cat` have a byte-order mark at each join. Lines cut from an array end in a comma.
         elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):
             try:
                 record = _as_record(_DECODER.decode(line))
@@ -211,7 +213,7 @@ def _reason(error: Exception) -> str:
 
 
 class _Values:
-    """Walks through arrays and series of objects, with one object in memory at a time."""
+    """Streams the objects of JSON arrays or concatenated JSON, with one in memory at a time."""
 
     def __init__(self, text: IO[str], path: Path, max_chars: int) -> None:
         self._text, self._path, self._max_chars = text, path, max_chars
@@ -256,7 +258,7 @@ class _Values:
                 )
             line = self._line + self._buffer.count("\n", self._at, at)
             if not (may_go_on and self._read()):
-                # Nothing says where the next object begins, so this cannot be skipped.
+                # The start of the next object is unknown, so `skip_broken` cannot skip this.
                 raise InputError(f"{self._path}:{line}: this is not valid JSON ({message}). Correct it.")
 
     def _read(self) -> bool:
@@ -287,7 +289,7 @@ class _ParquetTable:
 
 
 class _ArrowTable:
-    """Its spans are always whole."""
+    """An Arrow file. It is never cut into spans, so they are ignored."""
 
     def __init__(self, raw: IO[bytes]) -> None:
         import pyarrow.ipc

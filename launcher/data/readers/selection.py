@@ -1,4 +1,4 @@
-"""Choose a source's data among the files that its path matches: by split and config, and without strays."""
+"""Select a source's data files among those that its path matches, by split and config."""
 
 import glob
 import heapq
@@ -36,7 +36,7 @@ _SPLITS = {
 _WORD = re.compile(rf"(?<![^-._= \d/*])({'|'.join(_SPLITS)})(?=(?:data|set)*(?![^-._ \d/*]))", re.IGNORECASE)
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _NUMBERS = re.compile(r"-of-\d+(-[0-9a-f]+)?|[-._ \d]")
-# After a split's word these say nothing more, as in test_data.jsonl or Megatron's val_text_document.bin.
+# Words that may follow a split's name, as in test_data.jsonl or Megatron's val_text_document.bin.
 _FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocument)+$", re.IGNORECASE)
 _MARKUP_SUFFIXES = {".md", ".rst", ".html", ".htm", ".tex"}
 _NAMED_FILES = 8
@@ -45,6 +45,8 @@ _LEFT_OUT: dict[object, dict[str, list[File]]] = {}
 
 
 class Layout(NamedTuple):
+    """The splits of a folder's files."""
+
     splits: dict[File, str]
     """The split of each file that has one."""
     unclear: list[tuple[list[File], list[File]]]
@@ -52,12 +54,12 @@ class Layout(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """A file or a sub-folder whose name has a split's word in it."""
+    """A file or sub-folder whose name contains a split's name."""
 
     split: str
     before: str
     after: str
-    """With `before`, the rest of the name, without numbers, separators or suffix."""
+    """`before` and `after` are the rest of the name, without numbers, separators or suffix."""
     is_numbered: bool
 
 
@@ -66,7 +68,7 @@ def canonical(split: str) -> str:
 
 
 def splits_in(path: str) -> set[str]:
-    """The splits that a path spells."""
+    """Return the splits whose names occur in a path."""
     return {canonical(word) for word in _WORD.findall(path)}
 
 
@@ -101,7 +103,7 @@ def _visit(folder: Path, files: list[File], is_text: bool, layout: Layout) -> No
 
 
 def _named_splits(members: Mapping[str, list[File]], folders: set[str], is_text: bool) -> dict[str, str]:
-    """The split of each name in one folder. Empty unless the names together show that it has splits."""
+    """Map the names in one folder to their splits. Empty unless together they show that it has splits."""
     entries = {name: entry for name in members if (entry := _entry(name, name in folders, is_text))}
     train = [entry for entry in entries.values() if canonical(entry.split) == TRAIN]
     held_out = [entry for entry in entries.values() if canonical(entry.split) != TRAIN]
@@ -111,7 +113,7 @@ def _named_splits(members: Mapping[str, list[File]], folders: set[str], is_text:
     if not held_out:
         has_splits = bool(train)
     elif is_text:
-        # In a source tree, train/ and test/ are parts like any other. A script or two makes no tree.
+        # In a source tree, train/ and test/ are ordinary folders. A script or two is not a source tree.
         named_bytes = sum(file.size_bytes for name in entries for file in members[name])
         others = (file for name, own in members.items() if name not in entries for file in own)
         is_tree = sum(file.size_bytes for file in others if _is_code_or_markup(file.path.name)) > named_bytes
@@ -164,7 +166,7 @@ def _is_code_or_markup(name: str) -> bool:
 def choose_config(
     key: str, source: Source, root: Path, files: list[File]
 ) -> tuple[list[File], Layout | None]:
-    """The files of the config that a folder's source means, and their splits if the card gives them."""
+    """Return the files of a folder's chosen config, and their splits if the dataset card gives them."""
     cards, default = _card_configs(root, files)
     folders = _config_folders(root, files, source.config)
     configs = {name: list(splits) for name, splits in cards.items()} or folders
@@ -187,7 +189,7 @@ def choose_config(
 
 
 def _config_folders(root: Path, files: list[File], wanted: str | None) -> dict[str, list[File]]:
-    """Sub-folders that are datasets of their own, if there are several, and the one that is `wanted`."""
+    """Return the `wanted` sub-folder, or else those that are datasets of their own, if there are several."""
     depth = len(root.parts)
     members: dict[str, list[File]] = {}
     for file in files:
@@ -208,7 +210,7 @@ def _config_folders(root: Path, files: list[File], wanted: str | None) -> dict[s
 
 
 def _card_configs(root: Path, files: list[File]) -> tuple[dict[str, dict[File, str]], str | None]:
-    """The configs in a hub dataset's README.md whose files are here, and the name of the default one."""
+    """Read the configs that have files here from a dataset card (README.md), and the default one's name."""
     by_path = {os.path.normpath(file.path): file for file in files}
     configs, default = {}, None
     try:
@@ -225,12 +227,12 @@ def _card_configs(root: Path, files: list[File]) -> tuple[dict[str, dict[File, s
                 configs[name] = splits
                 default = name if config.get("default") or (name == "default" and not default) else default
     except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-        return {}, None  # Most READMEs are no dataset cards.
+        return {}, None  # Most READMEs are not dataset cards.
     return configs, default
 
 
 def _card_patterns(data_files: Any) -> list[tuple[str, str]]:
-    """Each glob with its split, which is empty where the card names none."""
+    """List each glob with its split, which is empty where the card names none."""
 
     def listed(value: Any) -> list[Any]:
         return value if isinstance(value, list) else [value]
@@ -243,7 +245,7 @@ def _card_patterns(data_files: Any) -> list[tuple[str, str]]:
 
 
 def choose_split(key: str, source: Source, files: list[File], layout: Layout) -> set[File]:
-    """The files of the source's split. Files outside any split count as training data."""
+    """Return the files of the source's split. Files outside any split count as training data."""
     wanted, present = source.split, sorted(set(layout.splits.values()))
     if wanted == ALL:
         return set(files)
@@ -257,7 +259,7 @@ def choose_split(key: str, source: Source, files: list[File], layout: Layout) ->
                 f"set {key}.split to all if they are all meant.",
             )
         chosen = {file for file in files if canonical(layout.splits.get(file, TRAIN)) == TRAIN}
-        # With no training split here, validation needs no `split`, nor does a glob that spells one.
+        # Without a training split here, `split` is not needed for validation or for a glob that names one.
         is_spelled = not Path(source.path).exists() and splits_in(Path(source.path).name)
         if not chosen and (key in ("data.validation", SCORED) or is_spelled):
             return set(files)
@@ -318,7 +320,7 @@ def _printable(name: str) -> str:
 
 
 def select_files(key: str, source: Source) -> Selection:
-    """The files of a local source, in the order of their names. `key` is the source's recipe key."""
+    """Select the files of a local source, sorted by name. `key` is the source's recipe key."""
     sieve, root = Sieve(list_files(source.path, f"{key}.path")), root_of(source.path)
     if sieve.files and source.path != BUILTIN_PYTHON and root.is_dir():
         try:
@@ -329,7 +331,7 @@ def select_files(key: str, source: Source) -> Selection:
             raise SettingError(error.key, "\n".join([error.message, *left])) from None
     elif sieve.files:
         root = Path(os.path.commonpath([file.path.parent for file in sieve.files]))
-        # Named files have no configs or splits, so these only refuse the settings.
+        # Files named directly have no configs or splits, so these calls only refuse those settings.
         if source.config:
             choose_config(key, source, root, [])
         choose_split(key, source, sieve.files, Layout({}, []))
@@ -343,7 +345,7 @@ def select_files(key: str, source: Source) -> Selection:
 
 
 def _sift_once(key: str, source: Source, root: Path, sieve: Sieve) -> None:
-    """A start chooses a source's files several times, and that takes much longer than listing them."""
+    """Filter with a memo: a start selects a source's files several times, and filtering is slow."""
     listing = key, source.model_dump_json(), root, hash(tuple(sieve.files))
     if listing not in _LEFT_OUT:
         _sift(key, source, root, sieve)
@@ -354,7 +356,7 @@ def _sift_once(key: str, source: Source, root: Path, sieve: Sieve) -> None:
 
 def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
     is_folder = root == Path(source.path).expanduser().absolute()
-    # `*.md` asks for READMEs too, and `*` no more than the folder does.
+    # `*.md` asks for READMEs too, but `*` is the same as the folder.
     kinds = leave_strays(key, source, sieve, is_glob_of_names=not is_folder and source.path[-1] not in "*/")
     leave_other_kinds(key, source, sieve, kinds)
     if not sieve.files:
@@ -385,7 +387,7 @@ def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
 
 
 def _check_stand_ins(key: str, files: Sequence[File]) -> None:
-    """Stand-ins are small, so the smallest files show them early. Readers of text check the rest."""
+    """Check the smallest files, to catch placeholders early. The text readers check the rest."""
     small = (file for file in files if file.size_bytes <= LARGEST_BYTES)
     for file in heapq.nsmallest(_CHECKED_FILES, small, key=lambda file: file.size_bytes):
         try:

@@ -1,4 +1,4 @@
-"""Tell a source's data from the files that lie beside it."""
+"""Exclude the files in a source's folder that are not data, such as READMEs, scripts and backups."""
 
 import itertools
 import os
@@ -90,14 +90,14 @@ _COMPARED_BYTES = 1 << 12
 
 
 class Sieve:
-    """The files that are still taken, and those left out, by reason."""
+    """The files that are still selected, and the excluded ones by reason."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = list(files)
         self.left: dict[str, list[File]] = {}
 
     def leave(self, reason: str, test: Callable[[File], object], *, even_all: bool = False) -> None:
-        """Leave out the files that pass `test`. If all do, they stay, unless `even_all`."""
+        """Exclude the files that pass `test`. If all do, keep them, unless `even_all`."""
         passed = [bool(test(file)) for file in self.files]
         if any(passed) and (even_all or not all(passed)):
             self.left.setdefault(reason, []).extend(itertools.compress(self.files, passed))
@@ -108,7 +108,7 @@ class Sieve:
 
 
 def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bool) -> dict[File, Kind]:
-    """Leave out all that is certainly no data. Returns the apparent kind of the rest."""
+    """Exclude every file that is certainly not data. Return the apparent formats of the rest."""
     # `*.sh` asks for scripts, but a folder that holds only a script has no data yet.
     even_all = not is_glob_of_names
     if not is_glob_of_names:
@@ -137,7 +137,7 @@ def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bo
 
 
 def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
-    """Beside tables or token files, decide on the remaining files, whose names do not say what they are."""
+    """Exclude or refuse the files beside tables or token files whose names do not say what they are."""
     data = [file for file in sieve.files if kinds[file] is not Kind.TEXT]
     if source.dtype or any(kinds[file] is Kind.TOKENS and "train" in file.path.stem for file in data):
         # nanoGPT and llm.c keep the text beside its tokens.
@@ -155,7 +155,7 @@ def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, 
                 "not a data file", lambda file: _is_code_or_asset(file) or suffix_of(file.path) == ".md"
             )
         return
-    # Archives, and further down stand-ins, stay to be refused later.
+    # Keep archives, and below placeholders, so that they are refused later.
     others = [
         file for file in sieve.files if kinds[file] is Kind.TEXT and suffix_of(file.path) not in UNREADABLE
     ]
@@ -215,7 +215,7 @@ def _twice(key: str, first: File, second: File) -> SettingError:
 
 
 def _leave_unfinished(key: str, sieve: Sieve) -> None:
-    """A partial download or a DVC pointer is harmless beside the whole file. Without it, data is missing."""
+    """Exclude a partial download or DVC pointer beside the whole file. Refuse one whose data is missing."""
     for file in sieve.files:
         whole, found = _UNFINISHED.subn("", str(file.path))
         if not found or (os.path.exists(whole) and file.path.suffix != ".aria2"):  # noqa: PTH110
@@ -239,7 +239,7 @@ def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
     shared_chars = len(os.path.commonpath([sieve.files[0].path.parent, sieve.files[-1].path.parent]))
 
     def is_backup(file: File) -> bool:
-        """As `a_old.jsonl`, `old/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
+        """Match copies such as `a_old.jsonl`, `old/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
         path = str(file.path)
         originals = (path[: mark.start()] + path[mark.end() :] for mark in _BACKUP_MARK.finditer(path))
         if any(original in paths for original in originals):
@@ -259,7 +259,7 @@ def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
 
 
 def _leave_metadata(source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
-    """Leave out JSON and CSV that describe the data. A shard that lacks the field stays, to be refused."""
+    """Exclude JSON and CSV that describe the data. A shard that lacks the field stays, to be refused."""
     fields = Fields(source)
     has_tokens = bool(source.dtype) or Kind.TOKENS in kinds.values()
     named = {file for file in sieve.files if _METADATA.fullmatch(uncompressed(file.path.name))}
@@ -291,7 +291,7 @@ def _leave_metadata(source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> No
 
 
 def _first_records(file: File, kind: Kind, fields: Fields) -> tuple[int, bool]:
-    """How many records the file has, up to two, and whether the first has the source's fields."""
+    """Return the number of records, up to two, and whether the first has the source's fields."""
     whole = Span(file, 0, file.size_bytes)
     records = csv_records(file.path, fields) if kind is Kind.CSV else json_records(whole, fields)
     try:
@@ -309,13 +309,13 @@ def _is_list(file: File) -> bool:
 
 
 def _shape(file: File) -> tuple[str, str]:
-    """The stem and suffix that the shards of a series have in common."""
+    """Return the stem and suffix that the shards of a series have in common."""
     stem = file.path.name.partition(".")[0]
     return re.sub(r"\d+|(?<![^x._-])[a-z]{2}$", "", stem), NUMBERING.sub("", suffix_of(file.path))
 
 
 def _is_corpus(files: Sequence[File], data: Sequence[File]) -> bool:
-    """Whether there is too much of `files`, also next to `data`, for them to be strays."""
+    """Whether `files` are too many or too large, also relative to `data`, to be side files."""
     size_bytes = _size_bytes(files)
     is_much = len(files) > _MOST_STRAY_FILES or size_bytes > _MOST_STRAY_BYTES
     return is_much and size_bytes >= _CORPUS_SHARE * _size_bytes(data)

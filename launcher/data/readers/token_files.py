@@ -1,4 +1,4 @@
-"""Files of token ids, checked once and then read in place."""
+"""Check files of token ids once, and then read them in place."""
 
 import contextlib
 import functools
@@ -29,13 +29,13 @@ from launcher.data.stream import Digest, InsertedEnds, Shard, Tokens, TokenStrea
 from launcher.data.workers import map_in_threads, read_array
 from launcher.recipe.sections import Source
 
-# A file is checked in ranges of this size. Processes share them out, and each result is remembered.
+# A file is checked in ranges of this size. Processes share them out, and each result is cached.
 RANGE_TOKENS = 1 << 28
 
 
 class _Header(Layout):
     end_id: int | None
-    """What to put after each document of a Megatron file that does not end in it."""
+    """The id to add after each document of a Megatron file that does not end in it."""
 
 
 class _EndsFile(TypedDict):
@@ -170,7 +170,7 @@ class TokenFiles:
             yield from _Range(file, sides[file], header, 0, tokens).split(RANGE_TOKENS)
 
     def _contents(self) -> list[_Content]:
-        # A second time if a file of end positions was damaged: it is deleted, and its range is read again.
+        # Repeat once if a file of end positions was damaged: it is deleted, and its range is scanned again.
         for _ in range(2):
             if unread := self._scan.unexamined():
                 self._limits.check_reading(self._label, sum(each.size_bytes for each in unread))
@@ -186,7 +186,7 @@ class TokenFiles:
             if CacheCheck(self._label, [*map(self._as_shard, ends)], self._limits, summary=summary).run():
                 return contents
         raise TransientError(
-            f"Files in {self._cache / 'ends'} changed meanwhile. Run the same command again."
+            f"Files in {self._cache / 'ends'} changed while they were checked. Run the same command again."
         )
 
     def _scan_ranges(self, ranges: Sequence[_Range]) -> Generator[_Content, None, None]:
@@ -220,7 +220,7 @@ class TokenFiles:
             "entries": digest.tokens,
             "digest": digest.value,
         }
-        # One that is there and intact may be in use by a run.
+        # Do not rewrite an intact file: a run may be using it.
         if not CacheCheck(self._label, [self._as_shard(ends)]).run():
             path = self._ends_path(ends)
             path.parent.mkdir(exist_ok=True)
@@ -255,7 +255,7 @@ class TokenFiles:
         )
 
     def _limited(self, shards: Sequence[Shard]) -> Iterator[Shard]:
-        """The ranges hold at most `max_tokens` of the files' ids, but added end tokens count too."""
+        """Cut the shards to `max_tokens`. The ranges obey it already, but added end tokens count too."""
         left = self._source.max_tokens or sum(shard.digest.tokens for shard in shards)
         for shard in shards:
             if shard.digest.tokens > left:

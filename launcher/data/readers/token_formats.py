@@ -1,4 +1,4 @@
-"""Find where a token file's ids begin, their number and type, and where its documents end."""
+"""Parse token files: the offset, count and type of their ids, and where their documents end."""
 
 import bisect
 import functools
@@ -18,12 +18,12 @@ from launcher.data.stream import Tokens
 from launcher.data.tokenizer import Tokenizer
 from launcher.data.workers import read_array
 
-# An id that documents hold more often than this, such as a line break's, is not an end token.
+# An id that a document holds more often than this, such as a line break's, is not an end token.
 _MOST_INSIDE_A_DOCUMENT = 2
 # Sequences of one length are packed if at least this share of them holds an end token.
 _PACKED_SHARE = 0.25
 MARK = b"MMIDIDX\0\0"
-# Mark, version, code of the ids' type, sequences, boundaries. Then come three arrays: each sequence's
+# Magic bytes, version, dtype code, sequence count, boundary count. Then come three arrays: each sequence's
 # length, each sequence's offset in bytes, and the number of the sequence at each document boundary.
 _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -71,14 +71,14 @@ class EndToken:
         return cls(tokenizer.eos_id if eos_id is None else eos_id, special_ids, tokenizer.vocab_size)
 
     def is_special(self, token: int) -> bool:
-        """Whether it is known that no text gives this id."""
+        """Whether the id is known not to come from plain text."""
         is_beyond = self.tokenizer_ids is not None and token >= self.tokenizer_ids
         return is_beyond or token == self.eos_id or token in self.special_ids
 
     def choose(self, path: Path, documents: Sequence[Tokens], *, same_length: bool) -> int | None:
-        """The id to put after each of a file's documents that does not end in it. None: add nothing.
+        """Choose the id to add after each document that does not end in it. None: add nothing.
 
-        `documents` is a sample of the file's. None of them is empty.
+        `documents` is a sample of the file's documents. None of them is empty.
         """
         if not documents:
             return None
@@ -98,7 +98,7 @@ class EndToken:
                 "data.eos_id to the id to put after each, or data.tokenizer to the tokenizer that made them.",
             )
         if all(each[0] == self.eos_id for each in documents):
-            return None  # It is before each document instead, as in llm.c.
+            return None  # It starts each document instead, as in llm.c.
         holding = sum(1 for each in documents if self.eos_id in each[:-1])
         if same_length and holding >= _PACKED_SHARE * len(documents):
             return None
@@ -106,7 +106,7 @@ class EndToken:
 
 
 class MegatronIndex:
-    """Read in small ranges, because it can have billions of entries."""
+    """A Megatron .idx file. It is read in small ranges, because it can have billions of entries."""
 
     def __init__(self, index: File, ids: File) -> None:
         self._path, self._ids_path = index.path, ids.path
@@ -134,7 +134,7 @@ class MegatronIndex:
             )
 
     def document_ends(self, start: int, stop: int) -> Tokens:
-        """The positions above `start` and up to `stop` that follow a document's last token."""
+        """Return the offsets just after each document's last token, above `start` and up to `stop`."""
         low, high = (self._boundaries_up_to(position) for position in (start, stop))
         ends = self._boundary_positions(low, high - low)
         if len(ends) and not start < ends[0] <= ends[-1] <= stop:
@@ -143,7 +143,7 @@ class MegatronIndex:
         return np.unique(ends)
 
     def choose_end(self, end_token: EndToken) -> int | None:
-        """The id to put after documents that lack it, judged by some at even distances through the file."""
+        """Choose the id to add after documents that lack it, from an evenly spaced sample of them."""
         count = min(self._boundaries - 1, _SAMPLED_DOCUMENTS)
         numbers = (n * (self._boundaries - 1) // count for n in range(count))
         ranges = [self._boundary_positions(number, 2).tolist() for number in numbers]
@@ -183,13 +183,15 @@ class MegatronIndex:
 
 
 class Layout(TypedDict):
+    """The type, count and offset of the ids in a token file."""
+
     dtype: str
     tokens: int
     offset_bytes: int
 
 
 def side_files(file: File) -> dict[str, File]:
-    """The files that describe a token file, by their last suffix."""
+    """Return the index, metadata and mask files of a token file, by their last suffix."""
     path, candidates = file.path, []
     if path.suffix == ".ds":
         candidates = [path.with_suffix(f".ds.{kind}") for kind in ("index", "metadata", "loss")]
@@ -201,7 +203,7 @@ def side_files(file: File) -> dict[str, File]:
 
 
 def read_layout(label: str, file: File, sides: Mapping[str, File], stated: str | None) -> Layout:
-    """`stated` is the source's dtype. Only a raw array needs it, and any other file must agree with it."""
+    """Describe a token file. `stated` is the source's dtype: a raw array needs it, and others must match."""
     try:
         layout = _own_layout(label, file, sides, stated)
     except OSError as error:
@@ -261,7 +263,7 @@ def _llm_c_layout(file: File, widths: tuple[int, ...], tokens: int) -> Layout:
 
 
 def _datatrove_layout(file: File, sides: Mapping[str, File]) -> Layout:
-    """The index holds where each document ends. The metadata's lines are `TOKENIZER|WIDTH` and a count."""
+    """Read the side files: the index holds document ends, the metadata `TOKENIZER|WIDTH` and a count."""
     widths, tokens, side = [2, 4], 0, sides.get(".index") or sides[".metadata"]
     if metadata := sides.get(".metadata"):
         lines = re.match(rb"[^\r\n]*?(?:\|([24]))?\r?\n(\d+)", metadata.path.read_bytes())
@@ -280,7 +282,7 @@ def _datatrove_layout(file: File, sides: Mapping[str, File]) -> Layout:
 
 
 def _has_litdata_header(file: File, items: int, first_offset: int) -> bool:
-    """A chunk begins with the number of its items, each one's offset, and where the last one ends."""
+    """Whether it starts as a litdata chunk: the item count, each item's offset, and the last one's end."""
     if first_offset != 4 * (items + 2) or first_offset > file.size_bytes:
         return False
     is_named = _LITDATA_NAME.fullmatch(file.path.name) is not None
