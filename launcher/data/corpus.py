@@ -29,7 +29,7 @@ from launcher.data.readers.id_tables import find_id_column
 from launcher.data.readers.selection import select_files
 from launcher.data.readers.text import HubText, LocalText, Text, ask_commit, dataset_ref, has_commit
 from launcher.data.readers.token_files import TokenFiles
-from launcher.data.readers.token_formats import EndToken, read_layout, side_files
+from launcher.data.readers.token_formats import EndToken, read_array_info, side_files
 from launcher.data.split import Split, hub_split, validation_refusal, validation_rows
 from launcher.data.stream import TokenStream
 from launcher.data.tokenizer import Tokenizer
@@ -108,7 +108,7 @@ def check_sources(data: Data) -> None:
         files[key], kinds = _local(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
-            read_layout(key, files[key][0], side_files(files[key][0]), source.dtype)
+            read_array_info(key, files[key][0], side_files(files[key][0]), source.dtype)
     if held_out := {file.identity for file in files.pop(_VALIDATION, [])}:
         for key, trained in files.items():
             if shared := [file.path for file in trained if file.identity in held_out]:

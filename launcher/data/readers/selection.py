@@ -44,7 +44,7 @@ _CHECKED_FILES = 64
 _LEFT_OUT: dict[object, dict[str, list[File]]] = {}
 
 
-class Layout(NamedTuple):
+class FolderSplits(NamedTuple):
     """The splits of a folder's files."""
 
     splits: dict[File, str]
@@ -72,15 +72,15 @@ def splits_in(path: str) -> set[str]:
     return {canonical(word) for word in _WORD.findall(path)}
 
 
-def find_splits(root: Path, kinds: Mapping[File, Kind]) -> Layout:
-    layout = Layout({}, [])
+def find_splits(root: Path, kinds: Mapping[File, Kind]) -> FolderSplits:
+    found = FolderSplits({}, [])
     # A word in a document's name is weaker evidence than one in a table's.
     is_text = set(kinds.values()) == {Kind.TEXT}
-    _visit(root, list(kinds), is_text, layout)
-    return layout
+    _visit(root, list(kinds), is_text, found)
+    return found
 
 
-def _visit(folder: Path, files: list[File], is_text: bool, layout: Layout) -> None:
+def _visit(folder: Path, files: list[File], is_text: bool, found: FolderSplits) -> None:
     depth = len(folder.parts)
     members: dict[str, list[File]] = {}
     for file in files:
@@ -92,14 +92,14 @@ def _visit(folder: Path, files: list[File], is_text: bool, layout: Layout) -> No
         splits = _named_splits(members, folders, is_text)
     if not splits or ({canonical(split) for split in splits.values()} == {TRAIN} and folders):
         for name in sorted(folders):
-            _visit(folder / name, members[name], is_text, layout)
+            _visit(folder / name, members[name], is_text, found)
         for name, split in splits.items():
-            layout.splits.update({file: split for file in members[name] if file not in layout.splits})
+            found.splits.update({file: split for file in members[name] if file not in found.splits})
         return
-    layout.splits.update({file: split for name, split in splits.items() for file in members[name]})
+    found.splits.update({file: split for name, split in splits.items() for file in members[name]})
     held_out = [file for name, split in splits.items() if canonical(split) != TRAIN for file in members[name]]
     if held_out and (unnamed := [file for name in members if name not in splits for file in members[name]]):
-        layout.unclear.append((unnamed, held_out))
+        found.unclear.append((unnamed, held_out))
 
 
 def _named_splits(members: Mapping[str, list[File]], folders: set[str], is_text: bool) -> dict[str, str]:
@@ -165,7 +165,7 @@ def _is_code_or_markup(name: str) -> bool:
 
 def choose_config(
     key: str, source: Source, root: Path, files: list[File]
-) -> tuple[list[File], Layout | None]:
+) -> tuple[list[File], FolderSplits | None]:
     """Return the files of a folder's chosen config, and their splits if the dataset card gives them."""
     cards, default = _card_configs(root, files)
     folders = _config_folders(root, files, source.config)
@@ -174,7 +174,7 @@ def choose_config(
         return files, None
     name = source.config or (next(iter(configs)) if len(configs) == 1 else default)
     if name in cards:
-        return configs[name], Layout(cards[name], []) if any(cards[name].values()) else None
+        return configs[name], FolderSplits(cards[name], []) if any(cards[name].values()) else None
     if name in folders:
         return folders[name], None
     listed = ", ".join(list(configs)[:20]) + (", ..." if len(configs) > 20 else "")
@@ -244,21 +244,21 @@ def _card_patterns(data_files: Any) -> list[tuple[str, str]]:
     ]
 
 
-def choose_split(key: str, source: Source, files: list[File], layout: Layout) -> set[File]:
+def choose_split(key: str, source: Source, files: list[File], found: FolderSplits) -> set[File]:
     """Return the files of the source's split. Files outside any split count as training data."""
-    wanted, present = source.split, sorted(set(layout.splits.values()))
+    wanted, present = source.split, sorted(set(found.splits.values()))
     if wanted == ALL:
         return set(files)
     if canonical(wanted) == TRAIN:
-        if layout.unclear:
-            unnamed, held_out = layout.unclear[0]
+        if found.unclear:
+            unnamed, held_out = found.unclear[0]
             raise SettingError(
                 f"{key}.path",
                 f"{key}.path includes {some_names(held_out)}, named like held-out data, beside "
                 f"{some_names(unnamed)}, named for no split. Choose the files to train on with a glob, or "
                 f"set {key}.split to all if they are all meant.",
             )
-        chosen = {file for file in files if canonical(layout.splits.get(file, TRAIN)) == TRAIN}
+        chosen = {file for file in files if canonical(found.splits.get(file, TRAIN)) == TRAIN}
         # Without a training split here, `split` is not needed for validation or for a glob that names one.
         is_spelled = not Path(source.path).exists() and splits_in(Path(source.path).name)
         if not chosen and (key in ("data.validation", SCORED) or is_spelled):
@@ -270,7 +270,7 @@ def choose_split(key: str, source: Source, files: list[File], layout: Layout) ->
             )
     else:
         names = [wanted] if wanted in present else [s for s in present if canonical(s) == canonical(wanted)]
-        chosen = {file for file, split in layout.splits.items() if split in names}
+        chosen = {file for file, split in found.splits.items() if split in names}
         if (
             not chosen
             and not present
@@ -334,7 +334,7 @@ def select_files(key: str, source: Source) -> Selection:
         # Files named directly have no configs or splits, so these calls only refuse those settings.
         if source.config:
             choose_config(key, source, root, [])
-        choose_split(key, source, sieve.files, Layout({}, []))
+        choose_split(key, source, sieve.files, FolderSplits({}, []))
     if not any(file.size_bytes for file in sieve.files):
         raise SettingError(
             f"{key}.path", f"{key}.path is {source.path!r}, which is empty. Point it at files that hold data."
@@ -365,17 +365,17 @@ def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
             f"{key}.path is {source.path!r}, which is empty of data. Point it at data, or name the files "
             "that are meant with a glob such as folder/*.log.",
         )
-    layout = None
+    found = None
     if is_folder or source.config:
-        files, layout = choose_config(key, source, root, sieve.files)
+        files, found = choose_config(key, source, root, sieve.files)
         in_config = set(files)
         sieve.leave("not in the config", lambda file: file not in in_config)
-    layout = layout or find_splits(
+    found = found or find_splits(
         root, {file: Kind.TOKENS if source.dtype else kinds[file] for file in sieve.files}
     )
-    chosen = choose_split(key, source, sieve.files, layout)
-    for split in sorted({layout.splits.get(file, "") for file in sieve.files if file not in chosen}):
-        others = {file for file in sieve.files if file not in chosen and layout.splits.get(file, "") == split}
+    chosen = choose_split(key, source, sieve.files, found)
+    for split in sorted({found.splits.get(file, "") for file in sieve.files if file not in chosen}):
+        others = {file for file in sieve.files if file not in chosen and found.splits.get(file, "") == split}
         sieve.leave(
             f"split {split}" if split else f"not in split {canonical(source.split)}", others.__contains__
         )

@@ -24,7 +24,13 @@ from launcher.data.cache import (
 from launcher.data.cache_check import CacheCheck
 from launcher.data.prepare_limits import PrepareLimits, Progress, Task, say
 from launcher.data.readers.files import File
-from launcher.data.readers.token_formats import EndToken, Layout, MegatronIndex, read_layout, side_files
+from launcher.data.readers.token_formats import (
+    ArrayInfo,
+    EndToken,
+    MegatronIndex,
+    read_array_info,
+    side_files,
+)
 from launcher.data.stream import Digest, InsertedEnds, Shard, Tokens, TokenStream
 from launcher.data.workers import map_in_threads, read_array
 from launcher.recipe.sections import Source
@@ -33,7 +39,7 @@ from launcher.recipe.sections import Source
 RANGE_TOKENS = 1 << 28
 
 
-class _Header(Layout):
+class _Header(ArrayInfo):
     end_id: int | None
     """The id to add after each document of a Megatron file that does not end in it."""
 
@@ -151,9 +157,9 @@ class TokenFiles:
         sides = {file: side_files(file) for file in files}
 
         def read_header(file: File) -> _Header:
-            layout = read_layout(self._label, file, sides[file], self._source.dtype)
+            info = read_array_info(self._label, file, sides[file], self._source.dtype)
             index = sides[file].get(".idx")
-            return {**layout, "end_id": MegatronIndex(index, file).choose_end(end_token) if index else None}
+            return {**info, "end_id": MegatronIndex(index, file).choose_end(end_token) if index else None}
 
         is_megatron = any(".idx" in each for each in sides.values())
         headers = Examination(

@@ -182,7 +182,7 @@ class MegatronIndex:
         return InputError(f"{self._path} is damaged: its documents are not in order. Copy it again.")
 
 
-class Layout(TypedDict):
+class ArrayInfo(TypedDict):
     """The type, count and offset of the ids in a token file."""
 
     dtype: str
@@ -202,39 +202,39 @@ def side_files(file: File) -> dict[str, File]:
     return {each.suffix: File.of(each) for each in candidates if each.exists()}
 
 
-def read_layout(label: str, file: File, sides: Mapping[str, File], stated: str | None) -> Layout:
+def read_array_info(label: str, file: File, sides: Mapping[str, File], stated: str | None) -> ArrayInfo:
     """Describe a token file. `stated` is the source's dtype: a raw array needs it, and others must match."""
     try:
-        layout = _own_layout(label, file, sides, stated)
+        info = _detect_info(label, file, sides, stated)
     except OSError as error:
         raise unreadable(Path(error.filename or file.path), error) from None
-    if stated not in (None, own := np.dtype(layout["dtype"]).name) and layout["tokens"]:
+    if stated not in (None, own := np.dtype(info["dtype"]).name) and info["tokens"]:
         raise InputError(
             f"{file.path} says that its ids are {own}, but {label}.dtype is {stated}. Remove it."
         )
-    if (mask := sides.get(".loss")) and mask.size_bytes != layout["tokens"]:
+    if (mask := sides.get(".loss")) and mask.size_bytes != info["tokens"]:
         raise InputError(
-            f"{mask.path} has {mask.size_bytes:,} bytes, but needs one for each of the {layout['tokens']:,} "
+            f"{mask.path} has {mask.size_bytes:,} bytes, but needs one for each of the {info['tokens']:,} "
             f"tokens of {file.path.name}. Copy both files again."
         )
-    return layout
+    return info
 
 
-def _own_layout(label: str, file: File, sides: Mapping[str, File], stated: str | None) -> Layout:
+def _detect_info(label: str, file: File, sides: Mapping[str, File], stated: str | None) -> ArrayInfo:
     if ".idx" in sides:
         index = MegatronIndex(sides[".idx"], file)
         return {"dtype": index.dtype, "tokens": index.tokens, "offset_bytes": 0}
     if sides.keys() & {".index", ".metadata"}:
-        return _datatrove_layout(file, sides)
+        return _datatrove_info(file, sides)
     if ".json" in sides:
-        return _litdata_layout(file, sides[".json"])
+        return _litdata_info(file, sides[".json"])
     with file.path.open("rb") as raw:
         start = raw.read(1 << 14)
     words = struct.unpack_from("<3I", start.ljust(12, b"\0"))
     if start.startswith(_NPY_MARK) or (stated is None and file.path.suffix.lower() == ".npy"):
-        return _npy_layout(label, file)
+        return _npy_info(label, file)
     if words[0] in _LLM_C_WIDTHS:
-        return _llm_c_layout(file, _LLM_C_WIDTHS[words[0]], words[2])
+        return _llm_c_info(file, _LLM_C_WIDTHS[words[0]], words[2])
     if other := next((name for mark, name in _OTHER_FORMATS.items() if start.startswith(mark)), None):
         raise InputError(f"{file.path} is {other}, which cannot be read as tokens. {_CONVERT}")
     if file.path.suffix == ".mds":
@@ -249,10 +249,10 @@ def _own_layout(label: str, file: File, sides: Mapping[str, File], stated: str |
             f"{file.path} has no header, Megatron .idx or datatrove .ds.index that gives its ids' type. "
             f"If it is a raw array, set {label}.dtype, such as uint16."
         )
-    return _raw_layout(label, file, start, stated)
+    return _raw_info(label, file, start, stated)
 
 
-def _llm_c_layout(file: File, widths: tuple[int, ...], tokens: int) -> Layout:
+def _llm_c_info(file: File, widths: tuple[int, ...], tokens: int) -> ArrayInfo:
     for width in widths:
         if file.size_bytes == _LLM_C_HEADER_BYTES + tokens * width:
             return {"dtype": f"<u{width}", "tokens": tokens, "offset_bytes": _LLM_C_HEADER_BYTES}
@@ -262,7 +262,7 @@ def _llm_c_layout(file: File, widths: tuple[int, ...], tokens: int) -> Layout:
     )
 
 
-def _datatrove_layout(file: File, sides: Mapping[str, File]) -> Layout:
+def _datatrove_info(file: File, sides: Mapping[str, File]) -> ArrayInfo:
     """Read the side files: the index holds document ends, the metadata `TOKENIZER|WIDTH` and a count."""
     widths, tokens, side = [2, 4], 0, sides.get(".index") or sides[".metadata"]
     if metadata := sides.get(".metadata"):
@@ -298,7 +298,7 @@ def _litdata_index(index: File) -> tuple[dict[str, Any], dict[str, Any]]:
         raise InputError(f"{index.path} is not a whole litdata index. Copy it again.") from None
 
 
-def _litdata_layout(file: File, index: File) -> Layout:
+def _litdata_info(file: File, index: File) -> ArrayInfo:
     config, chunks = _litdata_index(index)
     if (chunk := chunks.get(file.path.name)) is None:
         raise InputError(
@@ -321,7 +321,7 @@ def _litdata_layout(file: File, index: File) -> Layout:
     return {"dtype": dtype, "tokens": chunk["dim"], "offset_bytes": offset_bytes}
 
 
-def _raw_layout(label: str, file: File, start: bytes, stated: str) -> Layout:
+def _raw_info(label: str, file: File, start: bytes, stated: str) -> ArrayInfo:
     dtype = np.dtype(stated).newbyteorder("<")
     tokens, left_over = divmod(file.size_bytes, dtype.itemsize)
     if left_over:
@@ -339,7 +339,7 @@ def _raw_layout(label: str, file: File, start: bytes, stated: str) -> Layout:
     return {"dtype": dtype.str, "tokens": tokens, "offset_bytes": 0}
 
 
-def _npy_layout(label: str, file: File) -> Layout:
+def _npy_info(label: str, file: File) -> ArrayInfo:
     try:
         array = np.lib.format.open_memmap(file.path, mode="r")  # type: ignore[no-untyped-call, unused-ignore]
     except (ValueError, EOFError, OverflowError) as error:
