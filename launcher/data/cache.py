@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
 from launcher.core.errors import SettingError, TransientError, wrap_os_error
-from launcher.data.prepare_limits import Task, say, shown_on, touch_locks
+from launcher.data.prepare_limits import Task, heartbeat_on, say, touch_locks
 from launcher.data.readers.files import File
 
 FORMAT_VERSION = 1
@@ -109,7 +109,7 @@ def unless_busy(lock_path: Path, find: Callable[[], T | None], make: Callable[[]
         with lock_path.open("ab") as lock:
             if not _try_lock(lock):
                 return None
-            with shown_on(lock_path):
+            with heartbeat_on(lock_path):
                 found = find()
                 return make() if found is None else found
 
@@ -157,7 +157,7 @@ def stamp_of(file: File) -> str:
 
 
 @dataclass(frozen=True)
-class Subject(Generic[Item]):
+class Entry(Generic[Item]):
     """A file, or a range of one, whose result is cached."""
 
     item: Item
@@ -186,14 +186,14 @@ def examine_once(
 
     `before` is called with the files that have to be read, and may raise.
     """
-    subjects = [Subject(file, (file,), file.size_bytes) for file in files]
-    examination = Examination(cache, label, purpose, subjects, lambda some: (examine(f) for f in some))
-    if unexamined := examination.unexamined():
+    entries = [Entry(file, (file,), file.size_bytes) for file in files]
+    cached = ResultCache(cache, label, purpose, entries, lambda some: (examine(f) for f in some))
+    if unexamined := cached.unexamined():
         before(unexamined)
-    return examination.results()
+    return cached.results()
 
 
-class Examination(Generic[Item, T]):
+class ResultCache(Generic[Item, T]):
     """Per-file results, cached as JSON. Processes share the work, and a killed one loses little of it."""
 
     def __init__(
@@ -201,15 +201,15 @@ class Examination(Generic[Item, T]):
         cache: Path,
         label: str,
         purpose: object,
-        subjects: Sequence[Subject[Item]],
+        entries: Sequence[Entry[Item]],
         examine: Callable[[Sequence[Item]], Generator[T, None, None]],
         is_usable: Callable[[T], bool] = lambda remembered: True,
     ) -> None:
         """`examine` yields a result for each item, in order."""
-        self._label, self._subjects = label, subjects
-        groups = _GROUPS if sum(each.size_bytes for each in subjects) > _GROUPED_BYTES else 1
-        members: dict[int, list[Subject[Item]]] = {}
-        for each in subjects:
+        self._label, self._entries = label, entries
+        groups = _GROUPS if sum(each.size_bytes for each in entries) > _GROUPED_BYTES else 1
+        members: dict[int, list[Entry[Item]]] = {}
+        for each in entries:
             group = (zlib.crc32(os.fsencode(each.files[0].path)) + each.number) % groups
             members.setdefault(group, []).append(each)
         name = name_for(purpose)
@@ -235,7 +235,7 @@ class Examination(Generic[Item, T]):
         results: dict[str, T] = {}
         for memo, own in zip(self._memos, found, strict=True):
             results |= once(memo.lock, self._label, memo.find, memo.make) if own is None else own
-        return [results[each.stamp] for each in self._subjects]
+        return [results[each.stamp] for each in self._entries]
 
 
 class _Memo(Generic[Item, T]):
@@ -244,30 +244,30 @@ class _Memo(Generic[Item, T]):
     def __init__(
         self,
         path: Path,
-        subjects: Sequence[Subject[Item]],
+        entries: Sequence[Entry[Item]],
         examine: Callable[[Sequence[Item]], Generator[T, None, None]],
         is_usable: Callable[[T], bool],
     ) -> None:
         self._path, self.lock = path, path.with_suffix(".lock")
         self._examine, self._is_usable = examine, is_usable
-        self._subjects = {each.stamp: each for each in subjects}
+        self._entries = {each.stamp: each for each in entries}
 
     def _known(self) -> dict[str, T]:
         stored = read_json(self._path) or {}
-        return {s: stored[s] for s in self._subjects if s in stored and self._is_usable(stored[s])}
+        return {s: stored[s] for s in self._entries if s in stored and self._is_usable(stored[s])}
 
     def unexamined(self) -> list[Item]:
         known = self._known()
-        return [each.item for stamp, each in self._subjects.items() if stamp not in known]
+        return [each.item for stamp, each in self._entries.items() if stamp not in known]
 
     def find(self) -> dict[str, T] | None:
         known = self._known()
-        return known if len(known) == len(self._subjects) else None
+        return known if len(known) == len(self._entries) else None
 
     def make(self) -> dict[str, T]:
         known = self._known()
         results = dict(known)
-        missing = [each for stamp, each in self._subjects.items() if stamp not in known]
+        missing = [each for stamp, each in self._entries.items() if stamp not in known]
         # Check before reading any file, because `examine` may read ahead.
         settled = [all(is_settled(file.changed_ns) for file in each.files) for each in missing]
         saved = time.monotonic()

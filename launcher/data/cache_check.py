@@ -28,7 +28,7 @@ from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import read_digest
 
-_ALONE = Task()
+_ONLY_TASK = Task()
 
 
 def index_shards(index_path: Path, index: Mapping[str, Any]) -> list[Shard]:
@@ -49,7 +49,7 @@ def open_index(label: str, index_path: Path, limits: PrepareLimits) -> TokenStre
     if (index := read_json(index_path)) is None:
         return None
     shards = index_shards(index_path, index)
-    check = CacheCheck(label, shards, limits, summary=index_path, discards=False)
+    check = CacheCheck(label, shards, limits, summary=index_path, delete_damaged=False)
     return TokenStream(shards) if check.is_whole() and check.run() else None
 
 
@@ -63,13 +63,18 @@ class CacheCheck:
         limits: PrepareLimits = UNLIMITED,
         *,
         summary: Path | None = None,
-        discards: bool = True,
+        delete_damaged: bool = True,
     ) -> None:
         """With `summary`, one record beside that path covers all shards, so a warm start opens no other.
 
-        With `discards`, a damaged file is deleted, so that it is made again like a purged one.
+        With `delete_damaged`, a damaged file is deleted, so that it is made again like a purged one.
         """
-        self._label, self._limits, self._summary, self._discards = label, limits, summary, discards
+        self._label, self._limits, self._summary, self._delete_damaged = (
+            label,
+            limits,
+            summary,
+            delete_damaged,
+        )
         self._shards = [shard for shard in shards if shard.digest.tokens]
         self._stamps = [_stamp(shard) for shard in self._shards]
 
@@ -83,7 +88,7 @@ class CacheCheck:
             return []
         return [shard for shard in self._shards if _known(shard) is None]
 
-    def run(self, task: Task = _ALONE) -> bool:
+    def run(self, task: Task = _ONLY_TASK) -> bool:
         """Check one task's share of the shards. Return whether they all exist and are intact."""
         if self._is_summarised():
             return True
@@ -94,14 +99,14 @@ class CacheCheck:
             f"{self._label}: checking the cache", "tokens", sum(shard.digest.tokens for shard in unread)
         )
         # Do the unlocked shards first, and only then wait for other processes.
-        verdicts = [self._check(shard, progress, waits=False) for shard in share]
-        verdicts = [
-            self._check(shard, progress, waits=True) if verdict is None else verdict
-            for shard, verdict in zip(share, verdicts, strict=True)
+        results = [self._check(shard, progress, waits=False) for shard in share]
+        results = [
+            self._check(shard, progress, waits=True) if result is None else result
+            for shard, result in zip(share, results, strict=True)
         ]
-        if self._summary and task == _ALONE and all(map(_is_remembered, self._shards, self._stamps)):
+        if self._summary and task == _ONLY_TASK and all(map(_is_remembered, self._shards, self._stamps)):
             self.summarise()
-        return all(verdicts)
+        return all(results)
 
     def summarise(self) -> None:
         """Record that all the shards were intact when this check began."""
@@ -113,8 +118,8 @@ class CacheCheck:
 
     def _check(self, shard: Shard, progress: Progress, *, waits: bool) -> bool | None:
         find, make = functools.partial(_known, shard), functools.partial(self._read, shard, progress)
-        if (verdict := find()) is not None:
-            return verdict
+        if (result := find()) is not None:
+            return result
         if (record := _writable_record(Path(shard.path))) is None:
             return make()
         lock = record.with_suffix(".checking")
@@ -132,7 +137,7 @@ class CacheCheck:
                 _remember(path, stamp)
             return True
         problem = f"{self._label}: {path} is damaged: it does not hold the tokens that were written to it."
-        if not self._discards:
+        if not self._delete_damaged:
             say(f"warning: {problem}")
             return False
         try:

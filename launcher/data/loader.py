@@ -58,10 +58,10 @@ class RunOrder:
         rows = range(self.batch_schedule.batch(position.tokens)) if rows is None else rows
         # The mixture only picks the source. The sample follows from that source's own count in the
         # position, so new weights never repeat or skip a sample, and never try to catch up.
-        given = self._given(position, rows.start)
+        consumed = self._consumed(position, rows.start)
         sources = [mixture.source(draw) for mixture, draws in self._draws(position, rows) for draw in draws]
         indices = {
-            name: iter(self._orders[name].indices(given[name], count).tolist())
+            name: iter(self._orders[name].indices(consumed[name], count).tolist())
             for name, count in Counter(sources).items()
         }
         return [(name, next(indices[name])) for name in sources]
@@ -69,8 +69,8 @@ class RunOrder:
     def after(self, position: Position, steps: int = 1) -> Position:
         """Return the position `steps` steps later, without iterating over them."""
         tokens = self.batch_schedule.tokens_after(position.tokens, steps)
-        given = self._given(position, (tokens - position.tokens) // self.batch_schedule.seq_len)
-        moved = {"step": position.step + steps, "tokens": tokens, "samples": dict(sorted(given.items()))}
+        consumed = self._consumed(position, (tokens - position.tokens) // self.batch_schedule.seq_len)
+        moved = {"step": position.step + steps, "tokens": tokens, "samples": dict(sorted(consumed.items()))}
         return position.model_copy(update=moved)
 
     def shares(self, tokens: int, rows: int) -> dict[str, float]:
@@ -81,12 +81,12 @@ class RunOrder:
                 shares[name] += share * Fraction(len(draws), rows)
         return {name: float(share) for name, share in shares.items()}
 
-    def _given(self, position: Position, rows: int) -> Counter[str]:
+    def _consumed(self, position: Position, rows: int) -> Counter[str]:
         """Count the samples consumed from each source, after `rows` more rows."""
-        given = Counter(position.samples)
+        consumed = Counter(position.samples)
         for mixture, draws in self._draws(position, range(rows)):
-            given += Counter(mixture.counts(draws.start, draws.stop))
-        return given
+            consumed += Counter(mixture.counts(draws.start, draws.stop))
+        return consumed
 
     def _draws(self, position: Position, rows: range) -> Iterator[tuple[Mixture, range]]:
         """Convert rows after `position` into draws since the run's start: one range for each stage."""

@@ -77,7 +77,7 @@ def sample_count(tokens: int, seq_len: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _Segment:
     """An epoch, or what is left of one after a change of sequence length."""
 
     key: int
@@ -93,21 +93,21 @@ class _Sweep:
     """An upper bound on the tokens of each lane that earlier segments of this epoch have read."""
 
     @classmethod
-    def whole(cls, key: int, epoch: int, tokens: int, seq_len: int) -> _Sweep:
+    def whole(cls, key: int, epoch: int, tokens: int, seq_len: int) -> _Segment:
         samples = sample_count(tokens, seq_len)
         # About the cube root. Many lanes keep neighbours far apart in time, and long lanes lose
         # little to a change of length. A power of two lets the usual lengths divide a lane.
         lane_samples = 1 << (samples.bit_length() + 2) // 3
         return cls(key, epoch, seq_len, seq_len, lane_samples * seq_len, *divmod(samples, lane_samples))
 
-    def rest(self, taken: int, tokens: int, seq_len: int) -> _Sweep:
+    def rest(self, taken: int, tokens: int, seq_len: int) -> _Segment:
         """Return the rest of the epoch after `taken` samples, at a new sequence length."""
         used_tokens = self.used_tokens
         if taken:
             rounds, _ = self._round_and_slot(np.array([taken - 1]))
             used_tokens += self._slack_tokens + (int(rounds[0]) + 1) * self.seq_len
         if not used_tokens:
-            return _Sweep.whole(self.key, self.epoch, tokens, seq_len)
+            return _Segment.whole(self.key, self.epoch, tokens, seq_len)
         # A small source gives up more of its end to validation when samples get longer.
         lanes = min(self.lanes, sample_count(tokens, self.lane_tokens))
         return replace(self, seq_len=seq_len, lanes=lanes, last_lane_samples=0, used_tokens=used_tokens)
@@ -135,8 +135,8 @@ class _Sweep:
         lane_start = lanes * self.lane_tokens
         lane_tokens = np.where(lanes < self.lanes, self.lane_tokens, self.last_lane_samples * self.seq_len)
         noise = scramble(key_of(self.key, self.epoch, "lanes"), lanes) >> np.uint64(1)
-        origin = noise.astype(np.int64) % (lane_tokens // self.first_seq_len) * self.first_seq_len
-        cursor = lane_start + (origin + self.used_tokens) % lane_tokens
+        offset = noise.astype(np.int64) % (lane_tokens // self.first_seq_len) * self.first_seq_len
+        cursor = lane_start + (offset + self.used_tokens) % lane_tokens
 
         # The samples that lie wholly inside the lane are range(first, stop).
         first = -(-lane_start // self.seq_len)
@@ -169,38 +169,38 @@ class SourceOrder:
         """
         self._known = 0, np.empty(0, np.int64)
         (self._start, seq_len), *later = lengths
-        self._sweep = self._whole = _Sweep.whole(key_of(seed, name), 0, tokens_at(seq_len), seq_len)
-        for given, seq_len in later:
-            sweep, taken = self._locate(given)
-            self._start, self._sweep = given, sweep.rest(taken, tokens_at(seq_len), seq_len)
-            self._whole = _Sweep.whole(sweep.key, 0, tokens_at(seq_len), seq_len)
+        self._segment = self._whole = _Segment.whole(key_of(seed, name), 0, tokens_at(seq_len), seq_len)
+        for consumed, seq_len in later:
+            segment, taken = self._locate(consumed)
+            self._start, self._segment = consumed, segment.rest(taken, tokens_at(seq_len), seq_len)
+            self._whole = _Segment.whole(segment.key, 0, tokens_at(seq_len), seq_len)
 
-    def indices(self, given: int, count: int) -> Indices:
-        """Return the indices of the next `count` samples, after `given` samples."""
+    def indices(self, consumed: int, count: int) -> Indices:
+        """Return the indices of the next `count` samples, after `consumed` samples."""
         indices = np.empty(count, np.int64)
         done = 0
         while done < count:
-            some = self._from(given + done, count - done)[: count - done]
+            some = self._from(consumed + done, count - done)[: count - done]
             indices[done : done + len(some)] = some
             done += len(some)
         return indices
 
-    def _from(self, given: int, wanted: int) -> Indices:
-        """Return the indices of one or more samples, after `given` samples."""
+    def _from(self, consumed: int, wanted: int) -> Indices:
+        """Return the indices of one or more samples, after `consumed` samples."""
         start, known = self._known
-        if not start <= given < start + len(known):
-            sweep, taken = self._locate(given)
-            if not (size := min(max(wanted, _AHEAD_SAMPLES), sweep.size - taken)):
+        if not start <= consumed < start + len(known):
+            segment, taken = self._locate(consumed)
+            if not (size := min(max(wanted, _AHEAD_SAMPLES), segment.size - taken)):
                 raise ValueError("A source without samples has no order.")
-            self._known = start, known = given, sweep.indices(np.arange(taken, taken + size))
-        return known[given - start :]
+            self._known = start, known = consumed, segment.indices(np.arange(taken, taken + size))
+        return known[consumed - start :]
 
-    def _locate(self, given: int) -> tuple[_Sweep, int]:
-        taken = given - self._start
-        if taken < self._sweep.size or not self._whole.size:
-            return self._sweep, taken
-        epochs, taken = divmod(taken - self._sweep.size, self._whole.size)
-        return replace(self._whole, epoch=self._sweep.epoch + 1 + epochs), taken
+    def _locate(self, consumed: int) -> tuple[_Segment, int]:
+        taken = consumed - self._start
+        if taken < self._segment.size or not self._whole.size:
+            return self._segment, taken
+        epochs, taken = divmod(taken - self._segment.size, self._whole.size)
+        return replace(self._whole, epoch=self._segment.epoch + 1 + epochs), taken
 
 
 @dataclass(frozen=True, order=True)

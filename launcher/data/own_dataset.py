@@ -49,7 +49,7 @@ class DatasetCorpus(Corpus):
             raise InputError(f"The dataset has {len(dataset)} items, and none is left to train on.")
         self._rows = _Rows(dataset, items, data.seq_len, vocab)
         whole = data.model_copy(update={"validation": 0.0})
-        super().__init__(whole, {NAME: _Outline(self._rows)}, None)
+        super().__init__(whole, {NAME: _DatasetStream(self._rows)}, None)
 
     def sample(self, source: str, index: int) -> NDArray[np.int64]:
         row: NDArray[np.int64] = self._rows[index]
@@ -111,7 +111,7 @@ class _Rows(Sequence[NDArray[np.int64]]):
         return np.where(counts, ids, ~ids)
 
 
-class _Outline(TokenStream):
+class _DatasetStream(TokenStream):
     """A stream that only gives the length and fingerprint of a dataset's samples."""
 
     def __init__(self, rows: _Rows) -> None:

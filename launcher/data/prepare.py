@@ -24,8 +24,8 @@ from launcher.recipe.sections import Source
 
 SAVE_INTERVAL_S = 5.0
 USUAL_BYTES_PER_TOKEN = 4
-_LOOK_AROUND_S = 5.0
-_ALONE = Task()
+_REFRESH_S = 5.0
+_ONLY_TASK = Task()
 
 
 @dataclass(frozen=True)
@@ -184,11 +184,11 @@ class Preparation(abc.ABC):
         index = once(self.folder / "lock", self.label, self._find_index, self._make_index)
         return index_stream(self._index_path, index)
 
-    def check(self, task: Task = _ALONE) -> None:
+    def check(self, task: Task = _ONLY_TASK) -> None:
         """Delete the damaged files in a task's share, so that they are made again. Call this first."""
         if self._is_checked:
             return
-        self._is_checked = task == _ALONE
+        self._is_checked = task == _ONLY_TASK
         if (index := self._read_index()) and self._index_check(index).run(task):
             self._index = index if self._is_checked else None
         elif plan := read_json(self.folder / "plan.json"):
@@ -235,7 +235,7 @@ class Preparation(abc.ABC):
         shards = index_shards(self._index_path, index)
         return CacheCheck(self.label, shards, self._limits, summary=self._index_path)
 
-    def _parts_check(self, plan: _Plan, task: Task = _ALONE) -> CacheCheck:
+    def _parts_check(self, plan: _Plan, task: Task = _ONLY_TASK) -> CacheCheck:
         """Return a check of the parts written so far, up to the source's `max_tokens`."""
         shards, total = [], 0
         for file in self._files(plan):
@@ -431,13 +431,13 @@ class _Quota:
 
     def __init__(self, earlier: Sequence[PartFile], limit: int | None) -> None:
         self._earlier, self._limit = earlier, limit
-        self._tokens, self._looked = 0, -float("inf")
+        self._tokens, self._refreshed = 0, -float("inf")
 
     def is_met(self, own_tokens: int) -> bool:
         if self._limit is None:
             return False
-        if time.monotonic() - self._looked > _LOOK_AROUND_S:
-            self._tokens, self._looked = (
+        if time.monotonic() - self._refreshed > _REFRESH_S:
+            self._tokens, self._refreshed = (
                 sum(file.written().tokens for file in self._earlier),
                 time.monotonic(),
             )

@@ -25,7 +25,7 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def shown_on(lock: Path) -> Iterator[None]:
+def heartbeat_on(lock: Path) -> Iterator[None]:
     """Make progress reports touch `lock`, so that waiting processes can tell slow from stuck."""
     _held_locks.append(lock)
     try:

@@ -18,9 +18,9 @@ from launcher.data.readers.selection import select_files
 from launcher.data.stream import TokenStream, joined
 from launcher.recipe.sections import Data, Source, template_parts
 
-_MOST_PIECES = 1024
+_MAX_PIECES = 1024
 _COMPARED_FILES = 64
-_MOST_ALIKE = 16
+_MAX_ALIKE = 16
 _SAMPLE_BYTES = 1 << 12
 # Copies below this share of the compared bytes are ignored: two source trees may share a licence.
 _COPIED_SHARE = 0.1
@@ -39,7 +39,7 @@ class Split:
         self._share = share
         self._held = int(len(stream) * Fraction(str(share)))
         # Too few pieces would cover few topics, and too short ones would put a seam into every sample.
-        self._pieces = max(min(math.isqrt(self._held) // 16, _MOST_PIECES, len(stream) - self._held), 1)
+        self._pieces = max(min(math.isqrt(self._held) // 16, _MAX_PIECES, len(stream) - self._held), 1)
         self._held_piece = self._held // self._pieces
         self._kept_piece = (len(stream) - self._held) // self._pieces
         self._stride = self._kept_piece + self._held_piece
@@ -226,7 +226,7 @@ def _shared(first: Sequence[File], second: Sequence[File]) -> str | None:
 def _copy_of(file: File, same_size: Sequence[File]) -> File | None:
     # Token shards all have one size, and a copy usually keeps its name.
     named = [other for other in same_size if other.path.name == file.path.name]
-    candidates = (named if len(same_size) > _MOST_ALIKE else same_size)[:_MOST_ALIKE]
+    candidates = (named if len(same_size) > _MAX_ALIKE else same_size)[:_MAX_ALIKE]
     sample = _sample(file) if candidates else None
     return next((other for other in candidates if _sample(other) == sample), None)
 

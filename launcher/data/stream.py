@@ -124,8 +124,8 @@ class TokenStream:
         parts = []
         while start < stop:
             number = bisect.bisect_right(self._starts, start) - 1
-            origin, end = self._starts[number], min(self._starts[number + 1], stop)
-            parts.append(_opened(self._shards[number]).read(start - origin, end - start))
+            first, end = self._starts[number], min(self._starts[number + 1], stop)
+            parts.append(_opened(self._shards[number]).read(start - first, end - start))
             start = end
         return joined(parts)
 

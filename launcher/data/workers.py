@@ -30,11 +30,11 @@ from launcher.data.tokenizer import Piece, Tokenizer, encode_pieces
 # A source with less text than this is tokenised faster than worker processes would start.
 WORTH_PROCESSES_CHARS = 1 << 21
 # About as many workers as one reading process can keep busy.
-_MOST_WORKERS = 64
+_MAX_WORKERS = 64
 _START = "import sys; sys.path[:] = sys.argv[1:]; from launcher.data.workers import serve; serve()"
 CHUNK_TOKENS = 1 << 22
 # Each thread holds a chunk in memory, and this many outrun any file system.
-_MOST_THREADS = 32
+_MAX_THREADS = 32
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -70,7 +70,7 @@ def usable_cores() -> int:
 class Workers:
     def __init__(self, tokenizer: Tokenizer, dtype: str, count: int | None) -> None:
         self._tokenizer, self._dtype = tokenizer, dtype
-        self._count = count or min(usable_cores(), _MOST_WORKERS)
+        self._count = count or min(usable_cores(), _MAX_WORKERS)
         self._threads = ThreadPoolExecutor(self._count, "tokenise")
         self._own = threading.local()
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -142,13 +142,13 @@ def serve() -> None:
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(each, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    questions, answers = sys.stdin.buffer, sys.stdout.buffer
+    requests, replies = sys.stdin.buffer, sys.stdout.buffer
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        tokenizer, dtype = pickle.load(questions)
+        tokenizer, dtype = pickle.load(requests)
         tokenizer.remember_more_words()
         while True:
-            pickle.dump(encode(tokenizer, dtype, pickle.load(questions)), answers)
-            answers.flush()
+            pickle.dump(encode(tokenizer, dtype, pickle.load(requests)), replies)
+            replies.flush()
 
 
 def read_array(path: Path | str, dtype: str, start: int, count: int, offset_bytes: int = 0) -> Tokens:
@@ -168,7 +168,7 @@ def map_in_threads(
     function: Callable[[T], R], items: Iterable[T], threads: int | None = None
 ) -> Generator[R, None, None]:
     """Map in order, at most a few items ahead of the caller. Reading and numpy both release the GIL."""
-    threads = min(threads or usable_cores(), _MOST_THREADS)
+    threads = min(threads or usable_cores(), _MAX_THREADS)
     pending: collections.deque[Future[R]] = collections.deque()
     pool = ThreadPoolExecutor(threads, "check")
     try:

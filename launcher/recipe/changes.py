@@ -28,7 +28,7 @@ class Effect(IntEnum):
 MODEL_CODE = "model_code"
 """The key under which a change to a factory's source code is listed."""
 
-_PLACES = (
+_LOCATION_KEYS = (
     "model.revision",
     "data.tokenizer",
     "data.tokenizer_revision",
@@ -66,7 +66,7 @@ _EFFECTS = {
         "data.prepare_limit_bytes",
         "data.cache",
         "data.replace_tokenizer",
-        *_PLACES,
+        *_LOCATION_KEYS,
     ),
     Effect.TRAINING: (
         "model.dropout",
@@ -91,7 +91,7 @@ class Difference:
     @property
     def may_change_training(self) -> bool:
         """Counts a changed path or revision too, for callers that cannot compare the content behind it."""
-        return self.effect > Effect.HARMLESS or any(fnmatchcase(self.key, glob) for glob in _PLACES)
+        return self.effect > Effect.HARMLESS or any(fnmatchcase(self.key, glob) for glob in _LOCATION_KEYS)
 
     def __str__(self) -> str:
         return f"{self.key}: {_show(self.before)} -> {_show(self.after)}"

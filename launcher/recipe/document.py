@@ -68,9 +68,9 @@ def _encoding(raw: bytes) -> str:
     return "utf-8-sig"
 
 
-def parse(text: str, origin: str, *, numbered: bool = True) -> Node:
-    """Parse one YAML document. Each node's place is `origin:line`, or just `origin` unless `numbered`."""
-    return _Reader(_tidied(text, _scalar_bounds(text)), origin, numbered).document()
+def parse(text: str, source: str, *, numbered: bool = True) -> Node:
+    """Parse one YAML document. Each node's place is `source:line`, or just `source` unless `numbered`."""
+    return _Reader(_tidied(text, _scalar_bounds(text)), source, numbered).document()
 
 
 def _tidied(text: str, bounds: list[int]) -> str:
@@ -126,9 +126,9 @@ def _scalar_bounds(text: str) -> list[int]:
 class _Reader:
     """Builds the tree from the parser's events, so that limits apply before the work is done."""
 
-    def __init__(self, text: str, origin: str, numbered: bool) -> None:
+    def __init__(self, text: str, source: str, numbered: bool) -> None:
         self._text = text
-        self._origin = origin
+        self._source = source
         self._numbered = numbered
         self._events: Iterator[yaml.Event] = yaml.parse(text, Loader=_LOADER)
         self._anchors: dict[str, tuple[Node, int]] = {}
@@ -147,14 +147,14 @@ class _Reader:
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from None
         except (yaml.YAMLError, UnicodeError):
-            raise InputError(f"{self._origin}: has characters that are not text. Use UTF-8.") from None
+            raise InputError(f"{self._source}: has characters that are not text. Use UTF-8.") from None
         filled = [document for document in documents if document.value != ""] or documents[:1]
         if len(filled) > 1:
             raise InputError(f"{filled[1].place}: a second YAML document starts here. Remove the `---`.")
         return filled[0] if filled else Node(Unquoted(""), self._place(0))
 
     def _place(self, line_index: int) -> str:
-        return f"{self._origin}:{line_index + 1}" if self._numbered else self._origin
+        return f"{self._source}:{line_index + 1}" if self._numbered else self._source
 
     def _node(self, event: yaml.Event, depth: int) -> Node:
         place = self._place(event.start_mark.line if event.start_mark else 0)

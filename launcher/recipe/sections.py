@@ -217,11 +217,11 @@ _VALIDATION = FRACTION | values.off_means(0.0, "null") | Kind("a source", _parse
 
 
 _WEIGHTS = Annotated[dict[Text, Annotated[float, real(at_least=0)]], values.MAPPING]
-_MOMENT = whole(0) | Kind("a share of the run below 100%", FRACTION.parse)
+_STAGE_START = whole(0) | Kind("a share of the run below 100%", FRACTION.parse)
 
 
 class Stage(Section):
-    after: Annotated[int | float, _MOMENT]
+    after: Annotated[int | float, _STAGE_START]
     """The stage's start, in tokens or as a share of the run. It lasts until the next stage."""
     weights: _WEIGHTS
     """Relative shares by source name. A source that is left out gets none."""

@@ -20,7 +20,7 @@ SOURCES: Key = ("data", "sources")
 ANY_SOURCE = "NAME"
 
 # What transformers, Megatron and DeepSpeed call our keys.
-_FOREIGN_NAMES = {
+_EXTERNAL_NAMES = {
     "batch_size": "train.global_batch",
     "block_size": "data.seq_len",
     "bf16": "train.precision",
@@ -100,8 +100,8 @@ def _advice(parent: Key, name: str) -> str:
         return f"Only --set takes dotted keys: in a file, indent the rest under `{word.split('.')[0]}:`."
     if close := difflib.get_close_matches(word, siblings, n=1, cutoff=0.85):
         return f"Did you mean {'.'.join((*parent, close[0]))}?"
-    if word in _FOREIGN_NAMES:
-        return f"Did you mean {_FOREIGN_NAMES[word]}?"
+    if word in _EXTERNAL_NAMES:
+        return f"Did you mean {_EXTERNAL_NAMES[word]}?"
     homes: dict[str, list[str]] = {"extends": ["extends"]}
     for key, _ in all_keys():
         homes.setdefault(key[-1], []).append(".".join(key))

@@ -16,10 +16,10 @@ from launcher.data.readers.files import BUILTIN_PYTHON, File, list_files, root_o
 from launcher.data.readers.formats import LARGEST_BYTES, Kind, stand_in_problem
 from launcher.data.readers.strays import (
     CODE,
-    Sieve,
+    FileFilter,
     check_copies,
-    leave_other_kinds,
-    leave_strays,
+    exclude_non_data,
+    exclude_other_formats,
     some_names,
 )
 from launcher.recipe.sections import Source
@@ -41,7 +41,7 @@ _FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocum
 _MARKUP_SUFFIXES = {".md", ".rst", ".html", ".htm", ".tex"}
 _NAMED_FILES = 8
 _CHECKED_FILES = 64
-_LEFT_OUT: dict[object, dict[str, list[File]]] = {}
+_EXCLUDED: dict[object, dict[str, list[File]]] = {}
 
 
 class FolderSplits(NamedTuple):
@@ -296,15 +296,15 @@ def choose_split(key: str, source: Source, files: list[File], found: FolderSplit
 class Selection:
     root: Path
     files: list[File]
-    left: dict[str, list[File]]
-    """The files that are left out, by reason."""
+    excluded: dict[str, list[File]]
+    """The excluded files, by reason."""
 
     def describe(self, key: str) -> str:
         size = f"{len(self.files):,} file(s), {sum(file.size_bytes for file in self.files):,} bytes"
         lines = [f"{key}: took {size}: {self._names(self.files)}"]
         lines += [
             f"{key}: left {len(files):,} ({reason}): {self._names(files)}"
-            for reason, files in self.left.items()
+            for reason, files in self.excluded.items()
         ]
         return "\n".join(lines)
 
@@ -321,45 +321,50 @@ def _printable(name: str) -> str:
 
 def select_files(key: str, source: Source) -> Selection:
     """Select the files of a local source, sorted by name. `key` is the source's recipe key."""
-    sieve, root = Sieve(list_files(source.path, f"{key}.path")), root_of(source.path)
-    if sieve.files and source.path != BUILTIN_PYTHON and root.is_dir():
+    file_filter, root = FileFilter(list_files(source.path, f"{key}.path")), root_of(source.path)
+    if file_filter.files and source.path != BUILTIN_PYTHON and root.is_dir():
         try:
-            _sift_once(key, source, root, sieve)
+            _filter_once(key, source, root, file_filter)
         except SettingError as error:
             # What was left out often explains the refusal.
-            left = Selection(root, sieve.files, sieve.left).describe(key).splitlines()[1:]
+            left = Selection(root, file_filter.files, file_filter.excluded).describe(key).splitlines()[1:]
             raise SettingError(error.key, "\n".join([error.message, *left])) from None
-    elif sieve.files:
-        root = Path(os.path.commonpath([file.path.parent for file in sieve.files]))
+    elif file_filter.files:
+        root = Path(os.path.commonpath([file.path.parent for file in file_filter.files]))
         # Files named directly have no configs or splits, so these calls only refuse those settings.
         if source.config:
             choose_config(key, source, root, [])
-        choose_split(key, source, sieve.files, FolderSplits({}, []))
-    if not any(file.size_bytes for file in sieve.files):
+        choose_split(key, source, file_filter.files, FolderSplits({}, []))
+    if not any(file.size_bytes for file in file_filter.files):
         raise SettingError(
             f"{key}.path", f"{key}.path is {source.path!r}, which is empty. Point it at files that hold data."
         )
     if source.format != "text" and source.path != BUILTIN_PYTHON:
-        _check_stand_ins(key, sieve.files)
-    return Selection(root, sieve.files, sieve.left)
+        _check_placeholders(key, file_filter.files)
+    return Selection(root, file_filter.files, file_filter.excluded)
 
 
-def _sift_once(key: str, source: Source, root: Path, sieve: Sieve) -> None:
+def _filter_once(key: str, source: Source, root: Path, file_filter: FileFilter) -> None:
     """Filter with a memo: a start selects a source's files several times, and filtering is slow."""
-    listing = key, source.model_dump_json(), root, hash(tuple(sieve.files))
-    if listing not in _LEFT_OUT:
-        _sift(key, source, root, sieve)
-        _LEFT_OUT[listing] = sieve.left
-    elif left := {file for files in _LEFT_OUT[listing].values() for file in files}:
-        sieve.files, sieve.left = [file for file in sieve.files if file not in left], _LEFT_OUT[listing]
+    listing = key, source.model_dump_json(), root, hash(tuple(file_filter.files))
+    if listing not in _EXCLUDED:
+        _filter(key, source, root, file_filter)
+        _EXCLUDED[listing] = file_filter.excluded
+    elif excluded := {file for files in _EXCLUDED[listing].values() for file in files}:
+        file_filter.files, file_filter.excluded = (
+            [file for file in file_filter.files if file not in excluded],
+            _EXCLUDED[listing],
+        )
 
 
-def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
+def _filter(key: str, source: Source, root: Path, file_filter: FileFilter) -> None:
     is_folder = root == Path(source.path).expanduser().absolute()
     # `*.md` asks for READMEs too, but `*` is the same as the folder.
-    kinds = leave_strays(key, source, sieve, is_glob_of_names=not is_folder and source.path[-1] not in "*/")
-    leave_other_kinds(key, source, sieve, kinds)
-    if not sieve.files:
+    kinds = exclude_non_data(
+        key, source, file_filter, is_glob_of_names=not is_folder and source.path[-1] not in "*/"
+    )
+    exclude_other_formats(key, source, file_filter, kinds)
+    if not file_filter.files:
         raise SettingError(
             f"{key}.path",
             f"{key}.path is {source.path!r}, which is empty of data. Point it at data, or name the files "
@@ -367,26 +372,28 @@ def _sift(key: str, source: Source, root: Path, sieve: Sieve) -> None:
         )
     found = None
     if is_folder or source.config:
-        files, found = choose_config(key, source, root, sieve.files)
+        files, found = choose_config(key, source, root, file_filter.files)
         in_config = set(files)
-        sieve.leave("not in the config", lambda file: file not in in_config)
+        file_filter.exclude("not in the config", lambda file: file not in in_config)
     found = found or find_splits(
-        root, {file: Kind.TOKENS if source.dtype else kinds[file] for file in sieve.files}
+        root, {file: Kind.TOKENS if source.dtype else kinds[file] for file in file_filter.files}
     )
-    chosen = choose_split(key, source, sieve.files, found)
-    for split in sorted({found.splits.get(file, "") for file in sieve.files if file not in chosen}):
-        others = {file for file in sieve.files if file not in chosen and found.splits.get(file, "") == split}
-        sieve.leave(
+    chosen = choose_split(key, source, file_filter.files, found)
+    for split in sorted({found.splits.get(file, "") for file in file_filter.files if file not in chosen}):
+        others = {
+            file for file in file_filter.files if file not in chosen and found.splits.get(file, "") == split
+        }
+        file_filter.exclude(
             f"split {split}" if split else f"not in split {canonical(source.split)}", others.__contains__
         )
     first: dict[object, File] = {}
-    sieve.leave(
+    file_filter.exclude(
         "link to a file that is taken", lambda file: first.setdefault(file.identity, file) is not file
     )
-    check_copies(key, sieve.files)
+    check_copies(key, file_filter.files)
 
 
-def _check_stand_ins(key: str, files: Sequence[File]) -> None:
+def _check_placeholders(key: str, files: Sequence[File]) -> None:
     """Check the smallest files, to catch placeholders early. The text readers check the rest."""
     small = (file for file in files if file.size_bytes <= LARGEST_BYTES)
     for file in heapq.nsmallest(_CHECKED_FILES, small, key=lambda file: file.size_bytes):

@@ -84,84 +84,88 @@ _TOKEN_SIDE_FILES = _names(
 _LARGEST_METADATA_BYTES = 1 << 24
 # Files of another kind count as part of the corpus from this share of the data's bytes.
 _CORPUS_SHARE = 0.1
-_MOST_STRAY_FILES = 20
-_MOST_STRAY_BYTES = 1 << 20
+_MAX_SIDE_FILES = 20
+_MAX_SIDE_BYTES = 1 << 20
 _COMPARED_BYTES = 1 << 12
 
 
-class Sieve:
+class FileFilter:
     """The files that are still selected, and the excluded ones by reason."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = list(files)
-        self.left: dict[str, list[File]] = {}
+        self.excluded: dict[str, list[File]] = {}
 
-    def leave(self, reason: str, test: Callable[[File], object], *, even_all: bool = False) -> None:
+    def exclude(self, reason: str, test: Callable[[File], object], *, even_all: bool = False) -> None:
         """Exclude the files that pass `test`. If all do, keep them, unless `even_all`."""
         passed = [bool(test(file)) for file in self.files]
         if any(passed) and (even_all or not all(passed)):
-            self.left.setdefault(reason, []).extend(itertools.compress(self.files, passed))
-            self.files = [file for file, is_left in zip(self.files, passed, strict=True) if not is_left]
+            self.excluded.setdefault(reason, []).extend(itertools.compress(self.files, passed))
+            self.files = [
+                file for file, is_excluded in zip(self.files, passed, strict=True) if not is_excluded
+            ]
 
-    def leave_named(self, reason: str, names: re.Pattern[str], *, even_all: bool = False) -> None:
-        self.leave(reason, lambda file: names.fullmatch(uncompressed(file.path.name)), even_all=even_all)
+    def exclude_named(self, reason: str, names: re.Pattern[str], *, even_all: bool = False) -> None:
+        self.exclude(reason, lambda file: names.fullmatch(uncompressed(file.path.name)), even_all=even_all)
 
 
-def leave_strays(key: str, source: Source, sieve: Sieve, *, is_glob_of_names: bool) -> dict[File, Kind]:
+def exclude_non_data(
+    key: str, source: Source, file_filter: FileFilter, *, is_glob_of_names: bool
+) -> dict[File, Kind]:
     """Exclude every file that is certainly not data. Return the apparent formats of the rest."""
     # `*.sh` asks for scripts, but a folder that holds only a script has no data yet.
     even_all = not is_glob_of_names
     if not is_glob_of_names:
-        sieve.leave_named("README or licence", _NOTES, even_all=True)
-    sieve.leave_named("backup or temporary file", _BACKUPS, even_all=even_all)
+        file_filter.exclude_named("README or licence", _NOTES, even_all=True)
+    file_filter.exclude_named("backup or temporary file", _BACKUPS, even_all=even_all)
     if source.format == "text":
-        return dict.fromkeys(sieve.files, Kind.TEXT)
-    sieve.leave_named("checksums", _CHECKSUMS, even_all=even_all)
-    _leave_unfinished(key, sieve)
-    sieve.leave_named("metadata", _LIBRARY_FILES, even_all=even_all)
-    tools = {file for file in sieve.files if _TOOLS.fullmatch(file.path.name)}
-    is_source_tree = any(CODE.fullmatch(file.path.name) and file not in tools for file in sieve.files)
-    if (
-        not is_source_tree
-        and len(tools) <= _MOST_STRAY_FILES
-        and _size_bytes(list(tools)) <= _MOST_STRAY_BYTES
-    ):
-        sieve.leave("script or log", tools.__contains__, even_all=even_all)
+        return dict.fromkeys(file_filter.files, Kind.TEXT)
+    file_filter.exclude_named("checksums", _CHECKSUMS, even_all=even_all)
+    _exclude_unfinished(key, file_filter)
+    file_filter.exclude_named("metadata", _LIBRARY_FILES, even_all=even_all)
+    tools = {file for file in file_filter.files if _TOOLS.fullmatch(file.path.name)}
+    is_source_tree = any(CODE.fullmatch(file.path.name) and file not in tools for file in file_filter.files)
+    if not is_source_tree and len(tools) <= _MAX_SIDE_FILES and _size_bytes(list(tools)) <= _MAX_SIDE_BYTES:
+        file_filter.exclude("script or log", tools.__contains__, even_all=even_all)
 
-    kinds = dict(zip(sieve.files, apparent_kinds(source, sieve.files), strict=True))
+    kinds = dict(zip(file_filter.files, apparent_kinds(source, file_filter.files), strict=True))
     if source.dtype or set(kinds.values()) != {Kind.TEXT}:
-        _leave_metadata(source, sieve, kinds)
-    if any(source.dtype or source.format != "auto" or kinds[file] is not Kind.TEXT for file in sieve.files):
-        _leave_side_files(sieve, kinds)
-    return {file: kinds[file] for file in sieve.files}
+        _exclude_metadata(source, file_filter, kinds)
+    if any(
+        source.dtype or source.format != "auto" or kinds[file] is not Kind.TEXT for file in file_filter.files
+    ):
+        _exclude_side_files(file_filter, kinds)
+    return {file: kinds[file] for file in file_filter.files}
 
 
-def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
+def exclude_other_formats(key: str, source: Source, file_filter: FileFilter, kinds: dict[File, Kind]) -> None:
     """Exclude or refuse the files beside tables or token files whose names do not say what they are."""
-    data = [file for file in sieve.files if kinds[file] is not Kind.TEXT]
+    data = [file for file in file_filter.files if kinds[file] is not Kind.TEXT]
     if source.dtype or any(kinds[file] is Kind.TOKENS and "train" in file.path.stem for file in data):
         # nanoGPT and llm.c keep the text beside its tokens.
-        sieve.leave(
+        file_filter.exclude(
             "text beside token files",
             lambda file: kinds[file] not in (Kind.TEXT, Kind.TOKENS) or _is_prose(file),
         )
         data = [file for file in data if kinds[file] is Kind.TOKENS]
     elif any(kinds[file] is Kind.TOKENS for file in data):
-        sieve.leave("notes or lists", lambda file: suffix_of(file.path) == ".md")
+        file_filter.exclude("notes or lists", lambda file: suffix_of(file.path) == ".md")
     if source.format in ("csv", "arrow") or not data:
         # These formats are not recognised by content, so any file may have them.
         if source.dtype or source.format not in ("auto", "text"):
-            sieve.leave(
+            file_filter.exclude(
                 "not a data file", lambda file: _is_code_or_asset(file) or suffix_of(file.path) == ".md"
             )
         return
     # Keep archives, and below placeholders, so that they are refused later.
     others = [
-        file for file in sieve.files if kinds[file] is Kind.TEXT and suffix_of(file.path) not in UNREADABLE
+        file
+        for file in file_filter.files
+        if kinds[file] is Kind.TEXT and suffix_of(file.path) not in UNREADABLE
     ]
     prose = [file for file in others if _is_prose(file) and file.size_bytes]
     rest = [file for file in others if not _is_prose(file)]
-    shapes = {_shape(file) for file in data}
+    patterns = {_name_pattern(file) for file in data}
     if _is_corpus(rest, data):
         unclear = rest
     else:
@@ -172,13 +176,13 @@ def leave_other_kinds(key: str, source: Source, sieve: Sieve, kinds: dict[File, 
             for file in unknown
             if file in rest
             and file.size_bytes
-            and (_shape(file) in shapes or (source.dtype and b"\0" in first_bytes(file.path, 256)))
+            and (_name_pattern(file) in patterns or (source.dtype and b"\0" in first_bytes(file.path, 256)))
         ]
-    sieve.leave("not a data file", set(rest).difference(unclear).__contains__)
+    file_filter.exclude("not a data file", set(rest).difference(unclear).__contains__)
     if _size_bytes(prose) < _CORPUS_SHARE * _size_bytes(data):
         # A text file is one more shard if it is named like the tables.
-        stems = {stem for stem, _ in shapes}
-        unclear += [file for file in prose if _shape(file)[0] not in stems]
+        stems = {stem for stem, _ in patterns}
+        unclear += [file for file in prose if _name_pattern(file)[0] not in stems]
     if unclear and source.format == "auto":
         raise SettingError(
             f"{key}.path",
@@ -214,9 +218,9 @@ def _twice(key: str, first: File, second: File) -> SettingError:
     )
 
 
-def _leave_unfinished(key: str, sieve: Sieve) -> None:
+def _exclude_unfinished(key: str, file_filter: FileFilter) -> None:
     """Exclude a partial download or DVC pointer beside the whole file. Refuse one whose data is missing."""
-    for file in sieve.files:
+    for file in file_filter.files:
         whole, found = _UNFINISHED.subn("", str(file.path))
         if not found or (os.path.exists(whole) and file.path.suffix != ".aria2"):  # noqa: PTH110
             continue
@@ -229,14 +233,16 @@ def _leave_unfinished(key: str, sieve: Sieve) -> None:
         raise SettingError(
             f"{key}.path", f"{file.path} {problem}, or leave it out with a glob such as folder/*.jsonl."
         )
-    sieve.leave("pointer or partial download", lambda file: _UNFINISHED.search(file.path.name))
+    file_filter.exclude("pointer or partial download", lambda file: _UNFINISHED.search(file.path.name))
 
 
-def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
-    sieve.leave_named("index or side file", _TOKEN_SIDE_FILES)
-    paths = {str(file.path) for file in sieve.files if kinds[file] is not Kind.TEXT}
+def _exclude_side_files(file_filter: FileFilter, kinds: dict[File, Kind]) -> None:
+    file_filter.exclude_named("index or side file", _TOKEN_SIDE_FILES)
+    paths = {str(file.path) for file in file_filter.files if kinds[file] is not Kind.TEXT}
     # The source itself may lie in a folder of backups.
-    shared_chars = len(os.path.commonpath([sieve.files[0].path.parent, sieve.files[-1].path.parent]))
+    shared_chars = len(
+        os.path.commonpath([file_filter.files[0].path.parent, file_filter.files[-1].path.parent])
+    )
 
     def is_backup(file: File) -> bool:
         """Match copies such as `a_old.jsonl`, `old/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""
@@ -246,26 +252,28 @@ def _leave_side_files(sieve: Sieve, kinds: dict[File, Kind]) -> None:
             return True
         return not kind_by_name(path) and path.rpartition(".")[0] in paths
 
-    sieve.leave("backup or temporary file", lambda file: _BACKUP_FOLDER.search(str(file.path), shared_chars))
-    sieve.leave("copy or side file of another", is_backup)
-    sieve.leave_named("log", _LOGS)
-    texts = [file for file in sieve.files if kinds[file] is Kind.TEXT]
+    file_filter.exclude(
+        "backup or temporary file", lambda file: _BACKUP_FOLDER.search(str(file.path), shared_chars)
+    )
+    file_filter.exclude("copy or side file of another", is_backup)
+    file_filter.exclude_named("log", _LOGS)
+    texts = [file for file in file_filter.files if kinds[file] is Kind.TEXT]
     described = {file for file in texts if _DESCRIPTIONS.fullmatch(file.path.name)}
-    if len(texts) <= _MOST_STRAY_FILES:
+    if len(texts) <= _MAX_SIDE_FILES:
         described |= {file for file in texts if _is_list(file)}
     # Many or large files with such words in their names are a corpus of notes or logs.
-    if not _is_corpus(list(described), [file for file in sieve.files if file not in described]):
-        sieve.leave("notes or lists", described.__contains__)
+    if not _is_corpus(list(described), [file for file in file_filter.files if file not in described]):
+        file_filter.exclude("notes or lists", described.__contains__)
 
 
-def _leave_metadata(source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> None:
+def _exclude_metadata(source: Source, file_filter: FileFilter, kinds: dict[File, Kind]) -> None:
     """Exclude JSON and CSV that describe the data. A shard that lacks the field stays, to be refused."""
     fields = Fields(source)
     has_tokens = bool(source.dtype) or Kind.TOKENS in kinds.values()
-    named = {file for file in sieve.files if _METADATA.fullmatch(uncompressed(file.path.name))}
+    named = {file for file in file_filter.files if _METADATA.fullmatch(uncompressed(file.path.name))}
     data = [
         file
-        for file in sieve.files
+        for file in file_filter.files
         if file not in named and (kinds[file] is not Kind.TEXT or suffix_of(file.path) in PROSE_SUFFIXES)
     ]
     other_data = has_tokens or any(suffix_of(file.path) != ".json" for file in data)
@@ -287,7 +295,7 @@ def _leave_metadata(source: Source, sieve: Sieve, kinds: dict[File, Kind]) -> No
         return not has_fields and (count == 1 or has_tokens)
 
     if data or source.dtype:
-        sieve.leave("metadata", is_metadata)
+        file_filter.exclude("metadata", is_metadata)
 
 
 def _first_records(file: File, kind: Kind, fields: Fields) -> tuple[int, bool]:
@@ -308,7 +316,7 @@ def _is_list(file: File) -> bool:
     return bool(lines) and all(_LIST_LINE.fullmatch(line.strip()) for line in lines)
 
 
-def _shape(file: File) -> tuple[str, str]:
+def _name_pattern(file: File) -> tuple[str, str]:
     """Return the stem and suffix that the shards of a series have in common."""
     stem = file.path.name.partition(".")[0]
     return re.sub(r"\d+|(?<![^x._-])[a-z]{2}$", "", stem), NUMBERING.sub("", suffix_of(file.path))
@@ -317,7 +325,7 @@ def _shape(file: File) -> tuple[str, str]:
 def _is_corpus(files: Sequence[File], data: Sequence[File]) -> bool:
     """Whether `files` are too many or too large, also relative to `data`, to be side files."""
     size_bytes = _size_bytes(files)
-    is_much = len(files) > _MOST_STRAY_FILES or size_bytes > _MOST_STRAY_BYTES
+    is_much = len(files) > _MAX_SIDE_FILES or size_bytes > _MAX_SIDE_BYTES
     return is_much and size_bytes >= _CORPUS_SHARE * _size_bytes(data)
 
 

@@ -14,8 +14,8 @@ from launcher.core.errors import InputError, TransientError
 from launcher.data import workers
 from launcher.data.cache import (
     RULES_VERSION,
-    Examination,
-    Subject,
+    Entry,
+    ResultCache,
     backdate,
     examine_once,
     name_for,
@@ -111,8 +111,8 @@ class TokenFiles:
             source.dtype,
         ]
         self._ranges = list(self._list_ranges(files, end_token))
-        subjects = [
-            Subject(
+        entries = [
+            Entry(
                 each,
                 (each.file, *each.sides.values()),
                 each.size_bytes,
@@ -123,9 +123,7 @@ class TokenFiles:
         ]
         end_ids = sorted({str(each.header["end_id"]) for each in self._ranges})
         self._purpose = ["token ids", self._place, source.max_tokens, end_ids]
-        self._scan = Examination(
-            cache, label, self._purpose, subjects, self._scan_ranges, self._has_ends_file
-        )
+        self._scan = ResultCache(cache, label, self._purpose, entries, self._scan_ranges, self._has_ends_file)
         self._progress = Progress(f"{label}: checking", "tokens")
 
     def do_share(self, task: Task) -> None:
@@ -162,11 +160,11 @@ class TokenFiles:
             return {**info, "end_id": MegatronIndex(index, file).choose_end(end_token) if index else None}
 
         is_megatron = any(".idx" in each for each in sides.values())
-        headers = Examination(
+        headers = ResultCache(
             self._cache,
             self._label,
             ["token headers", self._place, asdict(end_token) if is_megatron else None],
-            [Subject(file, (file, *sides[file].values()), 0) for file in files],
+            [Entry(file, (file, *sides[file].values()), 0) for file in files],
             functools.partial(map_in_threads, read_header, threads=self._limits.workers),
         ).results()
         left = self._source.max_tokens or sum(header["tokens"] for header in headers)

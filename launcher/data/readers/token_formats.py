@@ -19,7 +19,7 @@ from launcher.data.tokenizer import Tokenizer
 from launcher.data.workers import read_array
 
 # An id that a document holds more often than this, such as a line break's, is not an end token.
-_MOST_INSIDE_A_DOCUMENT = 2
+_MAX_INSIDE_A_DOCUMENT = 2
 # Sequences of one length are packed if at least this share of them holds an end token.
 _PACKED_SHARE = 0.25
 MARK = b"MMIDIDX\0\0"
@@ -90,7 +90,7 @@ class EndToken:
             inside = sum(np.count_nonzero(each[1:-1] == last) for each in documents)
             if len(documents) == 1:
                 return None
-            if all_end_alike and inside <= _MOST_INSIDE_A_DOCUMENT * len(documents):
+            if all_end_alike and inside <= _MAX_INSIDE_A_DOCUMENT * len(documents):
                 return last
             raise SettingError(
                 "data.eos_id",
