@@ -145,14 +145,14 @@ class Tokenizer:
             }
             placeholders[token] = _PLACEHOLDER.format(number)
             changed._backend.add_tokens([AddedToken(placeholders[token], **flags)])
-            stand_in = changed._backend.token_to_id(placeholders[token])
-            if stand_in is None or self._backend.id_to_token(stand_in) is not None:
+            placeholder_id = changed._backend.token_to_id(placeholders[token])
+            if placeholder_id is None or self._backend.id_to_token(placeholder_id) is not None:
                 raise SettingError(
                     "data.tokenizer",
                     f"The tokenizer's ids have gaps, so a template's {token} cannot be told from a "
                     "document's. Set the source's special_tokens to true.",
                 )
-            changed._placeholder_ids[stand_in] = number
+            changed._placeholder_ids[placeholder_id] = number
         return changed, placeholders
 
     def special_ids(self) -> dict[str, int]:
@@ -192,8 +192,8 @@ class Tokenizer:
         encoded = []
         for encoding, prompt in zip(encode(list(texts), add_special_tokens=False), prompts, strict=True):
             ids = np.frombuffer(array.array("I", encoding.ids), np.int32)
-            for stand_in, number in self._placeholder_ids.items():
-                ids[ids == stand_in] = number
+            for placeholder_id, number in self._placeholder_ids.items():
+                ids[ids == placeholder_id] = number
             if prompt:
                 count = bisect.bisect_right(encoding.offsets, prompt, key=lambda span: span[1])
                 ids[:count] = ~ids[:count]

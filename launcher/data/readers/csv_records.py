@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from launcher.core.errors import InputError
-from launcher.data.readers.files import first_flaw, open_text, suffix_of
+from launcher.data.readers.files import first_bad_byte, open_text, suffix_of
 from launcher.data.readers.records import MAX_LINE_CHARS, BadRecord, Fields, Record
 
 _DELIMITERS = ",;\t|"
@@ -136,8 +136,8 @@ def _rows(
         # Files joined with `cat` repeat the header.
         if not content or content.isspace() or [row[0].lstrip("\ufeff"), *row[1:]] == header:
             continue
-        if flaw := first_flaw(content):
-            yield number + content.count("\n", 0, flaw[0]), BadRecord(flaw[1])
+        if bad := first_bad_byte(content):
+            yield number + content.count("\n", 0, bad[0]), BadRecord(bad[1])
         elif len(row) < named or any(cell.strip() for cell in row[len(header) :]):
             advice = f"Put a cell that has {delimiter!r} or a line break in quotes."
             if not quoted:
@@ -157,8 +157,8 @@ def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str
     """
     above: list[tuple[int, dict[str, list[str]]]] = []
     for number, line in enumerate(lines, start=1):
-        if flaw := first_flaw(line):
-            raise InputError(f"{path}:{number}: {flaw[1]}")
+        if bad := first_bad_byte(line):
+            raise InputError(f"{path}:{number}: {bad[1]}")
         splits = _splits(line)
         # Try the most columns first: pandas' `<tab>text` is an index and a text, not one indented name.
         for delimiter, header in sorted(splits.items(), key=lambda split: -len(split[1])):

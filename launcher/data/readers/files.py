@@ -282,7 +282,7 @@ def lines_before(span: Span) -> int:
         return sum(chunk.count("\n") for chunk in iter(lambda: text.read(1 << 20), ""))
 
 
-def first_flaw(text: str) -> tuple[int, str] | None:
+def first_bad_byte(text: str) -> tuple[int, str] | None:
     """Return the offset of the first byte that is not valid text, and a message about it."""
     if ("\0" in text or not is_unicode(text)) and (bad := _NOT_TEXT.search(text)):
         byte = ord(bad[0]) & 0xFF

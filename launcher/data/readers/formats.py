@@ -201,7 +201,7 @@ def text_bytes(path: Path | str, size_bytes: int) -> int:
     return int(size_bytes * _USUAL_COMPRESSION) if compressed else size_bytes
 
 
-def stand_in_problem(file: File, *, is_stated_text: bool = False) -> str | None:
+def placeholder_problem(file: File, *, is_stated_text: bool = False) -> str | None:
     """If the file is a placeholder, return the rest of a message that starts with its name. Else None."""
     name = file.path.name
     if file.size_bytes > LARGEST_BYTES:

@@ -13,8 +13,8 @@ from launcher.core.errors import InputError
 from launcher.data.readers.files import (
     Span,
     damaged,
+    first_bad_byte,
     first_bytes,
-    first_flaw,
     is_compressed,
     is_unicode,
     open_bytes,
@@ -189,8 +189,8 @@ def _lines(text: IO[str], max_chars: int) -> Iterator[Record]:
             yield number, BadRecord(f"the line has over {max_chars:,} characters. Put one document on each.")
             while line and not line.endswith("\n"):
                 line = text.readline(_READ_CHARS)
-        elif flaw := first_flaw(line):
-            yield number, BadRecord(flaw[1])
+        elif bad := first_bad_byte(line):
+            yield number, BadRecord(bad[1])
         # Files joined with `cat` have a byte-order mark at each join. Lines cut from an array end in a comma.
         elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):
             try:
@@ -229,11 +229,11 @@ class _Values:
             line = self._line
             value, end = self._value()
             start = self._at
-            flaw = first_flaw(self._buffer[start:end])
-            if flaw:
-                line += self._buffer.count("\n", start, start + flaw[0])
+            bad = first_bad_byte(self._buffer[start:end])
+            if bad:
+                line += self._buffer.count("\n", start, start + bad[0])
             self._move(end)
-            yield line, BadRecord(flaw[1]) if flaw else _as_record(value)
+            yield line, BadRecord(bad[1]) if bad else _as_record(value)
         if in_array:
             raise InputError(f"{self._path}:{self._line}: the array is never closed. Copy the file again.")
 

@@ -13,7 +13,7 @@ import yaml
 
 from launcher.core.errors import InputError, SettingError
 from launcher.data.readers.files import BUILTIN_PYTHON, File, list_files, root_of, suffix_of, uncompressed
-from launcher.data.readers.formats import LARGEST_BYTES, Kind, stand_in_problem
+from launcher.data.readers.formats import LARGEST_BYTES, Kind, placeholder_problem
 from launcher.data.readers.strays import (
     CODE,
     FileFilter,
@@ -398,7 +398,7 @@ def _check_placeholders(key: str, files: Sequence[File]) -> None:
     small = (file for file in files if file.size_bytes <= LARGEST_BYTES)
     for file in heapq.nsmallest(_CHECKED_FILES, small, key=lambda file: file.size_bytes):
         try:
-            problem = stand_in_problem(file)
+            problem = placeholder_problem(file)
         except InputError as error:
             raise SettingError(f"{key}.path", str(error)) from None
         if problem:

@@ -15,7 +15,7 @@ from launcher.data.readers.formats import (
     Kind,
     apparent_kinds,
     kind_by_name,
-    stand_in_problem,
+    placeholder_problem,
 )
 from launcher.data.readers.records import BadRecord, Fields, json_records
 from launcher.recipe.sections import Source
@@ -170,7 +170,7 @@ def exclude_other_formats(key: str, source: Source, file_filter: FileFilter, kin
         unclear = rest
     else:
         unknown = [file for file in rest if not _is_code_or_asset(file)]
-        rest = [file for file in rest if file not in unknown or not stand_in_problem(file)]
+        rest = [file for file in rest if file not in unknown or not placeholder_problem(file)]
         unclear = [
             file
             for file in unknown
@@ -287,7 +287,7 @@ def _exclude_metadata(source: Source, file_filter: FileFilter, kinds: dict[File,
             return False
         if suffix == ".json" and file.size_bytes > _LARGEST_METADATA_BYTES:
             return file in named and other_data
-        if file not in named and stand_in_problem(file):
+        if file not in named and placeholder_problem(file):
             return False
         count, has_fields = _first_records(file, kinds[file], fields)
         if file in named:

@@ -22,14 +22,14 @@ from launcher.data.readers.files import (
     File,
     Span,
     encoding_of,
+    first_bad_byte,
     first_bytes,
-    first_flaw,
     is_compressed,
     lines_before,
     open_text,
     unreadable,
 )
-from launcher.data.readers.formats import Kind, kind_by_content, stand_in_problem, text_bytes
+from launcher.data.readers.formats import Kind, kind_by_content, placeholder_problem, text_bytes
 from launcher.data.readers.records import (
     PARQUET_MARK,
     BadRecord,
@@ -94,7 +94,7 @@ def text_file_items(path: Path, max_chars: int | None, eos_token: str) -> Iterat
     line, chars, chunk = 1, 0, ""
     for chunk in _chunks(path):
         chars += len(chunk)
-        if flaw := first_flaw(chunk):
+        if flaw := first_bad_byte(chunk):
             line += chunk.count("\n", 0, flaw[0])
             yield Broken(flaw[1], functools.partial("{}:{}".format, path, line))
             return
@@ -248,7 +248,7 @@ class LocalText:
         """Choosing the files looked only at a sample of them, so each is looked at before it is read."""
         path, kind = span.file.path, self._kinds[span.file]
         is_stated_text = self._source.format == "text"
-        if problem := stand_in_problem(span.file, is_stated_text=is_stated_text):
+        if problem := placeholder_problem(span.file, is_stated_text=is_stated_text):
             if not is_stated_text:
                 raise InputError(f"{path} {problem}")
             return iter([Broken(f"it {problem}", lambda: str(path))])
