@@ -1,7 +1,6 @@
 """Parse YAML into a tree of strings with line numbers. No objects are constructed, so no code runs."""
 
 import bisect
-import codecs
 import itertools
 import re
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from launcher.core.errors import InputError
+from launcher.core.files import detect_encoding
 from launcher.recipe.values import Unquoted, show
 
 MAX_BYTES = 2**20
@@ -54,18 +54,8 @@ def read_text(path: Path, kind: str = "recipe") -> str:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: is over 1 MB, too large for a {kind}. Check that this is the right file.")
     # A legacy encoding does no harm in a comment, so undecodable bytes are refused only inside a value.
-    text = raw.decode(_encoding(raw), errors="replace")
+    text = raw.decode(detect_encoding(raw, needs_bom=False), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if raw[:2].count(0) == 1:
-        return "utf-16-le" if raw[0] else "utf-16-be"
-    return "utf-8-sig"
 
 
 def parse(text: str, source: str, *, numbered: bool = True) -> Node:

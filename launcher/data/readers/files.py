@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import contextlib
 import functools
 import glob
@@ -23,6 +22,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from launcher.core.errors import TRANSIENT_ERRNOS, InputError, PretrainError, SettingError, TransientError
+from launcher.core.files import detect_encoding
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -44,11 +44,6 @@ _READ_BYTES = 1 << 16
 _COMPRESSION = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\0)|(?P<bz2>BZh\d1AY&SY)"
 )
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -233,10 +228,6 @@ def is_compressed(start: bytes) -> bool:
     return _COMPRESSION.match(start) is not None
 
 
-def encoding_of(start: bytes) -> str:
-    return next((name for name, marks in _ENCODINGS.items() if start.startswith(marks)), "utf-8-sig")
-
-
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     """Open a file decompressed, as a stream that can `peek`. Its magic bytes decide, not its name."""
@@ -260,7 +251,10 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    with open_bytes(path) as content, _decoded(content, encoding_of(content.peek(4))) as text:
+    with (
+        open_bytes(path) as content,
+        _decoded(content, detect_encoding(content.peek(4), needs_bom=True)) as text,
+    ):
         yield text
 
 

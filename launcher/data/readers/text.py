@@ -14,6 +14,7 @@ import xxhash
 
 from launcher.core import hub
 from launcher.core.errors import InputError, SettingError, TransientError
+from launcher.core.files import detect_encoding
 from launcher.data.cache import RULES_VERSION, examine_once
 from launcher.data.prepare_limits import PrepareLimits, Progress
 from launcher.data.readers.csv_records import csv_records
@@ -21,7 +22,6 @@ from launcher.data.readers.files import (
     HUB_PREFIX,
     File,
     Span,
-    encoding_of,
     first_bad_byte,
     first_bytes,
     is_compressed,
@@ -278,7 +278,7 @@ def _read(span: Span, kind: Kind, fields: Fields, eos_token: str) -> Iterator[It
 def _can_be_cut(path: Path, kind: Kind) -> bool:
     start = first_bytes(path)
     if kind is Kind.JSON:
-        is_plain = not is_compressed(start) and encoding_of(start) == "utf-8-sig"
+        is_plain = not is_compressed(start) and detect_encoding(start, needs_bom=True) == "utf-8-sig"
         return is_plain and has_one_per_line(path) and not may_be_wrapped(path)
     return kind is Kind.PARQUET and start.startswith(PARQUET_MARK)
 
