@@ -231,6 +231,8 @@ def is_compressed(start: bytes) -> bool:
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     """Open a file decompressed, as a stream that can `peek`. Its magic bytes decide, not its name."""
+    # Not xopen: it trusts the suffix over the content, misses zstd's skippable frames, and takes any text
+    # that starts with "BZh" for bzip2.
     with _explained(path), io.BufferedReader(io.FileIO(path), _READ_BYTES) as raw:
         match (found := _COMPRESSION.match(raw.peek(16))) and found.lastgroup:
             case "gzip":
