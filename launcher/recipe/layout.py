@@ -182,28 +182,28 @@ def allowed_micro_batches(train: Train, ranks: int) -> list[int]:
 def check_layout(recipe: Recipe, ranks: int) -> None:
     """Refuse a recipe that cannot run on this many ranks. Call it again once `auto` is resolved."""
     train, parallel = recipe.train, recipe.parallel
-    replica_ranks = parallel.tensor * parallel.context
-    if ranks % replica_ranks:
+    ranks_per_sequence = parallel.tensor * parallel.context
+    if ranks % ranks_per_sequence:
         raise SettingError(
             "parallel.tensor" if parallel.tensor > 1 else "parallel.context",
-            f"parallel.tensor times parallel.context is {replica_ranks}, which does not divide "
+            f"parallel.tensor times parallel.context is {ranks_per_sequence}, which does not divide "
             f"{_ranks(ranks)}.\nMake it one of {', '.join(map(str, divisors(ranks)))}, "
-            f"or run on {_nearest_multiples(ranks, replica_ranks)} ranks.",
+            f"or run on {_nearest_multiples(ranks, ranks_per_sequence)} ranks.",
         )
     # The ranks of a tensor group hold different weights, so sharding is across tensor groups.
-    if parallel.shard_size is not None and (alike := ranks // parallel.tensor) % parallel.shard_size:
-        among = _ranks(alike) if parallel.tensor == 1 else f"the {alike} tensor groups"
+    if parallel.shard_size is not None and (groups := ranks // parallel.tensor) % parallel.shard_size:
+        among = _ranks(groups) if parallel.tensor == 1 else f"the {groups} tensor groups"
         raise SettingError(
             "parallel.shard_size",
             f"parallel.shard_size is {parallel.shard_size}, which does not divide {among}.\n"
-            f"Use one of {', '.join(map(str, divisors(alike)))}, or null to shard over all of them.",
+            f"Use one of {', '.join(map(str, divisors(groups)))}, or null to shard over all of them.",
         )
-    data_ranks = ranks // replica_ranks
+    batch_ranks = ParallelDims.of(parallel, ranks).batch_ranks
     if train.micro_batch == "auto":
-        allowed_micro_batches(train, data_ranks)
+        allowed_micro_batches(train, batch_ranks)
         return
-    steps = accumulation_steps(train.global_batch, train.micro_batch, data_ranks)
-    _check_ramp(train, data_ranks, train.micro_batch)
+    steps = accumulation_steps(train.global_batch, train.micro_batch, batch_ranks)
+    _check_ramp(train, batch_ranks, train.micro_batch)
     if (
         parallel.engine == "deepspeed"
         and parallel.zero_stage == 0
