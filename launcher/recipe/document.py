@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from yaml.composer import Composer
+from yaml.resolver import BaseResolver
 
 from launcher.core.errors import InputError
 from launcher.core.files import detect_encoding
@@ -113,15 +115,38 @@ def _scalar_bounds(text: str) -> list[int]:
     return bounds
 
 
+class _Composer(Composer, BaseResolver):
+    """PyYAML's Python composer on its fastest parser. The C composer can crash on deep nesting."""
+
+    def __init__(self, text: str) -> None:
+        Composer.__init__(self)
+        BaseResolver.__init__(self)
+        parser = _LOADER(text)
+        self.check_event, self.peek_event = parser.check_event, parser.peek_event
+        self.get_event, self.dispose = parser.get_event, parser.dispose
+        self._depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        event = self.peek_event()
+        if self._depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem="nesting depth", problem_mark=event.start_mark)
+        # An anchor may be defined again, but not used inside its own value.
+        known = self.anchors.get(event.anchor)
+        if known and not (isinstance(event, yaml.AliasEvent) and known.end_mark):
+            del self.anchors[event.anchor]
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # Keep the written tag, or None, instead of PyYAML's guess: the key decides what its text means.
+        node.tag = getattr(event, "tag", node.tag)
+        return node
+
+
 class _Reader:
-    """Builds the tree from the parser's events, so that limits apply before the work is done."""
+    """Converts PyYAML's nodes to ours, expanding aliases within the limits on size and depth."""
 
     def __init__(self, text: str, source: str, numbered: bool) -> None:
-        self._text = text
-        self._source = source
-        self._numbered = numbered
-        self._events: Iterator[yaml.Event] = yaml.parse(text, Loader=_LOADER)
-        self._anchors: dict[str, tuple[Node, int]] = {}
+        self._text, self._source, self._numbered = text, source, numbered
         self._nodes = 0
 
     def document(self) -> Node:
@@ -129,11 +154,8 @@ class _Reader:
             place = self._place(self._text.count("\n", 0, control.start()))
             raise InputError(f"{place}: has the control character {control[0]!r}. A recipe is plain text.")
         try:
-            documents = [
-                self._node(next(self._events), 0)
-                for event in self._events
-                if isinstance(event, yaml.DocumentStartEvent)
-            ]
+            roots = yaml.compose_all(self._text, Loader=_Composer)  # type: ignore[arg-type]
+            documents = [self._node(root, 0) for root in roots]
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from None
         except (yaml.YAMLError, UnicodeError):
@@ -146,46 +168,24 @@ class _Reader:
     def _place(self, line_index: int) -> str:
         return f"{self._source}:{line_index + 1}" if self._numbered else self._source
 
-    def _node(self, event: yaml.Event, depth: int) -> Node:
-        place = self._place(event.start_mark.line if event.start_mark else 0)
+    def _node(self, node: yaml.Node, depth: int) -> Node:
+        place = self._place(node.start_mark.line)
+        self._nodes += 1
         if depth > MAX_DEPTH:
             raise _too_deep(place)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise InputError(
-                    f"{place}: *{event.anchor} refers to no earlier anchor. Put a glob in quotes."
-                )
-            node, size = self._anchors[event.anchor]
-            self._count(size, place)
-            if depth + _height(node) > MAX_DEPTH:
-                raise _too_deep(place)
-            return node
-        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
-        if event.tag not in _HARMLESS_TAGS:
-            tag = str(event.tag).replace(_STANDARD, "!!")
-            raise InputError(f"{place}: the tag {tag} is not allowed. A recipe holds plain values only.")
-        before = self._nodes
-        self._count(1, place)
-        if isinstance(event, yaml.ScalarEvent):
-            node = Node(_scalar(event, place, self._text), place)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(list(self._children(depth)), place)
-        else:
-            node = Node(_mapping(self._children(depth)), place)
-        if event.anchor:
-            self._anchors[event.anchor] = node, self._nodes - before
-        return node
-
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
-
-    def _count(self, nodes: int, place: str) -> None:
-        self._nodes += nodes
         if self._nodes > MAX_NODES:
             raise InputError(
                 f"{place}: the recipe holds more than {MAX_NODES:,} values once its aliases are expanded."
             )
+        if node.tag not in _HARMLESS_TAGS:
+            tag = node.tag.replace(_STANDARD, "!!")
+            raise InputError(f"{place}: the tag {tag} is not allowed. A recipe holds plain values only.")
+        if isinstance(node, yaml.ScalarNode):
+            return Node(_scalar(node, place, self._text), place)
+        if isinstance(node, yaml.SequenceNode):
+            return Node([self._node(item, depth + 1) for item in node.value], place)
+        pairs = ((self._node(key, depth + 1), self._node(value, depth + 1)) for key, value in node.value)
+        return Node(_mapping(pairs), place)
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
         lines = self._text.split("\n")
@@ -197,8 +197,13 @@ class _Reader:
         if "mapping values" in problem and index and _lacks_separator(lines[index - 1]):
             index -= 1
         line = lines[index]
-        if "nesting depth" in problem:  # newer parsers have a limit of their own, and look ahead
+        if "nesting depth" in problem:  # From _Composer, or from the limit of a newer parser.
             return _too_deep(self._place(index))
+        if "undefined alias" in problem:
+            alias = problem.rpartition(" ")[2].strip("'")
+            return InputError(
+                f"{self._place(index)}: *{alias} refers to no earlier anchor. Put a glob in quotes."
+            )
         if line.startswith("```"):
             return InputError(f"{self._place(index)}: is a Markdown fence, not YAML. Remove the ``` lines.")
         if re.match(r" *\t", line):
@@ -228,32 +233,24 @@ def _lacks_separator(line: str) -> bool:
     return re.match(r" *[\w.]+(:\S| *=|$)", line) is not None
 
 
-def _height(node: Node) -> int:
-    if isinstance(node.value, str):
-        return 0
-    children = node.value.values() if isinstance(node.value, dict) else node.value
-    return 1 + max(map(_height, children), default=0)
-
-
-def _scalar(event: yaml.ScalarEvent, place: str, text: str) -> str:
-    if _UNDECODED in event.value:
+def _scalar(node: yaml.ScalarNode, place: str, text: str) -> str:
+    if _UNDECODED in node.value:
         raise InputError(f"{place}: has bytes that are not UTF-8. Save the file as UTF-8.")
-    if event.style in ("|", ">") and event.start_mark:
+    if node.style in ("|", ">"):
         # A block's last line break only ends the block, unless `|+` asks to keep it.
-        is_kept = _KEEPS_LINE_BREAKS.match(text, event.start_mark.index)
-        return str(event.value) if is_kept else str(event.value).rstrip("\n")
-    if event.style or event.tag == _STANDARD + "str":
-        return str(event.value)
-    if event.value.startswith(_CURLY_QUOTES):
-        raise InputError(f'{place}: {show(event.value)} is in curly quotes. Use straight ones: "..."')
-    return Unquoted(event.value)
+        is_kept = _KEEPS_LINE_BREAKS.match(text, node.start_mark.index)
+        return str(node.value) if is_kept else str(node.value).rstrip("\n")
+    if node.style or node.tag == _STANDARD + "str":
+        return str(node.value)
+    if node.value.startswith(_CURLY_QUOTES):
+        raise InputError(f'{place}: {show(node.value)} is in curly quotes. Use straight ones: "..."')
+    return Unquoted(node.value)
 
 
-def _mapping(children: Iterator[Node]) -> dict[str, Node]:
+def _mapping(pairs: Iterator[tuple[Node, Node]]) -> dict[str, Node]:
     own: dict[str, Node] = {}
     merged: dict[str, Node] = {}
-    for key in children:
-        value = next(children)
+    for key, value in pairs:
         if not isinstance(key.value, str):
             raise InputError(f"{key.place}: a key must be a name, not a list or a mapping.")
         name = str(key.value)

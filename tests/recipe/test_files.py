@@ -100,6 +100,11 @@ def test_anchors_and_merge_keys_work(load):
     assert (recipe.data.sources["b"].path, recipe.data.sources["b"].text_field) == ("b.jsonl", "body")
 
 
+def test_an_anchor_may_be_defined_again(load):
+    recipe = load("seed: &n 1\nlog: {every: &n 7}\neval: {every: *n}")
+    assert recipe.eval.every == 7
+
+
 def test_a_python_tag_is_refused_and_not_run(refusal):
     assert "child.yaml:2: the tag !!python/" in refusal("seed: !!python/object/apply:os.mkdir [ran]")
     assert not Path("ran").exists()
