@@ -1,1 +1,1 @@
-"""The checkpoint format, its store, and Hugging Face import and export. It knows no engine."""
+"""Save, load and rotate checkpoints, and import and export Hugging Face models, for any engine."""

@@ -50,25 +50,25 @@ from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, has_output_bias
 from launcher.recipe.sections import Model
 from launcher.recipe.shape import resolve_shape
 
-_CHUNK_BYTES = 32 << 20
 log = logging.getLogger(__name__)
 
 Dtype = Literal["fp32", "bf16"]
 
 MAX_SHARD_BYTES = 5 * 10**9
+_CHUNK_BYTES = 32 << 20
 _DTYPES = {"fp32": (torch.float32, "F32"), "bf16": (torch.bfloat16, "BF16")}
 
 
-def foreign_config(
+def _external_config(
     config: Json, files: Mapping[str, bytes], checkpoint: Path, *, is_native: bool
 ) -> tuple[Json, dict[str, bytes]]:
-    """The config of the weights that were trained, with `config`'s special ids, and the files that fit it."""
+    """Return a `model.hf`'s trained config with `config`'s special token ids, and the files to export."""
     trained = json.loads(files[CONFIG_FILE])
     ids = {key: config[key] for key in ID_KEYS}
     if not is_native:
         # We cannot tell what a model's own code does with its padding id.
         return _for_serving(config | {"pad_token_id": trained.get("pad_token_id")}), dict(files)
-    module: Any = _model(checkpoint).meta_module
+    module: Any = _external_model(checkpoint).meta_module
     if numbers_positions_by_padding(module):
         del ids["pad_token_id"]
     for part in (module.config, module.config.get_text_config(decoder=True)):
@@ -86,7 +86,7 @@ def foreign_config(
 
 
 def _set_id(config: Any, key: str, value: object) -> None:
-    """Some configs take no list, or no null. The generation config has every end token all the same."""
+    """Set a token id as far as the config accepts a list or null. The generation config keeps all EOS ids."""
     for choice in (value, *ids_in(value)[:1]):
         with suppress(StrictDataclassError):
             setattr(config, key, choice)
@@ -94,20 +94,20 @@ def _set_id(config: Any, key: str, value: object) -> None:
 
 
 def _for_serving(config: Json) -> Json:
-    """With `output_router_logits`, generation would compute the balance loss, and fail on a cache."""
+    """Turn off `output_router_logits`: generation would compute the balance loss and fail on a KV cache."""
     parts = {key: _for_serving(part) for key, part in config.items() if key == "text_config" and part}
     return config | parts | ({"output_router_logits": False} if "output_router_logits" in config else {})
 
 
-def _model(checkpoint: Path) -> ExternalModelSpec:
+def _external_model(checkpoint: Path) -> ExternalModelSpec:
     return hf_model(str(checkpoint / TOKENIZER), {}, key="model.hf", trusted=False)
 
 
-def save_pretrained(
+def _save_pretrained(
     reader: Reader, files: Mapping[str, bytes], folder: Path, dtype: torch.dtype, max_shard_bytes: int
 ) -> list[Path]:
-    """Returns the files of weights, and their index. The whole model is in memory meanwhile."""
-    module: Any = replace(_model(reader.folder), files=files).skeleton()
+    """Save through transformers, with the whole model in memory. Return the weight files and their index."""
+    module: Any = replace(_external_model(reader.folder), files=files).skeleton()
     for name, parameter in module.named_parameters():
         whole = Box.whole(tuple(parameter.shape))
         values = torch.empty(whole.shape, dtype=dtype)
@@ -124,7 +124,7 @@ def save_pretrained(
 class _OutputShard:
     tensors: dict[str, Shape]
     names: dict[str, str]
-    """What each is called in the file."""
+    """Each tensor's name in the file."""
     dtype: Dtype
 
     @property
@@ -158,28 +158,28 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         if TOKENIZER_FILE not in carried:
             log.warning("%s was trained without a tokenizer, so the export has none.", checkpoint)
         _warn_of_trouble(saved)
-        # A model with its own code is not run here, and its tensors have one name in memory and in files.
-        converts = bool(model.hf) and not any(name.endswith(".py") for name in carried)
+        # transformers may rename tensors on saving. Custom code is not run here, and renames none.
+        via_transformers = bool(model.hf) and not any(name.endswith(".py") for name in carried)
         carried |= {**carried_parent_files(saved), **final_buffers(carried)}
         config, generation = export_configs(saved, carried)
         if model.hf:
-            config, carried = foreign_config(config, carried, checkpoint, is_native=converts)
+            config, carried = _external_config(config, carried, checkpoint, is_native=via_transformers)
         config, carried = _with_same_ids(model, config, carried)
         config = with_dtype(config, str(_DTYPES[dtype][0]).removeprefix("torch."))
         documents = {CONFIG_FILE: config, GENERATION_FILE: generation}
 
         tensors = manifest.tensors | _zero_biases(model, config)
         names = {name: name if model.is_external or name == HEAD else f"model.{name}" for name in tensors}
-        shards = {} if converts else _plan_shards(tensors, names, dtype, max_shard_bytes)
+        shards = {} if via_transformers else _plan_shards(tensors, names, dtype, max_shard_bytes)
         if constants := carried.get(BUFFERS_FILE) if shards and model.hf else None:
-            # One more shard, as far as transformers is concerned.
+            # transformers loads the buffers as one more shard, so the weights need an index.
             shards = {name.replace("model.", "model-weights."): shard for name, shard in shards.items()}
         if shards and SINGLE_FILE not in shards:
             documents[INDEX_FILE] = _index(shards, safetensors.torch.load(constants) if constants else ())
         small = {name: encode(value) for name, value in documents.items()}
-        # Whatever a checkpoint calls its tokenizer's files, they do not stand in for the model's.
+        # A file carried in the checkpoint must not replace one of the export's own.
         reserved = {*small, *shards, SINGLE_FILE, INDEX_FILE, RECORD, PARENT_FILE, TRAINED_BUFFERS_FILE}
-        if converts:
+        if via_transformers:
             reserved.add(BUFFERS_FILE)  # transformers writes the buffers among the weights.
         small |= {name: content for name, content in carried.items() if name not in reserved}
         sizes = {name: shard.size for name, shard in shards.items()} | {
@@ -195,9 +195,9 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         with staged(out, record) as stage:
             for name, shard in shards.items():
                 _write_weights(stage / name, shard, reader)
-            if converts:
+            if via_transformers:
                 with scratch(stage) as folder:
-                    written = save_pretrained(reader, carried, folder, _DTYPES[dtype][0], max_shard_bytes)
+                    written = _save_pretrained(reader, carried, folder, _DTYPES[dtype][0], max_shard_bytes)
                     adopt(stage, record, written)
             for name in sorted(small, key=lambda name: name == CONFIG_FILE):
                 write_new(stage / name, small[name])
@@ -227,7 +227,7 @@ def _warn_of_trouble(saved: SavedCheckpoint) -> None:
 
 
 def _with_same_ids(model: Model, config: Json, files: dict[str, bytes]) -> tuple[Json, dict[str, bytes]]:
-    """A config and tokenizer files with which `AutoTokenizer` gives the ids of training, at any length."""
+    """Adjust the config and files so that `AutoTokenizer` gives the ids used in training, at any length."""
     if model.factory:
         return config, files
     # Without a version, transformers advises a change to a Mistral's tokenizer that would alter its ids.
@@ -253,7 +253,7 @@ def _zero_biases(model: Model, config: Json) -> dict[str, Shape]:
 def _plan_shards(
     tensors: dict[str, Shape], names: dict[str, str], dtype: Dtype, max_shard_bytes: int
 ) -> dict[str, _OutputShard]:
-    """A tensor is never split, so one that is over the limit gets a file to itself."""
+    """Group the tensors into files. None is split, so one that is over the limit gets a file to itself."""
     groups: list[dict[str, Shape]] = [{}]
     for name, shape in tensors.items():
         if groups[-1] and _OutputShard(groups[-1] | {name: shape}, names, dtype).size > max_shard_bytes:

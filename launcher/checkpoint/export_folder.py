@@ -1,4 +1,4 @@
-"""Puts an export in place, so that it never looks complete before it is, and only our files are replaced."""
+"""Stage and install an export, so that a partial one never looks complete and only our files are replaced."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 
 class Record(BaseModel):
-    """Marks a folder as our export, and says which of its files are ours."""
+    """pretrain-export.json, which marks a folder as our export and lists the files that we wrote."""
 
     checkpoint: str | None
     """The manifest's checksum. None while the files are being replaced."""
@@ -52,7 +52,7 @@ class Record(BaseModel):
     run: str | None = None
     """The run's id, if the checkpoint has one."""
     digests: dict[FileName, str] = {}
-    """Show whether a file was changed after the export."""
+    """A hash of each file, to detect changes made after the export."""
 
     def is_from(self, identity: RunIdentity) -> bool:
         return self.run == identity.id or self.checkpoint in identity.older_checkpoints
@@ -69,7 +69,7 @@ def read_record(folder: Path) -> Record | None:
 
 
 def model_in(folder: Path) -> Record | None:
-    """The record of the export in `folder`, unless it was cut short or its weights were deleted."""
+    """Read the record of the export in `folder`, unless it was interrupted or its weights were deleted."""
     record = read_record(folder)
     if record is None or record.checkpoint is None:
         return None
@@ -82,13 +82,13 @@ def check_supersedes(out: Path, checkpoint: Path, manifest: Manifest) -> None:
     """Refuse to replace a model with anything but the same or a later step of the same run."""
     if (earlier := model_in(out)) is None:
         return
-    step, way_out = manifest.position.step, "Export to another folder, or add --force to replace it."
+    step, advice = manifest.position.step, "Export to another folder, or add --force to replace it."
     if not earlier.is_from(identity_of(checkpoint, manifest)):
         whose = "another run" if earlier.run else "another run, or of a checkpoint that has been deleted"
-        raise InputError(f"{out} holds the model from step {earlier.step:,} of {whose}. {way_out}")
+        raise InputError(f"{out} holds the model from step {earlier.step:,} of {whose}. {advice}")
     if earlier.step > step:
         raise InputError(
-            f"{out} holds step {earlier.step:,} of this run, which is later than step {step:,}. {way_out}"
+            f"{out} holds step {earlier.step:,} of this run, which is later than step {step:,}. {advice}"
         )
 
 
@@ -129,7 +129,7 @@ def staged(out: Path, record: Record) -> Iterator[Path]:
 
 @contextmanager
 def scratch(stage: Path) -> Iterator[Path]:
-    """A folder for another program to write in. All that it leaves there is deleted."""
+    """Yield a temporary folder for a library to write in, and delete it afterwards."""
     try:
         yield stage / _SCRATCH
     finally:
@@ -137,7 +137,7 @@ def scratch(stage: Path) -> Iterator[Path]:
 
 
 def adopt(stage: Path, record: Record, paths: list[Path]) -> None:
-    """Add files to a staged export. The record names them before they move, so a kill strands none."""
+    """Add files to a staged export. The record names them before they move, so a kill orphans none."""
     record.files.update({path.name: path.stat().st_size for path in paths})
     _rewrite_record(stage, record)
     for path in paths:
@@ -152,7 +152,7 @@ def _rewrite_record(stage: Path, record: Record) -> None:
 
 
 def _digest(path: Path) -> str:
-    """Weights are only sampled, which is quick and enough to notice that they were trained further."""
+    """Hash a file. Weights are only sampled, which is quick and enough to detect further training."""
     if path.suffix != _WEIGHTS:
         return xxhash.xxh3_64_hexdigest(path.read_bytes())
     digest, size = xxhash.xxh3_64(), path.stat().st_size
@@ -186,9 +186,7 @@ def check_replaceable(out: Path, names: Collection[str]) -> None:
 
 def _clear(stage: Path, record: Record | None = None) -> None:
     if stage.is_symlink():
-        raise InputError(
-            f"{stage} is a symbolic link, where the export wants a folder of its own. Remove it."
-        )
+        raise InputError(f"{stage} is a symbolic link, but the export needs a real folder there. Remove it.")
     record = record or read_record(stage)
     shutil.rmtree(stage / _SCRATCH, ignore_errors=True)
     for name in (*(record.files if record else ()), _RECORD_DRAFT, RECORD):
@@ -196,7 +194,7 @@ def _clear(stage: Path, record: Record | None = None) -> None:
     remove_if_empty(stage)
 
 
-def _keep_edits(out: Path, earlier: Record, record: Record) -> None:
+def _preserve_edits(out: Path, earlier: Record, record: Record) -> None:
     """Move the files that were changed since the earlier export into a subfolder."""
 
     def is_edited(name: str) -> bool:
@@ -230,11 +228,11 @@ def _install(stage: Path, out: Path, record: Record) -> None:
     earlier = read_record(out)
     replaced = earlier.files if earlier else {}
     if earlier and earlier.checkpoint:
-        _keep_edits(out, earlier, record)
+        _preserve_edits(out, earlier, record)
     unfinished = record.model_copy(update={"checkpoint": None, "files": replaced | record.files})
     write_new(stage / _RECORD_DRAFT, unfinished.encode())
     (stage / _RECORD_DRAFT).replace(out / RECORD)
-    # transformers loads nothing without the config, so it goes first and comes back last.
+    # transformers loads nothing without the config, so it is removed first and installed last.
     if CONFIG_FILE in replaced:
         remove_file(out / CONFIG_FILE)
     sync_folder(out)

@@ -66,6 +66,8 @@ class _SpanTable:
 
 
 class Locator:
+    """Finds the stored pieces that overlap a box, opening only the headers that the index points to."""
+
     def __init__(self, folder: Path, manifest: Manifest, read_header: Callable[[str], Header]) -> None:
         self._folder = folder
         self._manifest = manifest
@@ -75,7 +77,7 @@ class Locator:
         self._headers: dict[str, Header] = {}
 
     def plan(self, wanted: Part) -> list[Read]:
-        """Reads that are proven to fill every element of the box exactly once."""
+        """Return the reads that fill the box, after checking that they cover each element exactly once."""
         name, kind, box = wanted
         key = (kind, len(box.shape))
         if key not in self._tables:
@@ -100,9 +102,9 @@ class Locator:
     def _contradicts_index(self, file: str, wanted: Part) -> bool:
         number = self._numbers[wanted.name]
         spans = spans_of(self._manifest.files[file].holds, wanted.kind)
-        promised = [Box(span.offset, span.shape) for span in spans if 0 <= number - span.first < span.length]
+        indexed = [Box(span.offset, span.shape) for span in spans if 0 <= number - span.first < span.length]
         pieces = self._headers[file].get((wanted.name, wanted.kind), ())
-        return first_mismatch((piece.box for piece in pieces), promised) is not None
+        return first_mismatch((piece.box for piece in pieces), indexed) is not None
 
 
 class Reader:
@@ -172,7 +174,7 @@ class Reader:
     def _shard(self, name: str) -> OpenShard:
         if name not in self._shards:
             if len(self._shards) >= _MAX_OPEN_SHARDS:
-                # Shards are read round and round, so closing the oldest would reopen every one.
+                # Shards are read cyclically, so evicting the oldest would force every one to be reopened.
                 self._shards.popitem()[1].close()
             self._shards[name] = OpenShard(self.folder / name, self.manifest.files[name])
         return self._shards[name]
@@ -182,7 +184,7 @@ class Reader:
 
 
 class _DeferringReader(Reader):
-    """Holds its first failure back, so that this rank still joins the others' collectives."""
+    """Defers its first error, so that this rank still joins the others' collectives."""
 
     failure: Exception | None = None
 
@@ -209,7 +211,7 @@ def load_latest(
         try:
             manifest = _load(folder, fill_state, group)
         except DamagedCheckpoint as damage:
-            on_rank_zero(partial(_confirm, folder, damage), group)
+            on_rank_zero(partial(_confirm_damage, folder, damage), group)
             damaged[folder] = damage
             if rank_in(group) == 0:
                 log.warning("Cannot resume from step %d. %s", step, damage)
@@ -218,7 +220,7 @@ def load_latest(
             on_rank_zero(partial(_set_aside, list(damaged)), group)
         return manifest
     if damaged:
-        raise store.none_whole(run, damaged.values())
+        raise store.all_damaged_error(run, damaged.values())
     return None
 
 
@@ -239,8 +241,8 @@ def _load(folder: Path, fill_state: Callable[[Reader], None], group: ProcessGrou
         return reader.manifest
 
 
-def _confirm(folder: Path, damage: DamagedCheckpoint) -> None:
-    """Look again before giving up a checkpoint: one node with a bad mount sees damage that is not there."""
+def _confirm_damage(folder: Path, damage: DamagedCheckpoint) -> None:
+    """Confirm the damage on rank 0 before falling back: a node with a bad mount may report it wrongly."""
     try:
         manifest = store.read_whole(folder)
         verify_index(folder, manifest)

@@ -1,7 +1,8 @@
-"""manifest.json: a checkpoint's state, and which boxes each shard holds. docs/checkpoints.md specifies it.
+"""Define and read manifest.json: the training state, and an index of the boxes that each shard holds.
 
-Tensors are numbered by shape, then name. An engine cuts tensors of one shape alike, so one span
+Tensors are numbered by shape, then name. An engine shards tensors of one shape alike, so one span
 describes a rank's box of every layer at once, and the index does not grow with the model's depth.
+docs/checkpoints.md specifies the format.
 """
 
 import itertools
@@ -57,9 +58,10 @@ ShardName = Annotated[str, StringConstraints(pattern=SHARD_PATTERN)]
 
 @dataclass(frozen=True)
 class CoverageMismatch:
+    """An element that a set of boxes misses, or covers too often."""
+
     element: Shape
     missing: bool
-    """False if the element is covered too often."""
 
     @property
     def problem(self) -> str:
@@ -67,7 +69,7 @@ class CoverageMismatch:
 
 
 def first_mismatch(parts: Iterable[Box], region: Iterable[Box]) -> CoverageMismatch | None:
-    """The first element that `parts` and `region` do not cover equally often.
+    """Find the first element that `parts` and `region` do not cover equally often.
 
     Differencing a box's indicator function along every axis leaves +1 or -1 at each of its corners,
     and loses nothing. So two sets of boxes cover the same elements equally often exactly when their
@@ -106,7 +108,7 @@ class Span(NamedTuple):
 
 
 class Holding(BaseModel):
-    """Spans that a shard holds of each of these kinds."""
+    """The spans that a shard holds, which are the same for each of `kinds`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -123,7 +125,7 @@ def number_tensors(tensors: Mapping[str, Shape]) -> dict[str, int]:
 
 
 def summarise(parts: Iterable[Part], numbers: Mapping[str, int]) -> tuple[Holding, ...]:
-    """One shard's entry in the index."""
+    """Build one shard's entry in the index."""
     holders: defaultdict[str, defaultdict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
     for name, kind, box in parts:
         holders[kind][box].append(numbers[name])
@@ -172,12 +174,12 @@ class LossScale(_Record):
 
 
 class Health(_Record):
-    """What is usual for the run, so that a spike or a blown-up loss can be told from it."""
+    """Recent losses and gradient norms: the baseline for detecting spikes and divergence."""
 
     losses: tuple[float, ...] = ()
     norms: tuple[float, ...] = ()
     rare_norms: dict[str, tuple[float, ...]] = {}
-    """For each rare source, the norms of the latest batches that had it."""
+    """For each rare source, the gradient norms of the latest batches that contained it."""
     lowest_loss: float | None = None
     blown_up_in_a_row: NonNegativeInt = 0
     collapsed: bool = False
@@ -185,7 +187,7 @@ class Health(_Record):
     mixture: dict[str, float] | None = None
     """Each source's share in the last step. The first release did not record it."""
     outdated: bool = False
-    """Whether the training changed while the loss was blown up. The levels are reset once it recovers."""
+    """Whether the recipe changed while the loss was blown up. The baseline is reset once it recovers."""
 
 
 class Best(_Record):
@@ -199,16 +201,16 @@ class Best(_Record):
 
 
 class RunIdentity(_Record):
-    """Tells a run's own exports from those of other runs, also after its folder has moved."""
+    """A run's id, which tells its exports from those of other runs even after its folder has moved."""
 
     id: str
     """Drawn at random when a run or a branch starts."""
     older_checkpoints: tuple[Checksum, ...] = ()
-    """The run's checkpoints from before runs had ids. Their exports record only this checksum."""
+    """Checksums of the run's checkpoints that predate run ids. Their exports record only the checksum."""
 
 
 class RunState(_Record):
-    """Everything but tensors that a run needs to go on. It is the same on every rank."""
+    """Everything but tensors that a run needs to resume. It is the same on every rank."""
 
     recipe: dict[str, JsonValue]
     position: Position
@@ -224,18 +226,18 @@ class RunState(_Record):
     tokenizer: str | None = None
     """The tokenizer's fingerprint."""
     fingerprints: dict[str, str] = {}
-    """Of `validation` rows, `teacher`, a factory's `model_code`, and a script's `optimizer` or `schedule`."""
+    """Hashes of `validation` rows, `teacher`, `model_code`, and a script's `optimizer` or `schedule`."""
     commits: dict[str, Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]] = {}
     """The commit of each hub repository, by `owner/name@revision`. A dataset's begins with `datasets/`."""
     eval_loss: float | None = None
-    """The validation loss at this very step, if it was evaluated."""
+    """The validation loss at this step, if it was evaluated."""
     decay_start_tokens: NonNegativeInt | None = None
-    """Where a wsd decay begins. Rotation keeps the last checkpoint before it."""
+    """The token count at which a wsd decay begins. Rotation keeps the last checkpoint before it."""
     run: RunIdentity | None = None
 
     @property
     def is_troubled(self) -> bool:
-        """Whether the last step went wrong, so that a rollback must not return to this state."""
+        """Whether the last step was skipped or its loss blew up. A rollback must not return here."""
         return bool(self.skipped_in_a_row or self.health.blown_up_in_a_row)
 
     def has_stopped_early(self, patience: int | None) -> bool:
@@ -272,7 +274,7 @@ class Manifest(RunState):
     kinds: tuple[str, ...] = Field(min_length=1, max_length=16)
     files: dict[ShardName, ShardFile]
     extra_files: dict[FileName, ExtraFile] = {}
-    """The files in the `tokenizer` subfolder, where a foreign model's config lies too."""
+    """The files in the `tokenizer` subfolder, which also holds an external model's config."""
     _stored_checksum: str | None = PrivateAttr(None)
 
     @property
@@ -284,8 +286,8 @@ class Manifest(RunState):
         return [holding for file in self.files.values() for holding in file.holds]
 
     @model_validator(mode="after")
-    def _sizes_make_sense(self) -> Self:
-        """With `check_files`, this bounds every shape by the bytes that are really on the disk."""
+    def _check_sizes(self) -> Self:
+        """Bound every shape by the shards' sizes, which `check_files` compares with the files on disk."""
         for name, file in self.files.items():
             if ELEMENT_BYTES * sum(holding.numel for holding in file.holds) > file.size:
                 raise ValueError(f"{name} is too small for what it is said to hold")
@@ -299,9 +301,9 @@ class Manifest(RunState):
 
     @property
     def checksum(self) -> str:
-        """Identifies the checkpoint: it depends on every header, and so on every saved byte.
+        """A checksum that identifies the checkpoint: it depends on every header, and so on every saved byte.
 
-        It is the file's own, since a release that knows more keys would compute another.
+        The stored value is preferred, since a release that knows more keys would compute a different one.
         """
         return self._stored_checksum or checksum(compact_json(self.model_dump()))
 
@@ -319,7 +321,7 @@ def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
         version = fields.get("format_version") if isinstance(fields, dict) else None
         if type(version) is not int or version < 1:
             raise DamagedCheckpoint(path, "it has no format_version, so it is not a manifest of ours")
-        # Before the checksum, which a later format may define differently.
+        # Check the version before the checksum, which a later format may define differently.
         if version > FORMAT_VERSION:
             raise NewerFormat(
                 f"{path} has format version {version}, and this release reads up to version "
@@ -338,7 +340,7 @@ def _validate(path: Path, fields: dict[str, JsonValue]) -> Manifest:
     except ValidationError as error:
         if any(problem["type"] != "extra_forbidden" for problem in error.errors()):
             raise
-        # The checksum fits, so this is no accident. As damage, it would send a resume back to older steps.
+        # The checksum matches, so this is not damage, which would make a resume fall back to older steps.
         key = ".".join(map(str, error.errors()[0]["loc"]))[:100]
         raise NewerFormat(
             f"{path} has the key {key!r}, which a later release added. Upgrade pretrain-launcher to use it."
@@ -353,7 +355,7 @@ def check_size(path: Path, descriptor: int, expected: int) -> None:
 
 
 def read_extra_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
-    """The tokenizer's files, verified."""
+    """Read the files in the `tokenizer` subfolder, and verify their checksums."""
     if manifest.extra_files and (folder / TOKENIZER).is_symlink():
         raise DamagedCheckpoint(folder / TOKENIZER, "it is a symbolic link, not a folder")
     contents = {}
@@ -366,7 +368,7 @@ def read_extra_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    """The quick check, which reads no shard: each is there with its size, and the tokenizer is whole."""
+    """Check that each shard exists with its saved size, and verify the tokenizer. Reads no shard data."""
     for name, saved in manifest.files.items():
         with open_regular(folder / name) as file:
             check_size(folder / name, file.fileno(), saved.size)

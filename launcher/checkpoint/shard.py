@@ -1,4 +1,4 @@
-"""One rank's file: safetensors whose entries are small boxes, each with its own checksum."""
+"""Write and read one rank's shard: a safetensors file of small boxes, each with its own checksum."""
 
 import json
 import math
@@ -82,7 +82,7 @@ def cut_parts(parts: Iterable[Part]) -> list[Part]:
 
 
 def frame_header(header: object) -> bytes:
-    """The start of a safetensors file: the header's length, then the header, padded to align the data."""
+    """Encode the start of a safetensors file: the header's length, then the header, padded for alignment."""
     text = compact_json(header)
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
@@ -110,7 +110,7 @@ def encode_header(pieces: Sequence[Part], checksums: Sequence[str]) -> bytes:
 
 def write_shard(path: Path, pieces: Sequence[Part], arrays: Iterable[Floats]) -> tuple[int, str]:
     """Write and sync a new shard. Returns its size and its header's checksum."""
-    # Checksums have a fixed width, so the header can be written last, into room left for it.
+    # Checksums have a fixed width, so the header can be written last, into space reserved for it.
     header_bytes = len(encode_header(pieces, ["0" * 16] * len(pieces)))
     if header_bytes > MAX_HEADER_BYTES:
         raise PretrainError(f"{path} would hold more pieces than safetensors allows. Use more ranks.")

@@ -46,17 +46,17 @@ from launcher.core.files import (
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Checkpoint
 
-JOURNAL = "unfinished.json"
-MANIFEST_DRAFT = "manifest.json.draft"
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
+JOURNAL = "unfinished.json"
+MANIFEST_DRAFT = "manifest.json.draft"
 MILESTONE = "milestone"
 """An empty file in each checkpoint that `keep_every` has kept. No later recipe deletes such a checkpoint."""
 
 
 class _Journal(BaseModel):
-    """The keys are the manifest's, so a renamed manifest is a journal: deleting needs no free space."""
+    """The files to delete. A renamed manifest is a valid journal, so deleting needs no free space."""
 
     files: dict[ShardName, JsonValue] = {}
     extra_files: dict[FileName, JsonValue] = {}
@@ -67,14 +67,14 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def begin(folder: Path, shards: list[str], extra_files: list[str]) -> None:
-    """Record the files that will be ours to delete, before any of them is created."""
+    """Write the journal, before any of the files that it names is created."""
     names = {"files": dict.fromkeys(shards), "extra_files": dict.fromkeys(extra_files)}
     write_new(folder / JOURNAL, compact_json(names))
     sync_folder(folder)
 
 
 def uncommit(folder: Path) -> None:
-    """In one step, make a checkpoint cease to be one and mark its files for `sweep`."""
+    """Atomically invalidate a checkpoint and mark its files for `sweep`."""
     (folder / MANIFEST).replace(folder / JOURNAL)
 
 
@@ -87,7 +87,7 @@ def sweep(folder: Path) -> None:
     try:
         journal = _Journal.model_validate_json(read_small(folder / JOURNAL, MAX_MANIFEST_BYTES))
     except ValidationError:
-        journal = _Journal()  # Cut short itself, so nothing was written after it.
+        journal = _Journal()  # The journal itself is truncated, so no file was written after it.
     kept = read_manifest(folder) if os.path.lexists(folder / MANIFEST) else _Journal()
     for name in sorted(journal.files.keys() - kept.files.keys()):
         remove_file(folder / name)
@@ -110,7 +110,7 @@ def step_of(folder: Path) -> int:
 
 
 def _names_in(folder: Path) -> list[str]:
-    """Only absence counts as empty: a run whose folder cannot be read must not look like a new one."""
+    """List a folder. A missing one is empty, but an unreadable one raises, or its run would look new."""
     try:
         with reading(folder):
             return [path.name for path in folder.iterdir()]
@@ -129,12 +129,12 @@ def _step_folders(run: Path) -> list[Path]:
 
 
 def committed(run: Path) -> list[Path]:
-    """The checkpoints that have a manifest, by step."""
+    """List the checkpoints that have a manifest, in order of step."""
     return [folder for folder in _step_folders(run) if MANIFEST in _names_in(folder)]
 
 
 def ever_committed(run: Path) -> list[Path]:
-    """Those, and the ones that have since lost their manifest or the folder that they link to."""
+    """List the committed checkpoints, including those whose manifest or link target has since been lost."""
     return [folder for folder in _step_folders(run) if was_committed(folder)]
 
 
@@ -146,7 +146,7 @@ def was_committed(folder: Path) -> bool:
 
 
 def find_checkpoints(path: Path) -> list[Path]:
-    """The checkpoint at `path`, or all those of the run there. Some may be damaged."""
+    """Return the checkpoint at `path`, or all checkpoints of the run there. Some may be damaged."""
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Give a run's folder, or one of its checkpoints.")
     found = [path] if was_committed(path) else ever_committed(path)
@@ -159,12 +159,12 @@ def find_checkpoints(path: Path) -> list[Path]:
 
 
 def find_checkpoint(path: Path) -> Path:
-    """The checkpoint at `path`, or the newest of the run there."""
+    """Return the checkpoint at `path`, or the newest of the run there."""
     return find_checkpoints(path)[-1]
 
 
 def final_checkpoint(run: Path, state: RunState, patience: int | None) -> Path:
-    """What stands for a run that has reached `state`: that step, or the best after an early stop."""
+    """Choose the checkpoint to export: that of `state`, or the best after an early stop."""
     if state.best and state.has_stopped_early(patience):
         if (best := step_folder(run, state.best.step)) in committed(run):
             return best
@@ -180,13 +180,13 @@ def read_own_manifest(folder: Path) -> Manifest:
 
 
 def read_whole(folder: Path) -> Manifest:
-    """The manifest of a run's checkpoint that passes the quick checks."""
+    """Read a run's checkpoint's manifest, and check its step, the shards' sizes and the tokenizer."""
     manifest = read_own_manifest(folder)
     check_files(folder, manifest)
     return manifest
 
 
-def none_whole(run: Path, damage: Iterable[DamagedCheckpoint]) -> InputError:
+def all_damaged_error(run: Path, damage: Iterable[DamagedCheckpoint]) -> InputError:
     problems = "".join(f"\n  {error}" for error in damage)
     return InputError(
         f"No checkpoint of {run} can be loaded:{problems}\n"
@@ -215,12 +215,12 @@ def sweep_leftovers(run: Path) -> None:
 
 
 def identity_of(checkpoint: Path, manifest: Manifest) -> RunIdentity:
-    """The identity of a checkpoint's run. A run from before runs had ids gets a new one."""
+    """Return the identity of a checkpoint's run, or a new one if the run predates run ids."""
     if manifest.run:
         return manifest.run
     older = [manifest.checksum]
     if (root := checkpoint.absolute().parent).name == CHECKPOINTS:
-        # Also those that were set aside: a rollback may have returned to a step from before the id.
+        # Include checkpoints that were set aside: a rollback may have returned to a step from before the id.
         for folder in sorted(root.glob("*step-*")):
             with suppress(PretrainError):
                 other = read_manifest(folder)
@@ -277,16 +277,16 @@ def whole_checkpoints(run: Path, steps: Iterable[int] | None = None) -> dict[int
 
 
 def steps_to_keep(states: Mapping[int, RunState], policy: Checkpoint) -> set[int]:
-    """The steps that `keep_last` and `keep_best` keep, and the last one before a wsd decay."""
+    """Return the steps that `keep_last` and `keep_best` keep, and the last one before a wsd decay."""
     steps = sorted(states)
-    # Troubled checkpoints must not push out those that a rollback could return to.
+    # Checkpoints of skipped or diverged steps must not displace those that a rollback could return to.
     good, last = [step for step in steps if not states[step].is_troubled], max(policy.keep_last, 1)
     latest = {*steps[-last:], *good[-last:]}
     keep = set(latest)
     if (decay_start := states[steps[-1]].decay_start_tokens) is not None:
         keep.update([step for step in good if states[step].position.tokens <= decay_start][-1:])
     if policy.keep_best and states[steps[-1]].best:
-        # As each of them knew it: older losses may have been measured on other tokens.
+        # Use the best that each one recorded: older losses may have been measured on other tokens.
         keep.update(best.step for step in latest if (best := states[step].best))
     elif policy.keep_best:
         scored = [(loss, step) for step in steps if (loss := states[step].eval_loss) is not None]
@@ -356,7 +356,7 @@ def _steps_to_delete(run: Path, policy: Checkpoint, saved_step: int) -> set[int]
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    """A checkpoint that a run goes on from: its own, or with `branch` another run's."""
+    """A checkpoint that a run resumes from: its own, or with `branch` another run's."""
 
     folder: Path
     manifest: Manifest
@@ -371,21 +371,21 @@ class SavedCheckpoint:
                 f"The recipe in {self.folder} needs a later release of pretrain-launcher:\n{error}"
             ) from None
         if self.predates_data_rules and self.manifest.tokenizer:
-            # No document got a start token then.
+            # That version added no BOS token to documents.
             return recipe.model_copy(update={"data": recipe.data.model_copy(update={"bos": False})})
         return recipe
 
     @property
     def predates_data_rules(self) -> bool:
-        """Whether it was saved under the first version of the rules that turn files into tokens."""
+        """Whether it was saved under the first version of the tokenization rules."""
         data = self.manifest.recipe.get("data")
         return isinstance(data, dict) and "bos" not in data
 
 
 def open_latest(output: str, branch_from: str | None) -> SavedCheckpoint | None:
-    """The run's newest checkpoint whose manifest and tokenizer are whole, else the one to branch from.
+    """Open the run's newest checkpoint with an intact manifest and tokenizer, else the one to branch from.
 
-    Every rank calls this, so it opens no shard. Loading checks those, and may go back to an older one.
+    Every rank calls this, so it opens no shard. Loading checks those, and may fall back to an older one.
     """
     own = ever_committed(Path(output))
     damage = []
@@ -397,14 +397,14 @@ def open_latest(output: str, branch_from: str | None) -> SavedCheckpoint | None:
         except DamagedCheckpoint as error:
             damage.append(error)
     if own:
-        raise none_whole(Path(output), damage)
+        raise all_damaged_error(Path(output), damage)
     if branch_from is None:
         return None
     return open_named("train.branch_from", branch_from, branch=True)
 
 
 def open_named(key: str, path: str, *, branch: bool = False) -> SavedCheckpoint:
-    """The checkpoint that a recipe key names. Of a run, a branch takes the newest, and others the final."""
+    """Open the checkpoint that a recipe key names. For a run: its newest if branching, else its final."""
     try:
         if not branch:
             return open_final(Path(path).expanduser())
@@ -417,7 +417,7 @@ def open_named(key: str, path: str, *, branch: bool = False) -> SavedCheckpoint:
 
 
 def open_final(path: Path) -> SavedCheckpoint:
-    """The checkpoint at `path`; for a run, its newest, or its best after an early stop."""
+    """Open the checkpoint at `path`. For a run, take its newest, or its best after an early stop."""
     folder = find_checkpoint(path)
     saved = SavedCheckpoint(folder, read_manifest(folder))
     if folder != path and saved.manifest.best:

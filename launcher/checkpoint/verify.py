@@ -1,4 +1,4 @@
-"""The full check of a checkpoint: every byte against its checksum, and every element stored once."""
+"""Verify a checkpoint in full: every byte matches its checksum, and every element is stored once."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def verify_index(folder: Path, manifest: Manifest) -> None:
 
 
 def verify_shard(folder: Path, manifest: Manifest, file: str) -> None:
-    """Check every piece, and that together they are what the index promises."""
+    """Check each piece's checksum, and that the pieces cover what the index lists for this shard."""
     path, saved = folder / file, manifest.files[file]
     numbers = number_tensors(manifest.tensors)
     scratch = np.empty(MAX_PIECE_BYTES // ELEMENT_BYTES, np.float32)
@@ -53,7 +53,7 @@ def verify_shard(folder: Path, manifest: Manifest, file: str) -> None:
 
 
 def find_damage(folder: Path, manifest: Manifest) -> list[DamagedCheckpoint]:
-    """Everything that is wrong with a checkpoint, so that all of it can be restored at once."""
+    """List every damaged file of a checkpoint, so that all can be restored at once."""
     damage = []
 
     def attempt(check: Callable[..., object], *arguments: str) -> None:
@@ -93,7 +93,7 @@ def verify(path: Path, report: Callable[[str], None]) -> None:
             lines = describe(manifest)
             problems.extend(find_damage(folder, manifest))
             if folder != path and not problems:
-                store.read_whole(folder)  # Resume also wants the folder's name to fit its step.
+                store.read_whole(folder)  # Resuming also requires the folder's name to match its step.
         except InputError as error:
             problems.append(error)
         if problems and folder != path and not folder.is_symlink() and not store.was_committed(folder):

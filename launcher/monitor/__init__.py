@@ -1,1 +1,1 @@
-"""Where a run's metrics go."""
+"""Record a run's metrics, read them back, and summarise them in reports."""

@@ -1,4 +1,4 @@
-"""Choose and thin the curves of a report, and compare several runs."""
+"""Choose and downsample the curves of a report, and compare several runs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,17 +7,24 @@ from typing import Literal
 
 import numpy as np
 
-from launcher.monitor import history as comparable
-from launcher.monitor.history import Column, History, Table, validation_ids
+from launcher.monitor.history import (
+    Column,
+    History,
+    Table,
+    current_stage,
+    differ_only_in_tokenizer,
+    mixture_ids,
+    validation_ids,
+)
 from launcher.monitor.summary import Summary
 from launcher.monitor.timeline import TrainEntry
 
 Role = Literal["training", "validation", "reading", "plan", "lost"]
 
-MOST_POINTS = 500
-_MOST_OTHER_CHARTS = 24
-_OF_STEPS = {"lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_s": "Tokens per second"}
-_OF_NODES = {
+MAX_POINTS = 500
+_MAX_OTHER_CHARTS = 24
+_STEP_CHARTS = {"lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_s": "Tokens per second"}
+_NODE_CHARTS = {
     "gpu_utilization_percent": "GPU utilisation, mean (%)",
     "gpu_temperature_c": "Hottest GPU (°C)",
     "gpu_power_w": "Power per GPU (W)",
@@ -25,7 +32,7 @@ _OF_NODES = {
 # These have a chart above, are an axis, or would repeat another chart's shape.
 _SHOWN = {
     *("step", "time", "tokens", "epoch", "loss", "perplexity", "step_s", "data_wait_s", "mfu", "skipped"),
-    *("rss_bytes", "peak_tensor_bytes", "eval_s", "eval_loss", "eval_perplexity", *_OF_STEPS),
+    *("rss_bytes", "peak_tensor_bytes", "eval_s", "eval_loss", "eval_perplexity", *_STEP_CHARTS),
     *("peak_reserved_bytes", "allocator_retries"),
 }
 _VALIDATION_FACTS = ("Validation loss", "Best validation loss")
@@ -39,9 +46,9 @@ class Curve:
     y: Column
     low: Column
     high: Column
-    """Where one point stands for many, `y` is their mean. The extremes keep a spike in sight."""
+    """In a downsampled curve, `y` is each bucket's mean. `low` and `high` keep spikes visible."""
     validation_id: str | None = None
-    """For a curve of evaluations, the tokens that they scored."""
+    """For a validation curve, the id of the tokens that were scored."""
 
 
 @dataclass(frozen=True)
@@ -51,21 +58,21 @@ class Chart:
     curves: Sequence[Curve]
     axis: str = "step"
     marks: dict[str, Column] = field(default_factory=dict)
-    """Places on the axis, by what happened there."""
+    """Positions on the x-axis, by event: restart or rollback."""
 
     @property
     def depends_on_data(self) -> bool:
         """Whether it shows a loss or another score, which cannot be compared across different tokens."""
-        return self.name not in (*_OF_STEPS, *_OF_NODES, "memory", "loss_scale")
+        return self.name not in (*_STEP_CHARTS, *_NODE_CHARTS, "memory", "loss_scale")
 
 
-def thinned(label: str, role: Role, x: Column, y: Column) -> list[Curve]:
-    """No curve if there is no point."""
+def downsample(label: str, role: Role, x: Column, y: Column) -> list[Curve]:
+    """Return one curve of at most MAX_POINTS points, or none if there is no data."""
     known = ~np.isnan(x) & ~np.isnan(y)
     x, y = x[known], y[known]
     if not len(x):
         return []
-    starts = np.unique(np.linspace(0, len(x), MOST_POINTS, endpoint=False).astype(int))
+    starts = np.unique(np.linspace(0, len(x), MAX_POINTS, endpoint=False).astype(int))
     counts = np.diff(starts, append=len(x))
     x, mean = (np.add.reduceat(values, starts) / counts for values in (x, y))
     return [Curve(label, role, x, mean, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts))]
@@ -74,64 +81,66 @@ def thinned(label: str, role: Role, x: Column, y: Column) -> list[Curve]:
 def charts_of(history: History, summary: Summary, axis: Literal["step", "tokens"] = "step") -> list[Chart]:
     if not len(history.steps):
         return []
-    view = _View(history, axis)
+    builder = _ChartBuilder(history, axis)
     marks = {
-        "restart": view.place(np.unique(np.array(history.resumed_steps, float))),
-        "rollback": view.place(np.unique(np.array([each.step for each in history.rollbacks], float))),
+        "restart": builder.to_axis(np.unique(np.array(history.resumed_steps, float))),
+        "rollback": builder.to_axis(np.unique(np.array([each.step for each in history.rollbacks], float))),
     }
     charts = [
-        Chart(name, title, curves, axis, marks) for name, title, curves in view.contents(summary) if curves
+        Chart(name, title, curves, axis, marks) for name, title, curves in builder.contents(summary) if curves
     ]
-    if by_epoch := view.by_epoch():
+    if by_epoch := builder.by_epoch():
         charts.insert(1, Chart("loss_by_epoch", "Loss by epoch", by_epoch, "epoch"))
     return charts
 
 
 @dataclass(frozen=True)
-class _View:
+class _ChartBuilder:
     history: History
     axis: str
 
-    def place(self, steps: Column, axis: str | None = None) -> Column:
+    def to_axis(self, steps: Column, axis: str | None = None) -> Column:
         table, axis = self.history.steps, axis or self.axis
         return steps if axis == "step" else np.interp(steps, table["step"], table[axis])
 
     def curve(self, table: Table, name: str, label: str, role: Role, unit: float = 1) -> list[Curve]:
         if name not in table:
             return []
-        x = table[self.axis] if table is self.history.steps else self.place(table["step"])
+        x = table[self.axis] if table is self.history.steps else self.to_axis(table["step"])
         if table is self.history.evaluations:
             return self._evaluated(label, role, x, table[name])
-        return thinned(label, role, x, table[name] / unit)
+        return downsample(label, role, x, table[name] / unit)
 
     @cached_property
     def _validation_ids(self) -> list[str]:
         return validation_ids(self.history)
 
     def _evaluated(self, label: str, role: Role, x: Column, y: Column) -> list[Curve]:
-        """One curve for each set of validation tokens that the run has had, so that no line joins two."""
+        """Return one curve for each validation set that the run has used, so that no line joins two sets."""
         ids, curves = self._validation_ids, []
         for each in dict.fromkeys(ids):
             rows = np.array(ids) == each
             own_label = label if each == ids[-1] else f"{label}, other tokens"
-            curves += [replace(one, validation_id=each) for one in thinned(own_label, role, x[rows], y[rows])]
+            curves += [
+                replace(one, validation_id=each) for one in downsample(own_label, role, x[rows], y[rows])
+            ]
         return curves
 
     def pair(self, name: str) -> list[Curve]:
-        """A metric of the training steps, and its namesake of the evaluations."""
+        """Return the curves of a training metric and of its `eval_` counterpart."""
         training = self.curve(self.history.steps, name, "training", "training")
         return training + self.curve(self.history.evaluations, f"eval_{name}", "validation", "validation")
 
     def contents(self, summary: Summary) -> Iterator[tuple[str, str, list[Curve]]]:
         steps, evaluations, system = self.history.steps, self.history.evaluations, self.history.system()
-        yield "loss", "Loss", self.pair("loss") + self._lost()
-        for name, title in _OF_STEPS.items():
+        yield "loss", "Loss", self.pair("loss") + self._rolled_back()
+        for name, title in _STEP_CHARTS.items():
             yield name, title, self.pair(name)
         yield self._memory(summary, system)
 
         names = [name for name in (*steps.names, *evaluations.names) if name not in _SHOWN]
         others = dict.fromkeys(name.removeprefix("eval_") for name in names if "/" not in name)
-        for name in list(others)[:_MOST_OTHER_CHARTS]:
+        for name in list(others)[:_MAX_OTHER_CHARTS]:
             yield name, name.replace("_", " ").capitalize(), self.pair(name)
         groups: dict[str, list[Curve]] = {}
         for table in (steps, evaluations):
@@ -139,14 +148,14 @@ class _View:
                 group, slash, member = name.partition("/")
                 if slash:
                     groups.setdefault(group, []).extend(self.curve(table, name, member, "reading"))
-        for group, curves in list(groups.items())[:_MOST_OTHER_CHARTS]:
+        for group, curves in list(groups.items())[:_MAX_OTHER_CHARTS]:
             title = group.replace("eval_", "validation ").replace("_", " ").capitalize()
             yield f"{group}_by_source", f"{title} by source", curves if len(curves) > 1 else []
-        for name, title in _OF_NODES.items():
+        for name, title in _NODE_CHARTS.items():
             yield name, title, self.curve(system, name, title, "training")
 
     def by_epoch(self) -> list[Curve]:
-        """The mean of each epoch, at its end. A run of less than three is cut into ten parts."""
+        """Plot each epoch's mean loss at its end. A run of under three epochs is cut into ten parts."""
         steps, evaluations = self.history.steps, self.history.evaluations
         known = (steps["epoch"] > 0) & ~np.isnan(steps["loss"])
         epochs, losses = steps["epoch"][known], steps["loss"][known]
@@ -156,20 +165,20 @@ class _View:
         width = 1 if most >= 3 else most / 10
         ends, part = np.unique(np.minimum(np.ceil(epochs / width - 1e-9) * width, most), return_inverse=True)
         means = np.bincount(part, losses) / np.bincount(part)
-        evaluated = self.place(evaluations["step"], "epoch")
+        evaluated = self.to_axis(evaluations["step"], "epoch")
         return [
-            *thinned("training, mean", "training", ends, means),
+            *downsample("training, mean", "training", ends, means),
             *self._evaluated("validation", "validation", evaluated, evaluations["eval_loss"]),
         ]
 
-    def _lost(self) -> list[Curve]:
-        """What rollbacks undid. Steps lost to a restart were trained again, and would lie on the curve."""
+    def _rolled_back(self) -> list[Curve]:
+        """Plot the losses that rollbacks undid. Steps lost to a restart would only repeat the main curve."""
         undone = {(each.step, each.from_step) for each in self.history.rollbacks}
         curves = []
         for lost in self.history.lost:
             if lost.losses and (lost.step, lost.losses[-1][0]) in undone:
                 steps, losses = np.array(lost.losses, float).T
-                curves += thinned("rolled back", "lost", self.place(steps), losses)
+                curves += downsample("rolled back", "lost", self.to_axis(steps), losses)
         return curves
 
     def _memory(self, summary: Summary, system: Table) -> tuple[str, str, list[Curve]]:
@@ -178,7 +187,7 @@ class _View:
         ends = steps[self.axis][[0, -1]]
 
         def level(label: str, role: Role, bytes_: int | None) -> list[Curve]:
-            return thinned(label, role, ends, np.full(2, bytes_ / size)) if bytes_ else []
+            return downsample(label, role, ends, np.full(2, bytes_ / size)) if bytes_ else []
 
         curves = self.curve(steps, "peak_tensor_bytes", "peak of tensors", "training", size)
         curves = curves or level("peak of tensors", "training", summary.peak_tensor_bytes)
@@ -189,6 +198,8 @@ class _View:
 
 
 class Comparison:
+    """Groups several runs' losses by the data that they were measured on."""
+
     def __init__(self, histories: Sequence[History]) -> None:
         self._histories = histories
         self._digests = [
@@ -196,27 +207,27 @@ class Comparison:
             for history in histories
         ]
         ids = [
-            [self._exact_id(index, each) for each in comparable.validation_ids(history)]
+            [self._exact_id(index, each) for each in validation_ids(history)]
             for index, history in enumerate(histories)
         ]
         self._validation = [each[-1] if each else None for each in ids]
         self._validation_numbers = _numbered([*self._validation, *(one for each in ids for one in each)])
-        self._mixtures = comparable.mixture_ids(histories)
+        self._mixtures = mixture_ids(histories)
         self._latest_mixtures = [
-            (mixture, comparable.current_stage(history))
+            (mixture, current_stage(history))
             for mixture, history in zip(self._mixtures, histories, strict=True)
         ]
         self._mixture_numbers = _numbered(self._mixtures)
 
     def _exact_id(self, index: int, validation_id: str) -> str:
-        """Digests count only where they differ, because the first release recorded none."""
+        """Add the run's digest to the id only if the runs' digests differ: the first release had none."""
         known = {digests.get(validation_id) for digests in self._digests} - {None}
         return (
             f"{validation_id} {self._digests[index].get(validation_id)}" if len(known) > 1 else validation_id
         )
 
     def notes(self, names: Sequence[str]) -> list[str]:
-        """Sentences that say which runs' losses cannot be compared."""
+        """Return sentences that say which runs' losses cannot be compared."""
         notes = []
         if len(numbers := _numbered(self._validation)) > 1:
             notes.append(
@@ -231,7 +242,7 @@ class Comparison:
         return notes
 
     def labelled(self, index: int, facts: Mapping[str, str]) -> dict[str, str]:
-        """One run's facts, with a loss's label naming its tokens if other runs have others."""
+        """Add the validation set or mixture to one run's loss labels, if the runs differ in them."""
         labels = {}
         if len(_numbered(self._validation)) > 1 and (validation := self._validation[index]):
             number = self._validation_numbers[validation]
@@ -243,7 +254,7 @@ class Comparison:
         return {labels.get(label, label): value for label, value in facts.items()}
 
     def split(self, charts: Sequence[Chart | None]) -> Iterator[list[Chart | None]]:
-        """The runs' charts of one metric, as one picture or as one for each set of comparable curves."""
+        """Split the runs' charts of one metric into one picture for each set of comparable curves."""
         parts: dict[tuple[str, int], list[list[Curve]]] = {}
         for index, chart in enumerate(charts):
             for curve in chart.curves if chart else ():
@@ -256,7 +267,7 @@ class Comparison:
                     key = "training, mixture", self._mixture_numbers[self._mixtures[index]]
                 parts.setdefault(key, [[] for _ in charts])[index].append(curve)
         first = next(filter(None, charts))
-        is_by_text = first.name == "bits_per_byte" and comparable.differ_only_in_tokenizer(self._histories)
+        is_by_text = first.name == "bits_per_byte" and differ_only_in_tokenizer(self._histories)
         if not first.depends_on_data or is_by_text or len(parts) == len({kind for kind, _ in parts}):
             yield list(charts)
             return

@@ -1,8 +1,4 @@
-"""Measure a rank's device: peak memory, matmul rate and a step's profile.
-
-On a CPU this uses two private parts of torch: the profiler's tree of events, which alone has addresses,
-and one of libc10's flags. tests/plan/test_measured.py fails if an upgrade moves either.
-"""
+"""Measure a rank's device: peak memory, matmul rate and a step's profile."""
 
 import gc
 import json
@@ -19,22 +15,22 @@ from torch.profiler import ProfilerActivity, profile
 
 from launcher.core.torch_private import counting_all_threads, gpu_allocations, record_gpu_allocations
 
-# Building the model, then three steps: every later step allocates what the second and third did.
-_WATCHED_ON_CPU = 4
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
 log = logging.getLogger(__name__)
 
 PROFILES = "profiles"
-_MOST_ALLOCATIONS = 200_000
+# Building the model, then three steps: every later step allocates what the second and third did.
+_WATCHED_ON_CPU = 4
+_MATMUL_OPS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
+_MAX_ALLOCATIONS = 200_000
 
 
 class PeakMemory:
-    """A GPU's allocator keeps the figure itself. A CPU's reports only to the profiler, which is slow."""
+    """Tracks peak tensor memory: from the allocator on a GPU, and through the slow profiler on a CPU."""
 
     def __init__(self, device: torch.device, *, track_on_cpu: bool) -> None:
         self._device = device
-        self._left = _WATCHED_ON_CPU if track_on_cpu and device.type == "cpu" else 0
-        self._ledger = _Ledger()
+        self._watches_left = _WATCHED_ON_CPU if track_on_cpu and device.type == "cpu" else 0
+        self._tracker = _AllocationTracker()
         if device.type == "cuda":  # A script may have used the device before.
             torch.cuda.reset_peak_memory_stats(device)
             self._earlier_retries = torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
@@ -43,37 +39,38 @@ class PeakMemory:
     def peak_bytes(self) -> int | None:
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
-        return self._ledger.peak_bytes or None
+        return self._tracker.peak_bytes or None
 
     def readings(self) -> dict[str, int]:
-        """Those that are known, by their names in a run's metrics and summary."""
+        """Return the available readings, by their names in a run's metrics and summary."""
         readings = {"peak_tensor_bytes": peak} if (peak := self.peak_bytes) else {}
         if self._device.type == "cuda":
             stats = torch.cuda.memory_stats(self._device)
             readings["peak_reserved_bytes"] = stats.get("reserved_bytes.all.peak", 0)
-            # Each time the GPU was full, so that the allocator waited for it and gave back all its cache.
+            # A retry means that the GPU was full, so the allocator synchronized and emptied its cache.
             readings["allocator_retries"] = stats.get("num_alloc_retries", 0) - self._earlier_retries
         return readings
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Wraps the building of the model, and each step. A checkpoint's copy in host memory is left out."""
-        if not self._left:
+        """Track allocations in the model's construction or a step, but not a checkpoint's host buffer."""
+        if not self._watches_left:
             yield
             return
-        self._left -= 1
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
+        self._watches_left -= 1
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would log each start and stop.
         with (
             profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
             counting_all_threads(),
         ):
             yield
-            gc.collect()  # What is freed while nobody watches would be counted for good.
+            gc.collect()  # A tensor freed outside the profiler would count as live for ever.
         assert profiler.profiler is not None
-        self._ledger.enter(profiler.profiler.kineto_results.experimental_event_tree())
+        # Only this experimental API has addresses. tests/plan/test_measured.py fails if an upgrade moves it.
+        self._tracker.add_events(profiler.profiler.kineto_results.experimental_event_tree())
 
 
-class _Ledger:
+class _AllocationTracker:
     """Adds up the allocator's events, so that the peak does not depend on how threads were scheduled.
 
     What gloo allocates for itself inside a collective is left out, as NCCL's buffers are on a GPU.
@@ -85,20 +82,20 @@ class _Ledger:
     def __init__(self) -> None:
         self._live_bytes = 0
         self._total_bytes: int | None = None
-        """What the allocator's total should be, going by the events."""
+        """The allocator's total according to the events."""
         self._gloo_blocks: dict[int, int] = {}
         self._others_bytes = 0
-        """What other threads have allocated without an event, and not freed."""
+        """Live bytes that other threads allocated without an event."""
         self._earlier_peak = self._recent_peak = 0
-        """Before and since the last collective's end."""
+        """The peaks before and since the end of the last collective."""
 
     @property
     def peak_bytes(self) -> int:
         return max(self._earlier_peak, self._recent_peak)
 
-    def enter(self, events: Sequence[Any]) -> None:
+    def add_events(self, events: Sequence[Any]) -> None:
         running = 0
-        for _, started, block, by_gloo in sorted(_moments(events), key=lambda moment: moment[0]):
+        for _, started, block, by_gloo in sorted(_flatten_events(events), key=lambda event: event[0]):
             running += started
             if started < 0:
                 self._earlier_peak, self._recent_peak = self.peak_bytes, 0
@@ -130,20 +127,20 @@ class _Ledger:
         self._recent_peak -= size
 
 
-def _moments(events: Sequence[Any], by_gloo: bool = False) -> Iterator[tuple[int, int, Any, bool]]:
-    """The time, and either 1 or -1 for a collective's start or end, or a block and who allocated it."""
+def _flatten_events(events: Sequence[Any], by_gloo: bool = False) -> Iterator[tuple[int, int, Any, bool]]:
+    """Yield (time, change in running collectives, allocated or freed block or None, whether by gloo)."""
     for event in events:
         if event.name == "[memory]":
             yield event.start_time_ns, 0, event.extra_fields, by_gloo
         elif event.name.startswith("gloo:"):
             yield event.start_time_ns, 1, None, True
             yield event.end_time_ns, -1, None, True
-        inner = _without_scratch(event.children) if event.name in _PRODUCTS else event.children
-        yield from _moments(inner, by_gloo or event.name.startswith(("c10d::", "gloo:")))
+        inner = _without_scratch(event.children) if event.name in _MATMUL_OPS else event.children
+        yield from _flatten_events(inner, by_gloo or event.name.startswith(("c10d::", "gloo:")))
 
 
 def _without_scratch(events: Sequence[Any]) -> list[Any]:
-    """Less the blocks that are freed at once. They are oneDNN's workspace, and MKL's never shows."""
+    """Drop blocks that are freed at once. They are oneDNN's workspace, and MKL's is not counted either."""
     kept: list[Any] = []
     for event in events:
         blocks = [each.extra_fields for each in (*kept[-1:], event) if each.name == "[memory]"]
@@ -155,7 +152,7 @@ def _without_scratch(events: Sequence[Any]) -> list[Any]:
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float, *, alone: bool = False) -> float:
-    """The best rate, in FLOP/s, seen over about that long. `alone`: as if nothing else used the cores."""
+    """Measure the best matmul FLOP/s over about `seconds`. `alone` discounts other load on the CPU."""
     size = 8192 if device.type == "cuda" else 1024
     a, b, out = (torch.full((size, size), 0.01, device=device, dtype=dtype) for _ in range(3))
     fastest_s, deadline = float("inf"), time.perf_counter() + seconds
@@ -175,12 +172,12 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float, *, al
 
 @contextmanager
 def profiling(run: Path, step: int, rank: int, device: torch.device) -> Iterator[None]:
-    """The memory is written also if the step fails, since running out of it is when it is wanted."""
+    """Profile a step. The trace and memory snapshot are written even if it fails, as on out-of-memory."""
     on_gpu, stem = device.type == "cuda", run / PROFILES / f"step-{step:06d}-rank-{rank:05d}"
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop.
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would log each start and stop.
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     if on_gpu:
-        record_gpu_allocations(_MOST_ALLOCATIONS)
+        record_gpu_allocations(_MAX_ALLOCATIONS)
     profiler = profile(activities=activities, record_shapes=True, profile_memory=True)
     try:
         with profiler:
@@ -201,7 +198,7 @@ def profiling(run: Path, step: int, rank: int, device: torch.device) -> Iterator
 
 
 def _cpu_snapshot(profiler: profile) -> list[dict[str, object]]:
-    """A CPU's allocator keeps no history, so this is what each kind of operation allocated."""
+    """List what each kind of operation allocated, since the CPU's allocator keeps no history."""
     operations = profiler.key_averages(group_by_input_shape=True)
     return [
         {

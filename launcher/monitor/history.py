@@ -1,6 +1,6 @@
 """Read a run's history from its folder, and find which of its losses can be compared.
 
-Each function returns ids, and losses with equal ids are comparable.
+Losses are comparable if they have equal ids: `validation_ids` for evaluations, `mixture_ids` for training.
 """
 
 import itertools
@@ -42,17 +42,17 @@ from launcher.monitor.timeline import (
 from launcher.recipe.load import RESOLVED_FILE
 
 Column = NDArray[np.float64]
-_Kind = TypeVar("_Kind")
+_EntryType = TypeVar("_EntryType")
 
-_SIGNS_OF_A_RUN = (METRICS, TIMELINE, EVENTS, store.CHECKPOINTS, "submissions", ".lock-*", ".supervisor")
+_RUN_FILES = (METRICS, TIMELINE, EVENTS, store.CHECKPOINTS, "submissions", ".lock-*", ".supervisor")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WEIGHT = re.compile(r"data\.sources\.(.+)\.weight")
 _SOURCE = re.compile(r"data\.sources\.(.+)\.path")
-_NOT_THE_DATA = ("data.cache", "data.prepare_limit_bytes", "data.stages")
+_IGNORED_DATA_KEYS = ("data.cache", "data.prepare_limit_bytes", "data.stages")
 
 
 class Table:
-    """Lines as columns of numbers, with NaN for what is missing or no number."""
+    """JSON lines as numeric columns, with NaN for values that are missing or not numbers."""
 
     def __init__(self) -> None:
         self._parts: dict[str, list[tuple[int, Column]]] = {}
@@ -75,7 +75,7 @@ class Table:
 
     @property
     def names(self) -> list[str]:
-        """Of the columns that hold a number."""
+        """The names of the columns that hold at least one number."""
         return [name for name in self._parts if not np.isnan(self[name]).all()]
 
     def known(self, name: str) -> Column:
@@ -124,35 +124,36 @@ class History:
     timeline: Sequence[Entry]
     events: Sequence[Line]
     checkpoint_step: int | None
-    """Of the newest one."""
+    """The step of the newest checkpoint."""
 
     @property
     def name(self) -> str:
         return self.run.resolve().name
 
-    def entries(self, kind: type[_Kind]) -> list[_Kind]:
+    def entries(self, kind: type[_EntryType]) -> list[_EntryType]:
         return [entry for entry in self.timeline if isinstance(entry, kind)]
 
     @property
     def lost(self) -> list[LostEntry]:
-        """A start that is killed just after noting a loss leaves the next one to note it again."""
+        """The entries for dropped steps, deduplicated: after a kill, the next start may write one again."""
         return list({(entry.time, entry.step): entry for entry in self.entries(LostEntry)}.values())
 
     @property
     def rollbacks(self) -> list[Rollback]:
-        """Without those that a branch inherits."""
+        """The run's rollbacks, without those that a branch inherits."""
         loops = self.entries(TrainEntry)
         return loops[-1].rollbacks[len(loops[0].rollbacks) :] if loops else []
 
     @property
     def resumed_steps(self) -> list[int]:
-        """Where each start but the first went on from."""
+        """The step from which each start but the first resumed."""
         steps, starts, is_new = [], 0, False
         for entry in self.timeline:
             if isinstance(entry, StartEntry):
                 starts, is_new = starts + 1, True
             elif isinstance(entry, TrainEntry):
-                steps += [entry.step] * (is_new and starts > 1)
+                if is_new and starts > 1:
+                    steps.append(entry.step)
                 is_new = False
         return steps
 
@@ -162,12 +163,12 @@ class History:
             table.extend(block)
         return table
 
-    def samples(self, most: int) -> list[tuple[int, list[dict[str, str]]]]:
-        """Those of the latest steps, newest first."""
+    def samples(self, limit: int) -> list[tuple[int, list[dict[str, str]]]]:
+        """Read the generated texts of the latest `limit` evaluations, newest first."""
         lines = (line for line in read_lines(self.run / SAMPLES) if isinstance(line.get("samples"), list))
         return [
             (line["step"], [_texts(each) for each in line["samples"] if isinstance(each, dict)])
-            for line in reversed(deque(_stepped(lines), maxlen=most))
+            for line in reversed(deque(_with_step(lines), maxlen=limit))
         ]
 
     def recipe_text(self) -> str:
@@ -177,7 +178,7 @@ class History:
         return ""
 
     def recipe(self) -> dict[str, str]:
-        """Values by dotted key. Not through the schema, which another release's run need not satisfy."""
+        """Read the recipe's values by dotted key, without the schema, which another release's may not fit."""
         with suppress(yaml.YAMLError, RecursionError):
             return dict(_flattened("", yaml.load(self.recipe_text(), _LOADER) or {}))
         return {}
@@ -191,7 +192,7 @@ def _redacted(event: Line) -> Line:
     return {name: redact(value) if isinstance(value, str) else value for name, value in event.items()}
 
 
-def _stepped(lines: Iterable[Line]) -> Iterable[Line]:
+def _with_step(lines: Iterable[Line]) -> Iterable[Line]:
     return (line for line in lines if type(line.get("step")) is int)
 
 
@@ -206,7 +207,7 @@ def _flattened(key: str, value: Any) -> Iterable[tuple[str, str]]:
 def check_is_run(run: Path) -> None:
     if not run.is_dir():
         raise InputError(f"{run} is not a folder. Give the folder of a run: its recipe's `output`.")
-    if not any(any(run.glob(sign)) for sign in _SIGNS_OF_A_RUN):
+    if not any(any(run.glob(pattern)) for pattern in _RUN_FILES):
         raise InputError(f"{run} holds no run: it has no {METRICS}. Give a recipe's `output` folder.")
 
 
@@ -214,7 +215,7 @@ def read_history(run: Path) -> History:
     steps, evaluations = Table(), Table()
     try:
         for block in Tail(run / METRICS).blocks():
-            lines = list(_stepped(block))
+            lines = list(_with_step(block))
             steps.extend([line for line in lines if "loss" in line])
             evaluations.extend([line for line in lines if "eval_loss" in line])
         events = [_redacted(line) for line in read_lines(run / EVENTS) if _is_number(line.get("time"))]
@@ -225,7 +226,7 @@ def read_history(run: Path) -> History:
 
 
 def validation_ids(history: History) -> list[str]:
-    """An id for each evaluation. Starts record it in the timeline.
+    """Return the id of each evaluation's validation tokens, which each start records in the timeline.
 
     The first release did not. There it comes from a checkpoint of the same start, or else from the next
     start, unless the losses show that validation changed in between.
@@ -257,7 +258,7 @@ def latest_validation_id(history: History) -> str | None:
 
 
 def mixture_ids(histories: Sequence[History]) -> list[str]:
-    """An id for each run's training data. Sources are known by content if every run has a checkpoint."""
+    """Return an id for each run's training data. It goes by content if every run has a checkpoint."""
     manifests = [_newest_manifest(history.run, -1, math.inf) for history in histories]
     if not all(manifests):
         manifests = [None] * len(histories)
@@ -265,7 +266,7 @@ def mixture_ids(histories: Sequence[History]) -> list[str]:
 
 
 def current_stage(history: History) -> int:
-    """The stage of `data.stages` that the latest step was in, counted from 1. Before the first, it is 0."""
+    """Return the latest step's stage in `data.stages`, counted from 1, or 0 before the first stage."""
     loops, step, tokens = (
         history.entries(TrainEntry),
         history.steps.last("step"),
@@ -294,7 +295,7 @@ def _scored_sources(history: History, rows: np.ndarray | slice) -> list[str]:
 
 
 def _beats_best(manifest: Manifest | None, steps: np.ndarray, losses: np.ndarray) -> bool:
-    """Whether a loss is below the best that a later checkpoint knows, and so was of other tokens."""
+    """Whether a loss is below a later checkpoint's best, and so was measured on other tokens."""
     if manifest is None:
         return False
     best = manifest.best.loss if manifest.best else math.inf
@@ -311,18 +312,18 @@ def _newest_manifest(run: Path, after: float, until: float) -> Manifest | None:
 
 
 def _data_keys(history: History, *, with_eval_tokens: bool) -> dict[str, str]:
-    """The recipe's keys that decide the tokens, without the weights."""
+    """Return the recipe keys that determine the tokens, without the mixture weights."""
     recipe = history.recipe()
     keys = {
         key: value
         for key, value in sorted(recipe.items())
-        if (key.startswith("data.") and key not in _NOT_THE_DATA and not _WEIGHT.fullmatch(key))
+        if (key.startswith("data.") and key not in _IGNORED_DATA_KEYS and not _WEIGHT.fullmatch(key))
         or (with_eval_tokens and key == "eval.tokens")
     }
-    origins = (
+    choices = (
         recipe.get(key) for key in ("data.tokenizer", "model.init_from", "model.hf", "distill.teacher")
     )
-    tokenizer, revision = next(filter(None, origins), ""), keys.pop("data.tokenizer_revision", None)
+    tokenizer, revision = next(filter(None, choices), ""), keys.pop("data.tokenizer_revision", None)
     return keys | {"data.tokenizer": f"{tokenizer}@{revision}" if revision else tokenizer}
 
 

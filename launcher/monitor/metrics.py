@@ -13,38 +13,38 @@ from launcher.core.position import Position
 Record = dict[str, float | None]
 Samples = Sequence[Mapping[str, str]]
 
-_LARGEST_LOSS = 700
-"""Whose perplexity a float can hold."""
+_MAX_LOSS_FOR_PERPLEXITY = 700
+"""exp() of a larger loss would be close to overflowing a float."""
 
 
 class Sink:
-    """Each takes what it has a use for."""
+    """A destination for metrics. Subclasses override the methods that they need."""
 
     def begin(self, step: int, last_step: int) -> None:
-        """Training goes on after `step`. What a restart or a rollback left of later steps is void."""
+        """Begin after `step`, and discard any later steps that a restart or a rollback left."""
 
     def write(self, record: Record) -> None:
-        """A step or an evaluation."""
+        """Record a step or an evaluation."""
 
     def samples(self, step: int, samples: Samples) -> None:
-        """Text that the model wrote."""
+        """Record text that the model generated."""
 
     def system(self, record: Record) -> None:
-        """Readings of all nodes. This alone is called from another thread."""
+        """Record the nodes' system readings. Only this method is called from another thread."""
 
     def saved(self, step: int, stall_s: float) -> None:
-        """A save held training up for that long."""
+        """Record that a save stalled training for `stall_s`."""
 
     def sync(self) -> None:
-        """A checkpoint is about to be saved, so what was written must outlast a crash as it will."""
+        """Flush to disk before a checkpoint is saved, so that the metrics survive any crash that it does."""
 
     def close(self, failed: bool) -> None:
-        """This start is over."""
+        """Release resources at the end of this start."""
 
 
 @dataclass
 class Gauges:
-    """What the training thread and the one that takes readings tell each other, without waiting."""
+    """Values that the training thread and the system monitor's thread share without a lock."""
 
     step: int = 0
     memory: Record = field(default_factory=dict)
@@ -52,10 +52,12 @@ class Gauges:
 
 @dataclass(frozen=True)
 class Metrics:
+    """Builds the records of steps and evaluations, and sends them to the sinks."""
+
     sinks: Sequence[Sink]
-    """Only rank 0 has any."""
+    """Empty except on rank 0."""
     peak_tokens_per_s: float
-    """What all ranks together would reach at their devices' peak rate."""
+    """The throughput of all ranks together at 100% MFU."""
     gauges: Gauges = field(default_factory=Gauges)
 
     def begin(self, step: int, last_step: int) -> None:
@@ -78,7 +80,7 @@ class Metrics:
         skipped: bool,
         extra: Mapping[str, float],
     ) -> None:
-        """A loss that is not a plain cross-entropy should come with its own `perplexity` in `extra`."""
+        """Log a step. If the loss is not plain cross-entropy, pass its `perplexity` in `extra`."""
         self.gauges.step = position.step
         if not self.sinks:
             return
@@ -86,7 +88,7 @@ class Metrics:
         record: Record = {
             "step": position.step,
             "loss": loss,
-            "perplexity": math.exp(loss) if loss < _LARGEST_LOSS else None,
+            "perplexity": math.exp(loss) if loss < _MAX_LOSS_FOR_PERPLEXITY else None,
             "grad_norm": grad_norm,
             "lr": lr,
             "tokens": position.tokens,
@@ -130,12 +132,12 @@ class Metrics:
 
 
 def plain(text: object, keep: str = "") -> str:
-    """With escape codes, line breaks and other unprintable characters spelled out, except those to keep."""
+    """Escape terminal codes, line breaks and other unprintable characters, except those in `keep`."""
     return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in str(text))
 
 
 def show(text: str) -> None:
-    """Print a result, also where the terminal's encoding lacks some of its letters."""
+    """Print text, escaping the characters that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
@@ -155,7 +157,7 @@ def columns(samples: Samples) -> list[str]:
 
 
 def samples_table(samples: Samples) -> str:
-    """HTML on one line, since TensorBoard would read what follows a blank line as Markdown."""
+    """Format samples as HTML on one line, since TensorBoard reads text after a blank line as Markdown."""
 
     def escaped(text: str) -> str:
         return html.escape(plain(text, keep="\n\t")).replace("\n", "&#10;")

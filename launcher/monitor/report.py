@@ -17,15 +17,15 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from launcher.monitor.curves import MOST_POINTS, Chart, Comparison, Curve, charts_of
+from launcher.monitor.curves import MAX_POINTS, Chart, Comparison, Curve, charts_of
 from launcher.monitor.history import History
 from launcher.monitor.metrics import columns, number, plain, size
 from launcher.monitor.summary import Summary, facts, time_spent
 from launcher.monitor.timeline import EndEntry, LostEntry, StartEntry
 
-# Okabe and Ito's, which stay distinct with any kind of colour vision.
+# The Okabe-Ito palette, which is safe for colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#b8a900")
-_LOOKS: dict[str, dict[str, Any]] = {
+_LINE_STYLES: dict[str, dict[str, Any]] = {
     "training": {"color": COLOURS[0]},
     "validation": {"color": COLOURS[1], "linestyle": "--"},
     "reading": {},
@@ -47,15 +47,15 @@ _STYLE: dict[Any, Any] = {
 }
 _NO_METADATA: dict[str, Any] = {"Software": None}
 """`files.CHART` tells our charts from a user's by their lack of metadata and of a resolution."""
-_MOST_MARKERS = 40
-_MOST_LABELS = 10
-_MOST_SAMPLED_STEPS = 8
-_MOST_SAMPLES = 8
-_MOST_EVENTS = 200
-_LONGEST_TEXT = 2000
+_MAX_MARKERS = 40
+_MAX_LABELS = 10
+_MAX_SAMPLED_STEPS = 8
+_MAX_SAMPLES = 8
+_MAX_EVENTS = 200
+_MAX_TEXT_LENGTH = 2000
 
 
-class Easel:
+class ChartRenderer:
     """Draws all of a report's charts on one figure, because making axes takes longer than drawing them."""
 
     def __init__(self) -> None:
@@ -65,10 +65,10 @@ class Easel:
             self._axes = self._figure.add_axes((0.11, 0.14, 0.85, 0.75))
 
     def draw(self, charts: Sequence[Chart | None]) -> bytes:
-        """One chart for each run. Where there are several, the colour tells the run."""
+        """Overlay one chart from each run, as a PNG. With several runs, each has its own colour."""
         axes, first = self._axes, next(filter(None, charts))
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of letters that the font lacks, and of flat curves.
+            warnings.simplefilter("ignore")  # matplotlib warns of missing glyphs and flat curves.
             for artist in (*axes.lines, *axes.collections):
                 artist.remove()
             labelled: dict[str, Any] = {}
@@ -82,7 +82,7 @@ class Easel:
             axes.set_xlabel(first.axis)
             axes.xaxis.set_label_coords(0.5, -0.11)
             axes.yaxis.set_label_coords(-0.1, 0.5)
-            labels = list(labelled)[:_MOST_LABELS]
+            labels = list(labelled)[:_MAX_LABELS]
             if len(labels) > 1 or any(curve.role != "training" for curve in first.curves):
                 axes.legend([labelled[each] for each in labels], labels, fontsize=8, edgecolor="none")
             elif legend := axes.get_legend():
@@ -94,20 +94,21 @@ class Easel:
 
 
 def _plot(axes: Axes, chart: Chart, colour: str | None) -> dict[str, Any]:
-    """Returns what the legend shows, by label."""
+    """Plot a chart's curves and marks, and return the legend's handles by label."""
     labelled: dict[str, Any] = {}
     readings = 0
     for curve in chart.curves:
-        look = {"color": COLOURS[(2 + readings) % len(COLOURS)], **_LOOKS[curve.role]}
+        style = {"color": COLOURS[(2 + readings) % len(COLOURS)], **_LINE_STYLES[curve.role]}
         if colour:
-            look["color"] = colour
+            style["color"] = colour
             if curve.role == "reading":
-                look["linestyle"] = (0, (5, 1, *(1, 1) * (readings + 1)))
-        readings += curve.role == "reading"
-        has_markers = len(curve.x) <= (_MOST_MARKERS if curve.role == "validation" else 1)
-        (line,) = axes.plot(curve.x, curve.y, marker="o" if has_markers else "", **look)
+                style["linestyle"] = (0, (5, 1, *(1, 1) * (readings + 1)))
+        if curve.role == "reading":
+            readings += 1
+        has_markers = len(curve.x) <= (_MAX_MARKERS if curve.role == "validation" else 1)
+        (line,) = axes.plot(curve.x, curve.y, marker="o" if has_markers else "", **style)
         if (curve.low < curve.high).any():
-            axes.fill_between(curve.x, curve.low, curve.high, color=look["color"], alpha=0.2, linewidth=0)
+            axes.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.2, linewidth=0)
         labelled.setdefault(plain(curve.label)[:40], line)
     for name, places in chart.marks.items():
         if len(places):
@@ -131,7 +132,7 @@ def _scale(axes: Axes, chart: Chart, curves: Sequence[Curve]) -> None:
 
     # A loss that blew up, or the first steps of a long run, would flatten everything else.
     kept = [curve for curve in curves if curve.role != "lost"] or curves
-    is_long = any(len(curve.x) == MOST_POINTS for curve in kept)
+    is_long = any(len(curve.x) == MAX_POINTS for curve in kept)
     settled = left + (0.005 * (right - left) if chart.name == "loss" and is_long else 0)
     low = min(curve.low.min() for curve in kept)
     high = max(curve.high[curve.x >= settled].max(initial=low) for curve in kept)
@@ -144,7 +145,7 @@ def _scale(axes: Axes, chart: Chart, curves: Sequence[Curve]) -> None:
         low = min(low, 0) if chart.name in ("lr", "tokens_per_s", "memory") else low
         margin = 0.05 * ((high - low) or abs(high) or 1)
         axes.set_yscale("linear")
-        axes.set_ylim(low - margin * (low != 0), high + margin)
+        axes.set_ylim(low if low == 0 else low - margin, high + margin)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(_tick))
@@ -164,12 +165,12 @@ class Picture:
     png: bytes
 
     @property
-    def address(self) -> str:
+    def data_url(self) -> str:
         return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
 def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
-    """Several runs are laid over one another by tokens, since their batches may differ."""
+    """Draw all charts. Several runs are overlaid by tokens, since their batch sizes may differ."""
     by_name: dict[str, list[Chart | None]] = {}
     for index, run in enumerate(runs):
         for chart in charts_of(*run, axis="tokens" if len(runs) > 1 else "step"):
@@ -179,10 +180,10 @@ def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
     if len(runs) > 1:
         comparison = Comparison([history for history, _ in runs])
         groups = [part for charts in groups for part in comparison.split(charts)]
-    easel, pictures = Easel(), []
+    renderer, pictures = ChartRenderer(), []
     for charts in groups:
         first = next(filter(None, charts))
-        pictures.append(Picture(first.name, first.title, easel.draw(charts)))
+        pictures.append(Picture(first.name, first.title, renderer.draw(charts)))
     return pictures
 
 
@@ -199,8 +200,8 @@ def run_page(history: History, summary: Summary, pictures: Sequence[Picture]) ->
         machines=_machines(history),
         events=_events(history),
         samples=[
-            (step, columns(samples), samples[:_MOST_SAMPLES])
-            for step, samples in history.samples(_MOST_SAMPLED_STEPS)
+            (step, columns(samples), samples[:_MAX_SAMPLES])
+            for step, samples in history.samples(_MAX_SAMPLED_STEPS)
         ],
         recipe=history.recipe_text(),
     )
@@ -231,7 +232,7 @@ def distinct_names(histories: Sequence[History]) -> list[str]:
 
 
 def recipe_differences(histories: Sequence[History]) -> dict[str, list[str]]:
-    """Each run's value, for each key on which they differ."""
+    """Return each run's value for every recipe key on which the runs differ."""
     rows = _side_by_side([history.recipe() for history in histories], missing="not set")
     return {key: values for key, values in rows.items() if len(set(values)) > 1 and key != "output"}
 
@@ -255,22 +256,22 @@ def _machines(history: History) -> dict[str, str]:
 
 
 def _events(history: History) -> list[tuple[str, str]]:
-    told: list[tuple[float, str]] = []
+    events: list[tuple[float, str]] = []
     for entry in history.timeline:
         if isinstance(entry, StartEntry):
-            told.append((entry.time, f"Started with {entry.ranks} x {entry.device} on {entry.host}."))
+            events.append((entry.time, f"Started with {entry.ranks} x {entry.device} on {entry.host}."))
         elif isinstance(entry, EndEntry):
-            said = f"at step {entry.step:,}." if entry.step is not None else f"with: {entry.message}"
-            told.append((entry.time, f"{entry.status.capitalize()} {said}"))
-    told += [(lost.time, _describe_loss(history, lost)) for lost in history.lost]
+            detail = f"at step {entry.step:,}." if entry.step is not None else f"with: {entry.message}"
+            events.append((entry.time, f"{entry.status.capitalize()} {detail}"))
+    events += [(lost.time, _describe_lost_steps(history, lost)) for lost in history.lost]
     for event in history.events:
         if event.get("event") in ("fault", "requeue", "give_up"):
             name = event["event"].replace("_", " ").capitalize()
-            told.append((event["time"], f"{name}: {event.get('message')}"))
-    return [(time.strftime("%F %T", time.localtime(at)), text) for at, text in sorted(told)[-_MOST_EVENTS:]]
+            events.append((event["time"], f"{name}: {event.get('message')}"))
+    return [(time.strftime("%F %T", time.localtime(at)), text) for at, text in sorted(events)[-_MAX_EVENTS:]]
 
 
-def _describe_loss(history: History, lost: LostEntry) -> str:
+def _describe_lost_steps(history: History, lost: LostEntry) -> str:
     reached = lost.step + lost.steps
     reasons = [
         each.reason for each in history.rollbacks if (each.step, each.from_step) == (lost.step, reached)
@@ -282,11 +283,13 @@ def _describe_loss(history: History, lost: LostEntry) -> str:
 
 def _render(**values: object) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    # Escaping keeps text from becoming markup. This keeps it from hiding or reordering what stands near it.
-    environment.filters["text"] = lambda text, most=_LONGEST_TEXT: _shortened(plain(text, keep="\n\t"), most)
+    # Autoescaping handles markup. This also escapes control characters, which can hide or reorder text.
+    environment.filters["text"] = lambda text, limit=_MAX_TEXT_LENGTH: _shortened(
+        plain(text, keep="\n\t"), limit
+    )
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(values)
 
 
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[:most]}…"
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}…"

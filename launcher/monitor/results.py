@@ -1,6 +1,7 @@
-"""Write the files that a run leaves for people to read, and keep their notes in its README.md.
+"""Write a run's summary.json, README.md, report.html and charts.
 
-The file ends with a comment that lists a checksum of each generated line. Every other line is a note.
+README.md ends with a comment that lists a checksum of each generated line. Any other line is a
+user's note, and is kept when the file is written again.
 """
 
 import itertools
@@ -15,7 +16,6 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from launcher.core import files
-from launcher.core import files as signatures
 from launcher.core.files import replace
 from launcher.monitor.history import History, read_history
 from launcher.monitor.metrics import markdown, plain
@@ -23,13 +23,15 @@ from launcher.monitor.summary import SUMMARY, Summary, facts, summarize, time_sp
 from launcher.monitor.timeline import EndEntry
 from launcher.recipe.load import RESOLVED_FILE
 
+log = logging.getLogger(__name__)
+
+README, REPORT, CURVES = "README.md", "report.html", "curves"
 _COMMENT = "<!-- Lines that you add or change are kept. pretrain-launcher wrote these: {} -->"
 _COMMENT_PATTERN = re.compile(_COMMENT.format("([0-9a-f ]*)"))
 _ABOVE_ALL, _FIRST_SECTION = "", "#"
 
 Notes = dict[str, list[str]]
-"""Lines by the generated section that they stand in."""
-README = "README.md"
+"""A user's lines, by the heading of the generated section that they are in."""
 _SIGNATURE = "A pretrain-launcher run. Its status is"
 _FILES = {
     "report.html": "Curves, samples and events, for a browser",
@@ -45,9 +47,6 @@ _VARYING = re.compile(
     rf"|    pretrain run --recipe ('?)\S*{RESOLVED_FILE}\1 --set (?:'output=[^']*'|output=\S*)"
 )
 _PICTURE = re.compile(r"!\[[^\n]*?\]\((curves/[\w-]+\.png)\)")
-log = logging.getLogger(__name__)
-
-REPORT, CURVES = "report.html", "curves"
 
 
 def checksums(text: str) -> list[str]:
@@ -55,13 +54,13 @@ def checksums(text: str) -> list[str]:
 
 
 def listed_checksums(text: str) -> list[str] | None:
-    """Of the generated lines. None if the file does not list them."""
+    """Read the checksums of the generated lines, or return None if the file lists none."""
     lists = _COMMENT_PATTERN.findall(text)
     return lists[-1].split() if lists else None
 
 
 def find_notes(text: str, generated: Sequence[str]) -> Notes:
-    """`generated` has the checksums of the generated lines, in their order."""
+    """Find the user's lines. `generated` has the checksums of the generated lines, in order."""
     lines = _COMMENT_PATTERN.sub("", text.removeprefix("\ufeff")).split("\n")
     filled = [number for number, line in enumerate(lines) if line.strip()]
     # Matched in order, because a note may repeat a generated line, such as the rule of a table.
@@ -99,7 +98,7 @@ def _checksum(line: str) -> str:
 
 
 def is_someones_readme(run: Path) -> bool:
-    """Whether the folder has a README with nothing of ours in it, as a project's folder does."""
+    """Whether the folder has a README that we did not generate, as a project's folder does."""
     if not (path := run / README).is_file():
         return path.exists()
     text = path.read_bytes().decode(errors="replace")
@@ -109,7 +108,7 @@ def is_someones_readme(run: Path) -> bool:
 def write_readme(
     history: History, summary: Summary, curves: Mapping[str, str], earlier: Summary | None = None
 ) -> None:
-    """Keeps the notes in it, and leaves someone's own README alone.
+    """Rewrite README.md and keep the user's notes in it. Leave a README that we did not generate alone.
 
     `earlier` is what summary.json said when the README was last written.
     """
@@ -124,16 +123,16 @@ def write_readme(
 
 
 def _unlisted_checksums(text: str, history: History, summary: Summary) -> list[str]:
-    """For a README that does not list its generated lines: those that we would have written."""
+    """Infer the generated lines of a README that does not list them, from what we would have written."""
     expected = _render(history, summary, {}).split("\n")
     expected += [f"| [{name}]({name}) | {holds} |" for name, holds in _FILES.items()]
     generated = [""]
     lines = [line.rstrip() for line in text.removeprefix("\ufeff").split("\n")]
     for above, line in itertools.pairwise(["", *lines]):
         if line == "| --- | --- |" and above != generated[-1]:
-            continue  # It belongs to someone's own table.
+            continue  # This rule belongs to a user's table.
         picture = _PICTURE.fullmatch(line)
-        is_chart = picture and not signatures.is_external(history.run / picture[1], signatures.CHART)
+        is_chart = picture and not files.is_external(history.run / picture[1], files.CHART)
         if line in expected:
             expected.remove(line)
             generated.append(line)
@@ -143,7 +142,7 @@ def _unlisted_checksums(text: str, history: History, summary: Summary) -> list[s
 
 
 def _render(history: History, summary: Summary, curves: Mapping[str, str]) -> str:
-    """`curves` has each picture's title by its path within the run."""
+    """Render the README's generated text. `curves` has each chart's title by its path within the run."""
     run = history.run
     sections = [
         f"# {markdown(history.name)}",
@@ -165,8 +164,8 @@ def _render(history: History, summary: Summary, curves: Mapping[str, str]) -> st
     if summary.goodput:
         parts = {label: f"{length} ({share:.1%})" for label, length, share in time_spent(summary.goodput)}
         sections += ["## Where the time went", _table(("Part", "Time"), parts)]
-    files = {f"[{name}]({name})": holds for name, holds in _FILES.items() if (run / name).exists()}
-    return "\n\n".join([*sections, "## Files", _table(("Path", "Holds"), files)]) + "\n"
+    links = {f"[{name}]({name})": holds for name, holds in _FILES.items() if (run / name).exists()}
+    return "\n\n".join([*sections, "## Files", _table(("Path", "Holds"), links)]) + "\n"
 
 
 def _table(head: tuple[str, str], rows: Mapping[str, str]) -> str:
@@ -174,12 +173,12 @@ def _table(head: tuple[str, str], rows: Mapping[str, str]) -> str:
 
 
 def _code(text: str) -> str:
-    """Indented, because text could close a fence."""
+    """Format a Markdown code block by indenting, because the text could close a fence."""
     return "\n".join(f"    {plain(line)}" for line in text.splitlines())
 
 
 def leave_results(run: Path, *, report: bool) -> None:
-    """For a job that is ending. Its training is safe, and an error that ended it must not be hidden."""
+    """Write the results as a job ends. Only warn on failure, so as not to hide the job's own error."""
     try:
         write_results(run, report=report)
     except Exception as error:
@@ -188,12 +187,12 @@ def leave_results(run: Path, *, report: bool) -> None:
 
 
 def finished_step(run: Path) -> int | None:
-    """The step at which summary.json says that the run has finished."""
+    """Return the step at which the run finished according to summary.json, or None."""
     return ending[0] if (ending := _ending(run)) else None
 
 
 def says_finished(run: Path, end: EndEntry) -> bool:
-    """Whether summary.json says that the run has finished in this way."""
+    """Whether summary.json says that the run finished at `end`'s step, and agrees on early stopping."""
     return _ending(run) == (end.step, end.stopped_early)
 
 
@@ -206,7 +205,7 @@ def _ending(run: Path) -> tuple[int, bool] | None:
 
 
 def write_results(run: Path, *, running: bool = False, report: bool = True) -> None:
-    """The quickest files come first, for a job that may be killed at any moment."""
+    """Write the result files, the quickest first, since the job may be killed at any moment."""
     files.check_ours(run / SUMMARY, files.SUMMARY)
     if report:
         files.check_ours(run / REPORT, files.REPORT)
@@ -233,7 +232,11 @@ def _write_report(history: History, summary: Summary) -> dict[str, str]:
     for picture in pictures:
         path = f"{CURVES}/{re.sub('[^A-Za-z0-9_-]', '_', picture.name)[:100]}.png"
         if files.is_external(history.run / path, files.CHART):
-            log.warning("%s is not ours, so that chart is only in %s.", history.run / path, REPORT)
+            log.warning(
+                "pretrain-launcher did not write %s and leaves it alone, so that chart is only in %s.",
+                history.run / path,
+                REPORT,
+            )
             continue
         replace(history.run / path, picture.png)
         titles[path] = picture.title

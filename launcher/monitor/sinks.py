@@ -29,22 +29,22 @@ from launcher.monitor.timeline import (
     lines_after,
 )
 
-_LOST_POINTS = 100
 log = logging.getLogger(__name__)
 
+_LOST_POINTS = 100
 _REFRESH_S = 0.5
-_LONGEST_TEXT = 200
-# Shown in a form of their own, or left to the files. Any other metric is appended to the line.
+_MAX_TEXT_LENGTH = 200
+# The console formats these specially or omits them. It appends any other metric to the line.
 _KNOWN = {
     *("step", "time", "loss", "perplexity", "grad_norm", "lr", "tokens", "epoch", "tokens_per_s", "step_s"),
     *("data_wait_s", "mfu", "rss_bytes", "peak_tensor_bytes", "skipped", "eval_loss", "eval_s"),
     *("peak_reserved_bytes", "allocator_retries"),
 }
-PATIENCE_S = 45.0
-"""How long one call may take, and how long the end of a start waits for all that are left."""
-HASTE_S = 3.0
-"""How long a failed start waits, since its restart waits too."""
-_MOST_WAITING = 10_000
+TIMEOUT_S = 45.0
+"""How long one call to a background sink may take, and how long `close` waits for the queued calls."""
+FAILED_TIMEOUT_S = 3.0
+"""How long `close` waits after a failure, when it delays the restart."""
+_MAX_QUEUED_CALLS = 10_000
 
 
 class JsonlSink(Sink):
@@ -57,7 +57,7 @@ class JsonlSink(Sink):
     def begin(self, step: int, last_step: int) -> None:
         dropped, kept_bytes = lines_after(self._metrics.path, step, _is_ours)
         if dropped:
-            self._timeline.add(_lost(step, dropped))
+            self._timeline.add(_lost_entry(step, dropped))
         self._metrics.cut(kept_bytes, _is_ours)
         self._samples.cut(lines_after(self._samples.path, step, _is_ours)[1], _is_ours)
 
@@ -83,11 +83,11 @@ class JsonlSink(Sink):
 
 
 def _is_ours(line: Line) -> bool:
-    """A script may append lines of its own, such as a checkpoint's scores on a benchmark."""
+    """Whether we wrote the line. A script may append its own, such as a checkpoint's benchmark scores."""
     return "step" in line and "time" in line and not line.keys().isdisjoint(("loss", "eval_s", "samples"))
 
 
-def _lost(step: int, dropped: Sequence[Line]) -> LostEntry:
+def _lost_entry(step: int, dropped: Sequence[Line]) -> LostEntry:
     steps = [line for line in dropped if "loss" in line]
     stride = len(steps) // _LOST_POINTS + 1
     return LostEntry(
@@ -131,7 +131,7 @@ class ConsoleSink(Sink):
         step = int(record["step"] or 0)
         if "loss" not in record:
             loss = number(record.get("eval_loss"), ".4f")
-            log.info("step %d/%d  validation loss %s%s", step, self._last_step, loss, _others(record))
+            log.info("step %d/%d  validation loss %s%s", step, self._last_step, loss, _extra_metrics(record))
             return
         self._recent.append(record)
         if step % self._every == 0 or step in (self._first_step, self._last_step):
@@ -143,7 +143,7 @@ class ConsoleSink(Sink):
 
     def samples(self, step: int, samples: Samples) -> None:
         for sample in samples:
-            parts = (f"{plain(name)} {text[:_LONGEST_TEXT]!r}" for name, text in sample.items())
+            parts = (f"{plain(name)} {text[:_MAX_TEXT_LENGTH]!r}" for name, text in sample.items())
             log.info("step %d/%d  %s", step, self._last_step, "  ".join(parts))
 
     def close(self, failed: bool) -> None:
@@ -166,7 +166,7 @@ class ConsoleSink(Sink):
         learning = f"loss {number(record['loss'], '.4f')}  lr {number(record['lr'], '.2e')}"
         speed = f"{rate:,.0f} tokens/s"
         if in_full:
-            learning += f"  grad norm {number(record['grad_norm'], '.3g')}{_others(record)}"
+            learning += f"  grad norm {number(record['grad_norm'], '.3g')}{_extra_metrics(record)}"
             speed += f"  MFU {statistics.median_high(recent['mfu'] or 0 for recent in self._recent):.0%}"
             if memory := record.get("peak_tensor_bytes") or record.get("rss_bytes"):
                 speed += f"  {size(memory)}"
@@ -175,7 +175,7 @@ class ConsoleSink(Sink):
         return f"{learning}  {speed}  {left} left"
 
 
-def _others(record: Record) -> str:
+def _extra_metrics(record: Record) -> str:
     by_source = [name for name in record if name.startswith("eval_loss/")]
     hidden = _KNOWN.union(by_source if len(by_source) == 1 else [])
     return "".join(
@@ -186,12 +186,14 @@ def _others(record: Record) -> str:
 
 
 class Background(Sink):
+    """Runs a sink in its own thread, so that training continues if the sink hangs or fails."""
+
     def __init__(self, name: str, make: Callable[[], Sink], every: int) -> None:
-        """Passes on each `every`th step, skipped steps, the last one, and all else."""
+        """Forward every `every`th step, skipped steps, the last step, and all other kinds of record."""
         self._name, self._every, self._last_step = name, every, 0
         self._calls: queue.SimpleQueue[Callable[[Sink], None] | None] = queue.SimpleQueue()
         self._busy_since: float | None = time.monotonic()
-        self._first_warning = threading.Lock()
+        self._warned = threading.Lock()
         self._thread = threading.Thread(target=self._serve, args=(make,), name=name, daemon=True)
         self._thread.start()
 
@@ -217,14 +219,14 @@ class Background(Sink):
         self._calls.put(lambda sink: sink.close(failed))
         self._calls.put(None)
         if not self._is_stuck():
-            self._thread.join(HASTE_S if failed else PATIENCE_S)
+            self._thread.join(FAILED_TIMEOUT_S if failed else TIMEOUT_S)
         if self._thread.is_alive() and not failed:
             self._warn("does not answer, and is left behind")
 
     def _send(self, call: Callable[[Sink], None]) -> None:
         if not self._thread.is_alive():
             return
-        is_full = self._calls.qsize() >= _MOST_WAITING
+        is_full = self._calls.qsize() >= _MAX_QUEUED_CALLS
         if is_full or self._is_stuck():
             self._warn("does not answer, and training does not wait for it")
         if not is_full:
@@ -232,7 +234,7 @@ class Background(Sink):
 
     def _is_stuck(self) -> bool:
         since = self._busy_since
-        return since is not None and time.monotonic() - since > PATIENCE_S
+        return since is not None and time.monotonic() - since > TIMEOUT_S
 
     def _serve(self, make: Callable[[], Sink]) -> None:
         try:
@@ -244,9 +246,9 @@ class Background(Sink):
                 self._busy_since = None
         except Exception as error:
             log.debug("%s failed.", self._name, exc_info=True)
-            said = str(error).strip().partition("\n")[0]
-            self._warn(f"failed ({type(error).__name__}: {said}), so training goes on without it")
+            reason = str(error).strip().partition("\n")[0]
+            self._warn(f"failed ({type(error).__name__}: {reason}), so training goes on without it")
 
-    def _warn(self, trouble: str) -> None:
-        if self._first_warning.acquire(blocking=False):
-            log.warning("%s %s. metrics.jsonl has every step.", self._name, trouble)
+    def _warn(self, problem: str) -> None:
+        if self._warned.acquire(blocking=False):
+            log.warning("%s %s. metrics.jsonl has every step.", self._name, problem)

@@ -23,12 +23,11 @@ from launcher.monitor.timeline import (
 )
 
 Span = tuple[float, float]
-
-_LONGEST_LAUNCH_S = 600
-"""A start that follows a supervisor's last line later than this is taken to be someone else's."""
-SUMMARY = "summary.json"
 Status = Literal["running", "stopped", "failed", "finished"]
 
+SUMMARY = "summary.json"
+_MAX_LAUNCH_S = 600
+"""A start that begins longer than this after a supervisor's last event is not attributed to it."""
 _RECENT_STEPS = 100
 TIME_PARTS = {
     "useful_s": "useful steps",
@@ -42,7 +41,7 @@ TIME_PARTS = {
 
 
 class Goodput(BaseModel):
-    """The parts add up to `total_s`, the time in which the run held its machines."""
+    """A breakdown of `total_s`, the time for which the run held its machines."""
 
     share: float
     total_s: float
@@ -55,55 +54,63 @@ class Goodput(BaseModel):
     other_s: float
     lost_steps: int
     idle_s: float
-    """Between jobs: in the queue, or waiting for someone to resume. It is no part of the total."""
+    """Time between jobs, in the queue or waiting to be resumed. It is not part of the total."""
 
 
 @dataclass(frozen=True)
-class _Life:
-    """One start, from its process's creation to its last sign of life."""
+class _Attempt:
+    """One start, from its process's creation to its last timestamp."""
 
     began: float
     ended: float
     loops: Sequence[TrainEntry]
-    orderly: bool
+    ended_cleanly: bool
 
     @property
     def startup_s(self) -> float:
-        """Never below zero, though this node's clock be behind that of the one before."""
+        """The time until training began. Never negative, even if the nodes' clocks differ."""
         return max(0, (self.loops[0].time if self.loops else self.ended) - self.began)
 
 
-def account(history: History, *, running: bool) -> Goodput | None:
-    """None for a run that has never started."""
+def compute_goodput(history: History, *, running: bool) -> Goodput | None:
+    """Split the run's time into its parts. Return None if it has never started."""
     steps, evaluations = history.steps, history.evaluations
-    signs = np.sort(np.concatenate([steps["time"], evaluations["time"], [e.time for e in history.timeline]]))
-    lives = list(_lives(history.timeline, signs))
-    if not lives:
+    timestamps = np.sort(
+        np.concatenate([steps["time"], evaluations["time"], [e.time for e in history.timeline]])
+    )
+    attempts = list(_attempts(history.timeline, timestamps))
+    if not attempts:
         return None
-    jobs = list(_jobs(history, lives))
-    held = _union([*jobs, *((life.began, life.ended) for life in lives)])
+    jobs = list(_supervisor_spans(history, attempts))
+    held = _union([*jobs, *((attempt.began, attempt.ended) for attempt in attempts)])
     total_s = sum(end - start for start, end in held)
 
-    # The next start will drop what a dead one did after its last checkpoint.
-    kept = math.inf if running or lives[-1].orderly else history.checkpoint_step or 0
+    # The next start will drop what a killed one did after its last checkpoint.
+    kept = math.inf if running or attempts[-1].ended_cleanly else history.checkpoint_step or 0
     step_s, eval_s = np.nan_to_num(steps["step_s"]), np.nan_to_num(evaluations["eval_s"])
     useful = (steps["step"] <= kept) & (steps["skipped"] != 1)
     evaluation_s = eval_s[evaluations["step"] <= kept].sum()
     lost_s = sum(each.lost_s for each in history.lost) + step_s[~useful].sum() + eval_s.sum() - evaluation_s
 
     # A start's first step also compiles. What it takes beyond a usual step is start-up.
-    firsts = [row for life in lives for row in _first_row(history, life) if useful[row]]
+    rows = (_first_row(history, attempt) for attempt in attempts)
+    firsts = [row for row in rows if row is not None and useful[row]]
     compile_s = (step_s[firsts] - np.median(step_s)).clip(min=0).sum() if firsts else 0.0
-    startup_s = compile_s + sum(life.startup_s for life in lives)
-    # A supervisor's own start-up, and launches that no start came of.
+    startup_s = compile_s + sum(attempt.startup_s for attempt in attempts)
+    # A supervisor's own start-up, and launches that led to no start.
     for began, ended in jobs:
-        startup_s += min([ended, *(max(life.began, began) for life in lives if life.ended > began)]) - began
+        startup_s += (
+            min([ended, *(max(attempt.began, began) for attempt in attempts if attempt.ended > began)])
+            - began
+        )
 
-    recovery_s = sum(loop.time - _last_before(signs, loop.time) for life in lives for loop in life.loops[1:])
-    for life, following in zip(lives, [*(each.began for each in lives[1:]), math.inf], strict=True):
-        if not life.orderly:
+    recovery_s = sum(
+        loop.time - _last_before(timestamps, loop.time) for attempt in attempts for loop in attempt.loops[1:]
+    )
+    for attempt, following in zip(attempts, [*(each.began for each in attempts[1:]), math.inf], strict=True):
+        if not attempt.ended_cleanly:
             recovery_s += sum(
-                min(end, following) - life.ended for start, end in jobs if start <= life.ended < end
+                min(end, following) - attempt.ended for start, end in jobs if start <= attempt.ended < end
             )
 
     parts = {
@@ -128,51 +135,53 @@ def account(history: History, *, running: bool) -> Goodput | None:
     )
 
 
-def _lives(timeline: Sequence[Entry], signs: np.ndarray) -> Iterator[_Life]:
+def _attempts(timeline: Sequence[Entry], timestamps: np.ndarray) -> Iterator[_Attempt]:
     starts: list[tuple[float, list[Entry]]] = []
     latest = -math.inf
     for entry in timeline:
         if isinstance(entry, StartEntry):
-            # A process may have waited for the one before it to let go of the folder.
+            # A process may have waited for the one before it to release the folder's lock.
             starts.append((max(entry.time, latest), []))
         elif starts and not isinstance(entry, LostEntry):
             starts[-1][1].append(entry)
         latest = max(latest, entry.time)
     for index, (began, entries) in enumerate(starts):
         following = starts[index + 1][0] if index + 1 < len(starts) else math.inf
-        ended = max([began, _last_before(signs, following), *(entry.time for entry in entries)])
-        orderly = any(isinstance(entry, EndEntry) and entry.status != "failed" for entry in entries)
-        yield _Life(began, ended, [entry for entry in entries if isinstance(entry, TrainEntry)], orderly)
+        ended = max([began, _last_before(timestamps, following), *(entry.time for entry in entries)])
+        ended_cleanly = any(isinstance(entry, EndEntry) and entry.status != "failed" for entry in entries)
+        yield _Attempt(
+            began, ended, [entry for entry in entries if isinstance(entry, TrainEntry)], ended_cleanly
+        )
 
 
-def _last_before(signs: np.ndarray, moment: float) -> float:
-    index = np.searchsorted(signs, moment)
-    return float(signs[index - 1]) if index else -math.inf
+def _last_before(timestamps: np.ndarray, moment: float) -> float:
+    index = np.searchsorted(timestamps, moment)
+    return float(timestamps[index - 1]) if index else -math.inf
 
 
-def _first_row(history: History, life: _Life) -> list[int]:
-    """Of the step that this start trained first, unless it has been dropped since."""
-    if not life.loops:
-        return []
-    steps, first = history.steps, life.loops[0].step + 1
+def _first_row(history: History, attempt: _Attempt) -> int | None:
+    """Return the row of the first step that this start trained, or None if it has been dropped since."""
+    if not attempt.loops:
+        return None
+    steps, first = history.steps, attempt.loops[0].step + 1
     row = int(np.searchsorted(steps["step"], first))
-    until = life.loops[1].time if len(life.loops) > 1 else life.ended
-    is_own = row < len(steps) and steps["step"][row] == first and life.began <= steps["time"][row] <= until
-    return [row] * bool(is_own)
+    until = attempt.loops[1].time if len(attempt.loops) > 1 else attempt.ended
+    is_own = row < len(steps) and steps["step"][row] == first and attempt.began <= steps["time"][row] <= until
+    return row if is_own else None
 
 
-def _jobs(history: History, lives: Sequence[_Life]) -> Iterator[Span]:
-    """When a supervisor was at work, which includes noticing faults and restarting."""
+def _supervisor_spans(history: History, attempts: Sequence[_Attempt]) -> Iterator[Span]:
+    """Yield the spans in which a supervisor was running, which include fault detection and restarts."""
     events = history.events
     launches = [index for index, event in enumerate(events) if event.get("event") == "launch"]
     for index, following in zip(launches, [*launches[1:], len(events)], strict=False):
         began, last = events[index]["time"], events[following - 1]
         ended, limit = last["time"], events[following]["time"] if following < len(events) else math.inf
-        if last.get("event") in ("launch", "restart"):  # It is still at work, or was killed.
-            limit = min(limit, ended + _LONGEST_LAUNCH_S)
-            ended = next((life.ended for life in lives if ended <= life.began < limit), ended)
+        if last.get("event") in ("launch", "restart"):  # It is still running, or was killed.
+            limit = min(limit, ended + _MAX_LAUNCH_S)
+            ended = next((attempt.ended for attempt in attempts if ended <= attempt.began < limit), ended)
         # A launch that found the run finished spent nothing on it.
-        if last.get("event") != "finish" or any(began <= life.ended <= ended for life in lives):
+        if last.get("event") != "finish" or any(began <= attempt.ended <= ended for attempt in attempts):
             yield began, max(began, ended)
 
 
@@ -218,7 +227,7 @@ class Summary(BaseModel):
     allocator_retries: int | None = None
     goodput: Goodput | None
     time: float | None
-    """Of the last sign of life."""
+    """The latest timestamp that the run recorded."""
 
 
 def summarize(history: History, *, running: bool) -> Summary:
@@ -264,34 +273,34 @@ def summarize(history: History, *, running: bool) -> Summary:
         peak_reserved_bytes=_memory(history, "peak_reserved_bytes"),
         planned_peak_reserved_bytes=starts[-1].planned_peak_reserved_bytes if starts else None,
         allocator_retries=_memory(history, "allocator_retries"),
-        goodput=account(history, running=running),
+        goodput=compute_goodput(history, running=running),
         time=max(filter(None, times), default=None),
     )
 
 
 def _memory(history: History, name: str) -> int | None:
-    """The worst rank's, from the latest start that ended with one. Until then, rank 0's."""
+    """Return the maximum over ranks from the latest start that ended with one, or else rank 0's reading."""
     found = [history.steps.last(name), *(getattr(each, name) for each in history.entries(EndEntry))]
     return next((int(each) for each in reversed(found) if each is not None), None)
 
 
 def _outcome(history: History) -> tuple[Status, str | None]:
-    """Of a run that nobody is working on. The supervisor has the last word, since it hears every rank."""
+    """Work out how a run ended. The supervisor's events take priority, since it hears from every rank."""
     last = history.timeline[-1] if history.timeline else None
     if isinstance(last, EndEntry) and last.status == "finished":
         return "finished", None
     event = history.events[-1] if history.events else None
     if event and (last is None or event["time"] >= last.time):
-        said = str(event.get("message") or "an unknown cause")
+        cause = str(event.get("message") or "an unknown cause")
         match event.get("event"):
             case "finish":
                 return "finished", None
             case "stop":
-                return "stopped", f"Stopped by {said}."
+                return "stopped", f"Stopped by {cause}."
             case "requeue":
-                return "stopped", f"Job {event.get('job')} was requeued because of {said}."
+                return "stopped", f"Job {event.get('job')} was requeued because of {cause}."
             case "give_up" | "fault":
-                return "failed", said
+                return "failed", cause
         return "failed", "Its supervisor was killed, or its node was lost."
     if isinstance(last, EndEntry):
         return last.status, last.message
@@ -313,7 +322,7 @@ def _recent(history: History, name: str) -> float | None:
 
 
 def _best(history: History) -> tuple[int | None, float | None]:
-    """Among the evaluations that scored the same tokens as the latest."""
+    """Return the step and loss of the best evaluation among those on the latest validation tokens."""
     ids = validation_ids(history)
     losses = np.where([each == ids[-1] for each in ids], history.evaluations["eval_loss"], np.nan)
     if np.isnan(losses).all():
@@ -323,7 +332,7 @@ def _best(history: History) -> tuple[int | None, float | None]:
 
 
 def facts(summary: Summary) -> dict[str, str]:
-    """By label, without those that the run has nothing to say on."""
+    """Format the summary's figures by label, omitting those that are unknown."""
     s, found = summary, {}
     found["Step"] = f"{s.step:,}"
     if s.last_step:
@@ -367,6 +376,6 @@ def facts(summary: Summary) -> dict[str, str]:
 
 
 def time_spent(goodput: Goodput) -> list[tuple[str, str, float]]:
-    """Each part's name, length and share."""
+    """Return each part's label, formatted duration and share."""
     seconds = {label: getattr(goodput, key) for key, label in TIME_PARTS.items()}
     return [(label, duration(part), part / (goodput.total_s or 1)) for label, part in seconds.items()]

@@ -1,6 +1,6 @@
 """Read CPU, RAM and GPU use in a thread on each node, and pass the readings to rank 0's sinks.
 
-They travel through the run's folder, which all nodes share. A collective would tie training to them.
+Readings pass through the run's folder, which all nodes share. A collective would make training wait for them.
 """
 
 import logging
@@ -23,16 +23,16 @@ log = logging.getLogger(__name__)
 
 NODES = "nodes"
 _FIRST_PAUSE_S = 0.5
-"""It doubles up to the recipe's interval, so that a short run has readings too."""
-_MOST_GPUS_SHOWN = 64
+"""The pause between readings doubles up to the recipe's interval, so that a short run has readings too."""
+_MAX_GPUS_SHOWN = 64
 _GPU_READINGS = ("utilization_percent", "memory_used_bytes", "temperature_c", "power_w")
 
 
 class Gpus:
-    """Raises pynvml.NVMLError if there is no driver to ask."""
+    """Reads this node's GPUs through NVML. Raises pynvml.NVMLError if there is no driver."""
 
     def __init__(self, uuids: Sequence[str | None]) -> None:
-        """For each CUDA device in turn, its UUID if CUDA has told it."""
+        """`uuids` has each CUDA device's UUID, or None where CUDA did not report one."""
         pynvml.nvmlInit()
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         entries = listed.split(",") if listed else [str(index) for index in range(len(uuids))]
@@ -43,10 +43,10 @@ class Gpus:
 
 
 def _find(entry: str, uuid: str | None) -> tuple[Any, Any]:
-    """The device, and the whole card that it is on. They differ for a MIG slice.
+    """Return the NVML handles of the device and of its physical card. They differ for a MIG slice.
 
     NVML ignores CUDA_VISIBLE_DEVICES, and numbers cards by their slot where CUDA may go by their speed.
-    So a number is the last resort.
+    So matching by index is the last resort.
     """
     if entry.startswith("MIG-"):
         device = pynvml.nvmlDeviceGetHandleByUUID(entry)
@@ -62,7 +62,7 @@ def _find(entry: str, uuid: str | None) -> tuple[Any, Any]:
 
 
 def _read(device: Any, card: Any) -> Line:
-    questions: dict[str, Callable[[], object]] = {
+    queries: dict[str, Callable[[], object]] = {
         "uuid": lambda: pynvml.nvmlDeviceGetUUID(device),
         "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(device).gpu,
         "memory_used_bytes": lambda: pynvml.nvmlDeviceGetMemoryInfo(device).used,
@@ -70,14 +70,14 @@ def _read(device: Any, card: Any) -> Line:
         "power_w": lambda: pynvml.nvmlDeviceGetPowerUsage(card) / 1000,
     }
     reading = {}
-    for name, ask in questions.items():
+    for name, query in queries.items():
         with suppress(pynvml.NVMLError):  # A MIG slice has no utilisation, and some cards no power meter.
-            reading[name] = ask()
+            reading[name] = query()
     return reading
 
 
 class NodeReader:
-    """The first rank of each node has one."""
+    """Takes a node's readings in a background thread. The first rank of each node has one."""
 
     def __init__(
         self,
@@ -95,13 +95,13 @@ class NodeReader:
         self._memory, self._gauges, self._sinks = memory, gauges, sinks
         self._file = LineFile(run / NODES / f"rank-{rank:05d}.jsonl")
         self._process, self._closing = psutil.Process(), threading.Event()
-        self._note_memory()
+        self._update_memory()
         self._thread = threading.Thread(target=self._serve, name="readings", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join(2)  # A sick driver may never answer.
+        self._thread.join(2)  # A hung driver may never return.
 
     def _serve(self) -> None:
         try:
@@ -110,10 +110,10 @@ class NodeReader:
             psutil.cpu_percent()  # Each call measures since the one before.
             while not closing:
                 closing, pause_s = self._closing.wait(min(pause_s, self._every_s)), 2 * pause_s
-                self._note_memory()
+                self._update_memory()
                 self._file.append(self._read(gpus))
                 if nodes and (readings := nodes.latest()):
-                    record = {"step": self._gauges.step, **summed_up(readings), "time": time.time()}
+                    record = {"step": self._gauges.step, **aggregate(readings), "time": time.time()}
                     for sink in self._sinks:
                         sink.system(record)
         except Exception as error:
@@ -128,7 +128,7 @@ class NodeReader:
             log.warning("Training goes on without GPU readings on %s (NVML: %s).", self._host, error)
             return None
 
-    def _note_memory(self) -> None:
+    def _update_memory(self) -> None:
         memory: Record = {"rss_bytes": self._process.memory_info().rss, **self._memory()}
         retries, earlier = (
             memory.get("allocator_retries") or 0,
@@ -157,7 +157,7 @@ class NodeReader:
 
 
 class _Nodes:
-    """Each node's newest reading. Its age goes by its arrival, since the nodes' clocks may differ."""
+    """Each node's newest reading. Its age is counted from its arrival, since the nodes' clocks may differ."""
 
     def __init__(self, folder: Path, stale_s: float) -> None:
         self._folder, self._stale_s = folder, stale_s
@@ -173,8 +173,8 @@ class _Nodes:
         return [line for seen_at, line in self._newest.values() if now - seen_at <= self._stale_s]
 
 
-def summed_up(nodes: Sequence[Line]) -> Record:
-    """Means and the worst cases. Each GPU too, unless there are more than a dashboard can show."""
+def aggregate(nodes: Sequence[Line]) -> Record:
+    """Reduce readings to means and worst cases. Add each GPU's, unless there are too many for a dashboard."""
     gpus = [gpu for node in nodes for gpu in node["gpus"]]
     record: Record = {"nodes": len(nodes)}
 
@@ -189,6 +189,6 @@ def summed_up(nodes: Sequence[Line]) -> Record:
     add("gpu_memory_used_bytes", max, gpus, "memory_used_bytes")
     add("gpu_temperature_c", max, gpus, "temperature_c")
     add("gpu_power_w", statistics.fmean, gpus, "power_w")
-    if len(gpus) <= _MOST_GPUS_SHOWN:
+    if len(gpus) <= _MAX_GPUS_SHOWN:
         record |= {f"gpu{gpu['rank']}/{key}": gpu[key] for gpu in gpus for key in _GPU_READINGS if key in gpu}
     return record

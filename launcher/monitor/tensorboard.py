@@ -1,4 +1,4 @@
-"""TensorBoard event files in the run's `tensorboard` folder."""
+"""Write TensorBoard event files to the run's `tensorboard` folder."""
 
 import time
 from pathlib import Path

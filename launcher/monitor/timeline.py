@@ -1,4 +1,4 @@
-"""Append to and read files of JSON lines, and RUN/timeline.jsonl, which records what each start did."""
+"""Read and append to a run's JSONL files, and define timeline.jsonl, which records what each start did."""
 
 import json
 import logging
@@ -22,12 +22,12 @@ _BLOCK_BYTES = 1 << 18
 _LINE_START = b'{"step": '
 METRICS, SAMPLES, SYSTEM = "metrics.jsonl", "samples.jsonl", "system.jsonl"
 EVENTS = "events.jsonl"
-"""The supervisor's counterpart. Runs under other launchers have none."""
+"""The supervisor's event log. Runs under other launchers have none."""
 TIMELINE = "timeline.jsonl"
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """A missing file has none."""
+    """Yield each line that parses as a JSON object. A missing file counts as empty."""
     for block in Tail(path).blocks():
         yield from block
 
@@ -67,7 +67,7 @@ def _parse(text: bytes) -> Any:
 
 
 def _backwards(file: BinaryIO) -> Iterator[tuple[Any, int]]:
-    """Each whole line from the last to the first, parsed, with the offset at which it ends."""
+    """Yield each complete line from last to first, parsed, with the offset at which it ends."""
     start, unread = file.seek(0, os.SEEK_END), b""
     while start:
         size = min(start, _BLOCK_BYTES)
@@ -81,7 +81,7 @@ def _backwards(file: BinaryIO) -> Iterator[tuple[Any, int]]:
 
 
 def lines_after(path: Path, step: int, is_ours: Callable[[Line], bool] = bool) -> tuple[list[Line], int]:
-    """Our lines that follow that step, and where our last one before them ends. Reads only from there."""
+    """Return our lines after `step`, and the end offset of our last line before them. Reads backwards."""
     later: list[Line] = []
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line, end in _backwards(file):
@@ -92,8 +92,8 @@ def lines_after(path: Path, step: int, is_ours: Callable[[Line], bool] = bool) -
     return later[::-1], 0
 
 
-def _is_someones(text: bytes, is_ours: Callable[[Line], bool]) -> bool:
-    """Whether it is neither a line of ours, nor what a crash left of one."""
+def _is_users_line(text: bytes, is_ours: Callable[[Line], bool]) -> bool:
+    """Whether a line is neither ours nor a fragment of ours that a crash left."""
     if (line := _parse(text)) is not None:
         return not (isinstance(line, dict) and is_ours(line))
     is_torn = text.startswith(_LINE_START) or _LINE_START.startswith(text.strip())
@@ -101,13 +101,13 @@ def _is_someones(text: bytes, is_ours: Callable[[Line], bool]) -> bool:
 
 
 def on_a_new_line(descriptor: int, data: bytes) -> bytes:
-    """What to append, so that a torn last line does not spoil this one too."""
+    """Prefix `data` with a newline if the file ends in a partial line, which would corrupt it."""
     size = os.fstat(descriptor).st_size
     return b"\n" + data if size and os.pread(descriptor, 1, size - 1) != b"\n" else data
 
 
 class LineFile:
-    """For appending. Trouble is only a warning: one rank failing alone would cost the others their steps."""
+    """A JSONL file to append to. I/O errors only warn, since one rank's failure would end the whole job."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -133,7 +133,7 @@ class LineFile:
         try:
             with self.path.open("r+b") as file:
                 file.seek(size)
-                kept = [text.removesuffix(b"\n") + b"\n" for text in file if _is_someones(text, is_ours)]
+                kept = [text.removesuffix(b"\n") + b"\n" for text in file if _is_users_line(text, is_ours)]
                 file.seek(size)
                 file.writelines(kept)
                 file.truncate()
@@ -168,7 +168,7 @@ class _Entry(BaseModel):
 
 
 class StartEntry(_Entry):
-    """`time` is when rank 0's process was created."""
+    """The beginning of a start. `time` is when rank 0's process was created."""
 
     event: Literal["start"] = "start"
     host: str
@@ -187,17 +187,17 @@ class Rollback(BaseModel):
 
 
 class TrainEntry(_Entry):
-    """The loop begins: once in each start, and again after each rollback."""
+    """The beginning of the training loop: once in each start, and again after each rollback."""
 
     event: Literal["train"] = "train"
     step: int
     last_step: int
     rollbacks: list[Rollback] = []
-    """All of the run's so far."""
+    """All of the run's rollbacks so far."""
     validation: str | None = None
     """The fingerprint of the tokens that evaluations score from here on. The first release wrote none."""
     validation_digest: str | None = None
-    """Of all of those tokens, since the fingerprint covers only some."""
+    """A hash of all those tokens, since the fingerprint covers only some."""
 
 
 class SaveEntry(_Entry):
@@ -207,7 +207,7 @@ class SaveEntry(_Entry):
 
 
 class SlowEntry(_Entry):
-    """Steps have become far slower than planned, or with no message, are so no longer."""
+    """A warning that steps are far slower than planned. Without a message, they have recovered."""
 
     event: Literal["slow"] = "slow"
     message: str | None = None
@@ -221,11 +221,11 @@ class LostEntry(_Entry):
     steps: int
     lost_s: float
     losses: list[tuple[int, float | None]] = []
-    """Of some of those steps."""
+    """The step and loss of a sample of the dropped steps."""
 
 
 class EndEntry(_Entry):
-    """A start that was killed has none."""
+    """The end of a start. A start that was killed writes none."""
 
     event: Literal["end"] = "end"
     status: Literal["finished", "stopped", "failed"]
@@ -256,6 +256,6 @@ class Timeline(LineFile):
 def read_timeline(run: Path) -> list[Entry]:
     entries = []
     for line in read_lines(run / TIMELINE):
-        with suppress(ValidationError):  # Of a kind that a later release added.
+        with suppress(ValidationError):  # Skip kinds of entry that a later release added.
             entries.append(_ENTRY.validate_python(line))
     return entries

@@ -1,4 +1,4 @@
-"""Weights & Biases: one run for as long as the folder lasts. It never asks a question."""
+"""Log to Weights & Biases, with one W&B run for each run folder. It never prompts for input."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 CONNECT_S = 20.0
 UPLOAD_S = 10.0
-"""What is not uploaded by then, at the end of a start, is only in the folder."""
+"""How long the end of a start waits for the upload. The rest stays in the run's folder."""
 
 
 class WandbSink(Sink):
@@ -28,7 +28,7 @@ class WandbSink(Sink):
         self._id = _run_id(run)
         mode = "offline" if self._settings.offline else os.environ.get("WANDB_MODE", "online")
         if mode in ("offline", "dryrun", "disabled"):
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # It would go to the network.
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Error reports would use the network.
             self._run = self._open("disabled" if mode == "disabled" else "offline")
         else:
             self._run = self._connect()
@@ -65,13 +65,13 @@ class WandbSink(Sink):
                 run = self._open("online")
                 log.info("Weights & Biases has this run at %s", run.url)
                 return run
-            trouble = "has no API key (set WANDB_API_KEY, or run `wandb login`)"
+            problem = "has no API key (set WANDB_API_KEY, or run `wandb login`)"
         except wandb.Error as error:
-            said = str(error).strip().partition("\n")[0]
-            trouble = f"cannot be used ({said.rstrip('.')})"
+            reason = str(error).strip().partition("\n")[0]
+            problem = f"cannot be used ({reason.rstrip('.')})"
         log.warning(
             "Weights & Biases %s, so this start is logged offline. Upload it with `wandb sync %s`.",
-            trouble,
+            problem,
             self._folder / "wandb",
         )
         wandb.teardown()
@@ -93,15 +93,15 @@ class WandbSink(Sink):
                 finish_timeout=UPLOAD_S,
                 silent=True,
                 console="off",  # It would put itself between the progress bar and the terminal.
-                x_disable_stats=True,  # They would be of one node.
-                x_disable_meta=True,  # It has the command line and Slurm's variables, with `--export`.
+                x_disable_stats=True,  # W&B's system metrics cover only one node.
+                x_disable_meta=True,  # The metadata has the command line and Slurm's `--export` variables.
                 git_remote_url=_git_remote(),
             ),
         )
 
 
 def _git_remote() -> str | None:
-    """wandb would drop a password from it, but not a token that stands as the user."""
+    """Return the redacted git remote. wandb removes a password, but not a token given as the user name."""
     return redact(ask("git", "config", "--get", "remote.origin.url") or "").strip() or None
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from launcher.monitor.curves import MOST_POINTS, charts_of, thinned
+from launcher.monitor.curves import MAX_POINTS, charts_of, downsample
 from launcher.monitor.history import read_history
-from launcher.monitor.report import COLOURS, Easel
+from launcher.monitor.report import COLOURS, ChartRenderer
 from launcher.monitor.results import write_results
 from tests.monitor.folders import Folder, pretrain
 
@@ -68,9 +68,9 @@ def test_charts_hold_the_runs_numbers_with_restarts_and_rollbacks_marked(folder)
     assert {curve.role: curve.y[0] for curve in found["memory"].curves} == {"training": 3, "plan": 1}
     assert points(charts(folder, axis="tokens")["loss"].curves[1]) == [(400, 3.5), (1200, 1.5)]
 
-    easel = Easel()
-    with_marks = easel.draw([found["lr"]])
-    without = easel.draw([found["loss_by_epoch"]])
+    renderer = ChartRenderer()
+    with_marks = renderer.draw([found["lr"]])
+    without = renderer.draw([found["loss_by_epoch"]])
     assert pixels_of(with_marks, COLOURS[5]) > 50 and pixels_of(without, COLOURS[5]) == 0
 
 
@@ -85,8 +85,8 @@ def test_metrics_that_the_report_has_never_heard_of_get_charts(folder):
 def test_thinning_keeps_a_spike_of_one_step():
     losses = np.full(100_000, 2.0)
     losses[[54_321, 70_000]] = 9, np.nan
-    (curve,) = thinned("", "training", np.arange(100_000.0), losses)
-    assert len(curve.x) == MOST_POINTS and (curve.low == 2).all()
+    (curve,) = downsample("", "training", np.arange(100_000.0), losses)
+    assert len(curve.x) == MAX_POINTS and (curve.low == 2).all()
     assert curve.high.max() == 9 and abs(curve.x[curve.high.argmax()] - 54_321) < 200
 
 

@@ -48,7 +48,7 @@ def test_a_sink_that_raises_costs_one_warning(make, warnings):
     assert len(warnings) == 1 and "Board failed (ConnectionError: no route)" in warnings[0]
 
 
-@pytest.mark.parametrize("limit", [("PATIENCE_S", 0.05), ("_MOST_WAITING", 3)])
+@pytest.mark.parametrize("limit", [("TIMEOUT_S", 0.05), ("_MAX_QUEUED_CALLS", 3)])
 def test_a_sink_that_blocks_costs_one_warning_and_is_used_again_when_it_recovers(
     limit, warnings, monkeypatch
 ):
@@ -67,7 +67,7 @@ def test_a_sink_that_blocks_costs_one_warning_and_is_used_again_when_it_recovers
 
 
 def test_a_sink_that_never_opens_does_not_keep_the_run_from_ending(warnings, monkeypatch):
-    monkeypatch.setattr(sinks, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(sinks, "TIMEOUT_S", 0.05)
     Background("Board", threading.Event().wait, every=1).close(failed=False)
     assert len(warnings) == 1
 

@@ -5,7 +5,7 @@ import pynvml
 import pytest
 
 from launcher.monitor.metrics import Gauges, Sink
-from launcher.monitor.system import Gpus, NodeReader, summed_up
+from launcher.monitor.system import Gpus, NodeReader, aggregate
 from launcher.monitor.timeline import read_lines
 from tests.launch.jobs import wait_for
 
@@ -125,7 +125,7 @@ def test_allocator_retries_are_warned_of_at_each_doubling(tmp_path, warnings):
 
 def test_a_thousand_gpus_are_not_a_series_each():
     nodes = [{"gpus": [{"rank": 8 * n + i, "power_w": n} for i in range(8)]} for n in range(128)]
-    assert summed_up(nodes) == {"nodes": 128, "gpu_power_w": 63.5}
+    assert aggregate(nodes) == {"nodes": 128, "gpu_power_w": 63.5}
 
 
 def test_without_nvml_there_is_one_warning_and_cpu_and_ram_are_still_read(tmp_path, warnings, monkeypatch):
