@@ -59,6 +59,101 @@ _CHUNK_BYTES = 32 << 20
 _DTYPES = {"fp32": (torch.float32, "F32"), "bf16": (torch.bfloat16, "BF16")}
 
 
+def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
+    with Reader(checkpoint) as reader:
+        manifest = reader.manifest
+        check_files(checkpoint, manifest)
+        saved = SavedCheckpoint(checkpoint, manifest)
+        model, carried = model_of(saved), read_extra_files(checkpoint, manifest)
+        if TOKENIZER_FILE not in carried:
+            log.warning("%s was trained without a tokenizer, so the export has none.", checkpoint)
+        _warn_of_trouble(saved)
+        # transformers may rename tensors on saving. Custom code is not run here, and renames none.
+        via_transformers = bool(model.hf) and not any(name.endswith(".py") for name in carried)
+        carried |= {**carried_parent_files(saved), **final_buffers(carried)}
+        config, generation = export_configs(saved, carried)
+        if model.hf:
+            config, carried = _external_config(config, carried, checkpoint, is_native=via_transformers)
+        config, carried = _with_same_ids(model, config, carried)
+        config = with_dtype(config, str(_DTYPES[dtype][0]).removeprefix("torch."))
+        documents = {CONFIG_FILE: config, GENERATION_FILE: generation}
+
+        tensors = manifest.tensors | _zero_biases(model, config)
+        names = {name: name if model.is_external or name == HEAD else f"model.{name}" for name in tensors}
+        shards = {} if via_transformers else _plan_shards(tensors, names, dtype, max_shard_bytes)
+        if constants := carried.get(BUFFERS_FILE) if shards and model.hf else None:
+            # transformers loads the buffers as one more shard, so the weights need an index.
+            shards = {name.replace("model.", "model-weights."): shard for name, shard in shards.items()}
+        if shards and SINGLE_FILE not in shards:
+            documents[INDEX_FILE] = _index(shards, safetensors.torch.load(constants) if constants else ())
+        small = {name: encode(value) for name, value in documents.items()}
+        # A file carried in the checkpoint must not replace one of the export's own.
+        reserved = {*small, *shards, SINGLE_FILE, INDEX_FILE, RECORD, PARENT_FILE, TRAINED_BUFFERS_FILE}
+        if via_transformers:
+            reserved.add(BUFFERS_FILE)  # transformers writes the buffers among the weights.
+        small |= {name: content for name, content in carried.items() if name not in reserved}
+        sizes = {name: shard.size for name, shard in shards.items()} | {
+            name: len(small[name]) for name in small
+        }
+        record = Record(
+            checkpoint=manifest.checksum,
+            step=manifest.position.step,
+            dtype=dtype,
+            files=sizes,
+            run=manifest.run.id if manifest.run else None,
+        )
+        with staged(out, record) as stage:
+            for name, shard in shards.items():
+                _write_weights(stage / name, shard, reader)
+            if via_transformers:
+                with scratch(stage) as folder:
+                    written = _save_pretrained(reader, carried, folder, _DTYPES[dtype][0], max_shard_bytes)
+                    adopt(stage, record, written)
+            for name in sorted(small, key=lambda name: name == CONFIG_FILE):
+                write_new(stage / name, small[name])
+
+
+def default_dtype(manifest: Manifest) -> Dtype:
+    return "fp32" if setting(manifest, "train", "precision") == "fp32" else "bf16"
+
+
+def is_export_of(out: Path, checkpoint: Path) -> bool:
+    """Whether `out` is a complete export of that checkpoint, in any dtype."""
+    record = read_record(out)
+    if record is None or record.checkpoint != read_manifest(checkpoint).checksum:
+        return False
+    # People edit configs and templates by hand, and that is no reason to overwrite them.
+    return all(
+        (out / name).is_file() and (not name.endswith(".safetensors") or (out / name).stat().st_size == size)
+        for name, size in record.files.items()
+    )
+
+
+@dataclass(frozen=True)
+class _OutputShard:
+    tensors: dict[str, Shape]
+    names: dict[str, str]
+    """Each tensor's name in the file."""
+    dtype: Dtype
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(map(math.prod, self.tensors.values())) * _DTYPES[self.dtype][0].itemsize
+
+    @property
+    def size(self) -> int:
+        return len(self.header()) + self.data_bytes
+
+    def header(self) -> bytes:
+        dtype, code = _DTYPES[self.dtype]
+        entries, start = {}, 0
+        for name, shape in self.tensors.items():
+            stop = start + math.prod(shape) * dtype.itemsize
+            entries[self.names[name]] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
+            start = stop
+        return frame_header({"__metadata__": {"format": "pt"}, **entries})
+
+
 def _external_config(
     config: Json, files: Mapping[str, bytes], checkpoint: Path, *, is_native: bool
 ) -> tuple[Json, dict[str, bytes]]:
@@ -118,101 +213,6 @@ def _save_pretrained(
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(values))
     module.save_pretrained(folder, max_shard_size=max_shard_bytes)
     return sorted(folder.glob("model*.safetensors*"))
-
-
-@dataclass(frozen=True)
-class _OutputShard:
-    tensors: dict[str, Shape]
-    names: dict[str, str]
-    """Each tensor's name in the file."""
-    dtype: Dtype
-
-    @property
-    def data_bytes(self) -> int:
-        return sum(map(math.prod, self.tensors.values())) * _DTYPES[self.dtype][0].itemsize
-
-    @property
-    def size(self) -> int:
-        return len(self.header()) + self.data_bytes
-
-    def header(self) -> bytes:
-        dtype, code = _DTYPES[self.dtype]
-        entries, start = {}, 0
-        for name, shape in self.tensors.items():
-            stop = start + math.prod(shape) * dtype.itemsize
-            entries[self.names[name]] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
-            start = stop
-        return frame_header({"__metadata__": {"format": "pt"}, **entries})
-
-
-def default_dtype(manifest: Manifest) -> Dtype:
-    return "fp32" if setting(manifest, "train", "precision") == "fp32" else "bf16"
-
-
-def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
-    with Reader(checkpoint) as reader:
-        manifest = reader.manifest
-        check_files(checkpoint, manifest)
-        saved = SavedCheckpoint(checkpoint, manifest)
-        model, carried = model_of(saved), read_extra_files(checkpoint, manifest)
-        if TOKENIZER_FILE not in carried:
-            log.warning("%s was trained without a tokenizer, so the export has none.", checkpoint)
-        _warn_of_trouble(saved)
-        # transformers may rename tensors on saving. Custom code is not run here, and renames none.
-        via_transformers = bool(model.hf) and not any(name.endswith(".py") for name in carried)
-        carried |= {**carried_parent_files(saved), **final_buffers(carried)}
-        config, generation = export_configs(saved, carried)
-        if model.hf:
-            config, carried = _external_config(config, carried, checkpoint, is_native=via_transformers)
-        config, carried = _with_same_ids(model, config, carried)
-        config = with_dtype(config, str(_DTYPES[dtype][0]).removeprefix("torch."))
-        documents = {CONFIG_FILE: config, GENERATION_FILE: generation}
-
-        tensors = manifest.tensors | _zero_biases(model, config)
-        names = {name: name if model.is_external or name == HEAD else f"model.{name}" for name in tensors}
-        shards = {} if via_transformers else _plan_shards(tensors, names, dtype, max_shard_bytes)
-        if constants := carried.get(BUFFERS_FILE) if shards and model.hf else None:
-            # transformers loads the buffers as one more shard, so the weights need an index.
-            shards = {name.replace("model.", "model-weights."): shard for name, shard in shards.items()}
-        if shards and SINGLE_FILE not in shards:
-            documents[INDEX_FILE] = _index(shards, safetensors.torch.load(constants) if constants else ())
-        small = {name: encode(value) for name, value in documents.items()}
-        # A file carried in the checkpoint must not replace one of the export's own.
-        reserved = {*small, *shards, SINGLE_FILE, INDEX_FILE, RECORD, PARENT_FILE, TRAINED_BUFFERS_FILE}
-        if via_transformers:
-            reserved.add(BUFFERS_FILE)  # transformers writes the buffers among the weights.
-        small |= {name: content for name, content in carried.items() if name not in reserved}
-        sizes = {name: shard.size for name, shard in shards.items()} | {
-            name: len(small[name]) for name in small
-        }
-        record = Record(
-            checkpoint=manifest.checksum,
-            step=manifest.position.step,
-            dtype=dtype,
-            files=sizes,
-            run=manifest.run.id if manifest.run else None,
-        )
-        with staged(out, record) as stage:
-            for name, shard in shards.items():
-                _write_weights(stage / name, shard, reader)
-            if via_transformers:
-                with scratch(stage) as folder:
-                    written = _save_pretrained(reader, carried, folder, _DTYPES[dtype][0], max_shard_bytes)
-                    adopt(stage, record, written)
-            for name in sorted(small, key=lambda name: name == CONFIG_FILE):
-                write_new(stage / name, small[name])
-
-
-def is_export_of(out: Path, checkpoint: Path) -> bool:
-    """Whether `out` is a complete export of that checkpoint, in any dtype."""
-    record = read_record(out)
-    if record is None or record.checkpoint != read_manifest(checkpoint).checksum:
-        return False
-    # People edit configs and templates by hand, and that is no reason to overwrite them.
-    return all(
-        (out / name).is_file() and (not name.endswith(".safetensors") or (out / name).stat().st_size == size)
-        for name, size in record.files.items()
-    )
 
 
 def _warn_of_trouble(saved: SavedCheckpoint) -> None:

@@ -70,6 +70,52 @@ class PeakMemory:
         self._tracker.add_events(profiler.profiler.kineto_results.experimental_event_tree())
 
 
+def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float, *, alone: bool = False) -> float:
+    """Measure the best matmul FLOP/s over about `seconds`. `alone` discounts other load on the CPU."""
+    size = 8192 if device.type == "cuda" else 1024
+    a, b, out = (torch.full((size, size), 0.01, device=device, dtype=dtype) for _ in range(3))
+    fastest_s, deadline = float("inf"), time.perf_counter() + seconds
+    for repeat in range(10_000):
+        started, thread_s, process_s = time.perf_counter(), time.thread_time(), time.process_time()
+        torch.mm(a, b, out=out)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        fastest_s = min(fastest_s, time.perf_counter() - started)
+        if alone and device.type == "cpu":
+            each_s = (time.process_time() - process_s) / torch.get_num_threads()
+            fastest_s = min(fastest_s, max(time.thread_time() - thread_s, each_s) or fastest_s)
+        if repeat and time.perf_counter() > deadline:
+            break
+    return 2 * size**3 / fastest_s
+
+
+@contextmanager
+def profiling(run: Path, step: int, rank: int, device: torch.device) -> Iterator[None]:
+    """Profile a step. The trace and memory snapshot are written even if it fails, as on out-of-memory."""
+    on_gpu, stem = device.type == "cuda", run / PROFILES / f"step-{step:06d}-rank-{rank:05d}"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would log each start and stop.
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    if on_gpu:
+        record_gpu_allocations(_MAX_ALLOCATIONS)
+    profiler = profile(activities=activities, record_shapes=True, profile_memory=True)
+    try:
+        with profiler:
+            yield
+    finally:
+        try:
+            stem.parent.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(f"{stem}.trace.json.gz")
+            snapshot, page = gpu_allocations() if on_gpu else (_cpu_snapshot(profiler), None)
+            Path(f"{stem}.memory.json").write_text(json.dumps(snapshot, default=str), encoding="utf-8")
+            if page:
+                Path(f"{stem}.memory.html").write_text(page, encoding="utf-8")
+            log.info("Step %d's profile is in %s.", step, stem.parent)
+        except (OSError, RuntimeError) as error:
+            log.warning("Step %d's profile cannot be written: %s", step, error)
+        if on_gpu:
+            record_gpu_allocations(None)
+
+
 class _AllocationTracker:
     """Adds up the allocator's events, so that the peak does not depend on how threads were scheduled.
 
@@ -149,52 +195,6 @@ def _without_scratch(events: Sequence[Any]) -> list[Any]:
         else:
             kept.append(event)
     return kept
-
-
-def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float, *, alone: bool = False) -> float:
-    """Measure the best matmul FLOP/s over about `seconds`. `alone` discounts other load on the CPU."""
-    size = 8192 if device.type == "cuda" else 1024
-    a, b, out = (torch.full((size, size), 0.01, device=device, dtype=dtype) for _ in range(3))
-    fastest_s, deadline = float("inf"), time.perf_counter() + seconds
-    for repeat in range(10_000):
-        started, thread_s, process_s = time.perf_counter(), time.thread_time(), time.process_time()
-        torch.mm(a, b, out=out)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        fastest_s = min(fastest_s, time.perf_counter() - started)
-        if alone and device.type == "cpu":
-            each_s = (time.process_time() - process_s) / torch.get_num_threads()
-            fastest_s = min(fastest_s, max(time.thread_time() - thread_s, each_s) or fastest_s)
-        if repeat and time.perf_counter() > deadline:
-            break
-    return 2 * size**3 / fastest_s
-
-
-@contextmanager
-def profiling(run: Path, step: int, rank: int, device: torch.device) -> Iterator[None]:
-    """Profile a step. The trace and memory snapshot are written even if it fails, as on out-of-memory."""
-    on_gpu, stem = device.type == "cuda", run / PROFILES / f"step-{step:06d}-rank-{rank:05d}"
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would log each start and stop.
-    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
-    if on_gpu:
-        record_gpu_allocations(_MAX_ALLOCATIONS)
-    profiler = profile(activities=activities, record_shapes=True, profile_memory=True)
-    try:
-        with profiler:
-            yield
-    finally:
-        try:
-            stem.parent.mkdir(exist_ok=True)
-            profiler.export_chrome_trace(f"{stem}.trace.json.gz")
-            snapshot, page = gpu_allocations() if on_gpu else (_cpu_snapshot(profiler), None)
-            Path(f"{stem}.memory.json").write_text(json.dumps(snapshot, default=str), encoding="utf-8")
-            if page:
-                Path(f"{stem}.memory.html").write_text(page, encoding="utf-8")
-            log.info("Step %d's profile is in %s.", step, stem.parent)
-        except (OSError, RuntimeError) as error:
-            log.warning("Step %d's profile cannot be written: %s", step, error)
-        if on_gpu:
-            record_gpu_allocations(None)
 
 
 def _cpu_snapshot(profiler: profile) -> list[dict[str, object]]:

@@ -94,28 +94,6 @@ class Table:
         self._columns.clear()
 
 
-def _columns(lines: Sequence[Line]) -> dict[str, Column]:
-    # Nearly always the lines have the same keys and only numbers, and then need no loop in Python.
-    if len(set(map(len, lines))) == 1:
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            values = itertools.chain.from_iterable(map(itemgetter(*lines[0]), lines))
-            rows = np.fromiter(values, np.float64).reshape(len(lines), len(lines[0]))
-            return dict(zip(lines[0], rows.T, strict=True))
-    names = dict.fromkeys(itertools.chain.from_iterable(lines))
-    return {name: _column([line.get(name) for line in lines]) for name in names}
-
-
-def _column(values: Sequence[Any]) -> Column:
-    try:
-        return np.fromiter(values, np.float64, len(values))
-    except (TypeError, ValueError, OverflowError):
-        return np.array([each if _is_number(each) else None for each in values], np.float64)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e308
-
-
 @dataclass(frozen=True)
 class History:
     run: Path
@@ -184,33 +162,6 @@ class History:
         return {}
 
 
-def _texts(sample: Line) -> dict[str, str]:
-    return {name: str(text) for name, text in sample.items()}
-
-
-def _redacted(event: Line) -> Line:
-    return {name: redact(value) if isinstance(value, str) else value for name, value in event.items()}
-
-
-def _with_step(lines: Iterable[Line]) -> Iterable[Line]:
-    return (line for line in lines if type(line.get("step")) is int)
-
-
-def _flattened(key: str, value: Any) -> Iterable[tuple[str, str]]:
-    if isinstance(value, dict):
-        for name, child in value.items():
-            yield from _flattened(f"{key}.{name}" if key else str(name), child)
-    elif value is not None:
-        yield key, value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-
-
-def check_is_run(run: Path) -> None:
-    if not run.is_dir():
-        raise InputError(f"{run} is not a folder. Give the folder of a run: its recipe's `output`.")
-    if not any(any(run.glob(pattern)) for pattern in _RUN_FILES):
-        raise InputError(f"{run} holds no run: it has no {METRICS}. Give a recipe's `output` folder.")
-
-
 def read_history(run: Path) -> History:
     steps, evaluations = Table(), Table()
     try:
@@ -223,6 +174,13 @@ def read_history(run: Path) -> History:
         return History(run, steps, evaluations, read_timeline(run), events, saved)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or run}: {error.strerror}.") from None
+
+
+def check_is_run(run: Path) -> None:
+    if not run.is_dir():
+        raise InputError(f"{run} is not a folder. Give the folder of a run: its recipe's `output`.")
+    if not any(any(run.glob(pattern)) for pattern in _RUN_FILES):
+        raise InputError(f"{run} holds no run: it has no {METRICS}. Give a recipe's `output` folder.")
 
 
 def validation_ids(history: History) -> list[str]:
@@ -286,6 +244,48 @@ def differ_only_in_tokenizer(histories: Sequence[History]) -> bool:
     tokenizers = {each.pop("data.tokenizer", None) for each in keys}
     sources = {tuple(_scored_sources(history, slice(None))) for history in histories}
     return len(tokenizers) > 1 and len(sources) == 1 and all(each == keys[0] for each in keys)
+
+
+def _columns(lines: Sequence[Line]) -> dict[str, Column]:
+    # Nearly always the lines have the same keys and only numbers, and then need no loop in Python.
+    if len(set(map(len, lines))) == 1:
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            values = itertools.chain.from_iterable(map(itemgetter(*lines[0]), lines))
+            rows = np.fromiter(values, np.float64).reshape(len(lines), len(lines[0]))
+            return dict(zip(lines[0], rows.T, strict=True))
+    names = dict.fromkeys(itertools.chain.from_iterable(lines))
+    return {name: _column([line.get(name) for line in lines]) for name in names}
+
+
+def _column(values: Sequence[Any]) -> Column:
+    try:
+        return np.fromiter(values, np.float64, len(values))
+    except (TypeError, ValueError, OverflowError):
+        return np.array([each if _is_number(each) else None for each in values], np.float64)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e308
+
+
+def _texts(sample: Line) -> dict[str, str]:
+    return {name: str(text) for name, text in sample.items()}
+
+
+def _redacted(event: Line) -> Line:
+    return {name: redact(value) if isinstance(value, str) else value for name, value in event.items()}
+
+
+def _with_step(lines: Iterable[Line]) -> Iterable[Line]:
+    return (line for line in lines if type(line.get("step")) is int)
+
+
+def _flattened(key: str, value: Any) -> Iterable[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _flattened(f"{key}.{name}" if key else str(name), child)
+    elif value is not None:
+        yield key, value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
 def _scored_sources(history: History, rows: np.ndarray | slice) -> list[str]:

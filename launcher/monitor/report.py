@@ -55,6 +55,85 @@ _MAX_EVENTS = 200
 _MAX_TEXT_LENGTH = 2000
 
 
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    title: str
+    png: bytes
+
+    @property
+    def data_url(self) -> str:
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
+
+
+def page_of(runs: Sequence[tuple[History, Summary]]) -> str:
+    if len(runs) == 1:
+        return run_page(*runs[0], draw(runs))
+    names = distinct_names([history for history, _ in runs])
+    comparison = Comparison([history for history, _ in runs])
+    all_facts = [
+        {"Status": summary.status, **comparison.labelled(index, facts(summary))}
+        for index, (_, summary) in enumerate(runs)
+    ]
+    return _render(
+        title=" · ".join(names) if len(names) < 5 else f"{len(names)} runs",
+        runs=[(name, COLOURS[index % len(COLOURS)]) for index, name in enumerate(names)],
+        compared=_side_by_side(all_facts, missing=""),
+        notes=comparison.notes(names),
+        differences=recipe_differences([history for history, _ in runs]),
+        pictures=draw(runs),
+    )
+
+
+def run_page(history: History, summary: Summary, pictures: Sequence[Picture]) -> str:
+    evaluations = history.evaluations
+    scores = [name for name in evaluations.names if name.startswith("eval_") and name != "eval_s"]
+    return _render(
+        title=history.name,
+        summary=summary,
+        facts=facts(summary),
+        pictures=pictures,
+        time_spent=time_spent(summary.goodput) if summary.goodput else [],
+        scores={name.removeprefix("eval_"): number(evaluations.last(name), ".5g") for name in scores},
+        machines=_machines(history),
+        events=_events(history),
+        samples=[
+            (step, columns(samples), samples[:_MAX_SAMPLES])
+            for step, samples in history.samples(_MAX_SAMPLED_STEPS)
+        ],
+        recipe=history.recipe_text(),
+    )
+
+
+def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
+    """Draw all charts. Several runs are overlaid by tokens, since their batch sizes may differ."""
+    by_name: dict[str, list[Chart | None]] = {}
+    for index, run in enumerate(runs):
+        for chart in charts_of(*run, axis="tokens" if len(runs) > 1 else "step"):
+            # A title holds a unit, so only charts of one title can share a picture.
+            by_name.setdefault(chart.title, [None] * len(runs))[index] = chart
+    groups = list(by_name.values())
+    if len(runs) > 1:
+        comparison = Comparison([history for history, _ in runs])
+        groups = [part for charts in groups for part in comparison.split(charts)]
+    renderer, pictures = ChartRenderer(), []
+    for charts in groups:
+        first = next(filter(None, charts))
+        pictures.append(Picture(first.name, first.title, renderer.draw(charts)))
+    return pictures
+
+
+def distinct_names(histories: Sequence[History]) -> list[str]:
+    names = [history.name for history in histories]
+    return names if len(set(names)) == len(names) else [str(history.run) for history in histories]
+
+
+def recipe_differences(histories: Sequence[History]) -> dict[str, list[str]]:
+    """Return each run's value for every recipe key on which the runs differ."""
+    rows = _side_by_side([history.recipe() for history in histories], missing="not set")
+    return {key: values for key, values in rows.items() if len(set(values)) > 1 and key != "output"}
+
+
 class ChartRenderer:
     """Draws all of a report's charts on one figure, because making axes takes longer than drawing them."""
 
@@ -156,85 +235,6 @@ def _tick(value: float, _: object) -> str:
         if unit <= abs(value) < 1e15 and abs(value) >= 1e4:
             return f"{value / unit:.5g}{suffix}"
     return f"{value:.5g}"
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    title: str
-    png: bytes
-
-    @property
-    def data_url(self) -> str:
-        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
-
-
-def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
-    """Draw all charts. Several runs are overlaid by tokens, since their batch sizes may differ."""
-    by_name: dict[str, list[Chart | None]] = {}
-    for index, run in enumerate(runs):
-        for chart in charts_of(*run, axis="tokens" if len(runs) > 1 else "step"):
-            # A title holds a unit, so only charts of one title can share a picture.
-            by_name.setdefault(chart.title, [None] * len(runs))[index] = chart
-    groups = list(by_name.values())
-    if len(runs) > 1:
-        comparison = Comparison([history for history, _ in runs])
-        groups = [part for charts in groups for part in comparison.split(charts)]
-    renderer, pictures = ChartRenderer(), []
-    for charts in groups:
-        first = next(filter(None, charts))
-        pictures.append(Picture(first.name, first.title, renderer.draw(charts)))
-    return pictures
-
-
-def run_page(history: History, summary: Summary, pictures: Sequence[Picture]) -> str:
-    evaluations = history.evaluations
-    scores = [name for name in evaluations.names if name.startswith("eval_") and name != "eval_s"]
-    return _render(
-        title=history.name,
-        summary=summary,
-        facts=facts(summary),
-        pictures=pictures,
-        time_spent=time_spent(summary.goodput) if summary.goodput else [],
-        scores={name.removeprefix("eval_"): number(evaluations.last(name), ".5g") for name in scores},
-        machines=_machines(history),
-        events=_events(history),
-        samples=[
-            (step, columns(samples), samples[:_MAX_SAMPLES])
-            for step, samples in history.samples(_MAX_SAMPLED_STEPS)
-        ],
-        recipe=history.recipe_text(),
-    )
-
-
-def page_of(runs: Sequence[tuple[History, Summary]]) -> str:
-    if len(runs) == 1:
-        return run_page(*runs[0], draw(runs))
-    names = distinct_names([history for history, _ in runs])
-    comparison = Comparison([history for history, _ in runs])
-    all_facts = [
-        {"Status": summary.status, **comparison.labelled(index, facts(summary))}
-        for index, (_, summary) in enumerate(runs)
-    ]
-    return _render(
-        title=" · ".join(names) if len(names) < 5 else f"{len(names)} runs",
-        runs=[(name, COLOURS[index % len(COLOURS)]) for index, name in enumerate(names)],
-        compared=_side_by_side(all_facts, missing=""),
-        notes=comparison.notes(names),
-        differences=recipe_differences([history for history, _ in runs]),
-        pictures=draw(runs),
-    )
-
-
-def distinct_names(histories: Sequence[History]) -> list[str]:
-    names = [history.name for history in histories]
-    return names if len(set(names)) == len(names) else [str(history.run) for history in histories]
-
-
-def recipe_differences(histories: Sequence[History]) -> dict[str, list[str]]:
-    """Return each run's value for every recipe key on which the runs differ."""
-    rows = _side_by_side([history.recipe() for history in histories], missing="not set")
-    return {key: values for key, values in rows.items() if len(set(values)) > 1 and key != "output"}
 
 
 def _side_by_side(mappings: Sequence[Mapping[str, str]], missing: str) -> dict[str, list[str]]:

@@ -49,6 +49,63 @@ _VARYING = re.compile(
 _PICTURE = re.compile(r"!\[[^\n]*?\]\((curves/[\w-]+\.png)\)")
 
 
+def write_results(run: Path, *, running: bool = False, report: bool = True) -> None:
+    """Write the result files, the quickest first, since the job may be killed at any moment."""
+    files.check_ours(run / SUMMARY, files.SUMMARY)
+    if report:
+        files.check_ours(run / REPORT, files.REPORT)
+    history, earlier = read_history(run), _stored_summary(run)
+    summary = summarize(history, running=running)
+    replace(run / SUMMARY, summary.model_dump_json(indent=2) + "\n")
+    write_readme(history, summary, {}, earlier)
+    if report:
+        write_readme(history, summary, _write_report(history, summary))
+
+
+def leave_results(run: Path, *, report: bool) -> None:
+    """Write the results as a job ends. Only warn on failure, so as not to hide the job's own error."""
+    try:
+        write_results(run, report=report)
+    except Exception as error:
+        log.debug("The results were not written.", exc_info=True)
+        log.warning("No report was written. To try again: pretrain report %s\n%s", run, error)
+
+
+def finished_step(run: Path) -> int | None:
+    """Return the step at which the run finished according to summary.json, or None."""
+    return ending[0] if (ending := _ending(run)) else None
+
+
+def says_finished(run: Path, end: EndEntry) -> bool:
+    """Whether summary.json says that the run finished at `end`'s step, and agrees on early stopping."""
+    return _ending(run) == (end.step, end.stopped_early)
+
+
+def write_readme(
+    history: History, summary: Summary, curves: Mapping[str, str], earlier: Summary | None = None
+) -> None:
+    """Rewrite README.md and keep the user's notes in it. Leave a README that we did not generate alone.
+
+    `earlier` is what summary.json said when the README was last written.
+    """
+    path = (history.run / README).resolve()
+    if is_someones_readme(history.run):
+        return
+    text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
+    if (generated := listed_checksums(text)) is None:
+        generated = _unlisted_checksums(text, history, earlier or summary)
+    content = with_notes(_render(history, summary, curves), find_notes(text, generated))
+    replace(path, content.encode(errors="surrogateescape"))
+
+
+def is_someones_readme(run: Path) -> bool:
+    """Whether the folder has a README that we did not generate, as a project's folder does."""
+    if not (path := run / README).is_file():
+        return path.exists()
+    text = path.read_bytes().decode(errors="replace")
+    return listed_checksums(text) is None and not re.search(f"^{_SIGNATURE} ", text, re.MULTILINE)
+
+
 def checksums(text: str) -> list[str]:
     return [_checksum(line) for line in text.split("\n") if line.strip()]
 
@@ -95,31 +152,6 @@ def with_notes(generated: str, notes: Notes) -> str:
 
 def _checksum(line: str) -> str:
     return f"{zlib.crc32(line.rstrip().encode(errors='backslashreplace')):08x}"
-
-
-def is_someones_readme(run: Path) -> bool:
-    """Whether the folder has a README that we did not generate, as a project's folder does."""
-    if not (path := run / README).is_file():
-        return path.exists()
-    text = path.read_bytes().decode(errors="replace")
-    return listed_checksums(text) is None and not re.search(f"^{_SIGNATURE} ", text, re.MULTILINE)
-
-
-def write_readme(
-    history: History, summary: Summary, curves: Mapping[str, str], earlier: Summary | None = None
-) -> None:
-    """Rewrite README.md and keep the user's notes in it. Leave a README that we did not generate alone.
-
-    `earlier` is what summary.json said when the README was last written.
-    """
-    path = (history.run / README).resolve()
-    if is_someones_readme(history.run):
-        return
-    text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
-    if (generated := listed_checksums(text)) is None:
-        generated = _unlisted_checksums(text, history, earlier or summary)
-    content = with_notes(_render(history, summary, curves), find_notes(text, generated))
-    replace(path, content.encode(errors="surrogateescape"))
 
 
 def _unlisted_checksums(text: str, history: History, summary: Summary) -> list[str]:
@@ -177,44 +209,12 @@ def _code(text: str) -> str:
     return "\n".join(f"    {plain(line)}" for line in text.splitlines())
 
 
-def leave_results(run: Path, *, report: bool) -> None:
-    """Write the results as a job ends. Only warn on failure, so as not to hide the job's own error."""
-    try:
-        write_results(run, report=report)
-    except Exception as error:
-        log.debug("The results were not written.", exc_info=True)
-        log.warning("No report was written. To try again: pretrain report %s\n%s", run, error)
-
-
-def finished_step(run: Path) -> int | None:
-    """Return the step at which the run finished according to summary.json, or None."""
-    return ending[0] if (ending := _ending(run)) else None
-
-
-def says_finished(run: Path, end: EndEntry) -> bool:
-    """Whether summary.json says that the run finished at `end`'s step, and agrees on early stopping."""
-    return _ending(run) == (end.step, end.stopped_early)
-
-
 def _ending(run: Path) -> tuple[int, bool] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         summary = json.loads((run / SUMMARY).read_bytes())
         if summary["status"] == "finished":
             return int(summary["step"]), bool(summary.get("stopped_early"))
     return None
-
-
-def write_results(run: Path, *, running: bool = False, report: bool = True) -> None:
-    """Write the result files, the quickest first, since the job may be killed at any moment."""
-    files.check_ours(run / SUMMARY, files.SUMMARY)
-    if report:
-        files.check_ours(run / REPORT, files.REPORT)
-    history, earlier = read_history(run), _stored_summary(run)
-    summary = summarize(history, running=running)
-    replace(run / SUMMARY, summary.model_dump_json(indent=2) + "\n")
-    write_readme(history, summary, {}, earlier)
-    if report:
-        write_readme(history, summary, _write_report(history, summary))
 
 
 def _stored_summary(run: Path) -> Summary | None:

@@ -82,27 +82,6 @@ class JsonlSink(Sink):
             file.close()
 
 
-def _is_ours(line: Line) -> bool:
-    """Whether we wrote the line. A script may append its own, such as a checkpoint's benchmark scores."""
-    return "step" in line and "time" in line and not line.keys().isdisjoint(("loss", "eval_s", "samples"))
-
-
-def _lost_entry(step: int, dropped: Sequence[Line]) -> LostEntry:
-    steps = [line for line in dropped if "loss" in line]
-    stride = len(steps) // _LOST_POINTS + 1
-    return LostEntry(
-        time=_number(dropped[-1].get("time")) or time.time(),
-        step=step,
-        steps=len(steps),
-        lost_s=sum(_number(line.get(key)) or 0 for line in dropped for key in ("step_s", "eval_s")),
-        losses=[(line["step"], _number(line["loss"])) for line in steps[::-stride][::-1]],
-    )
-
-
-def _number(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and abs(value) < float("inf") else None
-
-
 class ConsoleSink(Sink):
     def __init__(self, every: int) -> None:
         self._every, self._first_step, self._last_step, self._refreshed_at = every, 0, 0, 0.0
@@ -175,16 +154,6 @@ class ConsoleSink(Sink):
         return f"{learning}  {speed}  {left} left"
 
 
-def _extra_metrics(record: Record) -> str:
-    by_source = [name for name in record if name.startswith("eval_loss/")]
-    hidden = _KNOWN.union(by_source if len(by_source) == 1 else [])
-    return "".join(
-        f"  {plain(name.removeprefix('eval_'))} {number(value)}"
-        for name, value in record.items()
-        if name not in hidden
-    )
-
-
 class Background(Sink):
     """Runs a sink in its own thread, so that training continues if the sink hangs or fails."""
 
@@ -252,3 +221,34 @@ class Background(Sink):
     def _warn(self, problem: str) -> None:
         if self._warned.acquire(blocking=False):
             log.warning("%s %s. metrics.jsonl has every step.", self._name, problem)
+
+
+def _is_ours(line: Line) -> bool:
+    """Whether we wrote the line. A script may append its own, such as a checkpoint's benchmark scores."""
+    return "step" in line and "time" in line and not line.keys().isdisjoint(("loss", "eval_s", "samples"))
+
+
+def _lost_entry(step: int, dropped: Sequence[Line]) -> LostEntry:
+    steps = [line for line in dropped if "loss" in line]
+    stride = len(steps) // _LOST_POINTS + 1
+    return LostEntry(
+        time=_number(dropped[-1].get("time")) or time.time(),
+        step=step,
+        steps=len(steps),
+        lost_s=sum(_number(line.get(key)) or 0 for line in dropped for key in ("step_s", "eval_s")),
+        losses=[(line["step"], _number(line["loss"])) for line in steps[::-stride][::-1]],
+    )
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and abs(value) < float("inf") else None
+
+
+def _extra_metrics(record: Record) -> str:
+    by_source = [name for name in record if name.startswith("eval_loss/")]
+    hidden = _KNOWN.union(by_source if len(by_source) == 1 else [])
+    return "".join(
+        f"  {plain(name.removeprefix('eval_'))} {number(value)}"
+        for name, value in record.items()
+        if name not in hidden
+    )

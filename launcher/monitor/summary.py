@@ -57,144 +57,6 @@ class Goodput(BaseModel):
     """Time between jobs, in the queue or waiting to be resumed. It is not part of the total."""
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """One start, from its process's creation to its last timestamp."""
-
-    began: float
-    ended: float
-    loops: Sequence[TrainEntry]
-    ended_cleanly: bool
-
-    @property
-    def startup_s(self) -> float:
-        """The time until training began. Never negative, even if the nodes' clocks differ."""
-        return max(0, (self.loops[0].time if self.loops else self.ended) - self.began)
-
-
-def compute_goodput(history: History, *, running: bool) -> Goodput | None:
-    """Split the run's time into its parts. Return None if it has never started."""
-    steps, evaluations = history.steps, history.evaluations
-    timestamps = np.sort(
-        np.concatenate([steps["time"], evaluations["time"], [e.time for e in history.timeline]])
-    )
-    attempts = list(_attempts(history.timeline, timestamps))
-    if not attempts:
-        return None
-    jobs = list(_supervisor_spans(history, attempts))
-    held = _union([*jobs, *((attempt.began, attempt.ended) for attempt in attempts)])
-    total_s = sum(end - start for start, end in held)
-
-    # The next start will drop what a killed one did after its last checkpoint.
-    kept = math.inf if running or attempts[-1].ended_cleanly else history.checkpoint_step or 0
-    step_s, eval_s = np.nan_to_num(steps["step_s"]), np.nan_to_num(evaluations["eval_s"])
-    useful = (steps["step"] <= kept) & (steps["skipped"] != 1)
-    evaluation_s = eval_s[evaluations["step"] <= kept].sum()
-    lost_s = sum(each.lost_s for each in history.lost) + step_s[~useful].sum() + eval_s.sum() - evaluation_s
-
-    # A start's first step also compiles. What it takes beyond a usual step is start-up.
-    rows = (_first_row(history, attempt) for attempt in attempts)
-    firsts = [row for row in rows if row is not None and useful[row]]
-    compile_s = (step_s[firsts] - np.median(step_s)).clip(min=0).sum() if firsts else 0.0
-    startup_s = compile_s + sum(attempt.startup_s for attempt in attempts)
-    # A supervisor's own start-up, and launches that led to no start.
-    for began, ended in jobs:
-        startup_s += (
-            min([ended, *(max(attempt.began, began) for attempt in attempts if attempt.ended > began)])
-            - began
-        )
-
-    recovery_s = sum(
-        loop.time - _last_before(timestamps, loop.time) for attempt in attempts for loop in attempt.loops[1:]
-    )
-    for attempt, following in zip(attempts, [*(each.began for each in attempts[1:]), math.inf], strict=True):
-        if not attempt.ended_cleanly:
-            recovery_s += sum(
-                min(end, following) - attempt.ended for start, end in jobs if start <= attempt.ended < end
-            )
-
-    parts = {
-        "useful_s": step_s[useful].sum() - compile_s,
-        "startup_s": startup_s,
-        "evaluation_s": evaluation_s,
-        "save_s": sum(each.stall_s for each in history.entries(SaveEntry)),
-        "lost_s": lost_s,
-        "recovery_s": recovery_s,
-    }
-    # The clocks of two nodes may differ by more than is left over.
-    total_s = max(total_s, sum(parts.values()))
-    parts |= {
-        "other_s": total_s - sum(parts.values()),
-        "total_s": total_s,
-        "idle_s": max(0, held[-1][1] - held[0][0] - total_s),
-    }
-    return Goodput(
-        share=round(parts["useful_s"] / total_s, 4) if total_s else 0,
-        lost_steps=sum(each.steps for each in history.lost) + int((~useful).sum()),
-        **{name: round(float(seconds), 3) for name, seconds in parts.items()},
-    )
-
-
-def _attempts(timeline: Sequence[Entry], timestamps: np.ndarray) -> Iterator[_Attempt]:
-    starts: list[tuple[float, list[Entry]]] = []
-    latest = -math.inf
-    for entry in timeline:
-        if isinstance(entry, StartEntry):
-            # A process may have waited for the one before it to release the folder's lock.
-            starts.append((max(entry.time, latest), []))
-        elif starts and not isinstance(entry, LostEntry):
-            starts[-1][1].append(entry)
-        latest = max(latest, entry.time)
-    for index, (began, entries) in enumerate(starts):
-        following = starts[index + 1][0] if index + 1 < len(starts) else math.inf
-        ended = max([began, _last_before(timestamps, following), *(entry.time for entry in entries)])
-        ended_cleanly = any(isinstance(entry, EndEntry) and entry.status != "failed" for entry in entries)
-        yield _Attempt(
-            began, ended, [entry for entry in entries if isinstance(entry, TrainEntry)], ended_cleanly
-        )
-
-
-def _last_before(timestamps: np.ndarray, moment: float) -> float:
-    index = np.searchsorted(timestamps, moment)
-    return float(timestamps[index - 1]) if index else -math.inf
-
-
-def _first_row(history: History, attempt: _Attempt) -> int | None:
-    """Return the row of the first step that this start trained, or None if it has been dropped since."""
-    if not attempt.loops:
-        return None
-    steps, first = history.steps, attempt.loops[0].step + 1
-    row = int(np.searchsorted(steps["step"], first))
-    until = attempt.loops[1].time if len(attempt.loops) > 1 else attempt.ended
-    is_own = row < len(steps) and steps["step"][row] == first and attempt.began <= steps["time"][row] <= until
-    return row if is_own else None
-
-
-def _supervisor_spans(history: History, attempts: Sequence[_Attempt]) -> Iterator[Span]:
-    """Yield the spans in which a supervisor was running, which include fault detection and restarts."""
-    events = history.events
-    launches = [index for index, event in enumerate(events) if event.get("event") == "launch"]
-    for index, following in zip(launches, [*launches[1:], len(events)], strict=False):
-        began, last = events[index]["time"], events[following - 1]
-        ended, limit = last["time"], events[following]["time"] if following < len(events) else math.inf
-        if last.get("event") in ("launch", "restart"):  # It is still running, or was killed.
-            limit = min(limit, ended + _MAX_LAUNCH_S)
-            ended = next((attempt.ended for attempt in attempts if ended <= attempt.began < limit), ended)
-        # A launch that found the run finished spent nothing on it.
-        if last.get("event") != "finish" or any(began <= attempt.ended <= ended for attempt in attempts):
-            yield began, max(began, ended)
-
-
-def _union(spans: Sequence[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], end)
-        else:
-            merged.append((start, end))
-    return merged
-
-
 class Summary(BaseModel):
     format_version: int = 1
     status: Status
@@ -278,6 +140,194 @@ def summarize(history: History, *, running: bool) -> Summary:
     )
 
 
+def facts(summary: Summary) -> dict[str, str]:
+    """Format the summary's figures by label, omitting those that are unknown."""
+    s, found = summary, {}
+    found["Step"] = f"{s.step:,}"
+    if s.last_step:
+        found["Step"] += f" of {s.last_step:,} ({100 * s.step // s.last_step}%)"
+    if s.tokens:
+        found["Tokens"] = f"{s.tokens:,}"
+        found["Loss"] = number(s.loss, ".4f")
+    if s.eval_loss is not None:
+        found["Validation loss"] = f"{s.eval_loss:.4f}"
+    if s.best_eval_loss is not None:
+        early = "; stopped early" if s.stopped_early else ""
+        found["Best validation loss"] = f"{s.best_eval_loss:.4f} at step {s.best_step:,}{early}"
+    if s.tokens_per_s:
+        found["Speed"] = f"{s.tokens_per_s:,.0f} tokens/s"
+        found["Speed"] += f" ({s.planned_tokens_per_s:,.0f} planned)" if s.planned_tokens_per_s else ""
+        found["Speed"] += f", MFU {s.mfu:.1%}" if s.mfu else ""
+    if s.slow:
+        found["Slower than planned"] = s.slow
+    if s.left_s:
+        found["Time left"] = duration(s.left_s) + ("" if s.status == "running" else ", once resumed")
+    found["Last checkpoint"] = "none" if s.checkpoint_step is None else f"step {s.checkpoint_step:,}"
+    found["Restarts"] = str(s.restarts)
+    if s.rollbacks:
+        found["Rollbacks"] = ", ".join(f"step {each.from_step:,} to {each.step:,}" for each in s.rollbacks)
+    if s.skipped_steps:
+        found["Skipped steps"] = f"{s.skipped_steps:,}"
+    if s.goodput:
+        found["Goodput"] = f"{s.goodput.share:.1%} of {duration(s.goodput.total_s)}"
+    if s.parameters:
+        found["Model"] = f"{s.parameters:,} parameters on {s.ranks} x {s.device}"
+    if s.peak_tensor_bytes:
+        planned = s.planned_peak_tensor_bytes
+        found["Peak tensor memory"] = size(s.peak_tensor_bytes) + (
+            f" ({size(planned)} planned)" if planned else ""
+        )
+    if s.peak_reserved_bytes:
+        found["Peak reserved memory"] = f"{size(s.peak_reserved_bytes)}, {s.allocator_retries or 0} retries"
+    if s.time:
+        found["Last heard of"] = time.strftime("%F %T %Z", time.localtime(s.time))
+    return found
+
+
+def time_spent(goodput: Goodput) -> list[tuple[str, str, float]]:
+    """Return each part's label, formatted duration and share."""
+    seconds = {label: getattr(goodput, key) for key, label in TIME_PARTS.items()}
+    return [(label, duration(part), part / (goodput.total_s or 1)) for label, part in seconds.items()]
+
+
+def compute_goodput(history: History, *, running: bool) -> Goodput | None:
+    """Split the run's time into its parts. Return None if it has never started."""
+    steps, evaluations = history.steps, history.evaluations
+    timestamps = np.sort(
+        np.concatenate([steps["time"], evaluations["time"], [e.time for e in history.timeline]])
+    )
+    attempts = list(_attempts(history.timeline, timestamps))
+    if not attempts:
+        return None
+    jobs = list(_supervisor_spans(history, attempts))
+    held = _union([*jobs, *((attempt.began, attempt.ended) for attempt in attempts)])
+    total_s = sum(end - start for start, end in held)
+
+    # The next start will drop what a killed one did after its last checkpoint.
+    kept = math.inf if running or attempts[-1].ended_cleanly else history.checkpoint_step or 0
+    step_s, eval_s = np.nan_to_num(steps["step_s"]), np.nan_to_num(evaluations["eval_s"])
+    useful = (steps["step"] <= kept) & (steps["skipped"] != 1)
+    evaluation_s = eval_s[evaluations["step"] <= kept].sum()
+    lost_s = sum(each.lost_s for each in history.lost) + step_s[~useful].sum() + eval_s.sum() - evaluation_s
+
+    # A start's first step also compiles. What it takes beyond a usual step is start-up.
+    rows = (_first_row(history, attempt) for attempt in attempts)
+    firsts = [row for row in rows if row is not None and useful[row]]
+    compile_s = (step_s[firsts] - np.median(step_s)).clip(min=0).sum() if firsts else 0.0
+    startup_s = compile_s + sum(attempt.startup_s for attempt in attempts)
+    # A supervisor's own start-up, and launches that led to no start.
+    for began, ended in jobs:
+        startup_s += (
+            min([ended, *(max(attempt.began, began) for attempt in attempts if attempt.ended > began)])
+            - began
+        )
+
+    recovery_s = sum(
+        loop.time - _last_before(timestamps, loop.time) for attempt in attempts for loop in attempt.loops[1:]
+    )
+    for attempt, following in zip(attempts, [*(each.began for each in attempts[1:]), math.inf], strict=True):
+        if not attempt.ended_cleanly:
+            recovery_s += sum(
+                min(end, following) - attempt.ended for start, end in jobs if start <= attempt.ended < end
+            )
+
+    parts = {
+        "useful_s": step_s[useful].sum() - compile_s,
+        "startup_s": startup_s,
+        "evaluation_s": evaluation_s,
+        "save_s": sum(each.stall_s for each in history.entries(SaveEntry)),
+        "lost_s": lost_s,
+        "recovery_s": recovery_s,
+    }
+    # The clocks of two nodes may differ by more than is left over.
+    total_s = max(total_s, sum(parts.values()))
+    parts |= {
+        "other_s": total_s - sum(parts.values()),
+        "total_s": total_s,
+        "idle_s": max(0, held[-1][1] - held[0][0] - total_s),
+    }
+    return Goodput(
+        share=round(parts["useful_s"] / total_s, 4) if total_s else 0,
+        lost_steps=sum(each.steps for each in history.lost) + int((~useful).sum()),
+        **{name: round(float(seconds), 3) for name, seconds in parts.items()},
+    )
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One start, from its process's creation to its last timestamp."""
+
+    began: float
+    ended: float
+    loops: Sequence[TrainEntry]
+    ended_cleanly: bool
+
+    @property
+    def startup_s(self) -> float:
+        """The time until training began. Never negative, even if the nodes' clocks differ."""
+        return max(0, (self.loops[0].time if self.loops else self.ended) - self.began)
+
+
+def _attempts(timeline: Sequence[Entry], timestamps: np.ndarray) -> Iterator[_Attempt]:
+    starts: list[tuple[float, list[Entry]]] = []
+    latest = -math.inf
+    for entry in timeline:
+        if isinstance(entry, StartEntry):
+            # A process may have waited for the one before it to release the folder's lock.
+            starts.append((max(entry.time, latest), []))
+        elif starts and not isinstance(entry, LostEntry):
+            starts[-1][1].append(entry)
+        latest = max(latest, entry.time)
+    for index, (began, entries) in enumerate(starts):
+        following = starts[index + 1][0] if index + 1 < len(starts) else math.inf
+        ended = max([began, _last_before(timestamps, following), *(entry.time for entry in entries)])
+        ended_cleanly = any(isinstance(entry, EndEntry) and entry.status != "failed" for entry in entries)
+        yield _Attempt(
+            began, ended, [entry for entry in entries if isinstance(entry, TrainEntry)], ended_cleanly
+        )
+
+
+def _last_before(timestamps: np.ndarray, moment: float) -> float:
+    index = np.searchsorted(timestamps, moment)
+    return float(timestamps[index - 1]) if index else -math.inf
+
+
+def _first_row(history: History, attempt: _Attempt) -> int | None:
+    """Return the row of the first step that this start trained, or None if it has been dropped since."""
+    if not attempt.loops:
+        return None
+    steps, first = history.steps, attempt.loops[0].step + 1
+    row = int(np.searchsorted(steps["step"], first))
+    until = attempt.loops[1].time if len(attempt.loops) > 1 else attempt.ended
+    is_own = row < len(steps) and steps["step"][row] == first and attempt.began <= steps["time"][row] <= until
+    return row if is_own else None
+
+
+def _supervisor_spans(history: History, attempts: Sequence[_Attempt]) -> Iterator[Span]:
+    """Yield the spans in which a supervisor was running, which include fault detection and restarts."""
+    events = history.events
+    launches = [index for index, event in enumerate(events) if event.get("event") == "launch"]
+    for index, following in zip(launches, [*launches[1:], len(events)], strict=False):
+        began, last = events[index]["time"], events[following - 1]
+        ended, limit = last["time"], events[following]["time"] if following < len(events) else math.inf
+        if last.get("event") in ("launch", "restart"):  # It is still running, or was killed.
+            limit = min(limit, ended + _MAX_LAUNCH_S)
+            ended = next((attempt.ended for attempt in attempts if ended <= attempt.began < limit), ended)
+        # A launch that found the run finished spent nothing on it.
+        if last.get("event") != "finish" or any(began <= attempt.ended <= ended for attempt in attempts):
+            yield began, max(began, ended)
+
+
+def _union(spans: Sequence[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], end)
+        else:
+            merged.append((start, end))
+    return merged
+
+
 def _memory(history: History, name: str) -> int | None:
     """Return the maximum over ranks from the latest start that ended with one, or else rank 0's reading."""
     found = [history.steps.last(name), *(getattr(each, name) for each in history.entries(EndEntry))]
@@ -329,53 +379,3 @@ def _best(history: History) -> tuple[int | None, float | None]:
         return None, None
     row = np.nanargmin(losses)
     return int(history.evaluations["step"][row]), float(losses[row])
-
-
-def facts(summary: Summary) -> dict[str, str]:
-    """Format the summary's figures by label, omitting those that are unknown."""
-    s, found = summary, {}
-    found["Step"] = f"{s.step:,}"
-    if s.last_step:
-        found["Step"] += f" of {s.last_step:,} ({100 * s.step // s.last_step}%)"
-    if s.tokens:
-        found["Tokens"] = f"{s.tokens:,}"
-        found["Loss"] = number(s.loss, ".4f")
-    if s.eval_loss is not None:
-        found["Validation loss"] = f"{s.eval_loss:.4f}"
-    if s.best_eval_loss is not None:
-        early = "; stopped early" if s.stopped_early else ""
-        found["Best validation loss"] = f"{s.best_eval_loss:.4f} at step {s.best_step:,}{early}"
-    if s.tokens_per_s:
-        found["Speed"] = f"{s.tokens_per_s:,.0f} tokens/s"
-        found["Speed"] += f" ({s.planned_tokens_per_s:,.0f} planned)" if s.planned_tokens_per_s else ""
-        found["Speed"] += f", MFU {s.mfu:.1%}" if s.mfu else ""
-    if s.slow:
-        found["Slower than planned"] = s.slow
-    if s.left_s:
-        found["Time left"] = duration(s.left_s) + ("" if s.status == "running" else ", once resumed")
-    found["Last checkpoint"] = "none" if s.checkpoint_step is None else f"step {s.checkpoint_step:,}"
-    found["Restarts"] = str(s.restarts)
-    if s.rollbacks:
-        found["Rollbacks"] = ", ".join(f"step {each.from_step:,} to {each.step:,}" for each in s.rollbacks)
-    if s.skipped_steps:
-        found["Skipped steps"] = f"{s.skipped_steps:,}"
-    if s.goodput:
-        found["Goodput"] = f"{s.goodput.share:.1%} of {duration(s.goodput.total_s)}"
-    if s.parameters:
-        found["Model"] = f"{s.parameters:,} parameters on {s.ranks} x {s.device}"
-    if s.peak_tensor_bytes:
-        planned = s.planned_peak_tensor_bytes
-        found["Peak tensor memory"] = size(s.peak_tensor_bytes) + (
-            f" ({size(planned)} planned)" if planned else ""
-        )
-    if s.peak_reserved_bytes:
-        found["Peak reserved memory"] = f"{size(s.peak_reserved_bytes)}, {s.allocator_retries or 0} retries"
-    if s.time:
-        found["Last heard of"] = time.strftime("%F %T %Z", time.localtime(s.time))
-    return found
-
-
-def time_spent(goodput: Goodput) -> list[tuple[str, str, float]]:
-    """Return each part's label, formatted duration and share."""
-    seconds = {label: getattr(goodput, key) for key, label in TIME_PARTS.items()}
-    return [(label, duration(part), part / (goodput.total_s or 1)) for label, part in seconds.items()]
