@@ -12,7 +12,7 @@ from launcher.checkpoint.load import Reader
 from launcher.checkpoint.manifest import read_manifest
 from launcher.checkpoint.shard import frame_header
 from launcher.checkpoint.verify import verify
-from launcher.core.errors import InputError, PretrainError
+from launcher.core.errors import InputError, PretrainError, TransientError
 from launcher.core.files import DamagedCheckpoint, NewerFormat, checksum
 from launcher.recipe.sections import Checkpoint
 from tests.checkpoint.states import (
@@ -166,7 +166,7 @@ def test_trouble_that_may_pass_is_not_damage(tmp_path, monkeypatch, operation, n
         if operation == "listdir":
             patch.setattr(os, "scandir", fail)
         resume(tmp_path)
-    assert raised.type is PretrainError
+    assert raised.type is (PretrainError if number == errno.EACCES else TransientError)
     assert resume(tmp_path)[0] == 2
 
 

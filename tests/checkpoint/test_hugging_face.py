@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def imported(source, shape, layout=whole, ranks=1):
 def round_trip(source, folder, max_shard_bytes):
     shape = shape_from_config(read_config(str(source)), str(source))
     state = imported(source, shape, ranges, 3)
-    keys = vars(shape) | {"rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump()}
+    keys = asdict(shape) | {"rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump()}
     export(save_model(folder / "run", state, keys), folder / "out", "fp32", max_shard_bytes)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder / "out", output_loading_info=True
