@@ -72,7 +72,7 @@ class InProcess:
         # After an error, other ranks may be inside a collective, and tearing down would wait for them.
         if dist.is_initialized() and dist.get_world_size() == 1:
             for thread in threading.enumerate():
-                if thread.name == "saver":
+                if thread.name == "checkpointer":
                     thread.join()
             dist.destroy_process_group()
         self._undo.close()
