@@ -1,8 +1,4 @@
-"""Make an export's config and tokenizer files, from those of the model that the run continues.
-
-For some model types, such as `qwen2`, it ignores the class that tokenizer_config.json names. It uses that
-model's own class, which takes only the vocabulary from tokenizer.json.
-"""
+"""Make an export's config and tokenizer files, inheriting from the model that the run began from."""
 
 import json
 import logging
@@ -37,7 +33,7 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 PARENT_FILE = "parent_config.json"
-"""In a checkpoint: the config of the model that the run continues."""
+"""A checkpoint's copy of the config of its parent, the model that the run began from."""
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
@@ -81,34 +77,8 @@ _GENERATION_KEYS = (
 _ID_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
 
 
-def encode(document: Json) -> bytes:
-    return json.dumps(document, indent=2).encode() + b"\n"
-
-
-def setting(manifest: RunState, section: str, key: str) -> Any:
-    keys = manifest.recipe.get(section)
-    return keys.get(key) if isinstance(keys, dict) else None
-
-
-def model_of(saved: SavedCheckpoint) -> Model:
-    # Only the model's keys are read, so a change to the rest of the recipe's schema cannot block an export.
-    manifest = saved.manifest
-    try:
-        model = Model.model_validate(manifest.recipe.get("model"))
-        shape = None if model.is_external else resolve_shape(model)
-    except (ValidationError, InputError) as error:
-        raise InputError(
-            f"{saved.folder} cannot be exported: its recipe gives no decoder's shape. {error}"
-        ) from error
-    if shape and (shape.layers > len(manifest.tensors) or shape.tensors() != manifest.tensors):
-        raise InputError(
-            f"{saved.folder} cannot be exported: its tensors are not those of the decoder in its recipe."
-        )
-    return model
-
-
 def export_configs(saved: SavedCheckpoint, carried: Mapping[str, bytes]) -> tuple[Json, Json]:
-    """The model's config and its generation config. `carried` has the checkpoint's and the parent's files."""
+    """Return the model's config and generation config. `carried` has the checkpoint's and parent's files."""
     model, seq_len = model_of(saved), setting(saved.manifest, "data", "seq_len")
     if not isinstance(seq_len, int):
         raise InputError("The checkpoint cannot be exported: its recipe has no data.seq_len.")
@@ -131,89 +101,55 @@ def export_configs(saved: SavedCheckpoint, carried: Mapping[str, bytes]) -> tupl
     return config, generation
 
 
-def _decoder_config(shape: ModelShape, seq_len: int, parent: Json) -> Json:
-    positions = max(seq_len, positions_of(parent)) if parent else seq_len
-    scaling = shape.rope_scaling
-    is_inherited = bool(parent) and scaling == shape_from_config(parent, PARENT_FILE).rope_scaling
-    if scaling and scaling.original_seq_len and not is_inherited:
-        # transformers expects the length that the scaling is meant for, even if this run's was shorter.
-        positions = max(positions, round(scaling.original_seq_len * scaling.factor))
-    config = config_from_shape(shape, positions, parent.get("model_type"))
-    dropped = _NOT_INHERITED + (() if config["model_type"] == parent.get("model_type") else _FAMILY_KEYS)
-    kept = {key: value for key, value in parent.items() if key not in dropped and not key.startswith("_")}
-    return without_mtp(kept) | config
+def parent_files(
+    model: Model, saved: SavedCheckpoint | None, tokenizer: Files, commits: hub.Commits
+) -> Files:
+    """Return the parent's files for a run's checkpoints. `saved` is the one it resumes or branches from."""
+    if saved is None:
+        return _files_of_source(model, tokenizer, frozenset(), commits)
+    return _files_of_run(saved, tokenizer, frozenset()) if saved.branch else carried_parent_files(saved)
 
 
-def as_llama(config: Json, shape: ModelShape) -> Json:
-    """A Qwen2 config as that of a Llama, whose `o_proj` also has a bias."""
-    kept = {key: value for key, value in config.items() if key not in _FAMILY_KEYS}
-    return kept | config_from_shape(shape, positions_of(config), "llama")
-
-
-def without_mtp(config: Json) -> Json:
-    """The config without layers for multi-token prediction, which a server would look for in the weights."""
-    changed: Json = {}
-    for key, value in config.items():
-        if value and _MTP_COUNT.fullmatch(key):
-            changed[key] = 0
-        elif value and key == "use_mtp":
-            changed[key] = False
-        elif isinstance(value, list) and key.startswith("mtp_"):
-            changed[key] = None  # One entry for each such layer.
-        elif isinstance(value, dict):
-            changed[key] = without_mtp(value)
-    return config | changed
-
-
-def with_dtype(config: Json, dtype: str) -> Json:
-    """Also in the configs of the model's parts, which take precedence for those parts."""
-    parts = {
-        key: with_dtype(part, dtype)
-        for key, part in config.items()
-        if key.endswith("_config") and isinstance(part, dict) and part.keys() & {"dtype", "torch_dtype"}
-    }
-    return config | parts | {"dtype": dtype, "torch_dtype": dtype}
-
-
-def ids_in(value: object) -> list[int]:
-    return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]
-
-
-def _merged_ids(defaults: Json, given: Json, end_id: int | None, vocab: int | None) -> Json:
-    """The given ids that the model has rows for. The id that ended documents in training is an end too."""
-    ids: Json = {}
-    for key in ID_KEYS:
-        choices = [given[key], defaults[key]] if key in given else [defaults[key]]
-        fitting = (each for each in choices if all(0 <= n < (vocab or n + 1) for n in ids_in(each)))
-        ids[key] = next(fitting, None)
-    if ids["eos_token_id"] is None:
-        ids["eos_token_id"] = defaults["eos_token_id"]
-    if end_id is not None and end_id not in (ends := ids_in(ids["eos_token_id"])):
-        ids["eos_token_id"] = [*ends, end_id]
-    return ids
-
-
-def special_ids(tokenizer: Mapping[str, bytes], eos_id: int | None) -> Json:
-    ids: Json = dict.fromkeys(ID_KEYS) | {"eos_token_id": eos_id}
-    if TOKENIZER_FILE not in tokenizer:
-        return ids
-    from tokenizers import Tokenizer
-
+def carried_parent_files(saved: SavedCheckpoint, visited: frozenset[Path] = frozenset()) -> Files:
+    """Return a checkpoint's copies of its parent's files. If it has none, read the parent again."""
+    carried = read_extra_files(saved.folder, saved.manifest)
+    if PARENT_FILE in carried or saved.folder.resolve() in visited:
+        return {name: carried[name] for name in _PARENT_FILES if name in carried}
+    model, visited = model_of(saved), visited | {saved.folder.resolve()}
     try:
-        vocabulary = Tokenizer.from_buffer(tokenizer[TOKENIZER_FILE])
-        named: Json = {}
-        for file in ("special_tokens_map.json", TOKENIZER_CONFIG_FILE):
-            named |= {key: value for key, value in json.loads(tokenizer.get(file, b"{}")).items() if value}
-        for key in ids:
-            if ids[key] is None and (token := named.get(key.removesuffix("_id"))):
-                ids[key] = vocabulary.token_to_id(token["content"] if isinstance(token, dict) else token)
-    except Exception as error:  # The tokenizers library raises nothing more specific.
-        log.warning("The tokenizer's files cannot be parsed, so the config has no special ids: %s", error)
-    return ids
+        commits = hub.Commits(saved.manifest.commits)
+        files = _files_of_source(model, carried, visited, commits) or _files_of_branch_parent(
+            saved, carried, visited
+        )
+        if files and not model.is_external:
+            _check_same_tensors(saved, json.loads(files[PARENT_FILE]))
+        return files
+    except PretrainError as error:
+        log.warning(
+            "%s has no copy of its parent's settings, and the parent cannot be read. Until it can, an export "
+            "lacks the parent's generation settings, and may have a shorter context. %s",
+            saved.folder,
+            error,
+        )
+    return {PARENT_FILE: carried[CONFIG_FILE]} if model.hf and model.init_from else {}
+
+
+def check_exportable(config: Json, files: Mapping[str, bytes]) -> None:
+    """Refuse a model whose export could not be loaded with the ids of training."""
+    if not (keeps_ids(config, files) or keeps_ids(config, with_plain_class(files))):
+        raise SettingError(
+            "data.tokenizer",
+            f"transformers loads the tokenizer of every {config.get('model_type')} model with a class of its "
+            "own, which would give other ids than training. Use that model's tokenizer, or another model.",
+        )
 
 
 def keeps_ids(config: Json, files: Mapping[str, bytes]) -> bool:
-    """Whether `AutoTokenizer` gives tokenizer.json's ids when the files lie beside this config."""
+    """Return whether `AutoTokenizer` gives tokenizer.json's ids when the files lie beside this config.
+
+    For some model types, such as `qwen2`, it ignores the class that tokenizer_config.json names, and uses
+    that model's own class, which takes only the vocabulary from tokenizer.json.
+    """
     if TOKENIZER_FILE not in files:
         return True
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -228,36 +164,131 @@ def keeps_ids(config: Json, files: Mapping[str, bytes]) -> bool:
             return False
         if type(loaded) is PreTrainedTokenizerFast:
             return True
-        return _rules(loaded) == _rules(PreTrainedTokenizerFast.from_pretrained(folder))
+        return _tokenizer_rules(loaded) == _tokenizer_rules(PreTrainedTokenizerFast.from_pretrained(folder))
 
 
 def with_plain_class(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """`AutoTokenizer` forces no class on a tokenizer that names code, whether or not that code is trusted."""
+    """Name a class in `auto_map`. Then `AutoTokenizer` forces none, whether or not the code is trusted."""
     config = json.loads(files.get(TOKENIZER_CONFIG_FILE, b"{}"))
     config["auto_map"] = {"AutoTokenizer": [None, f"{_MODULE}.PlainTokenizer"]}
     return {**files, TOKENIZER_CONFIG_FILE: encode(config), f"{_MODULE}.py": _CODE}
 
 
-def check_exportable(config: Json, files: Mapping[str, bytes]) -> None:
-    """Refuse a model whose export could not be loaded with the ids of training."""
-    if not (keeps_ids(config, files) or keeps_ids(config, with_plain_class(files))):
-        raise SettingError(
-            "data.tokenizer",
-            f"transformers loads the tokenizer of every {config.get('model_type')} model with a class of its "
-            "own, which would give other ids than training. Use that model's tokenizer, or another model.",
-        )
-
-
 def with_max_length(files: Mapping[str, bytes], length: int) -> dict[str, bytes]:
-    """A tokenizer that truncates at less than `length` is told of the longer context."""
+    """Raise the tokenizer's `model_max_length` to `length`, if it is lower."""
     config = json.loads(files.get(TOKENIZER_CONFIG_FILE, b"{}"))
     if config.get("model_max_length", length) >= length:
         return dict(files)
     return {**files, TOKENIZER_CONFIG_FILE: encode(config | {"model_max_length": length})}
 
 
-def _rules(tokenizer: Any) -> list[Any]:
-    """All that decides a text's ids."""
+def as_llama(config: Json, shape: ModelShape) -> Json:
+    """Turn a Qwen2 config into that of a Llama, whose `o_proj` also has a bias."""
+    kept = {key: value for key, value in config.items() if key not in _FAMILY_KEYS}
+    return kept | config_from_shape(shape, positions_of(config), "llama")
+
+
+def without_mtp(config: Json) -> Json:
+    """Remove multi-token prediction layers from a config, since a server would look for their weights."""
+    changed: Json = {}
+    for key, value in config.items():
+        if value and _MTP_COUNT.fullmatch(key):
+            changed[key] = 0
+        elif value and key == "use_mtp":
+            changed[key] = False
+        elif isinstance(value, list) and key.startswith("mtp_"):
+            changed[key] = None  # One entry for each such layer.
+        elif isinstance(value, dict):
+            changed[key] = without_mtp(value)
+    return config | changed
+
+
+def with_dtype(config: Json, dtype: str) -> Json:
+    """Set the dtype, also in the sub-configs, which take precedence for their parts of the model."""
+    parts = {
+        key: with_dtype(part, dtype)
+        for key, part in config.items()
+        if key.endswith("_config") and isinstance(part, dict) and part.keys() & {"dtype", "torch_dtype"}
+    }
+    return config | parts | {"dtype": dtype, "torch_dtype": dtype}
+
+
+def special_ids(tokenizer: Mapping[str, bytes], eos_id: int | None) -> Json:
+    ids: Json = dict.fromkeys(ID_KEYS) | {"eos_token_id": eos_id}
+    if TOKENIZER_FILE not in tokenizer:
+        return ids
+    try:
+        vocabulary = Tokenizer.from_buffer(tokenizer[TOKENIZER_FILE])
+        named: Json = {}
+        for file in ("special_tokens_map.json", TOKENIZER_CONFIG_FILE):
+            named |= {key: value for key, value in json.loads(tokenizer.get(file, b"{}")).items() if value}
+        for key in ids:
+            if ids[key] is None and (token := named.get(key.removesuffix("_id"))):
+                ids[key] = vocabulary.token_to_id(token["content"] if isinstance(token, dict) else token)
+    except Exception as error:  # The tokenizers library raises nothing more specific.
+        log.warning("The tokenizer's files cannot be parsed, so the config has no special ids: %s", error)
+    return ids
+
+
+def ids_in(value: object) -> list[int]:
+    return [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]
+
+
+def model_of(saved: SavedCheckpoint) -> Model:
+    # Only the model's keys are read, so a change to the rest of the recipe's schema cannot block an export.
+    manifest = saved.manifest
+    try:
+        model = Model.model_validate(manifest.recipe.get("model"))
+        shape = None if model.is_external else resolve_shape(model)
+    except (ValidationError, InputError) as error:
+        raise InputError(
+            f"{saved.folder} cannot be exported: its recipe gives no decoder's shape. {error}"
+        ) from error
+    if shape and (shape.layers > len(manifest.tensors) or shape.tensors() != manifest.tensors):
+        raise InputError(
+            f"{saved.folder} cannot be exported: its tensors are not those of the decoder in its recipe."
+        )
+    return model
+
+
+def setting(manifest: RunState, section: str, key: str) -> Any:
+    keys = manifest.recipe.get(section)
+    return keys.get(key) if isinstance(keys, dict) else None
+
+
+def encode(document: Json) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def _decoder_config(shape: ModelShape, seq_len: int, parent: Json) -> Json:
+    positions = max(seq_len, positions_of(parent)) if parent else seq_len
+    scaling = shape.rope_scaling
+    is_inherited = bool(parent) and scaling == shape_from_config(parent, PARENT_FILE).rope_scaling
+    if scaling and scaling.original_seq_len and not is_inherited:
+        # transformers expects the length that the scaling is meant for, even if this run's was shorter.
+        positions = max(positions, round(scaling.original_seq_len * scaling.factor))
+    config = config_from_shape(shape, positions, parent.get("model_type"))
+    dropped = _NOT_INHERITED + (() if config["model_type"] == parent.get("model_type") else _FAMILY_KEYS)
+    kept = {key: value for key, value in parent.items() if key not in dropped and not key.startswith("_")}
+    return without_mtp(kept) | config
+
+
+def _merged_ids(defaults: Json, given: Json, end_id: int | None, vocab: int | None) -> Json:
+    """Take the given special ids that fit the vocabulary, else the defaults. Add training's EOS id."""
+    ids: Json = {}
+    for key in ID_KEYS:
+        choices = [given[key], defaults[key]] if key in given else [defaults[key]]
+        fitting = (each for each in choices if all(0 <= n < (vocab or n + 1) for n in ids_in(each)))
+        ids[key] = next(fitting, None)
+    if ids["eos_token_id"] is None:
+        ids["eos_token_id"] = defaults["eos_token_id"]
+    if end_id is not None and end_id not in (ends := ids_in(ids["eos_token_id"])):
+        ids["eos_token_id"] = [*ends, end_id]
+    return ids
+
+
+def _tokenizer_rules(tokenizer: Any) -> list[Any]:
+    """Return everything that decides a text's ids."""
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     tables = [definition["model"].pop(name, None) for name in ("vocab", "merges")]
     steps = [definition[name] for name in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
@@ -265,56 +296,25 @@ def _rules(tokenizer: Any) -> list[Any]:
 
 
 def _without_defaults(value: Any) -> Any:
-    """Files spell an unused option as null, false or "". `trim_offsets` changes no id."""
+    """Drop unused options (null, false or "") and `trim_offsets`, which changes no id."""
     if isinstance(value, dict):
         return {key: _without_defaults(item) for key, item in value.items() if item and key != "trim_offsets"}
     return [_without_defaults(item) for item in value] if isinstance(value, list) else value
 
 
-def parent_files(
-    model: Model, saved: SavedCheckpoint | None, tokenizer: Files, commits: hub.Commits
-) -> Files:
-    """What a run's checkpoints carry of its parent. `saved` is the checkpoint that it resumes or branches."""
-    if saved is None:
-        return _of_source(model, tokenizer, frozenset(), commits)
-    return _of_parent_run(saved, tokenizer, frozenset()) if saved.branch else carried_parent_files(saved)
-
-
-def carried_parent_files(saved: SavedCheckpoint, visited: frozenset[Path] = frozenset()) -> Files:
-    """A checkpoint's copies. If it has none, the parent is read again."""
-    carried = read_extra_files(saved.folder, saved.manifest)
-    if PARENT_FILE in carried or saved.folder.resolve() in visited:
-        return {name: carried[name] for name in _PARENT_FILES if name in carried}
-    model, visited = model_of(saved), visited | {saved.folder.resolve()}
-    try:
-        commits = hub.Commits(saved.manifest.commits)
-        files = _of_source(model, carried, visited, commits) or _of_branch(saved, carried, visited)
-        if files and not model.is_external:
-            _check_same_tensors(saved, json.loads(files[PARENT_FILE]))
-        return files
-    except PretrainError as error:
-        log.warning(
-            "%s has no copy of its parent's settings, and the parent cannot be read. Until it can, an export "
-            "lacks the parent's generation settings, and may have a shorter context. %s",
-            saved.folder,
-            error,
-        )
-    return {PARENT_FILE: carried[CONFIG_FILE]} if model.hf and model.init_from else {}
-
-
 def _check_same_tensors(saved: SavedCheckpoint, config: Json) -> None:
     if shape_from_config(config, "The parent").tensors() != saved.manifest.tensors:
-        raise InputError("Its path now holds a model of another shape.")
+        raise InputError("The parent's path now holds a model of another shape.")
 
 
-def _of_source(model: Model, tokenizer: Files, visited: frozenset[Path], commits: hub.Commits) -> Files:
+def _files_of_source(model: Model, tokenizer: Files, visited: frozenset[Path], commits: hub.Commits) -> Files:
     source = model.init_from or model.hf
     if source is None or model.factory:
         return {}
     path = Path(source).expanduser()
     is_ours = path.is_dir() and not (path / CONFIG_FILE).exists()
     if is_ours and (store.was_committed(path) or store.ever_committed(path)):
-        return _of_parent_run(open_final(path), tokenizer, visited)
+        return _files_of_run(open_final(path), tokenizer, visited)
     commit = commits.of_model(source, model.revision)
     config = read_config(source, commit)
     names = (GENERATION_FILE, TOKENIZER_FILE, *(PROCESSOR_FILES if config.get("vision_config") else ()))
@@ -328,7 +328,7 @@ def _of_source(model: Model, tokenizer: Files, visited: frozenset[Path], commits
 
 
 def _locate(source: str, commit: str | None, name: str) -> Path | None:
-    """A file of a model's folder or hub repository, if it has that file."""
+    """Return the path of a file in a model's folder or hub repository, or None if it has no such file."""
     folder = Path(source).expanduser()
     if commit:
         folder = hub.snapshot(source, commit)
@@ -337,18 +337,18 @@ def _locate(source: str, commit: str | None, name: str) -> Path | None:
     return folder / name if (folder / name).is_file() else None
 
 
-def _of_branch(saved: SavedCheckpoint, tokenizer: Files, visited: frozenset[Path]) -> Files:
+def _files_of_branch_parent(saved: SavedCheckpoint, tokenizer: Files, visited: frozenset[Path]) -> Files:
     if not (source := setting(saved.manifest, "train", "branch_from")):
         return {}
     try:
         folder = store.find_checkpoint(Path(source).expanduser())
     except InputError:
-        return {}  # A run rotates its checkpoints away, and this one began from no other model.
-    return _of_parent_run(SavedCheckpoint(folder, read_manifest(folder)), tokenizer, visited)
+        return {}  # It may have been rotated away, and this run names no other model.
+    return _files_of_run(SavedCheckpoint(folder, read_manifest(folder)), tokenizer, visited)
 
 
-def _of_parent_run(run: SavedCheckpoint, tokenizer: Files, visited: frozenset[Path]) -> Files:
-    """A run is taken as its export would be."""
+def _files_of_run(run: SavedCheckpoint, tokenizer: Files, visited: frozenset[Path]) -> Files:
+    """Return the files to inherit from a run, as its export would have them."""
     if model_of(run).factory:
         return {}
     carried = {**read_extra_files(run.folder, run.manifest), **carried_parent_files(run, visited)}
@@ -356,14 +356,14 @@ def _of_parent_run(run: SavedCheckpoint, tokenizer: Files, visited: frozenset[Pa
 
 
 def _inherited(config: Json, generation: Json, files: Files, tokenizer: Files, *, has_weights: bool) -> Files:
-    """The parent's files, without the ids that mean other tokens to this run's tokenizer."""
+    """Return the parent's files, without the ids that mean other tokens to this run's tokenizer."""
     text = config.get("text_config") or {}
     config = {key: value for key, value in text.items() if key.endswith("_token_id")} | {
         key: value for key, value in config.items() if value is not None or key not in text
     }
     ids = {number for each in (config, generation) for key in _id_keys(each) for number in ids_in(each[key])}
-    if foreign := ids - _shared_ids(ids, files, tokenizer, has_weights=has_weights):
-        config, generation = _without(config, foreign), _without(generation, foreign)
+    if mismatched := ids - _shared_ids(ids, files, tokenizer, has_weights=has_weights):
+        config, generation = _without_ids(config, mismatched), _without_ids(generation, mismatched)
     processor = {name: files[name] for name in PROCESSOR_FILES if name in files}
     return {PARENT_FILE: encode(config), GENERATION_FILE: encode(generation), **processor}
 
@@ -375,8 +375,8 @@ def _shared_ids(ids: set[int], parent: Files, tokenizer: Files, *, has_weights: 
     if theirs := _parsed(parent):
         return {number for number in ids if ours.id_to_token(number) == theirs.id_to_token(number)}
     if not has_weights:
-        return set()  # A config alone may get any tokenizer.
-    # A config that does not know our end token may have only the defaults of its class.
+        return set()  # A config without weights may be paired with any tokenizer.
+    # A config that does not name our EOS token may hold only its class's default ids.
     knows_our_end = special_ids(tokenizer, None)["eos_token_id"] in ids
     return ids if knows_our_end else ids & ours.get_added_tokens_decoder().keys()
 
@@ -392,11 +392,11 @@ def _id_keys(settings: Json) -> list[str]:
     return [key for key in settings if key.endswith("_token_id")]
 
 
-def _without(settings: Json, foreign: set[int]) -> Json:
+def _without_ids(settings: Json, mismatched: set[int]) -> Json:
     kept = {key: value for key, value in settings.items() if key not in _ID_LISTS}
     for key in _id_keys(settings):
-        if foreign.intersection(ids := ids_in(settings[key])):
-            kept[key] = [number for number in ids if number not in foreign]
+        if mismatched.intersection(ids := ids_in(settings[key])):
+            kept[key] = [number for number in ids if number not in mismatched]
             if not kept[key]:
                 del kept[key]
     return kept

@@ -1,4 +1,4 @@
-"""A Hugging Face model's weights, as one more way to fill slices."""
+"""Download a Hugging Face model's weights, and fill slices from them."""
 
 from __future__ import annotations
 
@@ -34,111 +34,8 @@ _NO_SAFETENSORS = (
 )
 
 
-def download_weights(source: str, revision: str | None = None) -> Path:
-    """The folder with the weights of a folder or hub id. Call it once first: a download may be slow."""
-    folder = Path(source).expanduser()
-    if hub.is_model_id(source):
-        commit = hub.model_commit(source, revision)
-        folder = hub.snapshot(source, commit)
-        if not has_weights(folder) and not has_weights(hub.download(source, commit, [SINGLE_FILE])):
-            hub.download(source, commit, _files_on_hub(source, commit), required=True)
-    elif not folder.is_dir():
-        raise InputError(f"{source} is not a folder. Give a Hugging Face model's folder or hub id.")
-    weight_files(folder, source)
-    return folder
-
-
-def missing_weight_bytes(hub_id: str, commit: str) -> int:
-    """How much `download_weights` would fetch."""
-    if has_weights(folder := hub.snapshot(hub_id, commit)):
-        return 0
-    if (single := hub.size_bytes(hub_id, commit, SINGLE_FILE)) is not None:
-        return single
-    missing = [name for name in _files_on_hub(hub_id, commit) if not (folder / name).is_file()]
-    sizes = {name: hub.size_bytes(hub_id, commit, name) for name in missing}
-    if absent := [name for name, size in sizes.items() if size is None]:
-        raise InputError(f"{hub_id} lacks {absent[0]}, though its {INDEX_FILE} lists it.")
-    return sum(filter(None, sizes.values()))
-
-
-def has_weights(folder: Path) -> bool:
-    try:
-        return bool(weight_files(folder, str(folder)))
-    except InputError:
-        return False
-
-
-def _files_on_hub(hub_id: str, commit: str) -> list[str]:
-    """List the weight files of a commit that seemed to have no single file."""
-    folder = hub.download(hub_id, commit, [INDEX_FILE], required=True)
-    if (folder / SINGLE_FILE).is_file():
-        return [SINGLE_FILE]
-    if not (folder / INDEX_FILE).is_file():
-        raise InputError(f"{hub_id} (commit {commit[:8]}) {_NO_SAFETENSORS}")
-    return _indexed_files(folder / INDEX_FILE)
-
-
-def _indexed_files(index: Path) -> list[str]:
-    try:
-        with index.open("rb") as file:
-            names = sorted(set(json.loads(file.read(_MAX_INDEX_BYTES))["weight_map"].values()))
-        for name in names:
-            if not re.fullmatch(r"\w[\w.-]*\.safetensors", name):
-                raise InputError(f"{index} names {name!r}, which is not a safetensors file in its folder.")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(
-            f"{index} is not an index of weights ({error!r}). Download the model again."
-        ) from error
-    return names
-
-
-def weight_files(folder: Path, source: str) -> list[Path]:
-    if (folder / SINGLE_FILE).is_file():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).is_file():
-        raise InputError(f"{source} {_NO_SAFETENSORS}")
-    paths = [folder / name for name in _indexed_files(folder / INDEX_FILE)]
-    for path in paths:
-        if not path.is_file():
-            raise InputError(f"{path} is missing, though {INDEX_FILE} lists it. Download the model again.")
-    return paths
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except SafetensorError as error:
-        raise InputError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
-    except OSError as error:
-        raise wrap_os_error(error, f"Cannot read {path}: {error}. Check its permissions.") from error
-
-
-def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
-
-
-def nonzero_output_biases(source: str, revision: str | None) -> list[str]:
-    """The `o_proj` biases of a model that our decoder, which has none, would compute differently."""
-    names = []
-    for path in weight_files(download_weights(source, revision), source):
-        with _reading(path), safe_open(path, framework="pt") as file:
-            stored = file.keys()
-            names += [name for name in stored if name.endswith(OUTPUT_BIAS) and file.get_tensor(name).any()]
-    return names
-
-
-def check_output_biases(source: str, revision: str | None) -> None:
-    if names := nonzero_output_biases(source, revision):
-        raise InputError(
-            f"{source} has attention_bias, and the built-in decoder has no bias on o_proj. These are not "
-            f"zero: {_listed(names)}. To train this model, also name it in model.hf."
-        )
-
-
 class HubWeights:
-    """Fills `weight` slices from a hub id or a folder, reading only the parts that they cover."""
+    """A `WeightSource` for a hub id or a folder. It reads only the parts that the slices cover."""
 
     def __init__(self, source: str, shape: ModelShape, revision: str | None = None) -> None:
         self._source = source
@@ -228,3 +125,106 @@ class HubWeights:
                 f"The weights of {self._source} do not fit the model's shape:{lines}\n"
                 "Check that its config.json belongs to these weights, and that they are not quantised."
             )
+
+
+def download_weights(source: str, revision: str | None = None) -> Path:
+    """Return the folder with a model's weights. For a hub id, first download what the cache lacks."""
+    folder = Path(source).expanduser()
+    if hub.is_model_id(source):
+        commit = hub.model_commit(source, revision)
+        folder = hub.snapshot(source, commit)
+        if not has_weights(folder) and not has_weights(hub.download(source, commit, [SINGLE_FILE])):
+            hub.download(source, commit, _files_on_hub(source, commit), required=True)
+    elif not folder.is_dir():
+        raise InputError(f"{source} is not a folder. Give a Hugging Face model's folder or hub id.")
+    weight_files(folder, source)
+    return folder
+
+
+def missing_weight_bytes(hub_id: str, commit: str) -> int:
+    """Return how many bytes `download_weights` would fetch."""
+    if has_weights(folder := hub.snapshot(hub_id, commit)):
+        return 0
+    if (single := hub.size_bytes(hub_id, commit, SINGLE_FILE)) is not None:
+        return single
+    missing = [name for name in _files_on_hub(hub_id, commit) if not (folder / name).is_file()]
+    sizes = {name: hub.size_bytes(hub_id, commit, name) for name in missing}
+    if absent := [name for name, size in sizes.items() if size is None]:
+        raise InputError(f"{hub_id} lacks {absent[0]}, though its {INDEX_FILE} lists it.")
+    return sum(filter(None, sizes.values()))
+
+
+def has_weights(folder: Path) -> bool:
+    try:
+        return bool(weight_files(folder, str(folder)))
+    except InputError:
+        return False
+
+
+def weight_files(folder: Path, source: str) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        raise InputError(f"{source} {_NO_SAFETENSORS}")
+    paths = [folder / name for name in _indexed_files(folder / INDEX_FILE)]
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"{path} is missing, though {INDEX_FILE} lists it. Download the model again.")
+    return paths
+
+
+def nonzero_output_biases(source: str, revision: str | None) -> list[str]:
+    """List a model's nonzero `o_proj` biases. Our decoder has no such bias."""
+    names = []
+    for path in weight_files(download_weights(source, revision), source):
+        with _reading(path), safe_open(path, framework="pt") as file:
+            stored = file.keys()
+            names += [name for name in stored if name.endswith(OUTPUT_BIAS) and file.get_tensor(name).any()]
+    return names
+
+
+def check_output_biases(source: str, revision: str | None) -> None:
+    if names := nonzero_output_biases(source, revision):
+        raise InputError(
+            f"{source} has attention_bias, and the built-in decoder has no bias on o_proj. These are not "
+            f"zero: {_listed(names)}. To train this model, also name it in model.hf."
+        )
+
+
+def _files_on_hub(hub_id: str, commit: str) -> list[str]:
+    """List the weight files of a commit that seemed to have no single file."""
+    folder = hub.download(hub_id, commit, [INDEX_FILE], required=True)
+    if (folder / SINGLE_FILE).is_file():
+        return [SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        raise InputError(f"{hub_id} (commit {commit[:8]}) {_NO_SAFETENSORS}")
+    return _indexed_files(folder / INDEX_FILE)
+
+
+def _indexed_files(index: Path) -> list[str]:
+    try:
+        with index.open("rb") as file:
+            names = sorted(set(json.loads(file.read(_MAX_INDEX_BYTES))["weight_map"].values()))
+        for name in names:
+            if not re.fullmatch(r"\w[\w.-]*\.safetensors", name):
+                raise InputError(f"{index} names {name!r}, which is not a safetensors file in its folder.")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{index} is not an index of weights ({error!r}). Download the model again."
+        ) from error
+    return names
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file ({error}). Download it again.") from error
+    except OSError as error:
+        raise wrap_os_error(error, f"Cannot read {path}: {error}. Check its permissions.") from error
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")

@@ -26,7 +26,7 @@ _NOT_CONTENT = {"path", "weight", "skip_broken", "template", "cached_tokens"}
 
 
 def validation_fingerprint(sources: Mapping[str, Sequence[NDArray[np.int64]]], data: Data) -> str:
-    """From a few rows of each source. Checkpoints store it, so it must not change."""
+    """Hash a few validation rows of each source. Checkpoints store the result, so it must not change."""
     parts = [compact_json(data.eos_id if data.mask_documents else None)]
     for rows in sources.values():
         some = range(0, len(rows), len(rows) // _FINGERPRINTED_ROWS + 1)
@@ -35,7 +35,7 @@ def validation_fingerprint(sources: Mapping[str, Sequence[NDArray[np.int64]]], d
 
 
 def validation_digest(sources: Mapping[str, Sequence[NDArray[np.int64]]]) -> str:
-    """Of every row. It tells apart sets that differ only in rows which the fingerprint leaves out."""
+    """Hash every validation row, to tell apart sets that differ only where the fingerprint does not look."""
     digest = xxhash.xxh3_64()
     for rows in sources.values():
         for number in range(len(rows)):
@@ -44,30 +44,32 @@ def validation_digest(sources: Mapping[str, Sequence[NDArray[np.int64]]]) -> str
 
 
 def with_earlier_tokens(recipe: Recipe, saved: SavedCheckpoint | None) -> Recipe:
-    """The recipe with `cached_tokens` set in each source that such a run has and that is unchanged."""
+    """Set `cached_tokens` in each unchanged source whose tokens the run has from an earlier release."""
     data = recipe.data
     # A run's resolved recipe may be used to start another.
-    sources = {name: _pinned(source, None) for name, source in data.sources.items()}
-    validation = _pinned(data.validation, None) if isinstance(data.validation, Source) else data.validation
+    sources = {name: _with_cached_tokens(source, None) for name, source in data.sources.items()}
+    validation = (
+        _with_cached_tokens(data.validation, None) if isinstance(data.validation, Source) else data.validation
+    )
     if saved:
         earlier, then = _earlier_sources(saved), saved.recipe.data.validation
         for name in sources.keys() & earlier.keys():
             if _is_unchanged(sources[name], earlier[name]):
-                sources[name] = _pinned(sources[name], saved.manifest.sources[name])
+                sources[name] = _with_cached_tokens(sources[name], saved.manifest.sources[name])
         if isinstance(validation, Source) and isinstance(then, Source) and _is_unchanged(validation, then):
-            found = _of_validation(saved, validation, data) if saved.predates_data_rules else None
-            validation = _pinned(validation, found or then.cached_tokens)
+            found = _find_validation_tokens(saved, validation, data) if saved.predates_data_rules else None
+            validation = _with_cached_tokens(validation, found or then.cached_tokens)
     data = data.model_copy(update={"sources": sources, "validation": validation})
     return recipe.model_copy(update={"data": data})
 
 
 def has_earlier_tokens(saved: SavedCheckpoint, name: str) -> bool:
-    """Whether an earlier release made the tokens that the run has for this source."""
+    """Return whether an earlier release made the tokens that the run has for this source."""
     return name in _earlier_sources(saved)
 
 
 def _earlier_sources(saved: SavedCheckpoint) -> dict[str, Source]:
-    """The sources whose tokens an earlier release made. One that was dropped counts, since it may return."""
+    """Return the sources whose tokens an earlier release made. A dropped one counts, since it may return."""
     stored: dict[str, Any] = {}
     for change in saved.manifest.position.changes:
         stored |= {key: value for key, value in change.before.items() if value}
@@ -83,23 +85,23 @@ def _earlier_sources(saved: SavedCheckpoint) -> dict[str, Source]:
     }
 
 
-def _pinned(source: Source, fingerprint: str | None) -> Source:
+def _with_cached_tokens(source: Source, fingerprint: str | None) -> Source:
     return source.model_copy(update={"cached_tokens": fingerprint})
 
 
 def _is_unchanged(source: Source, before: Source) -> bool:
-    """Local files may move, and are then known by their content."""
+    """Compare the settings that decide the tokens. A local path may change: its content is compared later."""
     if source.path != before.path and (is_hub_dataset(source.path) or is_hub_dataset(before.path)):
         return False
-    # The same recipe file gave a template with less white space.
+    # The first release dropped some of a template's white space.
     same_template = (source.template or "").split() == (before.template or "").split()
     return same_template and source.model_dump(exclude=_NOT_CONTENT) == before.model_dump(
         exclude=_NOT_CONTENT
     )
 
 
-def _of_validation(saved: SavedCheckpoint, source: Source, data: Data) -> str | None:
-    """A checkpoint knows a validation source only by the rows that were scored."""
+def _find_validation_tokens(saved: SavedCheckpoint, source: Source, data: Data) -> str | None:
+    """Find a validation source's earlier tokens by the scored rows, since a checkpoint records no more."""
     then = saved.recipe
 
     def was_scored(stream: TokenStream) -> bool:

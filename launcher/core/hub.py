@@ -1,4 +1,4 @@
-"""The Hugging Face hub: commits, cache-first downloads of a model's files, retries and error messages.
+"""Talk to the Hugging Face hub: resolve commits, download cache-first, retry, and explain errors.
 
 Files are fetched one by one at a commit. `snapshot_download` would need the hub's API, which some mirrors
 lack, and returns an incomplete folder without an error if it cannot reach the hub.
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Kind = Literal["model", "dataset"]
 
 COMMITS_FOLDER = ".hub-commits"
-"""In a run's folder."""
+"""The folder, in a run's folder, that holds its pinned commits."""
 
 # In a model's cache folder. Not the client's `.no_exist`, which transformers trusts for good.
 _MISSING_FOLDER = ".pretrain-missing"
@@ -55,7 +55,7 @@ class Offline(InputError):
 
 
 def is_model_id(source: str) -> bool:
-    """Whether a model's or a tokenizer's name means the hub. A local path of that name comes first."""
+    """Return whether a model's or tokenizer's name is a hub id. A local path of that name wins."""
     if not _MODEL_ID.fullmatch(source) or source.endswith(".json"):
         return False
     return not os.path.exists(source)  # noqa: PTH110 (Path.exists raises for a name that is too long)
@@ -66,7 +66,7 @@ def is_commit(revision: str | None) -> bool:
 
 
 def ref_name(kind: Kind, name: str, revision: str | None) -> str:
-    """Such as `owner/model@main` or `datasets/owner/text@v1`."""
+    """Return a name such as `owner/model@main` or `datasets/owner/text@v1`."""
     return f"{'datasets/' if kind == 'dataset' else ''}{name}@{revision or 'main'}"
 
 
@@ -169,18 +169,8 @@ def unpinning_if_refused(run: str) -> Iterator[None]:
         raise
 
 
-def _write_unless_exists(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_text(text)
-        os.link(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def cached_commit(name: str, revision: str | None) -> str | None:
-    """The commit of a model's revision, as the hub's cache knows it."""
+    """Return the commit that the hub's cache has for a model's revision."""
     if is_commit(revision):
         return revision
     with suppress(OSError, ValueError):
@@ -190,23 +180,11 @@ def cached_commit(name: str, revision: str | None) -> str | None:
 
 
 def model_commit(name: str, revision: str | None) -> str:
-    """The commit of a model's branch or tag. The hub is asked only if the cache does not know it."""
+    """Return the commit of a model's revision. The hub is asked only if the cache does not know it."""
     if commit := cached_commit(name, revision):
         return commit
     with _one_at_a_time(name):
         return cached_commit(name, revision) or _ask_commit(name, revision)
-
-
-def _ask_commit(name: str, revision: str | None) -> str:
-    before = cached_commit(name, revision)
-    with explained("model", name, revision):
-        for file in _PROBED_FILES:
-            # The client writes the commit into the cache, also when the hub says that the file is missing.
-            if _download_file(name, revision, file) or cached_commit(name, revision) != before:
-                break
-    if commit := cached_commit(name, revision):
-        return commit
-    raise _not_found("model", name, revision)
 
 
 def download(name: str, revision: str | None, files: Collection[str], *, required: bool = False) -> Path:
@@ -234,7 +212,7 @@ def download(name: str, revision: str | None, files: Collection[str], *, require
 
 
 def download_code(name: str, revision: str | None, modules: Collection[str]) -> Path:
-    """The cache's folder for a model's commit, with its Python files. Those include `modules`."""
+    """Fetch a model's Python files, which include `modules`. Return the commit's folder in the cache."""
     from huggingface_hub import HfApi
 
     commit = model_commit(name, revision)
@@ -250,17 +228,17 @@ def download_code(name: str, revision: str | None, modules: Collection[str]) -> 
 
 
 def snapshot(name: str, commit: str) -> Path:
-    """The cache's folder for a model's commit. It need not exist."""
+    """Return the cache's folder for a model's commit. It need not exist."""
     return _cache_of(name) / "snapshots" / commit
 
 
 def is_cached(name: str, commit: str, files: Collection[str]) -> bool:
-    """Whether `download` would ask the hub nothing."""
+    """Return whether `download` would make no request."""
     return not _unknown(name, commit, files)
 
 
 def size_bytes(name: str, commit: str, file: str) -> int | None:
-    """The size of a model's file on the hub. None if the commit has no such file."""
+    """Return the size of a model's file on the hub, or None if the commit has no such file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     url = hf_hub_url(name, file, revision=commit)
@@ -270,7 +248,7 @@ def size_bytes(name: str, commit: str, file: str) -> int | None:
 
 
 def dataset_info(name: str, revision: str | None, *, sizes: bool = False) -> Any:
-    """The hub's `DatasetInfo`. `sizes` is slow for a large repository, so a timeout is then not retried."""
+    """Fetch the `DatasetInfo`. `sizes` is slow for a large repository, so its timeout is not retried."""
     from huggingface_hub import HfApi
 
     with explained("dataset", name, revision):
@@ -281,34 +259,36 @@ def dataset_info(name: str, revision: str | None, *, sizes: bool = False) -> Any
 
 
 def retrying(call: Callable[[], T], *, lost_connections: bool = True) -> T:
-    """Repeat an API call while the hub is busy or away. The client does that only for downloads."""
+    """Retry an API call while the hub is busy or unreachable. The client retries only downloads."""
     for usual_wait_s in _RETRY_WAITS_S:
         try:
             return call()
         except Exception as error:
             response = _response(error)
             if response is None:
-                is_passing = lost_connections and _is_lost_connection(error)
+                is_transient = lost_connections and _is_lost_connection(error)
             else:
-                is_passing = response.status_code in _RETRIED_STATUSES
-            wait_s = usual_wait_s if response is None else max(_asked_wait_s(response.headers), usual_wait_s)
-            if not is_passing or wait_s > _LONGEST_WAIT_S:
+                is_transient = response.status_code in _RETRIED_STATUSES
+            wait_s = (
+                usual_wait_s if response is None else max(_requested_wait_s(response.headers), usual_wait_s)
+            )
+            if not is_transient or wait_s > _LONGEST_WAIT_S:
                 raise
-            log.warning("The hub did not answer (%s). Trying again in %.0f s.", _described(error), wait_s)
+            log.warning("The hub did not answer (%s). Trying again in %.0f s.", _describe(error), wait_s)
             time.sleep(wait_s)
     return call()
 
 
 @contextmanager
 def explained(kind: Kind, name: str, revision: str | None, *, is_open: bool = False) -> Iterator[None]:
-    """Turn the clients' errors into ours. Once a repository `is_open`, a 4xx may be an expired link."""
+    """Turn the clients' errors into ours. With `is_open`, a 4xx is transient: a link may have expired."""
     from huggingface_hub import errors
 
     try:
         yield
     except PretrainError:
         raise
-    # They have no common class: they come from the hub's client, its HTTP library, fsspec and pyarrow.
+    # The errors have no common class: they come from the hub's client, its HTTP library, fsspec and pyarrow.
     except Exception as error:
         response = _response(error)
         status = None if response is None or is_open else response.status_code
@@ -325,7 +305,7 @@ def explained(kind: Kind, name: str, revision: str | None, *, is_open: bool = Fa
             raise _not_found(kind, name, revision) from None
         if status in (401, 403):
             raise Refused(
-                f"The hub refuses access to the {kind} {name} ({_described(error)}). "
+                f"The hub refuses access to the {kind} {name} ({_describe(error)}). "
                 "Check its spelling, HF_TOKEN and HF_ENDPOINT."
             ) from None
         if isinstance(error, OSError) and error.errno in _DISK_ERRNOS:
@@ -339,7 +319,7 @@ def explained(kind: Kind, name: str, revision: str | None, *, is_open: bool = Fa
             ) from None
         verb = "stream" if kind == "dataset" else "download"
         raise TransientError(
-            f"Cannot {verb} the {kind} {name} from the hub: {_described(error)}\n"
+            f"Cannot {verb} the {kind} {name} from the hub: {_describe(error)}\n"
             "If the connection failed, run the same command again: it goes on where it stopped. "
             "For a machine without a network, first run `pretrain prepare` on one that has it."
         ) from error
@@ -356,6 +336,28 @@ def blaming(name_key: str, revision_key: str) -> Iterator[None]:
         raise SettingError(name_key, str(error)) from None
 
 
+def _write_unless_exists(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_text(text)
+        os.link(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _ask_commit(name: str, revision: str | None) -> str:
+    before = cached_commit(name, revision)
+    with explained("model", name, revision):
+        for file in _PROBED_FILES:
+            # The client writes the commit into the cache, also when the hub says that the file is missing.
+            if _download_file(name, revision, file) or cached_commit(name, revision) != before:
+                break
+    if commit := cached_commit(name, revision):
+        return commit
+    raise _not_found("model", name, revision)
+
+
 def _no_such_revision(name: str, revision: str | None) -> NoSuchRevision:
     if is_commit(revision):
         return NoSuchRevision(f"{name} never had or no longer has commit {revision}.")
@@ -363,7 +365,7 @@ def _no_such_revision(name: str, revision: str | None) -> NoSuchRevision:
 
 
 def _not_found(kind: Kind, name: str, revision: str | None) -> Refused:
-    """A mirror's bare 404 does not say whether the repository or the revision is missing."""
+    """Build the error for a 404 that does not say whether the repository or the revision is missing."""
     at = f" with the revision {revision}" if revision else ""
     return Refused(
         f"{name} is neither a local path nor a {kind} on the hub{at}. "
@@ -384,7 +386,7 @@ def _cache_of(name: str) -> Path:
 
 
 def _unknown(name: str, commit: str, files: Collection[str]) -> list[str]:
-    """The files that are neither in the cache nor known to be missing from the commit."""
+    """List the files that are neither in the cache nor known to be missing from the commit."""
     folders = (snapshot(name, commit), _cache_of(name) / ".no_exist" / commit, _missing_folder(name, commit))
     return [file for file in files if not any((folder / file).is_file() for folder in folders)]
 
@@ -458,7 +460,7 @@ def _caused_by(error: BaseException, *kinds: type[BaseException]) -> bool:
 
 
 def _response(error: BaseException) -> Any:
-    """The HTTP response behind an error, if there was one."""
+    """Return the HTTP response behind an error, if there was one."""
     responses = (getattr(cause, "response", None) for cause in _causes(error))
     return next((response for response in responses if response is not None), None)
 
@@ -473,8 +475,8 @@ def _is_lost_connection(error: BaseException) -> bool:
     return bool(names & {"TransportError", "ConnectionError", "Timeout"})
 
 
-def _asked_wait_s(headers: Mapping[str, str]) -> float:
-    """From `Retry-After`, in seconds or as a date, or else from the hub's own `RateLimit` header."""
+def _requested_wait_s(headers: Mapping[str, str]) -> float:
+    """Read the wait from `Retry-After` (seconds or a date), or else from the hub's `RateLimit` header."""
     from email.utils import parsedate_to_datetime
 
     if (asked := headers.get("Retry-After", "").strip()).isdecimal():
@@ -485,7 +487,7 @@ def _asked_wait_s(headers: Mapping[str, str]) -> float:
     return int(used_up[1]) if used_up else 0
 
 
-def _described(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     if (response := _response(error)) is not None:
         return f"HTTP {response.status_code}"
     cause = error.__cause__ or error

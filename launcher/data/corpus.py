@@ -57,15 +57,15 @@ class Corpus:
         used = [name for name in self.splits if data.uses(name)]
         self.epoch_samples = sum(self.samples[name] for name in used)
         """The training samples of all sources that have a share at any time."""
-        # Also sources of weight 0, so that runs with other weights are scored on the same tokens.
+        # Sources of weight 0 are included, so that runs with other weights are scored on the same tokens.
         self._held_out = self.splits if validation is None else {"": Split(validation, 1)}
 
     def sample(self, source: str, index: int) -> NDArray[np.int64]:
-        """Training tokens index * seq_len to (index + 1) * seq_len of a source, both ends included."""
+        """Read a source's training tokens from index * seq_len to (index + 1) * seq_len, inclusive."""
         return self.splits[source].training_sample(index, self.seq_len)
 
     def validation(self, max_tokens: int) -> Mapping[str, Sequence[NDArray[np.int64]]]:
-        """The same rows each time, by source. A validation source of its own has the empty name."""
+        """Return the validation rows by source, the same each time. A validation source is named ''."""
         return validation_rows(self._held_out, self.seq_len, max_tokens)
 
     def exclude_trained(self, position: Position, seq_len: int) -> None:
@@ -85,44 +85,23 @@ class Corpus:
                 self._held_out = {other: each for other, each in self._held_out.items() if other != name}
 
 
-def needs_tokenizer(data: Data) -> bool:
-    """Whether any source to read is text. A path that does not exist is judged by its name."""
+class WholeSource(Sequence[NDArray[np.int64]]):
+    """Rows in which each token of a source but the first is a target once. Padding has no loss."""
 
-    def is_text(key: str, source: Source) -> bool:
-        try:
-            files, kinds = _local(key, source)
-            has_tokenizer = data.tokenizer is not None
-            return not (
-                Kind.TOKENS in kinds or find_id_column(key, source, files, kinds, has_tokenizer=has_tokenizer)
-            )
-        except InputError:
-            return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx", ".ds")
+    def __init__(
+        self, data: Data, source: Source, tokenizer: Tokenizer | None, vocab: int, max_tokens: int | None
+    ) -> None:
+        alone = {"sources": {"scored": source}, "stages": (), "validation": 0.0, "seq_len": 1}
+        self._stream = open_corpus(data.model_copy(update=alone), tokenizer, vocab).splits["scored"].stream
+        self._seq_len, self._end = data.seq_len, min(len(self._stream), (max_tokens or len(self._stream)) + 1)
 
-    return any(is_text(key, source) for key, source in sources_to_read(data).items())
+    def __len__(self) -> int:
+        return -(-(self._end - 1) // self._seq_len)
 
-
-def check_sources(data: Data) -> None:
-    """Refuse what is plainly wrong, without reading or downloading any data."""
-    files = {}
-    for key, source in sources_to_read(data).items():
-        files[key], kinds = _local(key, source)
-        check_settings(key, source, kinds)
-        if Kind.TOKENS in kinds:
-            read_array_info(key, files[key][0], side_files(files[key][0]), source.dtype)
-    if held_out := {file.identity for file in files.pop(_VALIDATION, [])}:
-        for key, trained in files.items():
-            if shared := [file.path for file in trained if file.identity in held_out]:
-                raise validation_refusal(key, str(shared[0]))
-    if isinstance(data.validation, Source) and is_hub_dataset(data.validation.path):
-        for name, source in data.sources.items():
-            if hub_split(source) == hub_split(data.validation):
-                raise validation_refusal(f"data.sources.{name}", f"the split {source.split} of {source.path}")
-
-
-def describe_files(data: Data) -> str:
-    """Which files each local source takes, and which it leaves out and why."""
-    local = {key: source for key, source in sources_to_read(data).items() if not is_hub_dataset(source.path)}
-    return "\n".join(select_files(key, source).describe(key) for key, source in local.items())
+    def __getitem__(self, row: Any) -> Any:
+        start = range(len(self))[row] * self._seq_len
+        tokens = self._stream.read(start, min(start + self._seq_len + 1, self._end))
+        return np.pad(tokens, (0, self._seq_len + 1 - len(tokens)), constant_values=~0)
 
 
 def open_corpus(
@@ -137,7 +116,7 @@ def open_corpus(
     try:
         whole, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits)
     except TransientError:
-        # Nodes with GPUs often cannot reach the hub, and then the answer is to prepare elsewhere.
+        # Nodes with GPUs often cannot reach the hub, so advise preparing elsewhere.
         if unprepared := unprepared_hub_sources(data, tokenizer, vocab, commits):
             limits.check_tokenising(" and ".join(unprepared), None)
         raise
@@ -167,9 +146,9 @@ def prepare_share(
     task: Task,
     commits: Commits | None = None,
 ) -> bool:
-    """Do one task's share of every source. Returns whether no task has anything left to do."""
+    """Do one task's share of every source. Return whether all tasks' work is done."""
     _, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits or Commits())
-    # In turn, or else the first task would get every source that has a single part.
+    # Rotate the tasks, or the first one would get every source that has a single part.
     shares = {
         key: Task((task.index - number) % task.count, task.count)
         for number, key in enumerate([*preparations, *token_files])
@@ -189,21 +168,61 @@ def prepare_share(
 def check_prepared(
     data: Data, tokenizer: Tokenizer | None, vocab: int, limits: PrepareLimits, commits: Commits | None = None
 ) -> None:
-    """Refuse what `open_corpus` would, but tokenise nothing. Raises PassingError if the hub is away."""
+    """Refuse what `open_corpus` would, but tokenise nothing. An unreachable hub is a TransientError."""
     _, token_files, preparations = _open_sources(data, tokenizer, vocab, limits, commits or Commits())
     for files in token_files.values():
         files.open(vocab)
     for each in preparations.values():
         each.check()
         if not each.is_done():
-            each.text_left()  # `check_cost` would turn the hub's silence into a refusal.
+            each.text_left()  # `check_cost` would report an unreachable hub as bad input.
     check_cost(list(preparations.values()), limits)
+
+
+def check_sources(data: Data) -> None:
+    """Refuse bad source settings and files, without reading or downloading any data."""
+    files = {}
+    for key, source in sources_to_read(data).items():
+        files[key], kinds = _local_files(key, source)
+        check_settings(key, source, kinds)
+        if Kind.TOKENS in kinds:
+            read_array_info(key, files[key][0], side_files(files[key][0]), source.dtype)
+    if held_out := {file.identity for file in files.pop(_VALIDATION, [])}:
+        for key, trained in files.items():
+            if shared := [file.path for file in trained if file.identity in held_out]:
+                raise validation_refusal(key, str(shared[0]))
+    if isinstance(data.validation, Source) and is_hub_dataset(data.validation.path):
+        for name, source in data.sources.items():
+            if hub_split(source) == hub_split(data.validation):
+                raise validation_refusal(f"data.sources.{name}", f"the split {source.split} of {source.path}")
+
+
+def needs_tokenizer(data: Data) -> bool:
+    """Return whether any source to read is text. A path that does not exist is judged by its name."""
+
+    def is_text(key: str, source: Source) -> bool:
+        try:
+            files, kinds = _local_files(key, source)
+            has_tokenizer = data.tokenizer is not None
+            return not (
+                Kind.TOKENS in kinds or find_id_column(key, source, files, kinds, has_tokenizer=has_tokenizer)
+            )
+        except InputError:
+            return source.dtype is None and suffix_of(source.path) not in (".npy", ".bin", ".idx", ".ds")
+
+    return any(is_text(key, source) for key, source in sources_to_read(data).items())
+
+
+def describe_files(data: Data) -> str:
+    """Describe which files each local source takes, and which it leaves out and why."""
+    local = {key: source for key, source in sources_to_read(data).items() if not is_hub_dataset(source.path)}
+    return "\n".join(select_files(key, source).describe(key) for key, source in local.items())
 
 
 def unprepared_hub_sources(
     data: Data, tokenizer: Tokenizer | None, vocab: int, commits: Commits
 ) -> list[str]:
-    """The keys of the hub sources that a start would have to stream. It needs no network."""
+    """List the keys of the hub sources that a start would have to stream. Needs no network."""
     sources, unprepared = _hub_sources(data), []
     for key, source in sources.items():
         dataset = _HubDataset(dataset_ref(source), sources, tokenizer, vocab, cache_folder(data.cache))
@@ -214,10 +233,10 @@ def unprepared_hub_sources(
 
 
 def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
-    """All the text to tokenise into an empty cache, from the sizes of files. Unknown sizes count as 0."""
+    """Estimate the text to tokenise into an empty cache, from file sizes. Unknown sizes count as 0."""
     total = 0
     for key, source in sources_to_read(data).items():
-        files, kinds = _local(key, source)
+        files, kinds = _local_files(key, source)
         if Kind.TOKENS in kinds:
             continue
         size = sum(text_bytes(file.path, file.size_bytes) for file in files)
@@ -235,24 +254,14 @@ def keyed_sources(data: Data) -> dict[str, Source]:
 
 
 def sources_to_read(data: Data) -> dict[str, Source]:
-    """All but those whose tokens an earlier release made, and which today's rules might refuse."""
+    """Leave out the sources that keep an earlier release's tokens, which today's rules might refuse."""
     return {key: source for key, source in keyed_sources(data).items() if not source.cached_tokens}
-
-
-def _hub_sources(data: Data) -> dict[str, Source]:
-    return {key: source for key, source in sources_to_read(data).items() if is_hub_dataset(source.path)}
-
-
-def _local(key: str, source: Source) -> tuple[list[File], list[Kind]]:
-    """A source's files and their kinds. A hub dataset has none."""
-    files = [] if is_hub_dataset(source.path) else select_files(key, source).files
-    return files, kinds_of(key, source, files)
 
 
 def _open_sources(
     data: Data, tokenizer: Tokenizer | None, vocab: int, limits: PrepareLimits, commits: Commits
 ) -> tuple[dict[str, TokenStream], dict[str, TokenFiles], dict[str, Preparation]]:
-    """By recipe key: an earlier release's tokens, sources that are read in place, and those for the cache."""
+    """Return, by recipe key: an earlier release's tokens, files read in place, and cache preparations."""
     cache, end_token = cache_folder(data.cache), EndToken.of(data.eos_id, tokenizer)
     earlier: dict[str, TokenStream] = {}
     token_files: dict[str, TokenFiles] = {}
@@ -264,7 +273,7 @@ def _open_sources(
     sources = {key: source for key, source in sources.items() if key not in earlier}
     on_hub = {key: source for key, source in sources.items() if is_hub_dataset(source.path)}
     for key, source in sources.items():
-        files, kinds = _local(key, source)
+        files, kinds = _local_files(key, source)
         check_settings(key, source, kinds)
         if Kind.TOKENS in kinds:
             token_files[key] = TokenFiles(key, source, files, cache, end_token, limits)
@@ -273,7 +282,7 @@ def _open_sources(
             tables = dict(zip(files, kinds, strict=True))
             preparations[key] = TablePreparation(key, source, tables, column, end_token, vocab, cache, limits)
             continue
-        own = _fitting(key, tokenizer, vocab)
+        own = _checked_tokenizer(key, tokenizer, vocab)
         check_masked_template(key, source, data, own)
         source, own = encoding_for(key, source, own, vocab)
         text: Text
@@ -333,7 +342,7 @@ class _HubDataset:
         return None
 
     def preparation(self, key: str, commit: str) -> Preparation:
-        tokenizer = _fitting(key, self._tokenizer, self._vocab)
+        tokenizer = _checked_tokenizer(key, self._tokenizer, self._vocab)
         source, tokenizer = encoding_for(key, self._sources[key], tokenizer, self._vocab)
         return TextPreparation(key, source, HubText(key, source, commit), tokenizer, self._cache, UNLIMITED)
 
@@ -353,7 +362,17 @@ class _HubDataset:
         return listed if isinstance(listed, list) else []
 
 
-def _fitting(key: str, tokenizer: Tokenizer | None, vocab: int) -> Tokenizer:
+def _hub_sources(data: Data) -> dict[str, Source]:
+    return {key: source for key, source in sources_to_read(data).items() if is_hub_dataset(source.path)}
+
+
+def _local_files(key: str, source: Source) -> tuple[list[File], list[Kind]]:
+    """Return a source's local files and their kinds. A hub dataset has none."""
+    files = [] if is_hub_dataset(source.path) else select_files(key, source).files
+    return files, kinds_of(key, source, files)
+
+
+def _checked_tokenizer(key: str, tokenizer: Tokenizer | None, vocab: int) -> Tokenizer:
     if tokenizer is None:
         raise SettingError(
             "data.tokenizer",
@@ -378,22 +397,3 @@ def _check_size(key: str, source: Source, tokens: int, usable: int, seq_len: int
             f"{key} ({source.path}) is too small: it has {tokens:,} tokens{held_out}, and one sample "
             f"needs {seq_len + 1:,}. Add data, or lower data.seq_len.",
         )
-
-
-class WholeSource(Sequence[NDArray[np.int64]]):
-    """Each token but the first is a target once. The last row is padded with tokens that are none."""
-
-    def __init__(
-        self, data: Data, source: Source, tokenizer: Tokenizer | None, vocab: int, most: int | None
-    ) -> None:
-        alone = {"sources": {"scored": source}, "stages": (), "validation": 0.0, "seq_len": 1}
-        self._stream = open_corpus(data.model_copy(update=alone), tokenizer, vocab).splits["scored"].stream
-        self._seq_len, self._end = data.seq_len, min(len(self._stream), (most or len(self._stream)) + 1)
-
-    def __len__(self) -> int:
-        return -(-(self._end - 1) // self._seq_len)
-
-    def __getitem__(self, row: Any) -> Any:
-        start = range(len(self))[row] * self._seq_len
-        tokens = self._stream.read(start, min(start + self._seq_len + 1, self._end))
-        return np.pad(tokens, (0, self._seq_len + 1 - len(tokens)), constant_values=~0)

@@ -1,6 +1,6 @@
-"""Finding the tokens that a run began with under an earlier release, whose rules read its sources otherwise.
+"""Find the tokens that a run began with under an earlier release, which read its sources differently.
 
-Those rules are not kept. Tokenised text is found by the fingerprints of the cache's indexes, and token files
+Its rules are not kept. Tokenised text is found by the fingerprints of the cache's indexes, and token files
 by what the cache recorded of their headers.
 """
 
@@ -37,12 +37,12 @@ _SCAN_KEYS = {"digest", "lowest", "highest"}
 def open_earlier(
     key: str, source: Source, cache: Path, limits: PrepareLimits, commits: Commits
 ) -> TokenStream | None:
-    """The tokens that `source.cached_tokens` names. None if they are gone, or the source's files changed."""
+    """Open the tokens that `source.cached_tokens` names. None if they are gone or the files changed."""
     stream = find_tokens(
         key, source, cache, limits, lambda each: each.fingerprint == source.cached_tokens, commits
     )
     if stream:
-        log.info("%s keeps the tokens that the run began with. A new run may read it otherwise.", key)
+        log.info("%s keeps the tokens that the run began with. A new run may read it differently.", key)
     else:
         log.warning(
             "%s is read by this release's rules: its files have changed, or the tokens that the run began "
@@ -81,7 +81,7 @@ def find_tokens(
 
 
 def _read_memos(cache: Path) -> dict[str, _Memo]:
-    """By name. A large source's memo is cut into groups, which are joined here."""
+    """Read the cache's memos by name, and join the groups that a large source's memo is cut into."""
     memos: dict[str, _Memo] = defaultdict(dict)
     for path in sorted(cache.glob("files/*.json")):
         memos[path.stem.partition("-")[0]] |= read_json(path) or {}
@@ -95,7 +95,7 @@ def _path_in(stamp: str) -> Path:
 def _is_same_text(
     key: str, source: Source, files: Sequence[File], made_from: str, memos: Mapping[str, _Memo], cache: Path
 ) -> bool:
-    """Whether no file is known to have been edited. At a new path, the files must be known to be the same."""
+    """Return whether no file is known to be edited. Files at a new path must be known to be the same."""
     has_moved = source.path != made_from and not is_hub_dataset(source.path)
     is_same = not has_moved
     # Projects that share a cache may each have a source with this relative path.
@@ -107,7 +107,7 @@ def _is_same_text(
         now = {hashes[stamp] for stamp in map(stamp_of, known) if stamp in hashes}
         now.update(_hash_files(key, [file for file in known if stamp_of(file) not in hashes], cache))
         if has_moved:
-            is_same = now == set(hashes.values()) and not _takes_more(key, source, known)
+            is_same = now == set(hashes.values()) and not _has_other_data(key, source, known)
         else:
             is_same = now <= set(hashes.values())
         if is_same:
@@ -129,8 +129,8 @@ def _hash_files(key: str, files: Sequence[File], cache: Path) -> list[str]:
     return examine_once(cache, key, purpose, files, lambda file: hash_file(file, progress))
 
 
-def _takes_more(key: str, source: Source, known: Collection[File]) -> bool:
-    """Whether the source has data besides these files, which the run's tokens would silently lack."""
+def _has_other_data(key: str, source: Source, known: Collection[File]) -> bool:
+    """Return whether the source has data besides these files, which the run's tokens would lack."""
     with suppress(InputError):
         files = select_files(key, source).files
         kinds_of(key, source, files)  # Text beside token files is refused, so it is no further data.
@@ -146,12 +146,12 @@ def _token_file_streams(
     cache: Path,
     limits: PrepareLimits,
 ) -> Iterator[TokenStream]:
-    """Each way in which these files were once read. They are read through again only if they were touched."""
+    """Yield each stream that these files were once read as. Only touched files are hashed again."""
     readings = [_headers(memo, files) for memo in _with_keys(memos, _HEADER_KEYS)]
     readings = [
         _limited(headers, source.max_tokens)
         for headers in readings
-        if headers and not _takes_more(key, source, headers)
+        if headers and not _has_other_data(key, source, headers)
     ]
     for headers in readings:
         for scans in _with_keys(memos, _SCAN_KEYS):
@@ -168,7 +168,7 @@ def _with_keys(memos: Sequence[_Memo], keys: set[str]) -> list[_Memo]:
 
 
 def _headers(memo: _Memo, files: Sequence[File]) -> dict[File, Any]:
-    """In the order in which they were read. Empty unless all of the memo's files are among `files`."""
+    """Return the files' headers in reading order, or nothing unless `files` has all the memo's files."""
     by_name = defaultdict(list)
     for file in files:
         by_name[file.path.name, file.size_bytes].append(file)
@@ -180,7 +180,7 @@ def _headers(memo: _Memo, files: Sequence[File]) -> dict[File, Any]:
         size_bytes = header["offset_bytes"] + header["tokens"] * np.dtype(header["dtype"]).itemsize
         if not (alike := by_name[then.name, size_bytes]):
             return {}
-        headers[max(alike, key=lambda each: _shared_ending(each.path, then))] = header
+        headers[max(alike, key=lambda each: _common_suffix_length(each.path, then))] = header
     return headers
 
 
@@ -192,8 +192,8 @@ def _limited(headers: Mapping[File, Any], max_tokens: int | None) -> dict[File, 
     return limited
 
 
-def _shared_ending(path: Path, other: Path) -> int:
-    """The folder that holds a source may have moved."""
+def _common_suffix_length(path: Path, other: Path) -> int:
+    """Count the trailing parts that two paths share, since a source's folder may have moved."""
     pairs = list(zip(reversed(path.parts), reversed(other.parts), strict=False))
     return next((count for count, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
 

@@ -29,6 +29,7 @@ _CHILD = (
     "from launcher.data.tokenizer_files import save; save(*sys.argv[1:4])"
 )
 _ERROR_FILE = "error.txt"
+
 Json = dict[str, Any]
 
 DEFINITION = "tokenizer.json"
@@ -41,15 +42,75 @@ _SETTINGS = ("special_tokens_map.json", "added_tokens.json", _MODEL_CONFIG, "cha
 # transformers builds a tokenizer from these where there is no tokenizer.json.
 _VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _MERGES = "merges.txt"
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_USUAL_EOS_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class TokenizerFiles(NamedTuple):
+    definition: Json
+    """The parsed tokenizer.json."""
+    eos_token: str
+    config: Json
+    """The parsed tokenizer_config.json."""
 
 
 class NotLoadable(Exception):
     """transformers cannot load the files as a fast tokenizer. The message is its own."""
 
 
+def load_files(spec: str, revision: str | None) -> TokenizerFiles:
+    """Load a tokenizer's files as `AutoTokenizer` does. A lone tokenizer.json is taken as it is."""
+    source, files = _locate(spec, revision)
+    if not files.keys() & {DEFINITION, *_VOCABULARIES}:
+        raise SettingError(
+            _KEY,
+            f"The tokenizer {spec} has no {DEFINITION}, nor any of {', '.join(_VOCABULARIES)}. "
+            "Set data.tokenizer to bytes, a hub id, or a folder that holds a saved tokenizer.",
+        )
+    model_config = _read(files.get(_MODEL_CONFIG))
+    if files.keys() == {DEFINITION}:
+        return _with_eos(spec, _read(files[DEFINITION]), {}, model_config)
+    try:
+        saved = converted(source, revision, files.values())
+    except (NotLoadable, OSError) as error:
+        raise SettingError(_KEY, f"transformers cannot load the tokenizer {spec}. {error}") from None
+    return _with_eos(spec, saved[DEFINITION], saved[CONFIG], model_config)
+
+
+def read_files(folder: Path) -> TokenizerFiles:
+    """Read a folder's tokenizer files as they are, without transformers."""
+    config = _read(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    return _with_eos(str(folder), _read(folder / DEFINITION), config, {})
+
+
+def raw_definition(spec: str, revision: str | None) -> Json:
+    """Return the parsed tokenizer.json as it is, or {} if there is none."""
+    return _read(_locate(spec, revision)[1].get(DEFINITION))
+
+
+def has_tokenizer(source: str, revision: str | None) -> bool:
+    """Return whether a model's folder or hub repository holds a tokenizer."""
+    if hub.is_model_id(source):
+        return holds_tokenizer(_download(source, revision))
+    path = Path(source).expanduser()
+    # Loading says what is wrong with a path that does not exist.
+    return not path.exists() or holds_tokenizer(path)
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (DEFINITION, *_VOCABULARIES))
+
+
+def hub_files(repository: str, revision: str | None = None) -> dict[str, Path]:
+    """Download a hub tokenizer's files, and return them by name."""
+    return _files_in(_download(repository, revision, required=True))
+
+
+def not_a_tokenizer(spec: str, error: Exception) -> SettingError:
+    return SettingError(_KEY, f"{spec} is not a tokenizer ({error!r}). Use a {DEFINITION}.")
+
+
 def converted(source: str, revision: str | None, files: Iterable[Path]) -> dict[str, Any]:
-    """The parsed `tokenizer.json` and `tokenizer_config.json` that `save_pretrained` writes, by name.
+    """Return the parsed `tokenizer.json` and `tokenizer_config.json` that `save_pretrained` writes.
 
     `source` is a folder, or a hub id whose `files` at `revision` are downloaded already.
     """
@@ -65,6 +126,31 @@ def converted(source: str, revision: str | None, files: Iterable[Path]) -> dict[
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, result)
     return result
+
+
+def save(source: str, revision: str, folder: str) -> None:
+    """Write the tokenizer into `folder`, or an error file if it cannot be loaded."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                source,
+                revision=revision,
+                local_files_only=True,
+                trust_remote_code=False,
+                mistral_format=False,
+            )
+        except ValueError:
+            # It names no class, or a custom one whose code we do not run.
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(
+                source, revision=revision, local_files_only=True
+            )
+        if not tokenizer.is_fast:
+            raise TypeError(f"{type(tokenizer).__name__} cannot be saved as a tokenizer.json")
+        tokenizer.save_pretrained(folder, save_jinja_files=False)
+    except Exception as error:  # Bad files raise nearly any class.
+        Path(folder, _ERROR_FILE).write_text(f"{type(error).__name__}: {error}")
 
 
 def _convert(source: str, revision: str) -> dict[str, Any]:
@@ -86,92 +172,12 @@ def _run_child(source: str, revision: str, folder: str) -> "subprocess.Completed
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
 
 
-def save(source: str, revision: str, folder: str) -> None:
-    """Write the tokenizer into `folder`, or else why it cannot be loaded."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    try:
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                source,
-                revision=revision,
-                local_files_only=True,
-                trust_remote_code=False,
-                mistral_format=False,
-            )
-        except ValueError:
-            # It has a class of its own, whose code we do not run, or none at all.
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(
-                source, revision=revision, local_files_only=True
-            )
-        if not tokenizer.is_fast:
-            raise TypeError(f"{type(tokenizer).__name__} cannot be saved as a tokenizer.json")
-        tokenizer.save_pretrained(folder, save_jinja_files=False)
-    except Exception as error:  # Bad files raise nearly any class.
-        Path(folder, _ERROR_FILE).write_text(f"{type(error).__name__}: {error}")
-
-
-class TokenizerFiles(NamedTuple):
-    definition: Json
-    """The parsed tokenizer.json."""
-    eos_token: str
-    config: Json
-    """The parsed tokenizer_config.json."""
-
-
-def load_files(spec: str, revision: str | None) -> TokenizerFiles:
-    """As `AutoTokenizer` loads them. A tokenizer.json on its own is taken as it is."""
-    source, files = _locate(spec, revision)
-    if not files.keys() & {DEFINITION, *_VOCABULARIES}:
-        raise SettingError(
-            _KEY,
-            f"The tokenizer {spec} has no {DEFINITION}, nor any of {', '.join(_VOCABULARIES)}. "
-            "Set data.tokenizer to bytes, a hub id, or a folder that holds a saved tokenizer.",
-        )
-    model_config = _read(files.get(_MODEL_CONFIG))
-    if files.keys() == {DEFINITION}:
-        return _with_eos(spec, _read(files[DEFINITION]), {}, model_config)
-    try:
-        saved = converted(source, revision, files.values())
-    except (NotLoadable, OSError) as error:
-        raise SettingError(_KEY, f"transformers cannot load the tokenizer {spec}. {error}") from None
-    return _with_eos(spec, saved[DEFINITION], saved[CONFIG], model_config)
-
-
-def read_files(folder: Path) -> TokenizerFiles:
-    """As they are, without transformers."""
-    config = _read(folder / CONFIG) if (folder / CONFIG).exists() else {}
-    return _with_eos(str(folder), _read(folder / DEFINITION), config, {})
-
-
-def raw_definition(spec: str, revision: str | None) -> Json:
-    """Empty if there is no tokenizer.json."""
-    return _read(_locate(spec, revision)[1].get(DEFINITION))
-
-
-def has_tokenizer(source: str, revision: str | None) -> bool:
-    """Whether a model's folder or hub repository holds one."""
-    if hub.is_model_id(source):
-        return holds_tokenizer(_download(source, revision))
-    path = Path(source).expanduser()
-    # Loading says what is wrong with a path that does not exist.
-    return not path.exists() or holds_tokenizer(path)
-
-
-def holds_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (DEFINITION, *_VOCABULARIES))
-
-
-def not_a_tokenizer(spec: str, error: Exception) -> SettingError:
-    return SettingError(_KEY, f"{spec} is not a tokenizer ({error!r}). Use a {DEFINITION}.")
-
-
 def _with_eos(spec: str, definition: Json, config: Json, model_config: Json) -> TokenizerFiles:
     try:
         vocabulary = _vocabulary(definition)
     except (KeyError, TypeError, ValueError) as error:
         raise not_a_tokenizer(spec, error) from None
-    for token in _possible_ends(config, model_config, vocabulary):
+    for token in _eos_candidates(config, model_config, vocabulary):
         if isinstance(token, str) and token in vocabulary:
             return TokenizerFiles(definition, token, config)
     raise SettingError(
@@ -188,16 +194,16 @@ def _vocabulary(definition: Json) -> dict[str, int]:
     return ids | {token["content"]: token["id"] for token in definition.get("added_tokens", ())}
 
 
-def _possible_ends(config: Json, model_config: Json, vocabulary: Mapping[str, int]) -> Iterator[object]:
+def _eos_candidates(config: Json, model_config: Json, vocabulary: Mapping[str, int]) -> Iterator[object]:
     yield config.get("eos_token")
     eos_id = model_config.get("eos_token_id")
     eos_id = eos_id[0] if isinstance(eos_id, list) and eos_id else eos_id
     yield from (token for token, number in vocabulary.items() if number == eos_id)
-    yield from _USUAL_ENDS
+    yield from _USUAL_EOS_TOKENS
 
 
 def _locate(spec: str, revision: str | None) -> tuple[str, dict[str, Path]]:
-    """The folder or hub id to give transformers, and the tokenizer's files by name."""
+    """Return the folder or hub id to give transformers, and the tokenizer's files by name."""
     path = Path(spec).expanduser()
     if path.is_file() and path.name not in (DEFINITION, *_VOCABULARIES):
         # The files beside it may belong to another tokenizer.
@@ -210,13 +216,8 @@ def _locate(spec: str, revision: str | None) -> tuple[str, dict[str, Path]]:
             _KEY, f"The tokenizer {spec!r} does not exist. Use bytes, a hub id, a folder or a {DEFINITION}."
         )
     files = hub_files(spec, revision)
-    # Without the network, transformers cannot tell that a hub id has no config, but it can of a folder.
+    # Offline, transformers cannot tell that a hub id has no config, so it then gets the folder.
     return spec if _MODEL_CONFIG in files or not files else str(next(iter(files.values())).parent), files
-
-
-def hub_files(repository: str, revision: str | None = None) -> dict[str, Path]:
-    """Download a hub tokenizer's files, and return them by name."""
-    return _files_in(_download(repository, revision, required=True))
 
 
 def _download(repository: str, revision: str | None, *, required: bool = False) -> Path:

@@ -38,20 +38,22 @@ if TYPE_CHECKING:
 
 _SAMPLED_BYTES = 1 << 16
 MODEL_KEY, TOKENIZER_KEY, TEACHER_KEY = "model.revision", "data.tokenizer_revision", "distill.revision"
-_FIRST = "model.init_from"
-KEY = "data.tokenizer"
+_INIT_FROM = "model.init_from"
+_TOKENIZER = "data.tokenizer"
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """An existing model: one of our runs, a Hugging Face folder or a hub id."""
+
     key: str
     """The recipe key or the flag that names it."""
     source: str
     run: SavedCheckpoint | None
     gets_bos: bool = True
-    """Whether it is given the first token that its tokenizer adds."""
+    """Whether its input begins with the BOS token that its tokenizer adds."""
     commit: str | None = None
-    """Of a hub model. All its files are read at this one."""
+    """The commit at which all files of a hub model are read."""
 
     @classmethod
     def open(cls, key: str, source: str, commit: str | None = None) -> ModelSource:
@@ -86,13 +88,13 @@ class ModelSource:
         return self.run.recipe.data.seq_len
 
     def bos_id(self) -> int | None:
-        """The token with which the model expects every text to begin. Our runs' samples begin anywhere."""
+        """Return the token that the model expects every text to begin with. Our own runs expect none."""
         if self.gets_bos and not self.run and self.tokenizer and self.tokenizer.start_ids:
             return self.tokenizer.start_ids[0]
         return None
 
     def fingerprint(self) -> str:
-        """Of the weights. Other people's files are sampled, since a thousand ranks would each read them."""
+        """Hash the weights. Hugging Face files are only sampled, because every rank reads them."""
         if self.run:
             return self.run.manifest.checksum
         samples = []
@@ -118,12 +120,12 @@ class ModelSource:
         return self.with_constants(architecture)
 
     def architecture(self, trusted: Collection[str]) -> ModelSpec:
-        """Our decoder wherever that computes the same function. It needs no weights."""
+        """Return our decoder if it computes the same function, else an external model. Reads no weights."""
         if self.run:
-            return _model_of_run(self.run, trusted, self.key)
+            return _model_spec_of_run(self.run, trusted, self.key)
         with suppress(InputError):
             shape = self.decoder_shape()
-            # Our attention has no window.
+            # Our attention has no sliding window.
             if shape.sliding_window is None or shape.sliding_window > self.context:
                 return DecoderSpec(shape)
         return self._hf_model(trusted)
@@ -131,7 +133,7 @@ class ModelSource:
     def _hf_model(self, trusted: Collection[str]) -> ModelSpec:
         from launcher.model.external.hugging_face import hf_model
 
-        # It is only run, so it needs no balance loss.
+        # It is not trained, so it needs no balance loss.
         options = {"output_router_logits": False}
         return hf_model(
             self.source, options, key=self.key, trusted=self.source in trusted, revision=self.commit
@@ -171,24 +173,110 @@ class ModelSource:
             yield ModuleWeights(pretrained(download_weights(self.source, self.commit), _external(model)))
 
 
-def _external(model: ModelSpec) -> ExternalModelSpec:
-    assert model.shape is None
-    return cast("ExternalModelSpec", model)
+def open_init_from(
+    recipe: Recipe, commits: Commits, saved: SavedCheckpoint | None = None
+) -> ModelSource | None:
+    """Open `model.init_from`. On resume, use the run's checkpoint, because the source may no longer exist."""
+    if (source := recipe.model.init_from) is None:
+        return None
+    if saved and saved.recipe.model.init_from == source:
+        return ModelSource(_INIT_FROM, source, saved)
+    return ModelSource.open(_INIT_FROM, source, model_commit(recipe.model, source, commits))
 
 
-def _model_of_run(run: SavedCheckpoint, trusted: Collection[str], key: str) -> ModelSpec:
-    model = run.recipe.model
+def choose_model(
+    recipe: Recipe,
+    saved: SavedCheckpoint | None,
+    init_from: ModelSource | None,
+    teacher: ModelSource | None,
+    tokenizer_size: int | None,
+    commits: Commits,
+) -> ModelSpec:
+    """Resolve the architecture from the recipe, `init_from`, the teacher and the checkpoint.
+
+    No weights are read, so the result lacks the constant buffers of `init_from`.
+    """
+    model = recipe.model
+    if teacher and not (model.vocab or model.hf or init_from):
+        # Pad to the teacher's size, or transformers would refuse the student as its draft model.
+        vocab = saved.recipe.model.vocab if saved else max(teacher.vocab or 0, tokenizer_size or 0)
+        model = model.model_copy(update={"vocab": vocab or None})
     if not model.is_external:
-        return DecoderSpec(resolve_shape(model))
-    # A checkpoint may be anyone's, and must not be able to name code for us to run.
-    if model.factory and model.factory not in trusted:
-        raise SettingError(
-            key,
-            f"{run.folder} needs the code of {model.factory}, which would run with your rights. If you trust "
-            f"it, add `trust_code: [{model.factory}]` to the recipe, or --trust-code to the command.",
+        if init_from and init_from.run and (theirs := init_from.run.recipe.model).is_external:
+            raise SettingError(
+                _INIT_FROM,
+                f"{init_from.source} trained {theirs.hf or theirs.factory}. Name that in this recipe too.",
+            )
+        return DecoderSpec(
+            resolve_shape(model, init_from.decoder_shape() if init_from else None, tokenizer_size)
         )
-    seq_len, carried = run.recipe.data.seq_len, run.folder / TOKENIZER
-    return external_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
+    # Prefer a checkpoint's copy of the config: the hub may be unreachable, or have changed.
+    runs = [saved] if saved else []
+    if init_from and init_from.run and model.revision in (None, init_from.run.recipe.model.revision):
+        runs.append(init_from.run)
+    same = next((run for run in runs if _is_same_model(model, run.recipe.model)), None)
+    if (
+        same
+        and not saved
+        and model.hf
+        and (copied := recorded_commit(same, model.hf, same.recipe.model.revision))
+    ):
+        # So that a later `model.revision` is compared with the commit that the copy came from.
+        commits.keep(hub.ref_name("model", model.hf, model.revision), copied, str(same.folder))
+    if model.factory and init_from and not init_from.run:
+        raise SettingError(
+            _INIT_FROM, f"{_INIT_FROM} must be a run's folder or checkpoint when model.factory is set."
+        )
+    return external_model(
+        model,
+        seq_len=recipe.data.seq_len,
+        vocab=same.recipe.model.vocab if same else tokenizer_size,
+        trusted=recipe.trust_code,
+        carried=same.folder / TOKENIZER if same else None,
+        commit=model_commit(model, model.hf, commits) if model.hf and not same else None,
+    )
+
+
+def choose_tokenizer(
+    recipe: Recipe,
+    saved: SavedCheckpoint | None,
+    init_from: ModelSource | None,
+    teacher: ModelSource | None,
+    commits: Commits,
+    *,
+    reads_sources: bool,
+) -> tuple[Tokenizer | None, Recipe]:
+    """Return the tokenizer, and the recipe with `data.tokenizer` and `data.bos` resolved.
+
+    `reads_sources` is false when a script passes its own dataset.
+    """
+    data, tokenizer = recipe.data, None
+    if saved and saved.manifest.tokenizer:
+        spec = None if data.tokenizer_yields_to and saved.recipe.data.tokenizer is None else data.tokenizer
+        tokenizer = _tokenizer_on_resume(spec, recipe, saved, commits)
+    else:
+        has_text = reads_sources and needs_tokenizer(data)
+        spec = _tokenizer_unless_overridden(data, init_from, only_token_files=reads_sources and not has_text)
+        if spec:
+            tokenizer = load_tokenizer(spec, tokenizer_commit(recipe, commits))
+            if init_from and not data.replace_tokenizer:
+                tokenizer = _matched_to_weights(tokenizer, spec, init_from)
+        elif has_text or not saved:  # A resume on token files opens no model for a tokenizer.
+            tokenizer = _tokenizer_of_named_models(recipe, init_from, teacher, commits)
+        if tokenizer is None and has_text:
+            lacking = f", and {init_from.source} has none" if init_from else ""
+            raise SettingError(
+                _TOKENIZER,
+                f"The data is text, so it needs a tokenizer{lacking}. Set data.tokenizer to a hub id, "
+                "a folder or a tokenizer.json, or to bytes for one id for each byte.",
+            )
+    resolved: dict[str, object] = {"tokenizer": spec, "tokenizer_yields_to": ()}
+    if spec is None:
+        resolved["tokenizer_revision"] = None
+    if tokenizer:
+        tokenizer = tokenizer if data.bos == "auto" else tokenizer.with_bos(data.bos)
+        resolved["bos"] = bool(tokenizer.start_ids)
+    return tokenizer, recipe.model_copy(update={"data": data.model_copy(update=resolved)})
 
 
 def run_commits(
@@ -203,7 +291,7 @@ def recorded_commit(saved: SavedCheckpoint, name: str, revision: str | None) -> 
 
 
 def revised_model(model: Model) -> str:
-    """The hub id that `model.revision` belongs to."""
+    """Return the hub id that `model.revision` belongs to."""
     named = [each for each in (model.hf, model.init_from) if each]
     on_hub = {each for each in named if hub.is_model_id(each)}
     if len(on_hub) > 1:
@@ -218,19 +306,21 @@ def revised_model(model: Model) -> str:
 
 
 def model_commit(model: Model, source: str, commits: hub.Commits) -> str | None:
-    """Of `model.hf` or `model.init_from`, whichever `source` is. None for a local path."""
+    """Resolve the commit of `source`, which is `model.hf` or `model.init_from`. None for a local path."""
     revision = model.revision if model.revision and revised_model(model) == source else None
     if source == model.init_from:
-        return _commit("model.init_from", source, MODEL_KEY, revision, commits, has_weights)
-    return _commit("model.hf", source, MODEL_KEY, revision, commits, hub.has_config)
+        return _resolve_commit("model.init_from", source, MODEL_KEY, revision, commits, has_weights)
+    return _resolve_commit("model.hf", source, MODEL_KEY, revision, commits, hub.has_config)
 
 
 def teacher_commit(distill: Distill, commits: hub.Commits) -> str | None:
-    return _commit("distill.teacher", distill.teacher, TEACHER_KEY, distill.revision, commits, has_weights)
+    return _resolve_commit(
+        "distill.teacher", distill.teacher, TEACHER_KEY, distill.revision, commits, has_weights
+    )
 
 
 def tokenizer_revision(recipe: Recipe) -> str | None:
-    """The revision of `data.tokenizer`. Without its own, it follows the model or teacher of that name."""
+    """Return the revision of `data.tokenizer`. By default it is that of the same-named model or teacher."""
     data, model, distill = recipe.data, recipe.model, recipe.distill
     if data.tokenizer_revision or not data.tokenizer or not hub.is_model_id(data.tokenizer):
         return data.tokenizer_revision
@@ -242,12 +332,32 @@ def tokenizer_revision(recipe: Recipe) -> str | None:
 def tokenizer_commit(recipe: Recipe, commits: hub.Commits) -> str | None:
     if (spec := recipe.data.tokenizer) is None or spec == "bytes":
         return None
-    return _commit(
+    return _resolve_commit(
         "data.tokenizer", spec, TOKENIZER_KEY, tokenizer_revision(recipe), commits, holds_tokenizer
     )
 
 
-def _commit(
+def _external(model: ModelSpec) -> ExternalModelSpec:
+    assert model.shape is None
+    return cast("ExternalModelSpec", model)
+
+
+def _model_spec_of_run(run: SavedCheckpoint, trusted: Collection[str], key: str) -> ModelSpec:
+    model = run.recipe.model
+    if not model.is_external:
+        return DecoderSpec(resolve_shape(model))
+    # A checkpoint may be anyone's, and must not be able to name code for us to run.
+    if model.factory and model.factory not in trusted:
+        raise SettingError(
+            key,
+            f"{run.folder} needs the code of {model.factory}, which would run with your rights. If you trust "
+            f"it, add `trust_code: [{model.factory}]` to the recipe, or --trust-code to the command.",
+        )
+    seq_len, carried = run.recipe.data.seq_len, run.folder / TOKENIZER
+    return external_model(model, seq_len=seq_len, vocab=None, trusted=trusted, carried=carried)
+
+
+def _resolve_commit(
     key: str,
     source: str,
     revision_key: str,
@@ -267,63 +377,7 @@ def _not_on_hub(revision_key: str, source: str) -> SettingError:
     )
 
 
-def open_init_from(
-    recipe: Recipe, commits: Commits, saved: SavedCheckpoint | None = None
-) -> ModelSource | None:
-    """A run that has started stands in for its source, which it needs no more and may have lost."""
-    if (source := recipe.model.init_from) is None:
-        return None
-    if saved and saved.recipe.model.init_from == source:
-        return ModelSource(_FIRST, source, saved)
-    return ModelSource.open(_FIRST, source, model_commit(recipe.model, source, commits))
-
-
-def choose_model(
-    recipe: Recipe,
-    saved: SavedCheckpoint | None,
-    first: ModelSource | None,
-    teacher: ModelSource | None,
-    ids: int | None,
-    commits: Commits,
-) -> ModelSpec:
-    """`ids` is the size of the tokenizer. No weights are read, so the constants of `first` are missing."""
-    model = recipe.model
-    if teacher and not (model.vocab or model.hf or first):
-        # Padded as the teacher is, or transformers would not take the student as its assistant.
-        vocab = saved.recipe.model.vocab if saved else max(teacher.vocab or 0, ids or 0)
-        model = model.model_copy(update={"vocab": vocab or None})
-    if not model.is_external:
-        if first and first.run and (theirs := first.run.recipe.model).is_external:
-            raise SettingError(
-                _FIRST, f"{first.source} trained {theirs.hf or theirs.factory}. Name that in this recipe too."
-            )
-        return DecoderSpec(resolve_shape(model, first.decoder_shape() if first else None, ids))
-    # A checkpoint's copy of the config comes first: the hub may be out of reach, or have changed.
-    runs = [saved] if saved else []
-    if first and first.run and model.revision in (None, first.run.recipe.model.revision):
-        runs.append(first.run)
-    same = next((run for run in runs if _is_same(model, run.recipe.model)), None)
-    if (
-        same
-        and not saved
-        and model.hf
-        and (copied := recorded_commit(same, model.hf, same.recipe.model.revision))
-    ):
-        # So that a later `model.revision` is compared with the commit that the copy came from.
-        commits.keep(hub.ref_name("model", model.hf, model.revision), copied, str(same.folder))
-    if model.factory and first and not first.run:
-        raise SettingError(_FIRST, f"{_FIRST} must be one of your runs, for a model from model.factory.")
-    return external_model(
-        model,
-        seq_len=recipe.data.seq_len,
-        vocab=same.recipe.model.vocab if same else ids,
-        trusted=recipe.trust_code,
-        carried=same.folder / TOKENIZER if same else None,
-        commit=model_commit(model, model.hf, commits) if model.hf and not same else None,
-    )
-
-
-def _is_same(model: Model, trained: Model) -> bool:
+def _is_same_model(model: Model, trained: Model) -> bool:
     # The balance loss may be turned on or off, since the config does not decide that.
     ours, theirs = (
         [each.hf, each.factory, each.options | ({"output_router_logits": None} if each.hf else {})]
@@ -333,56 +387,16 @@ def _is_same(model: Model, trained: Model) -> bool:
     return is_named and model.vocab in (None, trained.vocab)
 
 
-def choose_tokenizer(
-    recipe: Recipe,
-    saved: SavedCheckpoint | None,
-    first: ModelSource | None,
-    teacher: ModelSource | None,
-    commits: Commits,
-    *,
-    reads_sources: bool,
-) -> tuple[Tokenizer | None, Recipe]:
-    """The tokenizer, and the recipe with `data.bos` resolved and without a tokenizer that gave way.
-
-    `first` is the model of `init_from`. Without `reads_sources`, a script passes the samples in.
-    """
-    data, tokenizer = recipe.data, None
-    if saved and saved.manifest.tokenizer:
-        spec = None if data.tokenizer_yields_to and saved.recipe.data.tokenizer is None else data.tokenizer
-        tokenizer = _on_resume(spec, recipe, saved, commits)
-    else:
-        has_text = reads_sources and needs_tokenizer(data)
-        spec = _unless_it_yields(data, first, only_token_files=reads_sources and not has_text)
-        if spec:
-            tokenizer = load_tokenizer(spec, tokenizer_commit(recipe, commits))
-            if first and not data.replace_tokenizer:
-                tokenizer = _fitted_to_weights(tokenizer, spec, first)
-        elif has_text or not saved:  # A run that began without one no longer needs the models it names.
-            tokenizer = _of_named_models(recipe, first, teacher, commits)
-        if tokenizer is None and has_text:
-            lacking = f", and {first.source} has none" if first else ""
-            raise SettingError(
-                KEY,
-                f"The data is text, so it needs a tokenizer{lacking}. Set data.tokenizer to a hub id, "
-                "a folder or a tokenizer.json, or to bytes for one id for each byte.",
-            )
-    resolved: dict[str, object] = {"tokenizer": spec, "tokenizer_yields_to": ()}
-    if spec is None:
-        resolved["tokenizer_revision"] = None
-    if tokenizer:
-        tokenizer = tokenizer if data.bos == "auto" else tokenizer.with_bos(data.bos)
-        resolved["bos"] = bool(tokenizer.start_ids)
-    return tokenizer, recipe.model_copy(update={"data": data.model_copy(update=resolved)})
-
-
-def _on_resume(spec: str | None, recipe: Recipe, saved: SavedCheckpoint, commits: Commits) -> Tokenizer:
-    """The checkpoint's copy. If `spec` is another tokenizer it is returned, for the caller to refuse."""
+def _tokenizer_on_resume(
+    spec: str | None, recipe: Recipe, saved: SavedCheckpoint, commits: Commits
+) -> Tokenizer:
+    """Return the checkpoint's copy, or `spec` if that differs, for the caller to refuse."""
     own = read_tokenizer(saved.folder / TOKENIZER)
     if spec is None:
         return own
     is_same_revision = (tokenizer_revision(recipe) or "main") == (tokenizer_revision(saved.recipe) or "main")
     if spec == saved.recipe.data.tokenizer and is_same_revision and not Path(spec).expanduser().exists():
-        return own  # The hub may be out of reach or have changed, and a folder may be gone.
+        return own  # The hub may be unreachable or have changed, and a folder may be gone.
     commit = tokenizer_commit(recipe, commits)
     if is_file_of(own, spec, commit):
         return own
@@ -390,19 +404,21 @@ def _on_resume(spec: str | None, recipe: Recipe, saved: SavedCheckpoint, commits
     return own if named.fingerprint == own.fingerprint else named
 
 
-def _unless_it_yields(data: Data, first: ModelSource | None, *, only_token_files: bool) -> str | None:
-    if "init_from" in data.tokenizer_yields_to and first and first.has_tokenizer:
+def _tokenizer_unless_overridden(
+    data: Data, init_from: ModelSource | None, *, only_token_files: bool
+) -> str | None:
+    if "init_from" in data.tokenizer_yields_to and init_from and init_from.has_tokenizer:
         return None
     if "token_files" in data.tokenizer_yields_to and only_token_files:
         return None
     return data.tokenizer
 
 
-def _of_named_models(
-    recipe: Recipe, first: ModelSource | None, teacher: ModelSource | None, commits: Commits
+def _tokenizer_of_named_models(
+    recipe: Recipe, init_from: ModelSource | None, teacher: ModelSource | None, commits: Commits
 ) -> Tokenizer | None:
-    if first and first.has_tokenizer:
-        return first.tokenizer
+    if init_from and init_from.has_tokenizer:
+        return init_from.tokenizer
     if source := recipe.model.hf:
         commit = model_commit(recipe.model, source, commits)
         if has_tokenizer(source, commit):
@@ -410,10 +426,10 @@ def _of_named_models(
     return teacher.tokenizer if teacher else None
 
 
-def _fitted_to_weights(tokenizer: Tokenizer, spec: str, first: ModelSource) -> Tokenizer:
-    """Refuses other ids than the model's own, and keeps the model's chat template for the export."""
+def _matched_to_weights(tokenizer: Tokenizer, spec: str, init_from: ModelSource) -> Tokenizer:
+    """Refuse a tokenizer with other ids than the model's. Keep the model's chat template for the export."""
     try:
-        theirs = first.tokenizer
+        theirs = init_from.tokenizer
     except Offline:
         raise
     except InputError:
@@ -421,9 +437,9 @@ def _fitted_to_weights(tokenizer: Tokenizer, spec: str, first: ModelSource) -> T
     if theirs and (difference := theirs.first_difference(tokenizer)):
         number, trained, named = difference
         raise SettingError(
-            KEY,
-            f"data.tokenizer is {spec}, but {first.source} was trained with another tokenizer: id {number} "
-            f"is {trained!r} there, and {named!r} here. Set data.tokenizer to null to take the model's own. "
-            "To train its weights on new ids, set data.replace_tokenizer: true.",
+            _TOKENIZER,
+            f"data.tokenizer is {spec}, but {init_from.source} was trained with another tokenizer: "
+            f"id {number} is {trained!r} there, and {named!r} here. Set data.tokenizer to null to take "
+            "the model's own. To train its weights on new ids, set data.replace_tokenizer: true.",
         )
     return tokenizer.with_settings_of(theirs) if theirs else tokenizer

@@ -1,4 +1,4 @@
-"""Whether a teacher suits its student. Imports no torch, so that a wrong one is refused before launch."""
+"""Open a teacher and check that it suits its student, before launch. Imports no torch."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from launcher.pretrained.source import ModelSource, teacher_commit
 from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
 
-KEY = "distill.teacher"
+_KEY = "distill.teacher"
 _USUAL_PADDING = 1024
 
 
@@ -23,20 +23,20 @@ def open_teacher(recipe: Recipe, commits: Commits) -> ModelSource | None:
     if recipe.distill is None:
         return None
     try:
-        teacher = ModelSource.open(KEY, recipe.distill.teacher, teacher_commit(recipe.distill, commits))
+        teacher = ModelSource.open(_KEY, recipe.distill.teacher, teacher_commit(recipe.distill, commits))
         _ = teacher.context
     except SettingError:
         raise
     except InputError as error:
-        raise SettingError(KEY, f"{KEY}: {error}") from None
+        raise SettingError(_KEY, f"{_KEY}: {error}") from None
     return replace(teacher, gets_bos=recipe.distill.bos)
 
 
 def shared_vocab(teacher: ModelSource, tokenizer: Tokenizer | None, vocab: int, seq_len: int) -> int:
-    """The ids that mean the same to both. Either model may pad its embedding beyond them."""
+    """Count the ids that mean the same to both models. Either may pad its embedding beyond them."""
     _check_context(teacher, seq_len)
     if tokenizer is None or teacher.tokenizer is None:
-        # The student is padded as the teacher is, so the models' sizes alone would always agree.
+        # The student is padded to the teacher's size, so compare with the tokenizer's size too.
         unused = (teacher.vocab or 0) - tokenizer.vocab_size if tokenizer else 0
         if tokenizer and unused > max(_USUAL_PADDING, tokenizer.vocab_size // 20):
             raise SettingError(
@@ -47,9 +47,9 @@ def shared_vocab(teacher: ModelSource, tokenizer: Tokenizer | None, vocab: int, 
             )
         if teacher.vocab != vocab:
             raise SettingError(
-                KEY,
-                f"The teacher has {teacher.vocab} ids and the student {vocab}, and no two tokenizers "
-                "show that the difference is padding. Make model.vocab the same.",
+                _KEY,
+                f"The teacher has {teacher.vocab} ids and the student {vocab}. One has no tokenizer, so "
+                "the difference cannot be shown to be padding. Make model.vocab the same.",
             )
         return min(tokenizer.vocab_size, vocab) if tokenizer else vocab
     if not teacher.tokenizer.has_same_vocabulary(tokenizer):
@@ -66,15 +66,15 @@ def _check_context(teacher: ModelSource, seq_len: int) -> None:
         raise SettingError(
             "data.seq_len",
             f"data.seq_len is {seq_len}, but the teacher, {teacher.source}, has a context of "
-            f"{teacher.context}, beyond which it would teach nonsense. Lower it, or use another teacher.",
+            f"{teacher.context}, beyond which its predictions are useless. Lower it, or use another teacher.",
         )
     if seq_len < teacher.context or teacher.bos_id() is None:
         return
-    # A table of positions has no room for one more, where RoPE just goes on.
+    # The BOS token takes one more position. RoPE extends to it, but learned positions do not.
     config = read_config(teacher.source, teacher.commit)
     if not any("rope" in key for key in config.get("text_config") or config):
         raise SettingError(
             "data.seq_len",
-            f"data.seq_len is {seq_len}, which leaves the teacher, {teacher.source}, no position for the "
-            f"token that its texts begin with. Use {seq_len - 1}, or set distill.bos: false.",
+            f"data.seq_len is {seq_len}, which leaves the teacher, {teacher.source}, no position for "
+            f"its BOS token. Use {seq_len - 1}, or set distill.bos: false.",
         )

@@ -1,4 +1,4 @@
-"""Refuses a change on a resume or a branch that would be ignored, or would do what nobody asked for.
+"""Refuse a change on a resume or a branch that would be ignored, or would have an unintended effect.
 
 `resume.py` decides whether a change is permitted. This compares the saved recipe's mixture and learning
 rate with the new one's at the saved position. Imports no torch.
@@ -30,8 +30,8 @@ from launcher.train.resume import continued
 
 
 @dataclass(frozen=True)
-class _Course:
-    """What a recipe does from a position on."""
+class _Schedules:
+    """A recipe's learning-rate schedule and data stages, seen from a position."""
 
     recipe: Recipe
     schedule: Schedule
@@ -40,14 +40,14 @@ class _Course:
     """The stage of the next sample, counted from 1. Before the first, it is 0."""
 
     @classmethod
-    def of(cls, recipe: Recipe, position: Position, last_step: int) -> "_Course":
+    def of(cls, recipe: Recipe, position: Position, last_step: int) -> "_Schedules":
         schedule = Schedule.of(recipe, position, last_step)
         starts = stage_starts(recipe.data, schedule.total_tokens)
         return cls(recipe, schedule, starts, sum(1 for start in starts if start <= position.tokens))
 
     @property
     def weights(self) -> Mapping[str, float | None]:
-        """Those in force at the position."""
+        """The sources' weights at the position."""
         data = self.recipe.data
         if self.stage:
             return data.stages[self.stage - 1].weights
@@ -57,13 +57,13 @@ class _Course:
 def check_continuation(
     saved: SavedCheckpoint, recipe: Recipe, *, epoch_samples: int | None, has_own_schedule: bool
 ) -> None:
-    """Without `epoch_samples`, a length in epochs is unknown, and what depends on it is not checked."""
+    """Refuse such changes. Without `epoch_samples`, checks that need a length in epochs are skipped."""
     found = differences(saved.recipe, recipe)
     worst = max((change.effect for change in found), default=Effect.HARMLESS)
     if worst == Effect.HARMLESS or worst > (Effect.BRANCH if saved.branch else Effect.TRAINING):
         return  # There is nothing to check, or `check_changes` has a better reason to refuse.
     position = saved.manifest.position
-    _check_origin(saved, recipe)
+    _check_starting_point(saved, recipe)
     _check_ramp(saved.recipe, recipe, position)
     if recipe.train.epochs and epoch_samples is None:
         return
@@ -71,8 +71,8 @@ def check_continuation(
     check_not_over(position, last)
     if (saved_last := _saved_last_step(saved, epoch_samples)) is None:
         return
-    old = _Course.of(saved.recipe, position, saved_last)
-    new = _Course.of(recipe, continued(saved.manifest, found), last)
+    old = _Schedules.of(saved.recipe, position, saved_last)
+    new = _Schedules.of(recipe, continued(saved.manifest, found), last)
     if not has_own_schedule and last > position.step:
         _check_decay(saved, old, new)
         _check_warmup(old, new, position)
@@ -86,6 +86,35 @@ def check_not_over(position: Position, last_step: int) -> None:
         raise InputError(
             f"The recipe ends at step {last_step}, but the run is already at step {position.step}. "
             "Make it longer, or start anew with --set output=..."
+        )
+
+
+def check_model_revision(saved: SavedCheckpoint, model: Model, commits: hub.Commits) -> None:
+    """Refuse a new `model.revision` with another config or other weights than the run began from.
+
+    A revision that is removed becomes `main`, and is compared too. So every revision that a checkpoint
+    records has the content that the run began from.
+    """
+    before, revision = saved.recipe.model, model.revision or "main"
+    if revision == (before.revision or "main"):
+        return
+    name = revised_model(model if model.revision else before)
+    began = recorded_commit(saved, name, before.revision)
+    if began is None or name not in (model.hf, model.init_from):
+        return  # The checkpoint has no record to compare with, or the recipe no longer names the model.
+    with hub.blaming(MODEL_KEY, MODEL_KEY):
+        commit = commits.of_model(name, revision)
+        old, new = (ModelSource(MODEL_KEY, name, None, commit=each) for each in (began, commit))
+        is_same = commit == began or (
+            read_config(name, began) == read_config(name, commit)
+            and (name != model.init_from or old.fingerprint() == new.fingerprint())
+        )
+    if not is_same:
+        raise SettingError(
+            MODEL_KEY,
+            f"{MODEL_KEY} is now {revision}, where {name} is another model, but would be ignored: "
+            f"the run began from commit {began}, and goes on from {saved.folder}. To go on, set it back to "
+            f"{before.revision or 'null'}. To start from {revision}, {_how_to_start_anew(saved)}",
         )
 
 
@@ -107,49 +136,22 @@ def _run_of(saved: SavedCheckpoint) -> Path:
     return folder.parent.parent
 
 
-def _check_origin(saved: SavedCheckpoint, recipe: Recipe) -> None:
-    origins = {"model.init_from": (saved.recipe.model.init_from, recipe.model.init_from)}
+def _check_starting_point(saved: SavedCheckpoint, recipe: Recipe) -> None:
+    starts = {"model.init_from": (saved.recipe.model.init_from, recipe.model.init_from)}
     if not saved.branch:
-        origins["train.branch_from"] = saved.recipe.train.branch_from, recipe.train.branch_from
-    for key, (old, new) in origins.items():
+        starts["train.branch_from"] = saved.recipe.train.branch_from, recipe.train.branch_from
+    for key, (old, new) in starts.items():
         if new not in (old, None):
-            anew = "remove train.branch_from" if saved.branch else "choose a new folder with --set output=..."
             raise SettingError(
                 key,
                 f"{key} is now {new}, but would be ignored: the run goes on from {saved.folder}. "
                 f"To go on, set it back to {old or 'null'}, which is not read again. To start from {new}, "
-                f"{anew}",
+                f"{_how_to_start_anew(saved)}",
             )
 
 
-def check_model_revision(saved: SavedCheckpoint, model: Model, commits: hub.Commits) -> None:
-    """Refuse a new `model.revision` with another config or other weights than the run began from.
-
-    A revision that is removed becomes `main`, and is compared too. So every revision that a checkpoint
-    records has the content that the run began from.
-    """
-    before, revision = saved.recipe.model, model.revision or "main"
-    if revision == (before.revision or "main"):
-        return
-    name = revised_model(model if model.revision else before)
-    began = recorded_commit(saved, name, before.revision)
-    if began is None or name not in (model.hf, model.init_from):
-        return  # The checkpoint has no record to compare with, or the recipe no longer names the model.
-    with hub.blaming(MODEL_KEY, MODEL_KEY):
-        commit = commits.of_model(name, revision)
-        origins = [ModelSource(MODEL_KEY, name, None, commit=each) for each in (began, commit)]
-        is_same = commit == began or (
-            read_config(name, began) == read_config(name, commit)
-            and (name != model.init_from or origins[0].fingerprint() == origins[1].fingerprint())
-        )
-    if not is_same:
-        anew = "remove train.branch_from" if saved.branch else "choose a new folder with --set output=..."
-        raise SettingError(
-            MODEL_KEY,
-            f"{MODEL_KEY} is now {revision}, where {name} is another model, but would be ignored: "
-            f"the run began from commit {began}, and goes on from {saved.folder}. To go on, set it back to "
-            f"{before.revision or 'null'}. To start from {revision}, {anew}",
-        )
+def _how_to_start_anew(saved: SavedCheckpoint) -> str:
+    return "remove train.branch_from" if saved.branch else "choose a new folder with --set output=..."
 
 
 def _check_ramp(old: Recipe, new: Recipe, position: Position) -> None:
@@ -162,8 +164,8 @@ def _check_ramp(old: Recipe, new: Recipe, position: Position) -> None:
         )
 
 
-def _check_warmup(old: _Course, new: _Course, position: Position) -> None:
-    """The other schedules begin to fall where the warm-up ends, so for them it still counts."""
+def _check_warmup(old: _Schedules, new: _Schedules, position: Position) -> None:
+    """Refuse a new warm-up that is already over, unless the schedule's decay begins at its end."""
     before, steps = old.recipe.schedule.warmup_steps, new.recipe.schedule.warmup_steps
     is_over = max(old.schedule.warmup_tokens, new.schedule.warmup_tokens) <= position.tokens
     is_flat = new.schedule.name == "constant" or (
@@ -178,7 +180,7 @@ def _check_warmup(old: _Course, new: _Course, position: Position) -> None:
         )
 
 
-def _check_decay(saved: SavedCheckpoint, old: _Course, new: _Course) -> None:
+def _check_decay(saved: SavedCheckpoint, old: _Schedules, new: _Schedules) -> None:
     """Refuse to take a wsd run back up from within its decay."""
     before, after, position = old.schedule, new.schedule, saved.manifest.position
     if not before.name == after.name == "wsd" or position.tokens <= before.decay_start:
@@ -210,7 +212,7 @@ def _check_decay(saved: SavedCheckpoint, old: _Course, new: _Course) -> None:
 
 
 def _last_stable_checkpoint(saved: SavedCheckpoint, decay_start: float) -> SavedCheckpoint | None:
-    """Of the run, or else of the run that it branched from."""
+    """Find the last checkpoint before the decay, in the run or else in the run that it branched from."""
     folders = store.committed(_run_of(saved))
     if branch_from := saved.recipe.train.branch_from:
         parent = Path(branch_from).expanduser()
@@ -232,7 +234,7 @@ def _unused_name(run: Path) -> Path:
     return next(path for each in suffixes if not (path := run.with_name(f"{run.name}-{each}")).exists())
 
 
-def _check_begun_stages(old: _Course, new: _Course, position: Position) -> None:
+def _check_begun_stages(old: _Schedules, new: _Schedules, position: Position) -> None:
     if pinned := _pinned_stages(old, new, position):
         raise SettingError(
             "data.stages",
@@ -242,8 +244,8 @@ def _check_begun_stages(old: _Course, new: _Course, position: Position) -> None:
         )
 
 
-def _pinned_stages(old: _Course, new: _Course, position: Position) -> str | None:
-    """The override that keeps stages where they began, if a new length would undo one that has begun."""
+def _pinned_stages(old: _Schedules, new: _Schedules, position: Position) -> str | None:
+    """Return the override that keeps stages where they began, if a new length would undo a begun one."""
     began = {
         stage.after: start
         for stage, start in zip(old.recipe.data.stages, old.stage_starts, strict=True)
@@ -256,8 +258,8 @@ def _pinned_stages(old: _Course, new: _Course, position: Position) -> str | None
     return f"data.stages={json.dumps(pinned, ensure_ascii=False)}"
 
 
-def _check_past_stages(old: _Course, new: _Course) -> None:
-    """Refuse new weights for a stage that is over. It may lose a source that the recipe has lost."""
+def _check_past_stages(old: _Schedules, new: _Schedules) -> None:
+    """Refuse new weights for a stage that is over, unless it named a source that has been removed."""
     before, data = old.recipe.data.stages, new.recipe.data
     if [stage.after for stage in before] != [stage.after for stage in data.stages]:
         return
@@ -272,8 +274,8 @@ def _check_past_stages(old: _Course, new: _Course) -> None:
             )
 
 
-def _check_weights(old: _Course, new: _Course) -> None:
-    """Refuse a source's own new weight, or a new source, that the stage in force overrules."""
+def _check_weights(old: _Schedules, new: _Schedules) -> None:
+    """Refuse a new source, or a source's new weight, that the current stage overrides."""
     data, before = new.recipe.data, old.recipe.data.sources
     own = {name: source.weight for name, source in data.sources.items()}
     if not new.stage or _shares(own) == _shares(new.weights):

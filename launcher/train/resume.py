@@ -18,7 +18,7 @@ from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
 
 TOKENS_OF = "content of "
-"""With a source's key, what a change of its tokens is listed as."""
+"""The prefix of a source's key in the `Difference` that records a change of its tokens."""
 # Why a branch cannot take a change of `Effect.IDENTITY`, by key. The first match counts.
 _WHY_NOT_IN_A_BRANCH = {
     "seed": "The seed orders the samples, so the branch would repeat some and skip others.",
@@ -41,14 +41,14 @@ def find_saved(recipe: Recipe) -> SavedCheckpoint | None:
 
 
 def with_own_tokens(recipe: Recipe) -> Recipe:
-    """`with_earlier_tokens`, for a command that does not otherwise open the run."""
+    """Apply `with_earlier_tokens`, for a command that does not otherwise open the run."""
     with suppress(InputError):
         return with_earlier_tokens(recipe, find_saved(recipe))
     return recipe
 
 
 def check_data(recipe: Recipe) -> None:
-    """`check_sources`, but for those whose tokens the run has from an earlier release."""
+    """Run `check_sources`, except on sources whose tokens the run has from an earlier release."""
     try:
         saved = find_saved(recipe)
     except InputError:
@@ -68,13 +68,13 @@ def check_changes(
     allow_change: bool,
     teacher: ModelSource | None = None,
 ) -> list[Difference]:
-    """Every difference from the saved run, if all are allowed. Tokenizer and sources are fingerprints."""
+    """Return every difference from the saved run, or refuse. `tokenizer` and `sources` are fingerprints."""
     found = differences(saved.recipe, recipe) + _content_differences(saved, recipe, tokenizer, sources)
-    found += _part_differences(saved.manifest.fingerprints, fingerprints)
+    found += _fingerprint_differences(saved.manifest.fingerprints, fingerprints)
     found += _teacher_config_differences(saved, teacher) if teacher else []
     reread = [difference for difference in found if difference.key.startswith(TOKENS_OF)]
     if reread and not allow_change:
-        raise _other_tokens(saved, recipe, reread)
+        raise _changed_tokens_error(saved, recipe, reread)
     allowed = Effect.BRANCH if saved.branch else Effect.TRAINING if allow_change else Effect.HARMLESS
     refused = [difference for difference in found if difference.effect > allowed]
     if not refused:
@@ -88,13 +88,29 @@ def check_changes(
         )
     listed = "".join(f"\n  {difference}" for difference in refused)
     worst = max(difference.effect for difference in refused)
-    ways_out = {
+    advice = {
         Effect.TRAINING: "Add --allow-change to accept these changes, or start anew with --set output=...",
         Effect.BRANCH: "--allow-change does not cover this. To go on from this state in a new folder, add "
         f"--set output=... --set train.branch_from={recipe.output}",
         Effect.IDENTITY: "--allow-change does not cover this. Undo it, or start anew with --set output=...",
     }
-    raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{ways_out[worst]}")
+    raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{advice[worst]}")
+
+
+def continued(before: RunState, found: list[Difference]) -> Position:
+    """Return the saved position, with a record of the changes that alter the training from here on."""
+    position = before.position
+    changed = [difference for difference in found if difference.effect > Effect.HARMLESS]
+    if not changed:
+        return position
+    change = Change(
+        step=position.step,
+        tokens=position.tokens,
+        samples=position.samples,
+        before={difference.key: difference.before for difference in changed},
+        after={difference.key: difference.after for difference in changed},
+    )
+    return position.model_copy(update={"changes": (*position.changes, change)})
 
 
 def _why_not_in_a_branch(key: str) -> str:
@@ -120,7 +136,7 @@ def _teacher_config_differences(saved: SavedCheckpoint, teacher: ModelSource) ->
     ]
 
 
-def _other_tokens(saved: SavedCheckpoint, recipe: Recipe, reread: list[Difference]) -> InputError:
+def _changed_tokens_error(saved: SavedCheckpoint, recipe: Recipe, reread: list[Difference]) -> InputError:
     listed = "".join(f"\n  {difference}" for difference in reread)
     return InputError(
         f"{saved.folder} is from an earlier release, and its sources now give other tokens:{listed}\n"
@@ -155,9 +171,9 @@ def _content_differences(
     return found
 
 
-def _part_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[Difference]:
+def _fingerprint_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[Difference]:
     old, new = ({part for part in parts if part.startswith(MODEL_CODE)} for parts in (before, now))
-    # A module is watched in a checkout but not once installed. So modules may come or go, but not both.
+    # Modules are fingerprinted in a checkout, but not once installed. So they may come or go, but not both.
     code = sorted(old | new if old - new and new - old else old & new)
     effects = dict.fromkeys((*code, "teacher", "schedule"), Effect.TRAINING)
     # Another optimizer's state may have the same names, and mean something else.
@@ -167,19 +183,3 @@ def _part_differences(before: Mapping[str, str], now: Mapping[str, str]) -> list
         for part, effect in effects.items()
         if before.get(part) != now.get(part)
     ]
-
-
-def continued(before: RunState, found: list[Difference]) -> Position:
-    """The saved position, with a record of the changes that alter the training from here on."""
-    position = before.position
-    changed = [difference for difference in found if difference.effect > Effect.HARMLESS]
-    if not changed:
-        return position
-    change = Change(
-        step=position.step,
-        tokens=position.tokens,
-        samples=position.samples,
-        before={difference.key: difference.before for difference in changed},
-        after={difference.key: difference.after for difference in changed},
-    )
-    return position.model_copy(update={"changes": (*position.changes, change)})

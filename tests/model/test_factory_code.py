@@ -12,7 +12,7 @@ from launcher.core.errors import SettingError
 from launcher.model.external.factory import factory_model, source_fingerprint
 from launcher.parallel.mesh import DistributedContext
 from launcher.train.buffer_state import BufferState
-from launcher.train.resume import _part_differences
+from launcher.train.resume import _fingerprint_differences
 
 SOURCE = b"""
 class Net:
@@ -53,7 +53,7 @@ def fingerprints(tmp_path, monkeypatch):
 
 
 def changed(before, now):
-    return [difference.key for difference in _part_differences(before, now)]
+    return [difference.key for difference in _fingerprint_differences(before, now)]
 
 
 def test_an_edit_is_named_by_its_module_also_behind_a_partial(fingerprints):

@@ -317,6 +317,14 @@ def test_a_revision_that_is_removed_is_compared_as_main(site):
             site.spec("branch", *branch, change)
 
 
+def test_a_run_that_copies_its_config_from_another_takes_that_runs_commit(site):
+    words = ["distill=null", "model.hf=acme/parent"]
+    site.start("run", *words, "model.revision=v1", "train.steps=1")
+    site.push(100)
+    commits = site.spec("next", *words, f"model.init_from={site.runs.folder / 'run'}").commits
+    assert commits.known == {"acme/parent@main": site.first["acme/parent@main"]}
+
+
 @pytest.mark.parametrize("command", ["prepare", "submit", "run"])
 def test_a_start_that_was_refused_takes_the_push_that_mends_it(site, command, caplog):
     def fetch():

@@ -48,11 +48,11 @@ from launcher.recipe.sections import Source
 
 _READ_CHARS = 1 << 17
 _LONGEST_MARK_LINE = 1024
-# So many records without the field, before any that has it, mean a wrong recipe and not broken lines.
+# If this many records lack the field before any has it, the recipe is wrong, and not the data.
 _MOST_LACKING = 100
 MOST_PARTS = 4096
 SMALLEST_PART_BYTES = 1 << 25
-# The workers run dry at each part's end, which costs little only if parts are this large.
+# The workers idle at each part's end, which costs little only if parts are this large.
 _EFFICIENT_PART_BYTES = 1 << 29
 _ENOUGH_PARTS = 256
 _READ_BYTES = 1 << 22
@@ -60,11 +60,11 @@ _BATCH_ROWS = 256
 
 
 class Broken(NamedTuple):
-    """What stands in the place of a document that cannot be read."""
+    """A placeholder for a document that cannot be read."""
 
     problem: str
     where: Callable[[], str]
-    """Finding a line's number can take long."""
+    """Gives the file and line. It is lazy, because counting lines can take long."""
 
     def __str__(self) -> str:
         return f"{self.where()}: {self.problem}"
@@ -90,13 +90,13 @@ def record_items(records: Iterable[Record], fields: Fields, where: Callable[[int
 
 
 def text_file_items(path: Path, max_chars: int | None, eos_token: str) -> Iterator[Item]:
-    """The file's documents. It is checked to its end first, so that it comes whole or not at all."""
+    """Yield a text file's documents. It is checked to its end first, so a bad file yields none."""
     line, chars, chunk = 1, 0, ""
     for chunk in _chunks(path):
         chars += len(chunk)
-        if flaw := first_bad_byte(chunk):
-            line += chunk.count("\n", 0, flaw[0])
-            yield Broken(flaw[1], functools.partial("{}:{}".format, path, line))
+        if bad_byte := first_bad_byte(chunk):
+            line += chunk.count("\n", 0, bad_byte[0])
+            yield Broken(bad_byte[1], functools.partial("{}:{}".format, path, line))
             return
         line += chunk.count("\n")
     pieces = _between_marks([chunk] if chars == len(chunk) else _chunks(path), eos_token)
@@ -104,13 +104,13 @@ def text_file_items(path: Path, max_chars: int | None, eos_token: str) -> Iterat
 
 
 def _chunks(path: Path) -> Iterator[str]:
-    """Each ends with a line, unless that is too long to be an end-of-text mark."""
+    """Yield chunks that end at a line's end, unless that line is too long to be an end-of-text mark."""
     with open_text(path) as text:
         yield from iter(lambda: text.read(_READ_CHARS) + text.readline(_LONGEST_MARK_LINE), "")
 
 
 def _between_marks(chunks: Iterable[str], eos_token: str) -> Iterator[Piece]:
-    """A line that holds only an end-of-text mark ends a document. Blank lines alone make none."""
+    """Split documents at lines that hold only an end-of-text mark. Blank lines beside one make none."""
     marks = {END_OF_TEXT, eos_token}
     mark_line = re.compile(rf"^[ \t]*(?:{'|'.join(map(re.escape, marks))})[ \t]*$\n?", re.MULTILINE)
     held, has_text, has_mark, begins_line = "", False, False, True
@@ -151,20 +151,20 @@ class Part:
     """Consecutive documents of a source: what one process tokenises into one file."""
 
     extent: object
-    """JSON that tells this part from one of the same source that was cut otherwise."""
+    """JSON that distinguishes this part from those of other cuts of the same source."""
     text_bytes: int | None
-    """An estimate, if there is one."""
+    """The estimated size, if known."""
     items: Callable[[], Iterator[Item]]
     spans: Sequence[Span] = ()
-    """Where it lies in local files."""
+    """Its byte ranges in local files."""
 
 
 class Text(Protocol):
     def identity(self) -> object:
-        """JSON that names the content, found without the network."""
+        """Return JSON that identifies the content. Needs no network."""
 
     def parts(self) -> list[Part]:
-        """The whole source in order. The cuts depend on its content alone."""
+        """Return the whole source in order. The cuts depend on its content alone."""
 
     def check_unchanged(self) -> None:
         """Raise if the content is no longer what `identity` named."""
@@ -245,7 +245,7 @@ class LocalText:
             self._reading.remove(span.file)
 
     def _checked_items(self, span: Span) -> Iterator[Item]:
-        """Choosing the files looked only at a sample of them, so each is looked at before it is read."""
+        """Check a file's format before reading it, because selection only sampled the files."""
         path, kind = span.file.path, self._kinds[span.file]
         is_stated_text = self._source.format == "text"
         if problem := placeholder_problem(span.file, is_stated_text=is_stated_text):
@@ -340,7 +340,7 @@ class HubText:
         with self._explained():
             urls, rows = hub.retrying(self._open)
             if columns := self._fields.columns(rows.column_names or ()):
-                # Other columns may be images or sound, which would be decoded for nothing.
+                # Other columns may be images or audio, which would be decoded for nothing.
                 rows = rows.select_columns(columns)
         names = [url.partition(f"@{self._commit}/")[2] for url in urls]
         count, each = min(rows.num_shards, MOST_PARTS), None
@@ -353,7 +353,7 @@ class HubText:
         ]
 
     def _open(self) -> tuple[list[str], Any]:
-        """The split's files and its rows."""
+        """Return the URLs of the split's files, and its streamed rows."""
         import datasets
         from datasets.data_files import EmptyDatasetError
         from datasets.exceptions import DataFilesNotFoundError
