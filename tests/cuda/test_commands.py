@@ -111,7 +111,7 @@ def test_what_gpus_saved_is_whole_and_exports(starts, recipe, on_standin):
     for folder in (out, run / "final"):
         with safe_open(folder / "model.safetensors", "pt") as file:
             weights = [file.get_tensor(name) for name in file.keys()]  # noqa: SIM118
-        assert sum(each.numel() for each in weights) == starts["resumed"].plan.work.shape.parameters
+        assert sum(each.numel() for each in weights) == starts["resumed"].plan.work.shape.parameter_count
         # The device reads as zeros, so anything else never came from it.
         assert not any(each.any() for each in weights)
 
