@@ -203,3 +203,8 @@ def _before_finalize_backward(unit: Any, act: Callable[[Any], None]) -> None:
         finalize()
 
     group.finalize_backward = act_and_finalize
+
+
+def event_tree(profiler: Any) -> Any:
+    """Return a finished profiler's events. Only this experimental form has the addresses of allocations."""
+    return profiler.profiler.kineto_results.experimental_event_tree()

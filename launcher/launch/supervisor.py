@@ -132,7 +132,9 @@ class Supervisor:
         )
         self._record("restart")
         if cause.suspect and len(self._nodes.all) > self._wanted:
-            self._nodes.all.sort(key=lambda node: node.host.name == cause.host)  # It becomes a spare.
+            swapped = sorted(self._nodes.all, key=lambda node: node.host.name == cause.host)
+            if self._can_train(swapped[: self._wanted]):  # A spare may have another number of GPUs.
+                self._nodes.all = swapped
         pause(self._nodes, self._stop_requests, wait_s)
         if not had_nodes:
             self._unfit.clear()  # There are no others, and these may have been repaired.
@@ -151,19 +153,22 @@ class Supervisor:
     def _choose_nodes(self) -> list[Node]:
         """Return all wanted nodes, or else the most that can train, down to `recovery.min_nodes`."""
         ready = self._usable()[: self._wanted]
-        if [node.host.slots for node in ready] == self._checked_slots:
-            return ready
         fewest = min(self._recipe.recovery.min_nodes or self._wanted, self._wanted)
         for count in range(len(ready), fewest - 1, -1):
-            try:
-                self._check([node.host.slots for node in ready[:count]])
-            except PretrainError as error:
-                log.info("%d of the nodes that are left cannot train: %s", count, error)
-                continue
-            if count < self._wanted:
-                log.warning("Going on with %d of %d nodes.", count, self._wanted)
-            return ready[:count]
+            if self._can_train(ready[:count]):
+                if count < self._wanted:
+                    log.warning("Going on with %d of %d nodes.", count, self._wanted)
+                return ready[:count]
         return []
+
+    def _can_train(self, nodes: Sequence[Node]) -> bool:
+        try:
+            if (slots := [node.host.slots for node in nodes]) != self._checked_slots:
+                self._check(slots)
+        except PretrainError as error:
+            log.info("%s cannot train together: %s", ", ".join(node.host.name for node in nodes), error)
+            return False
+        return True
 
     def _conclude(self, outcome: Outcome) -> Requeue | Stop:
         """Decide between a requeue and a stop, now that the nodes are released, and record it."""

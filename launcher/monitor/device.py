@@ -13,7 +13,12 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from launcher.core.torch_private import counting_all_threads, gpu_allocations, record_gpu_allocations
+from launcher.core.torch_private import (
+    counting_all_threads,
+    event_tree,
+    gpu_allocations,
+    record_gpu_allocations,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +70,7 @@ class PeakMemory:
         ):
             yield
             gc.collect()  # A tensor freed outside the profiler would count as live for ever.
-        assert profiler.profiler is not None
-        # Only this experimental API has addresses. tests/plan/test_measured.py fails if an upgrade moves it.
-        self._tracker.add_events(profiler.profiler.kineto_results.experimental_event_tree())
+        self._tracker.add_events(event_tree(profiler))
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float, *, alone: bool = False) -> float:

@@ -10,7 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.core.slices import WEIGHT
 from launcher.engines.fsdp import FsdpEngine
-from launcher.model.parts import ModelParts
+from launcher.model.parts import ModelParts, describe_parameters
+from launcher.optim.build import ShardedOptimizer
+from launcher.optim.spec import OptimizerSpec
+from launcher.parallel.mesh import Meshes
+from launcher.recipe.layout import Layout
 from tests.support.layouts import engine_around, own_world, recipe_for
 from tests.support.ranks import on_ranks
 
@@ -128,21 +132,22 @@ def norms_with_a_partial_optimizer():
     with own_world() as world:
         with torch.device("meta"):
             model = Winding()
-        network, parallel = (
+        parts, recipe = (
             ModelParts(model, list(model.blocks), [model.first]),
-            recipe_for("fsdp", 3).parallel,
+            recipe_for(optimizer={"name": "sgd"}),
         )
-        engine = FsdpEngine(network, parallel, "fp32", first_only, world.device)
+        layout, spec = Layout.of(recipe, world.size), OptimizerSpec(recipe.optimizer)
+
+        def first_only(masters):
+            return ShardedOptimizer(dict(list(masters.items())[:1]), spec, describe_parameters(model))
+
+        engine = FsdpEngine(parts, Meshes(layout.dims), layout, "fp32", first_only, world.device)
         engine.fill(partial(fill_from, seeded(0)), 0)
         norms = []
         for factor in (1, torch.nan, 1):
             engine.forward_backward(inputs(world.rank, 0).to(world.device) * factor, (0, 1, 2), last=True)
             norms.append(engine.optimizer_step(0.0, None, 1.0).item())
     return norms
-
-
-def first_only(parameters):
-    return torch.optim.SGD(list(parameters)[:1], LR, fused=True)
 
 
 def gathered_when_the_pass_reaches_the_start():

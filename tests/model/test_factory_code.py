@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 from launcher.core.errors import SettingError
 from launcher.model.external.factory import factory_model, source_fingerprint
+from launcher.model.external.spec import ExternalModelSpec
 from launcher.parallel.mesh import DistributedContext
 from launcher.train.buffer_state import BufferState
 from launcher.train.resume import _fingerprint_differences
@@ -83,9 +83,9 @@ def test_installing_a_library_that_was_a_checkout_is_no_edit(fingerprints):
 def test_a_buffer_of_any_layout_is_watched(buffer):
     module = nn.Module()
     module.register_buffer("table", buffer)
-    watch = BufferState(
-        module, SimpleNamespace(key="model.factory", meta_module=module), DistributedContext.alone("cpu")
-    )
+    spec = ExternalModelSpec("model.factory", nn.Module, None, vocab=1, context=1)
+    vars(spec)["meta_module"] = module
+    watch = BufferState(module, spec, DistributedContext.alone("cpu"))
     watch.refuse_changes()
     module.table = buffer * 2
     with pytest.raises(SettingError, match="changed the buffer table"):

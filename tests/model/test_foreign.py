@@ -22,9 +22,9 @@ from launcher.model.external import skeleton
 from launcher.model.external.factory import factory_model
 from launcher.model.external.hugging_face import hf_model, pretrained
 from launcher.model.parts import logits_of
+from launcher.model.spec import DecoderSpec
 from launcher.pretrained.source import ModelSource, choose_model
 from launcher.recipe.hf_config import read_config, shape_from_config
-from launcher.recipe.shape import ModelShape
 from tests.support.foreign import CONFIGS, save_model
 
 GOOD = """
@@ -261,11 +261,11 @@ def test_a_llama_teacher_with_biases_is_the_built_in_decoder_only_if_that_is_exa
         teacher = FrozenModel(
             model_spec.build(torch.device("cpu"), "fp32"), weights, torch.float32, torch.device("cpu")
         )
-    assert isinstance(model_spec, ModelShape) == (bias == 0)
+    assert bool(model_spec.shape) == (bias == 0)
     torch.testing.assert_close(teacher(tokens, logits_of), model(tokens).logits)
     if bias:
         refusal = pytest.raises(InputError, match=r"layers\.1\.self_attn\.o_proj\.bias.*model\.hf")
-        with refusal, origin.weights(origin.decoder_shape()):
+        with refusal, origin.weights(DecoderSpec(origin.decoder_shape())):
             pass
 
 
