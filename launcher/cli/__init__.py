@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Each command's module and function.
 COMMANDS = {
     "run": ("run", "run"),
-    "submit": ("submit", "submit"),
+    "submit": ("run", "submit"),
     "stop": ("status", "stop"),
     "status": ("status", "status"),
     "report": ("status", "report"),

@@ -26,8 +26,7 @@ from launcher.recipe.layout import check_layout, check_slots
 from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, load_recipe, recipe_from_files
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
-from launcher.train.final_model import check_final
-from launcher.train.output import check_output
+from launcher.train.output import check_final, check_output
 from launcher.train.resume import check_data, find_saved
 from launcher.train.spec import read_spec
 
@@ -160,7 +159,7 @@ def _shape(recipe: Recipe, *, read_tokenizer: bool) -> ModelShape:
 
 def _ask_torch(recipe: Recipe, ranks: int) -> Hardware:
     from launcher.train.device import choose_device
-    from launcher.train.layout import device_hardware
+    from launcher.train.setup import device_hardware
 
     return device_hardware(choose_device(recipe.train, Ranks()), ranks)
 

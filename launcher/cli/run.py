@@ -1,4 +1,4 @@
-"""`pretrain run`, `pretrain doctor` and `pretrain sweep`."""
+"""The commands that start something on nodes: `pretrain run`, `submit`, `doctor` and `sweep`."""
 
 import logging
 from collections.abc import Sequence
@@ -12,10 +12,208 @@ from launcher.cli.options import AllowChange, DryRun, Force, Hostfile, Nproc, Ov
 if TYPE_CHECKING:
     from threading import Event
 
+    from launcher.cli.request import Request
+    from launcher.launch.submission import Submission
+    from launcher.recipe.schema import Recipe
     from launcher.sweep.file import Sweep
     from launcher.sweep.runner import Executor
 
 log = logging.getLogger(__name__)
+
+
+def submit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="The nodes' card, to check the fit. Default: from slurm.constraint.")
+    ] = None,
+    prepare: Annotated[
+        bool, typer.Option("--prepare", help="First tokenise the data, in enough jobs without GPUs.")
+    ] = False,
+    prepare_jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="As --prepare, in an array of N jobs.")
+    ] = None,
+    stop_after: StopAfter = None,
+    allow_change: AllowChange = False,
+    dry_run: DryRun = False,
+    force: Force = False,
+) -> None:
+    """Check a recipe, freeze it, and queue it on Slurm with the resources in its `slurm` section.
+
+    Example: pretrain submit --recipe 7b --set slurm.nodes=16 --set slurm.partition=gpu
+    """
+    from dataclasses import replace
+
+    from launcher.cli.request import Request, download_models
+    from launcher.launch.submission import shown
+    from launcher.recipe.load import dump_recipe
+
+    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run=False, force=force)
+    submission = checked_submission(request, gpu, prepare_jobs or (1 if prepare else 0))
+    if reason := nothing_to_submit(submission.recipe):
+        if not dry_run:
+            print(reason)
+            return
+        log.warning("%s", reason)
+    _warn_about_gpus(submission.recipe, gpu, force=force)
+    _warn_about_warmup(submission.recipe)
+    download_models(submission.recipe, dry_run=dry_run)
+    if submission.prepare_jobs:
+        submission = replace(submission, prepare_jobs=array_size(submission.recipe, prepare_jobs))
+    elif not force:
+        check_cache(submission.recipe, dry_run=dry_run)
+    if dry_run:
+        print(dump_recipe(submission.recipe))
+        if submission.prepare_jobs:
+            print(shown(submission.prepare_command()))
+        print(shown(submission.train_command(after="PREPARE_JOB" if submission.prepare_jobs else None)))
+        return
+    job, preparing = submission.queue()
+    waiting = f", to start when job {preparing} has prepared the data" if preparing else ""
+    print(f"Submitted job {job}{waiting}. Its log will be {submission.recipe.output}/logs/slurm-{job}.out")
+
+
+def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs: int = 0) -> "Submission":
+    """Check all that a login node can, and return a Submission that is ready to `queue`."""
+    from dataclasses import replace
+    from functools import partial
+
+    from launcher.cli.request import check_elsewhere, check_nodes, check_start
+    from launcher.launch.script import expected_slots
+    from launcher.launch.submission import SUBMITTED_FILES, Submission, next_folder
+    from launcher.recipe.load import RESOLVED_FILE, check_has_secrets
+    from launcher.train.output import as_written, check_not_in_sources
+
+    loaded = request.load()
+    with loaded.locating():
+        slots = expected_slots(loaded.recipe)
+    check_nodes(partial(check_elsewhere, gpu=gpu), loaded, request, slots)
+    with loaded.locating():
+        check_has_secrets(loaded.recipe, with_slurm=True)
+        check_not_in_sources(loaded.recipe, SUBMITTED_FILES)
+        check_start(loaded.recipe, allow_change=request.allow_change)
+    folder = next_folder(loaded.recipe)
+    arguments = replace(request, recipe=str(folder / RESOLVED_FILE), overrides=[], snapshot=None).arguments()
+    with loaded.locating():
+        return Submission(loaded.recipe, as_written(loaded), folder, arguments, prepare_jobs)
+
+
+def _warn_about_gpus(recipe: "Recipe", gpu: str | None, *, force: bool) -> None:
+    from launcher.plan.hardware import slurm_hardware
+    from launcher.recipe.sbatch import JobRequest
+
+    if not (job := JobRequest.of(recipe)).gpus:
+        return
+    if recipe.train.device == "cpu":
+        log.warning(
+            "train.device is cpu, but the job asks for GPUs. To free them, set slurm.gpus_per_node: 0."
+        )
+    elif not force and slurm_hardware(recipe, sum(job.slots), gpu) is None:
+        log.warning("Whether the run fits will be known when it starts. To know now, add --gpu NAME.")
+
+
+def _warn_about_warmup(recipe: "Recipe") -> None:
+    """Warn now, unless the length is in epochs. That needs the data, so the job warns instead."""
+    from launcher.checkpoint.store import ever_committed
+    from launcher.core.position import Position
+    from launcher.optim.schedule import last_step, warn_of_long_warmup
+
+    if recipe.schedule.warmup_steps and not recipe.train.epochs and not ever_committed(Path(recipe.output)):
+        warn_of_long_warmup(recipe, Position(), last_step(recipe, Position(), epoch_samples=0))
+
+
+def nothing_to_submit(recipe: "Recipe") -> str | None:
+    """Return why not to submit, if the run already has a job or is finished."""
+    from launcher.core.errors import InputError
+    from launcher.launch.slurm import jobs_of
+    from launcher.recipe.changes import differences
+
+    run = Path(recipe.output)
+    jobs = None if _has_dependency(recipe) else jobs_of(run)
+    if job := jobs.active[-1] if jobs and jobs.active else None:
+        taken = f"{run} already has job {job.id}, which is {'queued' if job.waits_for else 'running'}"
+        theirs = job.load().recipe if job.arguments else recipe
+        found = differences(theirs, recipe)
+        if changes := "".join(f"\n  {change}" for change in found if change.key != "output"):
+            raise InputError(
+                f"{taken}, and the recipe has changed:{changes}\n"
+                f"End that job first with `pretrain stop {run}`, or choose a new folder with --set output=..."
+            )
+        return f"{taken}. Nothing was submitted."
+    return f"{run} is finished. Its model is in {run}/final." if _is_finished(recipe) else None
+
+
+def _is_finished(recipe: "Recipe") -> bool:
+    """Whether the run is finished. False if that cannot be known without the data."""
+    from launcher.monitor.results import finished_step
+    from launcher.recipe.changes import differences
+    from launcher.train.output import check_final
+    from launcher.train.spec import read_spec
+
+    run = Path(recipe.output)
+    if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
+        return False
+    if check_final(recipe, force=True):
+        return True
+    spec = read_spec(recipe, allow_change=True)
+    if spec.saved is None or spec.saved.branch or spec.saved.manifest.position.step != step:
+        return False
+    # Another way to evaluate may undo an early stop.
+    return not any(
+        change.may_change_training or change.key.startswith(("eval.", "data.validation"))
+        for change in differences(spec.saved.recipe, spec.recipe)
+    )
+
+
+def _has_dependency(recipe: "Recipe") -> bool:
+    from launcher.recipe.sbatch import SbatchOptions
+
+    return SbatchOptions(recipe.slurm.options).has("dependency")
+
+
+def array_size(recipe: "Recipe", asked: int | None) -> int:
+    """Return the number of prepare jobs: as many as asked for, or else enough to finish in time."""
+    from launcher.core.errors import TransientError
+    from launcher.core.hub import Offline
+    from launcher.data.corpus import estimate_text_bytes
+    from launcher.data.prepare_limits import show_bytes
+    from launcher.launch.submission import prepare_jobs_for
+    from launcher.train.resume import with_own_tokens
+
+    try:
+        text_bytes = estimate_text_bytes(with_own_tokens(recipe).data, ask_hub=True)
+    except (TransientError, Offline):
+        log.warning("The data's size cannot be found from here. If it is large, use --prepare-jobs N.")
+        return asked or 1
+    needed = prepare_jobs_for(recipe, text_bytes)
+    if needed > (asked or 1):
+        advice = " If yours run out of time, submit again: finished work is kept." if asked else ""
+        log.warning(
+            "Tokenising about %s of text in time takes %d jobs.%s", show_bytes(text_bytes), needed, advice
+        )
+    return asked or needed
+
+
+def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
+    """Refuse a job that would wait for its GPUs, only to find that its data must be prepared first."""
+    from launcher.core.errors import InputError, TransientError
+    from launcher.data.corpus import check_prepared
+    from launcher.data.prepare_limits import PrepareLimits
+    from launcher.recipe.sbatch import JobRequest
+    from launcher.train.spec import read_spec
+
+    limit_bytes = recipe.data.prepare_limit_bytes
+    waits = _has_dependency(recipe)
+    if limit_bytes is None or waits or not JobRequest.of(recipe).gpus or recipe.train.device == "cpu":
+        return
+    limits = PrepareLimits(limit_bytes, "pretrain submit --prepare ...", ignore_room=True)
+    try:
+        if not (spec := read_spec(recipe, allow_change=True)).is_resuming:
+            check_prepared(spec.recipe.data, spec.tokenizer, spec.model.vocab, limits, spec.commits)
+    except (InputError, TransientError) as error:
+        if isinstance(error, InputError) and not dry_run:
+            raise
+        log.warning("The job may find its data unprepared, which --prepare would prevent:\n%s", error)
 
 
 def run(
@@ -136,7 +334,6 @@ def _executor(settings: "Sweep") -> "Executor":
     import shutil
 
     from launcher.cli.request import Request, check, download_models
-    from launcher.cli.submit import checked_submission
     from launcher.cli.supervise import given_hosts
     from launcher.core.errors import InputError
     from launcher.sweep.runner import SlurmJobs, ThisMachine

@@ -39,7 +39,7 @@ from launcher.train.device import (
     near_gpu,
     time_all_reduce,
 )
-from launcher.train.layout import device_hardware
+from launcher.train.setup import device_hardware
 
 _REPORT_IT = "Exclude this node, and tell its administrators."
 # Not the software power cap, at which a busy GPU normally runs.

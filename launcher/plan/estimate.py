@@ -9,8 +9,7 @@ from launcher.plan.calibration import CALIBRATED, SPEED_RANGE
 from launcher.plan.hardware import Hardware
 from launcher.plan.layouts import COMFORTABLE_SHARE, best_candidate, changed, has_room, layout_changes
 from launcher.plan.memory import Memory, checkpoint_bytes
-from launcher.plan.network import ring_of
-from launcher.plan.speed import Speed, estimate_speed
+from launcher.plan.speed import Speed, estimate_speed, ring_of
 from launcher.plan.workload import Workload
 from launcher.recipe.layout import BatchSchedule, Layout
 from launcher.recipe.schema import Recipe

@@ -33,13 +33,13 @@ from launcher.parallel.mesh import DistributedContext
 from launcher.recipe.changes import Difference
 from launcher.recipe.layout import Layout
 from launcher.recipe.load import LoadedRecipe
-from launcher.train import final_model, guards, rollback, setup
+from launcher.train import guards, output, rollback, setup
 from launcher.train.buffer_state import BufferState
 from launcher.train.callbacks import StepResult, build_callbacks
 from launcher.train.device import checked_all_reduce, choose_device, configure_torch, joined
-from launcher.train.layout import choose_layout, explaining_out_of_memory, log_peak, plan_of
 from launcher.train.output import write_recipes
 from launcher.train.reporting import Reporter
+from launcher.train.setup import choose_layout, explaining_out_of_memory, log_peak, plan_of
 from launcher.train.spec import RunData, Supervision, UserParts, open_data, read_spec
 from pretrain_kernels.cross_entropy import IGNORE
 
@@ -75,8 +75,8 @@ def train(
     ):
         # There is no process group yet, so no collective can time out while the data is tokenised.
         supervision.begin("prepare")
-        if step := final_model.check_final(loaded.recipe, force=force, user=user):
-            log.info("The last checkpoint is gone. To train again, move %s away.", run / final_model.FINAL)
+        if step := output.check_final(loaded.recipe, force=force, user=user):
+            log.info("The last checkpoint is gone. To train again, move %s away.", run / output.FINAL)
             return TrainResult(step, finished=True)
         spec = read_spec(loaded.recipe, allow_change=allow_change, user=user, keep_commits=True)
         data = open_data(spec, setup.prepare_limits(loaded, device))
@@ -105,7 +105,7 @@ def train(
         # The process group is gone, so no rank waits in a collective while a large model is written.
         if result.final and ranks.rank == 0:
             supervision.begin("export", result.step)
-            final_model.write_final(run, result.final, force=force)
+            output.write_final(run, result.final, force=force)
     return result
 
 
@@ -337,7 +337,7 @@ class Trainer:
         saved = setup.fill_engine(self.engine, self.data.spec, self.world)
         # Changes that were allowed after a rollback's checkpoint now take effect from it.
         state, changes = self.data.first_state(saved, allow_change=bool(skips))
-        identity = on_rank_zero(lambda: final_model.identify(self.run, saved).model_dump(), group)
+        identity = on_rank_zero(lambda: output.identify(self.run, saved).model_dump(), group)
         state = state.model_copy(update={"run": RunIdentity.model_validate(identity)})
         # A branch must not depend on a checkpoint that its parent may rotate away.
         self._is_unsaved = bool(

@@ -4,8 +4,7 @@ from collections import Counter
 
 from pytest import approx
 
-from launcher.plan.network import ranks_and_stride, step_bytes
-from launcher.plan.speed import recomputed_weights
+from launcher.plan.speed import ranks_and_stride, recomputed_weights, step_bytes
 from pretrain_kernels.chunks import padded_vocab
 
 MIB = 2**20

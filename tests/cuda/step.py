@@ -47,8 +47,7 @@ def count_step(spec, size, *, traffic=False):
     from launcher.engines.build import build_engine
     from launcher.plan.layouts import layout_changes, with_layout
     from launcher.train.device import choose_device, configure_torch, joined
-    from launcher.train.layout import choose_layout
-    from launcher.train.setup import build_objective
+    from launcher.train.setup import build_objective, choose_layout
     from tests.cuda.standin import books, operators
     from tests.support.layouts import BareTrainer
 
@@ -134,7 +133,7 @@ def _as_rank_zero_of(size):
     for name, replacement in {
         "torch.distributed.new_group": alone_on_gloo,
         "launcher.train.device._store": lambda *_: store,
-        "launcher.train.layout.host_ram_bytes": lambda: subject.NODE_RAM_BYTES,
+        "launcher.train.setup.host_ram_bytes": lambda: subject.NODE_RAM_BYTES,
         "launcher.pretrained.source.ModelSource.weights": lambda *_: nullcontext(_zero),
     }.items():
         patches.enter_context(patch(name, replacement))

@@ -15,7 +15,7 @@ import pytest
 
 from launcher.checkpoint.store import SavedCheckpoint
 from launcher.cli.data import samples
-from launcher.cli.submit import array_size
+from launcher.cli.run import array_size
 from launcher.core.errors import InputError
 from launcher.core.position import Change
 from launcher.data.corpus import needs_tokenizer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cli.submit import submit
+from launcher.cli.run import submit
 from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot, copy_code, on_copy
 from launcher.model.external.own_modules import factories_of, read_modules
 from launcher.recipe.load import load_recipe, recipe_from_files

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.recipes import show
+from launcher.cli.run import submit
 from launcher.cli.status import status, stop
-from launcher.cli.submit import submit
 from launcher.core.errors import InputError
 from launcher.core.slurm import release
 from launcher.launch.events import Event, append_event

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from launcher.cli.request import Request
-from launcher.cli.submit import array_size, check_cache, checked_submission
+from launcher.cli.run import array_size, check_cache, checked_submission
 from launcher.core.errors import InputError
 from launcher.launch.submission import freeze, prepare_jobs_for
 from launcher.recipe.load import load_recipe

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.plan.network import step_bytes
+from launcher.plan.speed import step_bytes
 from launcher.plan.workload import Workload
 from launcher.recipe.layout import ParallelDims
 from launcher.recipe.shape import resolve_shape

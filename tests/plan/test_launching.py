@@ -43,7 +43,7 @@ def settle_in_turn(recipe_file, folder, tries):
 
     from launcher.core.ranks import claim_rank
     from launcher.train.device import joined
-    from launcher.train.layout import choose_layout
+    from launcher.train.setup import choose_layout
 
     results = []
     with joined(torch.device("cpu"), claim_rank(), 60) as world:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from launcher.cli.request import Request
-from launcher.cli.submit import checked_submission
+from launcher.cli.run import checked_submission
 from launcher.data.tokenizer import load_tokenizer
 from launcher.evaluate.evaluator import Evaluator
 from launcher.model.decoder import Decoder

@@ -4,8 +4,7 @@ import statistics
 
 import pytest
 
-from launcher.sweep.advice import propose, should_prune
-from launcher.sweep.runner import Progress
+from launcher.sweep.runner import Progress, propose, should_prune
 from launcher.sweep.store import Trial
 from tests.monitor.folders import Folder
 

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.core.errors import InputError
-from launcher.sweep.advice import should_prune
-from launcher.sweep.runner import SweepRunner
+from launcher.sweep.runner import SweepRunner, should_prune
 from launcher.sweep.store import Trial, write_ranking
 from tests.monitor.folders import Folder
 

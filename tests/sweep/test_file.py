@@ -4,8 +4,8 @@ import pytest
 
 from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
-from launcher.sweep.advice import propose
 from launcher.sweep.file import load_sweep
+from launcher.sweep.runner import propose
 from launcher.sweep.store import Trial, open_store
 
 LR = "search: {optimizer.lr: [1e-3, 1e-2]}"

@@ -12,7 +12,7 @@ from launcher import api
 from launcher.checkpoint.export_folder import read_record
 from launcher.cli.models import export
 from launcher.cli.request import Request, check
-from launcher.cli.submit import nothing_to_submit
+from launcher.cli.run import nothing_to_submit
 from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 from tests.support.runs import Runs

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.cli.data import prepare
-from launcher.cli.submit import submit
+from launcher.cli.run import submit
 from launcher.core.position import Position
 from launcher.optim.schedule import warn_of_long_warmup
 from launcher.recipe.load import load_recipe

@@ -7,7 +7,7 @@ import pytest
 
 from launcher import api
 from launcher.cli.request import Request, check_elsewhere
-from launcher.cli.submit import checked_submission
+from launcher.cli.run import checked_submission
 from launcher.core.errors import InputError
 
 RELEASED = Path(__file__).parents[1] / "monitor/version-1-readme"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.request import Request, check_elsewhere
-from launcher.cli.submit import checked_submission
+from launcher.cli.run import checked_submission
 from launcher.core.errors import InputError
 from launcher.core.files import writing
 from launcher.launch.submission import freeze
