@@ -13,12 +13,16 @@ collect_ignore = ["cuda"]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests go to one worker, as do all that start a Slurm, an sshd or namespaces."""
+    """A file's tests go to one worker. So do all that share the Slurm cluster, and all that start nodes."""
     for item in items:
         folder, file = item.path.parent.name, item.path.stem
-        item.add_marker(
-            pytest.mark.xdist_group("system" if folder in ("launch", "sweep") else f"{folder}-{file}")
-        )
+        if "cluster" in item.fixturenames:
+            group = "slurm"
+        elif folder in ("launch", "sweep"):
+            group = "nodes"
+        else:
+            group = f"{folder}-{file}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True, scope="session")
