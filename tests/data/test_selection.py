@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from launcher.core.errors import InputError, SettingError
-from launcher.data import corpus as whole_source
+from launcher.data.corpus import SCORED_KEY
 from launcher.data.corpus import check_sources, describe_files, open_corpus
 from launcher.data.readers.selection import select_files
 from launcher.data.tokenizer import load_tokenizer
@@ -118,7 +118,7 @@ def test_a_path_that_names_held_out_files_takes_them():
     assert taken("d/val_0.jsonl") == "val_0.jsonl"
     assert taken("d/only", key="data.validation") == "only/test-00000-of-00001.jsonl"
     with pytest.raises(SettingError, match="has the splits train, val"):
-        taken("d/*.jsonl", key=whole_source.KEY)
+        taken("d/*.jsonl", key=SCORED_KEY)
     with pytest.raises(SettingError, match="has no split train, only test"):
         taken("d/only")
 
