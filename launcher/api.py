@@ -110,7 +110,7 @@ def train(
         raise InputError(f"stop_after is {stop_after}, but the first step is 1.")
     own_data = {"data.sources": {NAME: SOURCE.path}, "data.stages": []}
     loaded = load_recipe(recipe, None if dataset is None else own_data)
-    user = UserParts.checked(dataset, validation, optimizer, schedule, callbacks)
+    user = UserParts(dataset, validation, optimizer, schedule, callbacks).checked()
     with loaded.locating(), InProcess(compiles=loaded.recipe.train.compile) as supervision:
         ranks = claim_rank()
         if not logging.getLogger("launcher").handlers:

@@ -150,10 +150,12 @@ def generate(
 
     Example: pretrain generate runs/tiny --prompt "def main("
     """
+    from launcher.monitor.metrics import plain
+
     model = _load(run, precision, trust_code)
     text = model.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k or None, seed=seed)
     # A model may write anything, and a terminal would obey its control codes.
-    typer.echo("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in prompt + text))
+    typer.echo(plain(prompt + text, keep="\n\t"))
 
 
 def _load(run: Path, precision: str | None, trust_code: list[str] | None) -> "TrainedModel":

@@ -92,12 +92,11 @@ def check_nodes(
     checker(loaded, request, sum(slots))
 
 
-def describe(loaded: LoadedRecipe, request: Request, ranks: int) -> str:
+def describe(recipe: Recipe, ranks: int) -> str:
     """Return --dry-run's output: the plan on this machine, the resolved recipe and DeepSpeed's config."""
     from launcher.plan.render import render_report
     from launcher.plan.report import Report
 
-    recipe = loaded.recipe
     hardware = launch_hardware(recipe.train.device, ranks) or _ask_torch(recipe, ranks)
     shape = _shape(recipe, read_tokenizer=True)
     plan = make_plan(with_shape(recipe, shape), shape, hardware)

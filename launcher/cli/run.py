@@ -1,17 +1,23 @@
 """The commands that start something on nodes: `pretrain run`, `submit`, `doctor` and `sweep`."""
 
 import logging
+import os
+import shutil
+import signal
+import threading
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli.options import AllowChange, DryRun, Force, Hostfile, Nproc, Overrides, RecipeName, StopAfter
+from launcher.core.errors import EXIT_FAILED, EXIT_STOPPED, InputError, PretrainError, TransientError
 
 if TYPE_CHECKING:
-    from threading import Event
-
     from launcher.cli.request import Request
     from launcher.launch.submission import Submission
     from launcher.recipe.schema import Recipe
@@ -42,8 +48,6 @@ def submit(
 
     Example: pretrain submit --recipe 7b --set slurm.nodes=16 --set slurm.partition=gpu
     """
-    from dataclasses import replace
-
     from launcher.cli.request import Request, download_models
     from launcher.launch.submission import shown
     from launcher.recipe.load import dump_recipe
@@ -75,9 +79,6 @@ def submit(
 
 def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs: int = 0) -> "Submission":
     """Check all that a login node can, and return a Submission that is ready to `queue`."""
-    from dataclasses import replace
-    from functools import partial
-
     from launcher.cli.request import check_elsewhere, check_nodes, check_start
     from launcher.launch.script import expected_slots
     from launcher.launch.submission import SUBMITTED_FILES, Submission, next_folder
@@ -124,7 +125,6 @@ def _warn_about_warmup(recipe: "Recipe") -> None:
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:
     """Return why not to submit, if the run already has a job or is finished."""
-    from launcher.core.errors import InputError
     from launcher.launch.slurm import jobs_of
     from launcher.recipe.changes import differences
 
@@ -173,7 +173,6 @@ def _has_dependency(recipe: "Recipe") -> bool:
 
 def array_size(recipe: "Recipe", asked: int | None) -> int:
     """Return the number of prepare jobs: as many as asked for, or else enough to finish in time."""
-    from launcher.core.errors import TransientError
     from launcher.core.hub import Offline
     from launcher.data.corpus import estimate_text_bytes
     from launcher.data.prepare_limits import show_bytes
@@ -196,7 +195,6 @@ def array_size(recipe: "Recipe", asked: int | None) -> int:
 
 def check_cache(recipe: "Recipe", *, dry_run: bool) -> None:
     """Refuse a job that would wait for its GPUs, only to find that its data must be prepared first."""
-    from launcher.core.errors import InputError, TransientError
     from launcher.data.corpus import check_prepared
     from launcher.data.prepare_limits import PrepareLimits
     from launcher.recipe.sbatch import JobRequest
@@ -253,11 +251,7 @@ def doctor(
 
     Example: salloc --nodes=4 --gpus-per-node=8 --exclusive pretrain doctor --recipe 7b
     """
-    import os
-    from dataclasses import replace
-
     from launcher.cli.supervise import given_hosts
-    from launcher.core.errors import EXIT_FAILED, InputError
     from launcher.core.slurm import job_id
     from launcher.doctor.findings import render, run_checks
     from launcher.launch.hosts import allocated_hosts, in_allocation
@@ -295,10 +289,6 @@ def sweep(
 
     Example: pretrain sweep tiny-lr
     """
-    from dataclasses import replace
-    from importlib.util import find_spec
-
-    from launcher.core.errors import EXIT_STOPPED, InputError, PretrainError
     from launcher.core.lock import lock_run
     from launcher.sweep.file import load_sweep
 
@@ -331,11 +321,8 @@ def sweep(
 
 
 def _executor(settings: "Sweep") -> "Executor":
-    import shutil
-
     from launcher.cli.request import Request, check, download_models
     from launcher.cli.supervise import given_hosts
-    from launcher.core.errors import InputError
     from launcher.sweep.runner import SlurmJobs, ThisMachine
 
     def request(recipe: Path, overrides: Sequence[str]) -> Request:
@@ -358,10 +345,7 @@ def _executor(settings: "Sweep") -> "Executor":
     return ThisMachine(ranks, check_trial)
 
 
-def _stop_on_signals() -> "Event":
-    import signal
-    import threading
-
+def _stop_on_signals() -> threading.Event:
     stopping = threading.Event()
 
     def handle(number: int, frame: object) -> None:

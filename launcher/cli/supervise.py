@@ -87,7 +87,7 @@ def supervise(
     check_slots(slots)
     with loaded.locating():
         if request.dry_run:
-            print(describe(loaded, request, sum(slots)))
+            print(describe(loaded.recipe, sum(slots)))
             return 0
         read_spec(loaded.recipe, allow_change=request.allow_change)
 
@@ -229,12 +229,10 @@ def _command(
     """Return the sbatch command, or `pretrain submit` if flags cannot override the job's script."""
     path, script = job.command.partition(" -")[0], batch_script(job_id)
     options = training_options(wanted) + request.options.words
-    clashes = SbatchOptions(options).has(
-        "cpus-per-gpu", "mem-per-cpu", "mem-per-gpu"
-    ) or _NOT_OVERRIDABLE.search(script)
+    given = SbatchOptions(options)
+    clashes = given.has("cpus-per-gpu", "mem-per-cpu", "mem-per-gpu") or _NOT_OVERRIDABLE.search(script)
     if clashes or not path.startswith("/") or default_arguments(script) is None:
         return ["pretrain", "submit", *arguments]
-    given = SbatchOptions(options)
     if not given.has("gpus-per-node"):
         options.append("--gpus-per-node=0")  # Slurm refuses the script's own count beside another request.
     if not given.has("cpus-per-task"):

@@ -46,7 +46,7 @@ def _train(request: Request, worker: "_Worker") -> Outcome:
     if request.dry_run:
         check(loaded, request, ranks.size)
         with loaded.locating():
-            return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=describe(loaded, request, ranks.size))
+            return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=describe(loaded.recipe, ranks.size))
 
     watch = worker.watch = RankMonitor(loaded.recipe, ranks.rank, worker.exit)
     check(loaded, request, ranks.size)

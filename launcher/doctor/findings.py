@@ -22,6 +22,7 @@ from launcher.launch.nodes import Host, Nodes
 from launcher.launch.policy import Kind, first_cause
 from launcher.launch.processes import raise_file_limit
 from launcher.launch.supervisor import StopRequests, run_attempt, start_daemons
+from launcher.launch.watchdog import abridged
 from launcher.plan.subject import shape_of
 from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.schema import Recipe
@@ -99,7 +100,7 @@ def merge_reports(reports: Sequence[RankReport]) -> list[Finding]:
             hosts[finding].append(report.host)
     several = len({report.host for report in reports}) > 1
     merged = [
-        finding.model_copy(update={"detail": f"{finding.detail} ({_some(names)})"}) if several else finding
+        finding.model_copy(update={"detail": f"{finding.detail} ({abridged(names)})"}) if several else finding
         for finding, names in hosts.items()
     ]
     return [*merged, *_differences(reports), *_speeds(reports)]
@@ -117,11 +118,6 @@ def render(findings: Sequence[Finding]) -> str:
     return "\n".join([*lines, conclusion])
 
 
-def _some(hosts: Sequence[str]) -> str:
-    names = list(dict.fromkeys(hosts))
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
 def _differences(reports: Sequence[RankReport]) -> Iterator[Finding]:
     seen: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for report in reports:
@@ -129,7 +125,7 @@ def _differences(reports: Sequence[RankReport]) -> Iterator[Finding]:
             seen[subject][value].append(report.host)
     for subject, values in seen.items():
         if len(values) > 1:
-            detail = "; ".join(f"{value} on {_some(hosts)}" for value, hosts in values.items())
+            detail = "; ".join(f"{value} on {abridged(hosts)}" for value, hosts in values.items())
             yield Finding.fail(subject, f"differs: {detail}", "Give every node the same, on a shared disk.")
 
 

@@ -436,19 +436,12 @@ def _per_group(engine: Any, write: bool) -> Iterator[tuple[Tensor, list[Range]]]
     working = wrapper.bf16_groups if hasattr(wrapper, "bf16_groups") else wrapper.bit16_groups
     for parameters, group in zip(working, engine.basic_optimizer.param_groups, strict=True):
         (master,) = group["params"]
-        owned = [(p, p._hp_mapping) for p in parameters if p._hp_mapping is not None]
-        yield (
-            master,
-            [
-                Range(
-                    p,
-                    own.lp_fragment_address.start,
-                    own.hp_fragment_address.start,
-                    own.lp_fragment_address.numel,
-                )
-                for p, own in owned
-            ],
-        )
+        ranges = []
+        for parameter in parameters:
+            if (mapping := parameter._hp_mapping) is not None:
+                in_parameter, in_master = mapping.lp_fragment_address, mapping.hp_fragment_address
+                ranges.append(Range(parameter, in_parameter.start, in_master.start, in_parameter.numel))
+        yield master, ranges
     if write:
         wrapper.update_lp_params()
 

@@ -226,20 +226,16 @@ class _Attempt:
                         self._terminated.add(rank.pid)
                         rank.terminate()
 
-    def kill(self) -> list[psutil.Process]:
-        # The group also holds the children of ranks that have died, and the ranks if torchrun has.
-        processes = [self._torchrun, *descendants(self._torchrun.pid), *in_group(self._torchrun.pid)]
-        with suppress(OSError):
-            os.killpg(self._torchrun.pid, signal.SIGKILL)
-        kill_all(processes)
-        return processes
-
     def clean_up(self, beat: Callable[[], None] = lambda: None) -> None:
         """Kill the ranks, and wait until their GPU memory and the run's lock are released.
 
         If a rank is stuck in a driver, the heartbeats stop after `_RELEASE_S`, so the node counts as lost.
         """
-        processes = self.kill()
+        # The group also holds the children of ranks that have died, and the ranks if torchrun has.
+        processes = [self._torchrun, *descendants(self._torchrun.pid), *in_group(self._torchrun.pid)]
+        with suppress(OSError):
+            os.killpg(self._torchrun.pid, signal.SIGKILL)
+        kill_all(processes)
         shutil.rmtree(self.folder, ignore_errors=True)
         waited = Stopwatch()
         while any(map(is_alive, processes)):

@@ -129,11 +129,6 @@ def in_allocation() -> bool:
     return "SLURM_JOB_NODELIST" in os.environ
 
 
-def check_in_allocation() -> None:
-    if not in_allocation():
-        raise InputError("This is not a Slurm job. Submit the script with sbatch, or use `pretrain run`.")
-
-
 def allocated_hosts(task: str, job: JobDetails | None, batch_job: str | None = None) -> list[Host]:
     """Give each node its own job step, so that losing a node leaves the other daemons alive.
 

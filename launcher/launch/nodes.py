@@ -225,9 +225,8 @@ class Nodes:
             except ValidationError:
                 print(f"{node.host.name}: {line.decode(errors='replace')}", file=sys.stderr)
                 continue
-            if (
-                isinstance(received, Ended) and not node.has_started
-            ):  # The daemon's setup failed, and it exits.
+            if isinstance(received, Ended) and not node.has_started:
+                # The daemon's setup failed, and it exits.
                 self._disconnect(node, 1)
                 yield received.outcome
                 return

@@ -115,10 +115,8 @@ class Submission:
         options += training_options(recipe)
         if after:
             dependency = ",".join(filter(None, [f"afterok:{after}", given.get("dependency")]))
-            options += [
-                *flags(dependency=dependency, kill_on_invalid_dep="yes"),
-                *given.without("dependency"),
-            ]
+            options += flags(dependency=dependency, kill_on_invalid_dep="yes")
+            options += given.without("dependency")
         else:
             options += given.words
         script = str(self.folder / SCRIPT)

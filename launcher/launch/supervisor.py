@@ -58,6 +58,7 @@ class Supervisor:
         self._recipe, self._arguments, self._check, self._batch_job = recipe, arguments, check, batch_job
         self._run = Path(recipe.output)
         self._wanted = working_nodes(recipe, len(hosts))
+        self._fewest = min(recipe.recovery.min_nodes or self._wanted, self._wanted)
         self._nodes = Nodes(hosts, recipe.recovery, shared=self._run / SUPERVISOR_LOCK)
         self._checked_slots = [host.slots for host in hosts[: self._wanted]]
         self._stop_requests = StopRequests()
@@ -148,13 +149,12 @@ class Supervisor:
     def _has_other_nodes(self) -> bool:
         if self._batch_job:
             return len(self._nodes.all) > 1
-        return len(self._usable()) >= min(self._recipe.recovery.min_nodes or self._wanted, self._wanted)
+        return len(self._usable()) >= self._fewest
 
     def _choose_nodes(self) -> list[Node]:
         """Return all wanted nodes, or else the most that can train, down to `recovery.min_nodes`."""
         ready = self._usable()[: self._wanted]
-        fewest = min(self._recipe.recovery.min_nodes or self._wanted, self._wanted)
-        for count in range(len(ready), fewest - 1, -1):
+        for count in range(len(ready), self._fewest - 1, -1):
             if self._can_train(ready[:count]):
                 if count < self._wanted:
                     log.warning("Going on with %d of %d nodes.", count, self._wanted)

@@ -1,4 +1,4 @@
-"""RankMonitor a rank from a process of its own, and report where it hangs.
+"""Watch a rank from a process of its own, and report where it hangs.
 
 A rank is hung when no rank has made progress for its phase's limit. The watchdog is a process, because a
 thread would stop with a frozen rank or wait behind a call that holds the GIL. It shares one page of memory
@@ -23,7 +23,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -438,18 +438,20 @@ def explain(stalls: Sequence[StallRecord], ranks: int) -> str:
     kinds = sorted(alike.items(), key=lambda kind: (kind[1][0] not in late, len(kind[1])))
     said = [f"{_names(who)} {'behind, ' if who[0] in late else ''}{state}." for state, who in kinds[:_SHOWN]]
     if missing := sorted(set(range(ranks)) - {each.rank for each in stalls}):
-        said.append(f"There is no record of rank {_some([str(rank) for rank in missing])}.")
+        said.append(f"There is no record of rank {abridged(missing)}.")
     elif is_deadlock(stalls, ranks):
         said.append("No rank is behind, so suspect the network or a GPU: `pretrain doctor` checks both.")
     return " ".join(said)
 
 
 def _names(who: Sequence[StallRecord]) -> str:
-    ranks, hosts = _some([str(each.rank) for each in who]), _some(list(dict.fromkeys(e.host for e in who)))
+    ranks, hosts = abridged(each.rank for each in who), abridged(each.host for each in who)
     return f"Rank {ranks} on {hosts} is" if len(who) == 1 else f"Ranks {ranks} on {hosts} are"
 
 
-def _some(names: Sequence[str]) -> str:
+def abridged(items: Iterable[object]) -> str:
+    """List the first few distinct items, and count the rest."""
+    names = list(dict.fromkeys(map(str, items)))
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 

@@ -259,10 +259,8 @@ class Comparison:
         for index, chart in enumerate(charts):
             for curve in chart.curves if chart else ():
                 if curve.validation_id:
-                    key = (
-                        "validation set",
-                        self._validation_numbers[self._exact_id(index, curve.validation_id)],
-                    )
+                    exact_id = self._exact_id(index, curve.validation_id)
+                    key = "validation set", self._validation_numbers[exact_id]
                 else:
                     key = "training, mixture", self._mixture_numbers[self._mixtures[index]]
                 parts.setdefault(key, [[] for _ in charts])[index].append(curve)

@@ -81,8 +81,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float, *, al
     for repeat in range(10_000):
         started, thread_s, process_s = time.perf_counter(), time.thread_time(), time.process_time()
         torch.mm(a, b, out=out)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         fastest_s = min(fastest_s, time.perf_counter() - started)
         if alone and device.type == "cpu":
             each_s = (time.process_time() - process_s) / torch.get_num_threads()

@@ -225,11 +225,8 @@ def mixture_ids(histories: Sequence[History]) -> list[str]:
 
 def current_stage(history: History) -> int:
     """Return the latest step's stage in `data.stages`, counted from 1, or 0 before the first stage."""
-    loops, step, tokens = (
-        history.entries(TrainEntry),
-        history.steps.last("step"),
-        history.steps.last("tokens"),
-    )
+    loops = history.entries(TrainEntry)
+    step, tokens = history.steps.last("step"), history.steps.last("tokens")
     if not (loops and step and tokens):
         return 0
     batch_tokens = np.diff(history.steps["tokens"][-2:])[-1] if len(history.steps) > 1 else tokens / step

@@ -283,13 +283,12 @@ def _describe_lost_steps(history: History, lost: LostEntry) -> str:
 
 def _render(**values: object) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    # Autoescaping handles markup. This also escapes control characters, which can hide or reorder text.
-    environment.filters["text"] = lambda text, limit=_MAX_TEXT_LENGTH: _shortened(
-        plain(text, keep="\n\t"), limit
-    )
+    environment.filters["text"] = _text
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(values)
 
 
-def _shortened(text: str, limit: int) -> str:
+def _text(value: object, limit: int = _MAX_TEXT_LENGTH) -> str:
+    # Autoescaping handles markup. This also escapes control characters, which can hide or reorder text.
+    text = plain(value, keep="\n\t")
     return text if len(text) <= limit else f"{text[:limit]}…"

@@ -189,10 +189,8 @@ def _render(history: History, summary: Summary, curves: Mapping[str, str]) -> st
         words = ["pretrain", "run", "--recipe", str(run / RESOLVED_FILE), "--set", f"output={run}"]
         sections += ["To resume it, run its command again, or:", _code(shlex.join(words))]
     if curves:
-        sections += [
-            "## Curves",
-            "\n".join(f"![{markdown(title)}]({path})" for path, title in curves.items()),
-        ]
+        pictures = (f"![{markdown(title)}]({path})" for path, title in curves.items())
+        sections += ["## Curves", "\n".join(pictures)]
     if summary.goodput:
         parts = {label: f"{length} ({share:.1%})" for label, length, share in time_spent(summary.goodput)}
         sections += ["## Where the time went", _table(("Part", "Time"), parts)]

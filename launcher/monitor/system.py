@@ -130,10 +130,8 @@ class NodeReader:
 
     def _update_memory(self) -> None:
         memory: Record = {"rss_bytes": self._process.memory_info().rss, **self._memory()}
-        retries, earlier = (
-            memory.get("allocator_retries") or 0,
-            self._gauges.memory.get("allocator_retries") or 0,
-        )
+        retries = memory.get("allocator_retries") or 0
+        earlier = self._gauges.memory.get("allocator_retries") or 0
         if int(retries).bit_length() > int(earlier).bit_length():  # At each doubling.
             log.warning(
                 "Rank %d's GPU is so full that its allocator has had to wait and empty its cache "

@@ -47,7 +47,7 @@ class WandbSink(Sink):
         self._run.log({"step": step, "samples": wandb.Html(samples_table(samples), data_is_not_path=True)})
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        self._run.finish(exit_code=1 if failed else 0)
         wandb.teardown()
 
     def _log(self, record: Record, prefix: str) -> None:

@@ -46,10 +46,10 @@ class Meshes:
     def vocabulary(self) -> SplitVocabulary | None:
         return SplitVocabulary(self.ids, self.tensor.get_group()) if self.tensor else None
 
-    def own_positions(self, whole: Tensor, dim: int = 1) -> Tensor:
+    def own_positions(self, whole: Tensor) -> Tensor:
         """Return this rank's part of each sequence under context parallelism."""
-        own = share(whole.shape[dim], self.context)
-        return whole.narrow(dim, own.start, len(own))
+        own = share(whole.shape[1], self.context)
+        return whole.narrow(1, own.start, len(own))
 
     def logits_at(self, hidden: Tensor, weight: Tensor, places: Tensor) -> Tensor:
         """Return the full logits at one position in each row, on every rank."""

@@ -189,9 +189,8 @@ class _PassState:
             self.scatters += 1
             return self.scatters == 1  # The backward pass needs attention's, and not the MLP's.
         if op == _aten.add.Tensor:
-            return (
-                self.policy.residual and inputs[0].ndim == 3
-            )  # The residual stream's, and not a rotation's.
+            # The residual stream's, and not a rotation's.
+            return self.policy.residual and inputs[0].ndim == 3
         if op == _aten.cat.default:
             return self.policy.rotations
         return op in _ALWAYS_KEPT

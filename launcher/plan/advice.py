@@ -33,12 +33,10 @@ class Fix:
     @property
     def needs(self) -> str:
         memory, node = self.plan.memory, self.plan.hardware.ranks_per_node
-        ram = (
-            f", and {units.size(memory.host_bytes * node)} of RAM"
-            if "parallel.offload" in self.changes
-            else ""
-        )
-        return f"needs {units.size(memory.required_bytes)}{ram}"
+        needs = f"needs {units.size(memory.required_bytes)}"
+        if "parallel.offload" in self.changes:
+            needs += f", and {units.size(memory.host_bytes * node)} of RAM"
+        return needs
 
 
 def check_fits(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:

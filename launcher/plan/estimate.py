@@ -59,11 +59,9 @@ class Plan:
     def tokens(self) -> int | None:
         """The run's length, or None if it is in epochs, which only the data can turn into tokens."""
         train = self.recipe.train
-        return (
-            BatchSchedule.of(train, self.work.seq_len).tokens_after(0, train.steps)
-            if train.steps
-            else train.tokens
-        )
+        if train.steps:
+            return BatchSchedule.of(train, self.work.seq_len).tokens_after(0, train.steps)
+        return train.tokens
 
     @property
     def tokens_per_s_per_gpu(self) -> float | None:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import statistics
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -223,10 +224,8 @@ def host_ram_bytes() -> int:
     """Return the total RAM, or the cgroup's limit. Ranks could disagree on how much is free."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in (root.parent / group / root.name for group in _memory_cgroups() for root in CGROUP_LIMITS):
-        try:
+        with suppress(OSError, ValueError):  # No such controller, or no limit.
             limits.append(int(path.read_text()))
-        except (OSError, ValueError):
-            continue  # No such controller, or no limit.
     return min(limits)
 
 

@@ -243,10 +243,8 @@ def _reverse(
             return with_shape(changed(recipe, {"model.init_from": None, "model.revision": None}), other)
         return recipe_for_shape(other, question.overrides, count).recipe
 
-    for key, degree in (
-        ("parallel.tensor", recipe.parallel.tensor),
-        ("parallel.context", recipe.parallel.context),
-    ):
+    degrees = {"parallel.tensor": recipe.parallel.tensor, "parallel.context": recipe.parallel.context}
+    for key, degree in degrees.items():
         if degree > 1 and question.reverse != "longest-context":
             raise SettingError(
                 key,
@@ -274,15 +272,10 @@ def _reverse(
 
 def _size(plan: Plan) -> str:
     count = f"{units.count(plan.work.sizes.total)} parameters"
-    return (
-        f"at least {count}, where the search ends"
-        if _is_largest_searched(plan.work.shape)
-        else f"about {count}"
-    )
-
-
-def _is_largest_searched(shape: ModelShape) -> bool:
-    return shape.parameter_count >= shape_of_size(_SIZES[-1], shape.vocab).parameter_count
+    largest = shape_of_size(_SIZES[-1], plan.work.shape.vocab)
+    if plan.work.shape.parameter_count >= largest.parameter_count:
+        return f"at least {count}, where the search ends"
+    return f"about {count}"
 
 
 def _last_true(length: int, holds: Callable[[int], bool]) -> int:

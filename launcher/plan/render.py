@@ -27,6 +27,8 @@ COLOURS = ("#2563a8", "#d9822b", "#2f9e6e", "#8a5fbf", "#c8475b", "#1fa3b5", "#a
 GREYS = ("#9aa5b1", "#616e7c")
 MOST_LINES = 6
 PLOT_LEFT, PLOT_RIGHT, PLOT_TOP, PLOT_BOTTOM = 64, 816, 16, 300
+TICK_STEPS = {4: (1,), 2: (1, 3), 0.9: (1, 2, 5), 0: (1, 1.5, 2, 3, 5, 7)}
+"""The ticks in each decade, for an axis that spans more than this many decades."""
 
 
 def render_report(report: Report) -> str:
@@ -190,15 +192,7 @@ class LogAxis:
 
     def ticks(self) -> list[float]:
         decades = math.log10(self.high / self.low)
-        steps = (
-            (1,)
-            if decades > 4
-            else (1, 3)
-            if decades > 2
-            else (1, 2, 5)
-            if decades > 0.9
-            else (1, 1.5, 2, 3, 5, 7)
-        )
+        steps = next(steps for least, steps in TICK_STEPS.items() if decades > least)
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
         return [
             tick

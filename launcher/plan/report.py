@@ -62,7 +62,7 @@ class Report:
         if search and not search.picks:
             if not plan.fits:
                 return f"Nothing fits. The nearest is {plan.hardware}."
-            return f"Nothing is {_limits(search)}. The nearest is {plan.hardware}: {_time_and_cost(plan)}."
+            return f"Nothing is {self.limits}. The nearest is {plan.hardware}: {_time_and_cost(plan)}."
         if not plan.fits:
             return f"It does not fit on {plan.hardware}."
         fits = "only just fits" if plan.is_tight else "fits"
@@ -108,7 +108,11 @@ class Report:
     @property
     def limits(self) -> str:
         """The deadline and the budget that were asked for, if any."""
-        return _limits(self.search) if self.search else ""
+        if (search := self.search) is None:
+            return ""
+        deadline = search.deadline_days and f"done in {units.duration(search.deadline_days)}"
+        budget = search.budget_usd and f"within {units.dollars(search.budget_usd)}"
+        return " and ".join(limit for limit in (deadline, budget) if limit)
 
     def notes(self, alternatives: Sequence[Plan]) -> list[str]:
         """Return the footnotes for this plan and for the `alternatives` that are shown with it."""
@@ -186,12 +190,6 @@ def summary(plan: Plan) -> dict[str, str]:
     }
 
 
-def _limits(search: Search) -> str:
-    deadline = search.deadline_days and f"done in {units.duration(search.deadline_days)}"
-    budget = search.budget_usd and f"within {units.dollars(search.budget_usd)}"
-    return " and ".join(limit for limit in (deadline, budget) if limit)
-
-
 def _time_and_cost(plan: Plan) -> str:
     return f"about {units.duration(plan.days)}" + (
         f" and {units.dollars(plan.cost_usd)}" if plan.cost_usd else ""
@@ -257,12 +255,8 @@ def _speed(plan: Plan) -> Rows:
 
 
 def _saving(plan: Plan) -> Rows:
-    rows = [
-        (
-            "Checkpoint",
-            f"{units.size(plan.checkpoint_bytes)}; the run needs {units.size(plan.disk_bytes)} of disk",
-        )
-    ]
+    sizes = f"{units.size(plan.checkpoint_bytes)}; the run needs {units.size(plan.disk_bytes)} of disk"
+    rows = [("Checkpoint", sizes)]
     if plan.tokens:
         cache_bytes = plan.tokens * (2 if plan.work.shape.vocab <= 2**16 else 4)
         rows.append(("Tokenised data", f"{units.size(cache_bytes)} more, if no token repeats"))

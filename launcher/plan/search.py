@@ -66,13 +66,8 @@ def search(
 
     within = [plan for plan in plans if overshoot(plan) <= 1]
     if within:
-        return Search(
-            plans,
-            _picks(within, len(kinds), deadline_days or DEFAULT_DEADLINE_DAYS),
-            None,
-            deadline_days,
-            budget_usd,
-        )
+        picks = _picks(within, len(kinds), deadline_days or DEFAULT_DEADLINE_DAYS)
+        return Search(plans, picks, None, deadline_days, budget_usd)
     nearest = min(plans, key=overshoot) if plans else min(tried, key=_distance_from_fitting)
     return Search(plans, {}, nearest, deadline_days, budget_usd)
 

@@ -1,7 +1,6 @@
 """Estimate the time of one step: arithmetic, memory traffic, kernel launches and collectives."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import mul
@@ -47,15 +46,6 @@ class Collective(NamedTuple):
     micro_batches: range
     beside: Pass | None = None
     """The pass that overlaps with it, if any."""
-
-
-def step_bytes(work: Workload) -> dict[tuple[Group, Kind], float]:
-    """Sum `whole_bytes` over a step, for each group of more than one rank."""
-    sums: dict[tuple[Group, Kind], float] = defaultdict(float)
-    for each in (*data_parallel(work), *model_parallel(work), *teacher_gathers(work)):
-        if ranks_and_stride(work, each.group)[0] > 1 and each.micro_batches:
-            sums[each.group, each.kind] += each.whole_bytes * len(each.micro_batches)
-    return dict(sums)
 
 
 def ranks_and_stride(work: Workload, group: Group) -> tuple[int, int]:

@@ -151,11 +151,9 @@ class Workload:
     @property
     def rerun_blocks(self) -> int:
         """The number of blocks that are recomputed in full or in part."""
-        return (
-            self.shape.layers
-            if self.activation_checkpointing in ("elementwise", "selective")
-            else self.recomputed_blocks
-        )
+        if self.activation_checkpointing in ("elementwise", "selective"):
+            return self.shape.layers
+        return self.recomputed_blocks
 
     @property
     def frees_blocks(self) -> bool:

@@ -156,9 +156,8 @@ def _to_optuna(
 class Executor(Protocol):
     at_once: int
     outlives_sweep: bool
-
-    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
-        """Raise InputError if the recipe is invalid, or cannot run or fit here."""
+    check: Callable[[Path, Sequence[str]], object]
+    """Raises InputError if the recipe with these overrides is invalid, or cannot run or fit here."""
 
     def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
         """Start or resume a trial. `code` is the copy of the code to run."""
@@ -352,10 +351,8 @@ class Progress:
         loops = [entry for entry in read_timeline(self._run) if isinstance(entry, TrainEntry)]
         if not loops:
             return None
-        reached, losses = (
-            [100 * step / loops[-1].last_step for step in self._losses],
-            [*self._losses.values()],
-        )
+        reached = [100 * step / loops[-1].last_step for step in self._losses]
+        losses = list(self._losses.values())
         within = [percent for percent in _PERCENTS if reached[0] <= percent <= reached[-1]]
         return {percent: float(np.interp(percent, reached, losses)) for percent in within}
 
@@ -365,28 +362,17 @@ class ThisMachine:
     outlives_sweep = False
 
     def __init__(self, nproc: int, check: Callable[[Path, Sequence[str]], object]) -> None:
-        self._nproc, self._check = nproc, check
+        self._nproc, self.check = nproc, check
         self._processes: dict[Path, subprocess.Popen[bytes]] = {}
 
-    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
-        self._check(recipe, overrides)
-
     def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "launcher",
-            "run",
-            f"--recipe={recipe}",
-            f"--nproc={self._nproc}",
-        ]
+        flags = [f"--recipe={recipe}", f"--nproc={self._nproc}", *(f"--set={each}" for each in overrides)]
         with writing(run):
             (run / LOG).parent.mkdir(parents=True, exist_ok=True)
             log = (run / LOG).open("ab")
         with log:
             self._processes[run] = subprocess.Popen(
-                on_copy(code, [*command, *(f"--set={override}" for override in overrides)]),
+                on_copy(code, [sys.executable, "-P", "-m", "launcher", "run", *flags]),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -413,11 +399,9 @@ class SlurmJobs:
         download: Callable[[Recipe], None],
     ) -> None:
         self.at_once, self._submission, self._download = at_once, submission, download
+        self.check: Callable[[Path, Sequence[str]], object] = submission
         self._queued: set[str] | None = None
         self._asked_at = self._changed_at = time.monotonic()
-
-    def check(self, recipe: Path, overrides: Sequence[str]) -> None:
-        self._submission(recipe, overrides)
 
     def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
         submission = self._submission(recipe, overrides)

@@ -158,13 +158,8 @@ def _rows(sweep: Sweep, trials: Sequence[Trial], digits: int) -> list[list[str]]
     ranks = len(comparable(trials))
     for rank, trial in enumerate(ranked(trials), start=1):
         loss = "" if trial.eval_loss is None else f"{trial.eval_loss:.{digits}f}"
-        standing = [
-            str(rank) if rank <= ranks else "",
-            trial.name,
-            trial.state,
-            loss,
-            str(trial.step or ""),
-        ]
+        place = str(rank) if rank <= ranks else ""
+        standing = [place, trial.name, trial.state, loss, str(trial.step or "")]
         note = _OTHER_TOKENS if trial.state == "finished" and rank > ranks else trial.note
         rows.append([*standing, *(trial.values[key] for key in sweep.search), note])
     return rows

@@ -216,10 +216,8 @@ def _last_stable_checkpoint(saved: SavedCheckpoint, decay_start: float) -> Saved
     folders = store.committed(_run_of(saved))
     if branch_from := saved.recipe.train.branch_from:
         parent = Path(branch_from).expanduser()
-        folders = (
-            store.committed(parent.parent.parent if parent.parent.name == store.CHECKPOINTS else parent)
-            + folders
-        )
+        parent_run = parent.parent.parent if parent.parent.name == store.CHECKPOINTS else parent
+        folders = store.committed(parent_run) + folders
     for folder in reversed(folders):
         with suppress(DamagedCheckpoint):
             manifest = store.read_whole(folder)

@@ -136,10 +136,10 @@ def time_all_reduce(device: torch.device, group: dist.ProcessGroup | None) -> tu
     fastest_s, right = float("inf"), True
     for _ in range(_REPEATS):
         values.fill_(rank % 2 + 1)  # So that fp32 holds the sum of any number of ranks exactly.
-        _synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         started = time.perf_counter()
         dist.all_reduce(values, group=group)
-        _synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         fastest_s = min(fastest_s, time.perf_counter() - started)
         right &= bool((values == size + size // 2).all())
     measured = AllReduce(size, values.nbytes, fastest_s)
@@ -318,8 +318,3 @@ def _store(ranks: Ranks, timeout: timedelta) -> Any:
         store.set("all arrived", "")
     store.wait(["all arrived"], timeout)
     return store
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -95,8 +95,8 @@ def check_final(recipe: Recipe, *, force: bool, user: UserParts | None = None) -
 
     before = _last_recipe(run)
     changes = _changes(before, recipe, user) if before else None
-    if changes == [] and (step := _finished_step(run)):
-        return step
+    if changes == [] and (end := _finish(run)) and end.step:
+        return end.step
     # An earlier checkpoint of the same run leads to the same model again, or to a later one.
     if force or (checkpoints and before and (changes == [] or _is_longer(recipe, before))):
         return None
@@ -109,9 +109,10 @@ def check_final(recipe: Recipe, *, force: bool, user: UserParts | None = None) -
     )
 
 
-def _finished_step(run: Path) -> int | None:
+def _finish(run: Path) -> EndEntry | None:
+    """Return the timeline's last entry, if it says that the run finished."""
     last = next(reversed(read_timeline(run)), None)
-    return last.step if isinstance(last, EndEntry) and last.status == "finished" else None
+    return last if isinstance(last, EndEntry) and last.status == "finished" else None
 
 
 def _last_recipe(run: Path) -> Recipe | None:
@@ -195,9 +196,8 @@ def is_complete(run: Path, checkpoint: Path) -> bool:
     """Whether the run's results are written and final/ is an export of this checkpoint."""
     from launcher.checkpoint.export import is_export_of
 
-    last = next(reversed(read_timeline(run)), None)
-    ended = isinstance(last, EndEntry) and last.status == "finished" and says_finished(run, last)
-    return ended and is_export_of(run / FINAL, checkpoint)
+    end = _finish(run)
+    return end is not None and says_finished(run, end) and is_export_of(run / FINAL, checkpoint)
 
 
 def write_final(run: Path, checkpoint: Path, *, force: bool) -> None:

@@ -137,9 +137,9 @@ class Reporter:
     def _open_sinks(self) -> Metrics:
         assert self._begun
         data, world = self._begun
-        recipe, sinks = data.recipe, list[Sink]()
         if world.rank != 0:
-            return Metrics(sinks, peak_tokens_per_s=float("inf"))
+            return Metrics([], peak_tokens_per_s=float("inf"))
+        recipe = data.recipe
         peak_flops = world.size * _peak_flops(world.device, recipe.train.precision)
         sinks = open_sinks(self._run, recipe, self._timeline)
         return Metrics(sinks, peak_flops / data.spec.model.flops_per_token(recipe.data.seq_len))

@@ -88,15 +88,8 @@ class UserParts:
     schedule: ScheduleFn | None = None
     callbacks: Sequence[StepFunction] = ()
 
-    @classmethod
-    def checked(
-        cls,
-        dataset: Dataset | None,
-        validation: Dataset | None,
-        optimizer: Callable[..., Any] | None,
-        schedule: ScheduleFn | None,
-        callbacks: Sequence[StepFunction],
-    ) -> Self:
+    def checked(self) -> Self:
+        optimizer, schedule, callbacks = self.optimizer, self.schedule, self.callbacks
         if optimizer is not None and not callable(optimizer):
             raise InputError(
                 f"optimizer is a {type(optimizer).__name__}, but the parameters do not exist yet. Pass a "
@@ -111,7 +104,7 @@ class UserParts:
             raise InputError("schedule must be a function from tokens and total tokens to a learning rate.")
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise InputError("callbacks must be a list of functions, each of which takes a Progress.")
-        return cls(dataset, validation, optimizer, schedule and _checked_schedule(schedule), tuple(callbacks))
+        return replace(self, schedule=schedule and _checked_schedule(schedule), callbacks=tuple(callbacks))
 
     def fingerprints(self) -> dict[str, str]:
         """Name the optimizer and the schedule, so that a run is not resumed without them by mistake."""

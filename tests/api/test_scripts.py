@@ -220,7 +220,7 @@ def test_a_schedule_is_known_by_its_arguments_and_must_give_a_rate():
     def scaled(peak, tokens, total):
         return peak * (1 - tokens / total)
 
-    one, other = (UserParts.checked(None, None, None, partial(scaled, peak), ()) for peak in (1.0, 2.0))
+    one, other = (UserParts(schedule=partial(scaled, peak)).checked() for peak in (1.0, 2.0))
     assert one.fingerprints() != other.fingerprints()
     assert other.schedule(1, 4) == 1.5
     with pytest.raises(api.InputError, match=r"gives -0\.25 at 5 tokens"):

@@ -4,8 +4,9 @@ from collections import Counter
 
 from pytest import approx
 
-from launcher.plan.speed import ranks_and_stride, recomputed_weights, step_bytes
+from launcher.plan.speed import ranks_and_stride, recomputed_weights
 from pretrain_kernels.chunks import padded_vocab
+from tests.support.collectives import step_bytes
 
 MIB = 2**20
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.plan.speed import step_bytes
 from launcher.plan.workload import Workload
 from launcher.recipe.layout import ParallelDims
 from launcher.recipe.shape import resolve_shape
+from tests.support.collectives import step_bytes
 from tests.support.layouts import STAGES, own_world, recipe_for, take_step, trainer_for
 from tests.support.ranks import on_ranks
 

@@ -127,7 +127,7 @@ def test_a_dry_run_shows_the_plan_the_recipe_and_the_config_even_if_it_cannot_fi
     request = Request("7b", overrides, stop_after=None, allow_change=False, dry_run=True)
     check(loaded := request.load(), request, 4)
     plan, recipe, *config = re.split(
-        r"^# (?:The recipe|DeepSpeed).*\n", describe(loaded, request, 4), flags=re.M
+        r"^# (?:The recipe|DeepSpeed).*\n", describe(loaded.recipe, 4), flags=re.M
     )
     assert "does not fit" in plan and "optimizer" in plan
     train = yaml.safe_load(recipe)["train"]
