@@ -39,7 +39,7 @@ from launcher.checkpoint.export_folder import RECORD, Record, adopt, read_record
 from launcher.checkpoint.hf_import import HEAD, INDEX_FILE, OUTPUT_BIAS, SINGLE_FILE
 from launcher.checkpoint.load import Reader
 from launcher.checkpoint.manifest import TOKENIZER, Manifest, check_files, read_extra_files, read_manifest
-from launcher.checkpoint.shard import cut, frame_header
+from launcher.checkpoint.shard import cut, frame_header, header_entries
 from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core.files import write_new
 from launcher.core.slices import WEIGHT, Box, Shape, Slice
@@ -92,9 +92,8 @@ def export(checkpoint: Path, out: Path, dtype: Dtype, max_shard_bytes: int = MAX
         if via_transformers:
             reserved.add(BUFFERS_FILE)  # transformers writes the buffers among the weights.
         small |= {name: content for name, content in carried.items() if name not in reserved}
-        sizes = {name: shard.size for name, shard in shards.items()} | {
-            name: len(small[name]) for name in small
-        }
+        sizes = {name: shard.size for name, shard in shards.items()}
+        sizes |= {name: len(content) for name, content in small.items()}
         record = Record(
             checkpoint=manifest.checksum,
             step=manifest.position.step,
@@ -146,12 +145,10 @@ class _OutputShard:
 
     def header(self) -> bytes:
         dtype, code = _DTYPES[self.dtype]
-        entries, start = {}, 0
-        for name, shape in self.tensors.items():
-            stop = start + math.prod(shape) * dtype.itemsize
-            entries[self.names[name]] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
-            start = stop
-        return frame_header({"__metadata__": {"format": "pt"}, **entries})
+        tensors = ((self.names[name], shape) for name, shape in self.tensors.items())
+        return frame_header(
+            {"__metadata__": {"format": "pt"}, **header_entries(tensors, code, dtype.itemsize)}
+        )
 
 
 def _external_config(

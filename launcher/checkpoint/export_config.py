@@ -118,11 +118,12 @@ def carried_parent_files(saved: SavedCheckpoint, visited: frozenset[Path] = froz
     model, visited = model_of(saved), visited | {saved.folder.resolve()}
     try:
         commits = hub.Commits(saved.manifest.commits)
-        files = _files_of_source(model, carried, visited, commits) or _files_of_branch_parent(
-            saved, carried, visited
-        )
+        files = _files_of_source(model, carried, visited, commits)
+        files = files or _files_of_branch_parent(saved, carried, visited)
         if files and not model.is_external:
-            _check_same_tensors(saved, json.loads(files[PARENT_FILE]))
+            shape = shape_from_config(json.loads(files[PARENT_FILE]), "The parent")
+            if shape.tensors() != saved.manifest.tensors:
+                raise InputError("The parent's path now holds a model of another shape.")
         return files
     except PretrainError as error:
         log.warning(
@@ -302,18 +303,11 @@ def _without_defaults(value: Any) -> Any:
     return [_without_defaults(item) for item in value] if isinstance(value, list) else value
 
 
-def _check_same_tensors(saved: SavedCheckpoint, config: Json) -> None:
-    if shape_from_config(config, "The parent").tensors() != saved.manifest.tensors:
-        raise InputError("The parent's path now holds a model of another shape.")
-
-
 def _files_of_source(model: Model, tokenizer: Files, visited: frozenset[Path], commits: hub.Commits) -> Files:
     source = model.init_from or model.hf
     if source is None or model.factory:
         return {}
-    path = Path(source).expanduser()
-    is_ours = path.is_dir() and not (path / CONFIG_FILE).exists()
-    if is_ours and (store.was_committed(path) or store.ever_committed(path)):
+    if store.is_run(path := Path(source).expanduser()):
         return _files_of_run(open_final(path), tokenizer, visited)
     commit = commits.of_model(source, model.revision)
     config = read_config(source, commit)

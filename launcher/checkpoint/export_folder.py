@@ -73,9 +73,8 @@ def model_in(folder: Path) -> Record | None:
     record = read_record(folder)
     if record is None or record.checkpoint is None:
         return None
-    return (
-        record if any(name.endswith(_WEIGHTS) and (folder / name).exists() for name in record.files) else None
-    )
+    has_weights = any(name.endswith(_WEIGHTS) and (folder / name).exists() for name in record.files)
+    return record if has_weights else None
 
 
 def check_supersedes(out: Path, checkpoint: Path, manifest: Manifest) -> None:
@@ -110,7 +109,7 @@ def staged(out: Path, record: Record) -> Iterator[Path]:
                     write_new(stage / RECORD, record.encode())
                     yield stage
                     record.digests = {name: _digest(stage / name) for name in record.files}
-                    _rewrite_record(stage, record)
+                    _replace_record(stage, record, stage)
                     sync_folder(stage)
                     lock.check()
                     _install(stage, out, record)
@@ -139,16 +138,17 @@ def scratch(stage: Path) -> Iterator[Path]:
 def adopt(stage: Path, record: Record, paths: list[Path]) -> None:
     """Add files to a staged export. The record names them before they move, so a kill orphans none."""
     record.files.update({path.name: path.stat().st_size for path in paths})
-    _rewrite_record(stage, record)
+    _replace_record(stage, record, stage)
     for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
         path.replace(stage / path.name)
 
 
-def _rewrite_record(stage: Path, record: Record) -> None:
+def _replace_record(stage: Path, record: Record, folder: Path) -> None:
+    """Replace the record in `folder` atomically, by way of a draft in `stage`."""
     write_new(stage / _RECORD_DRAFT, record.encode())
-    (stage / _RECORD_DRAFT).replace(stage / RECORD)
+    (stage / _RECORD_DRAFT).replace(folder / RECORD)
 
 
 def _digest(path: Path) -> str:
@@ -230,8 +230,7 @@ def _install(stage: Path, out: Path, record: Record) -> None:
     if earlier and earlier.checkpoint:
         _preserve_edits(out, earlier, record)
     unfinished = record.model_copy(update={"checkpoint": None, "files": replaced | record.files})
-    write_new(stage / _RECORD_DRAFT, unfinished.encode())
-    (stage / _RECORD_DRAFT).replace(out / RECORD)
+    _replace_record(stage, unfinished, out)
     # transformers loads nothing without the config, so it is removed first and installed last.
     if CONFIG_FILE in replaced:
         remove_file(out / CONFIG_FILE)

@@ -54,9 +54,8 @@ class _SpanTable:
                     boxes.append(span.stacked)
         # One contiguous row for each axis.
         self._starts = np.array([box.offset for box in boxes], np.int64).reshape(-1, dimensions + 1).T.copy()
-        self._stops = (
-            self._starts + np.array([box.shape for box in boxes], np.int64).reshape(-1, dimensions + 1).T
-        )
+        shapes = np.array([box.shape for box in boxes], np.int64).reshape(-1, dimensions + 1).T
+        self._stops = self._starts + shapes
 
     def files_with(self, number: int, box: Box) -> list[str]:
         start = np.array([number, *box.offset])[:, None]
@@ -113,7 +112,7 @@ class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self._locator = Locator(folder, self.manifest, self._read_header)
+        self._locator = Locator(folder, self.manifest, lambda name: self._shard(name).read_header())
         self._shards: dict[str, OpenShard] = {}
         # Only the pages that are used take memory.
         self._scratch = np.empty(MAX_PIECE_BYTES // ELEMENT_BYTES, np.float32)
@@ -122,9 +121,6 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         while self._shards:
             self._shards.popitem()[1].close()
 
@@ -178,9 +174,6 @@ class Reader:
                 self._shards.popitem()[1].close()
             self._shards[name] = OpenShard(self.folder / name, self.manifest.files[name])
         return self._shards[name]
-
-    def _read_header(self, name: str) -> Header:
-        return self._shard(name).read_header()
 
 
 class _DeferringReader(Reader):

@@ -107,10 +107,12 @@ class Span(NamedTuple):
         return Box((self.first, *self.offset), (self.length, *self.shape))
 
 
-class Holding(BaseModel):
-    """The spans that a shard holds, which are the same for each of `kinds`."""
-
+class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Holding(_Record):
+    """The spans that a shard holds, which are the same for each of `kinds`."""
 
     kinds: tuple[str, ...]
     spans: tuple[Span, ...]
@@ -162,10 +164,6 @@ def coverage_problem(
             return f"element {element} of {names[number]} ({kind}) {mismatch.problem}"
         proven = spans
     return None
-
-
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class LossScale(_Record):

@@ -28,7 +28,7 @@ from launcher.core.files import (
     reading,
     writing,
 )
-from launcher.core.slices import Box
+from launcher.core.slices import Box, Shape
 
 Floats = NDArray[np.float32]
 
@@ -81,6 +81,17 @@ def cut_parts(parts: Iterable[Part]) -> list[Part]:
     return [Part(name, kind, piece) for name, kind, box in parts for piece in cut(box, PIECE_BYTES)]
 
 
+def header_entries(tensors: Iterable[tuple[str, Shape]], dtype: str, element_bytes: int) -> dict[str, object]:
+    """Describe tensors that follow one another in a safetensors file."""
+    entries: dict[str, object] = {}
+    start = 0
+    for name, shape in tensors:
+        stop = start + math.prod(shape) * element_bytes
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, stop)}
+        start = stop
+    return entries
+
+
 def frame_header(header: object) -> bytes:
     """Encode the start of a safetensors file: the header's length, then the header, padded for alignment."""
     text = compact_json(header)
@@ -93,19 +104,12 @@ def _key(name: str, kind: str, offset: Sequence[int]) -> str:
 
 
 def encode_header(pieces: Sequence[Part], checksums: Sequence[str]) -> bytes:
-    entries, listed, start = {}, [], 0
-    for (name, kind, box), digest in zip(pieces, checksums, strict=True):
-        stop = start + box.numel * ELEMENT_BYTES
-        entries[_key(name, kind, box.offset)] = {
-            "dtype": "F32",
-            "shape": box.shape,
-            "data_offsets": (start, stop),
-        }
-        listed.append((name, kind, box.offset, digest))
-        start = stop
-    return frame_header(
-        {"__metadata__": {"format": "pt", "pieces": compact_json(listed).decode()}, **entries}
-    )
+    listed = [
+        (name, kind, box.offset, digest) for (name, kind, box), digest in zip(pieces, checksums, strict=True)
+    ]
+    tensors = ((_key(name, kind, box.offset), box.shape) for name, kind, box in pieces)
+    metadata = {"format": "pt", "pieces": compact_json(listed).decode()}
+    return frame_header({"__metadata__": metadata, **header_entries(tensors, "F32", ELEMENT_BYTES)})
 
 
 def write_shard(path: Path, pieces: Sequence[Part], arrays: Iterable[Floats]) -> tuple[int, str]:

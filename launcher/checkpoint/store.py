@@ -62,10 +62,6 @@ class _Journal(BaseModel):
     extra_files: dict[FileName, JsonValue] = {}
 
 
-def is_unfinished(folder: Path) -> bool:
-    return (folder / JOURNAL).is_file()
-
-
 def begin(folder: Path, shards: list[str], extra_files: list[str]) -> None:
     """Write the journal, before any of the files that it names is created."""
     names = {"files": dict.fromkeys(shards), "extra_files": dict.fromkeys(extra_files)}
@@ -80,7 +76,7 @@ def uncommit(folder: Path) -> None:
 
 def sweep(folder: Path) -> None:
     """Delete what the journal names and the manifest does not, then the journal."""
-    if folder.is_symlink() or not is_unfinished(folder):
+    if folder.is_symlink() or not (folder / JOURNAL).is_file():
         return
     # A power cut must not bring back a manifest whose files are gone.
     sync_folder(folder)
@@ -143,6 +139,12 @@ def was_committed(folder: Path) -> bool:
     if MANIFEST in names or (folder.is_symlink() and not folder.exists()):
         return True
     return JOURNAL not in names and any(re.match(SHARD_PATTERN, name) for name in names)
+
+
+def is_run(path: Path) -> bool:
+    """Whether a model's path is one of our runs or checkpoints, and not a Hugging Face folder."""
+    is_ours = path.is_dir() and not (path / "config.json").exists()
+    return is_ours and (was_committed(path) or bool(ever_committed(path)))
 
 
 def find_checkpoints(path: Path) -> list[Path]:

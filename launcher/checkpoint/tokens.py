@@ -95,9 +95,8 @@ def _is_unchanged(source: Source, before: Source) -> bool:
         return False
     # The first release dropped some of a template's white space.
     same_template = (source.template or "").split() == (before.template or "").split()
-    return same_template and source.model_dump(exclude=_NOT_CONTENT) == before.model_dump(
-        exclude=_NOT_CONTENT
-    )
+    now, then = (each.model_dump(exclude=_NOT_CONTENT) for each in (source, before))
+    return same_template and now == then
 
 
 def _find_validation_tokens(saved: SavedCheckpoint, source: Source, data: Data) -> str | None:

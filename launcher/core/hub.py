@@ -264,14 +264,12 @@ def retrying(call: Callable[[], T], *, lost_connections: bool = True) -> T:
         try:
             return call()
         except Exception as error:
-            response = _response(error)
-            if response is None:
+            if (response := _response(error)) is None:
                 is_transient = lost_connections and _is_lost_connection(error)
+                wait_s: float = usual_wait_s
             else:
                 is_transient = response.status_code in _RETRIED_STATUSES
-            wait_s = (
-                usual_wait_s if response is None else max(_requested_wait_s(response.headers), usual_wait_s)
-            )
+                wait_s = max(_requested_wait_s(response.headers), usual_wait_s)
             if not is_transient or wait_s > _LONGEST_WAIT_S:
                 raise
             log.warning("The hub did not answer (%s). Trying again in %.0f s.", _describe(error), wait_s)
@@ -282,7 +280,7 @@ def retrying(call: Callable[[], T], *, lost_connections: bool = True) -> T:
 @contextmanager
 def explained(kind: Kind, name: str, revision: str | None, *, is_open: bool = False) -> Iterator[None]:
     """Turn the clients' errors into ours. With `is_open`, a 4xx is transient: a link may have expired."""
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield
@@ -312,7 +310,7 @@ def explained(kind: Kind, name: str, revision: str | None, *, is_open: bool = Fa
             raise PretrainError(
                 f"Cannot store the {kind} {name}: {error}. Set HF_HOME to a writable folder that has room."
             ) from error
-        if _is_offline() or _caused_by(error, errors.OfflineModeIsEnabled):
+        if constants.HF_HUB_OFFLINE or _caused_by(error, errors.OfflineModeIsEnabled):
             raise Offline(
                 f"The {kind} {name} is not fully cached, and HF_HUB_OFFLINE puts the hub out of reach. "
                 "Unset it, or run `pretrain prepare` where there is a network."
@@ -371,12 +369,6 @@ def _not_found(kind: Kind, name: str, revision: str | None) -> Refused:
         f"{name} is neither a local path nor a {kind} on the hub{at}. "
         "Check its spelling. If it is private, run `hf auth login` or set HF_TOKEN."
     )
-
-
-def _is_offline() -> bool:
-    from huggingface_hub import constants
-
-    return constants.HF_HUB_OFFLINE
 
 
 def _cache_of(name: str) -> Path:

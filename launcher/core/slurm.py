@@ -138,10 +138,9 @@ class JobState:
 
 def show_job(job: str, *, retry: bool = False, details: bool = False) -> str | None:
     """Return the output of `scontrol show job`. With `retry`, try for most of a minute."""
+    style = "--details" if details else "--oneliner"
     for _ in _tries() if retry else [None]:
-        if (
-            shown := ask("scontrol", "--details" if details else "--oneliner", "show", "job", job)
-        ) is not None:
+        if (shown := ask("scontrol", style, "show", "job", job)) is not None:
             return shown
     return None
 

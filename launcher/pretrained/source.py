@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from launcher.checkpoint.hf_import import (
     HubWeights,
@@ -17,7 +17,7 @@ from launcher.checkpoint.hf_import import (
     weight_files,
 )
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
-from launcher.checkpoint.store import SavedCheckpoint, ever_committed, open_named, was_committed
+from launcher.checkpoint.store import SavedCheckpoint, is_run, open_named
 from launcher.core import hub
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import checksum
@@ -57,10 +57,12 @@ class ModelSource:
 
     @classmethod
     def open(cls, key: str, source: str, commit: str | None = None) -> ModelSource:
-        path = Path(source).expanduser()
-        is_run = path.is_dir() and not (path / "config.json").exists()
-        is_run = is_run and (was_committed(path) or bool(ever_committed(path)))
-        return cls(key, source, open_named(key, source) if is_run else None, commit=commit)
+        run = open_named(key, source) if is_run(Path(source).expanduser()) else None
+        return cls(key, source, run, commit=commit)
+
+    def config(self) -> dict[str, Any]:
+        """Read a Hugging Face model's config."""
+        return read_config(self.source, self.commit)
 
     @cached_property
     def has_tokenizer(self) -> bool:
@@ -70,22 +72,18 @@ class ModelSource:
     def tokenizer(self) -> Tokenizer | None:
         if not self.has_tokenizer:
             return None
-        return (
-            read_tokenizer(self.run.folder / TOKENIZER)
-            if self.run
-            else load_tokenizer(self.source, self.commit)
-        )
+        if self.run:
+            return read_tokenizer(self.run.folder / TOKENIZER)
+        return load_tokenizer(self.source, self.commit)
 
     @property
     def vocab(self) -> int | None:
-        return self.run.recipe.model.vocab if self.run else vocab_of(read_config(self.source, self.commit))
+        return self.run.recipe.model.vocab if self.run else vocab_of(self.config())
 
     @property
     def context(self) -> int:
         """The longest sequence that the model was made for."""
-        if self.run is None:
-            return context_of(read_config(self.source, self.commit))
-        return self.run.recipe.data.seq_len
+        return self.run.recipe.data.seq_len if self.run else context_of(self.config())
 
     def bos_id(self) -> int | None:
         """Return the token that the model expects every text to begin with. Our own runs expect none."""
@@ -108,12 +106,11 @@ class ModelSource:
     def model_spec(self, trusted: Collection[str]) -> ModelSpec:
         architecture = self.architecture(trusted)
         if self.run and architecture.shape is None:
-            return replace(
-                _external(architecture), files=read_extra_files(self.run.folder, self.run.manifest)
-            )
+            files = read_extra_files(self.run.folder, self.run.manifest)
+            return replace(_external(architecture), files=files)
         if (
             not self.run
-            and has_output_bias(read_config(self.source, self.commit))
+            and has_output_bias(self.config())
             and nonzero_output_biases(self.source, self.commit)
         ):
             architecture = self._hf_model(trusted)
@@ -142,7 +139,7 @@ class ModelSource:
     def decoder_shape(self) -> ModelShape:
         if self.run:
             return resolve_shape(self.run.recipe.model)
-        return shape_from_config(read_config(self.source, self.commit), self.source)
+        return shape_from_config(self.config(), self.source)
 
     def with_constants(self, model: ModelSpec) -> ModelSpec:
         if model.shape:

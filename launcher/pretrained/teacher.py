@@ -6,7 +6,6 @@ from launcher.core.errors import InputError, SettingError
 from launcher.core.hub import Commits
 from launcher.data.tokenizer import Tokenizer
 from launcher.pretrained.source import ModelSource, teacher_commit
-from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
 
 _KEY = "distill.teacher"
@@ -71,7 +70,7 @@ def _check_context(teacher: ModelSource, seq_len: int) -> None:
     if seq_len < teacher.context or teacher.bos_id() is None:
         return
     # The BOS token takes one more position. RoPE extends to it, but learned positions do not.
-    config = read_config(teacher.source, teacher.commit)
+    config = teacher.config()
     if not any("rope" in key for key in config.get("text_config") or config):
         raise SettingError(
             "data.seq_len",
