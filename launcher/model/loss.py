@@ -1,7 +1,7 @@
 """The training loss: the next token's cross-entropy, alone or blended with a teacher's predictions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -51,6 +51,8 @@ class NextToken:
 
     fused: bool
     backend: KernelBackend = "eager"
+    vocabulary: SplitVocabulary | None = None
+    """This rank's part of a vocabulary that tensor parallelism splits. The loss is then always fused."""
     extra_names = ()
     score_names = ("loss", "accuracy")
     teacher = None
@@ -63,6 +65,10 @@ class NextToken:
         scale: Tensor | float,
         host_tokens: HostTokens = None,
     ) -> HeadFn:
+        if self.vocabulary is not None:
+            split = partial(self.vocabulary.cross_entropy, targets=targets, scale=scale, backend=self.backend)
+            return cast(HeadFn, split)
+
         def loss(hidden: Tensor, weight: Tensor | None) -> Tensor:
             if self.fused and weight is not None:
                 return linear_cross_entropy(hidden, weight, targets, scale, backend=self.backend)
@@ -72,28 +78,9 @@ class NextToken:
         return loss
 
     def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
+        if self.vocabulary is not None:
+            return cast(HeadFn, partial(self.vocabulary.scores, targets=targets))
         return lambda hidden, weight: _scores(hidden, weight, targets)
-
-
-@dataclass(frozen=True)
-class SplitNextToken(NextToken):
-    """Next-token cross-entropy with a vocabulary that is split by tensor parallelism."""
-
-    vocabulary: SplitVocabulary = field(kw_only=True)
-
-    def head_fn(
-        self,
-        inputs: Tensor,
-        targets: Tensor,
-        extra: Tensor,
-        scale: Tensor | float,
-        host_tokens: HostTokens = None,
-    ) -> HeadFn:
-        loss = partial(self.vocabulary.cross_entropy, targets=targets, scale=scale, backend=self.backend)
-        return cast(HeadFn, loss)
-
-    def scoring(self, inputs: Tensor, targets: Tensor) -> HeadFn:
-        return cast(HeadFn, partial(self.vocabulary.scores, targets=targets))
 
 
 def kernel_backend(train: Train, *, compiled: bool) -> KernelBackend:
@@ -103,10 +90,7 @@ def kernel_backend(train: Train, *, compiled: bool) -> KernelBackend:
 
 
 def next_token(train: Train, vocabulary: SplitVocabulary | None, *, compiled: bool) -> NextToken:
-    backend = kernel_backend(train, compiled=compiled)
-    if vocabulary is None:
-        return NextToken(train.loss == "fused", backend)
-    return SplitNextToken(True, backend, vocabulary=vocabulary)
+    return NextToken(train.loss == "fused", kernel_backend(train, compiled=compiled), vocabulary)
 
 
 @dataclass(frozen=True)

@@ -46,13 +46,13 @@ CASES = FUSED | {
 def objective_of(work, zeros):
     import torch.distributed as dist
 
-    from launcher.model.loss import Distillation, NextToken, SplitNextToken
+    from launcher.model.loss import Distillation, NextToken
     from pretrain_kernels.distillation import Blend
     from pretrain_kernels.split_vocabulary import SplitVocabulary
 
     way, vocab = "compiled" if work.compile else "eager", work.shape.vocab
     if work.dims.tp > 1:
-        return SplitNextToken(True, way, vocabulary=SplitVocabulary(range(-(-vocab // 2)), dist.group.WORLD))
+        return NextToken(True, way, vocabulary=SplitVocabulary(range(-(-vocab // 2)), dist.group.WORLD))
     if work.teacher:
         width = work.teacher.shape.hidden
         taught = zeros(work.micro_batch, work.seq_len, width), zeros(vocab, width)

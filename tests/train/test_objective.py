@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.model.loss import Distillation, NextToken, SplitNextToken, with_first_token
+from launcher.model.loss import Distillation, NextToken, with_first_token
 from pretrain_kernels.distillation import Blend
 from pretrain_kernels.split_vocabulary import SplitVocabulary
 from tests.kernels.test_cross_entropy import error, problem
@@ -91,7 +91,7 @@ def run_split():
     with own_world() as world:
         x, weight, targets = negative_logits()
         ids = (range(128), range(128, VOCAB))[world.rank]
-        objective = SplitNextToken(True, vocabulary=SplitVocabulary(ids, world.host_group))
+        objective = NextToken(True, vocabulary=SplitVocabulary(ids, world.host_group))
         return run(objective, x, weight[ids.start : ids.stop], targets)
 
 

@@ -67,7 +67,8 @@ def hf_model(
 
     def construct() -> nn.Module:
         with _explained(key, source), training_every_row():
-            return _auto().from_config(config, dtype=torch.float32, trust_remote_code=remote, **kernels)  # type: ignore[no-any-return]
+            build = transformers.AutoModelForCausalLM.from_config
+            return build(config, dtype=torch.float32, trust_remote_code=remote, **kernels)  # type: ignore[no-any-return]
 
     files = {CONFIG_FILE: config.to_json_string(use_diff=False).encode(), **(_code(path) if remote else {})}
     if (stored := Path(source).expanduser() / BUFFERS_FILE).is_file():
@@ -334,12 +335,6 @@ def _code_folder(source: str, revision: str | None, config: Mapping[str, Any]) -
 
 def _code(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in folder.glob("*.py") if not path.name.startswith("_")}
-
-
-def _auto() -> Any:
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Construct an external model without allocating its weights, initialise it, and store its buffers."""
 
-import math
 import random
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -46,8 +45,9 @@ class ConstructorWeights:
         number = {id(parameter): index for index, parameter in enumerate(created)}
         self._groups: list[Container[int]] = [range(len(created))]
         self._group_of = dict.fromkeys(named, 0)
+        elements = sum(each.numel() for each in named.values())
         # A parameter made by copying a module was not seen being created, so cannot be singled out.
-        if _elements(named) > _GROUP_ELEMENTS and all(id(each) in number for each in named.values()):
+        if elements > _GROUP_ELEMENTS and all(id(each) in number for each in named.values()):
             total = 0
             for name, parameter in named.items():
                 self._group_of[name], total = total // _GROUP_ELEMENTS, total + parameter.numel()
@@ -163,10 +163,6 @@ def _digests(named: dict[str, nn.Parameter]) -> dict[str, int]:
     return {
         name: xxhash.xxh3_64_intdigest(each.float().cpu().numpy().tobytes()) for name, each in real.items()
     }
-
-
-def _elements(named: dict[str, nn.Parameter]) -> int:
-    return sum(math.prod(parameter.shape) for parameter in named.values())
 
 
 @contextmanager
