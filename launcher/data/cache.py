@@ -38,10 +38,9 @@ def cache_folder(setting: str | None) -> Path:
     if setting is not None:
         return Path(setting).expanduser().absolute() / f"v{FORMAT_VERSION}"
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    # The XDG specification says to ignore a relative path.
-    return (
-        (base if base.is_absolute() else Path.home() / ".cache") / "pretrain-launcher" / f"v{FORMAT_VERSION}"
-    )
+    if not base.is_absolute():  # The XDG specification says to ignore a relative path.
+        base = Path.home() / ".cache"
+    return base / "pretrain-launcher" / f"v{FORMAT_VERSION}"
 
 
 def name_for(description: object) -> str:
@@ -57,18 +56,16 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, content: object) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(content).encode())
+    write_bytes(path, json.dumps(content).encode())
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def write_bytes(path: Path, content: bytes) -> None:
     """Write a file atomically. The caller holds the lock."""
     # The host is in the name because some mounts lock per host only, so two hosts may write at once.
     partial = path.with_name(f"{path.name}.{socket.gethostname()}.partial")
     try:
         with partial.open("wb") as file:
-            yield file
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -23,12 +23,10 @@ from launcher.data.cache import (
     unless_busy,
     write_json,
 )
-from launcher.data.prepare_limits import UNLIMITED, PrepareLimits, Progress, Task, say
+from launcher.data.prepare_limits import ONLY_TASK, UNLIMITED, PrepareLimits, Progress, Task, say
 from launcher.data.readers.files import unreadable
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import read_digest
-
-_ONLY_TASK = Task()
 
 
 def index_shards(index_path: Path, index: Mapping[str, Any]) -> list[Shard]:
@@ -69,12 +67,8 @@ class CacheCheck:
 
         With `delete_damaged`, a damaged file is deleted, so that it is made again like a purged one.
         """
-        self._label, self._limits, self._summary, self._delete_damaged = (
-            label,
-            limits,
-            summary,
-            delete_damaged,
-        )
+        self._label, self._limits = label, limits
+        self._summary, self._delete_damaged = summary, delete_damaged
         self._shards = [shard for shard in shards if shard.digest.tokens]
         self._stamps = [_stamp(shard) for shard in self._shards]
 
@@ -88,7 +82,7 @@ class CacheCheck:
             return []
         return [shard for shard in self._shards if _known(shard) is None]
 
-    def run(self, task: Task = _ONLY_TASK) -> bool:
+    def run(self, task: Task = ONLY_TASK) -> bool:
         """Check one task's share of the shards. Return whether they all exist and are intact."""
         if self._is_summarised():
             return True
@@ -104,7 +98,7 @@ class CacheCheck:
             self._check(shard, progress, waits=True) if result is None else result
             for shard, result in zip(share, results, strict=True)
         ]
-        if self._summary and task == _ONLY_TASK and all(map(_is_remembered, self._shards, self._stamps)):
+        if self._summary and task == ONLY_TASK and all(map(_is_remembered, self._shards, self._stamps)):
             self.summarise()
         return all(results)
 

@@ -38,7 +38,6 @@ from launcher.recipe.sections import Data, Source
 log = logging.getLogger(__name__)
 
 _VALIDATION = "data.validation"
-SCORED_KEY = "data.sources.scored"
 
 
 class Corpus:
@@ -223,7 +222,8 @@ def unprepared_hub_sources(
     data: Data, tokenizer: Tokenizer | None, vocab: int, commits: Commits
 ) -> list[str]:
     """List the keys of the hub sources that a start would have to stream. Needs no network."""
-    sources, unprepared = _hub_sources(data), []
+    sources = {key: source for key, source in sources_to_read(data).items() if is_hub_dataset(source.path)}
+    unprepared = []
     for key, source in sources.items():
         dataset = _HubDataset(dataset_ref(source), sources, tokenizer, vocab, cache_folder(data.cache))
         commit = dataset.known_commit(commits)
@@ -248,14 +248,9 @@ def estimate_text_bytes(data: Data, *, ask_hub: bool) -> int:
     return total
 
 
-def keyed_sources(data: Data) -> dict[str, Source]:
-    sources = {f"data.sources.{name}": source for name, source in data.sources.items()}
-    return sources | {_VALIDATION: data.validation} if isinstance(data.validation, Source) else sources
-
-
 def sources_to_read(data: Data) -> dict[str, Source]:
     """Leave out the sources that keep an earlier release's tokens, which today's rules might refuse."""
-    return {key: source for key, source in keyed_sources(data).items() if not source.cached_tokens}
+    return {key: source for key, source in data.keyed_sources().items() if not source.cached_tokens}
 
 
 def _open_sources(
@@ -266,7 +261,7 @@ def _open_sources(
     earlier: dict[str, TokenStream] = {}
     token_files: dict[str, TokenFiles] = {}
     preparations: dict[str, Preparation] = {}
-    sources = dict(sorted(keyed_sources(data).items()))
+    sources = dict(sorted(data.keyed_sources().items()))
     for key, source in sources.items():
         if source.cached_tokens and (stream := open_earlier(key, source, cache, limits, commits)):
             earlier[key] = stream
@@ -360,10 +355,6 @@ class _HubDataset:
     def _listed(self) -> list[str]:
         listed = read_json(self._list_path)
         return listed if isinstance(listed, list) else []
-
-
-def _hub_sources(data: Data) -> dict[str, Source]:
-    return {key: source for key, source in sources_to_read(data).items() if is_hub_dataset(source.path)}
 
 
 def _local_files(key: str, source: Source) -> tuple[list[File], list[Kind]]:

@@ -4,7 +4,7 @@ import itertools
 import queue
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -126,29 +126,8 @@ class Batch:
     """The run's position after this step."""
 
 
-def batches(order: RunOrder, position: Position, rank: int, ranks: int) -> Generator[Batch, None, None]:
-    """Yield this rank's batches from `position` on, for ever. Closing the generator ends its thread."""
-    return _prefetched(lambda position: read_batch(order, position, rank, ranks), position)
-
-
-def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Batch:
-    """Read this rank's part of the step after `position`."""
-    rows, left_over = divmod(order.batch_schedule.batch(position.tokens), ranks)
-    if left_over:
-        raise ValueError(f"{ranks} ranks cannot split step {position.step + 1}: check_layout comes first.")
-    stored = np.empty((rows, order.corpus.seq_len + 1), np.int64)
-    for row, (source, index) in enumerate(order.samples(position, range(rank * rows, (rank + 1) * rows))):
-        stored[row] = order.corpus.sample(source, index)
-        heartbeat.advance()
-    return Batch(*inputs_and_targets(stored), order.after(position))
-
-
-def epoch(corpus: Corpus, position: Position) -> float:
-    """Return the tokens trained on so far, in epochs."""
-    return position.tokens / (corpus.epoch_samples * corpus.seq_len)
-
-
-def _prefetched(following: Callable[[Position], Batch], start: Position) -> Generator[Batch, None, None]:
+def batches(order: RunOrder, start: Position, rank: int, ranks: int) -> Generator[Batch, None, None]:
+    """Yield this rank's batches from `start` on, for ever. Closing the generator ends its thread."""
     # A thread, because a scheduler's TERM would kill worker processes before the run has saved.
     ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
     room = threading.Semaphore(_PREFETCHED_BATCHES)
@@ -158,7 +137,7 @@ def _prefetched(following: Callable[[Position], Batch], start: Position) -> Gene
         position = start
         try:
             while room.acquire() and not closed.is_set():
-                batch = following(position)
+                batch = read_batch(order, position, rank, ranks)
                 position = batch.position
                 ready.put(batch)
         except BaseException as error:
@@ -178,3 +157,20 @@ def _prefetched(following: Callable[[Position], Batch], start: Position) -> Gene
         room.release()
         # A read that hangs on a dead file server must not keep the process from ending.
         thread.join(timeout=10)
+
+
+def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Batch:
+    """Read this rank's part of the step after `position`."""
+    rows, left_over = divmod(order.batch_schedule.batch(position.tokens), ranks)
+    if left_over:
+        raise ValueError(f"{ranks} ranks cannot split step {position.step + 1}: check_layout comes first.")
+    stored = np.empty((rows, order.corpus.seq_len + 1), np.int64)
+    for row, (source, index) in enumerate(order.samples(position, range(rank * rows, (rank + 1) * rows))):
+        stored[row] = order.corpus.sample(source, index)
+        heartbeat.advance()
+    return Batch(*inputs_and_targets(stored), order.after(position))
+
+
+def epoch(corpus: Corpus, position: Position) -> float:
+    """Return the tokens trained on so far, in epochs."""
+    return position.tokens / (corpus.epoch_samples * corpus.seq_len)

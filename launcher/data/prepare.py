@@ -16,7 +16,7 @@ from launcher.core.errors import InputError, PretrainError, TransientError
 from launcher.data import tokenizer
 from launcher.data.cache import FORMAT_VERSION, backdate, name_for, once, read_json, write_json
 from launcher.data.cache_check import CacheCheck, index_shards, index_stream
-from launcher.data.prepare_limits import PrepareLimits, Progress, Task, say
+from launcher.data.prepare_limits import ONLY_TASK, PrepareLimits, Progress, Task, say
 from launcher.data.readers.text import Part, Text
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import Encoded, read_digest
@@ -25,7 +25,6 @@ from launcher.recipe.sections import Source
 SAVE_INTERVAL_S = 5.0
 USUAL_BYTES_PER_TOKEN = 4
 _REFRESH_S = 5.0
-_ONLY_TASK = Task()
 
 
 @dataclass(frozen=True)
@@ -184,11 +183,11 @@ class Preparation(abc.ABC):
         index = once(self.folder / "lock", self.label, self._find_index, self._make_index)
         return index_stream(self._index_path, index)
 
-    def check(self, task: Task = _ONLY_TASK) -> None:
+    def check(self, task: Task = ONLY_TASK) -> None:
         """Delete the damaged files in a task's share, so that they are made again. Call this first."""
         if self._is_checked:
             return
-        self._is_checked = task == _ONLY_TASK
+        self._is_checked = task == ONLY_TASK
         if (index := self._read_index()) and self._index_check(index).run(task):
             self._index = index if self._is_checked else None
         elif plan := read_json(self.folder / "plan.json"):
@@ -235,7 +234,7 @@ class Preparation(abc.ABC):
         shards = index_shards(self._index_path, index)
         return CacheCheck(self.label, shards, self._limits, summary=self._index_path)
 
-    def _parts_check(self, plan: _Plan, task: Task = _ONLY_TASK) -> CacheCheck:
+    def _parts_check(self, plan: _Plan, task: Task = ONLY_TASK) -> CacheCheck:
         """Return a check of the parts written so far, up to the source's `max_tokens`."""
         shards, total = [], 0
         for file in self._files(plan):
@@ -267,7 +266,7 @@ class Preparation(abc.ABC):
 
     def _make_index(self) -> _Index:
         if self._finished_files() is None:
-            self._tokenise(Task())
+            self._tokenise(ONLY_TASK)
         if (files := self._finished_files()) is None:
             raise PretrainError(f"Files in {self.folder} were deleted in use. Run the command again.")
         self._read_back([file.shard() for file in files])
@@ -437,8 +436,6 @@ class _Quota:
         if self._limit is None:
             return False
         if time.monotonic() - self._refreshed > _REFRESH_S:
-            self._tokens, self._refreshed = (
-                sum(file.written().tokens for file in self._earlier),
-                time.monotonic(),
-            )
+            self._tokens = sum(file.written().tokens for file in self._earlier)
+            self._refreshed = time.monotonic()
         return self._tokens + own_tokens >= self._limit

@@ -132,6 +132,9 @@ class Task:
     count: int = 1
 
 
+ONLY_TASK = Task()
+
+
 def choose_task(index: int | None, count: int | None, env: Mapping[str, str]) -> Task:
     """Choose this process's share from --task and --tasks, or else from the Slurm array and srun step."""
     if index is None and count is None:
@@ -143,7 +146,7 @@ def choose_task(index: int | None, count: int | None, env: Mapping[str, str]) ->
             ) from None
         return Task(array.index * step.count + step.index, array.count * step.count)
     if count == 1 and index is None:
-        return Task()
+        return ONLY_TASK
     if index is None or count is None:
         raise InputError("--task and --tasks go together, as in --task 0 --tasks 4.")
     if not 0 <= index < count:
@@ -153,7 +156,7 @@ def choose_task(index: int | None, count: int | None, env: Mapping[str, str]) ->
 
 def _of_array(env: Mapping[str, str]) -> Task:
     if "SLURM_ARRAY_TASK_ID" not in env or "SLURM_ARRAY_TASK_COUNT" not in env:
-        return Task()
+        return ONLY_TASK
     own, count = int(env["SLURM_ARRAY_TASK_ID"]), int(env["SLURM_ARRAY_TASK_COUNT"])
     first = int(env.get("SLURM_ARRAY_TASK_MIN", 0))
     stride = max(int(env.get("SLURM_ARRAY_TASK_STEP", 1)), 1)
@@ -168,11 +171,11 @@ def _of_array(env: Mapping[str, str]) -> Task:
 
 def _of_step(env: Mapping[str, str]) -> Task:
     if "SLURM_PROCID" not in env or "SLURM_NTASKS" not in env:
-        return Task()
+        return ONLY_TASK
     # A batch script and an interactive shell have both variables too, but run only once.
     in_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env
     if in_script or "SLURM_PTY_PORT" in env or not 0 <= int(env.get("SLURM_STEP_ID", 0)) < _SPECIAL_STEPS:
-        return Task()
+        return ONLY_TASK
     index, count = int(env["SLURM_PROCID"]), int(env.get("SLURM_STEP_NUM_TASKS", env["SLURM_NTASKS"]))
     if not 0 <= index < count:
         raise ValueError(f"SLURM_PROCID is {index} among {count} tasks")

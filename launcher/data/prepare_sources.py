@@ -16,7 +16,7 @@ from launcher.data.readers.id_tables import IdColumn, IdTable
 from launcher.data.readers.text import Broken, Item, LocalText, Part, Text
 from launcher.data.readers.token_formats import EndToken
 from launcher.data.stream import Digest
-from launcher.data.tokenizer import Cutter, NoCut, Tokenizer
+from launcher.data.tokenizer import Cutter, NoCut, Piece, Tokenizer
 from launcher.data.workers import Batch, Encoded, Workers
 from launcher.recipe.sections import Data, Source, template_parts
 
@@ -118,22 +118,23 @@ class TextPreparation(Preparation):
     def _batches(self, items: Iterator[Item]) -> Iterator[Batch]:
         """Batch the items. Those before an error are still yielded, since it may lie beyond `max_tokens`."""
         size = min(BATCH_CHARS, USUAL_BYTES_PER_TOKEN * self._limit) if self._limit else BATCH_CHARS
-        batch, chars, skipped = Batch([], 0), 0, 0
+        pieces: list[Piece] = []
+        chars = skipped = 0
         try:
             for item in items:
                 if isinstance(item, Broken):
                     self._skip(item)
                     skipped += 1
                 else:
-                    batch.pieces.append(item)
+                    pieces.append(item)
                     chars += len(item.text)
-                if chars >= size or len(batch.pieces) >= _BATCH_ITEMS:
-                    yield batch._replace(skipped=skipped)
-                    batch, chars, skipped = Batch([], 0), 0, 0
+                if chars >= size or len(pieces) >= _BATCH_ITEMS:
+                    yield Batch(pieces, skipped)
+                    pieces, chars, skipped = [], 0, 0
         except PretrainError:
-            yield batch._replace(skipped=skipped)
+            yield Batch(pieces, skipped)
             raise
-        yield batch._replace(skipped=skipped)
+        yield Batch(pieces, skipped)
 
     def _skip(self, broken: Broken) -> None:
         if not self._source.skip_broken:

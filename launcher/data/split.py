@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,11 +107,7 @@ class ValidationRows(Sequence[NDArray[np.int64]]):
     def __len__(self) -> int:
         return self._rows
 
-    @overload
-    def __getitem__(self, row: int) -> NDArray[np.int64]: ...
-    @overload
-    def __getitem__(self, row: slice) -> list[NDArray[np.int64]]: ...
-    def __getitem__(self, row: int | slice) -> NDArray[np.int64] | list[NDArray[np.int64]]:
+    def __getitem__(self, row: Any) -> Any:
         if isinstance(row, slice):
             return [self[number] for number in range(self._rows)[row]]
         index = (2 * range(self._rows)[row] + 1) * self._available // (2 * self._rows)

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from launcher.core.errors import InputError, PretrainError
 from launcher.data.cache import cache_folder
-from launcher.data.corpus import estimate_text_bytes, keyed_sources, needs_tokenizer
+from launcher.data.corpus import estimate_text_bytes, needs_tokenizer
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN
 from launcher.data.readers.files import is_hub_dataset, list_files
 from launcher.data.readers.selection import select_files
@@ -155,7 +155,7 @@ def nearest_folder(path: Path) -> Path:
 def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
     """Check the sources and the cache. Also return the sources' sizes, which must match across nodes."""
     findings, must_match, recipe = [], {}, with_own_tokens(recipe)
-    for key, source in keyed_sources(recipe.data).items():
+    for key, source in recipe.data.keyed_sources().items():
         if is_hub_dataset(source.path):
             remedy = "Run `pretrain prepare` first, on a machine that reaches the hub."
             findings.append(Finding.warn(key, f"{source.path} is on the hub, which was not asked", remedy))

@@ -13,9 +13,10 @@ from launcher.checkpoint.store import open_final
 from launcher.checkpoint.tokens import with_earlier_tokens
 from launcher.core.errors import InputError
 from launcher.core.hub import Commits
-from launcher.data.corpus import SCORED_KEY, WholeSource, open_corpus
+from launcher.data.corpus import WholeSource, open_corpus
 from launcher.data.own_dataset import NAME, SOURCE
 from launcher.data.readers.files import is_unicode
+from launcher.data.readers.selection import SCORED_KEY
 from launcher.data.tokenizer import Tokenizer
 from launcher.engines.base import DTYPES
 from launcher.engines.fsdp import FrozenModel

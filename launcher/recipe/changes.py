@@ -11,7 +11,6 @@ from pydantic import JsonValue
 from launcher.core.redaction import same_but_for_secrets
 from launcher.recipe.load import without_secrets
 from launcher.recipe.schema import Recipe
-from launcher.recipe.sections import Source
 
 
 class Effect(IntEnum):
@@ -121,12 +120,7 @@ def _respaced_templates(recipe: Recipe) -> set[str]:
     A source has `cached_tokens` only if its template differs at most in white space that an earlier
     release dropped.
     """
-    sources = {f"sources.{name}": source for name, source in recipe.data.sources.items()}
-    return {
-        f"data.{key}.template"
-        for key, source in (sources | {"validation": recipe.data.validation}).items()
-        if isinstance(source, Source) and source.cached_tokens
-    }
+    return {f"{key}.template" for key, source in recipe.data.keyed_sources().items() if source.cached_tokens}
 
 
 def _changed(key: str, old: JsonValue, new: JsonValue) -> Iterator[tuple[str, JsonValue, JsonValue]]:

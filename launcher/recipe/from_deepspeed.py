@@ -94,7 +94,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def translate(config: dict[str, Any], ranks: int | None = None) -> Translation:
     """Translate a config. `ranks` is needed only if it gives the batch size per GPU."""
-    reader = _Reader(dict(_flattened(config)))
+    reader = _Reader(_flattened(config))
     for part in (_precision, _sharding, _optimizer, _schedule, _logging):
         part(reader)
     _batch(reader, ranks)
@@ -266,11 +266,8 @@ def _batch(config: _Reader, ranks: int | None) -> None:
         settings["train.global_batch"] = settings["train.micro_batch"] * config.take(key, int, 1) * ranks
 
 
-def _flattened(mapping: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    return [
-        pair
-        for name, value in mapping.items()
-        for pair in (
-            _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
-        )
-    ]
+def _flattened(mapping: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in mapping.items():
+        flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

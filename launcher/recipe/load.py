@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import getitem
@@ -62,10 +62,9 @@ def find_recipe(name: str | Path, folder: Path = Path(), child: Path | None = No
     try:
         found = [each for each in candidates if each.exists() and not each.is_dir()]
         if found:
-            is_file = child is not None and child.exists()  # A recipe made in Python has no file.
-            return next(
-                (each for each in found if not (child and is_file and each.samefile(child))), found[0]
-            )
+            # A recipe made in Python has no file.
+            others = (each for each in found if not (child and child.exists() and each.samefile(child)))
+            return next(others, found[0])
         if path.is_dir():
             inside = path / "recipe.yaml"
             advice = f"Did you mean {inside}?" if inside.exists() else "Name a YAML file."
@@ -131,28 +130,14 @@ def _leaves(value: Any, key: _Key = ()) -> Iterator[tuple[_Key, Any]]:
         yield key, value
 
 
-@dataclass(frozen=True)
-class _Places:
-    """Where each key was set."""
-
-    path: Path
-    by_key: Mapping[str, str]
-
-    def where(self, key: str) -> str:
-        if key in self.by_key:
-            return self.by_key[key]
-        # An override that only opened a whole section says nothing about that section's other keys.
-        while key := key.rpartition(".")[0]:
-            if key in self.by_key and ("." in key or not self.by_key[key].startswith(OVERRIDE)):
-                return self.by_key[key]
-        return str(self.path)
-
-    @contextmanager
-    def locating(self) -> Iterator[None]:
-        try:
-            yield
-        except SettingError as error:
-            raise InputError(f"{self.where(error.key)}: {error.message}") from None
+def _where(key: str, places: Mapping[str, str], path: Path) -> str:
+    if key in places:
+        return places[key]
+    # An override that only opened a whole section says nothing about that section's other keys.
+    while key := key.rpartition(".")[0]:
+        if key in places and ("." in key or not places[key].startswith(OVERRIDE)):
+            return places[key]
+    return str(path)
 
 
 @dataclass(frozen=True)
@@ -166,7 +151,8 @@ class LoadedRecipe:
     recipe: Recipe
     files: tuple[RecipeFile, ...]
     """The recipe's own file and then its `extends` chain, as they were read."""
-    _places: _Places
+    _places: Mapping[str, str]
+    """Where each dotted key was set."""
     overrides: tuple[str, ...] = ()
 
     @property
@@ -185,11 +171,15 @@ class LoadedRecipe:
 
     def where(self, key: str) -> str:
         """Return `file:line` or `--set key` for a dotted key, or for its section if it has its default."""
-        return self._places.where(key)
+        return _where(key, self._places, self.path)
 
-    def locating(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def locating(self) -> Iterator[None]:
         """Turn a SettingError raised inside into an InputError that starts with where its key was set."""
-        return self._places.locating()
+        try:
+            yield
+        except SettingError as error:
+            raise InputError(f"{self.where(error.key)}: {error.message}") from None
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> LoadedRecipe:
@@ -214,17 +204,16 @@ def recipe_from_files(files: Sequence[RecipeFile], overrides: Sequence[str] = ()
 
     defaults = {"output": f"runs/{path.stem}", "model": {}, "data": {}, "train": {}}
     while True:
-        places = _Places(path, {".".join(key): place for key, place in settings.places.items()})
-        with places.locating():
-            try:
-                checked = with_secrets(Recipe.model_validate(defaults | settings.values))
-                without_secrets(checked)  # This registers the secrets with `redact`.
-                return LoadedRecipe(checked, tuple(files), places, tuple(overrides))
-            except RuledOut as error:
-                if not settings.drop_replaced(error.key, error.choices):
-                    raise
-            except ValidationError as error:
-                raise InputError(_describe(error, places)) from None
+        places = {".".join(key): place for key, place in settings.places.items()}
+        try:
+            checked = with_secrets(Recipe.model_validate(defaults | settings.values))
+            without_secrets(checked)  # This registers the secrets with `redact`.
+            return LoadedRecipe(checked, tuple(files), places, tuple(overrides))
+        except SettingError as error:
+            if not (isinstance(error, RuledOut) and settings.drop_replaced(error.key, error.choices)):
+                raise InputError(f"{_where(error.key, places, path)}: {error.message}") from None
+        except ValidationError as error:
+            raise InputError(_describe(error, places, path)) from None
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -313,17 +302,15 @@ def _parse_override(override: str) -> tuple[Key, Node]:
     return key, Node(Unquoted(text), place)
 
 
-def _describe(error: ValidationError, places: _Places) -> str:
+def _describe(error: ValidationError, places: Mapping[str, str], path: Path) -> str:
     lines = []
     for problem in error.errors()[:_MAX_PROBLEMS_SHOWN]:
         key = ".".join(map(str, problem["loc"]))
         if problem["type"] == "missing":
-            text = "is missing, and has no default. Add it."
+            text = f"{key} is missing, and has no default. Add it."
         elif problem["type"] == "extra_forbidden":  # Only in a list: Settings has checked the other keys.
-            named = tuple(part for part in problem["loc"] if isinstance(part, str))
-            lines.append(f"{places.where(key)}: {unknown_key_message(named)}")
-            continue
+            text = unknown_key_message(tuple(part for part in problem["loc"] if isinstance(part, str)))
         else:
-            text = problem["msg"].removeprefix("Value error, ")
-        lines.append(f"{places.where(key)}: {key} {text}")
+            text = f"{key} {problem['msg'].removeprefix('Value error, ')}"
+        lines.append(f"{_where(key, places, path)}: {text}")
     return "\n".join(lines)

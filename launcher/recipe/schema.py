@@ -32,6 +32,8 @@ from launcher.recipe.values import NULL, whole
 LENGTH_KEYS = ("tokens", "steps", "epochs")
 _REQUIRED_SHAPE_KEYS = ("layers", "hidden", "heads", "ffn")
 _ANY_MODELS_KEYS = ("vocab", "init_from", "hf", "revision", "factory", "options")
+DECODER_KEYS = tuple(name for name in Model.model_fields if name not in _ANY_MODELS_KEYS)
+"""The model keys that apply only to the built-in decoder."""
 
 
 class Recipe(Section):
@@ -115,8 +117,8 @@ def check_model(model: Model) -> None:
         raise SettingError("model.factory", "model.hf and model.factory each name a model. Keep one.")
     if model.is_external:
         kind = "model.hf" if model.hf else "model.factory"
-        for name in decoder_keys(type(model)):
-            if getattr(model, name) != type(model).model_fields[name].default:
+        for name in DECODER_KEYS:
+            if getattr(model, name) != Model.model_fields[name].default:
                 raise SettingError(
                     f"model.{name}",
                     f"model.{name} describes the built-in decoder, and this recipe uses {kind}. "
@@ -139,11 +141,6 @@ def check_model(model: Model) -> None:
     if not (model.init_from or model.hf or model.factory):
         check_whole_shape(model)
     _check_heads(model)
-
-
-def decoder_keys(model: type[Model]) -> list[str]:
-    """List the model keys that apply only to the built-in decoder."""
-    return [name for name in model.model_fields if name not in _ANY_MODELS_KEYS]
 
 
 def check_whole_shape(model: Model) -> None:
@@ -266,10 +263,8 @@ def _check_sources(data: Data) -> None:
         raise SettingError(
             "data.validation.weight", "data.validation is not mixed with anything. Remove its weight."
         )
-    for name, source in data.sources.items():
-        _check_template(f"data.sources.{name}", source)
-    if not isinstance(data.validation, float):
-        _check_template("data.validation", data.validation)
+    for key, source in data.keyed_sources().items():
+        _check_template(key, source)
 
 
 def _check_template(key: str, source: Source) -> None:

@@ -258,6 +258,13 @@ class Data(Section):
     prepare_limit_bytes: Annotated[int | None, whole(0) | NULL] = 2_000_000_000
     """The most text that a run tokenises while it holds GPUs. Null: no limit."""
 
+    def keyed_sources(self) -> dict[str, Source]:
+        """Return every source by its dotted key, the validation source included."""
+        sources = {f"data.sources.{name}": source for name, source in self.sources.items()}
+        if isinstance(self.validation, Source):
+            sources["data.validation"] = self.validation
+        return sources
+
     def uses(self, source: str) -> bool:
         """Whether a source is sampled from in any stage of the run."""
         return self.sources[source].weight != 0 or any(stage.weights.get(source) for stage in self.stages)

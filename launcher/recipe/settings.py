@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 from launcher.core.errors import InputError
 from launcher.core.hub import is_model_id
 from launcher.recipe.document import Node
-from launcher.recipe.schema import LENGTH_KEYS, Recipe, decoder_keys
-from launcher.recipe.sections import Model, Section, Source
+from launcher.recipe.schema import DECODER_KEYS, LENGTH_KEYS, Recipe
+from launcher.recipe.sections import Section, Source
 from launcher.recipe.values import is_null, is_off, is_yaml_null, show
 
 Key = tuple[str, ...]
@@ -248,7 +248,7 @@ class Settings:
                     self._remove((*parent, other))
         if key in (("model", "hf"), ("model", "factory")) and not is_null(node.value):
             # Another model replaces the one that earlier files described.
-            self._drop_inherited(parent, (*decoder_keys(Model), "vocab", "hf", "factory", "options"))
+            self._drop_inherited(parent, (*DECODER_KEYS, "vocab", "hf", "factory", "options"))
         if name == "path" and siblings.get("path", node.value) != node.value:
             self._drop_inherited(parent, _DATASET_KEYS)  # These describe the dataset that is being replaced.
         if name == "text_field":

@@ -32,7 +32,6 @@ from launcher.core.files import (
 )
 from launcher.core.lock import SUPERVISOR_LOCK
 from launcher.core.redaction import redact
-from launcher.data.corpus import keyed_sources
 from launcher.data.readers.files import is_hub_dataset
 from launcher.monitor.results import CURVES, README, REPORT, is_someones_readme, says_finished
 from launcher.monitor.summary import SUMMARY
@@ -244,7 +243,7 @@ def check_not_in_sources(recipe: Recipe, names: Sequence[str]) -> None:
     """Refuse a data source that matches the run's own files, since it would change at the next start."""
     run = Path(recipe.output).resolve()
     written = [run / name for name in names if name != README or not is_someones_readme(run)]
-    for key, source in keyed_sources(recipe.data).items():
+    for key, source in recipe.data.keyed_sources().items():
         if is_hub_dataset(source.path):
             continue
         pattern = _absolute_pattern(source.path)

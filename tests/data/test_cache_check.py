@@ -99,7 +99,7 @@ def test_a_warm_start_reads_and_writes_nothing(checked, monkeypatch):
         tokens_of(max_tokens=limit)
     checked.clear()
     monkeypatch.delattr(cache, "_try_lock")
-    monkeypatch.delattr(cache, "replacing")
+    monkeypatch.delattr(cache, "write_bytes")
     for limit in (None, 1300):
         assert tokens_of(limits=PrepareLimits(0), max_tokens=limit) == TOKENS[:limit]
     assert not checked

@@ -315,34 +315,18 @@ def open_table(path: Path, is_parquet: bool) -> Iterator[_ParquetTable | _ArrowT
         yield _ParquetTable(raw) if is_parquet else _ArrowTable(raw)
 
 
-def parquet_records(span: Span, fields: Fields) -> Iterator[Record]:
-    return _table_records(span, fields, is_parquet=True)
-
-
-def arrow_records(span: Span, fields: Fields) -> Iterator[Record]:
-    return _table_records(span, fields, is_parquet=False)
-
-
-def _table_records(span: Span, fields: Fields, *, is_parquet: bool) -> Iterator[Record]:
+def table_records(span: Span, fields: Fields, *, is_parquet: bool) -> Iterator[Record]:
     with open_table(span.file.path, is_parquet) as table:
-        columns = _columns(span.file.path, fields, table.schema.names)
-        yield from _records(table.batches(span, columns), table.rows_before(span))
-
-
-def _columns(path: Path, fields: Fields, present: Collection[str]) -> list[str]:
-    if columns := fields.columns(present):
-        return columns
-    raise InputError(f"{path}: {fields.lacking(present).problem}")
-
-
-def _records(batches: Iterable[Any], before: int) -> Iterator[Record]:
-    for batch in batches:
-        try:
-            rows = batch.to_pylist()
-        except UnicodeDecodeError:
-            rows = [_row(batch, number) for number in range(batch.num_rows)]
-        yield from enumerate(rows, start=before + 1)
-        before += batch.num_rows
+        if not (columns := fields.columns(table.schema.names)):
+            raise InputError(f"{span.file.path}: {fields.lacking(table.schema.names).problem}")
+        before = table.rows_before(span)
+        for batch in table.batches(span, columns):
+            try:
+                rows = batch.to_pylist()
+            except UnicodeDecodeError:
+                rows = [_row(batch, number) for number in range(batch.num_rows)]
+            yield from enumerate(rows, start=before + 1)
+            before += batch.num_rows
 
 
 def _row(batch: Any, number: int) -> Any:

@@ -25,7 +25,7 @@ from launcher.data.readers.strays import (
 from launcher.recipe.sections import Source
 
 TRAIN, ALL = "train", "all"
-SCORED = "data.sources.scored"
+SCORED_KEY = "data.sources.scored"
 """The key of the data that `pretrain eval` is given, which has no `split` to set."""
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -261,9 +261,9 @@ def choose_split(key: str, source: Source, files: list[File], found: FolderSplit
         chosen = {file for file in files if canonical(found.splits.get(file, TRAIN)) == TRAIN}
         # Without a training split here, `split` is not needed for validation or for a glob that names one.
         is_spelled = not Path(source.path).exists() and splits_in(Path(source.path).name)
-        if not chosen and (key in ("data.validation", SCORED) or is_spelled):
+        if not chosen and (key in ("data.validation", SCORED_KEY) or is_spelled):
             return set(files)
-        if key == SCORED and len(chosen) < len(files):
+        if key == SCORED_KEY and len(chosen) < len(files):
             raise SettingError(
                 f"{key}.path",
                 f"{source.path} has the splits {', '.join(present)}. Name the folder or the files of one.",
@@ -271,11 +271,7 @@ def choose_split(key: str, source: Source, files: list[File], found: FolderSplit
     else:
         names = [wanted] if wanted in present else [s for s in present if canonical(s) == canonical(wanted)]
         chosen = {file for file, split in found.splits.items() if split in names}
-        if (
-            not chosen
-            and not present
-            and canonical(wanted) in splits_in("/".join(Path(source.path).parts[-2:]))
-        ):
+        if not present and canonical(wanted) in splits_in("/".join(Path(source.path).parts[-2:])):
             return set(files)
     if chosen:
         return chosen
@@ -351,10 +347,8 @@ def _filter_once(key: str, source: Source, root: Path, file_filter: FileFilter) 
         _filter(key, source, root, file_filter)
         _EXCLUDED[listing] = file_filter.excluded
     elif excluded := {file for files in _EXCLUDED[listing].values() for file in files}:
-        file_filter.files, file_filter.excluded = (
-            [file for file in file_filter.files if file not in excluded],
-            _EXCLUDED[listing],
-        )
+        file_filter.files = [file for file in file_filter.files if file not in excluded]
+        file_filter.excluded = _EXCLUDED[listing]
 
 
 def _filter(key: str, source: Source, root: Path, file_filter: FileFilter) -> None:

@@ -35,11 +35,10 @@ from launcher.data.readers.records import (
     BadRecord,
     Fields,
     Record,
-    arrow_records,
     has_one_per_line,
     json_records,
     may_be_wrapped,
-    parquet_records,
+    table_records,
     too_long,
 )
 from launcher.data.tokenizer import Piece
@@ -138,11 +137,8 @@ def _within_limit(pieces: Iterable[Piece], max_chars: int, path: Path) -> Iterat
         if chars <= max_chars:
             texts.append(piece.text)
         if piece.ends_document:
-            yield (
-                Piece("".join(texts), True)
-                if chars <= max_chars
-                else Broken(too_long(max_chars), path.__str__)
-            )
+            fits = chars <= max_chars
+            yield Piece("".join(texts), True) if fits else Broken(too_long(max_chars), path.__str__)
             texts, chars = [], 0
 
 
@@ -269,7 +265,7 @@ def _read(span: Span, kind: Kind, fields: Fields, eos_token: str) -> Iterator[It
         case Kind.CSV:
             return record_items(csv_records(path, fields), fields, lambda line: f"{path}:{line}")
         case Kind.PARQUET | Kind.ARROW:
-            records = parquet_records(span, fields) if kind is Kind.PARQUET else arrow_records(span, fields)
+            records = table_records(span, fields, is_parquet=kind is Kind.PARQUET)
             return record_items(records, fields, lambda row: f"{path}, row {row}")
         case _:
             return text_file_items(path, fields.max_text_file_chars, eos_token)

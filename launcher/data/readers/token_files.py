@@ -19,7 +19,7 @@ from launcher.data.cache import (
     backdate,
     examine_once,
     name_for,
-    replacing,
+    write_bytes,
 )
 from launcher.data.cache_check import CacheCheck
 from launcher.data.prepare_limits import PrepareLimits, Progress, Task, say
@@ -228,8 +228,7 @@ class TokenFiles:
         if not CacheCheck(self._label, [self._as_shard(ends)]).run():
             path = self._ends_path(ends)
             path.parent.mkdir(exist_ok=True)
-            with replacing(path) as file:
-                file.write(content.tobytes())
+            write_bytes(path, content.tobytes())
             backdate(path)
             CacheCheck(self._label, [self._as_shard(ends)]).run()
         return ends
