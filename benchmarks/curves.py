@@ -15,7 +15,7 @@ from typing import Any
 
 from launcher import api
 from launcher.recipe.load import shipped_names
-from tests.support.foreign import save_model
+from tests.support.external import save_model
 from tests.support.runs import Runs
 
 FSDP, DEEPSPEED = "parallel.engine=fsdp", "parallel.engine=deepspeed"

@@ -33,7 +33,7 @@ def tests(rehearsal: bool) -> Results:
         "tests/gpu",
         "tests/kernels/test_triton.py",
         "tests/model/test_attention.py",
-        "tests/engines/test_faster_ways.py",
+        "tests/engines/test_fp8_and_triton.py",
         "tests/train/test_tuning.py",
     ]
     for file in ["tests/model/test_attention.py"] if rehearsal else files:

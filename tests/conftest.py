@@ -4,6 +4,9 @@ import shutil
 
 import pytest
 
+from tests.launch.cluster import slurm_cluster
+from tests.launch.jobs import Job
+
 # Tests run beside their own child processes, and idle OpenMP threads spin on the cores that those need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -18,7 +21,7 @@ def pytest_collection_modifyitems(items):
         folder, file = item.path.parent.name, item.path.stem
         if "cluster" in item.fixturenames:
             group = "slurm"
-        elif folder in ("launch", "sweep"):
+        elif folder in ("launch", "doctor"):
             group = "nodes"
         else:
             group = f"{folder}-{file}"
@@ -37,7 +40,7 @@ def _own_token_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _no_foreign_slurm(tmp_path_factory):
+def _no_site_slurm(tmp_path_factory):
     """Slurm's commands fail unless a test names its own cluster. They would look for the site's."""
     folder = tmp_path_factory.mktemp("slurm-clients")
     for name in ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"):
@@ -56,3 +59,35 @@ def runs(tmp_path):
     from tests.support.runs import Runs
 
     return Runs(tmp_path)
+
+
+@pytest.fixture
+def new_job(tmp_path):
+    """Makes jobs, and ends whatever they leave. By default their ranks are scripted."""
+    jobs = []
+
+    def make(name="run", *, scripted=True, env=None):
+        jobs.append(Job(tmp_path / name, env).rig(scripted=scripted))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.end()
+
+
+@pytest.fixture
+def job(new_job):
+    return new_job()
+
+
+@pytest.fixture(scope="session")
+def _slurm():
+    with slurm_cluster(nodes=3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_slurm):
+    _slurm.wait_until_idle()
+    yield _slurm
+    _slurm.call("scancel", "--me")

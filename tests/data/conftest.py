@@ -20,7 +20,8 @@ def read():
 
     def read(path, tokenizer="bytes", vocab=200_000, **settings):
         data = Data(seq_len=1, validation=0, sources={"web": {"path": str(path), **settings}})
-        stream = open_corpus(data, load_tokenizer(str(tokenizer)), vocab).splits["web"].stream
+        loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(str(tokenizer))
+        stream = open_corpus(data, loaded, vocab).splits["web"].stream
         return stream.read(0, len(stream)).tolist()
 
     return read

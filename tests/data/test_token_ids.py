@@ -135,11 +135,13 @@ FAMILIES += [strips_around_tokens, sentencepiece_model, unigram, word_piece]
 HUB = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
 
 
-class Theirs:
+class Pair:
+    """One tokenizer, as we load it and as transformers does."""
+
     def __init__(self, spec):
         from transformers import AutoTokenizer
 
-        self.spec, self.auto = spec, AutoTokenizer.from_pretrained(spec)
+        self.ours, self.auto = load_tokenizer(str(spec)), AutoTokenizer.from_pretrained(spec)
         self.end = self.auto.sep_token_id if self.auto.eos_token is None else self.auto.eos_token_id
 
     def document(self, text, split=True):
@@ -153,11 +155,11 @@ class Theirs:
     params=[*FAMILIES, *(pytest.param(name, marks=pytest.mark.hub) for name in HUB)],
     ids=lambda family: getattr(family, "__name__", family),
 )
-def theirs(request, tmp_path_factory):
+def pair(request, tmp_path_factory):
     if isinstance(request.param, str):
-        return Theirs(request.param)
+        return Pair(request.param)
     request.param(folder := tmp_path_factory.mktemp("tokenizer"))
-    return Theirs(str(folder))
+    return Pair(str(folder))
 
 
 def rows(*records):
@@ -166,14 +168,14 @@ def rows(*records):
 
 
 @pytest.mark.parametrize("special_tokens", [False, True])
-def test_documents_have_the_ids_of_auto_tokenizer(theirs, read, special_tokens):
+def test_documents_have_the_ids_of_auto_tokenizer(pair, read, special_tokens):
     texts = [f"lamp{text(seed, seed % 25, SPELLED)} lamp" for seed in range(60)]
-    tokens = read(rows(*({"text": each} for each in texts)), theirs.spec, special_tokens=special_tokens)
-    assert tokens == [token for each in texts for token in theirs.document(each, split=not special_tokens)]
+    tokens = read(rows(*({"text": each} for each in texts)), pair.ours, special_tokens=special_tokens)
+    assert tokens == [token for each in texts for token in pair.document(each, split=not special_tokens)]
 
 
 @pytest.mark.parametrize("gaps", [GAPS, ["\n"], [""]], ids=["spaces", "lines", "unbroken"])
-def test_a_long_document_has_the_ids_of_the_whole(theirs, read, monkeypatch, encoded, gaps):
+def test_a_long_document_has_the_ids_of_the_whole(pair, read, monkeypatch, encoded, gaps):
     monkeypatch.setattr(pieces, "PIECE_CHARS", 1500)
     digits = "".join(random.Random(0).choices("0123456789", k=3001))
     whole = (
@@ -184,39 +186,39 @@ def test_a_long_document_has_the_ids_of_the_whole(theirs, read, monkeypatch, enc
         + text(2, 1500, (), gaps)
     )
     Path("a.txt").write_text(whole)
-    assert read("a.txt", theirs.spec) == theirs.document(whole)
-    if gaps is GAPS or not load_tokenizer(theirs.spec).is_unigram:
+    assert read("a.txt", pair.ours) == pair.document(whole)
+    if gaps is GAPS or not pair.ours.is_unigram:
         assert max(map(len, encoded)) < len(whole) / 2
 
 
-def test_a_templates_special_tokens_are_tokens_and_a_fields_are_text(theirs, read):
-    turn = "<|turn|>" if "<|turn|>" in theirs.auto.get_vocab() else "<|endoftext|>"
+def test_a_templates_special_tokens_are_tokens_and_a_fields_are_text(pair, read):
+    turn = "<|turn|>" if "<|turn|>" in pair.auto.get_vocab() else "<|endoftext|>"
     template = f"Q {turn}{{q}} {turn} A:{turn}\n{{a}}"
     records = [{"q": text(seed, 5), "a": text(-seed, 4)} for seed in range(20)]
-    expected = [token for each in records for token in theirs.document(template.format(**each), split=False)]
-    assert read(rows(*records), theirs.spec, template=template) == expected
+    expected = [token for each in records for token in pair.document(template.format(**each), split=False)]
+    assert read(rows(*records), pair.ours, template=template) == expected
 
     def turns(**settings):
-        tokens = read(rows({"q": f"lamp {turn}", "a": "lamp"}), theirs.spec, template=template, **settings)
-        return tokens[:-1].count(theirs.auto.convert_tokens_to_ids(turn))
+        tokens = read(rows({"q": f"lamp {turn}", "a": "lamp"}), pair.ours, template=template, **settings)
+        return tokens[:-1].count(pair.auto.convert_tokens_to_ids(turn))
 
     # Unigram's own vocabulary holds the special tokens, so transformers cannot keep them text either.
-    spelled = theirs.document(turn)[:-1].count(theirs.auto.convert_tokens_to_ids(turn))
+    spelled = pair.document(turn)[:-1].count(pair.auto.convert_tokens_to_ids(turn))
     assert (turns(), turns(special_tokens=True)) == (3 + spelled, 4)
 
 
-def test_the_saved_copy_gives_the_same_ids(theirs, tmp_path):
+def test_the_saved_copy_gives_the_same_ids(pair, tmp_path):
     from transformers import AutoTokenizer
 
-    ours = load_tokenizer(theirs.spec)
+    ours = pair.ours
     for name, content in ours.files().items():
         (tmp_path / name).write_bytes(content)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     texts, saved = [text(seed, 20, SPELLED) for seed in range(20)], AutoTokenizer.from_pretrained(tmp_path)
     for split in (False, True):
-        expected = theirs.auto(texts, split_special_tokens=split)["input_ids"]
+        expected = pair.auto(texts, split_special_tokens=split)["input_ids"]
         assert saved(texts, split_special_tokens=split)["input_ids"] == expected
-    assert set(saved.all_special_ids) >= set(theirs.auto.all_special_ids)
+    assert set(saved.all_special_ids) >= set(pair.auto.all_special_ids)
     for again in (read_tokenizer(tmp_path), load_tokenizer(str(tmp_path))):
         assert (again.fingerprint, again.start_ids) == (ours.fingerprint, ours.start_ids)
     assert read_tokenizer(tmp_path).files() == ours.files()
@@ -278,11 +280,11 @@ def test_a_stretch_that_cannot_be_cut_is_refused_beyond_a_limit(tmp_path, read, 
 def test_a_line_that_is_only_an_end_mark_ends_a_document(tmp_path, read, monkeypatch, read_chars, line_end):
     monkeypatch.setattr("launcher.data.readers.text._READ_CHARS", read_chars)
     llama_3(tmp_path)
-    theirs = Theirs(tmp_path)
+    pair = Pair(tmp_path)
     documents = ["river\n\nlamp\n", "\n\n</s> lamp\nlamp <|endoftext|>\n", "2024\n"]
     content = "<|endoftext|>\n{}<|endoftext|>\n\n</s>\n{} <|endoftext|> \n{}</s>".format(*documents)
     for name, ending in (("a.txt", ""), ("b.txt", "\n\n")):
         Path(name).write_text(content + ending, newline=line_end)
-        assert read(name, tmp_path) == [token for each in documents for token in theirs.document(each)]
+        assert read(name, tmp_path) == [token for each in documents for token in pair.document(each)]
     short = read("a.txt", tmp_path, max_document_chars=12, skip_broken=True)
-    assert short == theirs.document(documents[0]) + theirs.document(documents[2])
+    assert short == pair.document(documents[0]) + pair.document(documents[2])

@@ -118,7 +118,8 @@ def test_a_command_parses_and_its_recipe_loads(line):
 def test_a_command_that_needs_nothing_runs(line, capsys):
     if "--recipe mine.yaml" in line:
         Path("mine.yaml").write_text("extends: 1b")
-    call(CALLS[line])
+    # Tracing takes a second for each block.
+    call([*CALLS[line], "--set=model.layers=2"] if "--trace" in line else CALLS[line])
     assert capsys.readouterr().out
 
 
@@ -126,7 +127,7 @@ def test_a_command_that_needs_nothing_runs(line, capsys):
 def test_the_commands_on_a_runs_folder_run(runs, capsys):
     Path("text.txt").write_text("".join(f"def f{n}(): return {n * n}\n" for n in range(500)))
     words = ["data.sources.main=text.txt", "data.tokenizer=bytes", "data.validation=0.1", "train.steps=2"]
-    runs.start("runs/tiny", *words, "train.micro_batch=auto")
+    runs.start("runs/tiny", *words)
     # The pages speak of long runs, of a rollback, and of a teacher with another tokenizer.
     asked = [each for each in CALLS.values() if each[0] in NEED_A_RUN]
     asked = [each for each in asked if not {"--recipe", "--before-rollback", "--teacher"} & set(each)]

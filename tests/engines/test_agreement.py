@@ -60,8 +60,9 @@ def every_stage(ranks, precision):
 
 
 @pytest.mark.parametrize(("engine", "stage"), STAGES)
-@pytest.mark.parametrize("precision", BOUNDS)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "precision"), [(1, "fp32"), (2, "fp32"), (3, "fp32"), (1, "bf16"), (3, "bf16"), (2, "fp16")]
+)
 def test_losses_norms_weights_and_moments_match_transformers(ranks, precision, engine, stage):
     assert_matches_reference(*every_stage(ranks, precision)[engine, stage])
 

@@ -51,7 +51,7 @@ def test_commands_flags_keys_the_plan_the_summary_and_the_api_are_those_recorded
 
 @pytest.mark.slow
 def test_every_recorded_metric_is_written(runs):
-    from tests.train.test_distillation import SHORT, save_teacher
+    from tests.pretrained.test_teacher import SHORT, save_teacher
     from tests.train.test_resume import start_with_a_loss_scale_that_overflows
 
     words = [*SHORT, "train.precision=fp16", "log.track_memory=true", "data.validation=0.1"]

@@ -19,8 +19,8 @@ from launcher.model.attention import (
     for_inference,
     preferring,
 )
+from tests.pretrained.test_teacher import save_teacher
 from tests.support.device import DEVICE
-from tests.train.test_distillation import save_teacher
 
 TRIAL = Trial(2, 1000, 4, 2, 16, torch.bfloat16, torch.device("cpu"))
 _sdpa = F.scaled_dot_product_attention

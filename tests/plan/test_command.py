@@ -149,7 +149,7 @@ def test_a_model_is_a_size_or_a_config(tmp_path):
 def test_a_config_of_another_architecture_is_planned_within_its_context(tmp_path, kind, more):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from tests.support.foreign import CONFIGS
+    from tests.support.external import CONFIGS
 
     config = AutoConfig.for_model(kind, **CONFIGS["llama"] | more)
     config.save_pretrained(tmp_path)

@@ -45,7 +45,7 @@ class Runs:
             "train": {
                 "steps": 12,
                 "global_batch": 18,
-                "micro_batch": 3,
+                "micro_batch": "auto",
                 "precision": "fp32",
                 "compile": False,
             },

@@ -11,7 +11,7 @@ from launcher.evaluate.evaluator import Evaluator
 from launcher.recipe.load import load_recipe
 from launcher.train import guards
 from launcher.train.spec import open_data, read_spec
-from tests.support.foreign import save_model
+from tests.support.external import save_model
 from tests.support.runs import write_tokens
 
 STAGE = "data.stages=[{after: 50%, weights: {other: 1}}]"

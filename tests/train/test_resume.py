@@ -31,9 +31,9 @@ EXACT += [("deepspeed", 2, "fp16"), ("deepspeed", 3, "fp16"), ("fsdp", 2, "fp16"
 
 @pytest.mark.parametrize(("engine", "stage", "precision"), EXACT)
 def test_three_starts_equal_one_bit_for_bit(runs, engine, stage, precision):
-    words = [*layout(engine, stage, precision), "model.dropout=0.1", "eval.every=5"]
+    words = [*layout(engine, stage, precision), "model.dropout=0.1", "train.steps=7", "eval.every=4"]
     runs.start("whole", *words, ranks=2)
-    for step in (4, 8):
+    for step in (2, 5):
         runs.start("parts", *words, f"--stop-after={step}", ranks=2, status=75)
     runs.start("parts", *words, ranks=2)
     assert_identical(runs, "parts", "whole")

@@ -13,7 +13,7 @@ from launcher.api import load_model
 from launcher.checkpoint.export import export
 from launcher.checkpoint.manifest import read_manifest
 from launcher.checkpoint.store import committed
-from tests.support.foreign import CONFIGS
+from tests.support.external import CONFIGS
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import load_model
 from launcher.train.trainer import Trainer
-from tests.support.foreign import CONFIGS, assert_follows, logits_of, next_token_loss, plain_loop, save_model
+from tests.support.external import CONFIGS, assert_follows, logits_of, next_token_loss, plain_loop, save_model
 from tests.support.runs import assert_identical
 
 pytestmark = pytest.mark.slow

@@ -25,7 +25,7 @@ from launcher.model.parts import logits_of
 from launcher.model.spec import DecoderSpec
 from launcher.pretrained.source import ModelSource, choose_model
 from launcher.recipe.hf_config import read_config, shape_from_config
-from tests.support.foreign import CONFIGS, save_model
+from tests.support.external import CONFIGS, save_model
 
 GOOD = """
 import torch

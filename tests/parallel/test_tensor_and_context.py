@@ -8,10 +8,10 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.evaluate.evaluator import Evaluator, Sampling
 from tests.engines.test_agreement import assert_matches_reference, check, reference
 from tests.kernels.triton_checks import ENV
+from tests.model.test_documents import take_the_gpus_path
 from tests.support.layouts import assemble, own_world, recipe_for, take_step, train_each, trainer_for
 from tests.support.ranks import on_ranks
 from tests.support.system import require_module
-from tests.train.test_documents import take_the_gpus_path
 
 pytestmark = pytest.mark.slow
 

@@ -227,7 +227,7 @@ def test_a_hub_model_without_a_tokenizer_trains_on_token_files_as_a_folder_does(
 
 
 def test_a_models_own_code_comes_from_its_commit(site):
-    from tests.train.test_foreign_models import OWN_CODE
+    from tests.train.test_external_models import OWN_CODE
 
     classes = {"AutoConfig": "bigram.Config", "AutoModelForCausalLM": "bigram.Bigram"}
     config = json.dumps({"model_type": "bigram", "vocab_size": 257, "auto_map": classes}).encode()

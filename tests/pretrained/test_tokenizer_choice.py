@@ -10,7 +10,7 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.recipe.load import dump_recipe, load_recipe
 from launcher.train.spec import read_spec
 from tests.data.test_token_ids import llama_3
-from tests.support.foreign import save_model
+from tests.support.external import save_model
 
 DONOR = ["model=null", "model.init_from=donor", "data.seq_len=16"]
 TOKENS = "data.sources={a: tokens.npy}"

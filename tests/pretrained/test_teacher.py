@@ -16,7 +16,7 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.engines import fsdp
 from launcher.recipe.load import load_recipe
 from launcher.train.spec import read_spec
-from tests.support.foreign import assert_follows, plain_loop, save_model
+from tests.support.external import assert_follows, plain_loop, save_model
 from tests.support.layouts import initial_weights
 from tests.support.reference import reference_model
 
