@@ -22,7 +22,7 @@ class Engine(Protocol):
 
     model: ModelParts
     meshes: Meshes
-    streams: bool
+    slices_are_transient: bool
     """Whether a slice's data is valid only until the next slice is requested."""
 
     def replicas(self, name: str) -> tuple[int, int]:

@@ -42,7 +42,7 @@ class DeepSpeedEngine:
             private.adapt_to_cpu()
         root, config, dtype, stage = model.module, copy.deepcopy(config), DTYPES[precision], layout.zero_stage
         self._swap_folder = _claim_swap_folder(config["zero_optimization"].get("offload_optimizer", {}))
-        self.streams = self._swap_folder is not None
+        self.slices_are_transient = self._swap_folder is not None
 
         shapes = {name: tuple(parameter.shape) for name, parameter in root.named_parameters()}
         private.forget_destroyed_world()

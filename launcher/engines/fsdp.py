@@ -32,7 +32,7 @@ _PASSES_REMEMBERED = 1000
 class FsdpEngine:
     """FSDP2 always shards the fp32 master weights. The ZeRO stage sets how long gathered copies live."""
 
-    streams = False
+    slices_are_transient = False
 
     def __init__(
         self,
@@ -189,7 +189,7 @@ class FsdpEngine:
         )
 
     def _all_reduce_unsplit_gradients(self) -> None:
-        """Sum the norms' gradients over the tensor group, whose ranks see different tokens or heads."""
+        """Sum replicated parameters' gradients over the tensor group, whose ranks see other tokens or heads."""
         if self.meshes.tensor is None:
             return
         whole = (rows.grad for name, rows in self._shards.items() if name not in self.model.offsets)

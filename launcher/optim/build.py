@@ -78,8 +78,8 @@ class ShardedOptimizer:
         Fused optimizers read these two attributes, as they do under torch's GradScaler. That needs no
         host sync and no extra pass over the gradient. `norm` is unscaled, and on the masters' device.
         """
-        shrink = ((norm + 1e-6) / clip).clamp(min=1.0) if clip else torch.ones_like(norm)
-        divisor, skip = (shrink * loss_scale).float(), ~(norm < skip_above)
+        clip_divisor = ((norm + 1e-6) / clip).clamp(min=1.0) if clip else torch.ones_like(norm)
+        divisor, skip = (clip_divisor * loss_scale).float(), ~(norm < skip_above)
         if self._custom:
             self._custom.prepare_step(self.inner, divisor, skip)
         else:

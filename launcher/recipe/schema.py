@@ -327,9 +327,9 @@ def _check_length(train: Train) -> None:
 
 
 def _check_optimizer(optimizer: Optimizer) -> None:
-    if optimizer.name == "sgd":
+    if optimizer.name not in ("adamw", "adam"):
         _refuse_unused(optimizer, "optimizer.name", ("betas", "eps"), "adamw and adam")
-    else:
+    if optimizer.name != "sgd":
         _refuse_unused(optimizer, "optimizer.name", ("momentum",), "sgd")
 
 

@@ -33,9 +33,12 @@ class ParameterSpec:
     shape: Shape
     role: Literal["embedding", "hidden", "head", "norm", "bias"]
     init: Literal["normal", "residual", "ones", "zeros", "own"]
-    """`residual` is a narrower normal, for projections into the residual stream. `own`: the model's code."""
+    """`residual` is a narrower normal, for projections into the residual stream.
+
+    With `own`, an external model's code initialises it.
+    """
     tp_dim: int | None = None
-    """The dimension that tensor parallelism shards. None if the parameter is replicated."""
+    """The dimension that tensor parallelism shards. None if it is replicated, and its gradient summed."""
     is_used: bool = True
     """False if a forward pass on text never uses it, as in an image encoder."""
 

@@ -359,7 +359,7 @@ def build_checkpointer(
         spec.model.tensors(),
         group=world.checkpoint_group,
         replicas=engine.replicas,
-        stream=engine.streams,
+        stream=engine.slices_are_transient,
         extra_files=spec.files,
         lock=lock,
     )

@@ -1,4 +1,4 @@
-"""Train one start of a run on one rank: set up, loop, roll back, save and export."""
+"""Train on one rank, from launch or resume until exit: set up, loop, roll back, save and export."""
 
 import logging
 import math
@@ -185,7 +185,7 @@ class Trainer:
                 result = self.train_step(loader)
                 stop_requested, save_is_overdue, save_has_failed = result.votes
 
-                if before.step == 0:  # Later, a refusal would strand what has been trained.
+                if before.step == 0:  # Only after step 1: to fail later would waste training.
                     self.buffers.refuse_changes()
                 if save_has_failed:
                     self.checkpointer.wait()  # This raises its error on every rank.
@@ -266,7 +266,7 @@ class Trainer:
         count = (targets != IGNORE).sum()
         dist.all_reduce(count)
         # The loss is divided by the batch's token count. Engines average gradients over ranks, so undo that.
-        # The ranks of a tensor group each count its tokens, and are not averaged over: the two cancel out.
+        # `count` and `world.size` both include the tensor-parallel degree, so it cancels.
         factor = loss_scale * world.size
         scale = factor / count.clamp(min=1)
 

@@ -18,7 +18,7 @@ def allocated_memory_is_as_planned(counts, plan):
     """
     planned, work, highest = plan.memory.peak_bytes, plan.work, counts["so_far"]["allocated_bytes"]
     margin = max(0.02 * planned, 64 * MIB)
-    compiling = (work.sizes.block / work.dims.tp * work.width + 50 * MIB) * work.compile
+    compiling = work.sizes.block / work.dims.tp * work.width + 50 * MIB if work.compile else 0
     assert planned - margin <= highest <= planned + margin + compiling
     if "allocated_bytes" in counts:  # Of a later step alone.
         assert counts["allocated_bytes"] == approx(planned, abs=margin)

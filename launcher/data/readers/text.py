@@ -186,7 +186,7 @@ class LocalText:
     def identity(self) -> object:
         files = list(self._kinds)
         progress = Progress(f"{self._label}: checking", "bytes", sum(file.size_bytes for file in files))
-        # A memo holds one list of files, and one path gives another list for each split.
+        # Hashes are cached for each split, since each has other files.
         choice = [] if self._source.split == "train" else [self._source.split]
         hashes = examine_once(
             self._cache,
@@ -267,8 +267,10 @@ def _read(span: Span, kind: Kind, fields: Fields, eos_token: str) -> Iterator[It
         case Kind.PARQUET | Kind.ARROW:
             records = table_records(span, fields, is_parquet=kind is Kind.PARQUET)
             return record_items(records, fields, lambda row: f"{path}, row {row}")
-        case _:
+        case Kind.TEXT:
             return text_file_items(path, fields.max_text_file_chars, eos_token)
+        case Kind.TOKENS:
+            raise AssertionError("Token files are not tokenised.")
 
 
 def _can_be_cut(path: Path, kind: Kind) -> bool:
@@ -299,7 +301,7 @@ def ask_commit(key: str, source: Source) -> str:
     """Return the commit that a hub source's revision stands for now."""
     if source.revision and hub.is_commit(source.revision):
         return source.revision
-    with _blaming(key):
+    with _errors_name(key):
         return str(hub.dataset_info(_name(source), source.revision).sha)
 
 
@@ -316,7 +318,7 @@ def _name(source: Source) -> str:
     return source.path.removeprefix(HUB_PREFIX)
 
 
-def _blaming(key: str) -> contextlib.AbstractContextManager[None]:
+def _errors_name(key: str) -> contextlib.AbstractContextManager[None]:
     return hub.blaming(f"{key}.path", f"{key}.revision")
 
 
@@ -386,7 +388,7 @@ class HubText:
             )
 
     def _sizes(self) -> dict[str, int]:
-        with _blaming(self._key):
+        with _errors_name(self._key):
             try:
                 files = self._info(sizes=True).siblings
             except TransientError:
@@ -399,5 +401,5 @@ class HubText:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        with _blaming(self._key), hub.explained("dataset", self._name, self._commit, is_open=True):
+        with _errors_name(self._key), hub.explained("dataset", self._name, self._commit, is_open=True):
             yield
