@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Where NVIDIA's driver is seen, this installs the build of torch that runs on it.
 FIT_TORCH := $(BIN)/python -m launcher.driver $(shell sed -n 's/^torch==//p' constraints.txt)
 # Many tests wait for other processes. tests/conftest.py says which must not run side by side.
-TWO_AT_ONCE := --numprocesses 2 --dist loadgroup
+IN_PARALLEL := --numprocesses 3 --dist loadgroup
 # Tests start hundreds of interpreters, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -28,15 +28,15 @@ demo: install
 	$(BIN)/pretrain run --recipe recipes/tiny.yaml --nproc 2 --set train.device=cpu
 
 test: install
-	$(BIN)/pytest $(TWO_AT_ONCE)
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-quick: install
-	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not slow and not hub'
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow and not hub'
 
 # torch's CUDA build, on a stand-in for the GPU. The first run downloads it into the user's cache.
 test-cuda: install
 	$(BIN)/python -m tests.cuda.standin
-	$(BIN)/pytest $(TWO_AT_ONCE) tests/cuda $(CUDA_TESTS)
+	$(BIN)/pytest $(IN_PARALLEL) tests/cuda $(CUDA_TESTS)
 
 test-cuda-all: CUDA_TESTS := --all
 test-cuda-all: test-cuda

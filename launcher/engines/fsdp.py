@@ -189,7 +189,7 @@ class FsdpEngine:
         )
 
     def _all_reduce_unsplit_gradients(self) -> None:
-        """Sum replicated parameters' gradients over the tensor group, whose ranks see other tokens or heads."""
+        """Sum replicated parameters' gradients over the tensor group, whose ranks see other tokens."""
         if self.meshes.tensor is None:
             return
         whole = (rows.grad for name, rows in self._shards.items() if name not in self.model.offsets)
