@@ -198,7 +198,16 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
             f"parallel.shard_size is {parallel.shard_size}, which does not divide {among}.\n"
             f"Use one of {', '.join(map(str, divisors(groups)))}, or null to shard over all of them.",
         )
-    batch_ranks = ParallelDims.of(parallel, ranks).batch_ranks
+    try:
+        _check_batch(train, parallel, ParallelDims.of(parallel, ranks).batch_ranks)
+    except SettingError as error:
+        if ranks_per_sequence == 1:
+            raise
+        counted = f"These are data-parallel ranks. Each is {ranks_per_sequence} ranks that share a sequence."
+        raise SettingError(error.key, f"{error}\n{counted}") from None
+
+
+def _check_batch(train: Train, parallel: Parallel, batch_ranks: int) -> None:
     if train.micro_batch == "auto":
         allowed_micro_batches(train, batch_ranks)
         return

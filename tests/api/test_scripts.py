@@ -42,7 +42,7 @@ def falling(tokens, total):
 
 def recipe_of(runs, **more):
     settings = {"output": runs.folder / "run", "train.global_batch": 6, "train.steps": 5, "log.report": False}
-    return api.load_recipe(runs.recipe, settings | {"data.validation": 0} | more)
+    return api.load_recipe(runs.recipe, settings | {"data.validation": 0, "train.micro_batch": 3} | more)
 
 
 def train_with_own_parts(recipe):

@@ -51,7 +51,9 @@ def test_there_is_one_rank_for_each_granted_gpu_with_all_of_its_nodes_cpus(clust
 
 def test_nodes_with_unequal_gpus_that_cannot_split_the_batch_are_refused_at_once(cluster, job, runs):
     flags = [ALONE, "--gpus-per-task=1", "--nodes=2", "--ntasks=3", "--cpus-per-task=1"]
-    number = cluster.sbatch(job, flags, runs.arguments("run", ON_CPU, "train.global_batch=12"))
+    number = cluster.sbatch(
+        job, flags, runs.arguments("run", ON_CPU, "train.global_batch=12", "train.micro_batch=3")
+    )
     assert cluster.wait_until_over(number, job) == ("FAILED", 2)
     assert "which 3 ranks with micro_batch 3 cannot split" in job.output() and not job.events()
 

@@ -41,6 +41,21 @@ def test_real_training_comes_through_faults_and_a_stop_bit_for_bit(new_job, runs
     assert_identical(runs, "run", "calm")
 
 
+def test_a_rank_that_aborts_is_not_blamed_when_another_is_killed(job, runs):
+    """NCCL's watchdog aborts the healthy ranks, and they may be reported first."""
+    orders = [job.order("block", "step", rank=rank, step=2) for rank in (0, 1)]
+    run(job, runs)
+    for order in orders:
+        job.reach(order)
+    aborted, killed = job.ranks()
+    aborted.send_signal(signal.SIGABRT)
+    killed.kill()
+    for order in orders:
+        order.unlink()
+    job.wait(0)
+    assert job.events("fault")[0]["message"].startswith(f"Rank 1 on {HOST} ")
+
+
 def test_each_fault_is_named_once_and_the_run_restarts(job, runs):
     run(job, runs, ENDLESS, "checkpoint.every=1", "recovery.hang_timeout_s=5", "recovery.max_restarts=1")
 

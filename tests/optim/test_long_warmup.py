@@ -48,4 +48,4 @@ def test_a_run_warns_too_and_its_advice_works_after_a_checkpoint(runs):
     runs.start("run", "train.steps=4", "schedule.warmup_steps=null", "--stop-after=2", status=75)
     runs.start("run", "train.steps=4", "schedule.warmup_steps=1", "--allow-change")
     first, second = warnings()
-    assert "ends at 25%" in first and ADVICE in first and "set a smaller number" in second
+    assert "ends at 25%" in first and ADVICE in first and "Set a smaller number" in second

@@ -28,6 +28,7 @@ def test_a_degree_that_the_recipe_does_not_allow_is_refused_with_those_that_it_d
     [
         ({"parallel.tensor": 4, "parallel.context": 4}, 8, "Make it one of 1, 2, 4, 8, or run on 16 ranks"),
         ({"parallel.tensor": 8, "parallel.shard_size": 8}, 32, "the 4 tensor groups.\nUse one of 1, 2, 4,"),
+        ({"parallel.tensor": 8}, 24, "which 3 ranks .*cannot split.*\n.*\n.*Each is 8 ranks that share"),
         ({"parallel.tensor": 16, "model.kv_heads": 16}, 32, r"a node has 8 ranks.*Use one of 1, 2, 4, 8\."),
     ],
 )

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def runs(runs):
     """Most of a start's time goes into accumulation, so only the test that is about it asks for it."""
-    runs.recipe.write_text(runs.recipe.read_text().replace("micro_batch: 3", "micro_batch: 9"))
+    runs.recipe.write_text(runs.recipe.read_text().replace("micro_batch: auto", "micro_batch: 9"))
     return runs
 
 

@@ -124,7 +124,7 @@ def undisturbed(tmp_path_factory):
 
     runs = Runs(tmp_path_factory.mktemp("runs"))
     # Most of a start's time goes into accumulation, which has no bearing on a save.
-    runs.recipe.write_text(runs.recipe.read_text().replace("micro_batch: 3", "micro_batch: 9"))
+    runs.recipe.write_text(runs.recipe.read_text().replace("micro_batch: auto", "micro_batch: 9"))
     runs.start("whole", ranks=2)
     return runs
 
