@@ -36,7 +36,7 @@ test-quick: install
 # torch's CUDA build, on a stand-in for the GPU. The first run downloads it into the user's cache.
 test-cuda: install
 	$(BIN)/python -m tests.cuda.standin
-	$(BIN)/pytest $(IN_PARALLEL) tests/cuda $(CUDA_TESTS)
+	$(BIN)/pytest $(IN_PARALLEL) --numprocesses 2 tests/cuda $(CUDA_TESTS)
 
 test-cuda-all: CUDA_TESTS := --all
 test-cuda-all: test-cuda

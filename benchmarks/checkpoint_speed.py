@@ -93,7 +93,7 @@ def deepspeeds(engine, folder: Path) -> list[float]:
 
 
 def torchs(engine, folder: Path) -> list[float]:
-    masters, state = dict(engine.model.named_parameters()), {}
+    masters, state = dict(engine.model.module.named_parameters()), {}
     for piece in engine.slices():
         like = masters[piece.name]
         state[f"{piece.name}.{piece.kind}"] = DTensor.from_local(

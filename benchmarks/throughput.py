@@ -181,7 +181,7 @@ def compare(shape_name: str, overrides: list[str], ranks: int = 1, only: str = "
     rated = device_peak_flops(where, precision) if on_gpu else None
     for result in (each for each in results.values() if "step_s" in each):
         result |= speeds(recipe, result["step_s"], max(rates), rated and rated * ranks)
-    parameters = resolve_shape(recipe.model).parameters
+    parameters = resolve_shape(recipe.model).parameter_count
     return {
         "title": f"{shape_name}: {parameters:,} parameters, {precision}, {ranks} rank(s), {where}",
         "matmul_flops": max(rates),

@@ -73,7 +73,7 @@ def step(on_standin, tmp_path_factory, worker_id):
             file.seek(0)
             file.readline()
             counts = json.loads(file.read() or pytest.fail("This step has failed in another test."))
-        spec = subject.intent_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
+        spec = subject.spec_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
         return Step(counts, subject.plan_of(changed(spec.recipe, counts["layout"]), spec.model, ranks))
 
     def ask(recipe, ranks, *overrides, traffic=False, env=None):

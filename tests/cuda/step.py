@@ -34,7 +34,7 @@ def main():
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     with tempfile.TemporaryDirectory() as folder:
-        spec = subject.intent_of(flags.recipe, flags.overrides, Path(folder))
+        spec = subject.spec_of(flags.recipe, flags.overrides, Path(folder))
         counts = count_step(spec, flags.ranks, traffic=flags.traffic)
     print(json.dumps(counts, indent=2), file=results, flush=True)
     os._exit(0)  # Taking a large model apart takes seconds.

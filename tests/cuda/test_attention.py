@@ -83,7 +83,7 @@ def masked_step(calls, *overrides):
         patch.object(Trial, "seconds", lambda _, name: 1 if name == "flash3" else 2),
         patch.object(Trainer, "update", with_documents),
     ):
-        spec = subject.intent_of("125m", [*SMALL, "data.mask_documents=true", *overrides], Path(folder))
+        spec = subject.spec_of("125m", [*SMALL, "data.mask_documents=true", *overrides], Path(folder))
         spec = replace(spec, recipe=changed(spec.recipe, {"train.attention": "auto"}))
         return count_step(spec, 1) | {"calls": calls}
 

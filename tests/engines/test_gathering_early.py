@@ -158,7 +158,7 @@ def gathered_when_the_pass_reaches_the_start():
         def note(_):
             found.append([block.weight.numel() > 0 for block in engine.model.blocks])
 
-        engine.model.first.register_forward_hook(lambda _, __, out: out.register_hook(note) and None)
+        engine.model.module.first.register_forward_hook(lambda _, __, out: out.register_hook(note) and None)
         for number in range(3):
             engine.forward_backward(inputs(world.rank, 0).to(world.device), (1, 0, 2), last=number == 2)
     return found[-1]

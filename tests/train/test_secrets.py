@@ -17,7 +17,7 @@ from torch import nn
 
 class Net(nn.Sequential):
     def forward(self, tokens):
-        if os.environ.get("FAIL") and not tokens.is_meta and len(tokens) == 3:
+        if os.environ.get("FAIL") and not tokens.is_meta and len(tokens) == 18:
             print("connecting with", os.environ["STORE_PASSWORD"])
             raise OSError(f"{self.url} refused {os.environ['STORE_PASSWORD']} and {self.key}")
         return super().forward(tokens)

@@ -14,7 +14,7 @@ NODE_RANKS = 8
 NODE_RAM_BYTES = 2 << 40
 
 
-def intent_of(name, overrides, folder):
+def spec_of(name, overrides, folder):
     """A hub model that a shipped recipe names is replaced by its config, in `folder`."""
     recipe = load_recipe(name, [*overrides, f"output={folder / 'run'}"]).recipe
     changes = {"data.tokenizer": None}
@@ -28,7 +28,7 @@ def intent_of(name, overrides, folder):
             (folder / source).mkdir(parents=True, exist_ok=True)
             Path(folder, source, "config.json").write_text(json.dumps(HUB_CONFIGS[source]))
             changes[key] = str(folder / source)
-    return read_spec(changed(recipe, changes), allow_change=False, custom=UserParts(dataset=[]))
+    return read_spec(changed(recipe, changes), allow_change=False, user=UserParts(dataset=[]))
 
 
 def plan_of(recipe, shape, ranks):
