@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Where NVIDIA's driver is seen, this installs the build of torch that runs on it.
 FIT_TORCH := $(BIN)/python -m launcher.driver $(shell sed -n 's/^torch==//p' constraints.txt)
 # Many tests wait for other processes. tests/conftest.py says which must not run side by side.
-IN_PARALLEL := --numprocesses 3 --dist loadgroup
+WORKERS := --dist loadgroup --numprocesses
 # Tests start hundreds of interpreters, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -28,15 +28,15 @@ demo: install
 	$(BIN)/pretrain run --recipe recipes/tiny.yaml --nproc 2 --set train.device=cpu
 
 test: install
-	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest $(WORKERS) 3
 
 test-quick: install
-	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow and not hub'
+	$(BIN)/pytest $(WORKERS) 3 -m 'not slow and not hub'
 
 # torch's CUDA build, on a stand-in for the GPU. The first run downloads it into the user's cache.
 test-cuda: install
 	$(BIN)/python -m tests.cuda.standin
-	$(BIN)/pytest $(IN_PARALLEL) --numprocesses 2 tests/cuda $(CUDA_TESTS)
+	$(BIN)/pytest $(WORKERS) 2 tests/cuda $(CUDA_TESTS)
 
 test-cuda-all: CUDA_TESTS := --all
 test-cuda-all: test-cuda

@@ -74,7 +74,7 @@ def step(on_standin, tmp_path_factory, worker_id):
             file.readline()
             counts = json.loads(file.read() or pytest.fail("This step has failed in another test."))
         spec = subject.spec_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
-        return Step(counts, subject.plan_of(changed(spec.recipe, counts["layout"]), spec.model, ranks))
+        return Step(counts, subject.plan_of(changed(spec.recipe, counts["layout"]), spec.model.shape, ranks))
 
     def ask(recipe, ranks, *overrides, traffic=False, env=None):
         return count(recipe, ranks, overrides, traffic, tuple(sorted((env or {}).items())))

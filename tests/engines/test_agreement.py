@@ -5,7 +5,16 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support.layouts import BATCH, STAGES, assemble, initial_weights, recipe_for, train_each
+from tests.support.layouts import (
+    BATCH,
+    STAGES,
+    assemble,
+    initial_weights,
+    own_world,
+    recipe_for,
+    train_each,
+    train_one,
+)
 from tests.support.ranks import on_ranks
 from tests.support.system import require_libaio
 
@@ -146,16 +155,22 @@ def test_updates_far_below_bf16_resolution_reach_the_masters():
 def train_compiled(recipes):
     from torch._dynamo.utils import counters
 
-    return train_each(recipes), counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+    results = []
+    with own_world() as world:
+        for recipe in recipes:
+            torch.compiler.reset()
+            counters.clear()
+            curve = train_one(recipe, world)
+            results.append((curve, counters["stats"]["unique_graphs"], dict(counters["graph_break"])))
+    return results
 
 
-@pytest.mark.parametrize("mode", ["none", "elementwise", "selective", "full"])
-def test_blocks_compile_into_one_graph_on_both_engines(mode):
-    train = {"compile": True, "activation_checkpointing": mode}
-    for engine in ("fsdp", "deepspeed"):
-        recipe = layout(engine, 3, 2, train=train)
-        per_rank = on_ranks(2, train_compiled, [recipe])
-        (curve,), graphs, breaks = per_rank[0]
-        curve.state = assemble(recipe, [curves[0].state for curves, *_ in per_rank])
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+def test_blocks_compile_into_one_graph(engine):
+    modes = ("none", "elementwise", "selective", "full")
+    recipes = [layout(engine, 3, 2, train={"compile": True, "activation_checkpointing": m}) for m in modes]
+    for recipe, *per_rank in zip(recipes, *on_ranks(2, train_compiled, recipes), strict=True):
+        curve, graphs, breaks = per_rank[0]
+        curve.state = assemble(recipe, [each.state for each, *_ in per_rank])
         assert_matches_reference(recipe, curve)
-        assert (graphs, breaks) == (1, {})
+        assert (graphs, breaks) == (1, {}), recipe.train.activation_checkpointing

@@ -79,7 +79,10 @@ def overflow_on_one_rank(recipes):
 def test_an_inf_on_one_rank_makes_all_skip_and_leaves_no_trace(precision):
     recipes = [
         recipe_for(
-            e, s, train={"precision": precision, "micro_batch": 3 if s else 9}, parallel={"offload": o}
+            e,
+            s,
+            train={"precision": precision, "global_batch": 12, "micro_batch": 3 if s else 6},
+            parallel={"offload": o},
         )
         for e, s, o in LAYOUTS
     ]

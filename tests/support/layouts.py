@@ -168,14 +168,15 @@ def assemble(recipe, per_rank):
     return whole
 
 
+def train_one(recipe, world):
+    trainer = trainer_for(recipe, world)
+    results = [take_step(trainer, recipe, step) for step in range(recipe.train.steps)]
+    state = own_state(trainer.engine)
+    trainer.engine.close()
+    return Curve([r.loss for r in results], [r.grad_norm for r in results], state)
+
+
 def train_each(recipes):
     """On each rank: train every recipe for its steps."""
-    curves = []
     with own_world() as world:
-        for recipe in recipes:
-            trainer = trainer_for(recipe, world)
-            results = [take_step(trainer, recipe, step) for step in range(recipe.train.steps)]
-            state = own_state(trainer.engine)
-            curves.append(Curve([r.loss for r in results], [r.grad_norm for r in results], state))
-            trainer.engine.close()
-    return curves
+        return [train_one(recipe, world) for recipe in recipes]
