@@ -76,7 +76,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the cluster is taken down
     steps = flags.faults * STEPS_PER_FAULT + 100
     words = [f"train.steps={steps}", f"parallel.engine={flags.engine}", "train.device=cpu"]
-    words += ["model.dropout=0.1", "checkpoint.every=5", f"recovery.hang_timeout_s={HANG_TIMEOUT_S}"]
+    words += ["model.dropout=0.1", "train.micro_batch=3", "checkpoint.every=5"]
+    words += [f"recovery.hang_timeout_s={HANG_TIMEOUT_S}"]
     words += ["recovery.max_restarts=10"]  # Faults may come faster than checkpoints.
 
     with tempfile.TemporaryDirectory() as folder, slurm_cluster() as cluster:

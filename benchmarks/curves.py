@@ -21,7 +21,8 @@ from tests.support.runs import Runs
 FSDP, DEEPSPEED = "parallel.engine=fsdp", "parallel.engine=deepspeed"
 BF16, TEACHER = "train.precision=bf16", "distill.teacher=llama"
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/gated_conv.py"
-COMMON = ["train.steps=5", "train.global_batch=12", "eval.every=3", "eval.sample_tokens=2"]
+COMMON = ["train.steps=5", "train.global_batch=12", "train.micro_batch=3"]
+COMMON += ["eval.every=3", "eval.sample_tokens=2"]
 METRICS = ("loss", "grad_norm", "lr", "loss_scale", "eval_loss", "tokens")
 RUNS = {
     **{f"fsdp {n}": (2, FSDP, f"parallel.zero_stage={n}", "model.dropout=0.1") for n in range(4)},

@@ -11,6 +11,7 @@ from launcher.launch.nodes import Entry
 
 
 def _load_trainer() -> Entry:
+    gc.disable()  # Collections would take an eighth of the imports' time.
     from launcher.cli.worker import main
 
     # Ranks are forked from here, so a restart pays for none of this. DeepSpeed is left out, because
@@ -18,6 +19,7 @@ def _load_trainer() -> Entry:
     for module in ("launcher.train.trainer", "launcher.engines.fsdp", "torch._dynamo"):
         importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     return main
 
 

@@ -5,14 +5,16 @@ import os
 import re
 import signal
 import socket
+import sys
 import time
 
 import pytest
 import torch.distributed as dist
 
 from launcher.launch.events import read_events
+from launcher.launch.policy import FOLDER_VARIABLE, collect
 from launcher.train import trainer
-from tests.launch.jobs import ENDLESS, PRETRAIN
+from tests.launch.jobs import ENDLESS, PRETRAIN, RUN_PY, wait_for
 from tests.support.runs import assert_identical
 
 pytestmark = pytest.mark.slow
@@ -41,19 +43,16 @@ def test_real_training_comes_through_faults_and_a_stop_bit_for_bit(new_job, runs
     assert_identical(runs, "run", "calm")
 
 
-def test_a_rank_that_aborts_is_not_blamed_when_another_is_killed(job, runs):
-    """NCCL's watchdog aborts the healthy ranks, and they may be reported first."""
-    orders = [job.order("block", "step", rank=rank, step=2) for rank in (0, 1)]
-    run(job, runs)
-    for order in orders:
-        job.reach(order)
-    aborted, killed = job.ranks()
-    aborted.send_signal(signal.SIGABRT)
-    killed.kill()
-    for order in orders:
-        order.unlink()
-    job.wait(0)
-    assert job.events("fault")[0]["message"].startswith(f"Rank 1 on {HOST} ")
+@pytest.mark.parametrize("number", [signal.SIGABRT, signal.SIGKILL])
+def test_a_dead_ranks_outcome_has_its_signal(new_job, runs, tmp_path, number):
+    """The supervisor blames an aborted rank last, since NCCL's watchdog aborts the healthy ones."""
+    (folder := tmp_path / "daemon").mkdir()
+    job = new_job(env={FOLDER_VARIABLE: str(folder)})
+    order = job.order("block", "step", rank=0, step=2)
+    job.start(sys.executable, RUN_PY, *runs.arguments("run")).reach(order)
+    job.process.send_signal(number)
+    (outcome,) = wait_for(lambda: collect(folder), "an outcome", job.output)
+    assert (outcome.signal, outcome.is_abort) == (number, number == signal.SIGABRT)
 
 
 def test_each_fault_is_named_once_and_the_run_restarts(job, runs):
