@@ -34,6 +34,7 @@ from launcher.checkpoint.export_config import (
     without_mtp,
 )
 from launcher.checkpoint.export_folder import RECORD, Record, adopt, read_record, scratch, staged
+from launcher.checkpoint.hf_experts import ByFolderNames, empty_tensors, folder_tensors
 from launcher.checkpoint.hf_import import HEAD, INDEX_FILE, OUTPUT_BIAS, SINGLE_FILE
 from launcher.checkpoint.hf_shards import (
     CHUNK_BYTES,
@@ -58,7 +59,7 @@ from launcher.model.external.spec import ExternalModelSpec
 from launcher.model.mup import at_width_ratio
 from launcher.recipe.hf_config import BUFFERS_FILE, CONFIG_FILE, has_output_bias, positions_of
 from launcher.recipe.sections import Model
-from launcher.recipe.shape import resolve_shape
+from launcher.recipe.shape import ModelShape, resolve_shape
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,12 @@ def export(
         config = with_dtype(config, dtype_name(dtype))
         documents = {CONFIG_FILE: config, GENERATION_FILE: generation}
 
-        tensors = manifest.tensors | _zero_biases(model, config)
+        tensors, zeros = manifest.tensors, {}
+        if not model.is_external:
+            shape = resolve_shape(model)
+            weights = ByFolderNames(weights, rows := folder_tensors(shape))
+            zeros = _zero_biases(shape, config) | empty_tensors(shape)
+            tensors = {name: each.shape for name, each in rows.items()} | zeros
         names = {name: name if model.is_external or name == HEAD else f"model.{name}" for name in tensors}
         shards = {} if via_transformers else plan_shards(tensors, names, dtype, max_shard_bytes)
         if constants := carried.get(BUFFERS_FILE) if shards and model.hf else None:
@@ -126,7 +132,7 @@ def export(
         )
         with staged(out, record) as stage:
             for name, shard in shards.items():
-                write_weights(stage / name, shard, weights, zeros=tensors.keys() - manifest.tensors.keys())
+                write_weights(stage / name, shard, weights, zeros)
             if via_transformers:
                 with scratch(stage) as folder:
                     written = _save_pretrained(
@@ -247,8 +253,7 @@ def _with_same_ids(model: Model, config: Json, files: dict[str, bytes]) -> tuple
     return config, with_plain_class(files)
 
 
-def _zero_biases(model: Model, config: Json) -> dict[str, Shape]:
-    if model.is_external or not has_output_bias(config):
+def _zero_biases(shape: ModelShape, config: Json) -> dict[str, Shape]:
+    if not has_output_bias(config):
         return {}
-    shape = resolve_shape(model)
     return {f"layers.{layer}.{OUTPUT_BIAS}": (shape.hidden,) for layer in range(shape.layers)}

@@ -27,6 +27,7 @@ from launcher.recipe.hf_config import (
     read_config,
     shape_from_config,
 )
+from launcher.recipe.hf_experts import COUNT_KEYS
 from launcher.recipe.sections import Model
 from launcher.recipe.shape import ModelShape, resolve_shape
 
@@ -49,6 +50,7 @@ _NOT_INHERITED = (
     "transformers_version",
     "transformers_weights",
     "original_max_position_embeddings",
+    *COUNT_KEYS,
 )
 _FAMILY_KEYS = ("attention_bias", "layer_types", "max_window_layers", "sliding_window", "use_sliding_window")
 _MTP_COUNT = re.compile(r"num_nextn_predict_layers|num_mtp_(layers|modules)|mtp_num_(hidden_)?layers")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
+from launcher.checkpoint.hf_experts import Rows, empty_tensors, folder_tensors
 from launcher.checkpoint.shard import cut
 from launcher.core import hub
 from launcher.core.errors import InputError, wrap_os_error
@@ -43,6 +45,8 @@ class StoredTensor:
     key: str
     shape: Shape
     dtype: str
+    start: Shape = ()
+    """Where it begins, if it is one matrix in a stored stack."""
 
     @property
     def is_float(self) -> bool:
@@ -53,6 +57,10 @@ class StoredTensor:
             # Opened anew each time, because all that is read through one mapping stays resident.
             with _reading(self.path), safe_open(self.path, framework="pt") as file:
                 index = chunk.within(Box.whole(self.shape))
+                if self.start:
+                    (matrix, row), (rows, columns) = self.start, index
+                    yield chunk, file.get_slice(self.key)[matrix, row + rows.start : row + rows.stop, columns]
+                    continue
                 yield chunk, file.get_slice(self.key)[index] if index else file.get_tensor(self.key)
 
 
@@ -73,8 +81,10 @@ class HubWeights:
     """A `WeightSource` for a hub id or a folder. It reads only the parts that the slices cover."""
 
     def __init__(self, source: str, shape: ModelShape | None, revision: str | None = None) -> None:
-        """With the built-in decoder's `shape`, the tensors get its names. Otherwise they keep their own."""
+        """With the built-in decoder's `shape`, slices have its names. Otherwise they have the folder's."""
         self._source, self.stored = source, stored_tensors(source, revision)
+        self._rows: dict[str, list[tuple[int, StoredTensor]]] = {}
+        """For each of the decoder's tensors, its stored parts with their first rows."""
         if shape is None:
             return
         check_output_biases(source, revision)
@@ -87,21 +97,62 @@ class HubWeights:
                 self.stored[name] = tensor
         if shape.tie_embeddings:
             self._drop_tied_head()
-        self._check_tensors(shape.tensors())
+        expected = folder_tensors(shape)
+        for name, size in empty_tensors(shape).items():
+            if name in self.stored and self.stored[name].shape == size:
+                del self.stored[name]
+        if shape.moe:
+            self._unstack(shape, expected)
+        self._check_tensors({key: rows.shape for key, rows in expected.items()})
+        for key, rows in expected.items():
+            self._rows.setdefault(rows.name, []).append((rows.first, self.stored[key]))
 
     def fill(self, piece: Slice) -> None:
         if not piece.data.numel():
             return
         if piece.kind != WEIGHT:
             raise ValueError(f"A Hugging Face model holds weights only, and no {piece.kind}")
-        box, stored = piece.box, self.stored[piece.name]
-        if box.overlap(Box.whole(stored.shape)) != box:
-            raise ValueError(f"{box} is not within {piece.name}, whose shape is {stored.shape}")
-        for chunk, values in stored.chunks(box):
-            target = piece.data.detach()[chunk.within(box)]
-            target.copy_(values)
-            if not target.isfinite().all():
-                raise InputError(f"{self._source}: {piece.name} holds NaN or infinity. Use other weights.")
+        filled = 0
+        for first, stored in self._rows.get(piece.name) or [(0, self.stored[piece.name])]:
+            wanted = (
+                Box((piece.offset[0] - first, *piece.offset[1:]), piece.box.shape) if first else piece.box
+            )
+            if (shared := wanted.overlap(Box.whole(stored.shape))) is None:
+                continue
+            for chunk, values in stored.chunks(shared):
+                target = piece.data.detach()[chunk.within(wanted)]
+                target.copy_(values)
+                if not target.isfinite().all():
+                    raise InputError(
+                        f"{self._source}: {piece.name} holds NaN or infinity. Use other weights."
+                    )
+            filled += shared.numel
+        if filled != piece.box.numel:
+            raise ValueError(f"{piece.box} is not within {piece.name}")
+
+    def _unstack(self, shape: ModelShape, expected: Mapping[str, Rows]) -> None:
+        """Give the usual names to experts that transformers saved with `save_original_format=False`."""
+        assert shape.moe
+        keys, experts, ffn = (
+            {rows[:2]: key for key, rows in expected.items()},
+            shape.moe.experts,
+            shape.moe.ffn,
+        )
+        stacks = {
+            "gate_up_proj": (("gate", "up"), (ffn, shape.hidden)),
+            "down_proj": (("down",), (shape.hidden, ffn)),
+        }
+        for layer, (stack, (parts, one)) in itertools.product(shape.sparse_layers, stacks.items()):
+            prefix = f"layers.{layer}.mlp"
+            stored = self.stored.get(f"{prefix}.experts.{stack}")
+            if stored is None or stored.shape != (experts, len(parts) * one[0], one[1]):
+                continue
+            del self.stored[f"{prefix}.experts.{stack}"]
+            for expert, (number, part) in itertools.product(range(experts), enumerate(parts)):
+                key = keys[f"{prefix}.experts.{part}_proj.weight", expert * one[0]]
+                self.stored[key] = replace(stored, shape=one, start=(expert, number * one[0]))
+            if router := self.stored.pop(f"{prefix}.gate.weight", None):
+                self.stored[keys[f"{prefix}.gate.weight", 0]] = router
 
     def _drop_tied_head(self) -> None:
         if HEAD not in self.stored:

@@ -81,12 +81,12 @@ def cut_parts(parts: Iterable[Part]) -> list[Part]:
     return [Part(name, kind, piece) for name, kind, box in parts for piece in cut(box, PIECE_BYTES)]
 
 
-def header_entries(tensors: Iterable[tuple[str, Shape]], dtype: str, element_bytes: int) -> dict[str, object]:
-    """Describe tensors that follow one another in a safetensors file."""
+def header_entries(tensors: Iterable[tuple[str, Shape, str]]) -> dict[str, object]:
+    """Describe tensors that follow one another in a safetensors file, each by name, shape and type."""
     entries: dict[str, object] = {}
     start = 0
-    for name, shape in tensors:
-        stop = start + math.prod(shape) * element_bytes
+    for name, shape, dtype in tensors:
+        stop = start + math.prod(shape) * {"F32": 4, "BF16": 2}[dtype]
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, stop)}
         start = stop
     return entries
@@ -107,9 +107,9 @@ def encode_header(pieces: Sequence[Part], checksums: Sequence[str]) -> bytes:
     listed = [
         (name, kind, box.offset, digest) for (name, kind, box), digest in zip(pieces, checksums, strict=True)
     ]
-    tensors = ((_key(name, kind, box.offset), box.shape) for name, kind, box in pieces)
+    tensors = ((_key(name, kind, box.offset), box.shape, "F32") for name, kind, box in pieces)
     metadata = {"format": "pt", "pieces": compact_json(listed).decode()}
-    return frame_header({"__metadata__": metadata, **header_entries(tensors, "F32", ELEMENT_BYTES)})
+    return frame_header({"__metadata__": metadata, **header_entries(tensors)})
 
 
 def write_shard(path: Path, pieces: Sequence[Part], arrays: Iterable[Floats]) -> tuple[int, str]:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -194,15 +195,40 @@ def skip_waits_for_offloaded_gradients(unit: Any) -> None:
 
 
 def _before_finalize_backward(unit: Any, act: Callable[[Any], None]) -> None:
-    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:  # It has no parameters of its own.
-        return
-    finalize = group.finalize_backward
-
-    def act_and_finalize() -> None:
+    def act_and_finalize(group: Any, finalize: Callable[[], None]) -> None:
         act(group)
         finalize()
 
-    group.finalize_backward = act_and_finalize
+    state = unit._get_fsdp_state()
+    # torch 2.11 has one group, or None in a unit without parameters of its own.
+    for group in (
+        state._fsdp_param_groups if has_mesh_per_parameter() else filter(None, [state._fsdp_param_group])
+    ):
+        group.finalize_backward = partial(act_and_finalize, group, group.finalize_backward)
+
+
+def has_mesh_per_parameter() -> bool:
+    from torch.distributed.fsdp._fully_shard import _fsdp_common
+
+    return hasattr(_fsdp_common, "ShardPlacementResult")
+
+
+def placement_on(mesh: Any) -> Any:
+    """Return what `fully_shard`'s `shard_placement_fn` must return to shard a parameter over this mesh.
+
+    Its documentation names the type, which no public module exports.
+    """
+    from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
+    from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+
+    info: Any = _get_mesh_info(mesh)
+    return ShardPlacementResult(None, info)
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    """Find a group by its `group_name`. A custom operator cannot take the group itself."""
+    group: dist.ProcessGroup = vars(dist.distributed_c10d)["_resolve_process_group"](name)
+    return group
 
 
 def event_tree(profiler: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from launcher.core.slices import Shape, Slice
+from launcher.core.slices import WEIGHT, Shape, Slice
 from launcher.model.parts import ModelParts
 from launcher.optim.build import ShardedOptimizer
 from launcher.parallel.mesh import Meshes
@@ -55,13 +55,18 @@ class Engine(Protocol):
         """Yield the model in eval mode, without gradients. All ranks must call it equally often."""
 
     def slices(self) -> Iterator[Slice]:
-        """Yield this rank's shards of the fp32 master weights and of the optimizer state, read-only."""
+        """Yield this rank's fp32 master weights, optimizer state and routers' biases, read-only."""
 
     def fill(self, fill: Callable[[Slice], None], optimizer_steps: int) -> None:
         """Let `fill` overwrite each slice, then refresh the working weights from the masters."""
 
     def close(self) -> None:
         """Release what the engine holds outside the process, such as NVMe swap files."""
+
+
+def bias_slices(model: ModelParts) -> Iterator[Slice]:
+    for name in model.biases:
+        yield Slice(name, WEIGHT, (0,), model.module.get_buffer(name))
 
 
 def materialise(

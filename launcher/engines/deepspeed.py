@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from launcher.core.errors import SettingError
 from launcher.core.slices import WEIGHT, Slice, slices_of_range
 from launcher.engines import deepspeed_private as private
-from launcher.engines.base import DTYPES, MUON_DTYPES, Observer, keeping_buffers, materialise
+from launcher.engines.base import DTYPES, MUON_DTYPES, Observer, bias_slices, keeping_buffers, materialise
 from launcher.model.parts import ModelParts
 from launcher.optim.build import OptimizerFor, squared_norm
 from launcher.optim.exchange import Exchange, Sharding
@@ -85,9 +85,11 @@ class DeepSpeedEngine:
         }
         """For each master tensor, the parameters that it holds a part of on any rank."""
         replicas = dist.group.WORLD if layout.dims.dp_replicate > 1 else None
-        self.optimizer.place(self._shardings(stage), Exchange(device, MUON_DTYPES[precision], replicas))
+        self.optimizer.place(self._shardings(stage, Exchange(device, MUON_DTYPES[precision], replicas)))
 
     def replicas(self, name: str) -> tuple[int, int]:
+        if name in self.model.biases:
+            return dist.get_rank(), dist.get_world_size()
         return self.meshes.dims.replica(dist.get_rank()), self.meshes.dims.dp_replicate
 
     def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
@@ -160,7 +162,7 @@ class DeepSpeedEngine:
                 self._tensors[part.parameter][0], master.detach().view(-1)[own], master.grad.view(-1)[own]
             )
 
-    def _shardings(self, stage: int) -> dict[Tensor, list[Sharding]]:
+    def _shardings(self, stage: int, exchange: Exchange) -> dict[Tensor, list[Sharding]]:
         """Compute every rank's ranges of the matrices, and check this rank's against DeepSpeed's own."""
         ranks, matrices = self.meshes.dims.dp_shard, self.optimizer.matrices
         found: dict[Tensor, list[Sharding]] = {}
@@ -170,7 +172,7 @@ class DeepSpeedEngine:
             held = {self._tensors[part.parameter][0]: part for part in ranges}
             start, found[master] = 0, []
             for name in self._names[master]:
-                shape, size = matrices[name].shape, matrices[name].numel
+                shape, size = matrices[name].stacked_shape, matrices[name].numel
                 # Stages 1 and 2 cut a whole group into equal ranges, and stage 3 each parameter.
                 first, share = (start, master.numel()) if stage in (1, 2) else (0, -(-size // ranks))
                 ends = [min(max(rank * share - first, 0), size) for rank in range(ranks + 1)]
@@ -179,7 +181,7 @@ class DeepSpeedEngine:
                 assert counts[dist.get_rank() % ranks] == (own.count if own else 0), (
                     "DeepSpeed cuts otherwise"
                 )
-                found[master].append(Sharding(shape, counts, shape[:1], at=own.at if own else 0))
+                found[master].append(Sharding(exchange, shape, counts, shape[:1], at=own.at if own else 0))
                 start += size
         return found
 
@@ -198,6 +200,7 @@ class DeepSpeedEngine:
                     yield from slices_of_range(
                         name, kind, shape, part.start, flat[part.at : part.at + part.count]
                     )
+        yield from bias_slices(self.model)
 
 
 def _pass_input_positionally(block: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:

@@ -86,6 +86,7 @@ def kept_blocks(shape: ModelShape, rank_tokens: float, tensor: int, recompute: s
     share = {"full": 1.0}.get(recompute, 0.0) if isinstance(recompute, str) else recompute
     others = shape.layers - round(share * shape.layers)
     # Unless fully recomputed, a block saves at least its input, q, v, attention's output and the gate.
-    more = (2 * shape.heads + shape.kv_heads) * shape.head_dim + shape.ffn
+    gate = shape.moe.active * shape.moe.ffn if shape.moe else shape.ffn
+    more = (2 * shape.heads + shape.kv_heads) * shape.head_dim + gate
     saved = rank_tokens * (shape.layers * shape.hidden + others * more)
     return min(shape.layers, int(saved * tensor // shape.block_parameter_count))

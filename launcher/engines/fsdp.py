@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, reduce
+from dataclasses import replace
+from functools import lru_cache, reduce
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -19,13 +21,25 @@ from torch.distributed.fsdp import (
 )
 
 from launcher.core import heartbeat
-from launcher.core.slices import WEIGHT, Slice, WeightSource
-from launcher.core.torch_private import reduce_late_gradients, skip_waits_for_offloaded_gradients
-from launcher.engines.base import DTYPES, MUON_DTYPES, Observer, keeping_buffers, local_rows, materialise
+from launcher.core.slices import WEIGHT, Shape, Slice, WeightSource
+from launcher.core.torch_private import (
+    placement_on,
+    reduce_late_gradients,
+    skip_waits_for_offloaded_gradients,
+)
+from launcher.engines.base import (
+    DTYPES,
+    MUON_DTYPES,
+    Observer,
+    bias_slices,
+    keeping_buffers,
+    local_rows,
+    materialise,
+)
 from launcher.model.parts import ModelParts
 from launcher.optim.build import OptimizerFor, squared_norm
 from launcher.optim.exchange import Exchange, Sharding
-from launcher.parallel.mesh import Meshes, sharding_mesh
+from launcher.parallel.mesh import Meshes, expert_sharding_mesh, sharding_mesh
 from launcher.recipe.layout import Layout, ParallelDims
 from launcher.recipe.shape import ParameterSpec
 
@@ -49,6 +63,9 @@ class FsdpEngine:
     ) -> None:
         root, offload = model.module, layout.offload != "none"
         mesh = sharding_mesh(layout.dims, device)
+        expert_mesh = expert_sharding_mesh(layout.dims, device) if model.experts else mesh
+        stacks = map(root.get_parameter, model.experts)
+        placements = dict.fromkeys(stacks, placement_on(expert_mesh)) if model.experts else {}
         # Inputs are not cast: RoPE's tables are among them, and must stay fp32.
         dtypes = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
@@ -64,10 +81,16 @@ class FsdpEngine:
                 mp_policy=dtypes,
                 reshard_after_forward=reshards and module not in first_in_backward,
                 offload_policy=CPUOffloadPolicy(device.type == "cuda") if offload else OffloadPolicy(),
+                shard_placement_fn=placements.get if placements else None,
             )
             reduce_late_gradients(module)
             if offload:
                 skip_waits_for_offloaded_gradients(module)
+        if (
+            meshes.expert
+        ):  # The host waits in each block, so it would ask for the next one's weights too late.
+            for block, following in itertools.pairwise(cast(list[FSDPModule], model.blocks)):
+                block.set_modules_to_forward_prefetch([following])
         self._masters_device = torch.device("cpu") if offload else device
         with keeping_buffers(root, device):
             root.to_empty(device=self._masters_device)
@@ -78,12 +101,7 @@ class FsdpEngine:
         # The optimizer gets plain views of this rank's rows: DTensor is slower, and lacks fused SGD.
         self._shards = {name: _local(master) for name, master in self._masters.items()}
         self.optimizer = optimizer_for(self._shards)
-        shardings = {
-            self._shards[name]: [_sharding(parameter, layout.dims)]
-            for name, parameter in self.optimizer.matrices.items()
-        }
-        replicas = mesh.get_group("replicate") if layout.dims.dp_replicate > 1 else None
-        self.optimizer.place(shardings, Exchange(device, MUON_DTYPES[precision], replicas))
+        self.optimizer.place(self._shardings(mesh, expert_mesh, Exchange(device, MUON_DTYPES[precision])))
         self._device = device
         self._syncs_only_last = layout.zero_stage in (0, 1)
         later = model.blocks[kept_blocks:] if reshards else ()
@@ -96,7 +114,12 @@ class FsdpEngine:
         """Completes when the latest micro-batch's gradients are in host memory."""
 
     def replicas(self, name: str) -> tuple[int, int]:
-        return self.meshes.dims.replica(dist.get_rank()), self.meshes.dims.dp_replicate
+        dims, rank = self.meshes.dims, dist.get_rank()
+        if name in self.model.biases:
+            return rank, dims.world_size
+        if name in self.model.experts:
+            return dims.expert_replica(rank), dims.expert_replicas
+        return dims.replica(rank), dims.dp_replicate
 
     def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
         root = cast(FSDPModule, self.model.module)
@@ -127,6 +150,7 @@ class FsdpEngine:
     ) -> Tensor:
         self._accumulate_offloaded()
         self._all_reduce_unsplit_gradients()
+        self._rescale_expert_gradients()
         if observe:
             for name in filter(self._owns, self._shards):
                 observe(name, self._shards[name], self._shards[name].grad)
@@ -149,7 +173,8 @@ class FsdpEngine:
                 module.reshard()
 
     def slices(self) -> Iterator[Slice]:
-        return (piece for piece in self._slices() if self._owns(piece.name))
+        yield from (piece for piece in self._slices() if self._owns(piece.name))
+        yield from bias_slices(self.model)
 
     def _slices(self) -> Iterator[Slice]:
         for name, master in self._masters.items():
@@ -162,12 +187,38 @@ class FsdpEngine:
                     yield Slice(name, kind, offset, data)
 
     def fill(self, fill: Callable[[Slice], None], optimizer_steps: int) -> None:
-        for piece in self._slices():
+        for piece in itertools.chain(self._slices(), bias_slices(self.model)):
             fill(piece)
         self.optimizer.set_steps(optimizer_steps)
 
     def close(self) -> None:
         """FSDP2 keeps nothing outside the process."""
+
+    def _shardings(
+        self, mesh: DeviceMesh, expert_mesh: DeviceMesh, exchange: Exchange
+    ) -> dict[Tensor, list[Sharding]]:
+        def among_replicas(own: DeviceMesh) -> Exchange:
+            return replace(exchange, replicas=own.get_group("replicate")) if own.ndim > 1 else exchange
+
+        dims, dense, experts = self.meshes.dims, among_replicas(mesh), among_replicas(expert_mesh)
+        return {
+            self._shards[name]: [
+                Sharding(experts, *_cut(parameter, dims.expert_shards, dims.ep))
+                if name in self.model.experts
+                else Sharding(dense, *_cut(parameter, dims.dp_shard, dims.tp))
+            ]
+            for name, parameter in self.optimizer.matrices.items()
+        }
+
+    def _rescale_expert_gradients(self) -> None:
+        """FSDP2 averages over one rank in `ep` for experts, and over one in `tp` for the rest.
+
+        Its own `set_gradient_divide_factor` fails on gloo, and divides twice on a mesh of one rank.
+        """
+        if (factor := self.meshes.dims.tp / self.meshes.dims.ep) != 1:
+            for name in self.model.experts:
+                if (gradient := self._shards[name].grad) is not None:
+                    gradient.mul_(factor)
 
     def _gradient_norm(self) -> Tensor:
         by_replicas: dict[int, list[Tensor]] = {}
@@ -220,17 +271,19 @@ class FsdpEngine:
                 gradient.copy_(total.view_as(gradient))
 
 
-@cache
-def _sharding(parameter: ParameterSpec, dims: ParallelDims) -> Sharding:
-    """Compute each rank's part of a parameter, as `share` and then FSDP2 cut it."""
+@lru_cache(maxsize=64)  # Blocks are alike, and there may be thousands of ranks.
+def _cut(parameter: ParameterSpec, shards: int, parts: int) -> tuple[Shape, list[int], list[int], int]:
+    """Compute each rank's part of a parameter, as `share` cuts it into `parts`, and FSDP2 each of those."""
     shape, dim = parameter.shape, parameter.tp_dim or 0
-    panels = [shape[dim] * (rank + 1) // dims.tp - shape[dim] * rank // dims.tp for rank in range(dims.tp)]
+    panels = [shape[dim] * (rank + 1) // parts - shape[dim] * rank // parts for rank in range(parts)]
     counts = []
-    for shard, panel in itertools.product(range(dims.dp_shard), panels):
+    for shard, panel in itertools.product(range(shards), panels):
         rows, *rest = (panel if each == dim else size for each, size in enumerate(shape))
-        most = -(-rows // dims.dp_shard)
+        most = -(-rows // shards)
         counts.append(max(0, min(most, rows - shard * most)) * math.prod(rest))
-    return Sharding(shape, counts, panels, dim)
+    if parameter.experts:
+        panels = [parameter.experts // parts] * parts
+    return parameter.stacked_shape, counts, panels, dim
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -268,6 +321,8 @@ class FrozenModel:
                 materialise(module, dtype, device)
         for name, parameter in module.named_parameters():
             _fill(name, parameter, weights)
+        for bias in bias_slices(model):
+            weights.fill(bias)
         with self.evaluating() as run:
             model.inspect(lambda tokens, head_fn: run(tokens.to(device), head_fn), True)
 

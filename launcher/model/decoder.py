@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.model.documents import Mask, check_masking, find_documents
+from launcher.model.experts import MixtureOfExperts
 from launcher.model.parts import HeadFn, HostTokens, ModelParts, logits_of
 from launcher.model.windows import windowed
 from launcher.recipe.sections import RopeScaling
@@ -22,20 +24,28 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape, self.dropout, self.eos_id = shape, dropout, eos_id
         self.embed_tokens = nn.Embedding(shape.vocab, shape.hidden)
-        self.layers = nn.ModuleList(Block(shape, dropout) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(
+            (SparseBlock if layer in shape.sparse_layers else DenseBlock)(shape, dropout)
+            for layer in range(shape.layers)
+        )
         self.norm = nn.RMSNorm(shape.hidden, shape.norm_eps)
         embedding = self.embed_tokens.weight
         assert isinstance(embedding, nn.Parameter)
         self.lm_head = Head(embedding if shape.tie_embeddings else nn.Parameter(torch.empty_like(embedding)))
 
     def forward(
-        self, tokens: Tensor, head_fn: HeadFn = logits_of, _: object = None, host_tokens: HostTokens = None
+        self,
+        tokens: Tensor,
+        head_fn: HeadFn = logits_of,
+        balance_weight: Tensor | None = None,
+        host_tokens: HostTokens = None,
     ) -> Tensor:
+        """In training, `balance_weight` multiplies each block's balance loss of each sequence."""
         cos, sin = rotations(self.shape, tokens.shape[1], tokens.device)
         x = self.embed_tokens(tokens)
         masks = self.masks(tokens if host_tokens is None else torch.from_numpy(host_tokens), x)
         for block, mask in zip(self.layers, masks, strict=True):
-            x = block(x, cos, sin, mask)
+            x = block(x, cos, sin, mask, *([balance_weight] if isinstance(block, SparseBlock) else []))
         return self.head(x, head_fn)
 
     def masks(self, tokens: Tensor, x: Tensor) -> list[Mask | None]:
@@ -65,21 +75,67 @@ def build_decoder(
         check_masking(device, precision, shape.head_dim, dropout)
     with torch.device("meta"):
         model = Decoder(shape, dropout, eos_id)
-    return ModelParts(model, list(model.layers), [] if shape.tie_embeddings else [model.embed_tokens])
+    extra_units = [] if shape.tie_embeddings else [model.embed_tokens]
+    return ModelParts(model, list(model.layers), extra_units, biases=tuple(shape.biases()))
 
 
 class Block(nn.Module):
+    """What the two kinds of block share."""
+
     def __init__(self, shape: ModelShape, dropout: float) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
         self.self_attn = Attention(shape, dropout)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.norm_eps)
-        self.mlp = SwiGLU(shape)
+
+
+class DenseBlock(Block):
+    def __init__(self, shape: ModelShape, dropout: float) -> None:
+        super().__init__(shape, dropout)
+        self.mlp = SwiGLU(shape.hidden, shape.ffn)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
         out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return out
+
+
+class SparseBlock(Block):
+    """A block with experts. A call returns the residual stream alone, as any block's does."""
+
+    def __init__(self, shape: ModelShape, dropout: float) -> None:
+        super().__init__(shape, dropout)
+        moe = shape.moe
+        assert moe
+        shared = SwiGLU(shape.hidden, moe.shared * moe.ffn) if moe.shared else None
+        self.mlp = MixtureOfExperts(shape.hidden, moe, shared)
+        self._tally: Tensor | None = None
+        self.register_forward_hook(SparseBlock._count)
+
+    def forward(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Mask | None = None,
+        balance_weight: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
+        mixed, tally = self.mlp(self.post_attention_layernorm(x), balance_weight)
+        return x + mixed, tally
+
+    def take_tally(self) -> Tensor:
+        """Return the sum of the training passes' tallies, and start again."""
+        tally, self._tally = self._tally, None
+        assert tally is not None
+        return tally
+
+    def _count(self, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> Tensor:
+        """Keep the tally. This is a hook because recomputation runs `forward` twice."""
+        x, tally = outputs
+        if inputs[4:] and inputs[4] is not None:
+            self._tally = tally if self._tally is None else self._tally + tally
+        return x
 
 
 class Attention(nn.Module):
@@ -125,13 +181,13 @@ class CoreAttention(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, hidden: int, ffn: int) -> None:
         super().__init__()
         self.project: Callable[..., Sequence[Tensor]] = project
         self.activate: Callable[..., Tensor] = swiglu
-        self.gate_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
-        self.up_proj = nn.Linear(shape.hidden, shape.ffn, bias=False)
-        self.down_proj = nn.Linear(shape.ffn, shape.hidden, bias=False)
+        self.gate_proj = nn.Linear(hidden, ffn, bias=False)
+        self.up_proj = nn.Linear(hidden, ffn, bias=False)
+        self.down_proj = nn.Linear(ffn, hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down_proj(self.activate(*self.project(x, self.gate_proj, self.up_proj)))

@@ -18,11 +18,11 @@ class RandomWeights:
 
     As in GPT-2, the two projections that write to the residual stream are scaled down by
     sqrt(2 * layers), so that the stream's size at the last block does not grow with depth. Under muP
-    all projections are also scaled down by the root of the width ratio.
+    all projections and routers are also scaled down by the root of the width ratio.
     """
 
     def __init__(self, shape: ModelShape, seed: int, std: float) -> None:
-        self._parameters, self._seed = shape.parameters(), seed
+        self._parameters, self._seed = shape.parameters() | shape.biases(), seed
         self._std, self._residual_std = std, std / math.sqrt(2 * shape.layers)
         self._width_ratio = shape.width_ratio
 
@@ -32,7 +32,7 @@ class RandomWeights:
             piece.data.fill_(1.0 if parameter.init == "ones" else 0.0)
             return
         std = self._residual_std if parameter.init == "residual" else self._std
-        if parameter.role == "hidden":
+        if parameter.role in ("hidden", "router"):
             std /= math.sqrt(self._width_ratio)
         row_shape = parameter.shape[1:]
         rows = max(1, _BAND_ELEMENTS // math.prod(row_shape))

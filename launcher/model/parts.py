@@ -1,6 +1,6 @@
 """The interface through which engines and losses use a built model, built-in or external."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,7 +36,11 @@ class ModelParts:
     extra_units: Sequence[nn.Module] = ()
     """Other modules to shard separately, because their weights are needed only while they run."""
     offsets: Mapping[str, Shape] = field(default_factory=dict)
-    """The offset of this rank's part of each parameter that tensor parallelism has split."""
+    """The offset of this rank's part of each parameter that tensor or expert parallelism splits."""
+    experts: Collection[str] = ()
+    """The stacks of experts, if they are sharded over other ranks than the rest."""
+    biases: Collection[str] = ()
+    """The buffers that are part of the training state. They are fp32, and equal on all ranks."""
     is_decoder: bool = True
     """Whether it is the built-in decoder."""
     inspect: Callable[[Callable[..., Tensor], bool], None] = lambda model, may_fuse: None

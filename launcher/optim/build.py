@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.core.slices import WEIGHT
 from launcher.optim.custom import CustomOptimizer, OptimizerFactory
-from launcher.optim.exchange import Exchange, Sharding
+from launcher.optim.exchange import Sharding
 from launcher.optim.muon import Muon
 from launcher.optim.spec import Group, OptimizerSpec
 from launcher.recipe.sections import Optimizer
@@ -63,10 +64,13 @@ class ShardedOptimizer:
         """For each parameter, the kinds that a checkpoint must hold."""
         return {name: (WEIGHT, *self._kinds_of(name)) for name in self._groups}
 
-    def place(self, shardings: Mapping[Tensor, Sequence[Sharding]], exchange: Exchange) -> None:
+    def place(self, shardings: Mapping[Tensor, Sequence[Sharding]]) -> None:
         """Say where `matrices` lie: for each master tensor, those of which it holds a part on any rank."""
         if isinstance(self.inner, Muon):
-            self.inner.shardings, self.inner.exchange = shardings, exchange
+            self.inner.shardings = {
+                master: [piece for each in own for piece in each.pieces(dist.get_rank())]
+                for master, own in shardings.items()
+            }
 
     def state_of(self, master: Tensor, name: str) -> dict[str, Tensor]:
         """Return the state tensors of `master` by kind. `name` is any parameter of its group.

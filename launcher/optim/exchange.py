@@ -1,5 +1,6 @@
 """Orthogonalise sharded matrices: each goes whole to one rank, and its result returns to every shard."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,18 +11,20 @@ from torch import Tensor
 
 from launcher.core.slices import Shape
 from launcher.core.torch_private import foreach_copy_
-from launcher.optim.rounds import Round
+from launcher.optim.rounds import Round, stack_runs
 
 
 @dataclass(frozen=True)
 class Sharding:
     """How the ranks of one replica hold a matrix.
 
-    Tensor parallelism cuts it into panels. Rank `r` holds the next elements of the flattened panel
-    `r % len(panels)`. Without tensor parallelism, the one panel is the matrix.
+    Tensor or expert parallelism cuts it into panels. Rank `r` holds the next elements of the flattened panel
+    `r % len(panels)`. Without either, the one panel is the matrix.
     """
 
+    exchange: "Exchange"
     shape: Shape
+    """That of a matrix, or of a stack of them."""
     counts: Sequence[int]
     """The number of elements on each rank."""
     panels: Sequence[int]
@@ -29,6 +32,25 @@ class Sharding:
     dim: int = 0
     at: int = 0
     """Where this rank's elements begin in its flattened master tensor."""
+
+    def pieces(self, rank: int) -> list["Sharding"]:
+        """Cut a large stack into runs of whole matrices, which can go to different ranks."""
+        runs, step = stack_runs(self.shape), len(self.panels)
+        if len(runs) == 1:
+            return [self]
+        size, firsts = math.prod(self.shape[1:]), [0, *itertools.accumulate(self.panels)]
+        starts = [first * size for first in firsts[:-1]]  # Of each rank's elements, in the flattened stack.
+        for count in self.counts[:-step]:
+            starts.append(starts[-step] + count)
+
+        def piece(run: range) -> Sharding:
+            low, high, place = run.start * size, run.stop * size, rank % len(starts)
+            counts = [_overlap(at, at + n, low, high) for at, n in zip(starts, self.counts, strict=True)]
+            panels = [_overlap(*bounds, run.start, run.stop) for bounds in itertools.pairwise(firsts)]
+            at = self.at + min(max(low - starts[place], 0), self.counts[place])
+            return Sharding(self.exchange, (len(run), *self.shape[1:]), counts, panels, at=at)
+
+        return list(map(piece, runs))
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         if len(parts) == 1:
@@ -41,6 +63,10 @@ class Sharding:
         count = len(self.panels)
         for first, panel in enumerate(whole.split(list(self.panels), self.dim)):
             foreach_copy_(list(parts[first::count]), panel.reshape(-1).split(list(self.counts[first::count])))
+
+
+def _overlap(start: int, stop: int, low: int, high: int) -> int:
+    return max(0, min(stop, high) - max(start, low))
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,6 @@ class Muon(torch.optim.Optimizer):
 
     grad_scale: Tensor
     found_inf: Tensor
-    exchange: Exchange
     shardings: Mapping[Tensor, Sequence[Sharding]]
     """For each master tensor, the matrices of which it holds a part on any rank."""
 
@@ -56,16 +55,18 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        if not hasattr(self, "exchange"):
+        if not hasattr(self, "shardings"):
             return  # While it is being set up, DeepSpeed's stage 0 steps once on zeros.
         # DeepSpeed steps on one group, or on a part of one, at a time.
         for group in self.param_groups:
             if not group["is_muon"]:
                 self._step_adamw(group)
-        if masters := {
-            each: group for group in self.param_groups if group["is_muon"] for each in group["params"]
-        }:
-            self._step_muon(masters)
+        by_exchange: dict[Exchange, dict[Tensor, dict[str, Any]]] = {}
+        for group in self.param_groups:
+            for master in group["params"] if group["is_muon"] else ():
+                by_exchange.setdefault(self.shardings[master][0].exchange, {})[master] = group
+        for exchange, masters in by_exchange.items():
+            self._step_muon(exchange, masters)
 
     def _step_adamw(self, group: dict[str, Any]) -> None:
         masters = [each for each in group["params"] if each.grad is not None]
@@ -91,7 +92,7 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _step_muon(self, masters: Mapping[Tensor, dict[str, Any]]) -> None:
+    def _step_muon(self, exchange: Exchange, masters: Mapping[Tensor, dict[str, Any]]) -> None:
         place = dist.get_rank() % len(self.shardings[next(iter(masters))][0].counts)
         taken, shardings, directions, weights, rates = 1 - self.found_inf, [], [], [], []
         for master, group in masters.items():
@@ -111,7 +112,7 @@ class Muon(torch.optim.Optimizer):
         if (key := tuple(map(id, masters))) not in self._rounds:
             self._rounds[key] = plan_rounds([each.shape for each in shardings], dist.get_world_size())
         for owned in self._rounds[key]:
-            self.exchange.apply(orthogonalise, owned, shardings, directions, then=descend)
+            exchange.apply(orthogonalise, owned, shardings, directions, then=descend)
 
     def _direction(self, master: Tensor, taken: Tensor) -> Tensor:
         """Update the momentum, and overwrite the gradient with Nesterov's blend of the two."""

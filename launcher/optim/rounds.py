@@ -19,6 +19,14 @@ def orthogonalising_flops(shape: Shape) -> int:
     return math.prod(shape[:-2]) * ITERATIONS * 2 * short**2 * (2 * long + short)
 
 
+def stack_runs(shape: Shape) -> list[range]:
+    """Cut a stack of matrices into even runs that fit a round. A single matrix is one run."""
+    if len(shape) == 2:
+        return [range(shape[0])]
+    runs = -(-shape[0] // max(1, _ROUND_ELEMENTS // math.prod(shape[1:])))
+    return [range(shape[0] * run // runs, shape[0] * (run + 1) // runs) for run in range(runs)]
+
+
 def plan_rounds(shapes: Sequence[Shape], ranks: int) -> list[Round]:
     """Give each matrix, the costliest first, to the rank that has the least work so far."""
     limit = _ROUND_ELEMENTS if ranks > 1 else 0  # One rank has no messages to batch.

@@ -50,7 +50,7 @@ class OptimizerSpec:
             lr_scale = own.lr_scale
             weight_decay = weight_decay if own.weight_decay is None else own.weight_decay
         is_muon = self.settings.name == "muon" and parameter.role == "hidden"
-        if parameter.role == "hidden":
+        if parameter.role in ("hidden", "router"):
             # An update's spectral norm grows as the width under Adam, and as its root under Muon.
             # The decay rises as the rate falls, so that a step still takes the same share of a weight.
             slower = math.sqrt(self.width_ratio) if is_muon else self.width_ratio

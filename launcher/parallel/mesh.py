@@ -15,22 +15,26 @@ from pretrain_kernels.split_vocabulary import SplitVocabulary
 
 @dataclass(frozen=True)
 class Meshes:
-    """The meshes of tensor and context parallelism. A mesh is None where its degree is 1."""
+    """The meshes of tensor, context and expert parallelism. A mesh is None where its degree is 1."""
 
     dims: ParallelDims = field(default_factory=ParallelDims)
     tensor: DeviceMesh | None = None
     context: DeviceMesh | None = None
     vocab: int = 0
+    expert: DeviceMesh | None = None
 
     @classmethod
     def of(cls, dims: ParallelDims, device: torch.device, vocab: int) -> "Meshes":
+        expert = None
+        if dims.ep > 1:
+            groups = (dims.world_size // dims.ep, dims.ep)
+            expert = init_device_mesh(device.type, groups, mesh_dim_names=("others", "expert"))["expert"]
         if dims.tp == dims.cp == 1:
-            return cls(dims)
+            return cls(dims, expert=expert)
         sizes = (dims.batch_ranks, dims.cp, dims.tp)
         mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("data", "context", "tensor"))
-        return cls(
-            dims, mesh["tensor"] if dims.tp > 1 else None, mesh["context"] if dims.cp > 1 else None, vocab
-        )
+        tensor, context = mesh["tensor"] if dims.tp > 1 else None, mesh["context"] if dims.cp > 1 else None
+        return cls(dims, tensor, context, vocab, expert)
 
     @property
     def ranks(self) -> int:
@@ -68,6 +72,11 @@ def sharding_mesh(dims: ParallelDims, device: torch.device, *, replicas_reduce: 
     sizes = (dims.dp_replicate, dims.dp_shard, dims.tp)
     mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
     return mesh["replicate", "shard"] if dims.dp_replicate > 1 and replicas_reduce else mesh["shard"]
+
+
+def expert_sharding_mesh(dims: ParallelDims, device: torch.device) -> DeviceMesh:
+    """Build FSDP2's mesh of the ranks that have the same experts."""
+    return sharding_mesh(ParallelDims(dims.expert_replicas, dims.expert_shards, tp=dims.ep), device)
 
 
 def share(size: int, mesh: DeviceMesh | None) -> range:

@@ -1,4 +1,4 @@
-"""Apply to a model from outside: tensor and context parallelism, kernels, recomputation and compilation."""
+"""Apply to a model from outside: the kinds of parallelism, kernels, recomputation and compilation."""
 
 import importlib.util
 import logging
@@ -19,11 +19,13 @@ from launcher.core.torch_private import (
     REDUCE_SCATTER,
     SCALED_MM,
     UNSAFE_VIEW,
+    has_mesh_per_parameter,
     varlen_attention_op,
 )
-from launcher.model.decoder import Attention, Block, Decoder, SwiGLU
+from launcher.model.decoder import Attention, Block, Decoder, SparseBlock, SwiGLU
 from launcher.model.parts import ModelParts
 from launcher.parallel.context import split_context
+from launcher.parallel.expert import split_experts
 from launcher.parallel.mesh import Meshes
 from launcher.parallel.tensor import split_tensors
 from launcher.recipe.layout import Layout
@@ -36,8 +38,10 @@ _ALWAYS_KEPT = {
     ALL_TO_ALL,
     _aten.max.default,  # One number, for which fp8 reads a whole tensor.
 }
+_ROUTING = {_aten.topk.default, torch.ops.pretrain.plan_exchange.default}
+"""Never recomputed. Compiled kernels may round otherwise the second time, and choose other experts."""
 _Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
-"""The indices of the decoder block's matmuls, in the order in which it computes them."""
+"""The decoder block's matmuls, in order. With experts, the last three are those of the shared ones."""
 log = logging.getLogger(__name__)
 
 # These two passes go by dependencies and not by timings, and keep the collectives in their order, so all
@@ -59,6 +63,10 @@ def parallelize(
             split_context(model.module, meshes)
         if meshes.tensor:
             model = replace(model, offsets=split_tensors(model.module, meshes.tensor))
+    if isinstance(model.module, Decoder) and model.module.shape.moe:
+        _check_expert_mesh(layout)
+        experts = split_experts(model.module, meshes)
+        model = replace(model, offsets={**model.offsets, **experts}, experts=experts.keys())
     if not model.blocks and layout.activation_checkpointing not in ("none", 0):
         raise SettingError(
             "train.activation_checkpointing",
@@ -78,12 +86,20 @@ def parallelize(
     return model
 
 
+def _check_expert_mesh(layout: Layout) -> None:
+    if layout.dims.has_expert_mesh and not has_mesh_per_parameter():
+        key = "parallel.expert" if layout.dims.ep > 1 else "parallel.tensor"
+        raise SettingError(
+            key, f"{key} needs a later torch than {torch.__version__} for a model with experts. Install 2.13."
+        )
+
+
 @dataclass(frozen=True)
 class _SavePolicy:
     """What selective checkpointing saves besides a block's input, attention's output and received tensors."""
 
     every: int
-    """Save every n-th matmul, starting with the first."""
+    """Save every n-th matmul, starting with the first. With 0, save nothing but the routing."""
     excluded: frozenset[int] = frozenset()
     """The indices of matmuls that are recomputed anyway."""
     residual: bool = False
@@ -115,7 +131,8 @@ def recompute(
     share = {"none": 0.0, "full": 1.0}[mode] if isinstance(mode, str) else mode
     # The first blocks: they are recomputed last, when the others' activations have been freed.
     for block in blocks[: round(share * len(blocks))]:
-        block.forward = _checkpointed(block.forward)
+        options = {"context_fn": _ONLY_ROUTING} if isinstance(block, SparseBlock) else {}
+        block.forward = _checkpointed(block.forward, **options)
 
 
 def _checkpointed(forward: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
@@ -164,17 +181,28 @@ def _contexts(policy: _SavePolicy) -> Any:
     return create_selective_checkpoint_contexts(partial(_policy_fn, passes))
 
 
+_ONLY_ROUTING = partial(_contexts, _SavePolicy(every=0))
+
+
 @dataclass
 class _PassState:
     """Decides op by op what one forward or recompute pass through a block saves."""
 
     policy: _SavePolicy
     matmuls: int = 0
+    grouped_matmuls: int = 0
     scatters: int = 0
     after_kept_matmul: bool = False
 
     def keeps(self, op: Any, inputs: tuple[Any, ...]) -> bool:
         after_kept_matmul, self.after_kept_matmul = self.after_kept_matmul, False
+        if op in _ROUTING or not self.policy.every:
+            return op in _ROUTING
+        if op == torch.ops.pretrain.grouped_linear.default:
+            self.grouped_matmuls += 1
+            return self.grouped_matmuls <= (2 if self.policy.every == 1 else 1)  # The gate, and then up.
+        if op == torch.ops.pretrain.to_experts.default:
+            return self.policy.every == 1  # It has each token several times, so `selective` sends it again.
         if op in _MATMULS:
             keep = self.matmuls % self.policy.every == 0 and self.matmuls not in self.policy.excluded
             self.matmuls, self.after_kept_matmul = self.matmuls + 1, keep

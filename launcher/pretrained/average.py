@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ import torch
 from launcher.checkpoint.export import OtherWeights, default_dtype, export
 from launcher.checkpoint.export_config import GENERATION_FILE, PROCESSOR_FILES, encode, model_of, with_dtype
 from launcher.checkpoint.export_folder import Record, model_in, staged
+from launcher.checkpoint.hf_experts import ByFolderNames, empty_tensors, folder_tensors
 from launcher.checkpoint.hf_import import (
+    HEAD,
     INDEX_FILE,
     OUTPUT_BIAS,
     SINGLE_FILE,
@@ -148,7 +150,16 @@ def _decoder_shape(model: ModelSource) -> ModelShape | None:
 def _decoder_settings(shape: ModelShape) -> dict[str, Any]:
     """Return the shape as its export would state it."""
     window_keys = dict.fromkeys(("sliding_window", "full_attention_every", "full_attention_layers"))
-    return asdict(shape) | window_keys | {"mup_base_hidden": None, "each block's window": shape.windows}
+    moe = shape.moe and replace(shape.moe, balance_loss=0, bias_rate=None)
+    experts = {f"moe.{name}": value for name, value in asdict(moe).items()} if moe else {}
+    unused = {"moe": None} | ({"ffn": None} if moe and not moe.dense_layers else {})
+    return (
+        asdict(shape)
+        | experts
+        | unused
+        | window_keys
+        | {"mup_base_hidden": None, "each block's window": shape.windows}
+    )
 
 
 def _function_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -234,9 +245,12 @@ def _write_like(
     zeros = {
         key: each.shape for key, each in stored.items() if key.endswith(OUTPUT_BIAS) and key not in names
     }
-    shards = plan_shards(
-        {**member.tensors, **zeros}, names | {key: key for key in zeros}, dtype, max_shard_bytes
-    )
+    tensors = member.tensors
+    if (shape := _decoder_shape(model)) and shape.moe:
+        mean = ByFolderNames(mean, rows := folder_tensors(shape))
+        tensors = {name: each.shape for name, each in rows.items()} | empty_tensors(shape)
+        names = {name: name if name == HEAD else f"model.{name}" for name in tensors}
+    shards = plan_shards({**tensors, **zeros}, names | {key: key for key in zeros}, dtype, max_shard_bytes)
     wanted = [GENERATION_FILE, *_TOKENIZER_FILES, *PROCESSOR_FILES]
     folder = (
         hub.download(model.source, model.commit, wanted) if model.commit else Path(model.source).expanduser()

@@ -70,6 +70,8 @@ _EFFECTS = {
     ),
     Effect.TRAINING: (
         "model.dropout",
+        "model.moe.balance_loss",
+        "model.moe.bias_rate",
         "model.init_from",
         "model.options.output_router_logits",
         "data.validation.*",

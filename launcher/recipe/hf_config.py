@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from launcher.core import hub
 from launcher.core.errors import InputError, SettingError
+from launcher.recipe import hf_experts
 from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.shape import ModelShape, resolve_shape
 from launcher.recipe.values import show
@@ -78,6 +79,7 @@ _DEFAULTS = {
     "ministral": _MISTRAL,
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    **{family: _LLAMA | own for family, own in hf_experts.DEFAULTS.items()},
 }
 
 
@@ -140,7 +142,7 @@ def config_path(source: str, revision: str | None = None) -> Path:
 
 
 def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
-    """Return the shape of a Llama, Mistral, Ministral, Qwen2 or Qwen3. Refuse what our decoder lacks."""
+    """Return the shape of a model of one of the types in `_DEFAULTS`. Refuse what our decoder lacks."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _DEFAULTS:
         raise InputError(
@@ -158,7 +160,7 @@ def shape_from_config(config: dict[str, Any], where: str) -> ModelShape:
         "rope_scaling": _scaling_keys(config, rope, where),
         "qk_norm": model_type == "qwen3",
         "qkv_bias": model_type == "qwen2" or has_output_bias(config),
-        **_window_keys(config, where),
+        **(hf_experts.moe_keys if model_type in hf_experts.DEFAULTS else _window_keys)(config, where),
     }
     try:
         model = Model.model_validate(keys)
@@ -264,7 +266,9 @@ def config_from_shape(shape: ModelShape, max_positions: int, preferred: str | No
     """Return the `config.json` of an equivalent transformers model, of the `preferred` type if possible."""
     # LlamaConfig requires heads to divide hidden. Mistral without a window is the same model, and does not.
     fits_llama = not any(shape.windows) and shape.hidden % shape.heads == 0
-    if shape.qk_norm:
+    if model_type := hf_experts.moe_family(shape):
+        family = hf_experts.CLASS_NAMES[model_type]
+    elif shape.qk_norm:
         family = "Qwen3"
     elif shape.qkv_bias:
         family = "Llama" if fits_llama and preferred == "llama" else "Qwen2"
@@ -275,7 +279,7 @@ def config_from_shape(shape: ModelShape, max_positions: int, preferred: str | No
     scaling = _scaling_config(shape.rope_scaling)
     config = {
         "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
+        "model_type": model_type or family.lower(),
         **{theirs: getattr(shape, ours) for ours, theirs in _SHAPE_NAMES.items()},
         "hidden_act": "silu",
         "max_position_embeddings": max_positions,
@@ -284,7 +288,9 @@ def config_from_shape(shape: ModelShape, max_positions: int, preferred: str | No
         "rope_scaling": scaling,
         "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": shape.rope_theta},
     }
-    if family == "Mistral":
+    if shape.moe:
+        config |= hf_experts.moe_config(shape)
+    elif family == "Mistral":
         config["sliding_window"] = shape.windows[0]  # left out, it would mean 4096
     elif any(shape.windows):
         kinds = [_SLIDING if window else _FULL for window in shape.windows]

@@ -18,19 +18,23 @@ class ParallelDims:
 
     Weights are sharded over `dp_shard` tensor groups, and that is repeated `dp_replicate` times. Context
     parallelism takes no ranks of its own: `cp` neighbouring tensor groups read the same sequences.
+
+    Nor does expert parallelism: `ep` neighbouring ranks split the experts. Tensor parallelism leaves experts
+    whole, so each is sharded over the `expert_shards` ranks that hold it, from any tensor rank.
     """
 
     dp_replicate: int = 1
     dp_shard: int = 1
     cp: int = 1
     tp: int = 1
+    ep: int = 1
 
     @classmethod
     def of(cls, parallel: Parallel, ranks: int) -> ParallelDims:
         """Group the ranks. `check_layout` must have accepted this number of them."""
         groups = ranks // parallel.tensor
         shards = 1 if parallel.zero_stage == 0 else parallel.shard_size or groups
-        return cls(groups // shards, shards, parallel.context, parallel.tensor)
+        return cls(groups // shards, shards, parallel.context, parallel.tensor, parallel.expert)
 
     @property
     def world_size(self) -> int:
@@ -48,6 +52,22 @@ class ParallelDims:
     def replica(self, rank: int) -> int:
         """Return which of the `dp_replicate` copies of the weights a rank holds a shard of."""
         return rank // (self.dp_shard * self.tp)
+
+    @property
+    def has_expert_mesh(self) -> bool:
+        """Whether experts are sharded over other ranks than the rest of a block."""
+        return self.ep > 1 or self.tp > 1
+
+    @property
+    def expert_shards(self) -> int:
+        return math.lcm(self.dp_shard * self.tp, self.ep) // self.ep
+
+    @property
+    def expert_replicas(self) -> int:
+        return self.world_size // (self.expert_shards * self.ep)
+
+    def expert_replica(self, rank: int) -> int:
+        return rank // (self.expert_shards * self.ep)
 
 
 @dataclass(frozen=True)
@@ -86,7 +106,8 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [f"{self.engine} stage {self.zero_stage}"]
-        parts += [f"{name} {n}" for name, n in (("tensor", self.dims.tp), ("context", self.dims.cp)) if n > 1]
+        degrees = {"tensor": self.dims.tp, "context": self.dims.cp, "expert": self.dims.ep}
+        parts += [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
         if self.keep_gathered and self.zero_stage == 3:
             parts.append("weights kept gathered")
         return ", ".join(parts)
@@ -189,6 +210,14 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
             f"parallel.tensor times parallel.context is {ranks_per_sequence}, which does not divide "
             f"{_ranks(ranks)}.\nMake it one of {', '.join(map(str, divisors(ranks)))}, "
             f"or run on {_nearest_multiples(ranks, ranks_per_sequence)} ranks.",
+        )
+    if ranks % parallel.expert:
+        experts = recipe.model.moe and recipe.model.moe.experts
+        raise SettingError(
+            "parallel.expert",
+            f"parallel.expert is {parallel.expert}, which does not divide {_ranks(ranks)}.\nUse one of "
+            f"{', '.join(map(str, divisors(math.gcd(experts or ranks, ranks))))}, "
+            f"or run on {_nearest_multiples(ranks, parallel.expert)} ranks.",
         )
     # The ranks of a tensor group hold different weights, so sharding is across tensor groups.
     if parallel.shard_size is not None and (groups := ranks // parallel.tensor) % parallel.shard_size:

@@ -9,6 +9,7 @@ from pydantic import model_validator
 
 from launcher.core.errors import SettingError
 from launcher.recipe import values
+from launcher.recipe.experts import MoeShape, check_moe, resolve_moe
 from launcher.recipe.sections import (
     Checkpoint,
     Data,
@@ -90,6 +91,8 @@ def check_recipe(recipe: Recipe) -> None:
         )
     model = recipe.model
     check_degrees(recipe, model.heads, model.kv_heads or (None if model.init_from else model.heads))
+    if not model.init_from or model.is_external:
+        check_expert_degree(recipe.parallel, resolve_moe(model.moe) if model.moe else None)
     if recipe.model.is_external and recipe.data.mask_documents:
         raise SettingError(
             "data.mask_documents",
@@ -159,7 +162,10 @@ def check_model(model: Model) -> None:
 
 def check_whole_shape(model: Model) -> None:
     """Refuse an incomplete shape, in a model that has no other model to take missing keys from."""
-    missing = [f"model.{name}" for name in _REQUIRED_SHAPE_KEYS if getattr(model, name) is None]
+    moe = model.moe and resolve_moe(model.moe)
+    has_dense_layers = moe is None or moe.dense_layers
+    required = [name for name in _REQUIRED_SHAPE_KEYS if name != "ffn" or has_dense_layers]
+    missing = [f"model.{name}" for name in required if getattr(model, name) is None]
     if missing:
         raise SettingError(
             missing[0],
@@ -173,6 +179,8 @@ def check_whole_shape(model: Model) -> None:
             f"model.hidden, {hidden}, does not split into {heads} heads of an even width. "
             f"Make model.hidden a multiple of {2 * heads}, change model.heads, or set model.head_dim.",
         )
+    if moe:
+        check_moe(model, moe)
 
 
 def _check_windows(model: Model) -> None:
@@ -375,7 +383,7 @@ def _check_schedule(schedule: Schedule, lr: float) -> None:
 
 def _check_parallel(parallel: Parallel) -> None:
     if parallel.engine == "deepspeed":
-        _refuse_unused(parallel, "parallel.engine", ("shard_size", "tensor", "context"), "fsdp")
+        _refuse_unused(parallel, "parallel.engine", ("shard_size", "tensor", "context", "expert"), "fsdp")
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3, "nvme": 3}[parallel.offload]
         if parallel.zero_stage != "auto" and parallel.zero_stage < lowest_stage:
             raise RuledOut(
@@ -454,6 +462,36 @@ def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> No
             "parallel.context",
             f"parallel.context is {parallel.context}, but that{times} must divide the {heads} heads and "
             f"data.seq_len, {seq_len}. Use one of {', '.join(map(str, allowed))}.",
+        )
+
+
+def expert_degrees(moe: MoeShape | None, ranks: int) -> list[int]:
+    return divisors(math.gcd(moe.experts, ranks)) if moe else [1]
+
+
+def check_expert_degree(parallel: Parallel, moe: MoeShape | None) -> None:
+    if moe is None:
+        if parallel.expert > 1:
+            raise RuledOut(
+                "parallel.expert",
+                "parallel.expert splits the experts of model.moe, and this model has none. Set it to 1.",
+                "model.moe",
+                "model.hf",
+                "model.factory",
+            )
+        return
+    if moe.experts % parallel.expert:
+        raise SettingError(
+            "parallel.expert",
+            f"parallel.expert is {parallel.expert}, but must divide the {moe.experts} experts. "
+            f"Use one of {', '.join(map(str, divisors(moe.experts)))}.",
+        )
+    # Ranks with unequal parts would compile unlike graphs, whose exchanges might come in another order.
+    if (width := moe.shared * moe.ffn) % parallel.tensor:
+        raise SettingError(
+            "parallel.tensor",
+            f"parallel.tensor is {parallel.tensor}, but must divide the shared experts' width, {width}. "
+            f"Make model.moe.ffn a multiple of {parallel.tensor}.",
         )
 
 

@@ -88,6 +88,32 @@ class RopeScaling(Section):
     """yarn: scales the sines and cosines. Null: 0.1 ln(factor) + 1."""
 
 
+_BLOCK_COUNT = whole(0, 4096, suffixes=False) | NULL
+
+
+class Moe(Section):
+    """Keys are None unless given, so that they can overlay those of `init_from`."""
+
+    experts: Annotated[int | None, whole(2, 4096, suffixes=False) | NULL] = None
+    """Experts in a block. Needed unless `init_from` is given, like `active` and `ffn`."""
+    active: OptionalSize = None
+    """Experts that each token goes to."""
+    ffn: OptionalSize = None
+    """Inner width of one expert."""
+    dense_layers: Annotated[int | None, _BLOCK_COUNT] = None
+    """How many of the first blocks keep a dense layer of `model.ffn`. Null: 0."""
+    shared: Annotated[int | None, _BLOCK_COUNT] = None
+    """sigmoid: further experts that every token goes to. Null: 0."""
+    router: Annotated[Literal["softmax", "sigmoid"] | None, choice("softmax", "sigmoid") | NULL] = None
+    """How experts are scored. `sigmoid` is also balanced by a bias. Null: `softmax`."""
+    renormalize: OptionalFlag = None
+    """Scale the weights of a token's experts to sum to 1. Null: true."""
+    balance_loss: Annotated[float | None, real(at_least=0) | values.NULL_ONLY] = None
+    """Weight of each block's balance loss, for each sequence. Null: 0.01, or 1e-4 for sigmoid."""
+    bias_rate: Annotated[float | None, real(at_least=0) | values.NULL_ONLY] = None
+    """sigmoid: how far an expert's bias moves in a step. Null: 1e-3."""
+
+
 class Model(Section):
     """The architecture. Shape keys are None unless given, so that they can overlay that of `init_from`."""
 
@@ -103,6 +129,8 @@ class Model(Section):
     """Width of a head; even. Null: `hidden / heads`."""
     ffn: OptionalSize = None
     """Inner width of the SwiGLU feed-forward layer."""
+    moe: Annotated[Moe | None, values.MAPPING | NULL] = None
+    """A mixture of experts in place of that layer."""
     vocab: OptionalSize = None
     """Rows of the embedding; may exceed the tokenizer's ids. Null: the tokenizer's."""
     tie_embeddings: OptionalFlag = None
@@ -413,6 +441,8 @@ class Parallel(Section):
     """fsdp: the tensor-parallel degree, or ranks that split each matrix."""
     context: Size = 1
     """fsdp: the context-parallel degree, or ranks that split each sequence."""
+    expert: Size = 1
+    """fsdp: the expert-parallel degree, or ranks that split each block's experts."""
 
 
 class Distill(Section):

@@ -42,12 +42,19 @@ _EXTERNAL_NAMES = {
     "learning_rate": "optimizer.lr",
     "logging_steps": "log.every",
     "max_grad_norm": "optimizer.clip",
+    "moe_intermediate_size": "model.moe.ffn",
+    "n_routed_experts": "model.moe.experts",
     "num_attention_heads": "model.heads",
+    "num_experts": "model.moe.experts",
+    "num_experts_per_tok": "model.moe.active",
     "num_hidden_layers": "model.layers",
     "num_key_value_heads": "model.kv_heads",
+    "num_local_experts": "model.moe.experts",
     "num_train_epochs": "train.epochs",
     "per_device_train_batch_size": "train.micro_batch",
+    "router_aux_loss_coef": "model.moe.balance_loss",
     "save_steps": "checkpoint.every",
+    "top_k": "model.moe.active",
 }
 OVERRIDE = "--set"
 _OPTIONS = ("model", "options")

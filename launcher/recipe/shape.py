@@ -1,16 +1,19 @@
 """Resolve the built-in decoder's shape, and list its parameters."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from launcher.core.errors import SettingError
 from launcher.core.slices import Shape
-from launcher.recipe.schema import Recipe, check_degrees, check_model, check_whole_shape
+from launcher.recipe.experts import MoeShape, resolve_moe
+from launcher.recipe.schema import Recipe, check_degrees, check_expert_degree, check_model, check_whole_shape
 from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.values import show
 
+ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
 BAND_QUERIES = 512
 """How many queries a window's attention takes at once, where FlashAttention cannot run."""
 # These must match pretrained weights. The other keys may change, as for a longer context.
@@ -34,7 +37,7 @@ class ParameterSpec:
     """A parameter's shape and role, for initialisation, tensor parallelism, the optimizer and the planner."""
 
     shape: Shape
-    role: Literal["embedding", "hidden", "head", "norm", "bias", "other"]
+    role: Literal["embedding", "hidden", "router", "head", "norm", "bias", "other"]
     """`hidden` is a projection in a block, or a stack of them. Only external models have `other`."""
     init: Literal["normal", "residual", "ones", "zeros", "own"]
     """`residual` is a narrower normal, for projections into the residual stream.
@@ -45,10 +48,17 @@ class ParameterSpec:
     """The dimension that tensor parallelism shards. None if it is replicated, and its gradient summed."""
     is_used: bool = True
     """False if a forward pass on text never uses it, as in an image encoder."""
+    experts: int = 0
+    """How many experts' matrices it holds, one below another. 0 for any other parameter."""
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def stacked_shape(self) -> Shape:
+        """The shape, with a leading dimension for any experts."""
+        return (self.experts, self.shape[0] // self.experts, self.shape[1]) if self.experts else self.shape
 
 
 def _norm(width: int) -> ParameterSpec:
@@ -74,6 +84,7 @@ class ModelShape:
     full_attention_every: int | None = None
     full_attention_layers: tuple[int, ...] | None = None
     mup_base_hidden: int | None = None
+    moe: MoeShape | None = None
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
@@ -98,9 +109,41 @@ class ModelShape:
         """muP's ratio of this width to the one that was tuned. The logits are divided by it."""
         return self.hidden / (self.mup_base_hidden or self.hidden)
 
+    @property
+    def sparse_layers(self) -> range:
+        """The blocks that have experts."""
+        return range(self.moe.dense_layers, self.layers) if self.moe else range(0)
+
+    @cached_property
+    def dense_block(self) -> dict[str, ParameterSpec]:
+        """A block's parameters, in the order of model/decoder.py and with transformers' names."""
+        return self._attention() | self._swiglu("mlp", self.ffn)
+
     @cached_property
     def block(self) -> dict[str, ParameterSpec]:
-        """One block's parameters, in the order of model/decoder.py and with transformers' names."""
+        """The last block's parameters. All blocks are alike, but for `moe.dense_layers`."""
+        if (moe := self.moe) is None:
+            return self.dense_block
+        block = self._attention()
+        block["mlp.gate.weight"] = ParameterSpec((moe.experts, self.hidden), "router", "normal")
+        for name, one in self._swiglu("mlp.experts", moe.ffn).items():
+            shape = (moe.experts * one.shape[0], one.shape[1])
+            block[name] = replace(one, shape=shape, tp_dim=None, experts=moe.experts)
+        return block | (self._swiglu("mlp.shared_experts", moe.shared * moe.ffn) if moe.shared else {})
+
+    @property
+    def blocks(self) -> list[dict[str, ParameterSpec]]:
+        return [
+            self.block if layer in self.sparse_layers else self.dense_block for layer in range(self.layers)
+        ]
+
+    def _swiglu(self, prefix: str, width: int) -> dict[str, ParameterSpec]:
+        inward = ParameterSpec((width, self.hidden), "hidden", "normal", 0)
+        outward = ParameterSpec((self.hidden, width), "hidden", "residual", 1)
+        parts = {"gate": inward, "up": inward, "down": outward}
+        return {f"{prefix}.{name}_proj.weight": each for name, each in parts.items()}
+
+    def _attention(self) -> dict[str, ParameterSpec]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
         block = {"input_layernorm.weight": _norm(self.hidden)}
         for name, rows in (("q", q), ("k", kv), ("v", kv)):
@@ -111,9 +154,6 @@ class ModelShape:
         if self.qk_norm:
             block["self_attn.q_norm.weight"] = block["self_attn.k_norm.weight"] = _norm(self.head_dim)
         block["post_attention_layernorm.weight"] = _norm(self.hidden)
-        for name in ("gate", "up"):
-            block[f"mlp.{name}_proj.weight"] = ParameterSpec((self.ffn, self.hidden), "hidden", "normal", 0)
-        block["mlp.down_proj.weight"] = ParameterSpec((self.hidden, self.ffn), "hidden", "residual", 1)
         return block
 
     @property
@@ -123,33 +163,57 @@ class ModelShape:
     def parameters(self) -> dict[str, ParameterSpec]:
         """Return every parameter by name. Tied embeddings have no `lm_head.weight`."""
         parameters = {"embed_tokens.weight": self.embedding}
-        for layer in range(self.layers):
-            parameters |= {f"layers.{layer}.{name}": each for name, each in self.block.items()}
+        for layer, block in enumerate(self.blocks):
+            parameters |= {f"layers.{layer}.{name}": each for name, each in block.items()}
         parameters["norm.weight"] = _norm(self.hidden)
         if not self.tie_embeddings:
             parameters["lm_head.weight"] = replace(self.embedding, role="head")
         return parameters
 
+    def biases(self) -> dict[str, ParameterSpec]:
+        """Return the routers' biases. They have no gradient, but are saved and exported like weights."""
+        if not self.moe or self.moe.router != "sigmoid":
+            return {}
+        bias = ParameterSpec((self.moe.experts,), "bias", "zeros")
+        return {f"layers.{layer}.{ROUTER_BIAS}": bias for layer in self.sparse_layers}
+
     def tensors(self) -> dict[str, Shape]:
-        return {name: each.shape for name, each in self.parameters().items()}
+        return {name: each.shape for name, each in (self.parameters() | self.biases()).items()}
 
     @cached_property
     def block_parameter_count(self) -> int:
         return sum(each.numel for each in self.block.values())
 
-    @property
+    @cached_property
     def parameter_count(self) -> int:
         embeddings = self.vocab * self.hidden * (1 if self.tie_embeddings else 2)
-        return self.layers * self.block_parameter_count + embeddings + self.hidden
+        return self._over_blocks(lambda each: each.numel) + embeddings + self.hidden
+
+    @property
+    def active_parameter_count(self) -> int:
+        """The parameter count without the experts that a token does not go to."""
+        return self.parameter_count - self._over_blocks(lambda each: each.numel - self._active(each))
 
     def flops_per_token(self, seq_len: int, attention_share: float = 1.0) -> float:
         """Count the FLOPs of the forward and backward passes, without recomputation.
 
         MFU counts attention in full, as published figures do; causal attention does half of that work.
         """
-        block_weights = sum(each.numel for each in self.block.values() if each.role == "hidden")
+        block_weights = self._over_blocks(
+            lambda each: self._active(each) if each.role in ("hidden", "router") else 0
+        )
         attention = 12 * self.layers * self.heads * self.head_dim * self.attention_span(seq_len)
-        return 6 * (self.layers * block_weights + self.vocab * self.hidden) + attention * attention_share
+        return 6 * (block_weights + self.vocab * self.hidden) + attention * attention_share
+
+    def _active(self, parameter: ParameterSpec) -> int:
+        """Count the elements that one token is multiplied with."""
+        if self.moe and parameter.experts:
+            return parameter.numel // parameter.experts * self.moe.active
+        return parameter.numel
+
+    def _over_blocks(self, count: Callable[[ParameterSpec], int]) -> int:
+        dense, last = (sum(map(count, block.values())) for block in (self.dense_block, self.block))
+        return (self.layers - len(self.sparse_layers)) * dense + len(self.sparse_layers) * last
 
 
 def resolve_shape(
@@ -160,9 +224,14 @@ def resolve_shape(
     if base is None:
         check_whole_shape(model)
         derived = {"kv_heads": given["heads"], "head_dim": given["hidden"] // given["heads"]}
+        if model.moe:
+            given["moe"] = moe = resolve_moe(model.moe)
+            derived["ffn"] = moe.active * moe.ffn  # No block uses it, but a config must state one.
         keys: dict[str, Any] = derived | {"vocab": tokenizer_vocab} | given
     else:
-        _check_fits_weights(given, base, model.init_from or "the initial model")
+        _check_fits_weights(given, base, source := model.init_from or "the initial model")
+        if model.moe:
+            given["moe"] = resolve_moe(model.moe, base.moe, source)
         replaced = _FULL_ATTENTION_KEYS if given.keys() & _FULL_ATTENTION_KEYS else ()
         keys = _shape_keys(base) | dict.fromkeys(replaced) | given
     if keys["vocab"] is None:
@@ -182,8 +251,9 @@ def resolve_shape(
             f"model.vocab is {keys['vocab']}, but the tokenizer has {tokenizer_vocab} ids. "
             f"Use at least {tokenizer_vocab}, or null to follow the tokenizer.",
         )
-    check_model(model.model_copy(update=keys | {"init_from": None}))
-    return ModelShape(**keys)
+    shape = ModelShape(**keys)
+    check_model(_filled_in(model, shape).model_copy(update={"init_from": None}))
+    return shape
 
 
 def with_shape(recipe: Recipe, shape: ModelShape) -> Recipe:
@@ -191,7 +261,12 @@ def with_shape(recipe: Recipe, shape: ModelShape) -> Recipe:
     if recipe.model.is_external:
         return recipe
     check_degrees(recipe, shape.heads, shape.kv_heads)
-    return recipe.model_copy(update={"model": recipe.model.model_copy(update=_shape_keys(shape))})
+    check_expert_degree(recipe.parallel, shape.moe)
+    return recipe.model_copy(update={"model": _filled_in(recipe.model, shape)})
+
+
+def _filled_in(model: Model, shape: ModelShape) -> Model:
+    return model.model_copy(update=_shape_keys(shape) | {"moe": shape.moe and shape.moe.as_section()})
 
 
 def _shape_keys(source: Model | ModelShape) -> dict[str, Any]:
@@ -199,6 +274,8 @@ def _shape_keys(source: Model | ModelShape) -> dict[str, Any]:
 
 
 def _check_fits_weights(given: dict[str, Any], base: ModelShape, source: str) -> None:
+    if "moe" in given and base.moe is None:
+        raise SettingError("model.moe", f"model.moe is set, but {source} has no experts. Set it to null.")
     differing = [name for name in _FIXED_BY_WEIGHTS if name in given and given[name] != getattr(base, name)]
     if differing:
         lines = [

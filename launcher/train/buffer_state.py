@@ -36,7 +36,7 @@ class BufferState:
 
     def __init__(self, module: nn.Module, model: ModelSpec, world: DistributedContext) -> None:
         self._module, self._world = module, world
-        external = model if isinstance(model, ExternalModelSpec) else None  # Our decoder has no buffers.
+        external = model if isinstance(model, ExternalModelSpec) else None  # Engines save the decoder's.
         self._key = external.key if external else None
         self._persistent = persistent_buffers(external.meta_module) if external else {}
         self._initial = {name: copy_of(buffer) for name, buffer in module.named_buffers()}

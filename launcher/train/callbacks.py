@@ -49,6 +49,8 @@ class StepResult:
     """The objective's own metrics, and diagnostics."""
     votes: tuple[bool, ...]
     """For each flag given to `Trainer.update`, whether any rank set it."""
+    expert_loads: Sequence[Sequence[float]] = ()
+    """For each block with experts, the number of tokens that each got."""
     step_s: float = 0.0
     data_wait_s: float = 0.0
     inputs: Tensor | None = None

@@ -366,7 +366,7 @@ def build_checkpointer(
         settings,
         spec.model.tensors(),
         group=world.checkpoint_group,
-        tensor_kinds=engine.optimizer.tensor_kinds,
+        tensor_kinds=engine.optimizer.tensor_kinds | dict.fromkeys(engine.model.biases, (WEIGHT,)),
         replicas=engine.replicas,
         stream=engine.slices_are_transient,
         extra_files=spec.files | data.source_files,

@@ -35,6 +35,7 @@ from launcher.recipe.changes import Difference
 from launcher.recipe.layout import Layout
 from launcher.recipe.load import LoadedRecipe
 from launcher.train import guards, output, rollback, setup
+from launcher.train.balance import Balance
 from launcher.train.buffer_state import BufferState
 from launcher.train.callbacks import StepResult, build_callbacks
 from launcher.train.device import checked_all_reduce, choose_device, configure_torch, joined
@@ -312,6 +313,8 @@ class Trainer:
         flags = [1.0 if vote else 0.0 for vote in votes]
         totals = world.put(torch.tensor([0.0] * (1 + len(names)) + flags, dtype=torch.float64))
         extra = totals[1 : 1 + len(names)]
+        balance = Balance(engine.model.blocks, self.layout.dims, len(inputs))
+        balance_weight = balance.sequence_weight(loss_scale, world.device)
         with preferring(self.attention):
             for start in range(0, len(inputs), micro_batch):
                 rows = slice(start, start + micro_batch)
@@ -320,7 +323,9 @@ class Trainer:
                 head_fn = self.objective.head_fn(
                     inputs[rows], targets[rows], extra, scale, host_tokens, token_losses
                 )
-                aux_loss_scale = scale * (targets[rows] != IGNORE).sum()
+                aux_loss_scale = balance_weight
+                if aux_loss_scale is None:  # An external model's is a mean over the micro-batch.
+                    aux_loss_scale = scale * (targets[rows] != IGNORE).sum()
                 totals[0] += engine.forward_backward(
                     inputs[rows], diagnostics.watching(head_fn), aux_loss_scale, host_tokens, last=is_last
                 )
@@ -332,14 +337,17 @@ class Trainer:
         totals = diagnostics.appended_to(totals, targets)
         dist.all_reduce(totals)
         totals[1 : 1 + len(names)] /= count.clamp(min=1)
-        # The step's only host sync. docs/performance.md lists those of DeepSpeed.
-        loss, *others, grad_norm = torch.cat([totals, norm.double()[None]]).tolist()
-        means = dict(zip(names, others, strict=False))
+        tallies = balance.finish_step(is_taken=norm < skip_above)
+        # The step's only host sync. docs/performance.md lists those of DeepSpeed and of expert parallelism.
+        on_host = torch.cat([totals, norm.double()[None], tallies]).tolist()
+        loss, *others, grad_norm = on_host[: len(totals) + 1]
+        balance_metrics, loads = balance.results(on_host[len(totals) + 1 :])
+        means = dict(zip(names, others, strict=False)) | balance_metrics
         if "cross_entropy" in means:  # The loss is then a blend, whose exponential would mean nothing.
             means["perplexity"] = math.exp(min(means["cross_entropy"], 700))
         any_voted = tuple(total > 0 for total in others[len(names) :][: len(votes)])
         means |= diagnostics.metrics(others[len(names) + len(votes) :])
-        return StepResult(loss / factor, grad_norm, lr, not grad_norm < skip_above, means, any_voted)
+        return StepResult(loss / factor, grad_norm, lr, not grad_norm < skip_above, means, any_voted, loads)
 
     def evaluate(self) -> dict[str, float]:
         """Write samples, and score the validation data, the further sets and the tasks."""

@@ -149,13 +149,13 @@ def test_offloading_moves_the_state_to_the_host_and_costs_time(engine):
 def test_a_block_saves_what_autograd_really_saves(precision, qk_norm):
     import torch
 
-    from launcher.model.decoder import Block, rotations
+    from launcher.model.decoder import DenseBlock, rotations
 
     shape, dtype = (
         ModelShape(1, 128, 4, 2, 32, 384, 257, qk_norm=qk_norm),
         {"fp32": torch.float32}.get(precision),
     )
-    block = Block(shape, dropout=0.0).to(dtype or torch.bfloat16)
+    block = DenseBlock(shape, dropout=0.0).to(dtype or torch.bfloat16)
     x = torch.zeros(2, 64, 128, dtype=dtype or torch.bfloat16, requires_grad=True)
     tables = rotations(shape, 64, x.device)
     saved = {}

@@ -83,6 +83,8 @@ class Curve:
     norms: list = field(default_factory=list)
     state: object = None
     z_losses: list = field(default_factory=list)
+    balance_losses: list = field(default_factory=list)
+    loads: list = field(default_factory=list)
 
 
 @contextmanager
@@ -175,7 +177,8 @@ def train_one(recipe, world):
     state = own_state(trainer.engine)
     trainer.engine.close()
     z_losses = [r.extra.get("z_loss", 0.0) for r in results]
-    return Curve([r.loss for r in results], [r.grad_norm for r in results], state, z_losses)
+    balance = [r.extra.get("balance_loss", 0.0) for r in results], [list(r.expert_loads) for r in results]
+    return Curve([r.loss for r in results], [r.grad_norm for r in results], state, z_losses, *balance)
 
 
 def train_each(recipes):
