@@ -58,7 +58,7 @@ def samples(recipe: Recipe, length: int) -> torch.Tensor:
     return tokens.unfold(0, length, recipe.data.seq_len)
 
 
-def trainer(recipe: Recipe, engine: str | None) -> None:
+def trainer(recipe: Recipe, engine: str | None, experts: str = "grouped_mm") -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     train, shape, sharding = recipe.train, resolve_shape(recipe.model), {}
@@ -93,7 +93,9 @@ def trainer(recipe: Recipe, engine: str | None) -> None:
     )
     config = AutoConfig.for_model(**config_from_shape(shape, recipe.data.seq_len) | {"use_cache": False})
     clock = Clock(recipe)
-    model = AutoModelForCausalLM.from_config(config)
+    if shape.moe:
+        config.output_router_logits = shape.moe.balance_loss > 0
+    model = AutoModelForCausalLM.from_config(config, experts_implementation=experts if shape.moe else None)
     clock.watch_anew()
     callback = TrainerCallback()
     callback.on_step_end = lambda *_, **__: clock.end_step()
@@ -154,7 +156,7 @@ def litgpt(recipe: Recipe) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=("trainer", "trainer-deepspeed", "trainer-fsdp", "litgpt"))
+    parser.add_argument("peer", choices=("trainer", "trainer-loop", "trainer-deepspeed", "trainer-fsdp", "litgpt"))
     parser.add_argument("--recipe", required=True)
     parser.add_argument("--set", action="append", default=[])
     flags = parser.parse_args()
@@ -162,6 +164,8 @@ def main() -> None:
     prefer_onednn()  # So that all multiply with the library that our trainer takes on this CPU.
     if flags.peer == "litgpt":
         litgpt(recipe)
+    elif flags.peer == "trainer-loop":
+        trainer(recipe, None, experts="eager")
     else:
         trainer(recipe, flags.peer.partition("-")[2] or None)
 

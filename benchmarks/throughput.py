@@ -3,6 +3,7 @@
     python -m benchmarks.throughput
     python -m benchmarks.throughput --shape 32k --shape 50k --shape 128k
     python -m benchmarks.throughput --ranks 2
+    python -m benchmarks.throughput --shape moe-8k --shape moe-50k
     python -m benchmarks.throughput --shape 1b --shape 125m       # for a GPU
 
 Each contender runs in fresh processes. Its first steps compile, and are watched for the peak of live
@@ -38,6 +39,8 @@ SHAPES = {
     "32k": (4, 512, 8, 8, 1408, 32_000, False, 256, 8, "fp32"),
     "50k": (5, 448, 7, 7, 1216, 50_304, True, 512, 4, "fp32"),
     "128k": (4, 192, 3, 1, 512, 128_256, True, 1024, 2, "fp32"),
+    "moe-8k": (4, 512, 8, 2, 1536, 8192, False, 512, 4, "fp32"),
+    "moe-50k": (4, 512, 8, 2, 1536, 50_304, False, 512, 4, "fp32"),
     "125m": (12, 768, 12, 12, 2048, 49_152, True, 1024, 32, "bf16"),
     "1b": (22, 2048, 32, 4, 5632, 32_000, False, 4096, 4, "bf16"),
 }
@@ -45,6 +48,8 @@ _KEYS = [
     f"model.{key}" for key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "tie_embeddings")
 ]
 _KEYS += ["data.seq_len", "train.global_batch", "train.precision"]
+# Those of Qwen3-30B-A3B, at a quarter of its width and with half as many.
+EXPERTS = {"model.qk_norm": True, "model.moe.experts": 64, "model.moe.active": 8, "model.moe.ffn": 192}
 
 
 def _on(engine: str, stage: int) -> list[str]:
@@ -58,6 +63,13 @@ ALONE = {
     "Trainer, eager": ("trainer", ["train.compile=false"]),
     "Trainer, compiled": ("trainer", []),
     "litgpt": ("litgpt", []),
+}
+WITH_EXPERTS = {
+    **{name: each for name, each in ALONE.items() if each[0] is None},
+    "Trainer, eager, a loop over experts": ("trainer-loop", ["train.compile=false"]),
+    "Trainer, eager, grouped products": ("trainer", ["train.compile=false"]),
+    "Trainer, compiled, a loop over experts": ("trainer-loop", []),
+    "Trainer, compiled, grouped products": ("trainer", []),
 }
 SHARDED = {
     "pretrain, DeepSpeed stage 3": (None, _on("deepspeed", 3)),
@@ -110,6 +122,7 @@ def result_of(ended: Contender) -> dict[str, Any]:
 
 def shape_overrides(shape_name: str, ranks: int) -> list[str]:
     settings = dict(zip(_KEYS, SHAPES[shape_name], strict=True))
+    settings |= EXPERTS if shape_name.startswith("moe") else {}
     # Left to itself ours might accumulate, and so need less memory for a reason that any trainer has.
     settings["train.micro_batch"] = settings["train.global_batch"] // ranks
     return [f"{key}={value}" for key, value in settings.items()]
@@ -129,7 +142,8 @@ def run_contenders(
     recipe, contenders, skipped = load_recipe(RECIPE, overrides).recipe, {}, {}
     with tempfile.TemporaryDirectory() as folder:
         overrides = [*overrides, *random_data(recipe, folder)]
-        for number, (name, (peer, own)) in enumerate((ALONE if ranks == 1 else SHARDED).items()):
+        alone = WITH_EXPERTS if recipe.model.moe else ALONE
+        for number, (name, (peer, own)) in enumerate((alone if ranks == 1 else SHARDED).items()):
             if not re.search(only, name):
                 continue
             if peer == "litgpt" and importlib.util.find_spec("litgpt") is None:

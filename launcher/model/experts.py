@@ -15,6 +15,7 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, hidden: int, moe: MoeShape, shared: nn.Module | None) -> None:
         super().__init__()
         self.gate, self.experts, self.shared_experts = Router(hidden, moe), Experts(hidden, moe), shared
+        self.run_experts: Callable[..., Tensor] = run_here
 
     def forward(self, x: Tensor, loss_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the output, and a tally: each expert's number of tokens, then the balance loss.
@@ -28,7 +29,7 @@ class MixtureOfExperts(nn.Module):
         order = Order.of(chosen)
         rows = dispatch(x.flatten(0, 1), order)
         row_weights = weights.to(x.dtype).view(-1, 1).index_select(0, order.pairs)
-        out = combine(self.experts(rows, row_weights, counts), order).view_as(x)
+        out = combine(self.run_experts(self.experts, rows, row_weights, counts), order).view_as(x)
         return out if shared is None else out + shared, torch.cat([counts.double(), loss.detach()[None]])
 
 
@@ -79,7 +80,7 @@ class Experts(nn.Module):
         self.down_proj = Stack(moe.experts, moe.ffn, hidden)
 
     def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        """Take rows sorted by expert, `counts` for each. Expert parallelism wraps this method."""
+        """Take rows sorted by expert, `counts` for each."""
         ends = counts.cumsum(0, dtype=torch.int32)
         inner = F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends)
         # Weighted here, so that the backward pass needs no copy of the wider outputs.
@@ -95,6 +96,12 @@ class Stack(nn.Module):
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         out: Tensor = grouped_linear(rows, self.weight, ends)
         return out
+
+
+def run_here(experts: Experts, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Expert parallelism replaces this function."""
+    out: Tensor = experts(rows, weights, counts)
+    return out
 
 
 class _AddLoss(torch.autograd.Function):

@@ -5,7 +5,6 @@ experts, and another brings the results back. The host must know their sizes, an
 in each block. The exchanges are operators of our own, inside which the compiler sees no sizes.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from launcher.core.slices import Shape
 from launcher.core.torch_private import group_named
 from launcher.model.decoder import Decoder
-from launcher.model.experts import Experts, Router, Stack
+from launcher.model.experts import Experts, MixtureOfExperts, Router, Stack
 from launcher.parallel.mesh import Meshes, share
 from pretrain_kernels.experts import inverse
 
@@ -29,9 +28,8 @@ def split_experts(model: Decoder, meshes: Meshes) -> dict[str, Shape]:
     for name, module in model.named_modules():
         if isinstance(module, Router) and meshes.ranks > 1:
             module.over_sequences = partial(_over_sequences, meshes.tensor, meshes.context)
-        elif isinstance(module, Experts) and meshes.expert:
-            group = meshes.expert.get_group().group_name
-            module.forward = partial(_on_their_ranks, module.forward, group)  # type: ignore[method-assign]
+        elif isinstance(module, MixtureOfExperts) and meshes.expert:
+            module.run_experts = partial(_on_their_ranks, meshes.expert.get_group().group_name)
         elif isinstance(module, Stack) and meshes.dims.has_expert_mesh:
             own = share(len(module.weight), meshes.expert)
             module.weight = nn.Parameter(module.weight[own.start : own.stop].detach().clone())
@@ -55,7 +53,7 @@ def _replicated(local: Tensor, mesh: DeviceMesh, placement: Partial | Shard) -> 
 
 
 def _on_their_ranks(
-    experts: Callable[..., Tensor], group: str, rows: Tensor, weights: Tensor, counts: Tensor
+    group: str, experts: Experts, rows: Tensor, weights: Tensor, counts: Tensor
 ) -> Tensor:
     sizes, own_counts, order = plan_exchange(counts, group)
     received, received_weights = to_experts([rows, weights], sizes, order, group)

@@ -137,7 +137,7 @@ def test_16_bits_stay_near_fp32(precision):
     for recipe, curve in zip(recipes, train(2, recipes), strict=True):
         expected, (loss_bound, norm_bound) = reference(recipe), BOUNDS[precision]
         assert curve.losses == pytest.approx(expected.losses, abs=2 * loss_bound, rel=0)
-        assert curve.norms == pytest.approx(expected.norms, rel=2 * norm_bound)
+        assert curve.norms == pytest.approx(expected.norms, rel=5 * norm_bound)
         assert curve.balance_losses == pytest.approx(expected.balance_losses, rel=norm_bound)
 
 

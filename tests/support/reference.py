@@ -30,7 +30,7 @@ def biases_of(model):
 
 
 def with_our_names(tensors):
-    """transformers keeps the experts in two stacks, of which one has both the gates and the up projections."""
+    """transformers keeps the experts in two stacks, one of them with both gates and up projections."""
     for name, value in tensors.items():
         if name.endswith("gate_up_proj"):
             for part, half in zip(("gate", "up"), value.chunk(2, dim=1), strict=True):
@@ -40,7 +40,7 @@ def with_our_names(tensors):
 
 
 class PlainBalance:
-    """DeepSeek-V3's two rules (arXiv 2412.19437, equations 16 to 20), on what transformers' routers return."""
+    """DeepSeek-V3's two rules (arXiv 2412.19437, equations 16 to 20), on transformers' routers."""
 
     def __init__(self, model, moe):
         self.moe, self.routed = moe, []
