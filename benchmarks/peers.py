@@ -156,7 +156,9 @@ def litgpt(recipe: Recipe) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=("trainer", "trainer-loop", "trainer-deepspeed", "trainer-fsdp", "litgpt"))
+    parser.add_argument(
+        "peer", choices=("trainer", "trainer-loop", "trainer-deepspeed", "trainer-fsdp", "litgpt")
+    )
     parser.add_argument("--recipe", required=True)
     parser.add_argument("--set", action="append", default=[])
     flags = parser.parse_args()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.recipe.experts import MoeShape
-from pretrain_kernels.experts import Order, combine, dispatch, grouped_linear
+from pretrain_kernels.experts import Order, linear_collect, spread_linear
 
 
 class MixtureOfExperts(nn.Module):
@@ -26,10 +26,8 @@ class MixtureOfExperts(nn.Module):
         chosen, weights, counts, loss = self.gate(x)
         if loss_scale is not None:
             weights = _AddLoss.apply(weights, loss, loss_scale)
-        order = Order.of(chosen)
-        rows = dispatch(x.flatten(0, 1), order)
-        row_weights = weights.to(x.dtype).view(-1, 1).index_select(0, order.pairs)
-        out = combine(self.run_experts(self.experts, rows, row_weights, counts), order).view_as(x)
+        out = self.run_experts(self.experts, x.flatten(0, 1), weights.to(x.dtype), Order.of(chosen, counts))
+        out = out.view_as(x)
         return out if shared is None else out + shared, torch.cat([counts.double(), loss.detach()[None]])
 
 
@@ -79,13 +77,12 @@ class Experts(nn.Module):
         self.up_proj = Stack(moe.experts, hidden, moe.ffn)
         self.down_proj = Stack(moe.experts, moe.ffn, hidden)
 
-    def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        """Take rows sorted by expert, `counts` for each."""
-        ends = counts.cumsum(0, dtype=torch.int32)
-        inner = F.silu(self.gate_proj(rows, ends)) * self.up_proj(rows, ends)
+    def forward(self, x: Tensor, weights: Tensor, order: Order) -> Tensor:
+        """Return the sum of each token's experts' outputs, times their `weights`."""
+        gate, up = spread_linear(x, [self.gate_proj.weight, self.up_proj.weight], order)
         # Weighted here, so that the backward pass needs no copy of the wider outputs.
-        out: Tensor = self.down_proj(inner * weights, ends)
-        return out
+        inner = F.silu(gate) * up * weights.view(-1, 1).index_select(0, order.pairs)
+        return linear_collect(inner, self.down_proj.weight, order)
 
 
 class Stack(nn.Module):
@@ -93,14 +90,10 @@ class Stack(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(experts * outputs, inputs))
 
-    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        out: Tensor = grouped_linear(rows, self.weight, ends)
-        return out
 
-
-def run_here(experts: Experts, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def run_here(experts: Experts, x: Tensor, weights: Tensor, order: Order) -> Tensor:
     """Expert parallelism replaces this function."""
-    out: Tensor = experts(rows, weights, counts)
+    out: Tensor = experts(x, weights, order)
     return out
 
 

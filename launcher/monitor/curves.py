@@ -39,6 +39,7 @@ _FAMILY_CHARTS = {
     "task_bits_per_byte": ("task_bits_per_byte", "Bits per byte of the tasks' right answers"),
     "grad_norm": ("grad_norm_by_block", "Gradient norm by block"),
     "weight_norm": ("weight_norm_by_block", "Weight norm by block"),
+    "expert_load_max": ("expert_load_max_by_block", "Fullest expert's load over the mean, by block"),
 }
 # These have a chart above, are an axis, or would repeat another chart's shape.
 _SHOWN = {

@@ -13,11 +13,13 @@ import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from launcher.monitor.curves import MAX_POINTS, Chart, Comparison, Curve, charts_of
+from launcher.monitor.expert_loads import ExpertLoads, read_expert_loads
 from launcher.monitor.history import History
 from launcher.monitor.metrics import columns, number, plain, size
 from launcher.monitor.summary import Summary, facts, time_spent
@@ -47,6 +49,8 @@ _STYLE: dict[Any, Any] = {
 }
 _NO_METADATA: dict[str, Any] = {"Software": None}
 """`files.CHART` tells our charts from a user's by their lack of metadata and of a resolution."""
+_FIGURE: dict[str, Any] = {"figsize": (5.6, 3.1), "dpi": 150, "facecolor": "white"}
+_LOAD_RANGE = 8
 _MAX_MARKERS = 40
 _MAX_LABELS = 10
 _MAX_SAMPLED_STEPS = 8
@@ -120,6 +124,9 @@ def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
     for charts in groups:
         first = next(filter(None, charts))
         pictures.append(Picture(first.name, first.title, renderer.draw(charts)))
+    if len(runs) == 1 and (loads := read_expert_loads(runs[0][0].run)):
+        title = f"Experts' loads over the mean, steps {loads.first_step:,} to {loads.last_step:,}"
+        pictures.append(Picture("expert_loads", title, _draw_loads(loads, title)))
     return pictures
 
 
@@ -139,7 +146,7 @@ class ChartRenderer:
 
     def __init__(self) -> None:
         with matplotlib.rc_context(_STYLE):
-            self._figure = Figure(figsize=(5.6, 3.1), dpi=150, facecolor="white")
+            self._figure = Figure(**_FIGURE)
             self._canvas = FigureCanvasAgg(self._figure)
             self._axes = self._figure.add_axes((0.11, 0.14, 0.85, 0.75))
 
@@ -167,9 +174,35 @@ class ChartRenderer:
             elif legend := axes.get_legend():
                 legend.remove()
             self._canvas.draw()
-        file, pixels = io.BytesIO(), self._canvas.buffer_rgba()
-        imsave(file, pixels, format="png", origin="upper", metadata=_NO_METADATA, pil_kwargs={"dpi": None})
-        return file.getvalue()
+        return _png(self._canvas)
+
+
+def _draw_loads(loads: ExpertLoads, title: str) -> bytes:
+    """Draw a row for each block and a column for each expert. An even load is white."""
+    relative = loads.over_mean.clip(1 / _LOAD_RANGE, _LOAD_RANGE)
+    (layers, experts), first = relative.shape, loads.first_layer
+    with matplotlib.rc_context(_STYLE | {"axes.grid": False}):
+        canvas = FigureCanvasAgg(figure := Figure(**_FIGURE))
+        axes = figure.add_axes((0.11, 0.14, 0.75, 0.75), xlabel="expert", ylabel="block")
+        edges = (-0.5, experts - 0.5, first + layers - 0.5, first - 0.5)
+        scale = LogNorm(1 / _LOAD_RANGE, _LOAD_RANGE)
+        image = axes.imshow(relative, "RdBu_r", scale, aspect="auto", interpolation="nearest", extent=edges)
+        bar = figure.colorbar(image, figure.add_axes((0.88, 0.14, 0.025, 0.75)))
+        bar.set_ticks(
+            [1 / _LOAD_RANGE, 1, _LOAD_RANGE], labels=[f"≤ 1/{_LOAD_RANGE}", "1", f"≥ {_LOAD_RANGE}"]
+        )
+        bar.minorticks_off()
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.set_title(title, loc="left", y=1.02, fontweight="bold")
+        canvas.draw()
+    return _png(canvas)
+
+
+def _png(canvas: FigureCanvasAgg) -> bytes:
+    file, pixels = io.BytesIO(), canvas.buffer_rgba()
+    imsave(file, pixels, format="png", origin="upper", metadata=_NO_METADATA, pil_kwargs={"dpi": None})
+    return file.getvalue()
 
 
 def _plot(axes: Axes, chart: Chart, colour: str | None) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from launcher.core.torch_private import group_named
 from launcher.model.decoder import Decoder
 from launcher.model.experts import Experts, MixtureOfExperts, Router, Stack
 from launcher.parallel.mesh import Meshes, share
-from pretrain_kernels.experts import inverse
+from pretrain_kernels.experts import Order
 
 
 def split_experts(model: Decoder, meshes: Meshes) -> dict[str, Shape]:
@@ -52,47 +52,53 @@ def _replicated(local: Tensor, mesh: DeviceMesh, placement: Partial | Shard) -> 
     return distributed.redistribute(mesh, [Replicate()]).to_local()
 
 
-def _on_their_ranks(
-    group: str, experts: Experts, rows: Tensor, weights: Tensor, counts: Tensor
-) -> Tensor:
-    sizes, own_counts, order = plan_exchange(counts, group)
-    received, received_weights = to_experts([rows, weights], sizes, order, group)
-    results = experts(received, received_weights, own_counts)
-    out: Tensor = _from_experts([results], sizes, order, group, len(rows))[0]
+def _on_their_ranks(group: str, experts: Experts, x: Tensor, weights: Tensor, order: Order) -> Tensor:
+    sizes, *own_order = _plan_exchange(order.ends, order.pairs.shape[0], group)
+    received = _to_experts([x, weights.view(-1, 1)], sizes, group, own_order[0].shape[0], *order)
+    out: Tensor = _from_experts([experts(*received, Order(*own_order))], sizes, group, *order)[0]
     return out
 
 
 @torch.library.custom_op("pretrain::plan_exchange", mutates_args=())
-def plan_exchange(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
+def _plan_exchange(ends: Tensor, rows: int, group: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Tell each rank how many rows its experts get.
 
-    Returns the rows to send to and to receive from each rank, on the host; the counts of this rank's experts;
-    and the order that sorts the received rows by expert, since they arrive sorted by rank.
+    Returns the numbers of rows to send to and to receive from each rank, on the host. Then comes the `Order`
+    of the received rows, each of which counts as a token with one expert.
     """
-    ranks = group_named(group).size()
+    ranks, counts = group_named(group).size(), ends.diff(prepend=ends.new_zeros(1))
     received = torch.empty_like(counts)
-    dist.all_to_all_single(received, counts.contiguous(), group=group_named(group))
-    sizes = on_host(torch.stack([counts, received]).view(2, ranks, -1).sum(2))
-    experts = torch.arange(len(counts) // ranks, dtype=torch.int16, device=counts.device).repeat(ranks)
-    of_each_row = experts.repeat_interleave(received, output_size=int(sizes[1].sum()))
-    return sizes, received.view(ranks, -1).sum(0), of_each_row.argsort(stable=True)
+    dist.all_to_all_single(received, counts, group=group_named(group))
+    sizes = rows_by_rank(torch.stack([counts, received]), ranks, rows)
+    assert sizes[0].sum() == rows, "tokens would be dropped"
+    experts = torch.arange(len(counts) // ranks, device=counts.device).repeat(ranks)
+    chosen = experts.repeat_interleave(received, output_size=int(sizes[1].sum()))
+    return sizes, *Order.of(chosen[:, None], received.view(ranks, -1).sum(0))
 
 
-def on_host(sizes: Tensor) -> Tensor:
-    """Wait for the device. The tests' stand-in GPU computes nothing, so it replaces this function."""
-    return sizes.cpu()
+def rows_by_rank(counts: Tensor, ranks: int, rows: int) -> Tensor:
+    """Wait for the device. The tests' stand-in GPU computes nothing, and makes up sizes from `rows`."""
+    return counts.view(2, ranks, -1).sum(2).cpu()
 
 
 @torch.library.custom_op("pretrain::to_experts", mutates_args=())
-def to_experts(tensors: list[Tensor], sizes: Tensor, order: Tensor, group: str) -> list[Tensor]:
-    sent, received = sizes.tolist()
-    return [_all_to_all(each, sent, received, group).index_select(0, order) for each in tensors]
+def _to_experts(
+    tensors: list[Tensor], sizes: Tensor, group: str, count: int, pairs: Tensor, rows: Tensor, ends: Tensor
+) -> list[Tensor]:
+    """Send the tokens, and any value of each pair, to the experts' ranks. This rank gets `count` rows."""
+    (sent, received), (x, *others) = sizes.tolist(), tensors
+    ordered = [Order(pairs, rows, ends).spread(x), *(each.index_select(0, pairs) for each in others)]
+    return [_all_to_all(each, sent, received, group) for each in ordered]
 
 
 @torch.library.custom_op("pretrain::from_experts", mutates_args=())
-def _from_experts(tensors: list[Tensor], sizes: Tensor, order: Tensor, group: str, rows: int) -> list[Tensor]:
-    (received, sent), by_rank = sizes.tolist(), inverse(order)
-    return [_all_to_all(each.index_select(0, by_rank), sent, received, group) for each in tensors]
+def _from_experts(
+    tensors: list[Tensor], sizes: Tensor, group: str, pairs: Tensor, rows: Tensor, ends: Tensor
+) -> list[Tensor]:
+    """Send rows back. Return each token's sum of the first tensor, and each pair's value of any other."""
+    received, sent = sizes.tolist()
+    x, *others = (_all_to_all(each, sent, received, group) for each in tensors)
+    return [Order(pairs, rows, ends).collect(x), *(each.index_select(0, rows.view(-1)) for each in others)]
 
 
 def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
@@ -101,37 +107,37 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) 
     return out
 
 
-@plan_exchange.register_fake
-def _(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
-    ranks, rows = group_named(group).size(), torch.library.get_ctx().new_dynamic_size()
-    return (
-        counts.new_empty(2, ranks, device="cpu"),
-        counts.new_empty(len(counts) // ranks),
-        counts.new_empty(rows),
-    )
+@_plan_exchange.register_fake
+def _(ends: Tensor, rows: int, group: str) -> tuple[Tensor, ...]:
+    ranks, count = group_named(group).size(), torch.library.get_ctx().new_dynamic_size()
+    empty = partial(ends.new_empty, dtype=torch.int64)
+    return empty(2, ranks, device="cpu"), empty(count), empty(count, 1), ends.new_empty(len(ends) // ranks)
 
 
-@to_experts.register_fake
-def _(tensors: list[Tensor], sizes: Tensor, order: Tensor, group: str) -> list[Tensor]:
-    return [each.new_empty(order.shape[0], each.shape[1]) for each in tensors]
+@_to_experts.register_fake
+def _(tensors: list[Tensor], sizes: Tensor, group: str, count: int, *order: Tensor) -> list[Tensor]:
+    return [each.new_empty(count, each.shape[1]) for each in tensors]
 
 
 @_from_experts.register_fake
-def _(tensors: list[Tensor], sizes: Tensor, order: Tensor, group: str, rows: int) -> list[Tensor]:
-    return [each.new_empty(rows, each.shape[1]) for each in tensors]
+def _(
+    tensors: list[Tensor], sizes: Tensor, group: str, pairs: Tensor, rows: Tensor, _: Tensor
+) -> list[Tensor]:
+    x, *others = tensors
+    return [x.new_empty(len(rows), x.shape[1]), *(each.new_empty(len(pairs), 1) for each in others)]
 
 
 def _keep_plan(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     # Not as saved tensors, or recomputation would go on until it had sent the results back again.
-    ctx.plan, ctx.rows = inputs[1:4], inputs[0][0].shape[0]
+    ctx.plan, ctx.order, ctx.count = inputs[1:3], inputs[-3:], inputs[0][0].shape[0]
 
 
 # Each exchange is the other's gradient.
-to_experts.register_autograd(
-    lambda ctx, gradients: (_from_experts(gradients, *ctx.plan, ctx.rows), None, None, None),
+_to_experts.register_autograd(
+    lambda ctx, gradients: (_from_experts(gradients, *ctx.plan, *ctx.order), *[None] * 6),
     setup_context=_keep_plan,
 )
 _from_experts.register_autograd(
-    lambda ctx, gradients: (to_experts(gradients, *ctx.plan), None, None, None, None),
+    lambda ctx, gradients: (_to_experts(gradients, *ctx.plan, ctx.count, *ctx.order), *[None] * 5),
     setup_context=_keep_plan,
 )

@@ -40,6 +40,7 @@ _ALWAYS_KEPT = {
 }
 _ROUTING = {_aten.topk.default, torch.ops.pretrain.plan_exchange.default}
 """Never recomputed. Compiled kernels may round otherwise the second time, and choose other experts."""
+_INTO_EXPERTS = {torch.ops.pretrain.to_experts.default, torch.ops.pretrain.spread_matmul.default}
 _Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
 """The decoder block's matmuls, in order. With experts, the last three are those of the shared ones."""
 log = logging.getLogger(__name__)
@@ -190,7 +191,6 @@ class _PassState:
 
     policy: _SavePolicy
     matmuls: int = 0
-    grouped_matmuls: int = 0
     scatters: int = 0
     after_kept_matmul: bool = False
 
@@ -198,11 +198,8 @@ class _PassState:
         after_kept_matmul, self.after_kept_matmul = self.after_kept_matmul, False
         if op in _ROUTING or not self.policy.every:
             return op in _ROUTING
-        if op == torch.ops.pretrain.grouped_linear.default:
-            self.grouped_matmuls += 1
-            return self.grouped_matmuls <= (2 if self.policy.every == 1 else 1)  # The gate, and then up.
-        if op == torch.ops.pretrain.to_experts.default:
-            return self.policy.every == 1  # It has each token several times, so `selective` sends it again.
+        if op in _INTO_EXPERTS:
+            return self.policy.every == 1  # They have each token several times, so `selective` does without.
         if op in _MATMULS:
             keep = self.matmuls % self.policy.every == 0 and self.matmuls not in self.policy.excluded
             self.matmuls, self.after_kept_matmul = self.matmuls + 1, keep

@@ -1,13 +1,26 @@
 """Balance a mixture of experts over a step's whole batch, and report how even its load is."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.checkpoint.manifest import RunState
+from launcher.core import files
+from launcher.core.errors import PretrainError
 from launcher.model.decoder import SparseBlock
+from launcher.monitor.expert_loads import EXPERT_LOADS, ExpertLoads
+from launcher.recipe.experts import MoeShape
 from launcher.recipe.layout import ParallelDims
+from launcher.train.callbacks import Callback, StepResult
+
+log = logging.getLogger(__name__)
+
+_WINDOW_STEPS = 100
 
 
 class Balance:
@@ -47,5 +60,58 @@ class Balance:
         loads = [tallies[start : start + experts] for start in range(0, len(tallies), experts + 1)]
         return {
             "balance_loss": self._moe.balance_loss * sum(tallies[experts :: experts + 1]) / self._sequences,
-            "expert_load_max": max(max(load) * experts / sum(load) for load in loads),
+            "expert_load_max": max(map(_fullest, loads)),
         }, loads
+
+
+def load_by_block(moe: MoeShape, loads: Sequence[Sequence[float]]) -> dict[str, float]:
+    by_layer = enumerate(loads, start=moe.dense_layers)
+    return {f"expert_load_max/layers.{layer}": _fullest(load) for layer, load in by_layer}
+
+
+def _fullest(load: Sequence[float]) -> float:
+    return max(load) * len(load) / (sum(load) or 1)
+
+
+class LoadWatch(Callback):
+    """Sums the loads over some steps, records them for the report, and warns once of each collapsed block."""
+
+    def __init__(self, run: Path, moe: MoeShape) -> None:
+        self._path, self._moe = run / EXPERT_LOADS, moe
+        self._steps, self._tokens = range(0), np.zeros((0, 0), np.int64)
+        self._collapsed: set[int] = set()
+
+    def on_step_end(self, state: RunState, result: StepResult) -> bool:
+        step, tokens = state.position.step, np.array(result.expert_loads, np.int64)
+        if self._steps and step == self._steps.stop:  # Not after a rollback.
+            self._steps, self._tokens = range(self._steps.start, step + 1), self._tokens + tokens
+        else:
+            self._steps, self._tokens = range(step, step + 1), tokens
+        if step % _WINDOW_STEPS == 0:
+            self._report()
+        return False
+
+    def on_train_end(self, state: RunState) -> None:
+        if self._steps:
+            self._report()
+
+    def _report(self) -> None:
+        moe, first, last = self._moe, self._steps[0], self._steps[-1]
+        loads = ExpertLoads(
+            first_step=first, last_step=last, first_layer=moe.dense_layers, tokens=self._tokens.tolist()
+        )
+        self._steps = range(0)
+        for layer, starved in loads.collapsed(moe.active):
+            if layer not in self._collapsed:
+                self._collapsed.add(layer)
+                log.warning(
+                    "The router of layers.%d has collapsed: in steps %d to %d, %d of its %d experts got "
+                    "under a tenth of an even load. If that lasts, raise model.moe.%s, or warm up longer.",
+                    *(layer, first, last, starved, moe.experts),
+                    "balance_loss" if moe.router == "softmax" else "bias_rate",
+                )
+        try:
+            files.check_ours(self._path, files.EXPERT_LOADS)
+            files.replace(self._path, loads.model_dump_json())
+        except PretrainError as error:  # A picture is no reason to stop training.
+            log.warning("The experts' loads were not recorded. %s", error)

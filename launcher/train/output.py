@@ -33,6 +33,7 @@ from launcher.core.files import (
 from launcher.core.lock import SUPERVISOR_LOCK
 from launcher.core.redaction import redact
 from launcher.data.readers.files import is_hub_dataset
+from launcher.monitor.expert_loads import EXPERT_LOADS
 from launcher.monitor.results import CURVES, README, REPORT, is_someones_readme, says_finished
 from launcher.monitor.summary import SUMMARY
 from launcher.monitor.timeline import (
@@ -326,6 +327,8 @@ def _external_records(recipe: Recipe, *, has_started: bool) -> list[Path]:
         run / EVENTS: files.EVENTS,
         run / SUMMARY: files.SUMMARY,
     }
+    if recipe.model.moe:
+        records[run / EXPERT_LOADS] = files.EXPERT_LOADS
     if recipe.log.system_every_s:
         records[run / SYSTEM] = files.READINGS
     if recipe.log.report:

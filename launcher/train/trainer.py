@@ -35,7 +35,7 @@ from launcher.recipe.changes import Difference
 from launcher.recipe.layout import Layout
 from launcher.recipe.load import LoadedRecipe
 from launcher.train import guards, output, rollback, setup
-from launcher.train.balance import Balance
+from launcher.train.balance import Balance, LoadWatch, load_by_block
 from launcher.train.buffer_state import BufferState
 from launcher.train.callbacks import StepResult, build_callbacks
 from launcher.train.device import checked_all_reduce, choose_device, configure_torch, joined
@@ -176,6 +176,9 @@ class Trainer:
             *build_callbacks(spec, layout, model, world, reporter.compare_with_plan),
             self.user_callbacks,
         ]
+        self.moe = spec.model.shape.moe if spec.model.shape else None
+        if self.moe and world.rank == 0:
+            self.callbacks.append(LoadWatch(self.run, self.moe))
         self.buffers = BufferState(model.module, spec.model, world)
         self.buffers.restore(saved)
 
@@ -262,6 +265,8 @@ class Trainer:
                 diagnostics = self._diagnostics(batch, loss_scale or 1.0)
                 result = self.update(inputs, targets, lr, loss_scale or 1.0, votes, skip_above, diagnostics)
         result = replace(result, step_s=time.perf_counter() - started, data_wait_s=data_wait_s, inputs=inputs)
+        if self.moe and batch.position.step % recipe.log.every == 0:
+            result.extra.update(load_by_block(self.moe, result.expert_loads))
 
         self.metrics.step(
             batch.position,

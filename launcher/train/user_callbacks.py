@@ -34,10 +34,19 @@ from pretrain_kernels.distillation import STATISTICS
 HOOKS = ("on_train_start", "on_step_end", "on_evaluate", "on_save", "on_train_end")
 _KEY = "train.callbacks"
 _OUR_NAMES = STEP_NAMES | {"loss_scale", "max_logit", "z_loss", "samples", *STATISTICS}
+_OUR_NAMES |= {"balance_loss", "expert_load_max"}
 _OUR_NAMES |= {
     f"eval_{name}" for name in ("s", "loss", "accuracy", "perplexity", "bits_per_byte", *STATISTICS)
 }
-_OUR_PREFIXES = ("loss/", "grad_norm/", "weight_norm/", "eval_loss/", "eval_set/", "eval_task/")
+_OUR_PREFIXES = (
+    "loss/",
+    "grad_norm/",
+    "weight_norm/",
+    "eval_loss/",
+    "eval_set/",
+    "eval_task/",
+    "expert_load_max/",
+)
 _MACHINE_FAULTS = (dist.DistError, torch.AcceleratorError, torch.OutOfMemoryError)
 
 

@@ -41,6 +41,19 @@ def _make_up_nonzero(torch):
     torch.Tensor.nonzero = nonzero
 
 
+def _make_up_loads(expert):
+    """The counts read as zeros. Ranks get an even load, give or take the share in STANDIN_UNEVEN."""
+    real, swings = expert.rows_by_rank, itertools.cycle([1, -1, 0.3, -0.5, 0.7])
+
+    def rows_by_rank(counts, ranks, rows):
+        sizes = real(counts, ranks, rows)  # For its wait.
+        swing = next(swings) * float(os.environ.get("STANDIN_UNEVEN", "0"))
+        sizes[0], sizes[1] = rows // ranks, round(rows // ranks * (1 + swing))
+        return sizes
+
+    expert.rows_by_rank = rows_by_rank
+
+
 def _skip_comparing_ranks(coordinator):
     """ZeRO-3's ranks compare their orders of parameters once, through the device, which reads as zeros."""
     coordinator.assert_ints_same_as_other_ranks = lambda numbers: None
@@ -73,6 +86,7 @@ _PATCHES = {
     "torch": _make_up_nonzero,
     "torch.distributed.distributed_c10d": _tell_sizes_of_splits,
     "deepspeed.runtime.zero.partitioned_param_coordinator": _skip_comparing_ranks,
+    "launcher.parallel.expert": _make_up_loads,
     "launcher.train.device": _skip_checking_sums,
     "launcher.train.trainer": _record_steps,
 }
