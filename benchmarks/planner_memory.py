@@ -1,6 +1,6 @@
 """Compare the planner's peak of live tensors with what the trainer measures.
 
-    python -m benchmarks.planner_memory [--seed N --count N [--split]] [--device cuda] [--cache FILE]
+    python -m benchmarks.planner_memory [--seed N --count N [--split | --experts]] [--device cuda]
 
 Each configuration is a real run of two steps, in processes of its own. Without --seed they are those that
 the formulas were written against; with it, they are drawn at random. To cover a new setting, add it to
@@ -58,6 +58,18 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "hybrid": {"parallel.shard_size": 2},
     "tensor": {"parallel.tensor": 2},
     "context": {"parallel.context": 2},
+    "moe": {"model.qk_norm": True, "model.moe": {"experts": 8, "active": 2, "ffn": 96}},
+    "shared": {
+        "model.moe": {
+            "experts": 16,
+            "active": 4,
+            "ffn": 48,
+            "router": "sigmoid",
+            "shared": 2,
+            "dense_layers": 1,
+        }
+    },
+    "expert": {"parallel.expert": 2},
     "teacher": {"distill.teacher": "teacher"},
     "sharded-teacher": {"distill.teacher": "teacher", "distill.shard": True},
     "gpt2": {},
@@ -163,6 +175,35 @@ vocabulary fsdp 3 1 fp32 1 z-loss plain
 vocabulary deepspeed 2 1 bf16 1 z-loss plain
 activations fsdp 3 1 fp32 1 window
 activations deepspeed 1 1 bf16 1 window masked
+weights fsdp 3 1 fp32 1 moe
+weights fsdp 3 2 bf16 2 shared
+weights fsdp 3 2 fp32 1 moe expert
+weights fsdp 3 4 bf16 2 shared expert
+weights fsdp 1 4 fp32 2 moe expert
+weights fsdp 0 2 bf16 3 moe expert
+weights fsdp 2 4 fp32 2 shared tensor
+weights fsdp 3 4 fp32 1 moe expert muon
+weights deepspeed 0 2 fp32 1 moe
+weights deepspeed 1 2 bf16 2 shared
+weights deepspeed 2 2 fp32 2 moe
+weights deepspeed 3 2 bf16 2 shared
+weights deepspeed 3 3 fp32 1 moe muon
+activations fsdp 3 1 fp32 1 moe
+activations fsdp 3 1 bf16 1 shared
+activations deepspeed 2 1 bf16 1 moe elementwise
+activations deepspeed 3 1 fp32 2 shared selective
+activations fsdp 3 1 fp32 1 moe full
+activations fsdp 3 2 fp32 1 moe expert
+activations fsdp 3 2 bf16 1 shared expert
+activations fsdp 3 2 fp32 1 moe expert elementwise
+activations fsdp 3 2 bf16 1 moe expert selective
+activations fsdp 3 2 fp32 1 shared expert full
+activations fsdp 3 2 fp32 1 moe tensor
+activations fsdp 3 2 fp32 1 shared tensor expert
+activations fsdp 3 2 fp32 1 moe context expert
+activations fsdp 3 1 fp32 1 moe compile
+activations fsdp 3 1 bf16 1 shared compile elementwise
+activations fsdp 3 2 fp32 1 moe expert compile full
 """
 
 
@@ -268,6 +309,13 @@ def random_case(draw: random.Random) -> Case:
     return Case(shape, ranks, engine, stage, precision, accumulation, tuple(options))
 
 
+def random_expert_case(draw: random.Random) -> Case:
+    while (whole := random_case(draw)).shape[0] == 1:
+        pass
+    is_split = whole.engine == "fsdp" and whole.ranks % 2 == 0
+    return replace(whole, options=(draw.choice(("moe", "shared")), *["expert"] * is_split, *whole.options))
+
+
 def random_split_case(draw: random.Random) -> Case:
     """Draw a case with tensor or context parallelism, or both."""
     while True:
@@ -286,11 +334,29 @@ def write_recipe(case: Case, folder: Path) -> str:
     return str(folder / "recipe.yaml")
 
 
+def evenly_routed(arguments: list[str]) -> None:
+    """Train with the experts taking turns, so that every rank's get equally many tokens."""
+    import torch
+
+    from launcher.model.experts import Router
+
+    def in_turns(router: Router, scores: torch.Tensor) -> torch.Tensor:
+        firsts = torch.arange(len(scores))[:, None] * router.moe.active
+        return (
+            (-((torch.arange(router.moe.experts) - firsts) % router.moe.experts))
+            .float()
+            .topk(router.moe.active)[1]
+        )
+
+    Router.choose = in_turns
+    return worker(arguments)
+
+
 def measured_bytes(case: Case) -> int:
     with tempfile.TemporaryDirectory() as folder:
         arguments = [f"--recipe={write_recipe(case, Path(folder))}", f"--stop-after={STEPS}"]
         if case.device == "cpu":  # Forked from one process, which spares each rank the imports.
-            ended = start(case.ranks, worker, arguments)
+            ended = start(case.ranks, evenly_routed if "expert" in case.options else worker, arguments)
             assert all(end.status == STOPPED for end in ended), "\n".join(end.output for end in ended)
         else:
             command = [sys.executable, "-m", "launcher", "run", f"--nproc={case.ranks}", *arguments]
@@ -312,6 +378,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, help="draw configurations at random")
     parser.add_argument("--count", type=int, default=30, help="how many to draw")
     parser.add_argument("--split", action="store_true", help="draw tensor and context parallelism")
+    parser.add_argument("--experts", action="store_true", help="draw mixtures of experts")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--cache", type=Path, help="keep measurements in this file, and reuse them")
     parser.add_argument("--only", default="", help="the configurations whose row matches this pattern")
@@ -319,7 +386,8 @@ def main() -> None:
     cases = [case(line) for line in CHECKED.strip().splitlines()]
     if flags.seed is not None:
         draw = random.Random(flags.seed)
-        cases = [(random_split_case if flags.split else random_case)(draw) for _ in range(flags.count)]
+        kind = random_split_case if flags.split else random_expert_case if flags.experts else random_case
+        cases = [kind(draw) for _ in range(flags.count)]
     cases = [each for each in cases if re.search(flags.only, str(each))]
     if flags.device == "cuda":
         if (gpus := local_hardware()) is None:

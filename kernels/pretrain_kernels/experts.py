@@ -29,6 +29,8 @@ class Order(NamedTuple):
     """[tokens, active]: each pair's sorted row."""
     ends: Tensor
     """Where each expert's rows end, in int32."""
+    is_sorted: bool = False
+    """Whether each token has one expert, and the tokens are in their order already."""
 
     @classmethod
     def of(cls, chosen: Tensor, counts: Tensor) -> "Order":
@@ -36,13 +38,18 @@ class Order(NamedTuple):
         rows = pairs.scatter(0, pairs, torch.arange(pairs.shape[0], device=pairs.device))
         return cls(pairs, rows.view(chosen.shape), counts.cumsum(0, dtype=torch.int32))
 
+    @classmethod
+    def of_sorted(cls, tokens: int, ends: Tensor) -> "Order":
+        rows = torch.arange(tokens, device=ends.device)
+        return cls(rows, rows[:, None], ends, is_sorted=True)
+
     def spread(self, x: Tensor) -> Tensor:
         """Copy each token to its sorted rows."""
-        return x.index_select(0, self.pairs // self.rows.shape[1])
+        return x.contiguous() if self.is_sorted else x.index_select(0, self.pairs // self.rows.shape[1])
 
     def collect(self, x: Tensor) -> Tensor:
         """Add up each token's sorted rows, in a fixed order. Scattering on a GPU would not keep one."""
-        return F.embedding_bag(self.rows, x.detach(), mode="sum")
+        return x if self.is_sorted else F.embedding_bag(self.rows, x.detach(), mode="sum")
 
     def by_expert(self) -> Iterator[tuple[int, slice, Tensor]]:
         """Yield each expert with its rows and their tokens."""
@@ -69,9 +76,15 @@ def linear_collect(x: Tensor, weight: Tensor, order: Order) -> Tensor:
 
 @torch.library.custom_op("pretrain::spread_matmul", mutates_args=())
 def _spread_matmul(
-    x: Tensor, weights: list[Tensor], transposed: bool, pairs: Tensor, rows: Tensor, ends: Tensor
+    x: Tensor,
+    weights: list[Tensor],
+    transposed: bool,
+    pairs: Tensor,
+    rows: Tensor,
+    ends: Tensor,
+    is_sorted: bool,
 ) -> list[Tensor]:
-    order = Order(pairs, rows, ends)
+    order = Order(pairs, rows, ends, is_sorted)
     stacks = [order.stack(weight, transposed) for weight in weights]
     if is_grouped(order, x, *stacks):
         copies = order.spread(x)
@@ -86,13 +99,19 @@ def _spread_matmul(
 
 @torch.library.custom_op("pretrain::matmul_collect", mutates_args=())
 def _matmul_collect(
-    inputs: list[Tensor], weights: list[Tensor], transposed: bool, pairs: Tensor, rows: Tensor, ends: Tensor
+    inputs: list[Tensor],
+    weights: list[Tensor],
+    transposed: bool,
+    pairs: Tensor,
+    rows: Tensor,
+    ends: Tensor,
+    is_sorted: bool,
 ) -> Tensor:
-    order = Order(pairs, rows, ends)
+    order = Order(pairs, rows, ends, is_sorted)
     terms = [(x.contiguous(), order.stack(w, transposed)) for x, w in zip(inputs, weights, strict=True)]
     if is_grouped(order, *itertools.chain(*terms)):
         total, *others = (order.collect(F.grouped_mm(x, stack, offs=ends)) for x, stack in terms)
-        return sum(others, total)
+        return total.add_(*others) if others else total
     total = inputs[0].new_zeros(len(rows), terms[0][1].shape[2], dtype=torch.float32)
     for expert, own, tokens in order.by_expert():
         product = terms[0][0][own] @ terms[0][1][expert]
@@ -104,10 +123,16 @@ def _matmul_collect(
 
 @torch.library.custom_op("pretrain::weight_gradients", mutates_args=())
 def _weight_gradients(
-    x: Tensor, others: list[Tensor], x_is_input: bool, pairs: Tensor, rows: Tensor, ends: Tensor
+    x: Tensor,
+    others: list[Tensor],
+    x_is_input: bool,
+    pairs: Tensor,
+    rows: Tensor,
+    ends: Tensor,
+    is_sorted: bool,
 ) -> list[Tensor]:
     """Multiply gradients by inputs, for each expert. `x` has the tokens, and `others` sorted rows."""
-    order, others = Order(pairs, rows, ends), [each.contiguous() for each in others]
+    order, others = Order(pairs, rows, ends, is_sorted), [each.contiguous() for each in others]
 
     def factors(copies: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         return (other.T, copies) if x_is_input else (copies.T, other)
@@ -136,18 +161,18 @@ def is_grouped(order: Order, *operands: Tensor) -> bool:
 
 
 @_spread_matmul.register_fake
-def _(x: Tensor, weights: list[Tensor], transposed: bool, *order: Tensor) -> list[Tensor]:
+def _(x: Tensor, weights: list[Tensor], transposed: bool, *order: Any) -> list[Tensor]:
     return [
         x.new_empty(order[0].shape[0], Order(*order).stack(each, transposed).shape[2]) for each in weights
     ]
 
 
 @_matmul_collect.register_fake
-def _(inputs: list[Tensor], weights: list[Tensor], transposed: bool, *order: Tensor) -> Tensor:
+def _(inputs: list[Tensor], weights: list[Tensor], transposed: bool, *order: Any) -> Tensor:
     return inputs[0].new_empty(order[1].shape[0], Order(*order).stack(weights[0], transposed).shape[2])
 
 
-def _empty_gradients(x: Tensor, others: list[Tensor], x_is_input: bool, *order: Tensor) -> list[Tensor]:
+def _empty_gradients(x: Tensor, others: list[Tensor], x_is_input: bool, *order: Any) -> list[Tensor]:
     widths = [
         (other.shape[1], x.shape[1]) if x_is_input else (x.shape[1], other.shape[1]) for other in others
     ]
@@ -155,25 +180,27 @@ def _empty_gradients(x: Tensor, others: list[Tensor], x_is_input: bool, *order: 
 
 
 def _save_spread(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    x, weights, _, *order = inputs
+    x, weights, _, *order, ctx.is_sorted = inputs
     ctx.save_for_backward(*order, x, *weights)
 
 
 def _spread_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    order, (x, *weights) = (saved := ctx.saved_tensors)[:3], saved[3:]
+    pairs, rows, ends, x, *weights = ctx.saved_tensors
+    order = Order(pairs, rows, ends, ctx.is_sorted)
     of_weights = _weight_gradients(x, gradients, True, *order)
-    return _matmul_collect(gradients, weights, False, *order), of_weights, *[None] * 4
+    return _matmul_collect(gradients, weights, False, *order), of_weights, *[None] * 5
 
 
 def _save_collect(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    (x,), (weight,), _, *order = inputs
+    (x,), (weight,), _, *order, ctx.is_sorted = inputs
     ctx.save_for_backward(x, weight, *order)
 
 
 def _collect_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    x, weight, *order = ctx.saved_tensors
+    x, weight, pairs, rows, ends = ctx.saved_tensors
+    order = Order(pairs, rows, ends, ctx.is_sorted)
     of_weight = _weight_gradients(gradient, [x], False, *order)
-    return _spread_matmul(gradient, [weight], False, *order), of_weight, *[None] * 4
+    return _spread_matmul(gradient, [weight], False, *order), of_weight, *[None] * 5
 
 
 _weight_gradients.register_fake(_empty_gradients)

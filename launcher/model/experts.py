@@ -48,8 +48,7 @@ class Router(nn.Module):
         moe, bias = self.moe, self.e_score_correction_bias
         logits = F.linear(x.flatten(0, 1).float(), self.weight.float())
         scores = logits.softmax(1) if bias is None else logits.sigmoid()
-        # The bias steers the choice, and leaves the weights alone.
-        chosen = (scores if bias is None else scores + bias).detach().topk(moe.active).indices
+        chosen = self.choose(scores.detach())
         weights = scores.gather(1, chosen)
 
         by_row = chosen.view(len(x), -1)
@@ -57,6 +56,11 @@ class Router(nn.Module):
         probabilities = (scores if bias is None else _normalised(scores)).view(*x.shape[:2], -1)
         loss = self._balance_loss(probabilities.sum(1), self.over_sequences(counts))
         return chosen, _normalised(weights) if moe.renormalize else weights, counts.sum(0), loss
+
+    def choose(self, scores: Tensor) -> Tensor:
+        """The bias steers the choice, and leaves the weights alone."""
+        bias = self.e_score_correction_bias
+        return (scores if bias is None else scores + bias).topk(self.moe.active).indices
 
     def _balance_loss(self, summed_probabilities: Tensor, counts: Tensor) -> Tensor:
         """Sum DeepSeek-V3's loss (arXiv 2412.19437) over the sequences. An even load gives 1 for each.

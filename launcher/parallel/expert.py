@@ -53,9 +53,11 @@ def _replicated(local: Tensor, mesh: DeviceMesh, placement: Partial | Shard) -> 
 
 
 def _on_their_ranks(group: str, experts: Experts, x: Tensor, weights: Tensor, order: Order) -> Tensor:
-    sizes, *own_order = _plan_exchange(order.ends, order.pairs.shape[0], group)
-    received = _to_experts([x, weights.view(-1, 1)], sizes, group, own_order[0].shape[0], *order)
-    out: Tensor = _from_experts([experts(*received, Order(*own_order))], sizes, group, *order)[0]
+    sizes, by_expert, by_rank, ends = _plan_exchange(order.ends, order.pairs.shape[0], group)
+    route = [sizes, by_expert, by_rank, order.pairs, order.rows, order.ends]
+    tokens, own_weights = _to_experts([x, weights.view(-1, 1)], route, group)
+    results = experts(tokens, own_weights, Order.of_sorted(tokens.shape[0], ends))
+    out: Tensor = _from_experts([results], route, group)[0]
     return out
 
 
@@ -63,8 +65,8 @@ def _on_their_ranks(group: str, experts: Experts, x: Tensor, weights: Tensor, or
 def _plan_exchange(ends: Tensor, rows: int, group: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Tell each rank how many rows its experts get.
 
-    Returns the numbers of rows to send to and to receive from each rank, on the host. Then comes the `Order`
-    of the received rows, each of which counts as a token with one expert.
+    Returns the numbers of rows to send to and to receive from each rank, on the host; the order that sorts
+    the received rows by expert, and the one that undoes that; and where each of this rank's experts ends.
     """
     ranks, counts = group_named(group).size(), ends.diff(prepend=ends.new_zeros(1))
     received = torch.empty_like(counts)
@@ -73,7 +75,8 @@ def _plan_exchange(ends: Tensor, rows: int, group: str) -> tuple[Tensor, Tensor,
     assert sizes[0].sum() == rows, "tokens would be dropped"
     experts = torch.arange(len(counts) // ranks, device=counts.device).repeat(ranks)
     chosen = experts.repeat_interleave(received, output_size=int(sizes[1].sum()))
-    return sizes, *Order.of(chosen[:, None], received.view(ranks, -1).sum(0))
+    own = Order.of(chosen, received.view(ranks, -1).sum(0))
+    return sizes, own.pairs, own.rows, own.ends
 
 
 def rows_by_rank(counts: Tensor, ranks: int, rows: int) -> Tensor:
@@ -82,26 +85,26 @@ def rows_by_rank(counts: Tensor, ranks: int, rows: int) -> Tensor:
 
 
 @torch.library.custom_op("pretrain::to_experts", mutates_args=())
-def _to_experts(
-    tensors: list[Tensor], sizes: Tensor, group: str, count: int, pairs: Tensor, rows: Tensor, ends: Tensor
-) -> list[Tensor]:
-    """Send the tokens, and any value of each pair, to the experts' ranks. This rank gets `count` rows."""
-    (sent, received), (x, *others) = sizes.tolist(), tensors
-    ordered = [Order(pairs, rows, ends).spread(x), *(each.index_select(0, pairs) for each in others)]
-    return [_all_to_all(each, sent, received, group) for each in ordered]
+def _to_experts(tensors: list[Tensor], route: list[Tensor], group: str) -> list[Tensor]:
+    """Send the tokens, and any value of each pair, to the experts' ranks. Sort what arrives by expert."""
+    (x, *others), (sizes, by_expert, _, pairs, rows, ends) = tensors, route
+    sent, received = sizes.tolist()
+    exchange = partial(_all_to_all, sent, received, group)
+    tokens = exchange(Order(pairs, rows, ends).spread(x)).index_select(0, by_expert)
+    return [tokens, *(exchange(each[pairs])[by_expert] for each in others)]
 
 
 @torch.library.custom_op("pretrain::from_experts", mutates_args=())
-def _from_experts(
-    tensors: list[Tensor], sizes: Tensor, group: str, pairs: Tensor, rows: Tensor, ends: Tensor
-) -> list[Tensor]:
+def _from_experts(tensors: list[Tensor], route: list[Tensor], group: str) -> list[Tensor]:
     """Send rows back. Return each token's sum of the first tensor, and each pair's value of any other."""
-    received, sent = sizes.tolist()
-    x, *others = (_all_to_all(each, sent, received, group) for each in tensors)
-    return [Order(pairs, rows, ends).collect(x), *(each.index_select(0, rows.view(-1)) for each in others)]
+    sizes, _, by_rank, pairs, rows, ends = route
+    x, *others = (
+        _all_to_all(*sizes.tolist()[::-1], group, each.index_select(0, by_rank)) for each in tensors
+    )
+    return [Order(pairs, rows, ends).collect(x), *(each[rows.view(-1)] for each in others)]
 
 
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+def _all_to_all(sent: list[int], received: list[int], group: str, rows: Tensor) -> Tensor:
     out = rows.new_empty(sum(received), rows.shape[1])
     dist.all_to_all_single(out, rows.contiguous(), received, sent, group_named(group))
     return out
@@ -111,33 +114,29 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) 
 def _(ends: Tensor, rows: int, group: str) -> tuple[Tensor, ...]:
     ranks, count = group_named(group).size(), torch.library.get_ctx().new_dynamic_size()
     empty = partial(ends.new_empty, dtype=torch.int64)
-    return empty(2, ranks, device="cpu"), empty(count), empty(count, 1), ends.new_empty(len(ends) // ranks)
+    return empty(2, ranks, device="cpu"), empty(count), empty(count), ends.new_empty(len(ends) // ranks)
 
 
 @_to_experts.register_fake
-def _(tensors: list[Tensor], sizes: Tensor, group: str, count: int, *order: Tensor) -> list[Tensor]:
-    return [each.new_empty(count, each.shape[1]) for each in tensors]
+def _(tensors: list[Tensor], route: list[Tensor], group: str) -> list[Tensor]:
+    _, by_expert, *_ = route
+    return [each.new_empty(by_expert.shape[0], each.shape[1]) for each in tensors]
 
 
 @_from_experts.register_fake
-def _(
-    tensors: list[Tensor], sizes: Tensor, group: str, pairs: Tensor, rows: Tensor, _: Tensor
-) -> list[Tensor]:
-    x, *others = tensors
+def _(tensors: list[Tensor], route: list[Tensor], group: str) -> list[Tensor]:
+    (x, *others), (*_, pairs, rows, _) = tensors, route
     return [x.new_empty(len(rows), x.shape[1]), *(each.new_empty(len(pairs), 1) for each in others)]
 
 
-def _keep_plan(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _keep_route(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     # Not as saved tensors, or recomputation would go on until it had sent the results back again.
-    ctx.plan, ctx.order, ctx.count = inputs[1:3], inputs[-3:], inputs[0][0].shape[0]
+    _, ctx.route, ctx.group = inputs
 
 
-# Each exchange is the other's gradient.
-_to_experts.register_autograd(
-    lambda ctx, gradients: (_from_experts(gradients, *ctx.plan, *ctx.order), *[None] * 6),
-    setup_context=_keep_plan,
-)
-_from_experts.register_autograd(
-    lambda ctx, gradients: (_to_experts(gradients, *ctx.plan, ctx.count, *ctx.order), *[None] * 5),
-    setup_context=_keep_plan,
-)
+def _backward(opposite: Any, ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    return opposite(gradients, ctx.route, ctx.group), [None] * len(ctx.route), None
+
+
+_to_experts.register_autograd(partial(_backward, _from_experts), setup_context=_keep_route)
+_from_experts.register_autograd(partial(_backward, _to_experts), setup_context=_keep_route)

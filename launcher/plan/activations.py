@@ -7,11 +7,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from launcher.plan.experts import FP32 as FP32
+from launcher.plan.experts import ExpertBytes
 from launcher.plan.workload import Teacher, TracedShape, Workload
+from launcher.recipe.experts import MoeShape
 from launcher.recipe.shape import BAND_QUERIES
 from pretrain_kernels.chunks import chunk_tokens, distillation_rows, padded_vocab
 
-FP32 = 4
 _TRACED_SHARE_KEPT: dict[str | float, float] = {"elementwise": 0.7, "selective": 0.5}
 """The share of an external block's activations that each mode keeps, estimated from the decoder's."""
 _FUSED_TEMPORARIES = 6
@@ -50,6 +52,8 @@ class Activations:
     loss_bytes: float
     full_chunk_loss_bytes: float
     """The loss with full-size chunks. Real chunks are evened out, so more tokens can make them smaller."""
+    dense: "Activations | None" = None
+    """Those of the first blocks, where they alone have no experts."""
 
     @property
     def saved_bytes(self) -> float:
@@ -67,16 +71,25 @@ class Activations:
 
     def below(self, block: int) -> float:
         """Count the bytes that the blocks before this one save."""
+        if self.dense is None:
+            return self._below_alike(block)
+        first = min(block, self.dense.layers)
+        return self.dense.below(first) + self._below_alike(block) - self._below_alike(first)
+
+    def _below_alike(self, block: int) -> float:
         recomputed = min(block, self.recomputed)
         return self.shared_bytes + recomputed * self.kept_bytes + (block - recomputed) * self.block_bytes
 
     def peaks_of(self, block: int) -> tuple[BlockPeak, ...]:
+        if self.dense and block < self.dense.layers:
+            return self.dense.peaks_of(block)
         return self.recomputed_peaks if block < self.recomputed else self.peaks
 
     @property
     def peak_candidates(self) -> set[int]:
         """The blocks at which memory can peak. Between them it changes linearly from block to block."""
-        ends = (0, 1, self.recomputed - 1, self.layers - 2, self.layers - 1)
+        ends = [0, 1, self.recomputed - 1, self.layers - 2, self.layers - 1]
+        ends += range(self.dense.layers - 1, self.dense.layers + 2) if self.dense else []
         return {block for block in ends if 0 <= block < self.layers}
 
 
@@ -98,7 +111,9 @@ class Usage(NamedTuple):
 
 
 def activations(work: Workload) -> Activations:
-    held = _decoder_activations(work)
+    held = _decoder_activations(work, moe := work.shape.moe)
+    if moe and moe.dense_layers:
+        return replace(held, dense=replace(_decoder_activations(work, None), layers=moe.dense_layers))
     return _traced_activations(work, work.traced, held) if work.traced else held
 
 
@@ -164,7 +179,7 @@ def backward_phase(block: int, layers: int) -> str:
 
 def state_bytes(work: Workload) -> tuple[float, float]:
     """Return the bytes of the rank's master weights, and of its optimizer moments."""
-    share = work.sizes.total / work.dims.tp / work.dims.dp_shard
+    share = work.shard_parameters
     width = FP32 if work.traits.master_weights else work.width
     return share * width, share * width * work.moments
 
@@ -204,7 +219,11 @@ def teacher_forward_bytes(work: Workload, teacher: Teacher) -> float:
         logits = 0 if traced.fused else shape.vocab * teacher.width
         live = work.rank_tokens * max(3 * traced.largest_bytes, 2 * logits)
     else:  # The stream, its norm, the gate, up and their product.
-        live = work.rank_tokens * (2 * shape.hidden + 3 * shape.ffn) * teacher.width
+        columns = 3 * shape.ffn
+        if moe := shape.moe:  # A GPU also has a token's copy, and then its result, for each of its experts.
+            copies = moe.active * shape.hidden if work.device == "cuda" else 0
+            columns = max(3 * moe.active * moe.ffn + copies, columns if moe.dense_layers else 0)
+        live = work.rank_tokens * (2 * shape.hidden + columns) * teacher.width
     return gathered * teacher.width + live
 
 
@@ -234,11 +253,13 @@ def teacher_gather_pool_bytes(work: Workload) -> float:
     return 2 * max(teacher.shape.block_parameter_count, teacher.shape.embedding.numel) * teacher.width
 
 
-def _decoder_activations(work: Workload) -> Activations:
+def _decoder_activations(work: Workload, moe: MoeShape | None) -> Activations:
+    """With `moe`, the MLP's terms are those of the shared experts, and `_with_experts` adds the others."""
     shape, width, tokens = work.shape, work.width, work.rank_tokens
     tp, cp = work.dims.tp, work.dims.cp
     # One tensor of each width: the residual stream, the queries, the keys and the MLP.
-    stream, ffn = shape.hidden * width * tokens, shape.ffn * width * tokens
+    mlp_width = moe.shared * moe.ffn if moe else shape.ffn
+    stream, ffn = shape.hidden * width * tokens, mlp_width * width * tokens
     q, kv = (heads * shape.head_dim * width * tokens for heads in (shape.heads, shape.kv_heads))
     logsumexp = shape.heads * FP32 * tokens
     # Context ranks may share a key head, and keep attention's output before and after its all-to-all.
@@ -261,20 +282,21 @@ def _decoder_activations(work: Workload) -> Activations:
     # The gradients of the product's two factors. A compiled block writes one over the product's own.
     factors = ffn * (1 if work.compile or not work.traits.gated_mlp else 2)
     norm_backward = _norm_backward(work, work.compile) * stream
-    down = shape.hidden * shape.ffn / tp
+    down = shape.hidden * mlp_width / tp
     mlp_weights = down * (3 if work.traits.gated_mlp else 2)
+    beside_mlp = work.sizes.dense_block - 3 * shape.hidden * shape.ffn
     o_weight = shape.hidden * shape.heads * shape.head_dim / tp
     peaks: tuple[BlockPeak, ...] = (
         BlockPeak(block + gathered + factors, down),
         BlockPeak(attention + max(normed + ffn + stream + 2 * gathered, norm_backward), mlp_weights),
         BlockPeak(attention - exchanged_output + stream + core_backward, mlp_weights + o_weight),
-        BlockPeak(max(normed + q + stream + 2 * gathered, norm_backward), work.sizes.block / tp),
+        BlockPeak(max(normed + q + stream + 2 * gathered, norm_backward), beside_mlp / tp + mlp_weights),
     )
 
     selective = work.activation_checkpointing == "selective"
     elementwise = work.activation_checkpointing == "elementwise"
     is_partial, is_split = selective or elementwise, tp * cp > 1
-    down_output = stream if is_partial and not work.compile and not is_split else 0
+    down_output = stream if is_partial and mlp_width and not work.compile and not is_split else 0
     kept = stream  # The block's input.
     if is_partial:
         flash_output = 0 if _has_scores(work) else q + logsumexp
@@ -305,7 +327,7 @@ def _decoder_activations(work: Workload) -> Activations:
     if work.banded_share and shape.sliding_window:
         keys = min(work.seq_len, shape.sliding_window + BAND_QUERIES)
         masks += work.seq_len * keys * width * (work.micro_batch if work.mask_documents else 1)
-    return Activations(
+    held = Activations(
         layers=shape.layers,
         recomputed=work.rerun_blocks,
         stream_bytes=stream,
@@ -327,6 +349,60 @@ def _decoder_activations(work: Workload) -> Activations:
         final_norm_backward_bytes=_norm_backward(work, compiled=False, residual=False) * stream,
         loss_bytes=loss_peak_bytes(work, chunk_tokens(round(tokens * tp), work.device)),
         full_chunk_loss_bytes=loss_peak_bytes(work, min(tokens * tp, chunk_tokens(2**40, work.device))),
+    )
+    return _with_experts(work, moe, held) if moe else held
+
+
+def _with_experts(work: Workload, moe: MoeShape, held: Activations) -> Activations:
+    """Add the router and the routed experts. Their backward pass comes before the rest of the block's."""
+    one, stream, mode = ExpertBytes.of(work, moe), held.stream_bytes, work.activation_checkpointing
+    is_split, on_gpu, tp = work.dims.ep > 1, work.device == "cuda", work.dims.tp
+    stack = work.sizes.block_experts / 3 / work.dims.ep
+    # The norm's output is saved by the shared experts, gathered; else by the router or the experts, as it is.
+    own_input = stream if not is_split or work.width == FP32 else 0
+    normed = (own_input if tp > 1 else 0) if moe.shared else own_input - stream * tp
+    arrived = one.received if is_split else 0
+    before = held.block_bytes + normed + one.routing + one.router + arrived
+    # The gate, up and the weighted product. Eager mode also keeps silu(gate), and the product before that.
+    block = before + (3 if work.compile else 5) * one.inner
+
+    # A GPU copies the tokens for each grouped product, or has its result for each row before adding them.
+    copies = one.received if on_gpu and not is_split else 0
+    sums = (
+        (2 * one.received if on_gpu else one.received * (1 if work.width == FP32 else 3))
+        if is_split
+        else copies
+    )
+    peaks = [
+        BlockPeak(block + stream + (one.received + max(one.sent, one.received) if is_split else 0), 0),
+        BlockPeak(block + stream + arrived + copies + one.inner, stack),
+        BlockPeak(block + stream + one.inner * (1 if work.compile else 2), stack),
+        BlockPeak(before + 2 * stream + 2 * one.inner + sums, 3 * stack),
+    ]
+    rest = 3 * stack + moe.experts * work.shape.hidden
+
+    kept = held.kept_bytes + one.routing
+    if mode == "elementwise":
+        kept += 2 * one.inner + arrived + one.logits
+    elif mode == "selective" and not moe.shared:
+        kept += one.logits
+    # The first of a dense block's peaks has all that recomputation adds.
+    more = 0 if work.compile else held.recomputed_peaks[0].live_bytes - held.peaks[0].live_bytes
+    again = [BlockPeak(live + more, gradients) for live, gradients in peaks]
+    if not work.compile:  # It runs down again, beside that product's gradient. A CPU sums in fp32.
+        output = (arrived or stream) * (1 if on_gpu or work.width == FP32 else 3)
+        again.append(BlockPeak(block + more + stream + arrived + copies + output, 0))
+    later, later_again = (
+        [BlockPeak(live, gradients + rest) for live, gradients in each[0 if moe.shared else 1 :]]
+        for each in (held.peaks, held.recomputed_peaks)
+    )
+    return replace(
+        held,
+        block_bytes=block,
+        kept_bytes=kept,
+        peaks=(*peaks, *later),
+        recomputed_peaks=(*again, *later_again),
+        at_gradient=held.at_gradient | {"down_proj": block + stream + one.inner, "gate": before + stream},
     )
 
 

@@ -12,7 +12,7 @@ from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.hardware import Catalogue, Hardware, cluster, load_catalogue
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, device_bytes, layout_changes
 from launcher.plan.search import gpu_counts, split_plans
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import Recipe, expert_degrees
 from launcher.recipe.shape import ModelShape
 
 MOST_FIXES = 3
@@ -177,6 +177,9 @@ def _memory_savings(plan: Plan) -> Iterator[Changes]:
         yield {"train.loss": "fused"}
     if work.zero_stage < 3:
         yield {"parallel.zero_stage": "auto"}
+    in_node = expert_degrees(work.shape.moe, plan.hardware.ranks_per_node)[-1]
+    if work.engine == "fsdp" and work.dims.ep < in_node:
+        yield {"parallel.expert": in_node}
     if work.keep_gathered:
         yield {"parallel.keep_gathered": False}
     if plan.recipe.parallel.shard_size is not None:

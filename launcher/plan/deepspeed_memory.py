@@ -46,7 +46,7 @@ def deepspeed_timeline(work: Workload, held: Activations) -> Iterator[Usage]:
 def _stages_0_and_1(work: Workload, held: Activations) -> Iterator[Usage]:
     """Yield the possible peaks of the stages that reduce only after the last micro-batch."""
     width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
-    block, head, total = work.sizes.block, work.sizes.embedding, work.sizes.total
+    head, total = work.sizes.embedding, work.sizes.total
     weights, offload_buffers, tied = total * width, _offload_buffers(work), work.shape.tie_embeddings
     keeps_both = work.has_bf16_optimizer
     # Bytes for a parameter's gradient, after a backward pass and before one.
@@ -69,9 +69,9 @@ def _stages_0_and_1(work: Workload, held: Activations) -> Iterator[Usage]:
         yield Usage("early backward", weights, gradients + head * arriving_width, buffers, held.at_loss)
     gradients += head * (width if tied else after - before)
     yield Usage("early backward", weights, gradients, buffers, held.at_final_norm)
-    one_matrix = work.shape.hidden * work.shape.ffn * width if work.accumulation > 1 else 0
+    one_matrix = work.sizes.matrix * width if work.accumulation > 1 else 0
     for index in held.peak_candidates:
-        done = gradients + (layers - 1 - index) * block * (after - before)
+        done = gradients + work.sizes.blocks(index + 1, layers) * (after - before)
         below, phase = held.below(index), backward_phase(index, layers)
         for live, count in held.peaks_of(index):
             # A compiled block hands over all of its gradients at once, an eager one each as it comes.
@@ -172,7 +172,7 @@ def _stage_3(work: Workload, held: Activations) -> Iterator[Usage]:
     # A CPU copies each gradient before it casts it.
     packing = width if work.device == "cpu" and width < message else 0
     # With offloading, each tensor's shard is copied for the norm once it has been reduced.
-    matrix = work.shape.hidden * work.shape.ffn
+    matrix = work.sizes.matrix
     norm = FP64 / work.dims.dp_shard if work.offload != "none" else 0
 
     def usage(phase: str, gathered: float, fresh: float, buffers: float, live: float) -> Usage:
@@ -192,8 +192,9 @@ def _stage_3(work: Workload, held: Activations) -> Iterator[Usage]:
 
     for index in held.peak_candidates:
         below, phase, is_top = held.below(index), backward_phase(index, layers), index == layers - 1
-        kept = max(0, work.kept_blocks - 1 - index) * block
-        earlier, prefetched = head_message if is_top else block * message, block if index else head
+        kept, block = work.sizes.blocks(index + 1, work.kept_blocks), work.sizes.blocks(index, index + 1)
+        earlier = head_message if is_top else work.sizes.blocks(index + 1, index + 2) * message
+        prefetched = work.sizes.blocks(index - 1, index) if index else head
         if not is_top:
             yield usage(phase, kept + 2 * block, waiting, earlier, held.below(index + 1) + held.stream_bytes)
         gathered = kept + block + prefetched
@@ -202,7 +203,7 @@ def _stage_3(work: Workload, held: Activations) -> Iterator[Usage]:
         buffers = max(earlier + (head if is_top else matrix) * norm, block * message + matrix * packing)
         yield usage(phase, gathered, waiting + block, buffers, below + 2 * held.stream_bytes)
 
-    gathered = work.kept_blocks * block + head
+    gathered, block = work.sizes.blocks(0, work.kept_blocks) + head, work.sizes.blocks(0, 1)
     arriving = waiting + head + tied_sum_bytes(work) / width
     yield usage("last reduction", gathered, arriving, block * message, held.stream_bytes)
     yield usage("last reduction", gathered, head, head * (message + max(packing, norm)), 0)
@@ -225,7 +226,7 @@ def _share_bytes(work: Workload) -> float:
 
 def _largest_piece(work: Workload) -> float:
     """Count the most elements of one tensor that fall in a rank's partition."""
-    largest = max(work.sizes.embedding, work.shape.hidden * work.shape.ffn)
+    largest = max(work.sizes.embedding, work.sizes.matrix)
     return min(largest, work.sizes.total / work.dims.dp_shard)
 
 
@@ -252,7 +253,7 @@ def _offload_buffers(work: Workload) -> float:
     """Count offloading's staging tensor at stages 1 and 2, and on a CPU the host's buffers too."""
     if work.offload == "none":
         return 0
-    staging = max(work.sizes.embedding, work.shape.hidden * work.shape.ffn) * work.width
+    staging = max(work.sizes.embedding, work.sizes.matrix) * work.width
     if offloads(work):
         return staging
     # The masters' gradients, the new weights on their way back, and in fp32 the accumulated gradients.
@@ -285,9 +286,14 @@ class _Flush(NamedTuple):
 
 def _matrices(shape: ModelShape, gated_mlp: bool) -> list[int]:
     """List the sizes of the tensors in the optimizer's first parameter group, in order."""
-    block = [each.numel for each in block_parameters(shape, gated_mlp).values() if each.role == "hidden"]
+    blocks = [
+        each.numel
+        for layer in range(shape.layers)
+        for each in block_parameters(shape, gated_mlp, dense=layer not in shape.sparse_layers).values()
+        if each.role in ("hidden", "router")
+    ]
     embedding = [shape.embedding.numel]
-    return embedding + block * shape.layers + ([] if shape.tie_embeddings else embedding)
+    return embedding + blocks + ([] if shape.tie_embeddings else embedding)
 
 
 @lru_cache(maxsize=256)

@@ -133,6 +133,7 @@ class Plan:
         measured = hardware.gpu.speed_is_known
         return {
             "parameters": work.sizes.total,
+            "active_parameters": work.shape.active_parameter_count,
             "fits": self.fits,
             "tokens_per_s_per_gpu": self.tokens_per_s_per_gpu,
             "days": self.days,
@@ -157,6 +158,7 @@ class Plan:
                 "shard_size": self.recipe.parallel.shard_size,
                 "tensor": work.dims.tp,
                 "context": work.dims.cp,
+                "expert": work.dims.ep,
                 "micro_batch": work.micro_batch,
                 "accumulation": work.accumulation,
                 "activation_checkpointing": work.activation_checkpointing,

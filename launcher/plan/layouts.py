@@ -11,7 +11,7 @@ from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
 from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout
-from launcher.recipe.schema import Recipe, check_degrees, check_within_node
+from launcher.recipe.schema import Recipe, check_degrees, check_expert_degree, check_within_node
 from launcher.recipe.shape import ModelShape
 
 Changes = dict[str, Any]
@@ -110,6 +110,7 @@ def _allowed_series(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> It
     """Yield a series of workloads with rising micro-batches, for each allowed stage and recomputation."""
     check_layout(recipe, hardware.count)
     check_degrees(recipe, shape.heads, shape.kv_heads)
+    check_expert_degree(recipe.parallel, shape.moe)
     check_within_node(recipe.parallel.tensor, hardware.ranks_per_node)
     train, parallel = recipe.train, recipe.parallel
     batch_ranks = ParallelDims.of(parallel, hardware.count).batch_ranks

@@ -196,6 +196,7 @@ def _check_traceable(recipe: Recipe) -> None:
     untraceable = {
         "distill": (recipe.distill is not None, "null"),
         "parallel.engine": (recipe.parallel.engine != "fsdp", "fsdp"),
+        "parallel.expert": (recipe.parallel.expert > 1, "1"),
         "train.precision": (recipe.train.precision == "fp8", "bf16"),
     }
     for key, (is_used, instead) in untraceable.items():
@@ -244,6 +245,12 @@ def _reverse(
             return with_shape(changed(recipe, {"model.init_from": None, "model.revision": None}), other)
         return recipe_for_shape(other, question.overrides, count).recipe
 
+    if shape.moe and question.reverse != "longest-context":
+        raise SettingError(
+            "model.moe",
+            f"--{question.reverse} chooses among dense models, and this recipe has experts. Plan each size "
+            "with --set, or start from a dense recipe.",
+        )
     degrees = {"parallel.tensor": recipe.parallel.tensor, "parallel.context": recipe.parallel.context}
     for key, degree in degrees.items():
         if degree > 1 and question.reverse != "longest-context":

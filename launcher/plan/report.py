@@ -40,9 +40,9 @@ class Report:
     @property
     def title(self) -> str:
         work, tokens = self.plan.work, self.plan.tokens
-        return f"{units.count(work.sizes.total)} parameters" + (
-            f" on {units.count(tokens)} tokens" if tokens else ""
-        )
+        active = f" ({units.count(work.shape.active_parameter_count)} active)" if work.shape.moe else ""
+        length = f" on {units.count(tokens)} tokens" if tokens else ""
+        return f"{units.count(work.sizes.total)} parameters{active}{length}"
 
     @property
     def subtitle(self) -> str:
@@ -124,6 +124,10 @@ class Report:
             "These are estimates: this trainer has yet to run on a GPU. Four in five published runs fell "
             f"within the ranges, and used {low:.0%} to {high:.0%} of the predicted memory."
         ]
+        if plan.work.shape.moe:
+            notes.append(
+                "Those runs had no experts. With them, published speeds differ far more: docs/experts.md."
+            )
         picks = self.search.picks if self.search else {}
         shown = [plan, *alternatives, *picks.values()]
         if gpu.family == "unknown":
@@ -178,7 +182,11 @@ def summary(plan: Plan) -> dict[str, str]:
     """Return the plan's row in a comparison table."""
     gpu, work, shard_size = plan.hardware.gpu, plan.work, plan.recipe.parallel.shard_size
     stage = f"{work.zero_stage}" + (f" in {shard_size}s" if shard_size else "")
-    stage += "".join(f", {name} {n}" for name, n in (("TP", work.dims.tp), ("CP", work.dims.cp)) if n > 1)
+    stage += "".join(
+        f", {name} {n}"
+        for name, n in zip(("TP", "CP", "EP"), work.dims.degrees.values(), strict=True)
+        if n > 1
+    )
     return {
         "GPUs": str(plan.hardware) + ("" if gpu.family in (*FITTED_FAMILIES, "cpu") else " *"),
         "Time": units.duration(plan.days),
@@ -203,9 +211,7 @@ def _layout(plan: Plan) -> Rows:
         engine.append("weights kept gathered")
     if shard_size := plan.recipe.parallel.shard_size:
         engine.append(f"sharded in groups of {shard_size}")
-    engine += [
-        f"{name} {size}" for name, size in (("tensor", work.dims.tp), ("context", work.dims.cp)) if size > 1
-    ]
+    engine += [f"{name} {size}" for name, size in work.dims.degrees.items() if size > 1]
     if work.offload != "none":
         engine.append(f"offload {work.offload}")
     rows = [

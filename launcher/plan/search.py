@@ -9,7 +9,14 @@ from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.hardware import Hardware
 from launcher.plan.layouts import changed
 from launcher.plan.memory import checkpoint_bytes
-from launcher.recipe.schema import Recipe, context_degrees, divisors, tensor_conflict, tensor_degrees
+from launcher.recipe.schema import (
+    Recipe,
+    context_degrees,
+    divisors,
+    expert_degrees,
+    tensor_conflict,
+    tensor_degrees,
+)
 from launcher.recipe.shape import ModelShape
 
 COMMUNICATION_SHARE = 0.25
@@ -80,20 +87,33 @@ def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
     if is_open(recipe):  # With more GPUs than sequences, several share one.
         counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
     whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
-    return [n for n in whole if n % (parallel.shard_size or 1) == 0]
+    return [n for n in whole if n % (parallel.shard_size or 1) == n % parallel.expert == 0]
 
 
 def is_open(recipe: Recipe) -> bool:
     """Whether the recipe leaves it to the planner how ranks are grouped."""
     parallel = recipe.parallel
-    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == 1
+    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == parallel.expert == 1
     return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
 
 
 def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """Make a plan. For an open recipe, also try sharding within nodes, and tensor and context degrees."""
+    """Make a plan. For an open recipe, also try sharding within nodes, and the three degrees."""
     if not is_open(recipe):
         return make_plan(recipe, shape, hardware)
+    best, degrees = _best_sharding(recipe, shape, hardware), expert_degrees(shape.moe, hardware.count)
+    # Within a node, the highest degree gathers the least for about the same exchanges.
+    in_node = max(degree for degree in degrees if hardware.ranks_per_node % degree == 0)
+    last = None
+    for degree in (each for each in degrees if each > 1 and each >= in_node):
+        plan = _best_sharding(changed(recipe, {"parallel.expert": degree}), shape, hardware)
+        if last and _sort_key(plan) > _sort_key(last):
+            break
+        best, last = min(best, plan, key=_sort_key), plan
+    return best
+
+
+def _best_sharding(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     node, count = hardware.gpus_per_node, hardware.count
     if count > recipe.train.global_batch:
         plans = list(split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]

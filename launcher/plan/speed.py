@@ -8,11 +8,21 @@ from typing import Literal, NamedTuple
 
 from launcher.plan.activations import FP32, loss_traffic_bytes, state_bytes
 from launcher.plan.calibration import CALIBRATED, Calibration
+from launcher.plan.experts import (
+    LOAD_FOR_SPEED,
+    ExpertBytes,
+    expert_traffic_bytes,
+    expert_weights,
+    resending_blocks,
+)
 from launcher.plan.hardware import Hardware
 from launcher.plan.muon import muon_work
 from launcher.plan.workload import Teacher, Workload, matrix_share
+from launcher.recipe.shape import ModelShape
 
-Group = Literal["shard", "replica", "tensor", "context", "teacher"]
+Group = Literal[
+    "shard", "replica", "tensor", "context", "expert", "expert_shard", "expert_replica", "teacher"
+]
 Kind = Literal["all_gather", "reduce_scatter", "reduce", "all_reduce", "all_to_all"]
 Pass = Literal["forward", "backward"]
 LINK_HOP_S = 3e-6
@@ -21,6 +31,10 @@ MEMORY_SHARE = 0.8
 FP8_SHARE = 0.85
 """The share of fp8's peak that is left after scaling and casting the operands."""
 COMPILED_LAUNCH_SHARE = 0.5
+SPARSE_LAUNCHES = 2
+"""A block with experts launches about this many times a dense one's kernels."""
+EXCHANGE_WAIT_S = 3e-4
+"""How long the device idles when the host has waited for an exchange's sizes. An assumption."""
 HOST_LINK_BYTES_S = 20e9
 HOST_MEMORY_BYTES_S = 100e9
 NVME_BYTES_S = 6e9
@@ -63,13 +77,22 @@ def ranks_and_stride(work: Workload, group: Group) -> tuple[int, int]:
             return work.dims.tp, 1
         case "context":
             return work.dims.cp, work.dims.tp
+        case "expert":
+            return work.dims.ep, 1
+        case "expert_shard":
+            return work.dims.expert_shards, work.dims.ep
+        case "expert_replica":
+            return work.dims.expert_replicas, work.dims.ep * work.dims.expert_shards
         case "teacher":
             return work.teacher.shards if work.teacher else 1, 1
 
 
 def data_parallel(work: Workload) -> Iterator[Collective]:
     """Yield the weight gathers and gradient reductions: a message for each block and one for the rest."""
-    units, parameters = work.shape.layers + 1, work.sizes.total / work.dims.tp
+    units, parameters = (
+        work.shape.layers + 1,
+        (work.sizes.total - _experts_apart(work, 0, work.shape.layers)) / work.dims.tp,
+    )
     weights, gradients = parameters * work.width, parameters * work.traits.gradient_bytes
     every = range(work.accumulation)
     last = every[-1:]
@@ -87,13 +110,42 @@ def data_parallel(work: Workload) -> Iterator[Collective]:
         "shard", "reduce_scatter", gradients, units, every if work.zero_stage >= 2 else last, "backward"
     )
     yield Collective("replica", "all_reduce", gradients / work.dims.dp_shard, units, last, "backward")
+    if work.shape.moe and work.dims.has_expert_mesh:
+        yield from _of_experts(work)
+
+
+def _experts_apart(work: Workload, start: int, stop: int) -> int:
+    """Count the parameters in these blocks that are sharded over the experts' own mesh."""
+    return work.sizes.experts_of(start, stop) if work.dims.has_expert_mesh else 0
+
+
+def _of_experts(work: Workload) -> Iterator[Collective]:
+    """Yield the gathers and reductions on the experts' own mesh."""
+    layers, every, sparse = work.shape.layers, range(work.accumulation), work.shape.sparse_layers
+    block = work.sizes.block_experts / work.dims.ep
+    gathers: list[tuple[range, range, Pass]] = [(sparse, every[:1], "forward")]
+    if work.frees_blocks:
+        gathers.append((range(max(work.kept_blocks, sparse.start), layers), every[1:], "forward"))
+        gathers.append((sparse if work.traits.stock_engine else sparse[:-1], every, "backward"))
+    for blocks, when, beside in gathers:
+        if blocks:
+            yield Collective(
+                "expert_shard", "all_gather", len(blocks) * block * work.width, len(blocks), when, beside
+            )
+    gradients, when = (
+        len(sparse) * block * work.traits.gradient_bytes,
+        every if work.zero_stage >= 2 else every[-1:],
+    )
+    yield Collective("expert_shard", "reduce_scatter", gradients, len(sparse), when, "backward")
+    shard = gradients / work.dims.expert_shards
+    yield Collective("expert_replica", "all_reduce", shard, len(sparse), every[-1:], "backward")
 
 
 def _gathers(work: Workload) -> Iterator[Collective]:
     """Yield the weight gathers of FSDP2 and of DeepSpeed's stage 3."""
     layers, every = work.shape.layers, range(work.accumulation)
     size = work.width / work.dims.tp
-    weights, block, table = work.sizes.total * size, work.sizes.block * size, work.sizes.embedding * size
+    weights, table = (work.sizes.total - _experts_apart(work, 0, layers)) * size, work.sizes.embedding * size
     if work.traits.stock_engine:
         whole = Collective("shard", "all_gather", weights, layers + 1, every, "forward")
         yield whole if work.zero_stage >= 2 else whole._replace(micro_batches=every[:1])
@@ -110,19 +162,18 @@ def _gathers(work: Workload) -> Iterator[Collective]:
     )
     if work.frees_blocks:
         # The last block stays from one pass to the other, and the first ones until the next micro-batch.
-        again: list[tuple[Pass, int, int, range]] = [
-            ("forward", layers - work.kept_blocks, head_gathers, every[1:]),
-            ("backward", layers - 1, embedding_gathers, every),
+        again: list[tuple[Pass, int, int, int, range]] = [
+            ("forward", work.kept_blocks, layers, head_gathers, every[1:]),
+            ("backward", 0, layers - 1, embedding_gathers, every),
         ]
-        for beside, blocks, tables, when in again:
-            if blocks + tables:
-                yield Collective(
-                    "shard", "all_gather", blocks * block + tables * table, blocks + tables, when, beside
-                )
+        for beside, start, stop, tables, when in again:
+            blocks = (work.sizes.blocks(start, stop) - _experts_apart(work, start, stop)) * size
+            if messages := stop - start + tables:
+                yield Collective("shard", "all_gather", blocks + tables * table, messages, when, beside)
 
 
 def model_parallel(work: Workload) -> Iterator[Collective]:
-    """Yield the tensor and context collectives. The next kernel needs each result, so none overlaps."""
+    """Yield the tensor, context and expert collectives. The next kernel needs each, so none overlaps."""
     shape, every = work.shape, range(work.accumulation)
     passes, again = 2 * shape.layers, work.rerun_blocks
     # Our blocks keep what scatters and all-to-alls return, unless they are recomputed in full.
@@ -132,6 +183,9 @@ def model_parallel(work: Workload) -> Iterator[Collective]:
         # The embedding and the head add one of each to a pass.
         stream = work.rank_tokens * work.dims.tp * shape.hidden * work.width
         gathers, scatters = 2 * passes + 2 + 2 * again, 2 * passes + 2 + resent
+        if shape.moe and not shape.moe.shared:  # Routed experts take a rank's own tokens.
+            gathers -= 2 * len(shape.sparse_layers) + len(range(shape.moe.dense_layers, again))
+            scatters -= 2 * len(shape.sparse_layers)
         yield Collective("tensor", "all_gather", gathers * stream, gathers, every)
         yield Collective("tensor", "reduce_scatter", scatters * stream, scatters, every)
     if work.dims.cp > 1:
@@ -139,6 +193,12 @@ def model_parallel(work: Workload) -> Iterator[Collective]:
         kv_heads = math.lcm(max(1, shape.kv_heads // work.dims.tp), work.dims.cp) * work.dims.tp
         exchanged = work.rank_tokens * 2 * (shape.heads + kv_heads) * shape.head_dim * work.width
         yield Collective("context", "all_to_all", (passes + resent) * exchanged, passes + resent, every)
+    if shape.moe and work.dims.ep > 1:
+        # There and back in each pass. The pairs' weights go one way, as a further column.
+        one, sparse = ExpertBytes.of(work, shape.moe), len(shape.sparse_layers)
+        weighted = 2 * sparse + resending_blocks(work)
+        sent = one.received * (2 * sparse + weighted * (1 + 1 / shape.hidden))
+        yield Collective("expert", "all_to_all", sent, 2 * sparse + weighted, every)
 
 
 def teacher_gathers(work: Workload) -> Iterator[Collective]:
@@ -180,9 +240,19 @@ def ring_of(size: int, stride: int, hardware: Hardware, fit: Calibration) -> Rin
 
 def collective_s(each: Collective, work: Workload, hardware: Hardware, fit: Calibration) -> float:
     """Time one micro-batch's messages. A reduce passes along the ring once, as a reduce-scatter does."""
+    if each.group == "expert":
+        return each.messages * _all_to_all_s(each.whole_bytes / each.messages, work.dims.ep, hardware, fit)
     ranks = ring_of(*ranks_and_stride(work, each.group), hardware, fit)
     time_s = ranks.all_reduce_s if each.kind == "all_reduce" else ranks.gather_s
     return each.messages * time_s(each.whole_bytes / each.messages)
+
+
+def _all_to_all_s(sent_bytes: float, ranks: int, hardware: Hardware, fit: Calibration) -> float:
+    """Time an all-to-all of neighbours. What leaves a node goes through the sender's own network card."""
+    near = min(ranks, hardware.gpus_per_node)
+    inside_s = ring_of(near, 1, hardware, fit).gather_s(sent_bytes * near / ranks)
+    card = hardware.network_gbit_s / 8 * 1e9 * fit.network_share
+    return max(inside_s, sent_bytes * (1 - near / ranks) / card + fit.hop_s) if near < ranks else inside_s
 
 
 @dataclass(frozen=True)
@@ -203,7 +273,8 @@ class Speed:
 
 def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBRATED) -> Speed:
     """Time a step. A card that lacks the precision is timed at its fp16 rate; `Plan.fits` refuses it."""
-    bandwidth = hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE
+    work, bandwidth = work.with_load(LOAD_FOR_SPEED), hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE
+    sparse = len(work.shape.sparse_layers)
     micro = {
         "matmul": _matmul_s(work, hardware, fit),
         "attention": _attention_s(work, hardware),
@@ -213,8 +284,10 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
         micro["teacher"] = _teacher_s(work, work.teacher, hardware, fit)
     compute_s = sum(micro.values())
     inner_s = sum(collective_s(each, work, hardware, fit) for each in model_parallel(work))
+    inner_s += sparse * EXCHANGE_WAIT_S if work.dims.ep > 1 else 0
     # The host runs ahead of the GPU, so launching shows only when the kernels are shorter than it.
     launch_s = work.shape.layers * (fit.launch_s + (fit.tensor_launch_s if work.dims.tp > 1 else 0))
+    launch_s += sparse * (SPARSE_LAUNCHES - 1) * fit.launch_s
     launch_s *= COMPILED_LAUNCH_SHARE if work.compile else 1
     micro["launching"] = max(0, launch_s - compute_s - inner_s)
 
@@ -238,6 +311,8 @@ def _teacher_s(work: Workload, teacher: Teacher, hardware: Hardware, fit: Calibr
         activation_checkpointing="none",
         zero_stage=0,
         teacher=None,
+        dims=replace(work.dims, ep=1),
+        load=1.0,
     )
     traffic_s = traffic_bytes(alone, fit) / (hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE)
     forward_s = (_matmul_s(alone, hardware, fit) + _attention_s(alone, hardware) + traffic_s) / 3
@@ -251,10 +326,10 @@ def _peak_flops(work: Workload, hardware: Hardware) -> float:
 
 
 def recomputed_weights(work: Workload) -> float:
-    """Count the weights in the matrix products that the backward pass recomputes."""
+    """Count the weights in the matrix products that the backward pass recomputes, but for routed experts'."""
     shape = work.shape
     q, kv = (heads * shape.head_dim * shape.hidden for heads in (shape.heads, shape.kv_heads))
-    o, up = q, shape.hidden * shape.ffn
+    o, up = q, shape.hidden * _mean_mlp_width(shape, work.rerun_blocks)
     if work.activation_checkpointing not in ("elementwise", "selective"):
         # Recomputing stops before down, whose output nothing needs.
         return work.recomputed_blocks * (q + 2 * kv + o + up * (2 if work.traits.gated_mlp else 1))
@@ -273,10 +348,17 @@ def recomputed_weights(work: Workload) -> float:
     return shape.layers * (qkv + (0 if scatters and work.compile else o) + up)
 
 
+def _mean_mlp_width(shape: ModelShape, blocks: int) -> float:
+    """Average the width of the MLPs that every token goes through, over the first blocks."""
+    if not (moe := shape.moe) or blocks <= moe.dense_layers:
+        return shape.ffn
+    return (moe.dense_layers * shape.ffn + (blocks - moe.dense_layers) * moe.shared * moe.ffn) / blocks
+
+
 def _matmul_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
     shape, tokens = work.shape, work.rank_tokens
     # Forward, and two products backward.
-    weights: float = 3 * shape.layers * work.sizes.block + recomputed_weights(work)
+    weights: float = 3 * (work.sizes.blocks(0, shape.layers) - work.sizes.experts) + recomputed_weights(work)
     if work.traced:  # Experts use only some of their weights for a token.
         weights = (work.traced.flops / 2 - 3 * work.sizes.embedding) * (
             1 + work.recomputed_blocks / shape.layers / 3
@@ -289,7 +371,12 @@ def _matmul_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
     rows, columns = tokens * work.dims.tp, shape.hidden / math.sqrt(work.dims.tp)
     half = 0 if hardware.is_cpu else fit.half_speed_width
     slowdown = 1 + half / columns + half / rows
-    return 2 * tokens * (weights / block_rate + 3 * work.sizes.embedding / rate) * slowdown
+    seconds = 2 * tokens * (weights / block_rate + 3 * work.sizes.embedding / rate) * slowdown
+    if moe := shape.moe:  # We multiply for the experts in 16 bits, also in an fp8 run.
+        rows, columns = tokens * moe.active * work.dims.ep / moe.experts, min(moe.ffn, shape.hidden)
+        expert_rate = block_rate if work.traits.stock_engine else rate
+        seconds += 2 * tokens * expert_weights(work, moe) / expert_rate * (1 + half / columns + half / rows)
+    return seconds
 
 
 def _attention_s(work: Workload, hardware: Hardware) -> float:
@@ -306,14 +393,15 @@ def block_traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
     """Count the reads and writes of the norms, the residual sums, RoPE and the MLP's activation."""
     shape, again = work.shape, work.rerun_blocks
     rotated = (shape.heads + shape.kv_heads) * shape.head_dim * (2 if shape.qk_norm else 1)
+    ffn = _mean_mlp_width(shape, shape.layers)
     if work.compile and not work.traits.stock_engine:
-        sizes = (shape.hidden, rotated, shape.ffn)
+        sizes = (shape.hidden, rotated, ffn)
         mode = work.activation_checkpointing if isinstance(work.activation_checkpointing, str) else "full"
         plain, rerun = (sum(map(mul, _COMPILED_PASSES[each], sizes)) for each in ("none", mode))
         return ((shape.layers - again) * plain + again * rerun) * work.rank_tokens * work.width
     mlp_forward, mlp_backward = (3, 5) if work.traits.gated_mlp else (2, 3)
-    forward = 8 * shape.hidden + 2 * rotated + mlp_forward * shape.ffn
-    backward = 10 * shape.hidden + 2 * rotated + mlp_backward * shape.ffn
+    forward = 8 * shape.hidden + 2 * rotated + mlp_forward * ffn
+    backward = 10 * shape.hidden + 2 * rotated + mlp_backward * ffn
     elements = ((shape.layers + again) * forward + shape.layers * backward) * work.rank_tokens
     return elements * work.width * (1 if work.compile else fit.eager_traffic)
 
@@ -325,6 +413,7 @@ def traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
     """
     shape, tokens = work.shape, work.rank_tokens
     blocks, again = block_traffic_bytes(work, fit), work.rerun_blocks
+    blocks += expert_traffic_bytes(work, shape.moe) if shape.moe else 0
     if not work.traits.flash_attention:
         # Scaling, masking, softmax and dropout each read and write the scores, in every pass.
         blocks += (2 * shape.layers + again) * tokens * shape.heads * work.seq_len * 8 * FP32
@@ -333,14 +422,14 @@ def traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
 
 def _gradient_traffic_bytes(work: Workload) -> float:
     """Count the reads and writes that add a micro-batch's gradients to the step's sum."""
-    parameters, width, summed = work.sizes.total / work.dims.tp, work.width, work.traits.gradient_bytes
+    parameters, width, summed = work.rank_parameters, work.width, work.traits.gradient_bytes
     is_packed = (
         work.zero_stage >= 2
         if work.engine == "fsdp"
         else work.zero_stage == 3 and not work.traits.stock_engine
     )
     if is_packed:  # One pass writes a reduce-scatter's input. Only the rank's shard is added up.
-        return parameters * (width + summed + 3 * summed / work.dims.dp_shard)
+        return parameters * (width + summed) + 3 * summed * work.shard_parameters
     return parameters * (width + 2 * summed)
 
 
@@ -374,7 +463,7 @@ def _data_parallel_s(work: Workload, hardware: Hardware, fit: Calibration, micro
 
 def _host_link_s(each: Collective, work: Workload, hardware: Hardware) -> float:
     """Time the copy of offloaded shards from the host before a gather, or to it after a reduction."""
-    if work.offload == "none" or hardware.is_cpu or each.group != "shard":
+    if work.offload == "none" or hardware.is_cpu or each.group not in ("shard", "expert_shard"):
         return 0
     if each.kind != "all_gather":
         widening = FP32 / work.traits.gradient_bytes
@@ -382,7 +471,7 @@ def _host_link_s(each: Collective, work: Workload, hardware: Hardware) -> float:
         widening = FP32 / work.width
     else:
         widening = 0 if work.offload == "optimizer" else 1
-    return each.whole_bytes / work.dims.dp_shard * widening / HOST_LINK_BYTES_S
+    return each.whole_bytes / ranks_and_stride(work, each.group)[0] * widening / HOST_LINK_BYTES_S
 
 
 def muon_s(work: Workload, hardware: Hardware, fit: Calibration = CALIBRATED) -> float:

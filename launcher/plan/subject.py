@@ -82,7 +82,7 @@ def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
 def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None = None) -> LoadedRecipe:
     """Make a recipe for a shipped recipe's name, a size such as `3b`, a hub id, a folder or a config.json."""
     name = model.lower()
-    if name == "tiny" or name in TEMPLATES:
+    if name in ("tiny", "tiny-moe", "30b-a3b", *TEMPLATES):
         return _open_recipe(name, [], overrides, gpus)
     if (match := re.fullmatch(r"(\d+(?:\.\d+)?)([mbt])", name)) and not Path(model).exists():
         parameters = float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]]
@@ -140,7 +140,12 @@ def _open_template(
 def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:
     """Load a shipped recipe with an `auto` layout, on FSDP2, which alone shards within nodes."""
     path = shipped_folder() / f"{name}.yaml"
-    own = [*own, "parallel.engine=fsdp", *(f"{key}={value}" for key, value in ALL_AUTO.items())]
+    own = [
+        *own,
+        "parallel.engine=fsdp",
+        "parallel.expert=1",
+        *(f"{key}={value}" for key, value in ALL_AUTO.items()),
+    ]
     if gpus is not None:
         batch = load_recipe(path).recipe.train.global_batch
         own.append(f"train.global_batch={max(1, round(batch / gpus)) * gpus}")

@@ -1,7 +1,7 @@
 """Reduce a recipe, its model and its layout to the values that decide memory and speed."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
@@ -60,6 +60,8 @@ class Traits:
     """Whether the plain loss is compiled, so that it makes no fp32 copies of the logits."""
     stock_engine: bool = False
     """Whether DeepSpeed or FSDP2 runs without our changes to its collectives and buffers."""
+    even_load: bool = False
+    """Whether routing is replaced by one that gives all experts equally many tokens, as benchmarks do."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,24 @@ class Sizes:
     """Parameter counts."""
 
     block: int
+    """Of the last block. Only the first `dense_layers` differ from it."""
     embedding: int
     total: int
     deepspeed_bucket: int
+    matrix: int
+    """Of a block's largest MLP weight, or stack of them."""
+    dense_layers: int = 0
+    dense_block: int = 0
+    block_experts: int = 0
+    experts: int = 0
+
+    def blocks(self, start: int, stop: int) -> int:
+        """Count the parameters of the blocks in this range."""
+        dense = len(range(start, min(stop, self.dense_layers)))
+        return dense * self.dense_block + (len(range(start, stop)) - dense) * self.block
+
+    def experts_of(self, start: int, stop: int) -> int:
+        return len(range(max(start, self.dense_layers), stop)) * self.block_experts
 
 
 @dataclass(frozen=True)
@@ -113,6 +130,8 @@ class Workload:
     """cuBLAS's workspaces: one for the forward pass's thread and one for autograd's."""
     traits: Traits = Traits()
     teacher: Teacher | None = None
+    load: float = 1.0
+    """The rows that this rank's experts get under expert parallelism, over the mean."""
 
     @cached_property
     def width(self) -> int:
@@ -146,6 +165,22 @@ class Workload:
     def rank_tokens(self) -> float:
         """A rank's share of a micro-batch's tokens. Tensor parallelism divides the activations too."""
         return self.micro_batch * self.seq_len / (self.dims.cp * self.dims.tp)
+
+    @property
+    def rank_parameters(self) -> float:
+        """The parameters that tensor and expert parallelism leave a rank, before sharding."""
+        return (self.sizes.total - self.sizes.experts) / self.dims.tp + self.sizes.experts / self.dims.ep
+
+    @property
+    def shard_parameters(self) -> float:
+        dims, experts = self.dims, self.sizes.experts
+        return (self.sizes.total - experts) / dims.tp / dims.dp_shard + experts / dims.ep / dims.expert_shards
+
+    def with_load(self, load: float) -> "Workload":
+        """Return the work of a rank whose experts are this much busier than the mean, if they can be."""
+        if not self.shape.moe or self.dims.ep == 1 or self.traits.even_load:
+            return self
+        return replace(self, load=min(load, self.dims.ep, self.shape.moe.experts / self.shape.moe.active))
 
     @property
     def step_tokens(self) -> int:
@@ -260,12 +295,15 @@ def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
 
 def matrix_share(shape: ModelShape) -> float:
     """Return the share of the parameters that are in the blocks' projections."""
-    in_block = sum(each.numel for each in shape.block.values() if each.role == "hidden")
-    return min(shape.layers * in_block / shape.parameter_count, 1.0)
+    return min(
+        shape.over_blocks(lambda each: each.numel if each.role == "hidden" else 0) / shape.parameter_count,
+        1.0,
+    )
 
 
-def block_parameters(shape: ModelShape, gated_mlp: bool) -> dict[str, ParameterSpec]:
-    return {name: each for name, each in shape.block.items() if gated_mlp or name != _GATE}
+def block_parameters(shape: ModelShape, gated_mlp: bool, *, dense: bool = False) -> dict[str, ParameterSpec]:
+    block = shape.dense_block if dense else shape.block
+    return {name: each for name, each in block.items() if gated_mlp or name != _GATE}
 
 
 def commits_of(output: str, branch_from: str | None) -> Commits:
@@ -338,10 +376,16 @@ def _load_teacher(
 
 @lru_cache(maxsize=256)
 def _sizes(shape: ModelShape, gated_mlp: bool) -> Sizes:
-    gate = 0 if gated_mlp else shape.block[_GATE].numel
+    gate, moe = 0 if gated_mlp else shape.block[_GATE].numel, shape.moe
+    block_experts = sum(each.numel for each in shape.block.values() if each.experts)
     return Sizes(
         block=shape.block_parameter_count - gate,
         embedding=shape.embedding.numel,
         total=shape.parameter_count - shape.layers * gate,
         deepspeed_bucket=Buckets.for_model(shape).reduce,
+        matrix=shape.hidden * (moe.experts * moe.ffn if moe else shape.ffn),
+        dense_layers=moe.dense_layers if moe else 0,
+        dense_block=sum(each.numel for each in shape.dense_block.values()),
+        block_experts=block_experts,
+        experts=len(shape.sparse_layers) * block_experts,
     )

@@ -41,6 +41,11 @@ class ParallelDims:
         return self.dp_replicate * self.dp_shard * self.tp
 
     @property
+    def degrees(self) -> dict[str, int]:
+        """The degrees by the names of their keys."""
+        return {"tensor": self.tp, "context": self.cp, "expert": self.ep}
+
+    @property
     def batch_ranks(self) -> int:
         """The number of parts into which a batch is split."""
         return self.world_size // (self.cp * self.tp)
@@ -106,8 +111,7 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [f"{self.engine} stage {self.zero_stage}"]
-        degrees = {"tensor": self.dims.tp, "context": self.dims.cp, "expert": self.dims.ep}
-        parts += [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
+        parts += [f"{name} {degree}" for name, degree in self.dims.degrees.items() if degree > 1]
         if self.keep_gathered and self.zero_stage == 3:
             parts.append("weights kept gathered")
         return ", ".join(parts)

@@ -187,19 +187,19 @@ class ModelShape:
     @cached_property
     def parameter_count(self) -> int:
         embeddings = self.vocab * self.hidden * (1 if self.tie_embeddings else 2)
-        return self._over_blocks(lambda each: each.numel) + embeddings + self.hidden
+        return self.over_blocks(lambda each: each.numel) + embeddings + self.hidden
 
     @property
     def active_parameter_count(self) -> int:
         """The parameter count without the experts that a token does not go to."""
-        return self.parameter_count - self._over_blocks(lambda each: each.numel - self._active(each))
+        return self.parameter_count - self.over_blocks(lambda each: each.numel - self._active(each))
 
     def flops_per_token(self, seq_len: int, attention_share: float = 1.0) -> float:
         """Count the FLOPs of the forward and backward passes, without recomputation.
 
         MFU counts attention in full, as published figures do; causal attention does half of that work.
         """
-        block_weights = self._over_blocks(
+        block_weights = self.over_blocks(
             lambda each: self._active(each) if each.role in ("hidden", "router") else 0
         )
         attention = 12 * self.layers * self.heads * self.head_dim * self.attention_span(seq_len)
@@ -211,7 +211,7 @@ class ModelShape:
             return parameter.numel // parameter.experts * self.moe.active
         return parameter.numel
 
-    def _over_blocks(self, count: Callable[[ParameterSpec], int]) -> int:
+    def over_blocks(self, count: Callable[[ParameterSpec], int]) -> int:
         dense, last = (sum(map(count, block.values())) for block in (self.dense_block, self.block))
         return (self.layers - len(self.sparse_layers)) * dense + len(self.sparse_layers) * last
 

@@ -128,17 +128,20 @@ def test_muon_takes_each_expert_apart_and_mup_scales_the_router():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bits_stay_near_fp32(precision):
-    """Rounding sends a few tokens to other experts, so the bounds are wider than a dense model's."""
+    """Rounding sends a few tokens to other experts, so only step 1 keeps to a dense model's bounds."""
     recipes = [
         layout("deepspeed", 3, 2, precision, model=GLM),
         layout("deepspeed", 1, 2, precision, model=QWEN),
     ]
     recipes.append(layout("fsdp", 3, 2, precision, model=GLM, parallel={"expert": 2}))
     for recipe, curve in zip(recipes, train(2, recipes), strict=True):
-        expected, (loss_bound, norm_bound) = reference(recipe), BOUNDS[precision]
-        assert curve.losses == pytest.approx(expected.losses, abs=2 * loss_bound, rel=0)
-        assert curve.norms == pytest.approx(expected.norms, rel=5 * norm_bound)
-        assert curve.balance_losses == pytest.approx(expected.balance_losses, rel=norm_bound)
+        expected = reference(recipe)
+        for steps, (loss_bound, norm_bound) in ((1, BOUNDS[precision]), (4, (0.01, 0.02))):
+            assert curve.losses[:steps] == pytest.approx(expected.losses[:steps], abs=loss_bound, rel=0)
+            assert curve.norms[:steps] == pytest.approx(expected.norms[:steps], rel=norm_bound)
+            assert curve.balance_losses[:steps] == pytest.approx(
+                expected.balance_losses[:steps], rel=norm_bound
+            )
 
 
 def test_a_block_compiles_once_whatever_the_loads():
