@@ -9,6 +9,7 @@ A GPU multiplies for all experts at once. A CPU goes expert by expert, which kee
 
 import itertools
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -57,39 +58,27 @@ class Order(NamedTuple):
         for expert, bounds in enumerate(itertools.pairwise([0, *self.ends.tolist()])):
             yield expert, slice(*bounds), tokens[slice(*bounds)]
 
-    def stack(self, weight: Tensor, transposed: bool) -> Tensor:
-        stack = weight.view(len(self.ends), -1, weight.shape[1])
-        return stack.mT if transposed else stack
+    def stack(self, weight: Tensor) -> Tensor:
+        return weight.view(len(self.ends), -1, weight.shape[1])
 
 
 def spread_linear(x: Tensor, weights: list[Tensor], order: Order) -> list[Tensor]:
     """Apply each weight's experts to their tokens of [tokens, in]. Return the sorted rows for each weight."""
-    out: list[Tensor] = _spread_matmul(x, weights, True, *order)
+    out: list[Tensor] = _spread_linear(x, weights, list(order[:3]), order.is_sorted)
     return out
 
 
 def linear_collect(x: Tensor, weight: Tensor, order: Order) -> Tensor:
     """Apply the experts to their sorted rows. Return each token's sum, [tokens, out]."""
-    out: Tensor = _matmul_collect([x], [weight], True, *order)
+    out: Tensor = _linear_collect(x, [weight], list(order[:3]), order.is_sorted)
     return out
 
 
-@torch.library.custom_op("pretrain::spread_matmul", mutates_args=())
-def _spread_matmul(
-    x: Tensor,
-    weights: list[Tensor],
-    transposed: bool,
-    pairs: Tensor,
-    rows: Tensor,
-    ends: Tensor,
-    is_sorted: bool,
-) -> list[Tensor]:
-    order = Order(pairs, rows, ends, is_sorted)
-    stacks = [order.stack(weight, transposed) for weight in weights]
+def _spread_matmul(x: Tensor, stacks: list[Tensor], order: Order) -> list[Tensor]:
     if is_grouped(order, x, *stacks):
         copies = order.spread(x)
-        return [F.grouped_mm(copies, stack, offs=ends) for stack in stacks]
-    results = [x.new_empty(len(pairs), stack.shape[2]) for stack in stacks]
+        return [F.grouped_mm(copies, stack, offs=order.ends) for stack in stacks]
+    results = [x.new_empty(len(order.pairs), stack.shape[2]) for stack in stacks]
     for expert, own, tokens in order.by_expert():
         copies = x.index_select(0, tokens)
         for stack, result in zip(stacks, results, strict=True):
@@ -97,42 +86,22 @@ def _spread_matmul(
     return results
 
 
-@torch.library.custom_op("pretrain::matmul_collect", mutates_args=())
-def _matmul_collect(
-    inputs: list[Tensor],
-    weights: list[Tensor],
-    transposed: bool,
-    pairs: Tensor,
-    rows: Tensor,
-    ends: Tensor,
-    is_sorted: bool,
-) -> Tensor:
-    order = Order(pairs, rows, ends, is_sorted)
-    terms = [(x.contiguous(), order.stack(w, transposed)) for x, w in zip(inputs, weights, strict=True)]
+def _matmul_collect(inputs: list[Tensor], stacks: list[Tensor], order: Order) -> Tensor:
+    terms = [(x.contiguous(), stack) for x, stack in zip(inputs, stacks, strict=True)]
     if is_grouped(order, *itertools.chain(*terms)):
-        total, *others = (order.collect(F.grouped_mm(x, stack, offs=ends)) for x, stack in terms)
-        return total.add_(*others) if others else total
-    total = inputs[0].new_zeros(len(rows), terms[0][1].shape[2], dtype=torch.float32)
+        return reduce(Tensor.add_, (order.collect(F.grouped_mm(*term, offs=order.ends)) for term in terms))
+    total = inputs[0].new_zeros(len(order.rows), stacks[0].shape[2], dtype=torch.float32)
     for expert, own, tokens in order.by_expert():
-        product = terms[0][0][own] @ terms[0][1][expert]
+        product = inputs[0][own] @ stacks[0][expert]
         for x, stack in terms[1:]:
             product.addmm_(x[own], stack[expert])
         total.index_add_(0, tokens, product.float())
     return total.to(inputs[0].dtype)
 
 
-@torch.library.custom_op("pretrain::weight_gradients", mutates_args=())
-def _weight_gradients(
-    x: Tensor,
-    others: list[Tensor],
-    x_is_input: bool,
-    pairs: Tensor,
-    rows: Tensor,
-    ends: Tensor,
-    is_sorted: bool,
-) -> list[Tensor]:
+def _weight_gradients(x: Tensor, others: list[Tensor], order: Order, *, x_is_input: bool) -> list[Tensor]:
     """Multiply gradients by inputs, for each expert. `x` has the tokens, and `others` sorted rows."""
-    order, others = Order(pairs, rows, ends, is_sorted), [each.contiguous() for each in others]
+    others, ends = [each.contiguous() for each in others], order.ends
 
     def factors(copies: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         return (other.T, copies) if x_is_input else (copies.T, other)
@@ -143,13 +112,14 @@ def _weight_gradients(
         for stack in stacks if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] > 9 else ():
             # Blackwell's kernel leaves an empty group's result unwritten: pytorch/pytorch#172439.
             stack.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
-        return [stack.flatten(0, 1) for stack in stacks]
-    results = _empty_gradients(x, others, x_is_input, *order)
-    for expert, own, tokens in order.by_expert():
-        copies = x.index_select(0, tokens)
-        for other, result in zip(others, results, strict=True):
-            torch.mm(*factors(copies, other[own]), out=order.stack(result, False)[expert])
-    return results
+    else:
+        pairs = (factors(x, other) for other in others)
+        stacks = [x.new_empty(len(ends), len(first), second.shape[1]) for first, second in pairs]
+        for expert, own, tokens in order.by_expert():
+            copies = x.index_select(0, tokens)
+            for other, stack in zip(others, stacks, strict=True):
+                torch.mm(*factors(copies, other[own]), out=stack[expert])
+    return [stack.flatten(0, 1) for stack in stacks]
 
 
 def is_grouped(order: Order, *operands: Tensor) -> bool:
@@ -160,49 +130,68 @@ def is_grouped(order: Order, *operands: Tensor) -> bool:
     return not any(size % _ALIGNED_BYTES for size in (*sizes, *(each.data_ptr() for each in operands)))
 
 
-@_spread_matmul.register_fake
-def _(x: Tensor, weights: list[Tensor], transposed: bool, *order: Any) -> list[Tensor]:
-    return [
-        x.new_empty(order[0].shape[0], Order(*order).stack(each, transposed).shape[2]) for each in weights
-    ]
+# Each backward pass is one operator. Given two, the compiler puts off the weights' gradients, and holds their
+# much larger inputs meanwhile.
+@torch.library.custom_op("pretrain::spread_linear", mutates_args=())
+def _spread_linear(x: Tensor, weights: list[Tensor], indices: list[Tensor], is_sorted: bool) -> list[Tensor]:
+    order = Order._make([*indices, is_sorted])
+    return _spread_matmul(x, [order.stack(each).mT for each in weights], order)
 
 
-@_matmul_collect.register_fake
-def _(inputs: list[Tensor], weights: list[Tensor], transposed: bool, *order: Any) -> Tensor:
-    return inputs[0].new_empty(order[1].shape[0], Order(*order).stack(weights[0], transposed).shape[2])
+@torch.library.custom_op("pretrain::spread_linear_backward", mutates_args=())
+def _spread_linear_backward(
+    gradients: list[Tensor], x: Tensor, weights: list[Tensor], indices: list[Tensor], is_sorted: bool
+) -> list[Tensor]:
+    order = Order._make([*indices, is_sorted])
+    of_x = _matmul_collect(gradients, [order.stack(each) for each in weights], order)
+    return [of_x, *_weight_gradients(x, gradients, order, x_is_input=True)]
 
 
-def _empty_gradients(x: Tensor, others: list[Tensor], x_is_input: bool, *order: Any) -> list[Tensor]:
-    widths = [
-        (other.shape[1], x.shape[1]) if x_is_input else (x.shape[1], other.shape[1]) for other in others
-    ]
-    return [x.new_empty(len(order[2]) * outputs, inputs) for outputs, inputs in widths]
+@torch.library.custom_op("pretrain::linear_collect", mutates_args=())
+def _linear_collect(x: Tensor, weights: list[Tensor], indices: list[Tensor], is_sorted: bool) -> Tensor:
+    order = Order._make([*indices, is_sorted])
+    return _matmul_collect([x], [order.stack(weights[0]).mT], order)
 
 
-def _save_spread(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    x, weights, _, *order, ctx.is_sorted = inputs
-    ctx.save_for_backward(*order, x, *weights)
+@torch.library.custom_op("pretrain::linear_collect_backward", mutates_args=())
+def _linear_collect_backward(
+    gradient: Tensor, x: Tensor, weights: list[Tensor], indices: list[Tensor], is_sorted: bool
+) -> list[Tensor]:
+    order = Order._make([*indices, is_sorted])
+    if is_grouped(order, gradient):  # One copy then serves both products.
+        gradient, order = order.spread(gradient), Order.of_sorted(len(x), order.ends)
+    of_x = _spread_matmul(gradient, [order.stack(weights[0])], order)
+    return [*of_x, *_weight_gradients(gradient, [x], order, x_is_input=False)]
 
 
-def _spread_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    pairs, rows, ends, x, *weights = ctx.saved_tensors
-    order = Order(pairs, rows, ends, ctx.is_sorted)
-    of_weights = _weight_gradients(x, gradients, True, *order)
-    return _matmul_collect(gradients, weights, False, *order), of_weights, *[None] * 5
+@_spread_linear.register_fake
+def _(x: Tensor, weights: list[Tensor], indices: list[Tensor], is_sorted: bool) -> list[Tensor]:
+    pairs, _, ends = indices
+    return [x.new_empty(pairs.shape[0], len(each) // len(ends)) for each in weights]
 
 
-def _save_collect(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    (x,), (weight,), _, *order, ctx.is_sorted = inputs
-    ctx.save_for_backward(x, weight, *order)
+@_linear_collect.register_fake
+def _(x: Tensor, weights: list[Tensor], indices: list[Tensor], is_sorted: bool) -> Tensor:
+    _, rows, ends = indices
+    return x.new_empty(rows.shape[0], len(weights[0]) // len(ends))
 
 
-def _collect_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    x, weight, pairs, rows, ends = ctx.saved_tensors
-    order = Order(pairs, rows, ends, ctx.is_sorted)
-    of_weight = _weight_gradients(gradient, [x], False, *order)
-    return _spread_matmul(gradient, [weight], False, *order), of_weight, *[None] * 5
+def _empty_gradients(_: object, x: Tensor, weights: list[Tensor], *__: object) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in (x, *weights)]
 
 
-_weight_gradients.register_fake(_empty_gradients)
-_spread_matmul.register_autograd(_spread_backward, setup_context=_save_spread)
-_matmul_collect.register_autograd(_collect_backward, setup_context=_save_collect)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    x, weights, indices, ctx.is_sorted = inputs
+    ctx.save_for_backward(x, *weights, *indices)
+
+
+def _backward(operator: Any, ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    x, *weights, pairs, rows, ends = ctx.saved_tensors
+    of_x, *of_weights = operator(gradient, x, weights, [pairs, rows, ends], ctx.is_sorted)
+    return of_x, of_weights, [None] * 3, None
+
+
+_spread_linear_backward.register_fake(_empty_gradients)
+_linear_collect_backward.register_fake(_empty_gradients)
+_spread_linear.register_autograd(partial(_backward, _spread_linear_backward), setup_context=_save)
+_linear_collect.register_autograd(partial(_backward, _linear_collect_backward), setup_context=_save)

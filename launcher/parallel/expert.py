@@ -98,9 +98,8 @@ def _to_experts(tensors: list[Tensor], route: list[Tensor], group: str) -> list[
 def _from_experts(tensors: list[Tensor], route: list[Tensor], group: str) -> list[Tensor]:
     """Send rows back. Return each token's sum of the first tensor, and each pair's value of any other."""
     sizes, _, by_rank, pairs, rows, ends = route
-    x, *others = (
-        _all_to_all(*sizes.tolist()[::-1], group, each.index_select(0, by_rank)) for each in tensors
-    )
+    received, sent = sizes.tolist()
+    x, *others = (_all_to_all(sent, received, group, each.index_select(0, by_rank)) for each in tensors)
     return [Order(pairs, rows, ends).collect(x), *(each[rows.view(-1)] for each in others)]
 
 

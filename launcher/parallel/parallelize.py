@@ -40,7 +40,7 @@ _ALWAYS_KEPT = {
 }
 _ROUTING = {_aten.topk.default, torch.ops.pretrain.plan_exchange.default}
 """Never recomputed. Compiled kernels may round otherwise the second time, and choose other experts."""
-_INTO_EXPERTS = {torch.ops.pretrain.to_experts.default, torch.ops.pretrain.spread_matmul.default}
+_INTO_EXPERTS = {torch.ops.pretrain.to_experts.default, torch.ops.pretrain.spread_linear.default}
 _Q, _K, _V, _O, _GATE, _UP, _DOWN = range(7)
 """The decoder block's matmuls, in order. With experts, the last three are those of the shared ones."""
 log = logging.getLogger(__name__)

@@ -377,8 +377,11 @@ def _with_experts(work: Workload, moe: MoeShape, held: Activations) -> Activatio
         BlockPeak(block + stream + (one.received + max(one.sent, one.received) if is_split else 0), 0),
         BlockPeak(block + stream + arrived + copies + one.inner, stack),
         BlockPeak(block + stream + one.inner * (1 if work.compile else 2), stack),
-        BlockPeak(before + 2 * stream + 2 * one.inner + sums, 3 * stack),
+        BlockPeak(before + 2 * stream + 2 * one.inner + sums, stack),
+        BlockPeak(before + stream + 2 * one.inner + (arrived or stream) + copies, 3 * stack),
     ]
+    if is_split:  # The tokens' gradients, sorted by rank, and as they have come back.
+        peaks.append(BlockPeak(before + stream + one.received + one.sent, 3 * stack))
     rest = 3 * stack + moe.experts * work.shape.hidden
 
     kept = held.kept_bytes + one.routing
@@ -387,10 +390,15 @@ def _with_experts(work: Workload, moe: MoeShape, held: Activations) -> Activatio
     elif mode == "selective" and not moe.shared:
         kept += one.logits
     # The first of a dense block's peaks has all that recomputation adds.
-    more = 0 if work.compile else held.recomputed_peaks[0].live_bytes - held.peaks[0].live_bytes
+    more = held.recomputed_peaks[0].live_bytes - held.peaks[0].live_bytes
+    if work.compile:  # In part, the first norm and the rotated q are recomputed only later.
+        q = stream * work.shape.heads * work.shape.head_dim / work.shape.hidden
+        more = -(stream + q) if mode in ("elementwise", "selective") else 0
     again = [BlockPeak(live + more, gradients) for live, gradients in peaks]
     if not work.compile:  # It runs down again, beside that product's gradient. A CPU sums in fp32.
         output = (arrived or stream) * (1 if on_gpu or work.width == FP32 else 3)
+        # The shared experts' output and the norm's are still there, saved or not.
+        output += (stream if moe.shared else 0) + (0 if moe.shared else stream - own_input)
         again.append(BlockPeak(block + more + stream + arrived + copies + output, 0))
     later, later_again = (
         [BlockPeak(live, gradients + rest) for live, gradients in each[0 if moe.shared else 1 :]]

@@ -67,8 +67,8 @@ def expert_traffic_bytes(work: Workload, moe: MoeShape) -> float:
     rerun, stream = len(range(sparse.start, work.rerun_blocks)), one.sent / moe.active
     activating, reactivating = (8, 1) if work.compile else (22, 7)
     if work.dims.ep == 1:
-        # Tokens are copied four times, and rows added up three times.
-        copying, recopying = 7 * (one.sent + stream), one.sent + stream
+        # Tokens are copied three times, and rows added up three times.
+        copying, recopying = 6 * (one.sent + stream), one.sent + stream
     else:
         # Each exchange copies or adds up once, and sorts what it has received. Two gradients are added.
         recopying = one.sent + stream + 2 * one.received

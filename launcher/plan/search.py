@@ -101,35 +101,48 @@ def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan
     """Make a plan. For an open recipe, also try sharding within nodes, and the three degrees."""
     if not is_open(recipe):
         return make_plan(recipe, shape, hardware)
-    best, degrees = _best_sharding(recipe, shape, hardware), expert_degrees(shape.moe, hardware.count)
-    # Within a node, the highest degree gathers the least for about the same exchanges.
+    count, degrees = hardware.count, expert_degrees(shape.moe, hardware.count)
+    # Within a node, the highest expert degree gathers the least for about the same exchanges.
     in_node = max(degree for degree in degrees if hardware.ranks_per_node % degree == 0)
-    last = None
-    for degree in (each for each in degrees if each > 1 and each >= in_node):
+    if count > recipe.train.global_batch:
+        recipe = changed(recipe, {"parallel.expert": in_node})
+        plans = list(split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]
+        return min(plans, key=_sort_key)
+
+    best, last = _best_sharding(recipe, shape, hardware), None
+    for degree in (each for each in degrees if each >= max(in_node, 2)):
         plan = _best_sharding(changed(recipe, {"parallel.expert": degree}), shape, hardware)
         if last and _sort_key(plan) > _sort_key(last):
             break
         best, last = min(best, plan, key=_sort_key), plan
+    # Splitting saves activations and gathers, but not masters, moments or their gradients. Nor does it save
+    # any messages of experts, which it leaves whole.
+    waits = best.speed.parts_s["communication"] > COMMUNICATION_SHARE * best.speed.step_s
+    may_gain = best.is_tight or (not shape.moe and (waits or best.work.activation_checkpointing == "full"))
+    has_room = checkpoint_bytes(best.work) * 4 / 3 / count < hardware.gpu.memory_bytes
+    if (
+        may_gain
+        and (has_room or recipe.parallel.offload != "none")
+        and not best.lacks_precision
+    ):
+        split = split_plans(changed(recipe, {"parallel.expert": best.work.dims.ep}), shape, hardware)
+        return min([best, *split], key=_sort_key)
     return best
 
 
 def _best_sharding(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    node, count = hardware.gpus_per_node, hardware.count
-    if count > recipe.train.global_batch:
-        plans = list(split_plans(recipe, shape, hardware)) or [make_plan(recipe, shape, hardware)]
-    else:
-        plans = [plain := make_plan(recipe, shape, hardware)]
-        state_bytes, room = checkpoint_bytes(plain.work), hardware.gpu.memory_bytes
-        if hardware.nodes > 1 and count % node == 0 and state_bytes / node <= room:
-            plans.append(make_plan(changed(recipe, {"parallel.shard_size": node}), shape, hardware))
-        best = min(plans, key=_sort_key)
-        is_communication_bound = best.speed.parts_s["communication"] > COMMUNICATION_SHARE * best.speed.step_s
-        is_short_of_memory = best.is_tight or best.work.activation_checkpointing == "full"
-        # Splitting saves activations and gathers, but not masters, moments or their gradients.
-        has_room = state_bytes * 4 / 3 / count < room or recipe.parallel.offload != "none"
-        if (is_communication_bound or is_short_of_memory) and has_room and not plain.lacks_precision:
-            plans += split_plans(recipe, shape, hardware)
-    return min(plans, key=_sort_key)
+    """Choose between sharding over all ranks and within nodes."""
+    node, plain = hardware.gpus_per_node, make_plan(recipe, shape, hardware)
+    shards = max(node, recipe.parallel.expert)
+    if (
+        hardware.nodes == 1
+        or hardware.count % node
+        or checkpoint_bytes(plain.work) / shards > hardware.gpu.memory_bytes
+    ):
+        return plain
+    return min(
+        plain, make_plan(changed(recipe, {"parallel.shard_size": node}), shape, hardware), key=_sort_key
+    )
 
 
 def split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:

@@ -33,6 +33,9 @@ FP8_SHARE = 0.85
 COMPILED_LAUNCH_SHARE = 0.5
 SPARSE_LAUNCHES = 2
 """A block with experts launches about this many times a dense one's kernels."""
+GROUPED_FAMILIES = ("hopper", "blackwell", "cdna")
+"""The cards on which torch has a grouped product, in bf16. Elsewhere it launches one for each expert."""
+PRODUCT_LAUNCH_S = 1.5e-5
 EXCHANGE_WAIT_S = 3e-4
 """How long the device idles when the host has waited for an exchange's sizes. An assumption."""
 HOST_LINK_BYTES_S = 20e9
@@ -289,6 +292,8 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
     launch_s = work.shape.layers * (fit.launch_s + (fit.tensor_launch_s if work.dims.tp > 1 else 0))
     launch_s += sparse * (SPARSE_LAUNCHES - 1) * fit.launch_s
     launch_s *= COMPILED_LAUNCH_SHARE if work.compile else 1
+    if work.shape.moe and (hardware.gpu.family not in GROUPED_FAMILIES or work.precision in ("fp32", "fp16")):
+        launch_s += sparse * 9 * work.shape.moe.experts / work.dims.ep * PRODUCT_LAUNCH_S
     micro["launching"] = max(0, launch_s - compute_s - inner_s)
 
     parts = {name: seconds * work.accumulation for name, seconds in micro.items()}
