@@ -32,6 +32,7 @@ def tests(rehearsal: bool) -> Results:
     files = [
         "tests/gpu",
         "tests/kernels/test_triton.py",
+        "tests/kernels/test_experts.py",
         "tests/model/test_attention.py",
         "tests/engines/test_fp8_and_triton.py",
         "tests/train/test_tuning.py",

@@ -18,7 +18,9 @@ model:
 
 parallel:
   engine: fsdp
-  expert: 8                   # so that tokens are exchanged within a node
+  # A rank has enough tokens here to hide the gathers of all experts, so the planner finds this faster than
+  # exchanging tokens. On a slower network, set 8, or let `pretrain plan --model 30b-a3b` choose.
+  expert: 1
 
 checkpoint:
   keep_last: 2                # each is about 360 GB

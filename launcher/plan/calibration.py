@@ -44,3 +44,5 @@ FITTED_FAMILIES = ("ampere", "hopper")
 # prediction. A test keeps them true.
 MEMORY_RANGE = (0.93, 1.11)
 SPEED_RANGE = (0.68, 1.18)
+# The same for the published runs with experts, which are all grade B.
+EXPERT_SPEED_RANGE = (0.62, 1.43)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.core.errors import InputError
-from launcher.plan.calibration import CALIBRATED, SPEED_RANGE
+from launcher.plan.calibration import CALIBRATED, EXPERT_SPEED_RANGE, SPEED_RANGE
 from launcher.plan.hardware import Hardware
 from launcher.plan.layouts import COMFORTABLE_SHARE, best_candidate, changed, has_room, layout_changes
 from launcher.plan.memory import Memory, checkpoint_bytes
@@ -128,6 +128,10 @@ class Plan:
         interval_s = self.best_checkpoint_interval_s
         return self.save_stall_s / interval_s + (interval_s / 2 + RESTART_S) / self.failure_interval_s
 
+    def likely_range(self, time_or_cost: float) -> tuple[float, float]:
+        slowest, fastest = EXPERT_SPEED_RANGE if self.work.shape.moe else SPEED_RANGE
+        return time_or_cost / fastest, time_or_cost / slowest
+
     def as_json(self) -> dict[str, Any]:
         memory, hardware, work = self.memory, self.hardware, self.work
         measured = hardware.gpu.speed_is_known
@@ -168,8 +172,8 @@ class Plan:
             "step_s": self.speed.step_s if self.tokens_per_s_per_gpu else None,
             "step_parts_s": self.speed.parts_s if self.tokens_per_s_per_gpu else None,
             "mfu": self.mfu,
-            "days_range": likely_range(self.days) if self.days and measured else None,
-            "cost_usd_range": likely_range(self.cost_usd) if self.cost_usd and measured else None,
+            "days_range": self.likely_range(self.days) if self.days and measured else None,
+            "cost_usd_range": self.likely_range(self.cost_usd) if self.cost_usd and measured else None,
             "gpu_hours": self.gpu_hours,
             "usd_per_gpu_hour": hardware.gpu.price_usd_per_hour,
             "price_date": hardware.gpu.price_date,
@@ -190,11 +194,6 @@ def make_plan(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     speed = estimate_speed(best.work, hardware)
     settled = changed(recipe, layout_changes(best.work))
     return Plan(settled, recipe, hardware, best.work, best.memory, speed)
-
-
-def likely_range(time_or_cost: float) -> tuple[float, float]:
-    slowest, fastest = SPEED_RANGE
-    return time_or_cost / fastest, time_or_cost / slowest
 
 
 @dataclass(frozen=True)

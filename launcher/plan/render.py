@@ -15,7 +15,7 @@ from rich.text import Text
 
 from launcher.plan import units
 from launcher.plan.calibration import FITTED_FAMILIES
-from launcher.plan.estimate import Plan, likely_range
+from launcher.plan.estimate import Plan
 from launcher.plan.hardware import Catalogue
 from launcher.plan.report import PICK_NAMES, Report, summary
 
@@ -66,7 +66,7 @@ def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
         plan=plan,
         units=units,
         today=date.today().isoformat(),
-        likely_range=likely_range,
+        likely_range=plan.likely_range,
         parts=[(name, size, colour) for (name, size), colour in zip(parts.items(), colours, strict=True)],
         required=required,
         capacity=capacity,

@@ -7,7 +7,8 @@ from typing import Any
 from launcher.plan import units
 from launcher.plan.advice import advice, shortfall
 from launcher.plan.calibration import FITTED_FAMILIES, MEMORY_RANGE
-from launcher.plan.estimate import DAY_S, Ownership, Plan, likely_range
+from launcher.plan.estimate import DAY_S, Ownership, Plan
+from launcher.plan.experts import LOAD_FOR_MEMORY
 from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.search import AS_CHEAP, DEFAULT_DEADLINE_DAYS, Search
@@ -124,9 +125,9 @@ class Report:
             "These are estimates: this trainer has yet to run on a GPU. Four in five published runs fell "
             f"within the ranges, and used {low:.0%} to {high:.0%} of the predicted memory."
         ]
-        if plan.work.shape.moe:
+        if plan.work.dims.ep > 1:
             notes.append(
-                "Those runs had no experts. With them, published speeds differ far more: docs/experts.md."
+                f"The slack has room for a rank whose experts get {LOAD_FOR_MEMORY} times an even load."
             )
         picks = self.search.picks if self.search else {}
         shown = [plan, *alternatives, *picks.values()]
@@ -242,13 +243,16 @@ def _speed(plan: Plan) -> Rows:
     if plan.hardware.is_cpu:
         return [*rows, ("Time", f"roughly {units.duration(plan.days)}")]
     rows.append(
-        ("Time", "{} (likely {} to {})".format(*map(units.duration, (plan.days, *likely_range(plan.days)))))
+        (
+            "Time",
+            "{} (likely {} to {})".format(*map(units.duration, (plan.days, *plan.likely_range(plan.days)))),
+        )
     )
     rows.append(("GPU-hours", units.rounded(plan.gpu_hours)))
     if plan.cost_usd is None:
         rows.append(("Cost", "no price is known: give one with --price"))
     else:
-        costs = map(units.dollars, (plan.cost_usd, *likely_range(plan.cost_usd)))
+        costs = map(units.dollars, (plan.cost_usd, *plan.likely_range(plan.cost_usd)))
         quotes = "one quote" if len(gpu.quotes) == 1 else f"median of {len(gpu.quotes)} quotes"
         source = ("your price" if gpu.usd_per_hour else quotes) + (
             f" on {gpu.price_date}" if gpu.price_date else ""

@@ -120,11 +120,7 @@ def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan
     waits = best.speed.parts_s["communication"] > COMMUNICATION_SHARE * best.speed.step_s
     may_gain = best.is_tight or (not shape.moe and (waits or best.work.activation_checkpointing == "full"))
     has_room = checkpoint_bytes(best.work) * 4 / 3 / count < hardware.gpu.memory_bytes
-    if (
-        may_gain
-        and (has_room or recipe.parallel.offload != "none")
-        and not best.lacks_precision
-    ):
+    if may_gain and (has_room or recipe.parallel.offload != "none") and not best.lacks_precision:
         split = split_plans(changed(recipe, {"parallel.expert": best.work.dims.ep}), shape, hardware)
         return min([best, *split], key=_sort_key)
     return best

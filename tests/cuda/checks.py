@@ -6,7 +6,8 @@ from collections import Counter
 from pytest import approx
 
 from launcher.optim.rounds import orthogonalising_flops, plan_rounds
-from launcher.plan.muon import muon_work
+from launcher.plan.experts import expert_weights
+from launcher.plan.muon import muon_work, pieces_of
 from launcher.plan.speed import ranks_and_stride, recomputed_weights
 from launcher.plan.workload import matrix_share
 from pretrain_kernels.chunks import padded_vocab
@@ -17,7 +18,8 @@ MIB = 2**20
 
 def first_ranks_matrices(work):
     """The shapes that rank 0 orthogonalises, on an engine that updates all at once."""
-    shapes = [each.shape for each in work.shape.parameters().values() if work.muon and each.role == "hidden"]
+    matrices = [each for each in work.shape.parameters().values() if work.muon and each.role == "hidden"]
+    shapes = [piece for each in matrices for piece in pieces_of(each)]
     return [shapes[index] for owned in plan_rounds(shapes, work.dims.world_size) for index in owned[0]]
 
 
@@ -46,6 +48,9 @@ def the_allocator_never_retries(counts, plan):
 def the_device_is_seldom_drained(counts, plan):
     """After a wait for a stream or the device, it idles until the host catches up. Not so for an event."""
     waits = Counter(counts["waits"]["stream"]) + Counter(counts["waits"]["device"])
+    for_sizes = [place for place in waits if place.startswith("launcher/parallel/expert.py")]
+    forward_passes = len(plan.work.shape.sparse_layers) * plan.work.accumulation
+    assert sum(map(waits.pop, for_sizes)) == (forward_passes if plan.work.dims.ep > 1 else 0), counts["waits"]
     of_deepspeed = sum(times for place, times in waits.items() if place.startswith("deepspeed/"))
     # For the loss, and with offloading also for the gradient's norm on its way to the host and back.
     rounds = muon_work(plan.work).rounds if plan.work.muon else 0  # Each one's results go to the host.
@@ -75,7 +80,7 @@ def nothing_breaks_a_graph_or_compiles_again(counts, plan):
     so_far, expected = counts["so_far"], {}
     assert (so_far["graphs"] > 0) == plan.work.compile
     if plan.work.teacher and plan.work.compile:  # Its blocks have the student's code, but no gradients.
-        expected = {"Block.forward": 1}
+        expected = {"DenseBlock.forward": 1}
     recompiles = {function: len(reasons) for function, reasons in so_far["recompiles"].items()}
     assert (so_far["graph_breaks"], recompiles, counts["new_graphs"]) == ({}, expected, 0), so_far
 
@@ -90,9 +95,18 @@ def matmul_flops_are_the_models(counts, plan):
 
     per_token = 3 * forward_flops(work.shape) + 2 * recomputed_weights(work)
     per_token += forward_flops(work.teacher.shape) if work.teacher else 0
+    if moe := work.shape.moe:  # The grouped kernel is torch's own, and so is counted from the trace.
+        sparse = work.shape.sparse_layers
+        per_token += (
+            2 * expert_weights(work, moe) - 18 * len(sparse) * moe.active * moe.ffn * work.shape.hidden
+        )
+        if work.activation_checkpointing != "elementwise":  # Only `elementwise` is sure to keep the router's.
+            rerun = len(range(sparse.start, work.rerun_blocks))
+            is_kept = work.activation_checkpointing == "selective" and not moe.shared
+            per_token += 0 if is_kept else 2 * rerun * moe.experts * work.shape.hidden
     passes = per_token * work.step_tokens / work.dims.world_size
     muon = sum(map(orthogonalising_flops, first_ranks_matrices(work)))
-    assert sum(counts["matmul_flops"].values()) == approx(passes + muon)
+    assert sum(counts["matmul_flops"].values()) + counts.get("grouped_flops", 0) == approx(passes + muon)
     assert counts["misaligned_flops"] == {}
 
 
@@ -107,7 +121,7 @@ def attention_flops_are_the_models(counts, plan):
 
 def no_work_goes_uncounted(counts, plan):
     settings = {"cublasSetMathMode", "cublasSetWorkspace_v2", "cudaThreadExchangeStreamCaptureMode"}
-    settings |= {"cudaFuncSetAttribute", "ncclRedOpCreatePreMulSum"}
+    settings |= {"cudaFuncSetAttribute", "cuTensorMapEncodeTiled", "ncclRedOpCreatePreMulSum"}
     assert not [name for name in counts["ignored_calls"] if name not in settings and "LtMatmul" not in name]
 
 

@@ -86,7 +86,7 @@ def count_step(spec, size, *, traffic=False):
         "micro_batches": rows // recipe.train.micro_batch,
         "planned": {"allocated_bytes": plan.memory.peak_bytes, "reserved_bytes": plan.memory.reserved_bytes},
         **counts,
-        **(traced if traffic else {"attention_flops": traced["attention_flops"]}),
+        **(traced if traffic else {key: traced[key] for key in ("attention_flops", "grouped_flops")}),
     }
 
 

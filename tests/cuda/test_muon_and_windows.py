@@ -41,7 +41,7 @@ def test_each_kind_of_block_compiles_once(step):
     recompiles = {function: len(reasons) for function, reasons in counts["so_far"]["recompiles"].items()}
     assert (counts["so_far"]["graph_breaks"], recompiles, counts["new_graphs"]) == (
         {},
-        {"Block.forward": 1},
+        {"DenseBlock.forward": 1},
         0,
     )
 

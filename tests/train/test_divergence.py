@@ -12,7 +12,7 @@ import torch
 
 from launcher.checkpoint.export import export
 from launcher.checkpoint.store import committed
-from launcher.model.decoder import Block
+from launcher.model.decoder import DenseBlock
 from launcher.model.loss import NextToken
 from launcher.train import callbacks, rollback
 from launcher.train.trainer import Trainer
@@ -38,8 +38,8 @@ def on_each_step(action):
 
 
 def diverge_from_step_three():
-    forward, factor = Block.forward, [1]
-    Block.forward = lambda *inputs: forward(*inputs) * factor[-1]
+    forward, factor = DenseBlock.forward, [1]
+    DenseBlock.forward = lambda *inputs: forward(*inputs) * factor[-1]
     on_each_step(lambda _, __, count: factor.append(math.nan if count >= 3 else 1))
 
 
@@ -180,8 +180,8 @@ def die_in_a_rollback():
 def slow_down_rank_one():
     callbacks._STEPS_BETWEEN_COMPARISONS = 5
     if os.environ["RANK"] == "1":
-        forward = Block.forward
-        Block.forward = lambda *inputs: time.sleep(0.05) or forward(*inputs)
+        forward = DenseBlock.forward
+        DenseBlock.forward = lambda *inputs: time.sleep(0.05) or forward(*inputs)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

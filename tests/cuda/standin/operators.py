@@ -18,7 +18,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.profiler import ExecutionTraceObserver
 
 _ATTENTION = re.compile(r"aten::_(flash|efficient)_attention_(forward|backward)")
-_MATMUL = re.compile(r"aten::(mm|addmm_?|bmm|baddbmm_?|_scaled_mm(_v2)?)$")
+_MATMUL = re.compile(r"aten::(mm|addmm_?|bmm|baddbmm_?|_scaled_mm(_v2)?|_grouped_mm)$")
 _FUNCTIONAL = re.compile(r"_c10d_functional::(all_gather|reduce_scatter|all_to_all)")
 _COPY = re.compile(r"aten::(copy_|_foreach_copy_|cat|_chunk_cat|split_with_sizes_copy)$")
 _WRITES_ONLY = re.compile(r"aten::(copy_|_foreach_copy_|fill_|zero_|_foreach_zero_)$")
@@ -56,6 +56,9 @@ def tracing():
         nodes = {node["id"]: node for node in json.loads(Path(folder, "trace.json").read_text())["nodes"]}
 
     found["attention_flops"] = sum(_attention_flops(n) for n in nodes.values() if _ATTENTION.match(n["name"]))
+    found["grouped_flops"] = sum(
+        _grouped_flops(n) for n in nodes.values() if n["name"] == "aten::_grouped_mm"
+    )
     found["flops_beside"] = _flops_beside(nodes)
     for node in nodes.values():
         if _is_kernel(node) and not any(map(_is_kernel, _ancestors(node, nodes))) and (moved := _bytes(node)):
@@ -64,6 +67,12 @@ def tracing():
     for (kind, name), counts in sorted(kernels.items(), key=lambda item: -item[1]["bytes"]):
         found["traffic"][kind].update(counts)
         found["kernels"][kind][name] = counts
+
+
+def _grouped_flops(node):
+    """The rows of all groups add up to the first operand's, or for a weight's gradient to its columns."""
+    first, second = node["inputs"]["shapes"][:2]
+    return 2 * math.prod(first) * second[-1]
 
 
 def _flops_beside(nodes):
