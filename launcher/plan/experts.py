@@ -73,6 +73,6 @@ def expert_traffic_bytes(work: Workload, moe: MoeShape) -> float:
         # Each exchange copies or adds up once, and sorts what it has received. Two gradients are added.
         recopying = one.sent + stream + 2 * one.received
         copying = 4 * recopying + 3 * one.received
-    routing = 12 * one.logits + 6 * stream * FP32 / work.width
+    routing = 12 * one.logits + 2 * stream * FP32 / work.width
     per_block = activating * one.inner + copying + routing
     return len(sparse) * per_block + rerun * reactivating * one.inner + resending_blocks(work) * recopying

@@ -153,6 +153,8 @@ def _reserved_bytes(work: Workload, held: Activations, timeline: list[Usage], fi
         fit.fragmentation * (held.saved_bytes + held.full_chunk_loss_bytes)
         + fit.idle_block_sets * held.block_bytes
     )
+    # A block's experts are so large that one of their buffers stays cached, in a size that nothing else has.
+    idle += work.sizes.block_experts / work.dims.ep * FP32
     if gathers and strands:  # Freed weights pile up there while the host runs ahead.
         idle += fit.stranded_share * min(held.saved_bytes, work.sizes.total * work.width)
     return compute_pool + gradient_pool + gather_pool + teacher_gather_pool_bytes(work) + logits + idle

@@ -72,8 +72,9 @@ def collectives_are_as_planned(counts, plan):
     counted = Counter()
     for kind, groups in counts["collectives"].items():
         counted.update({(kind, int(ranks)): each["bytes"] for ranks, each in groups.items() if ranks != "1"})
+    share = 0.003 if plan.work.shape.moe else 0.002  # Tensor parallelism does not split routers either.
     for key in planned | counted:
-        assert counted[key] == approx(planned[key], rel=0.002, abs=MIB / 4), f"{key}: {counted} != {planned}"
+        assert counted[key] == approx(planned[key], rel=share, abs=MIB / 4), f"{key}: {counted} != {planned}"
 
 
 def nothing_breaks_a_graph_or_compiles_again(counts, plan):

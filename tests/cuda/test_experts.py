@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.plan.experts import LOAD_FOR_MEMORY
+from launcher.plan.experts import LOAD_FOR_MEMORY, ExpertBytes
 from launcher.plan.speed import traffic_bytes
 from tests.cuda import checks
 from tests.cuda.test_layouts import DEEPSPEED, EAGER, FSDP
@@ -47,4 +47,6 @@ def test_the_plan_has_the_traffic_of_the_exchanges(step):
         check(counted.counts, counted.plan)
     work, traffic = counted.plan.work, counted.counts["traffic"]
     moved = sum(each["bytes"] for kind, each in traffic.items() if kind not in ("matmul", "attention"))
+    # The count has an indexed copy's writes alone. Sorting the received rows, four times, reads as many.
+    moved += 4 * ExpertBytes.of(work, work.shape.moe).received * work.shape.layers * work.accumulation
     assert traffic_bytes(work) * work.accumulation == pytest.approx(moved, rel=0.1)

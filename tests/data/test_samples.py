@@ -72,10 +72,10 @@ def test_a_wrong_request_is_refused(samples, arguments, message):
 
 def record_batches_and_diverge_once():
     """The ninth to eleventh batches that the run reads give no finite loss."""
-    from launcher.model.decoder import Block
+    from launcher.model.decoder import DenseBlock
     from launcher.train.trainer import Trainer
 
-    train, forward, factor = Trainer.update, Block.forward, [1]
+    train, forward, factor = Trainer.update, DenseBlock.forward, [1]
 
     def recording(self, inputs, *arguments):
         with Path("batches.jsonl").open("a") as file:
@@ -83,7 +83,7 @@ def record_batches_and_diverge_once():
         factor.append(math.nan if 9 <= len(Path("batches.jsonl").read_text().splitlines()) <= 11 else 1)
         return train(self, inputs, *arguments)
 
-    Trainer.update, Block.forward = recording, lambda *inputs: forward(*inputs) * factor[-1]
+    Trainer.update, DenseBlock.forward = recording, lambda *inputs: forward(*inputs) * factor[-1]
 
 
 @pytest.mark.slow

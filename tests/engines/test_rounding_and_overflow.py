@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from launcher.model.decoder import Block
+from launcher.model.decoder import DenseBlock
 from launcher.model.parts import ModelParts
 from tests.support.layouts import (
     STAGES,
@@ -104,7 +104,7 @@ def tables_seen_by_blocks(recipes):
 
             def spy(x, cos, sin, documents, block=block):
                 seen.append((cos.dtype, cos.float().numpy(), sin.float().numpy()))
-                return Block.forward(block, x, cos, sin, documents)
+                return DenseBlock.forward(block, x, cos, sin, documents)
 
             block.forward = spy
             take_step(trainer, recipe, 0)

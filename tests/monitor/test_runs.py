@@ -13,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from launcher.model.decoder import Block
+from launcher.model.decoder import DenseBlock
 from launcher.monitor.timeline import read_lines
 from launcher.train.trainer import Trainer
 from tests.monitor.folders import pretrain
@@ -59,8 +59,8 @@ def before_step(number, action):
 
 
 def diverge_in_steps_five_and_six():
-    forward, factor = Block.forward, [1]
-    Block.forward = lambda *inputs: forward(*inputs) * factor[-1]
+    forward, factor = DenseBlock.forward, [1]
+    DenseBlock.forward = lambda *inputs: forward(*inputs) * factor[-1]
     before_step(5, lambda due, count: factor.append(math.nan if due and count <= 6 else 1))
 
 

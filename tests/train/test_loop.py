@@ -18,7 +18,7 @@ from launcher.checkpoint.store import open_final
 from launcher.cli.models import export
 from launcher.core.lock import lock_run
 from launcher.evaluate.evaluator import Evaluator
-from launcher.model.decoder import Block
+from launcher.model.decoder import DenseBlock
 from launcher.recipe.load import load_recipe
 from launcher.train.trainer import Trainer, seed_step
 from tests.support.runs import SAMPLES, write_tokens
@@ -227,14 +227,14 @@ def test_granted_gpus_that_torch_cannot_use_are_an_error(runs, monkeypatch):
 
 
 def tell_what_torch_was_asked_for():
-    forward = Block.forward
+    forward = DenseBlock.forward
 
     def telling(*inputs):
         first = SDPBackend(torch._C._get_sdp_priority_order()[0]).name
         print(first, "deterministic" if torch.are_deterministic_algorithms_enabled() else "")
         return forward(*inputs)
 
-    Block.forward = telling
+    DenseBlock.forward = telling
 
 
 def test_a_step_runs_with_the_chosen_kernels_and_is_profiled_on_the_chosen_ranks(runs):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from launcher.doctor.rank import judge_network
-from launcher.model.decoder import Block
+from launcher.model.decoder import DenseBlock
 from launcher.monitor.timeline import Timeline, read_timeline
 from launcher.plan.calibration import CALIBRATED
 from launcher.plan.estimate import AllReduce, make_plan, step_s_at
@@ -96,8 +96,8 @@ def test_the_largest_excess_decides_the_advice(tmp_path, changed, gb_s, said):
 
 def trust_the_plan_for_a_cpu_and_slow_the_blocks():
     Gpu.speed_is_known, callbacks._STEPS_BETWEEN_COMPARISONS = True, 3
-    forward = Block.forward
-    Block.forward = lambda *inputs: time.sleep(reporting._MIN_EXCESS_S) or forward(*inputs)
+    forward = DenseBlock.forward
+    DenseBlock.forward = lambda *inputs: time.sleep(reporting._MIN_EXCESS_S) or forward(*inputs)
 
 
 @pytest.mark.slow
