@@ -21,6 +21,8 @@ COMMANDS = {
     "status": ("status", "status"),
     "report": ("status", "report"),
     "sweep": ("run", "sweep"),
+    "ladder": ("ladder", "ladder"),
+    "forecast": ("ladder", "forecast"),
     "doctor": ("run", "doctor"),
     "plan": ("plan", "plan"),
     "prepare": ("data", "prepare"),
@@ -97,7 +99,9 @@ def main() -> None:
     app = application([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)
     log_to_console()
     # What other commands print is their result, such as a sample's text.
-    redact_console(stdout=sys.argv[1:2] in (["run"], ["submit"], ["prepare"], ["sweep"], ["status"]))
+    redact_console(
+        stdout=sys.argv[1:2] in (["run"], ["submit"], ["prepare"], ["sweep"], ["ladder"], ["status"])
+    )
     try:
         if "PRETRAIN_CODE" in os.environ:
             from launcher.launch.snapshot import use_copied_modules

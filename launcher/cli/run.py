@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from launcher.cli.request import Request
     from launcher.launch.submission import Submission
     from launcher.recipe.schema import Recipe
-    from launcher.sweep.file import Sweep
-    from launcher.sweep.runner import Executor
+    from launcher.sweep.executors import Executor
 
 log = logging.getLogger(__name__)
 
@@ -292,6 +291,7 @@ def sweep(
 
     Example: pretrain sweep tiny-lr
     """
+    from launcher.cli.supervise import given_hosts
     from launcher.core.lock import lock_run
     from launcher.sweep.file import load_sweep
 
@@ -306,10 +306,13 @@ def sweep(
     from launcher.sweep.runner import SweepRunner
     from launcher.sweep.store import ranking_table, write_ranking
 
-    executor = _executor(settings)
+    ranks = 1
+    if not settings.slurm_jobs:
+        ranks = given_hosts(None, settings.nproc, settings.recipe.train.device, "train")[0].slots or 1
+    executor = executor_for(settings.slurm_jobs, ranks, settings.gpu)
     with lock_run(settings.output):
         runner = SweepRunner(settings, executor)
-        complete = runner.run(_stop_on_signals())
+        complete = runner.run(stop_on_signals())
         best = write_ranking(settings, runner.trials)
     show(ranking_table(settings, runner.trials) + "\n")
     if not complete:
@@ -323,23 +326,21 @@ def sweep(
     show(f"The best recipe is {plain(best)}")
 
 
-def _executor(settings: "Sweep") -> "Executor":
+def executor_for(slurm_jobs: int | None, ranks: int, gpu: str | None) -> "Executor":
     from launcher.cli.request import Request, check, download_models
-    from launcher.cli.supervise import given_hosts
-    from launcher.sweep.runner import SlurmJobs, ThisMachine
+    from launcher.sweep.executors import SlurmJobs, ThisMachine
 
     def request(recipe: Path, overrides: Sequence[str]) -> Request:
         return Request(str(recipe), overrides, stop_after=None, allow_change=False, dry_run=False)
 
-    if settings.slurm_jobs:
+    if slurm_jobs:
         if shutil.which("sbatch") is None:
-            raise InputError("sbatch is not on the PATH. Sweep from a login node, or without slurm_jobs.")
+            raise InputError("sbatch is not on the PATH. Start from a login node, or without Slurm jobs.")
         return SlurmJobs(
-            settings.slurm_jobs,
-            lambda *trial: checked_submission(request(*trial), settings.gpu),
+            slurm_jobs,
+            lambda *trial: checked_submission(request(*trial), gpu),
             download_models,
         )
-    ranks = given_hosts(None, settings.nproc, settings.recipe.train.device, "train")[0].slots or 1
 
     def check_trial(recipe: Path, overrides: Sequence[str]) -> None:
         trial = request(recipe, overrides)
@@ -348,13 +349,13 @@ def _executor(settings: "Sweep") -> "Executor":
     return ThisMachine(ranks, check_trial)
 
 
-def _stop_on_signals() -> threading.Event:
+def stop_on_signals() -> threading.Event:
     stopping = threading.Event()
 
     def handle(number: int, frame: object) -> None:
         stopping.set()
         signal.signal(number, signal.SIG_DFL)
-        log.info("Stopping the sweep. Press Ctrl-C again to quit at once.")
+        log.info("Stopping. Press Ctrl-C again to quit at once.")
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)

@@ -42,6 +42,7 @@ PLAN = re.compile(rb'<title>Training plan: .*</title>\n<link rel="icon" href="da
 CHART = re.compile(rb"\A\x89PNG.{8}IHDR\0\0\x03\x48\0\0\x01\xd1\x08[\x02\x06].{11}IDAT", re.DOTALL)
 """840 x 465 pixels in RGB or RGBA, without the metadata that matplotlib and other programs add."""
 EXPERT_LOADS = re.compile(rb'\A\{"first_step":\d+,"last_step":\d+,"first_layer":')
+LADDER = re.compile(rb"\A(\xef\xbb\xbf)?parameters.tokens.loss.run\b")
 STOP = re.compile(rb"\A[0-9a-f]{16}\Z")
 
 _READ_BYTES = 1 << 16

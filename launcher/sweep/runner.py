@@ -1,24 +1,19 @@
-"""Choose, start, prune and judge a sweep's trials with Optuna, on this machine or as Slurm jobs.
+"""Choose, start, prune and judge a sweep's trials with Optuna.
 
 The study is rebuilt from the trials for each question, so a resumed sweep chooses as an uninterrupted
 one would. A stored study with a seeded sampler would draw its first values again.
 """
 
-import getpass
 import itertools
 import logging
 import math
-import os
-import shutil
-import subprocess
-import sys
 import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import optuna
@@ -27,21 +22,13 @@ from optuna.samplers import BaseSampler, BruteForceSampler, RandomSampler, TPESa
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from launcher.core.errors import InputError
-from launcher.core.files import replace_keeping_copy, writing
-from launcher.core.lock import is_running
-from launcher.core.slurm import ask
-from launcher.launch.processes import die_with_parent
-from launcher.launch.snapshot import copy_code, on_copy
-from launcher.launch.submission import Submission, latest_job
-from launcher.model.external.own_modules import code_of, read_modules, use_modules
 from launcher.monitor.history import latest_validation_id, read_history
 from launcher.monitor.metrics import plain
 from launcher.monitor.summary import summarize
 from launcher.monitor.timeline import METRICS, Tail, TrainEntry, read_timeline
-from launcher.recipe.load import dump_recipe, secrets_environment
-from launcher.recipe.schema import Recipe
+from launcher.sweep.executors import Executor, frozen, log_tail
 from launcher.sweep.file import Choices, Dimension, Range, Sweep
-from launcher.sweep.store import BASE, Trial, comparable, open_store
+from launcher.sweep.store import Trial, comparable, open_store
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -49,11 +36,6 @@ _MOST_DRAWS = 200
 _PRUNE_FROM_PERCENT, _PRUNE_UNTIL_PERCENT = 25, 90
 _PRUNE_AFTER_TRIALS = 3
 _PERCENTS = range(5, 101, 5)
-LOG = "logs/sweep.out"
-_LONGEST_PAUSE_S = 30.0
-_CODE = ".pretrain-code"
-_POLL_S = 0.2
-_SLURM_POLL_S = 1.0
 _MOST_DROPPED_IN_A_ROW = 50
 _RESUBMIT_S = 60.0
 _MOST_REFUSALS = 5
@@ -153,21 +135,6 @@ def _to_optuna(
     )
 
 
-class Executor(Protocol):
-    at_once: int
-    outlives_sweep: bool
-    check: Callable[[Path, Sequence[str]], object]
-    """Raises InputError if the recipe with these overrides is invalid, or cannot run or fit here."""
-
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
-        """Start or resume a trial. `code` is the copy of the code to run."""
-
-    def is_active(self, run: Path) -> bool: ...
-
-    def stop(self, run: Path) -> None:
-        """Ask a trial to save and end."""
-
-
 class SweepRunner:
     """The loop that starts and watches trials. The caller holds the lock on the sweep's folder."""
 
@@ -175,8 +142,6 @@ class SweepRunner:
         self._sweep, self._executor = sweep, executor
         self._store = open_store(sweep)
         self.trials = self._store.trials
-        self._base = (sweep.output / BASE).absolute()
-        self._code = (sweep.output / _CODE).absolute()
         self._progress: dict[int, Progress] = {}
         self._inherited = {trial.number for trial in self._open()}
         self._exhausted = False
@@ -186,26 +151,14 @@ class SweepRunner:
     def run(self, stopping: threading.Event) -> bool:
         """Run the trials. Return True if the sweep is complete, and False if it was stopped."""
         self._save()  # First, because sweep.json shows that the other files are the sweep's.
-        try:
-            self._freeze()
+        searched = self._sweep.search.get("model.factory")
+        factories = searched.options if isinstance(searched, Choices) else ()
+        with frozen(self._sweep.recipe, self._sweep.output, factories) as (self._base, self._code):
             for trial in self.trials:  # The first release did not store which tokens a trial scored.
                 if trial.state == "finished":
                     self._note_validation(trial)
             self._save()
             return self._run_trials(stopping)
-        finally:
-            shutil.rmtree(self._code, ignore_errors=True)  # A Slurm job has a copy of its own.
-
-    def _freeze(self) -> None:
-        """Copy the recipe and the code, so that edits during the sweep do not reach later trials."""
-        recipe, searched = self._sweep.recipe, self._sweep.search.get("model.factory")
-        replace_keeping_copy(self._base, dump_recipe(recipe))
-        os.environ.update(secrets_environment(recipe, with_slurm=True))
-        factories = [*code_of(recipe), *(searched.options if isinstance(searched, Choices) else ())]
-        use_modules(modules := read_modules(factories))
-        shutil.rmtree(self._code, ignore_errors=True)  # A killed sweep leaves it.
-        with writing(self._code):
-            copy_code(modules, self._code)
 
     def _run_trials(self, stopping: threading.Event) -> bool:
         while not stopping.is_set():
@@ -215,11 +168,11 @@ class SweepRunner:
                 self._add_trial()
             if not self._open() and not self._wants_more():
                 return True
-            time.sleep(_SLURM_POLL_S if self._executor.outlives_sweep else _POLL_S)
+            time.sleep(self._executor.poll_s)
         for trial in [] if self._executor.outlives_sweep else self._open():
             self._executor.stop(self._folder(trial))
             while self._executor.is_active(self._folder(trial)):
-                time.sleep(_POLL_S)
+                time.sleep(self._executor.poll_s)
         return False
 
     def _open(self) -> list[Trial]:
@@ -313,7 +266,7 @@ class SweepRunner:
         else:
             trial.state = "failed"
             started = history.timeline or history.events
-            trial.message = (summary.message if started else _log_tail(run)) or (
+            trial.message = (summary.message if started else log_tail(run)) or (
                 "It has no validation loss." if summary.status == "finished" else "It was stopped."
             )
             self._log(trial, f"has failed: {trial.note} See {run / 'logs'}")
@@ -355,82 +308,3 @@ class Progress:
         losses = list(self._losses.values())
         within = [percent for percent in _PERCENTS if reached[0] <= percent <= reached[-1]]
         return {percent: float(np.interp(percent, reached, losses)) for percent in within}
-
-
-class ThisMachine:
-    at_once = 1
-    outlives_sweep = False
-
-    def __init__(self, nproc: int, check: Callable[[Path, Sequence[str]], object]) -> None:
-        self._nproc, self.check = nproc, check
-        self._processes: dict[Path, subprocess.Popen[bytes]] = {}
-
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
-        flags = [f"--recipe={recipe}", f"--nproc={self._nproc}", *(f"--set={each}" for each in overrides)]
-        with writing(run):
-            (run / LOG).parent.mkdir(parents=True, exist_ok=True)
-            log = (run / LOG).open("ab")
-        with log:
-            self._processes[run] = subprocess.Popen(
-                on_copy(code, [sys.executable, "-P", "-m", "launcher", "run", *flags]),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C is for the sweep, which must not take it for a trial's end.
-                preexec_fn=die_with_parent,
-            )
-
-    def is_active(self, run: Path) -> bool:
-        # The ranks of a killed sweep's trial take a moment to follow it.
-        return self._processes[run].poll() is None if run in self._processes else is_running(run)
-
-    def stop(self, run: Path) -> None:
-        if run in self._processes:
-            self._processes[run].terminate()
-
-
-class SlurmJobs:
-    outlives_sweep = True
-
-    def __init__(
-        self,
-        at_once: int,
-        submission: Callable[[Path, Sequence[str]], Submission],
-        download: Callable[[Recipe], None],
-    ) -> None:
-        self.at_once, self._submission, self._download = at_once, submission, download
-        self.check: Callable[[Path, Sequence[str]], object] = submission
-        self._queued: set[str] | None = None
-        self._asked_at = self._changed_at = time.monotonic()
-
-    def start(self, run: Path, recipe: Path, overrides: Sequence[str], code: Path) -> None:
-        submission = self._submission(recipe, overrides)
-        self._download(submission.recipe)
-        submission.queue(code)
-        self._queued, self._changed_at = None, time.monotonic()
-
-    def is_active(self, run: Path) -> bool:
-        # Read the submission's record, which exists even if the sweep was killed right after submitting.
-        if (latest := latest_job(run)) is None:
-            return False
-        now = time.monotonic()
-        # Poll less and less often, since a sweep may wait for days on a scheduler that everyone shares.
-        if self._queued is None or now - self._asked_at > min(
-            (now - self._changed_at) / 20, _LONGEST_PAUSE_S
-        ):
-            listed = ask("squeue", "--noheader", "--all", "--format=%i", f"--user={getpass.getuser()}")
-            if listed is None:
-                return True  # A scheduler that does not answer has not ended the job.
-            self._queued, self._asked_at = set(listed.split()), now
-        return latest[0] in self._queued
-
-    def stop(self, run: Path) -> None:
-        if latest := latest_job(run):
-            ask("scancel", latest[0])
-            self._changed_at = time.monotonic()
-
-
-def _log_tail(run: Path) -> str:
-    """Return the end of the log, for a trial that ended before it could record anything."""
-    logs = [path for path in (run / LOG, *sorted(run.glob("logs/slurm-*.out"))) if path.exists()]
-    return (logs[-1].read_text(errors="replace")[-2000:].strip() if logs else "") or "It never started."

@@ -25,7 +25,7 @@ from launcher.recipe.hf_config import config_from_shape
 from launcher.recipe.load import load_recipe
 from launcher.recipe.sections import Data, Source
 from launcher.recipe.shape import ModelShape
-from launcher.sweep.runner import SlurmJobs
+from launcher.sweep.executors import SlurmJobs
 from launcher.train.spec import read_spec
 from tests.launch.stand_in import StandIn
 from tests.support.hub import purge, serving, use_hub

@@ -1,0 +1,9 @@
+# The run that forecast.py forecasts and then trains: tiny at 195k parameters, on 40 tokens for each.
+extends: tiny
+model: {hidden: 80, ffn: 240, mup_base_hidden: 64}
+train: {tokens: 7.8M, global_batch: 16, device: cpu}
+optimizer: {lr: 5e-3}
+schedule: {name: wsd, decay_share: 0.2, warmup_steps: 80}
+parallel: {engine: fsdp, zero_stage: 0}
+checkpoint: {every: 1000}
+eval: {every: null, tokens: 100K}

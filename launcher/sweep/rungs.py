@@ -1,0 +1,219 @@
+"""Design a ladder's runs from a target recipe, and keep them in ladder.json.
+
+Each size has one trunk at a constant rate, which its runs share. The shortest run starts it. Each longer one
+branches from the last checkpoint before the previous one's decay, and so equals a run of its own length.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from launcher.checkpoint.store import step_folder
+from launcher.core.errors import InputError, SettingError
+from launcher.core.files import replace
+from launcher.plan import units
+from launcher.plan.ladder import LADDER_CSV
+from launcher.recipe.changes import differences
+from launcher.recipe.load import RESOLVED_FILE, without_secrets
+from launcher.recipe.scaling import scaled_shape
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
+from launcher.sweep.store import BASE
+
+LADDER_STATE = "ladder.json"
+FORMAT_VERSION = 1
+DECAY_SHARE = 0.2
+_BATCH_EXPONENT = 2 / 3
+"""The batch grows as this power of the size, as in OLMo's ladder."""
+_LEAST_STEPS = 200
+"""The batch is lowered, if it can be, until a size's shortest run has this many steps."""
+_WARMUP_SHARE = 0.1
+_FURTHEST_SIZE = 1.3
+# What a target needs for its size or its length, and a rung does not.
+_PLAIN: dict[str, JsonValue] = {
+    "train.batch_ramp": None,
+    "train.micro_batch": "auto",
+    "train.activation_checkpointing": "auto",
+    "data.stages": [],
+    "parallel.zero_stage": "auto",
+    "parallel.shard_size": None,
+    "parallel.offload": "none",
+    **{f"parallel.{degree}": 1 for degree in ("tensor", "context", "expert")},
+    "checkpoint.every": None,
+    "checkpoint.keep_last": 1,
+    "checkpoint.keep_every": None,
+    "checkpoint.keep_best": False,
+    "eval.patience": None,
+    "eval.every": None,
+    "eval.samples": 0,
+    "log.report": False,
+    "recovery.spare_nodes": 0,
+    "recovery.min_nodes": None,
+    "schedule.name": "wsd",
+}
+
+
+class Rung(BaseModel):
+    size: int
+    """The size that was asked for."""
+    tokens_per_parameter: float
+    parameters: int
+    step_tokens: int
+    steps: int
+    settings: dict[str, JsonValue]
+    """The keys that all runs of this size share."""
+    parent: str | None = None
+    first_step: int = 0
+    """The parent's step that it branches from."""
+
+    @property
+    def name(self) -> str:
+        return f"{_label(self.size)}-x{self.tokens_per_parameter:g}"
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.step_tokens
+
+    @property
+    def last_stable_step(self) -> int:
+        return math.floor(round(self.steps * (1 - float(str(self.settings["schedule.decay_share"]))), 6))
+
+    def overrides(self, folder: Path, nodes: int = 1) -> list[str]:
+        own: dict[str, JsonValue] = {"train.steps": self.steps, "slurm.nodes": nodes}
+        own["output"] = str(folder.absolute() / self.name)
+        if self.parent:
+            own["train.branch_from"] = str(step_folder(folder.absolute() / self.parent, self.first_step))
+        return [
+            f"{key}={json.dumps(value, ensure_ascii=False)}"
+            for key, value in (_PLAIN | self.settings | own).items()
+        ]
+
+
+class Ladder(BaseModel):
+    format_version: int = FORMAT_VERSION
+    recipe: dict[str, JsonValue]
+    rungs: list[Rung] = []
+
+    def save(self, folder: Path) -> None:
+        replace(folder / LADDER_STATE, self.model_dump_json(indent=1) + "\n")
+
+    def extend(
+        self, recipe: Recipe, target: ModelShape, sizes: Sequence[int], ratios: Sequence[float], ranks: int
+    ) -> None:
+        """Add the runs that it lacks. Those that it has stay as they are, so that they can resume."""
+        for size in sorted(sizes):
+            for ratio in sorted(ratios):
+                own = [each for each in self.rungs if each.size == size]
+                if all(each.tokens_per_parameter != ratio for each in own):
+                    self.rungs.append(
+                        _after(own, ratio) if own else self._first(recipe, target, size, ratio, ranks)
+                    )
+
+    def _first(self, recipe: Recipe, target: ModelShape, size: int, ratio: float, ranks: int) -> Rung:
+        shape, seq_len = scaled_shape(target, size), recipe.data.seq_len
+        parameters = shape.parameter_count
+        if not 1 / _FURTHEST_SIZE <= parameters / size <= _FURTHEST_SIZE:
+            raise InputError(
+                f"--sizes has {_label(size)}, but the nearest shape with this recipe's proportions and "
+                f"its {shape.vocab:,} token ids has {units.count(parameters)} parameters. Choose another."
+            )
+        if same := next((each for each in self.rungs if each.parameters == parameters), None):
+            raise InputError(
+                f"The sizes {_label(same.size)} and {_label(size)} give one shape. Choose them further apart."
+            )
+        batch = recipe.train.global_batch * (parameters / target.parameter_count) ** _BATCH_EXPONENT
+        batch = min(batch, ratio * parameters / seq_len / _LEAST_STEPS)
+        batch = max(1, round(batch / ranks)) * ranks
+        steps = _steps(ratio * parameters, batch * seq_len)
+        keys = asdict(shape) | {
+            "rope_scaling": shape.rope_scaling and shape.rope_scaling.model_dump(exclude_none=True)
+        }
+        settings = {f"model.{key}": value for key, value in keys.items()} | {
+            "train.global_batch": batch,
+            "schedule.warmup_steps": round(_WARMUP_SHARE * steps),
+            "schedule.decay_share": recipe.schedule.decay_share
+            if recipe.schedule.name == "wsd"
+            else DECAY_SHARE,
+        }
+        return Rung(
+            size=size,
+            tokens_per_parameter=ratio,
+            parameters=parameters,
+            step_tokens=batch * seq_len,
+            steps=steps,
+            settings=json.loads(json.dumps(settings)),
+        )
+
+
+def _after(own: Sequence[Rung], ratio: float) -> Rung:
+    """Return a further run of a size, which branches from the longest of the shorter ones."""
+    steps = _steps(ratio * own[0].parameters, own[0].step_tokens)
+    if same := next((each for each in own if each.steps == steps), None):
+        raise InputError(
+            f"{same.tokens_per_parameter:g} and {ratio:g} tokens for each parameter are both {steps} steps of "
+            f"{_label(same.size)}. Choose them further apart."
+        )
+    parent = max(
+        (each for each in own if each.steps < steps and each.last_stable_step),
+        key=lambda each: each.steps,
+        default=None,
+    )
+    branch = {"parent": parent and parent.name, "first_step": parent.last_stable_step if parent else 0}
+    return own[0].model_copy(update={"tokens_per_parameter": ratio, "steps": steps} | branch)
+
+
+def _steps(tokens: float, step_tokens: int) -> int:
+    return max(1, round(tokens / step_tokens))
+
+
+def _label(size: int) -> str:
+    unit, suffix = next(
+        each for each in ((10**9, "b"), (10**6, "m"), (10**3, "k"), (1, "")) if size >= each[0]
+    )
+    return f"{size / unit:.12g}{suffix}"
+
+
+def check_target(recipe: Recipe) -> None:
+    model = recipe.model
+    others = {"model.hf": model.hf, "model.factory": model.factory, "model.init_from": model.init_from}
+    for key, value in (others | {"train.branch_from": recipe.train.branch_from}).items():
+        if value:
+            raise SettingError(
+                key, f"{key} is set, but a ladder trains smaller shapes of the built-in decoder from scratch."
+            )
+    if recipe.data.validation == 0:
+        raise SettingError(
+            "data.validation",
+            "data.validation is 0, but a ladder compares validation losses. Hold out 0.001.",
+        )
+
+
+def open_ladder(folder: Path, recipe: Recipe) -> Ladder:
+    """Load the folder's ladder, or begin one. Refuse runs that could not be compared with new ones."""
+    path, fresh = folder / LADDER_STATE, Ladder(recipe=without_secrets(recipe))
+    if not path.exists():
+        if taken := [name for name in (BASE, LADDER_CSV, RESOLVED_FILE) if (folder / name).exists()]:
+            raise InputError(f"{folder} holds {taken[0]}, but no ladder. Choose another --output.")
+        return fresh
+    try:
+        stored = Ladder.model_validate_json(path.read_bytes())
+        before = Recipe.model_validate(stored.recipe)
+    except (OSError, ValidationError, SettingError):
+        stored = None
+    if stored is None or stored.format_version > FORMAT_VERSION:
+        raise InputError(f"{path} is damaged, or of a later release. Choose another --output.")
+    if not any((folder / each.name / RESOLVED_FILE).exists() for each in stored.rungs):
+        return fresh  # Nothing has started, and a change may be the fix.
+    changes = [
+        each for each in differences(before, recipe) if each.may_change_training or each.key == "eval.tokens"
+    ]
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"{folder} holds the ladder of another recipe:{listed}\nUndo that, or choose another --output."
+        )
+    return fresh.model_copy(update={"rungs": stored.rungs})
