@@ -1,7 +1,7 @@
 """Check forecasts against the runs that they are for.
 
     python -m benchmarks.forecast             the published ladders' large runs
-    python -m benchmarks.forecast FOLDER      train a ladder of tiny models, then a run of ten times its largest
+    python -m benchmarks.forecast FOLDER      train a ladder of tiny models, then a run ten times as large
 
 benchmarks/data/README.md says where the published ladders come from.
 """
@@ -42,9 +42,8 @@ def published() -> dict[str, list[tuple[Forecast, float]]]:
 
 
 def show_published() -> None:
-    print(
-        "| Ladder | Large runs | Mean error | Worst | Inside the range | Widest range |\n|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Ladder | Large runs | Mean error | Worst | Inside the range | Widest range |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name, runs in published().items():
         errors = [forecast.loss / loss - 1 for forecast, loss in runs]
         inside = sum(forecast.loss_range[0] <= loss <= forecast.loss_range[1] for forecast, loss in runs)
@@ -66,7 +65,7 @@ def train_and_compare(folder: Path) -> None:
     parameters, tokens = summary["parameters"], summary["tokens"]
     times = parameters * tokens / max(each.parameters * each.tokens for each in points)
     print(
-        f"{units.count(parameters)} parameters on {units.count(tokens)} tokens, {times:.1f} times the largest run"
+        f"{units.count(parameters)} parameters, {units.count(tokens)} tokens: {times:.1f} times the compute"
     )
     print(f"Result: {summary['eval_loss']:.3f}. Forecast: {Forecaster(points).forecast(parameters, tokens)}.")
 

@@ -70,6 +70,10 @@ def plan(
     compute_optimal: Annotated[
         bool, _option(_ASK, "The best size for --budget.", "--compute-optimal")
     ] = False,
+    ladder: Annotated[
+        Path | None,
+        _option(_ASK, "The best size and length for --budget, by this ladder.", metavar="DIR|FILE.csv"),
+    ] = None,
     buy: Annotated[
         str | None,
         _option(_ASK, "Compare with buying, at this price for a GPU with its host.", metavar="USD"),
@@ -103,11 +107,16 @@ def plan(
     asked: dict[Reverse, bool] = {
         "largest-model": largest_model,
         "longest-context": longest_context,
-        "compute-optimal": compute_optimal,
+        "compute-optimal": compute_optimal and not ladder,
+        "ladder": bool(ladder),
     }
     reverse = [name for name, is_asked in asked.items() if is_asked]
     if len(reverse) > 1:
         raise InputError(f"--{reverse[0]} and --{reverse[1]} are different questions. Ask one at a time.")
+    if ladder and not recipe and not model:
+        from launcher.sweep.store import BASE
+
+        recipe = str(ladder / BASE) if (ladder / BASE).is_file() else None
     question = Question(
         recipe=recipe,
         model=model,
@@ -126,6 +135,7 @@ def plan(
         purchase_usd=_amount("--buy", buy, _MONEY, "30k"),
         usd_per_kwh=_amount("--power-cost", power_cost, {"": 1}, "0.12"),
         trace=trace,
+        ladder=ladder,
     )
     if write is not None and write.exists():  # Check first, so that --html is not written either.
         raise InputError(f"{write} exists, so nothing was written. Choose another name, or remove it.")

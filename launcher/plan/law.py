@@ -25,8 +25,8 @@ _MOST_RESIDUAL = 0.03
 _LEAST_GAIN = 0.01
 _MEDIAN_TO_NINE_IN_TEN = 2.44
 """Of the absolute values of a normal distribution."""
-_DRIFT = 0.012
-"""What the range grows by for each factor of e beyond the ladder. From two published ladders' large runs."""
+_DRIFT = 0.024
+"""The law's own error at e times the ladder's largest size. From two published ladders' large runs."""
 _NARROWEST = 0.01
 
 
@@ -91,7 +91,7 @@ class Forecaster:
         )
         if residual > _MOST_RESIDUAL:
             raise InputError(
-                f"The ladder follows no scaling law: half its runs are over {residual:.0%} from the best one. "
+                f"The ladder follows no scaling law: half its runs are {residual:.0%} or more from the best. "
                 "Check that all have the same data, tokenizer and validation tokens, and a finished decay."
             )
         sizes, lengths = [each.parameters for each in points], [each.tokens for each in points]
@@ -154,7 +154,8 @@ class Forecaster:
         beyond = max(
             0, math.log(parameters / self.sizes[1]), math.log(parameters * tokens / self._compute) / 2
         )
-        return math.hypot(_NARROWEST, _MEDIAN_TO_NINE_IN_TEN * self.backtest_error, _DRIFT * beyond)
+        drift = _DRIFT * math.sqrt(beyond)  # As of a random walk.
+        return math.hypot(_NARROWEST, _MEDIAN_TO_NINE_IN_TEN * self.backtest_error, drift)
 
 
 def _laws(points: list[Point]) -> list[Law]:

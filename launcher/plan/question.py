@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from launcher.core.errors import InputError, SettingError
 from launcher.plan import units
 from launcher.plan.advice import shortfall
+from launcher.plan.allocation import allocate, of_length
 from launcher.plan.estimate import Plan, buy_or_rent, make_plan
 from launcher.plan.hardware import Catalogue, Hardware, cluster, cpu_hardware, find_gpu, local_hardware
+from launcher.plan.ladder import read_ladder
+from launcher.plan.law import Forecaster
 from launcher.plan.layouts import ALL_AUTO, changed
 from launcher.plan.report import Report
-from launcher.plan.search import Search, best_grouping, search
+from launcher.plan.search import DEFAULT_DEADLINE_DAYS, Search, best_grouping, search
 from launcher.plan.subject import (
     LARGEST,
     SMALLEST,
@@ -23,6 +27,7 @@ from launcher.plan.subject import (
     shape_of_size,
 )
 from launcher.recipe.load import load_recipe
+from launcher.recipe.scaling import scaled_shape
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
 
@@ -33,7 +38,7 @@ _SIZES = [SMALLEST * SIZE_STEP**step for step in range(int(math.log(LARGEST / SM
 
 RecipeFor = Callable[[ModelShape], Recipe]
 USUAL_GPU = "H100-SXM"
-Reverse = Literal["largest-model", "longest-context", "compute-optimal"]
+Reverse = Literal["largest-model", "longest-context", "compute-optimal", "ladder"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Question:
     purchase_usd: float | None = None
     usd_per_kwh: float | None = None
     trace: bool = False
+    ladder: Path | None = None
 
 
 def answer(question: Question, catalogue: Catalogue) -> Report:
@@ -146,13 +152,7 @@ def compute_optimal(
 
     def cheapest(index: int) -> Plan | None:
         shape = shape_of_size(_SIZES[index], vocab)
-        length = {
-            "train.tokens": TOKENS_PER_PARAMETER * shape.parameter_count,
-            "train.steps": None,
-            "train.epochs": None,
-            "train.branch_tokens": None,
-        }
-        recipe = changed(recipe_for(shape), length)
+        recipe = changed(recipe_for(shape), of_length(TOKENS_PER_PARAMETER * shape.parameter_count))
         return search(recipe, shape, [kind], count, deadline_days, budget_usd).picks.get("cheapest")
 
     plan = cheapest(_last_true(len(_SIZES), lambda index: cheapest(index) is not None))
@@ -165,7 +165,7 @@ def compute_optimal(
 
 
 def _check(question: Question) -> None:
-    makes_a_model = question.reverse in ("largest-model", "compute-optimal")
+    makes_a_model = question.reverse in ("largest-model", "compute-optimal", "ladder")
     if question.recipe is not None and question.model is not None:
         raise InputError("Give --recipe or --model, not both. --set changes a recipe's model.")
     if question.recipe is None and question.model is None and not makes_a_model:
@@ -180,8 +180,10 @@ def _check(question: Question) -> None:
         )
     if question.gpu is None and (question.usd_per_hour or question.purchase_usd):
         raise InputError("--price and --buy are for one card. Name it with --gpu.")
-    if question.reverse == "compute-optimal" and question.budget_usd is None:
-        raise InputError("--compute-optimal needs a --budget in dollars, such as --budget 50k.")
+    if question.reverse in ("compute-optimal", "ladder") and question.budget_usd is None:
+        raise InputError(f"--{question.reverse} needs a --budget in dollars, such as --budget 50k.")
+    if question.ladder and any(each.startswith("train.tokens=") for each in question.overrides):
+        raise InputError("--ladder chooses the length. For a given one, use `pretrain forecast`.")
     if question.reverse in ("largest-model", "longest-context") and (
         question.budget_usd or question.deadline_days
     ):
@@ -216,7 +218,7 @@ def _hardware(question: Question, catalogue: Catalogue) -> tuple[list[Hardware],
         if question.usd_per_hour is not None:
             gpu = gpu.model_copy(update={"usd_per_hour": question.usd_per_hour, "price_date": None})
         return [cluster(gpu, 1, node, network)], count
-    if question.reverse == "compute-optimal":
+    if question.reverse in ("compute-optimal", "ladder"):
         return [cluster(catalogue[USUAL_GPU], 1, node, network)], count
     compares_cards = question.search or question.deadline_days or question.budget_usd or question.pick
     if not compares_cards and (local := local_hardware(catalogue)):
@@ -245,7 +247,7 @@ def _reverse(
             return with_shape(changed(recipe, {"model.init_from": None, "model.revision": None}), other)
         return recipe_for_shape(other, question.overrides, count).recipe
 
-    if shape.moe and question.reverse != "longest-context":
+    if shape.moe and question.reverse in ("largest-model", "compute-optimal"):
         raise SettingError(
             "model.moe",
             f"--{question.reverse} chooses among dense models, and this recipe has experts. Plan each size "
@@ -259,6 +261,8 @@ def _reverse(
                 f"{key} is {degree}, but --{question.reverse} chooses the heads that it must divide. Add "
                 f"--set {key}=1, and --set parallel.zero_stage=auto to have the planner choose the degrees.",
             )
+    if question.ladder:
+        return _by_ladder(question, recipe, shape, recipe_for, kinds[0], count, catalogue)
     if question.reverse == "compute-optimal":
         assert question.budget_usd is not None
         plan = compute_optimal(
@@ -276,6 +280,36 @@ def _reverse(
         plan = longest_context(recipe, shape, hardware)
         found = f"The longest context on {hardware} is about {plan.work.seq_len:,} tokens."
     return Report(plan, catalogue, answer=found)
+
+
+def _by_ladder(
+    question: Question,
+    recipe: Recipe,
+    shape: ModelShape,
+    recipe_for: RecipeFor,
+    kind: Hardware,
+    count: int | None,
+    catalogue: Catalogue,
+) -> Report:
+    assert question.ladder and question.budget_usd
+    if recipe.model.is_external:
+        key = "model.hf" if recipe.model.hf else "model.factory"
+        raise SettingError(key, f"{key} is set, but --ladder chooses among sizes of the built-in decoder.")
+
+    def design(size: float) -> tuple[Recipe, ModelShape]:
+        other = scaled_shape(shape, size) if question.recipe else shape_of_size(size, shape.vocab)
+        return recipe_for(other), other
+
+    forecaster, days = (
+        Forecaster(read_ladder(question.ladder)),
+        question.deadline_days or DEFAULT_DEADLINE_DAYS,
+    )
+    plan, allocation = allocate(forecaster, design, kind, count, question.budget_usd, days)
+    found = (
+        f"For {units.dollars(question.budget_usd)} and {units.duration(days)}, the lowest forecast loss is "
+        f"{allocation.forecast}."
+    )
+    return Report(plan, catalogue, answer=found, allocation=allocation)
 
 
 def _size(plan: Plan) -> str:

@@ -1,8 +1,6 @@
 """Render a report as terminal tables or as one HTML file."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -14,21 +12,19 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.plan import units
+from launcher.plan.axes import COLOURS, PLOT_BOTTOM, PLOT_LEFT, PLOT_RIGHT, PLOT_TOP, LogAxis
 from launcher.plan.calibration import FITTED_FAMILIES
 from launcher.plan.estimate import Plan
 from launcher.plan.hardware import Catalogue
+from launcher.plan.ladder_charts import ladder_charts
 from launcher.plan.report import PICK_NAMES, Report, summary
 
 BAR_CELLS = 40
 LEADING_CARDS = 4
 LABEL_WIDTH = 20
 ASCII = str.maketrans("█▏▓░└─┘†", "#|!.[-]+")
-COLOURS = ("#2563a8", "#d9822b", "#2f9e6e", "#8a5fbf", "#c8475b", "#1fa3b5", "#a08b1e", "#7a4b2a")
 GREYS = ("#9aa5b1", "#616e7c")
 MOST_LINES = 6
-PLOT_LEFT, PLOT_RIGHT, PLOT_TOP, PLOT_BOTTOM = 64, 816, 16, 300
-TICK_STEPS = {4: (1,), 2: (1, 3), 0.9: (1, 2, 5), 0: (1, 1.5, 2, 3, 5, 7)}
-"""The ticks in each decade, for an axis that spans more than this many decades."""
 
 
 def render_report(report: Report) -> str:
@@ -75,6 +71,7 @@ def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
         hardware=summary(plan)["GPUs"],
         alternatives=[_row(each, report.search.budget_usd if report.search else None) for each in others],
         notes=report.notes(others),
+        ladder_charts=ladder_charts(report.allocation) if report.allocation else [],
         chart=_chart(report, report.search.plans if report.search else same_card),
     )
 
@@ -173,33 +170,6 @@ def _memory(report: Report) -> Table:
     )
     grid.add_row("available", units.size(capacity), Text("└" + "─" * (cell(capacity) - 2) + "┘", "dim"))
     return grid
-
-
-@dataclass(frozen=True)
-class LogAxis:
-    low: float
-    high: float
-    start: float
-    end: float
-
-    @classmethod
-    def around(cls, values: Sequence[float], start: float, end: float) -> "LogAxis":
-        return cls(min(values) / 1.25, max(values) * 1.25, start, end)
-
-    def at(self, value: float) -> float:
-        share = math.log(value / self.low) / math.log(self.high / self.low)
-        return round(self.start + share * (self.end - self.start), 1)
-
-    def ticks(self) -> list[float]:
-        decades = math.log10(self.high / self.low)
-        steps = next(steps for least, steps in TICK_STEPS.items() if decades > least)
-        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
-        return [
-            tick
-            for power in powers
-            for step in steps
-            if self.low <= (tick := step * 10.0**power) <= self.high
-        ]
 
 
 def _row(plan: Plan, budget_usd: float | None) -> dict[str, str]:

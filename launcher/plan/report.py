@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.plan import units
 from launcher.plan.advice import advice, shortfall
+from launcher.plan.allocation import Allocation
 from launcher.plan.calibration import FITTED_FAMILIES, MEMORY_RANGE
 from launcher.plan.estimate import DAY_S, Ownership, Plan
 from launcher.plan.experts import LOAD_FOR_MEMORY
@@ -37,6 +38,7 @@ class Report:
     answer: str | None = None
     """The answer to --largest-model, --longest-context or --compute-optimal."""
     trace: Trace | None = None
+    allocation: Allocation | None = None
 
     @property
     def title(self) -> str:
@@ -85,7 +87,8 @@ class Report:
 
     @property
     def sections(self) -> dict[str, Rows]:
-        sections = {"Layout": _layout(self.plan)}
+        sections = {"Forecast": self.allocation.rows} if self.allocation else {}
+        sections["Layout"] = _layout(self.plan)
         if self.plan.fits:
             sections |= {"Speed and cost": _speed(self.plan), "Saving and failures": _saving(self.plan)}
         if self.ownership:
@@ -163,6 +166,8 @@ class Report:
             document["buy_or_rent"] = asdict(self.ownership)
         if self.trace:
             document["trace"] = asdict(self.trace)
+        if self.allocation:
+            document["forecast"] = self.allocation.as_json()
         return document
 
     def as_recipe(self, name: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from launcher.recipe.schema import divisors
 from launcher.recipe.shape import ModelShape
 
-_WIDTHS = (*range(16, 64, 8), *range(64, 512, 16), *range(512, 2048, 64), *range(2048, 32_769, 256))
+_WIDTHS = (*range(16, 64, 8), *range(64, 512, 16), *range(512, 2048, 64), *range(2048, 32_769, 512))
 _LEAST_HEAD_DIM = 8
 _DEPTH_PENALTY = 0.25
 """A depth that is 4% off the usual one counts as much as a size that is 1% off."""

@@ -154,8 +154,8 @@ def _after(own: Sequence[Rung], ratio: float) -> Rung:
     steps = _steps(ratio * own[0].parameters, own[0].step_tokens)
     if same := next((each for each in own if each.steps == steps), None):
         raise InputError(
-            f"{same.tokens_per_parameter:g} and {ratio:g} tokens for each parameter are both {steps} steps of "
-            f"{_label(same.size)}. Choose them further apart."
+            f"{same.tokens_per_parameter:g} and {ratio:g} tokens for each parameter are both {steps} steps "
+            f"of {_label(same.size)}. Choose them further apart."
         )
     parent = max(
         (each for each in own if each.steps < steps and each.last_stable_step),
