@@ -8,6 +8,8 @@ from launcher.recipe.shape import ModelShape
 
 _WIDTHS = (*range(16, 64, 8), *range(64, 512, 16), *range(512, 2048, 64), *range(2048, 32_769, 512))
 _LEAST_HEAD_DIM = 8
+_LEAST_DEPTH = 2
+"""One block cannot learn to copy from its context, so its loss lies off the others' law."""
 _DEPTH_PENALTY = 0.25
 """A depth that is 4% off the usual one counts as much as a size that is 1% off."""
 
@@ -15,8 +17,10 @@ _DEPTH_PENALTY = 0.25
 def scaled_shape(target: ModelShape, parameters: float) -> ModelShape:
     """Return the nearest shape to this size. Widths scale alike, and the depth as their square root."""
 
+    least = min(_LEAST_DEPTH, target.layers)
+
     def usual_depth(hidden: int) -> float:
-        return max(1, target.layers * math.sqrt(hidden / target.hidden))
+        return max(least, target.layers * math.sqrt(hidden / target.hidden))
 
     def distance(shape: ModelShape) -> float:
         off_depth = abs(math.log(shape.layers / usual_depth(shape.hidden)))
@@ -24,7 +28,7 @@ def scaled_shape(target: ModelShape, parameters: float) -> ModelShape:
 
     usual = (_at_width(target, hidden, round(usual_depth(hidden))) for hidden in (*_WIDTHS, target.hidden))
     nearest = sorted(usual, key=distance)[:3]
-    depths = ((each.hidden, max(1, each.layers + more)) for each in nearest for more in range(-2, 3))
+    depths = ((each.hidden, max(least, each.layers + more)) for each in nearest for more in range(-2, 3))
     return min((_at_width(target, hidden, layers) for hidden, layers in depths), key=distance)
 
 
