@@ -52,6 +52,14 @@ class SettingError(InputError):
         return self.message
 
 
+class RuledOut(SettingError):
+    """A key conflicts with one of the keys in `choices`. Loading drops it if a later layer set that one."""
+
+    def __init__(self, key: str, message: str, *choices: str) -> None:
+        super().__init__(key, message)
+        self.choices = choices
+
+
 class MissingGpu(InputError):
     """A node lacks GPUs that its ranks were meant to have. A supervisor may have another node."""
 

@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field, NonNegativeInt
 EXPERT_LOADS = "expert_loads.json"
 _STARVED = 0.1
 """An expert with less than this share of an even load learns next to nothing."""
+_LEAST_EVEN_LOAD = 20
+"""With fewer tokens for each expert, chance alone would starve some."""
 
 
 class ExpertLoads(BaseModel):
@@ -28,13 +30,16 @@ class ExpertLoads(BaseModel):
 
     def collapsed(self, active: int) -> Iterator[tuple[int, int]]:
         """Yield each block that starves half of the experts that it can do without, and their number."""
+        if np.mean(self.tokens) < _LEAST_EVEN_LOAD:
+            return
         for layer, loads in enumerate(self.over_mean, start=self.first_layer):
             if (starved := int((loads < _STARVED).sum())) and 2 * starved >= len(loads) - active:
                 yield layer, starved
 
 
-def read_expert_loads(run: Path) -> ExpertLoads | None:
+def read_expert_loads(run: Path, last_step: float) -> ExpertLoads | None:
+    """Loads of steps beyond `last_step` were rolled back, and are left out."""
     with suppress(OSError, ValueError):
         loads = ExpertLoads.model_validate_json((run / EXPERT_LOADS).read_bytes())
-        return loads if loads.over_mean.size else None
+        return loads if loads.over_mean.size and loads.last_step <= last_step else None
     return None

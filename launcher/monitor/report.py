@@ -124,7 +124,7 @@ def draw(runs: Sequence[tuple[History, Summary]]) -> list[Picture]:
     for charts in groups:
         first = next(filter(None, charts))
         pictures.append(Picture(first.name, first.title, renderer.draw(charts)))
-    if len(runs) == 1 and (loads := read_expert_loads(runs[0][0].run)):
+    if len(runs) == 1 and (loads := read_expert_loads(runs[0][0].run, runs[0][0].steps.last("step") or 0)):
         title = f"Experts' loads over the mean, steps {loads.first_step:,} to {loads.last_step:,}"
         pictures.append(Picture("expert_loads", title, _draw_loads(loads, title)))
     return pictures

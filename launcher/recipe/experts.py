@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from launcher.core.errors import SettingError
+from launcher.core.errors import RuledOut, SettingError
 from launcher.recipe.sections import Model, Moe
 from launcher.recipe.values import show
 
@@ -67,9 +67,10 @@ def check_moe(model: Model, moe: MoeShape) -> None:
             f"experts. Use 0 to {model.layers - 1}.",
         )
     if moe.router == "softmax" and moe.bias_rate is not None:
-        raise SettingError(
+        raise RuledOut(
             f"{_KEY}.bias_rate",
             f"{_KEY}.bias_rate is set, but a softmax router has no bias. Remove it, or use router: sigmoid.",
+            f"{_KEY}.router",
         )
     if found := _without_counterpart(model, moe):
         key, feature, advice = found

@@ -15,10 +15,10 @@ from typing import Any, Literal
 import yaml
 from pydantic import ValidationError
 
-from launcher.core.errors import InputError, SettingError
+from launcher.core.errors import InputError, RuledOut, SettingError
 from launcher.core.redaction import REDACTED, redact_recipe, same_but_for_secrets
 from launcher.recipe.document import Node, parse, read_text
-from launcher.recipe.schema import Recipe, RuledOut
+from launcher.recipe.schema import Recipe
 from launcher.recipe.settings import OVERRIDE, Key, Settings, unknown_key_message
 from launcher.recipe.values import Unquoted, is_null, needs_quotes, show
 

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from launcher.core.errors import SettingError
+from launcher.core.errors import RuledOut, SettingError
 from launcher.recipe import values
 from launcher.recipe.experts import MoeShape, check_moe, resolve_moe
 from launcher.recipe.sections import (
@@ -62,14 +62,6 @@ class Recipe(Section):
     def _keys_agree(self) -> Self:
         check_recipe(self)
         return self
-
-
-class RuledOut(SettingError):
-    """A key conflicts with one of the keys in `choices`. Loading drops it if a later layer set that one."""
-
-    def __init__(self, key: str, message: str, *choices: str) -> None:
-        super().__init__(key, message)
-        self.choices = choices
 
 
 def check_recipe(recipe: Recipe) -> None:

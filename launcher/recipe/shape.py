@@ -229,6 +229,8 @@ def resolve_shape(
             derived["ffn"] = moe.active * moe.ffn  # No block uses it, but a config must state one.
         keys: dict[str, Any] = derived | {"vocab": tokenizer_vocab} | given
     else:
+        if base.moe and not base.moe.dense_layers:
+            given.pop("ffn", None)  # No block uses it, and a Mixtral's config cannot hold it.
         _check_fits_weights(given, base, source := model.init_from or "the initial model")
         if model.moe:
             given["moe"] = resolve_moe(model.moe, base.moe, source)

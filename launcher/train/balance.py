@@ -1,12 +1,14 @@
 """Balance a mixture of experts over a step's whole batch, and report how even its load is."""
 
 import logging
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from launcher.checkpoint.manifest import RunState
@@ -74,33 +76,31 @@ def _fullest(load: Sequence[float]) -> float:
 
 
 class LoadWatch(Callback):
-    """Sums the loads over some steps, records them for the report, and warns once of each collapsed block."""
+    """Records the latest steps' loads for the report, and warns once of each collapsed block."""
 
     def __init__(self, run: Path, moe: MoeShape) -> None:
         self._path, self._moe = run / EXPERT_LOADS, moe
-        self._steps, self._tokens = range(0), np.zeros((0, 0), np.int64)
+        self._latest: deque[NDArray[np.int64]] = deque(maxlen=_WINDOW_STEPS)
+        self._step = 0
         self._collapsed: set[int] = set()
 
     def on_step_end(self, state: RunState, result: StepResult) -> bool:
-        step, tokens = state.position.step, np.array(result.expert_loads, np.int64)
-        if self._steps and step == self._steps.stop:  # Not after a rollback.
-            self._steps, self._tokens = range(self._steps.start, step + 1), self._tokens + tokens
-        else:
-            self._steps, self._tokens = range(step, step + 1), tokens
-        if step % _WINDOW_STEPS == 0:
+        if state.position.step != self._step + 1:  # A rollback.
+            self._latest.clear()
+        self._step = state.position.step
+        self._latest.append(np.array(result.expert_loads, np.int64))
+        if self._step % _WINDOW_STEPS == 0:
             self._report()
         return False
 
-    def on_train_end(self, state: RunState) -> None:
-        if self._steps:
+    def close(self) -> None:
+        if self._latest:
             self._report()
 
     def _report(self) -> None:
-        moe, first, last = self._moe, self._steps[0], self._steps[-1]
-        loads = ExpertLoads(
-            first_step=first, last_step=last, first_layer=moe.dense_layers, tokens=self._tokens.tolist()
-        )
-        self._steps = range(0)
+        moe, first, last = self._moe, self._step + 1 - len(self._latest), self._step
+        tokens = np.sum(self._latest, axis=0).tolist()
+        loads = ExpertLoads(first_step=first, last_step=last, first_layer=moe.dense_layers, tokens=tokens)
         for layer, starved in loads.collapsed(moe.active):
             if layer not in self._collapsed:
                 self._collapsed.add(layer)

@@ -108,3 +108,17 @@ def test_init_from_takes_balancing_beside_it_but_no_other_experts(load):
     assert (over(balance_loss=0).balance_loss, over(balance_loss=0).experts) == (0, 12)
     with pytest.raises(InputError, match="experts is 8, but it has 12"):
         over(experts=8)
+
+
+def test_another_router_drops_an_inherited_bias_rate(load):
+    parent = "model: {moe: {experts: 4, active: 2, ffn: 16, router: sigmoid, bias_rate: 0.01}}"
+    recipe = load(parent, "model.moe.router=softmax")
+    assert recipe.model.moe.bias_rate is None
+
+
+def test_a_mixtrals_recipe_starts_from_its_own_export(load):
+    model = load("", *MOE).model
+    shape = resolve_shape(model)
+    exported = shape_from_config(config_from_shape(shape, 16), "final")
+    assert exported.ffn != shape.ffn
+    assert resolve_shape(model, exported).block == shape.block

@@ -4,14 +4,17 @@ import itertools
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from launcher.monitor.expert_loads import ExpertLoads
+from launcher.monitor.expert_loads import ExpertLoads, read_expert_loads
+from launcher.recipe.experts import MoeShape
 from launcher.train import trainer
+from launcher.train.balance import LoadWatch
 from tests.support.commands import pretrain
 from tests.support.runs import Runs, assert_identical
 
@@ -144,3 +147,15 @@ def test_a_collapsed_block_is_named_once(runs):
         and "layers.1 has collapsed" in output
         and "4 of its 6 experts" in output
     )
+
+
+@pytest.mark.parametrize(("steps", "window"), [(101, (2, 101)), (1, (1, 1))])
+def test_a_few_tokens_at_a_runs_end_are_no_collapse(tmp_path, caplog, steps, window):
+    watch = LoadWatch(tmp_path, MoeShape(64, 2, 16, 0.01, None))
+    for step in range(1, steps + 1):
+        result = SimpleNamespace(expert_loads=[np.roll(np.arange(64) < 16, 16 * step) * 2])
+        watch.on_step_end(SimpleNamespace(position=SimpleNamespace(step=step)), result)
+    watch.close()  # All that a failed run calls.
+    loads = read_expert_loads(tmp_path, steps)
+    assert (loads.first_step, loads.last_step) == window and not caplog.text
+    assert read_expert_loads(tmp_path, steps - 1) is None, "a step that was rolled back"
