@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,11 +70,11 @@ def _points(text: str, path: Path) -> list[Point]:
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
         rows = (row for row in reader if any(map(str.strip, row)) and not row[0].startswith("#"))
-        header = [name.strip().lower() for name in next(rows, [])]
-        if set(header) >= COLUMNS.keys():
+        named = ([name.strip().lower() for name in row] for row in rows)
+        if header := next((row for row in named if set(row) >= COLUMNS.keys()), []):
             break
     else:
-        raise InputError(f"{path} must begin with a line that names the columns {', '.join(COLUMNS)}.")
+        raise InputError(f"{path} needs a line that names the columns {', '.join(COLUMNS)}.")
     if twice := [name for name in COLUMNS if header.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]}. Keep one.")
     points: list[Point] = []
@@ -94,6 +95,8 @@ def _points(text: str, path: Path) -> list[Point]:
 
 
 def _number(name: str, cell: str, where: str, delimiter: str) -> float:
+    if name != "loss" and re.fullmatch(r"[1-9]\d{0,2}([,.\s])\d{3}(\1\d{3})*", cell):
+        return float(re.sub(r"\D", "", cell))  # A count has no decimals, so these are thousands.
     # Spreadsheets separate by semicolons where the comma is the decimal mark.
     word = cell.replace(",", ".") if delimiter == ";" and cell.count(",") == 1 else cell
     try:

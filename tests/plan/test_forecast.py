@@ -87,10 +87,11 @@ def test_one_bad_run_does_not_bend_the_law():
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: text.replace(",", ";").replace(".", ",").encode(),
         lambda text: f"# From the wiki.\n\n{text.replace(',', ', ').title()}".encode(),
+        lambda text: ("Our ladder,,\n" + re.sub(r"(\d+)\.0,", lambda n: f'"{int(n[1]):,}",', text)).encode(),
         lambda text: re.sub("(?m)^", '"a, note",', text).encode(),
         lambda text: text.replace("20000000.0,", "20M,").replace("60000000.0,", "6e7,").encode(),
     ],
-    ids=["excel", "unicode text", "decimal commas", "typed", "other columns", "suffixes"],
+    ids=["excel", "unicode text", "decimal commas", "typed", "a title and thousands", "other columns", "suffixes"],
 )
 def test_a_table_reads_the_same_however_it_was_saved(write, spelled):
     def numbers(path):
