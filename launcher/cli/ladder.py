@@ -100,10 +100,10 @@ def ladder(
         jobs = " Its Slurm jobs go on." if executor.outlives_sweep else ""
         show(f"The ladder is stopped.{jobs} To resume it, run the same command again.")
         raise typer.Exit(EXIT_STOPPED)
-    for name, message in climb.failures.items():
-        raise PretrainError(
-            plain(f"{name} has failed. The same command tries it again.\n{message}", keep="\n")
-        )
+    if climb.failures:
+        reasons = "\n".join(f"{name} has failed: {message}" for name, message in climb.failures.items())
+        then = "The same command tries again, and then trains the longer runs that branch from there."
+        raise PretrainError(plain(f"{reasons}\n{then}", keep="\n"))
     show(
         f"The losses are in {plain(output / LADDER_CSV)}. Next: pretrain forecast, or pretrain plan --ladder."
     )
@@ -153,7 +153,12 @@ def _cost_table(ladder: "Ladder", loaded: "LoadedRecipe", folder: Path, hardware
         recipe = recipe_from_files(loaded.files, [*loaded.overrides, *own[0].overrides(folder)]).recipe
         shape = resolve_shape(recipe.model)
         steps = sum(each.steps - each.first_step for each in own if loss_of(folder / each.name) is None)
-        total_s += (seconds := steps * make_plan(recipe, shape, hardware).speed.step_s)
+        if steps and (batch := recipe.train.global_batch) % hardware.count:
+            raise InputError(
+                f"{own[0].name} began with a batch of {batch}, which {hardware.count} ranks cannot split. "
+                "Use a number of ranks that divides it."
+            )
+        total_s += (seconds := steps and steps * make_plan(recipe, shape, hardware).speed.step_s)
         lengths = ", ".join(units.count(each.tokens) for each in own)
         cells = (f"{shape.layers} x {shape.hidden}", str(recipe.train.global_batch), lengths)
         left = (

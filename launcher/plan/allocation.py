@@ -10,11 +10,12 @@ from launcher.plan import units
 from launcher.plan.estimate import Plan
 from launcher.plan.hardware import Hardware
 from launcher.plan.law import MOST_SIZE_RATIO, Forecast, Forecaster
-from launcher.plan.layouts import Changes, changed
+from launcher.plan.layouts import ALL_AUTO, Changes, changed
 from launcher.plan.search import search
 from launcher.plan.subject import TOKENS_PER_PARAMETER
+from launcher.recipe.scaling import scaled_batch, scaled_shape
 from launcher.recipe.schema import Recipe
-from launcher.recipe.shape import ModelShape
+from launcher.recipe.shape import ModelShape, with_shape
 
 SIZE_STEP = 2 ** (1 / 3)
 """The loss is so flat around the best size that a finer search would gain less than 0.1%."""
@@ -128,6 +129,21 @@ def allocate(
         ],
     )
     return _with_length(best.plan, best.tokens), allocation
+
+
+def scaled_recipe(
+    recipe: Recipe, target: ModelShape, size: float, count: int | None
+) -> tuple[Recipe, ModelShape]:
+    """Return the recipe at another size. Its batch scales as in a ladder, and its layout is left open."""
+    shape, batch = scaled_shape(target, size), recipe.train.global_batch
+    batch = math.ceil(
+        batch * 2.0 ** round(math.log2(scaled_batch(batch, target, shape) / batch)) / (count or 1)
+    )
+    opened = ALL_AUTO | {f"parallel.{degree}": 1 for degree in ("tensor", "context", "expert")}
+    unset = dict.fromkeys(("model.init_from", "model.revision", "train.batch_ramp", "schedule.warmup_steps"))
+    return with_shape(
+        changed(recipe, opened | unset | {"train.global_batch": batch * (count or 1)}), shape
+    ), shape
 
 
 def _plans_by_size(

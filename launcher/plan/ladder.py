@@ -21,6 +21,7 @@ COLUMNS = {
 LEAST_SIZES, LEAST_RUNS, MOST_RUNS = 3, 6, 2000
 _APART = 1.2
 """Sizes or lengths that are closer than this count as one."""
+_LEAST_COMPUTE_RATIO = 4
 _CONTRADICTION = 1.1
 """A larger and longer run may have this many times a smaller one's loss, from noise or a poor rate."""
 
@@ -129,4 +130,7 @@ def _problem(points: list[Point]) -> str | None:
         return (
             "Its runs cannot tell the gain of size from that of length. Train each size to several lengths."
         )
+    computes = [each.parameters * each.tokens for each in points]
+    if max(computes) < _LEAST_COMPUTE_RATIO * min(computes):
+        return f"Its runs all take about the same compute. Add some of {_LEAST_COMPUTE_RATIO} times as much."
     return None

@@ -22,10 +22,11 @@ WIDEST = 0.12
 _HUBER_SCALE = 1e-3
 """Residuals of the loss's logarithm above this count linearly, so that one bad run cannot bend the law."""
 _MOST_RESIDUAL = 0.03
+_LEAST_NOISE = 1e-3
 _LEAST_GAIN = 0.01
 _MEDIAN_TO_NINE_IN_TEN = 2.44
 """Of the absolute values of a normal distribution."""
-_DRIFT = 0.024
+_DRIFT = 0.018
 """The law's own error at e times the ladder's largest size. From two published ladders' large runs."""
 _NARROWEST = 0.01
 
@@ -63,6 +64,13 @@ class Law:
         by_size = self.of_size * (parameters / self.parameters) ** -self.exponent
         return self.floor + by_size + self.of_length * (tokens / self.tokens) ** -self.exponent
 
+    def gradient(self, parameters: float, tokens: float) -> list[float]:
+        """Of the loss's logarithm, by each of the four terms."""
+        size, length = parameters / self.parameters, tokens / self.tokens
+        by_size, by_length = size**-self.exponent, length**-self.exponent
+        by_exponent = self.of_size * by_size * math.log(size) + self.of_length * by_length * math.log(length)
+        return [each / self.loss(parameters, tokens) for each in (1, by_size, by_length, -by_exponent)]
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -86,10 +94,12 @@ class Forecaster:
 
     def __init__(self, points: list[Point]) -> None:
         self.points, self._laws = points, _laws(points)
-        residual = statistics.median(
-            abs(self._laws[0].loss(p.parameters, p.tokens) / p.loss - 1) for p in points
-        )
-        if residual > _MOST_RESIDUAL:
+        law = self._laws[0]
+        # A robust fit of four terms passes through four runs, which so tell nothing of the noise.
+        residuals = sorted(abs(law.loss(p.parameters, p.tokens) / p.loss - 1) for p in points)
+        self._noise = max(_LEAST_NOISE, statistics.median(residuals[4:]))
+        self._sensitivity = np.linalg.pinv([law.gradient(p.parameters, p.tokens) for p in points])
+        if (residual := statistics.median(residuals)) > _MOST_RESIDUAL:
             raise InputError(
                 f"The ladder follows no scaling law: half its runs are {residual:.0%} or more from the best. "
                 "Check that all have the same data, tokenizer and validation tokens, and a finished decay."
@@ -135,8 +145,9 @@ class Forecaster:
             )
         if (margin := self._margin(parameters, tokens)) > WIDEST:
             return (
-                f"It forecasts its own largest size with an error of {self.backtest_error:.1%}, so the "
-                f"range would be ±{margin:.0%}. Add larger sizes, and check each size's learning rate."
+                f"The range would be ±{margin:.0%}: the runs scatter by {self._noise:.1%} around the law, "
+                f"which misses their largest size by {self.backtest_error:.1%} if fitted without it. Add "
+                "larger sizes and more lengths, and check each size's learning rate."
             )
         return None
 
@@ -150,12 +161,14 @@ class Forecaster:
         )
 
     def _margin(self, parameters: float, tokens: float) -> float:
-        """Resampling the runs would give too narrow a range: it cannot see that the law itself is off."""
+        """The runs' noise alone would give too narrow a range: it cannot show that the law itself is off."""
         beyond = max(
             0, math.log(parameters / self.sizes[1]), math.log(parameters * tokens / self._compute) / 2
         )
         drift = _DRIFT * math.sqrt(beyond)  # As of a random walk.
-        return math.hypot(_NARROWEST, _MEDIAN_TO_NINE_IN_TEN * self.backtest_error, drift)
+        leverage = np.linalg.norm(np.array(self._laws[0].gradient(parameters, tokens)) @ self._sensitivity)
+        errors = max(self.backtest_error, self._noise * leverage)  # The back-test has noise in it too.
+        return math.hypot(_NARROWEST, _MEDIAN_TO_NINE_IN_TEN * errors, drift)
 
 
 def _laws(points: list[Point]) -> list[Law]:

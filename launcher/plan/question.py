@@ -9,7 +9,7 @@ from typing import Literal
 from launcher.core.errors import InputError, SettingError
 from launcher.plan import units
 from launcher.plan.advice import shortfall
-from launcher.plan.allocation import allocate, of_length
+from launcher.plan.allocation import allocate, of_length, scaled_recipe
 from launcher.plan.estimate import Plan, buy_or_rent, make_plan
 from launcher.plan.hardware import Catalogue, Hardware, cluster, cpu_hardware, find_gpu, local_hardware
 from launcher.plan.ladder import read_ladder
@@ -27,7 +27,6 @@ from launcher.plan.subject import (
     shape_of_size,
 )
 from launcher.recipe.load import load_recipe
-from launcher.recipe.scaling import scaled_shape
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
 
@@ -242,12 +241,15 @@ def _reverse(
     count: int | None,
     catalogue: Catalogue,
 ) -> Report:
+    if question.ladder:
+        return _by_ladder(question, recipe, shape, kinds[0], count, catalogue)
+
     def recipe_for(other: ModelShape) -> Recipe:
         if question.recipe is not None:
             return with_shape(changed(recipe, {"model.init_from": None, "model.revision": None}), other)
         return recipe_for_shape(other, question.overrides, count).recipe
 
-    if shape.moe and question.reverse in ("largest-model", "compute-optimal"):
+    if shape.moe and question.reverse != "longest-context":
         raise SettingError(
             "model.moe",
             f"--{question.reverse} chooses among dense models, and this recipe has experts. Plan each size "
@@ -261,8 +263,6 @@ def _reverse(
                 f"{key} is {degree}, but --{question.reverse} chooses the heads that it must divide. Add "
                 f"--set {key}=1, and --set parallel.zero_stage=auto to have the planner choose the degrees.",
             )
-    if question.ladder:
-        return _by_ladder(question, recipe, shape, recipe_for, kinds[0], count, catalogue)
     if question.reverse == "compute-optimal":
         assert question.budget_usd is not None
         plan = compute_optimal(
@@ -286,7 +286,6 @@ def _by_ladder(
     question: Question,
     recipe: Recipe,
     shape: ModelShape,
-    recipe_for: RecipeFor,
     kind: Hardware,
     count: int | None,
     catalogue: Catalogue,
@@ -297,8 +296,10 @@ def _by_ladder(
         raise SettingError(key, f"{key} is set, but --ladder chooses among sizes of the built-in decoder.")
 
     def design(size: float) -> tuple[Recipe, ModelShape]:
-        other = scaled_shape(shape, size) if question.recipe else shape_of_size(size, shape.vocab)
-        return recipe_for(other), other
+        if question.recipe:
+            return scaled_recipe(recipe, shape, size, count)
+        usual = shape_of_size(size, shape.vocab)
+        return recipe_for_shape(usual, question.overrides, count).recipe, usual
 
     forecaster, days = (
         Forecaster(read_ladder(question.ladder)),
@@ -309,6 +310,8 @@ def _by_ladder(
         f"For {units.dollars(question.budget_usd)} and {units.duration(days)}, the lowest forecast loss is "
         f"{allocation.forecast}."
     )
+    if (plan.cost_usd or 0) < 0.95 * question.budget_usd:
+        found += f" In that time, it can spend only {units.dollars(plan.cost_usd)}."
     return Report(plan, catalogue, answer=found, allocation=allocation)
 
 

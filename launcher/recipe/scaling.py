@@ -1,4 +1,4 @@
-"""Scale a decoder's shape to another size, in the same proportions."""
+"""Scale a decoder's shape and its batch to another size, in the same proportions."""
 
 import math
 from dataclasses import replace
@@ -12,6 +12,12 @@ _LEAST_DEPTH = 2
 """One block cannot learn to copy from its context, so its loss lies off the others' law."""
 _DEPTH_PENALTY = 0.25
 """A depth that is 4% off the usual one counts as much as a size that is 1% off."""
+_BATCH_EXPONENT = 2 / 3
+"""The batch grows as this power of the size, as in OLMo's ladder."""
+
+
+def scaled_batch(batch: int, target: ModelShape, other: ModelShape) -> float:
+    return float(batch * (other.parameter_count / target.parameter_count) ** _BATCH_EXPONENT)
 
 
 def scaled_shape(target: ModelShape, parameters: float) -> ModelShape:
@@ -53,5 +59,6 @@ def _at_width(target: ModelShape, hidden: int, layers: int) -> ModelShape:
         head_dim=head_dim,
         ffn=scaled(target.ffn),
         moe=moe and replace(moe, ffn=scaled(moe.ffn), dense_layers=min(moe.dense_layers, layers - 1)),
+        full_attention_every=target.full_attention_every and min(target.full_attention_every, layers),
         full_attention_layers=listed and tuple(sorted({each * layers // target.layers for each in listed})),
     )

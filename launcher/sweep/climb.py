@@ -12,6 +12,7 @@ from launcher.core.errors import InputError
 from launcher.monitor.history import latest_validation_id, read_history
 from launcher.monitor.metrics import plain
 from launcher.monitor.summary import summarize
+from launcher.monitor.timeline import read_timeline
 from launcher.plan.ladder import COLUMNS, LADDER_CSV
 from launcher.recipe.schema import Recipe
 from launcher.sweep.executors import Executor, frozen, log_tail
@@ -33,7 +34,8 @@ class Climb:
         self.losses: dict[str, float] = {}
         self.failures: dict[str, str] = {}
         self._validation: dict[str, str | None] = {}
-        self._started: set[str] = set()
+        self._started: dict[str, int] = {}
+        """For each run that this call started, the length of its timeline before."""
 
     def run(self, recipe: Recipe, stopping: threading.Event) -> bool:
         """Return False if it was stopped. A run that failed is tried again by the next call."""
@@ -49,11 +51,12 @@ class Climb:
                 if not active and not ready:
                     return True
                 for rung in ready[: max(0, self._executor.at_once - len(active))]:
-                    log.info("%s starts, at step %d of %d.", rung.name, rung.first_step, rung.steps)
+                    log.info("%s starts, to train up to step %d.", rung.name, rung.steps)
+                    self._started[rung.name] = len(read_timeline(self._folder / rung.name))
                     self._executor.start(
                         self._folder / rung.name, base, rung.overrides(self._folder, self._nodes), code
                     )
-                    self._started.add(rung.name)
+                    rung.is_listed = False
                     active.append(rung)
                 time.sleep(self._executor.poll_s)
             for rung in [] if self._executor.outlives_sweep else active:
@@ -64,23 +67,24 @@ class Climb:
 
     def _look(self) -> tuple[list[Rung], list[Rung]]:
         """Record the runs that have ended. Return those that are active, and those that can start."""
-        active, ready = [], []
+        active, ready, known = [], [], len(self.losses)
         for rung in self._ladder.rungs:
             if rung.name in self.losses or rung.name in self.failures:
-                continue
-            if rung.parent and rung.parent not in self.losses:
                 continue
             if self._executor.is_active(run := self._folder / rung.name):
                 active.append(rung)
             elif (loss := loss_of(run)) is not None:
                 self._record(rung, loss)
             elif rung.name in self._started:
-                self.failures[rung.name] = summarize(read_history(run), running=False).message or log_tail(
-                    run
-                )
+                history = read_history(run)
+                has_begun = len(history.timeline) > self._started[rung.name]
+                message = summarize(history, running=False).message if has_begun else None
+                self.failures[rung.name] = message or log_tail(run)
                 log.warning("%s", plain(f"{rung.name} has failed. See {run / 'logs'}"))
-            else:
+            elif rung.parent is None or rung.parent in self.losses:
                 ready.append(rung)
+        if len(self.losses) > known:
+            self._write()
         return active, ready
 
     def _record(self, rung: Rung, loss: float) -> None:
@@ -89,7 +93,8 @@ class Climb:
         if len(set(self._validation.values())) > 1:
             raise InputError(
                 f"{rung.name} and {next(iter(self._validation))} were scored on different validation tokens, "
-                "so the data has changed. Restore it, or choose another --output."
+                f"so the data has changed. Restore it and move {self._folder / rung.name} away, or choose "
+                "another --output."
             )
         if rung.name in self._started:
             log.info("%s has finished, with a validation loss of %.4f.", rung.name, loss)
@@ -97,20 +102,18 @@ class Climb:
             log.warning(
                 "%s saw its data %.1f times. A forecast assumes that none repeats.", rung.name, epochs
             )
-        self._write()
 
     def _write(self) -> None:
-        # All that have finished, also those that this call has not come to yet.
-        losses = {
-            each.name: self.losses.get(each.name) or loss_of(self._folder / each.name)
-            for each in self._ladder.rungs
-        }
+        """Write the table. Rows that the user removed stay out, and other edits are kept in a copy."""
+        path = self._folder / LADDER_CSV
+        before = path.read_text(errors="replace").splitlines() if path.exists() else []
+        names = {line.rpartition(",")[2] for line in before}
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         writer.writerow([*COLUMNS, "run"])
         for rung in sorted(self._ladder.rungs, key=lambda each: (each.parameters, each.steps)):
-            if losses[rung.name] is not None:
-                writer.writerow([rung.parameters, rung.tokens, losses[rung.name], rung.name])
-        path = self._folder / LADDER_CSV
-        known = set(text.getvalue().splitlines())
-        has_edits = path.exists() and not known.issuperset(path.read_text(errors="replace").splitlines())
+            if rung.name in self.losses and (rung.name in names or not (before and rung.is_listed)):
+                writer.writerow([rung.parameters, rung.tokens, self.losses[rung.name], rung.name])
+                rung.is_listed = True
+        has_edits = not set(text.getvalue().splitlines()).issuperset(before)
         (files.replace_keeping_copy if has_edits else files.replace)(path, text.getvalue())
+        self._ladder.save(self._folder)

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
-from launcher.checkpoint.store import step_folder
+from launcher.checkpoint.store import committed, step_folder
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import replace
 from launcher.plan import units
 from launcher.plan.ladder import LADDER_CSV
 from launcher.recipe.changes import differences
 from launcher.recipe.load import RESOLVED_FILE, without_secrets
-from launcher.recipe.scaling import scaled_shape
+from launcher.recipe.scaling import scaled_batch, scaled_shape
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 from launcher.sweep.store import BASE
@@ -27,11 +27,9 @@ from launcher.sweep.store import BASE
 LADDER_STATE = "ladder.json"
 FORMAT_VERSION = 1
 DECAY_SHARE = 0.2
-_BATCH_EXPONENT = 2 / 3
-"""The batch grows as this power of the size, as in OLMo's ladder."""
 _LEAST_STEPS = 200
 """The batch is lowered, if it can be, until a size's shortest run has this many steps."""
-_WARMUP_SHARE = 0.1
+_WARMUP_SHARE, _MOST_WARMUP_SHARE = 0.1, 0.3
 _FURTHEST_SIZE = 1.3
 # What a target needs for its size or its length, and a rung does not.
 _PLAIN: dict[str, JsonValue] = {
@@ -55,6 +53,8 @@ _PLAIN: dict[str, JsonValue] = {
     "recovery.min_nodes": None,
     "schedule.name": "wsd",
 }
+_LENGTH_KEYS = ("train.tokens", "train.steps", "train.epochs", "schedule.warmup_steps")
+_COMPARED_TOO = ("eval.tokens", "train.precision")
 
 
 class Rung(BaseModel):
@@ -69,6 +69,8 @@ class Rung(BaseModel):
     parent: str | None = None
     first_step: int = 0
     """The parent's step that it branches from."""
+    is_listed: bool = False
+    """Whether it was written to ladder.csv. If it is missing there, the user has removed it."""
 
     @property
     def name(self) -> str:
@@ -82,11 +84,18 @@ class Rung(BaseModel):
     def last_stable_step(self) -> int:
         return math.floor(round(self.steps * (1 - float(str(self.settings["schedule.decay_share"]))), 6))
 
+    def branch_point(self, folder: Path) -> Path | None:
+        """None if it resumes, or if that checkpoint is gone: from step 0 it comes to the same."""
+        if not self.parent or committed(folder / self.name):
+            return None
+        start = step_folder(parent := folder.absolute() / self.parent, self.first_step)
+        return start if start in committed(parent) else None
+
     def overrides(self, folder: Path, nodes: int = 1) -> list[str]:
         own: dict[str, JsonValue] = {"train.steps": self.steps, "slurm.nodes": nodes}
         own["output"] = str(folder.absolute() / self.name)
-        if self.parent:
-            own["train.branch_from"] = str(step_folder(folder.absolute() / self.parent, self.first_step))
+        if start := self.branch_point(folder):
+            own["train.branch_from"] = str(start)
         return [
             f"{key}={json.dumps(value, ensure_ascii=False)}"
             for key, value in (_PLAIN | self.settings | own).items()
@@ -125,7 +134,7 @@ class Ladder(BaseModel):
             raise InputError(
                 f"The sizes {_label(same.size)} and {_label(size)} give one shape. Choose them further apart."
             )
-        batch = recipe.train.global_batch * (parameters / target.parameter_count) ** _BATCH_EXPONENT
+        batch = scaled_batch(recipe.train.global_batch, target, shape)
         batch = min(batch, ratio * parameters / seq_len / _LEAST_STEPS)
         batch = max(1, round(batch / ranks)) * ranks
         steps = _steps(ratio * parameters, batch * seq_len)
@@ -157,13 +166,20 @@ def _after(own: Sequence[Rung], ratio: float) -> Rung:
             f"{same.tokens_per_parameter:g} and {ratio:g} tokens for each parameter are both {steps} steps "
             f"of {_label(same.size)}. Choose them further apart."
         )
+    if (warmup := int(str(own[0].settings["schedule.warmup_steps"]))) > _MOST_WARMUP_SHARE * steps:
+        raise InputError(
+            f"{ratio:g} tokens for each parameter are {steps} steps of {_label(own[0].size)}, whose trunk "
+            f"warms up for {warmup}. Choose a longer run, or begin a ladder in another --output."
+        )
     parent = max(
         (each for each in own if each.steps < steps and each.last_stable_step),
         key=lambda each: each.steps,
         default=None,
     )
     branch = {"parent": parent and parent.name, "first_step": parent.last_stable_step if parent else 0}
-    return own[0].model_copy(update={"tokens_per_parameter": ratio, "steps": steps} | branch)
+    return own[0].model_copy(
+        update={"tokens_per_parameter": ratio, "steps": steps, "is_listed": False} | branch
+    )
 
 
 def _steps(tokens: float, step_tokens: int) -> int:
@@ -209,7 +225,9 @@ def open_ladder(folder: Path, recipe: Recipe) -> Ladder:
     if not any((folder / each.name / RESOLVED_FILE).exists() for each in stored.rungs):
         return fresh  # Nothing has started, and a change may be the fix.
     changes = [
-        each for each in differences(before, recipe) if each.may_change_training or each.key == "eval.tokens"
+        each
+        for each in differences(before, recipe)
+        if (each.may_change_training and each.key not in _LENGTH_KEYS) or each.key in _COMPARED_TOO
     ]
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)

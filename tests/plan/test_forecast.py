@@ -74,6 +74,14 @@ def test_the_range_holds_on_noisy_ladders():
     assert inside >= 18
 
 
+def test_runs_that_fix_the_law_poorly_get_a_wider_range():
+    def width(sizes):
+        found = Forecaster([Point(*row) for row in runs(sizes)]).forecast(7e9, 14e10)
+        return found.loss_range[1] / found.loss - 1
+
+    assert width((120e6, 150e6, 190e6)) > 1.3 * width((20e6, 60e6, 190e6))
+
+
 def test_one_bad_run_does_not_bend_the_law():
     points = [Point(*row) for row in runs((20e6, 40e6, 80e6, 190e6))]
     points[4] = Point(points[4].parameters, points[4].tokens, points[4].loss * 1.06)
@@ -91,7 +99,15 @@ def test_one_bad_run_does_not_bend_the_law():
         lambda text: re.sub("(?m)^", '"a, note",', text).encode(),
         lambda text: text.replace("20000000.0,", "20M,").replace("60000000.0,", "6e7,").encode(),
     ],
-    ids=["excel", "unicode text", "decimal commas", "typed", "a title and thousands", "other columns", "suffixes"],
+    ids=[
+        "excel",
+        "unicode text",
+        "decimal commas",
+        "typed",
+        "a title and thousands",
+        "other columns",
+        "suffixes",
+    ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(write, spelled):
     def numbers(path):
@@ -110,6 +126,7 @@ def test_a_table_reads_the_same_however_it_was_saved(write, spelled):
         ([*runs(), runs()[0]], "line 2 .* is repeated on line 11"),
         ([*runs(), (400e6, 8e9, 7.5)], "line 11 .* contradicts"),
         (runs((1e7, 2e7, 4e7, 8e7, 16e7, 32e7), (20,)), "several lengths"),
+        ([(n * 1e8, 2e10 / n, law(n * 1e8, 2e10 / n)) for n in range(1, 9)], "the same compute"),
         ([(size, tokens, 3.0) for size, tokens, _ in runs()], "does not fall"),
         ([*runs(), (400e6, 8e9, "nan")], r"ladder.csv:11: loss is"),
         ([*runs(), (400e6, "", 3)], "tokens is empty"),
@@ -139,7 +156,7 @@ def test_a_target_too_far_away_gets_no_number(write, say, target, problem):
 
 def test_a_ladder_that_misses_its_own_largest_size_gets_no_number(write, say):
     bent = [(size, tokens, loss * (0.92 if size > 1e8 else 1)) for size, tokens, loss in runs()]
-    with pytest.raises(InputError, match="forecasts its own largest size with an error of 8"):
+    with pytest.raises(InputError, match="misses their largest size by 8"):
         say(f"forecast {write(bent)} --parameters 1B --tokens 20B")
 
 
@@ -162,11 +179,20 @@ def test_a_deadline_holds_and_the_plan_is_drawn_and_written(write, say, tmp_path
     found = say(f"{line} --html {tmp_path}/plan.html --write {tmp_path}/mine.yaml --json")
     assert 1.99 < found["days"] <= 2 and found["cost_usd"] < 5000
     recipe = load_recipe(tmp_path / "mine.yaml").recipe
-    assert recipe.train.tokens == found["forecast"]["tokens"]
+    assert recipe.train.tokens == found["forecast"]["tokens"] and recipe.schedule.warmup_steps is None
     assert resolve_shape(recipe.model).parameter_count == found["parameters"]
     fit, cost = re.findall("<svg.*?</svg>", (tmp_path / "plan.html").read_text("utf-8"), re.DOTALL)[:2]
     assert fit.count("<title>") == 9 and fit.count("<polyline") == 4 and "$100K" in cost
     assert not re.search(r"\b(nan|inf|None)\b", fit + cost)
+
+
+def test_a_small_budget_gets_a_small_batch_and_no_tensor_parallelism(write, say, tmp_path):
+    line = (
+        f"plan --ladder {write(runs())} --recipe 70b-tensor --budget 20 {NODE} --write {tmp_path}/mine.yaml"
+    )
+    found, recipe = say(f"{line} --json"), load_recipe(tmp_path / "mine.yaml").recipe
+    assert found["forecast"]["tokens"] / recipe.data.seq_len / recipe.train.global_batch > 5000
+    assert recipe.parallel.tensor == 1
 
 
 def test_a_plan_says_where_the_ladder_ends(write, say):

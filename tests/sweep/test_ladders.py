@@ -4,6 +4,7 @@ import itertools
 import pytest
 import typer
 
+from launcher.checkpoint.store import step_folder
 from launcher.cli import application
 from launcher.core.errors import InputError
 from launcher.plan.subject import shape_of
@@ -51,6 +52,35 @@ def test_a_larger_size_never_gets_a_smaller_shape_and_none_has_one_block():
     shapes = [scaled_shape(target, 15_000 * 1.5**power) for power in range(25)]
     assert all(a.parameter_count < b.parameter_count for a, b in itertools.pairwise(shapes))
     assert min(each.layers for each in shapes) == 2
+
+
+def test_a_rung_keeps_a_block_with_full_attention():
+    target = shape_of(load_recipe("7b", ["model.sliding_window=512", "model.full_attention_every=8"]).recipe)
+    assert scaled_shape(target, 20e6).windows[-1] is None
+
+
+def test_a_later_length_may_not_be_mostly_warm_up(tmp_path):
+    target = load_recipe("7b").recipe
+    (ladder := open_ladder(tmp_path, target)).extend(target, shape_of(target), [60_000_000], [20], ranks=8)
+    with pytest.raises(InputError, match="whose trunk warms up for"):
+        ladder.extend(target, shape_of(target), [60_000_000], [2], ranks=8)
+
+
+def test_a_branch_point_is_named_only_while_it_is_needed_and_there(tmp_path):
+    def save(name, step):
+        (folder := step_folder(tmp_path / name, step)).mkdir(parents=True)
+        (folder / "manifest.json").touch()
+        return folder
+
+    target = load_recipe("7b").recipe
+    (ladder := open_ladder(tmp_path, target)).extend(
+        target, shape_of(target), [20_000_000], [10, 20], ranks=8
+    )
+    short, long = ladder.rungs
+    assert long.branch_point(tmp_path) is None
+    assert save(short.name, long.first_step) == long.branch_point(tmp_path)
+    save(long.name, long.steps - 1)
+    assert long.branch_point(tmp_path) is None
 
 
 def test_a_dry_run_shows_the_cost_and_writes_nothing(tmp_path, capsys):
@@ -110,9 +140,15 @@ def test_a_killed_ladder_goes_on_and_a_branch_equals_a_run_of_its_length(runs, j
     assert float(row["loss"]) == runs.curve("alone", "eval_loss")[-1]
     assert int(row["tokens"]) == runs.curve("alone", "tokens")[-1] and len(table(job)) == 2
 
+    header, _, kept = (job.run / "ladder.csv").read_text().splitlines(keepends=True)
+    (job.run / "ladder.csv").write_text(header + kept)
+    job.start(*command, "--nproc=2", "--set=train.steps=500").wait(0)
+    assert list(table(job)) == [long.name], "a row that the user removed"
+
     monkeypatch.chdir(runs.folder)
-    with pytest.raises(InputError, match=r"(?s)another recipe.*optimizer\.lr"):
-        COMMAND.main([*LADDER, "--set=optimizer.lr=1e-2"], standalone_mode=False)
+    for change in ("optimizer.lr=1e-2", "train.precision=bf16"):
+        with pytest.raises(InputError, match=f"(?s)another recipe.*{change.partition('=')[0]}"):
+            COMMAND.main([*LADDER, f"--set={change}"], standalone_mode=False)
 
 
 @pytest.mark.slow
