@@ -58,7 +58,7 @@ def train_and_compare(folder: Path) -> None:
             [sys.executable, "-m", "launcher", command, f"--recipe={RECIPE}", "--nproc=1", *words], check=True
         )
 
-    pretrain("ladder", "--sizes=15k,30k,60k", f"--output={folder / 'ladder'}")
+    pretrain("ladder", "--sizes=15k,25k,40k,60k", f"--output={folder / 'ladder'}")
     points = read_ladder(folder / "ladder")
     pretrain("run", f"--set=output={folder / 'target'}", "--set=log.every=500")
     summary = json.loads((folder / "target/summary.json").read_text())
