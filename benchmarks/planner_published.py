@@ -32,7 +32,8 @@ HELD_OUT_SOURCES = {"trainy", "torchao", "colossal", "dsexamples"}
 HELD_OUT_MODELS = {"MPT-13b", "MPT-760m", "Llama-3-70B", "nanotron-3B"}
 
 STAGES = {"none": 0, "ddp": 0, "zero1": 1, "zero2": 2, "fsdp_no_reshard": 2, "zero3": 3, "fsdp": 3, "hsdp": 3}
-CARDS = {"H100": "H100-SXM", "A800-80GB": "A100-80GB", "H800-80GB": "H100-SXM"}
+CARDS = {"H100": "H100-SXM", "H800-80GB": "H800"}
+LONG_CONTEXT = 16_384
 MEMORY_KINDS = {
     "allocated": "peak_bytes",
     "active": "peak_bytes",
@@ -62,6 +63,10 @@ class Run:
         return self.row["notes"].startswith("[A]") and self.row["precision"] != "bf16-pure" and stated
 
     @property
+    def has_our_attention(self) -> bool:
+        return self.as_published.traits.flash_attention and not self.as_published.traits.early_flash
+
+    @property
     def is_fitted(self) -> bool:
         held_out = self.source in HELD_OUT_SOURCES or self.row["model"] in HELD_OUT_MODELS
         return self.is_scored and not held_out
@@ -89,6 +94,7 @@ def nearest_recipe(row: dict[str, str], gpus: int) -> dict[str, Any]:
             "precision": row["precision"].partition("-")[0],
             "activation_checkpointing": 0.5 if recompute == "fraction" else recompute,
             "compile": row["compile"] == "true",
+            "attention": "flash",
             "loss": "fused" if row.get("fused_loss") == "chunked" else "plain",
         },
         "parallel": {
@@ -104,13 +110,17 @@ def nearest_recipe(row: dict[str, str], gpus: int) -> dict[str, Any]:
 def stated_traits(row: dict[str, str]) -> Traits:
     pure, notes = row["precision"] == "bf16-pure", row["notes"]
     narrow_gradients = pure or any(words in notes for words in ("bf16 grads", "fp16 grads", "mode PURE"))
+    # Their configs name the Triton kernel of 2023 for attention, and their default loss is a fused one.
+    is_mpt = row["framework"] == "composer-fsdp1"
     return Traits(
         gated_mlp=row["mlp"] != "gelu",
         master_weights=not pure,
         gradient_bytes=2 if narrow_gradients else 4,
         flash_attention="no flash attention" not in notes,
+        early_flash=is_mpt,
+        bucket_bytes=25 * 2**20 if row["framework"] == "nanotron" else None,  # DDP's default.
         fused_norm=row["framework"] not in ("deepspeed+hf", "torchtune"),
-        compiled_loss=row.get("fused_loss") in ("compiled", "fused-ce"),
+        compiled_loss=is_mpt or row.get("fused_loss") in ("compiled", "fused-ce"),
         stock_engine=True,
     )
 
@@ -157,6 +167,29 @@ def weighted_quantile(values: Iterable[float], weights: list[float], share: floa
     raise ValueError("There are no values.")
 
 
+def print_groups(title: str, heading: str, groups: dict[str, list[Run]]) -> None:
+    print(f"\n{title}\n")
+    print(f"| {heading} | Runs | Held out | Median error | Bias | Worst | As a recipe |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name, members in groups.items():
+        errors = [ratio(run, run.as_published) - 1 for run in members]
+        as_recipe = statistics.median(abs(ratio(run, run.as_recipe) - 1) for run in members)
+        print(
+            f"| {name} | {len(members)} | {sum(not run.is_fitted for run in members)} "
+            f"| {statistics.median(map(abs, errors)):.1%} | {statistics.median(errors):+.1%} "
+            f"| {max(errors, key=abs):+.0%} | {as_recipe:.1%} |"
+        )
+
+
+def print_long_contexts(runs: list[Run]) -> None:
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        if run.is_scored and run.as_recipe.seq_len >= LONG_CONTEXT:
+            kernel = "FlashAttention-2" if run.has_our_attention else "Triton kernel of 2023"
+            groups.setdefault(f"{kernel}, {run.hardware.gpu.name}", []).append(run)
+    print_groups("Long contexts", f"From {LONG_CONTEXT:,} tokens", groups)
+
+
 def print_table(title: str, runs: list[Run]) -> None:
     scored = [run for run in runs if run.is_scored]
     rest = [run for run in runs if not run.is_scored]
@@ -167,26 +200,20 @@ def print_table(title: str, runs: list[Run]) -> None:
         "**All of these**": scored,
         "Fitted": [run for run in scored if run.is_fitted],
         "**Held out**": [run for run in scored if not run.is_fitted],
+        "Held out, with FlashAttention-2 or later": [
+            run for run in scored if not run.is_fitted and run.has_our_attention
+        ],
         "Grade B, never fitted": [run for run in rest if run.row["notes"].startswith("[B]")],
         "Grade A in pure bf16, never fitted": [run for run in rest if run.row["notes"].startswith("[A]")],
     }
-    print(f"\n{title}\n")
-    print("| Grade A, mixed precision | Runs | Held out | Median error | Bias | Worst | As a recipe |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, members in groups.items():
-        errors = [ratio(run, run.as_published) - 1 for run in members]
-        as_recipe = statistics.median(abs(ratio(run, run.as_recipe) - 1) for run in members)
-        print(
-            f"| {name} | {len(members)} | {sum(not run.is_fitted for run in members)} "
-            f"| {statistics.median(map(abs, errors)):.1%} | {statistics.median(errors):+.1%} "
-            f"| {max(errors, key=abs):+.0%} | {as_recipe:.1%} |"
-        )
+    print_groups(title, "Grade A, mixed precision", groups)
     ratios, weights = [ratio(run, run.as_published) for run in scored], source_weights(scored)
     median = weighted_quantile((abs(each - 1) for each in ratios), weights, 0.5)
+    as_recipe = weighted_quantile((abs(ratio(run, run.as_recipe) - 1) for run in scored), weights, 0.5)
     low, high = (weighted_quantile((1 / each for each in ratios), weights, share) for share in (0.1, 0.9))
     print(
-        f"\nWeighted by source, the median error is {median:.1%}, and four runs in five lie between "
-        f"{low:.2f} and {high:.2f} times the prediction."
+        f"\nWeighted by source, the median error is {median:.1%}, or {as_recipe:.1%} as a recipe. Four runs "
+        f"in five lie between {low:.2f} and {high:.2f} times the prediction."
     )
 
 
@@ -241,10 +268,8 @@ def main() -> None:
     if options.fit:
         slack = ["fragmentation", "idle_block_sets", "stranded_share"]
         rates = [name for name in vars(CALIBRATED) if name not in slack]
-        cards = [
-            f"{family}.{kind}_share" for family in ("ampere", "hopper") for kind in ("matmul", "attention")
-        ]
-        cards.append("H100-96GB-HBM2e.matmul_share")  # Its peak is unpublished.
+        cards = [f"{owner}.sustained_share" for owner in ("ampere", "hopper", "H100-96GB-HBM2e")]
+        cards.append("H100-96GB-HBM2e.attention_share")  # Its peak is unpublished.
         for name, value in (fit(memory, slack, []) | fit(speed, rates, cards)).items():
             print(f"{name} = {value:.3g}")
     elif options.rows:
@@ -262,6 +287,7 @@ def main() -> None:
         )
         print(f"Of the {len(ran)} that ran, {refused} are said not to.")
         print_table("Tokens per second", speed)
+        print_long_contexts(speed)
 
 
 if __name__ == "__main__":

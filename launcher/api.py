@@ -80,7 +80,7 @@ def plan(recipe: RecipeLike, *, gpu: str = "cpu", gpus: int = 1) -> Plan:
     loaded = load_recipe(recipe)
     hardware = cpu_hardware(gpus) if gpu.lower() == "cpu" else cluster(find_gpu(gpu, load_catalogue()), gpus)
     with loaded.locating():
-        return make_plan(loaded.recipe, shape_of(loaded.recipe), hardware)
+        return make_plan(loaded.recipe, shape_of(loaded.recipe, rough=True), hardware)
 
 
 def train(

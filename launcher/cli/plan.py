@@ -56,6 +56,9 @@ def plan(
         str | None, _option(_WHERE, "One GPU's hours between failures. Default: 50k.", metavar="HOURS")
     ] = None,
     catalogue: Annotated[Path | None, _option(_WHERE, "Your own cards and prices.", metavar="FILE")] = None,
+    calibrate: Annotated[
+        list[Path] | None, _option(_WHERE, "Take the card's constants from your own run.", metavar="RUN")
+    ] = None,
     list_gpus: Annotated[bool, _option(_WHERE, "Show the catalogue.", "--list-gpus")] = False,
     search: Annotated[
         bool, _option(_ASK, "Compare all cards, even on a machine with GPUs.", "--search")
@@ -126,6 +129,7 @@ def plan(
         purchase_usd=_amount("--buy", buy, _MONEY, "30k"),
         usd_per_kwh=_amount("--power-cost", power_cost, {"": 1}, "0.12"),
         trace=trace,
+        calibrate=tuple(calibrate or ()),
     )
     if write is not None and write.exists():  # Check first, so that --html is not written either.
         raise InputError(f"{write} exists, so nothing was written. Choose another name, or remove it.")

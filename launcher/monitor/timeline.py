@@ -190,6 +190,9 @@ class StartEntry(_Entry):
     planned_peak_tensor_bytes: int | None = None
     planned_peak_reserved_bytes: int | None = None
     planned_tokens_per_s: float | None = None
+    ranks_per_node: int | None = None
+    layout: dict[str, bool | int | float | str] | None = None
+    """The values of the keys that can be `auto`."""
 
 
 class Rollback(BaseModel):

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from launcher.core.errors import InputError, SettingError
 from launcher.plan import units
-from launcher.plan.estimate import Plan, make_plan
+from launcher.plan.estimate import MOST_DAYS, Plan, make_plan
 from launcher.plan.hardware import Catalogue, Hardware, cluster, load_catalogue
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, device_bytes, layout_changes
 from launcher.plan.search import gpu_counts, split_plans
@@ -107,7 +107,7 @@ def _offers(settings: list[Fix], machines: list[Fix]) -> list[str]:
             f"  {fix.plan.hardware}" + (f" with {fix.flags}" if fix.changes else "") for fix in machines
         ]
     elif not settings:
-        lines.append("Shorten data.seq_len or shrink the model.")
+        lines.append("Shorten data.seq_len, or shrink the model or the run.")
     return lines
 
 
@@ -147,7 +147,7 @@ def _by_splitting(plan: Plan, required: Changes) -> Iterator[Fix]:
 
 
 def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:
-    """Find the fewest GPUs that fit, of this kind and of a few common ones, in a leaner layout if needed."""
+    """Find the fewest GPUs that fit and end within a year, of this kind and of a few proven ones."""
     here, recipe, fixes = plan.hardware, plan.written, []
     kinds = [cluster(catalogue[name], 1) for name in ("A100-80GB", "H200", "B200") if name in catalogue]
     kinds = [kind for kind in kinds if kind.gpu.name != here.gpu.name]
@@ -161,7 +161,8 @@ def other_hardware(plan: Plan, catalogue: Catalogue) -> list[Fix]:
         for changes in ({"train.micro_batch": "auto"}, leanest):
             clusters = (replace(kind, count=n) for n in gpu_counts(recipe, kind.gpus_per_node))
             tries = (_try(recipe, changes, plan.work.shape, each) for each in clusters if each != here)
-            if fix := next((each for each in tries if each and not each.plan.is_tight), None):
+            roomy = (each for each in tries if each and not each.plan.is_tight)
+            if fix := next((each for each in roomy if (each.plan.days or 0) <= MOST_DAYS), None):
                 fixes.append(fix)
                 break
     return fixes[:MOST_FIXES]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.core.errors import InputError
-from launcher.plan.calibration import CALIBRATED, EXPERT_SPEED_RANGE, SPEED_RANGE
+from launcher.plan.calibration import CALIBRATED
+from launcher.plan.coverage import speed_range, uncovered
 from launcher.plan.hardware import Hardware
 from launcher.plan.layouts import COMFORTABLE_SHARE, best_candidate, changed, has_room, layout_changes
 from launcher.plan.memory import Memory, checkpoint_bytes
@@ -16,12 +17,14 @@ from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
 DAY_S = 86_400
+MOST_DAYS = 365
+"""No longer run is recommended."""
 FACILITY_POWER_FACTOR = 1.5
 """The factor that adds hosts, network and cooling to the cards' rated power. An estimate."""
 HOST_COPY_BYTES_S = 5e9
 SAVE_BARRIER_S = 1.0
 RESTART_S = 600
-FAR_SLOWER = 1 / SPEED_RANGE[0]
+FAR_SLOWER = 1.45
 """A step that takes this many times its plan is beyond the planner's usual error."""
 
 
@@ -128,13 +131,26 @@ class Plan:
         interval_s = self.best_checkpoint_interval_s
         return self.save_stall_s / interval_s + (interval_s / 2 + RESTART_S) / self.failure_interval_s
 
-    def likely_range(self, time_or_cost: float) -> tuple[float, float]:
-        slowest, fastest = EXPERT_SPEED_RANGE if self.work.shape.moe else SPEED_RANGE
+    @property
+    def uncovered(self) -> str | None:
+        """What no published run has in common with this one, if anything."""
+        return uncovered(self.work, self.hardware)
+
+    def likely_range(self, time_or_cost: float | None) -> tuple[float, float] | None:
+        if not time_or_cost or self.uncovered:
+            return None
+        slowest, fastest = speed_range(self.work, self.hardware)
         return time_or_cost / fastest, time_or_cost / slowest
+
+    def at_worst(self, time_or_cost: float) -> float:
+        """Return the slow end of the most similar runs' range, by which plans are ranked."""
+        return time_or_cost / speed_range(self.work, self.hardware)[0]
+
+    def surely_ends_within(self, days: float) -> bool:
+        return self.at_worst(self.days or 0) <= days
 
     def as_json(self) -> dict[str, Any]:
         memory, hardware, work = self.memory, self.hardware, self.work
-        measured = hardware.gpu.speed_is_known
         return {
             "parameters": work.sizes.total,
             "active_parameters": work.shape.active_parameter_count,
@@ -152,6 +168,7 @@ class Plan:
                 "host_bytes_per_node": memory.host_bytes * hardware.ranks_per_node,
             },
             "gpu": hardware.gpu.name,
+            "proven": hardware.gpu.proven,
             "gpus": hardware.count,
             "gpus_per_node": hardware.ranks_per_node,
             "network_gbit_s_per_gpu": hardware.network_gbit_s,
@@ -169,11 +186,12 @@ class Plan:
                 "precision": work.precision,
             },
             "tokens": self.tokens,
+            "global_batch": self.recipe.train.global_batch,
             "step_s": self.speed.step_s if self.tokens_per_s_per_gpu else None,
             "step_parts_s": self.speed.parts_s if self.tokens_per_s_per_gpu else None,
             "mfu": self.mfu,
-            "days_range": self.likely_range(self.days) if self.days and measured else None,
-            "cost_usd_range": self.likely_range(self.cost_usd) if self.cost_usd and measured else None,
+            "days_range": self.likely_range(self.days),
+            "cost_usd_range": self.likely_range(self.cost_usd),
             "gpu_hours": self.gpu_hours,
             "usd_per_gpu_hour": hardware.gpu.price_usd_per_hour,
             "price_date": hardware.gpu.price_date,

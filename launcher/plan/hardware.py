@@ -24,6 +24,7 @@ MARKETPLACES = frozenset({"vastai"})
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 Share = Annotated[float, Field(gt=0, le=1, strict=True)]
+FASTEST_PCIE_GB_S = 64
 CPU_CORE_TFLOPS = 0.1
 CPU_MEMORY_GB_S = 20
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -53,9 +54,23 @@ class Gpu(BaseModel):
     gpus_per_node: Annotated[int, Field(gt=0, strict=True)] = 8
     power_w: Positive | None = None
     matmul_share: Share = 0.65
+    """The share of the peak that the best product reaches in a short benchmark."""
+    sustained_share: Share = 1.0
+    """What is left of that rate in hours of training, at the power limit and with a model's shapes."""
     attention_share: Share = 0.35
+    """The share of the peak that FlashAttention-2 reaches on long sequences, with heads of 128."""
+    cudnn_share: Share | None = None
+    flash3_share: Share | None = None
+    kernel_speed: Positive = 1.0
+    activation_scale: Positive = 1.0
+    slack_scale: Positive = 1.0
+    """These three are measured over planned figures, which `--calibrate` takes from a run."""
+    proven: Annotated[bool, Field(strict=True)] = False
+    """Whether PyTorch runs across nodes are published for this card or its close kin."""
     usd_per_hour: Positive | None = None
     quotes: dict[str, Positive] = {}
+    own_price: bool = Field(default=False, exclude=True)
+    """Whether the price or the quotes are from the user's catalogue."""
     price_date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
     for_sale: bool = True
     assumed: tuple[str, ...] = ()
@@ -76,6 +91,10 @@ class Gpu(BaseModel):
     def price_is_firm(self) -> bool:
         """Whether the price rests on more than a marketplace's quote, so that cards may be ranked by it."""
         return self.usd_per_hour is not None or bool(self.quotes.keys() - MARKETPLACES)
+
+    @property
+    def is_pcie(self) -> bool:
+        return self.link_gb_s <= FASTEST_PCIE_GB_S
 
     @property
     def speed_is_known(self) -> bool:
@@ -139,6 +158,7 @@ def load_catalogue(user_file: Path | None = None) -> Catalogue:
         base = dict(entries.get(name, {}))
         if entry.keys() & {"usd_per_hour", "quotes"}:
             base.pop("price_date", None)  # The shipped date belongs to the shipped quotes.
+            base["own_price"] = True
         base["assumed"] = [key for key in base.get("assumed", []) if key not in entry]
         if entry.get("price_date") is not None:
             entry["price_date"] = str(entry["price_date"])  # YAML reads an unquoted date as a date.
@@ -151,7 +171,7 @@ def load_catalogue(user_file: Path | None = None) -> Catalogue:
 def find_gpu(name: str, catalogue: Catalogue) -> Gpu:
     """Find the card that a user names, in any letter case."""
     for gpu in catalogue.values():
-        if _words(gpu.name) == _words(name):
+        if sorted(_words(gpu.name)) == sorted(_words(name)):
             return gpu
     by_lower = {known.lower(): known for known in catalogue}
     near = [known for lower, known in by_lower.items() if name.lower() in lower] or [
@@ -171,7 +191,10 @@ def match_device(device_name: str, catalogue: Catalogue) -> Gpu | None:
     for gpu in catalogue.values():
         wanted = set(_words(gpu.device_name or gpu.name))
         # A Ti, a laptop part or a MIG slice shares a card's name but not its speed.
-        if wanted <= reported and not (reported - wanted) & {"ti", "super", "laptop", "mig", "max", "d"}:
+        others = {"ti", "super", "laptop", "mig", "max", "d"}
+        if not gpu.is_pcie:  # Nor does a PCIe part have its links.
+            others |= {"pcie", "pci", "nvl"}
+        if wanted <= reported and not (reported - wanted) & others:
             matches.append((len(wanted), gpu))
     return max(matches, key=lambda match: match[0])[1] if matches else None
 
@@ -315,8 +338,8 @@ def slurm_hardware(recipe: Recipe, ranks: int, gpu: str | None = None) -> Hardwa
         return cluster(find_gpu(gpu, catalogue), ranks, per_node)
     names = [job.gpu_type or "", job.constraint or ""]
     # A family's name, such as a100, matches nothing: its cards differ in memory. `|` offers a choice.
-    cards = (match_device(name, catalogue) for name in names if "|" not in name)
-    card = next(filter(None, cards), None)
+    # The two are read together, since a constraint such as pcie says which part a type means.
+    card = match_device(" ".join(name for name in names if "|" not in name), catalogue)
     return cluster(card, ranks, per_node) if card and recipe.train.device != "cpu" else None
 
 

@@ -95,10 +95,11 @@ def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memo
     groups = sum(size > 1 for size in (dims.dp_shard, dims.dp_replicate, dims.tp, dims.cp))
     if work.shape.moe and dims.has_expert_mesh:
         groups += sum(size > 1 for size in (dims.ep, dims.expert_shards, dims.expert_replicas))
+    slack = max(0, round(state + _reserved_bytes(work, held, timeline, constants)) - peak)
     return Memory(
         parts,
         phase,
-        slack_bytes=max(0, round(state + _reserved_bytes(work, held, timeline, constants)) - peak),
+        slack_bytes=round(slack * work.slack_scale),
         runtime_bytes=round(CUDA_CONTEXT_BYTES + groups * COMMUNICATOR_BYTES),
         host_bytes=round(GPU_PROCESS_HOST_BYTES + staging + _offloaded_bytes(work)),
     )
@@ -107,6 +108,10 @@ def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memo
 def step_timeline(work: Workload, held: Activations) -> list[Usage]:
     """List the memory in use at each point of a step that can be its peak."""
     timeline = list(fsdp_timeline(work, held) if work.engine == "fsdp" else deepspeed_timeline(work, held))
+    if (scale := work.activation_scale) != 1:
+        timeline = [
+            each._replace(activations=each.activations * scale, loss=each.loss * scale) for each in timeline
+        ]
     if work.muon:
         exchange = muon_work(work).buffers * work.width
         timeline = [

@@ -3,26 +3,30 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from launcher.core.errors import InputError, SettingError
 from launcher.plan import units
 from launcher.plan.advice import shortfall
+from launcher.plan.calibrate import OwnConstants, calibrate, hardware_of
 from launcher.plan.estimate import Plan, buy_or_rent, make_plan
 from launcher.plan.hardware import Catalogue, Hardware, cluster, cpu_hardware, find_gpu, local_hardware
 from launcher.plan.layouts import ALL_AUTO, changed
+from launcher.plan.measured import read_run
 from launcher.plan.report import Report
 from launcher.plan.search import Search, best_grouping, search
 from launcher.plan.subject import (
     LARGEST,
     SMALLEST,
     TOKENS_PER_PARAMETER,
+    batch_remark,
     recipe_for_model,
     recipe_for_shape,
     shape_of,
     shape_of_size,
 )
-from launcher.recipe.load import load_recipe
+from launcher.recipe.load import RESOLVED_FILE, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
 
@@ -55,9 +59,12 @@ class Question:
     purchase_usd: float | None = None
     usd_per_kwh: float | None = None
     trace: bool = False
+    calibrate: tuple[Path, ...] = ()
+    """The folders of the user's own runs."""
 
 
 def answer(question: Question, catalogue: Catalogue) -> Report:
+    question, own = _calibrated(question, catalogue)
     _check(question)
     kinds, count = _hardware(question, catalogue)
     if question.recipe is not None:
@@ -66,8 +73,13 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         loaded = recipe_for_model(question.model or "7b", question.overrides, count)
     if loaded.recipe.train.device == "cpu" and question.gpu is None and not question.search:
         kinds, count = _hardware(replace(question, gpu="cpu"), catalogue)
+    if own:
+        kinds = [own.applied(kind) for kind in kinds]
+        kinds = [
+            replace(kind, network_gbit_s=question.network_gbit_s or kind.network_gbit_s) for kind in kinds
+        ]
     with loaded.locating():
-        shape = shape_of(loaded.recipe)
+        shape = shape_of(loaded.recipe, rough=True)
         if question.trace:
             _check_traceable(loaded.recipe)
         if question.reverse:
@@ -78,6 +90,11 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         else:
             found = search(loaded.recipe, shape, kinds, count, question.deadline_days, question.budget_usd)
             report = Report(_picked(found, question.pick), catalogue, found)
+    report = replace(report, own_constants=own)
+    if question.recipe is None:
+        if question.reverse in ("largest-model", "compute-optimal"):
+            loaded = recipe_for_shape(report.plan.work.shape, question.overrides, count)
+        report = replace(report, batch_remark=batch_remark(loaded, question.overrides, count))
     if question.gpu_mtbf_hours is not None:
         report = replace(report, plan=replace(report.plan, gpu_mtbf_hours=question.gpu_mtbf_hours))
     if question.purchase_usd is not None and question.usd_per_kwh is not None and report.plan.fits:
@@ -89,6 +106,35 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
 
         report = replace(report, trace=trace(report.plan))
     return report
+
+
+def _calibrated(question: Question, catalogue: Catalogue) -> tuple[Question, OwnConstants | None]:
+    """Calibrate by the question's runs. They supply its card, and with no model its recipe and GPUs."""
+    if not question.calibrate:
+        return question, None
+    runs = [
+        (run, hardware_of(run, catalogue, question.gpus_per_node, question.network_gbit_s))
+        for run in map(read_run, question.calibrate)
+    ]
+    run, hardware = runs[0]
+    card, asked = hardware.gpu.name, question.gpu or hardware.gpu.name
+    if (asked := "cpu" if asked.lower() == "cpu" else find_gpu(asked, catalogue).name) != card:
+        raise InputError(
+            f"{run.folder} ran on {card}, so it says nothing about {asked}. Plan with --gpu {card}, or "
+            f"calibrate by a run on {asked}."
+        )
+    question = replace(question, gpu=card)
+    if not (question.recipe or question.model or question.reverse in ("largest-model", "compute-optimal")):
+        is_search = question.search or question.deadline_days or question.budget_usd or question.pick
+        question = replace(question, recipe=str(run.folder / RESOLVED_FILE))
+        if not (is_search or question.gpus):
+            question = replace(
+                question,
+                gpus=hardware.count,
+                gpus_per_node=hardware.gpus_per_node,
+                overrides=question.overrides or run.loaded.overrides,
+            )
+    return question, calibrate(runs)
 
 
 def other_counts(plan: Plan) -> list[Plan]:

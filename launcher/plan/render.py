@@ -14,13 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.plan import units
-from launcher.plan.calibration import FITTED_FAMILIES
 from launcher.plan.estimate import Plan
 from launcher.plan.hardware import Catalogue
 from launcher.plan.report import PICK_NAMES, Report, summary
 
 BAR_CELLS = 40
-LEADING_CARDS = 4
+MOST_UNPROVEN = 3
 LABEL_WIDTH = 20
 ASCII = str.maketrans("█▏▓░└─┘†", "#|!.[-]+")
 COLOURS = ("#2563a8", "#d9822b", "#2f9e6e", "#8a5fbf", "#c8475b", "#1fa3b5", "#a08b1e", "#7a4b2a")
@@ -40,7 +39,7 @@ def render_catalogue(catalogue: Catalogue) -> str:
     for gpu in catalogue.values():
         price = gpu.price_usd_per_hour
         table.add_row(
-            gpu.name,
+            gpu.name + ("" if gpu.proven else " *"),
             f"{gpu.memory_mib / 1024:.0f}",
             f"{gpu.fp16_tflops:,.0f}",
             f"{gpu.memory_gb_s:,.0f}",
@@ -48,7 +47,11 @@ def render_catalogue(catalogue: Catalogue) -> str:
             "" if price is None else f"{'' if gpu.price_is_firm else '† '}{price:.2f}",
             gpu.price_date or "",
         )
-    return _rendered(lambda console: console.print(table, Text("† One marketplace quote.", "dim")))
+    return _rendered(
+        lambda console: console.print(
+            table, Text("* Unproven, so not recommended.\n† One marketplace quote.", "dim")
+        )
+    )
 
 
 def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
@@ -60,6 +63,7 @@ def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
     colours = (*COLOURS[: len(parts) - len(GREYS)], *GREYS)
     picks = report.search.picks if report.search else {}
     others = report.alternatives if len(report.alternatives) > 1 else []
+    unproven = report.unproven[:MOST_UNPROVEN]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         report=report,
@@ -71,10 +75,11 @@ def render_page(report: Report, same_card: Sequence[Plan] = ()) -> str:
         required=required,
         capacity=capacity,
         scale=max(required, capacity),
-        picks={PICK_NAMES[name]: summary(pick) for name, pick in picks.items()},
-        hardware=summary(plan)["GPUs"],
-        alternatives=[_row(each, report.search.budget_usd if report.search else None) for each in others],
-        notes=report.notes(others),
+        picks={PICK_NAMES[name]: summary(pick, report.basis) for name, pick in picks.items()},
+        hardware=summary(plan, report.basis)["GPUs"],
+        alternatives=[_row(each, report) for each in others],
+        unproven=[_row(each, report) for each in unproven],
+        notes=report.notes([*others, *unproven]),
         chart=_chart(report, report.search.plans if report.search else same_card),
     )
 
@@ -95,18 +100,16 @@ def _print_report(report: Report, console: Console) -> None:
         console.print(report.answer, style="bold", end="\n\n")
     console.print(report.title, style="bold")
     console.print(report.subtitle, style="dim")
-    others: list[Plan] = []
-    if report.search and report.search.picks:
-        picks = {PICK_NAMES[name]: plan for name, plan in report.search.picks.items()}
-        # The leading few, and the cards that the speed model was fitted to.
-        others = [
-            plan
-            for rank, plan in enumerate(report.alternatives)
-            if plan not in picks.values()
-            and (rank < LEADING_CARDS or plan.hardware.gpu.family in FITTED_FAMILIES)
-        ]
+    if report.remarks:
         console.print()
-        console.print(_comparison(picks, others))
+    for line in report.remarks:
+        console.print(line, style="yellow", soft_wrap=True)
+    picks = report.search.picks if report.search else {}
+    others = [plan for plan in report.alternatives if picks and plan not in picks.values()]
+    unproven = report.unproven[:MOST_UNPROVEN]
+    if picks or unproven:
+        console.print()
+        console.print(_comparison(report, picks, others, unproven))
     console.print()
     console.print(report.verdict, style="bold green" if report.is_feasible else "bold red")
     for line in report.remedies:
@@ -121,7 +124,7 @@ def _print_report(report: Report, console: Console) -> None:
         console.print(f"\n{title}", style="bold")
         console.print(Padding(grid, (0, 0, 0, 2), expand=False))
     console.print()
-    for note in report.notes(others):
+    for note in report.notes([*others, *unproven]):
         console.print(note, style="dim")
 
 
@@ -132,13 +135,16 @@ def _table(*headings: str, left: tuple[int, ...]) -> Table:
     return table
 
 
-def _comparison(picks: dict[str, Plan], others: list[Plan]) -> Table:
-    headings = [name for name in summary(next(iter(picks.values()))) if name != "Memory"]
+def _comparison(report: Report, picks: dict[str, Plan], others: list[Plan], unproven: list[Plan]) -> Table:
+    headings = [name for name in summary(report.plan, report.basis) if name != "Memory"]
     table = _table("", *headings, left=(0, 1, 4, 6))
-    rows = [(name.split()[0], plan, "bold") for name, plan in picks.items()]
-    rows += [("" if index else "Others", plan, "") for index, plan in enumerate(others)]
-    for label, plan, style in rows:
-        table.add_row(label, *(summary(plan)[name] for name in headings), style=style)
+    groups = [(PICK_NAMES[name].split()[0], [plan], "bold") for name, plan in picks.items()]
+    for label, plans, style in (*groups, ("Others", others, ""), ("Unproven", unproven, "dim")):
+        if plans is unproven:
+            table.add_section()
+        for index, plan in enumerate(plans):
+            row = summary(plan, report.basis)
+            table.add_row("" if index else label, *(row[name] for name in headings), style=style)
     return table
 
 
@@ -202,8 +208,8 @@ class LogAxis:
         ]
 
 
-def _row(plan: Plan, budget_usd: float | None) -> dict[str, str]:
-    row = summary(plan)
+def _row(plan: Plan, report: Report) -> dict[str, str]:
+    row, budget_usd = summary(plan, report.basis), report.search and report.search.budget_usd
     if budget_usd and (plan.cost_usd or 0) > budget_usd:
         row["Cost"] += ", over budget"
     return row

@@ -1,17 +1,20 @@
 """Turn a plan into the sentences and table rows that the terminal and the HTML page both show."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from launcher.plan import units
 from launcher.plan.advice import advice, shortfall
-from launcher.plan.calibration import FITTED_FAMILIES, MEMORY_RANGE
-from launcher.plan.estimate import DAY_S, Ownership, Plan
+from launcher.plan.calibrate import OwnConstants
+from launcher.plan.calibration import MEMORY_RANGE
+from launcher.plan.estimate import DAY_S, MOST_DAYS, Ownership, Plan
 from launcher.plan.experts import LOAD_FOR_MEMORY
 from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
-from launcher.plan.search import AS_CHEAP, DEFAULT_DEADLINE_DAYS, Search
+from launcher.plan.prices import PriceBasis
+from launcher.plan.search import AS_CHEAP, COST_ERROR, DEFAULT_DEADLINE_DAYS, Search
+from launcher.plan.speed import estimate_speed
 from launcher.recipe.load import dump_recipe
 from launcher.recipe.shape import with_shape
 
@@ -37,11 +40,14 @@ class Report:
     answer: str | None = None
     """The answer to --largest-model, --longest-context or --compute-optimal."""
     trace: Trace | None = None
+    own_constants: OwnConstants | None = None
+    batch_remark: str | None = None
 
     @property
     def title(self) -> str:
         work, tokens = self.plan.work, self.plan.tokens
-        active = f" ({units.count(work.shape.active_parameter_count)} active)" if work.shape.moe else ""
+        used = work.shape.active_parameter_count
+        active = f" ({units.count(used)} active)" if used < work.sizes.total else ""
         length = f" on {units.count(tokens)} tokens" if tokens else ""
         return f"{units.count(work.sizes.total)} parameters{active}{length}"
 
@@ -54,6 +60,18 @@ class Report:
         )
 
     @property
+    def remarks(self) -> list[str]:
+        """What a reader must know before trusting the figures."""
+        remarks, traced = [self.batch_remark] if self.batch_remark else [], self.plan.work.traced
+        if traced and traced.untraced:
+            remarks.append(
+                "This is a rough estimate from the shapes of the weights. The model cannot be traced, "
+                f"because {traced.untraced} Scans and loops may need far more memory and time: run it for "
+                "some steps, and pass that run to --calibrate."
+            )
+        return remarks + (self.own_constants.remarks if self.own_constants else [])
+
+    @property
     def is_feasible(self) -> bool:
         return self.plan.fits and (self.search is None or bool(self.search.picks))
 
@@ -63,7 +81,9 @@ class Report:
         if search and not search.picks:
             if not plan.fits:
                 return f"Nothing fits. The nearest is {plan.hardware}."
-            return f"Nothing is {self.limits}. The nearest is {plan.hardware}: {_time_and_cost(plan)}."
+            too_long = not search.deadline_days and (plan.days or 0) > MOST_DAYS
+            limits = " and ".join(filter(None, ("done in a year" if too_long else "", self.limits)))
+            return f"Nothing is {limits}. The nearest is {plan.hardware}: {_time_and_cost(plan)}."
         if not plan.fits:
             return f"It does not fit on {plan.hardware}."
         fits = "only just fits" if plan.is_tight else "fits"
@@ -95,16 +115,32 @@ class Report:
         return sections
 
     @property
+    def basis(self) -> PriceBasis:
+        return self.search.basis if self.search else PriceBasis()
+
+    @property
     def alternatives(self) -> list[Plan]:
-        """Each card's cheapest plan that fits and meets the deadline, cheapest first."""
-        if self.search is None:
-            return []
-        most_days = self.search.deadline_days or DEFAULT_DEADLINE_DAYS
+        """For each card that may be recommended, its cheapest plan that fits and meets the deadline."""
+        return self._cheapest_of_each_card(self.search.plans) if self.search else []
+
+    @property
+    def unproven(self) -> list[Plan]:
+        """The same for the other cards."""
+        return self._cheapest_of_each_card(self.search.unproven) if self.search else []
+
+    def _cheapest_of_each_card(self, plans: list[Plan]) -> list[Plan]:
+        deadline_days = self.search.deadline_days if self.search else None
+
+        def order(plan: Plan) -> tuple[bool, float]:
+            return not plan.surely_ends_within(deadline_days or DEFAULT_DEADLINE_DAYS), plan.gpu_hours or 0
+
         best: dict[str, Plan] = {}
-        for plan in sorted(self.search.plans, key=lambda p: (max(p.days or 0, most_days), p.gpu_hours or 0)):
-            best.setdefault(plan.hardware.gpu.name, plan)
-        timely = [plan for plan in best.values() if (plan.days or 0) <= most_days]
-        return sorted(timely, key=lambda p: (not p.hardware.gpu.price_is_firm, p.cost_usd or float("inf")))
+        for plan in sorted(plans, key=order):
+            if (plan.days or 0) <= (deadline_days or MOST_DAYS):
+                best.setdefault(plan.hardware.gpu.name, plan)
+        return sorted(
+            best.values(), key=lambda p: (not self.basis.can_rank(p.hardware.gpu), p.cost_usd or float("inf"))
+        )
 
     @property
     def limits(self) -> str:
@@ -121,36 +157,53 @@ class Report:
         if plan.hardware.is_cpu:
             return ["A CPU's speed is a rough guess from its number of cores."]
         low, high = MEMORY_RANGE
-        notes = [
-            "These are estimates: this trainer has yet to run on a GPU. Four in five published runs fell "
-            f"within the ranges, and used {low:.0%} to {high:.0%} of the predicted memory."
-        ]
+        notes = ["These are estimates: this trainer has yet to run on a GPU."]
+        if plan.uncovered:
+            notes[0] += f" No range is given, because the published runs do not cover {plan.uncovered}."
+        elif gpu.family == "blackwell" and not plan.work.shape.moe:
+            notes[0] += " The ranges span the three published runs on Blackwell cards."
+        else:
+            notes[0] += (
+                f" Four in five published runs fell within the ranges, and used {low:.0%} to {high:.0%} of "
+                "the predicted memory."
+            )
         if plan.work.dims.ep > 1:
             notes.append(
                 f"The slack has room for a rank whose experts get {LOAD_FOR_MEMORY} times an even load."
             )
-        picks = self.search.picks if self.search else {}
-        shown = [plan, *alternatives, *picks.values()]
+        shown = [plan, *alternatives, *(self.search.picks.values() if self.search else ())]
         if gpu.family == "unknown":
             notes.append(f"{gpu.name} is not in the catalogue, so its speed is unknown. --catalogue adds it.")
-        elif any(each.hardware.gpu.family not in FITTED_FAMILIES for each in shown):
+        elif any(not each.hardware.gpu.proven for each in shown):
             notes.append(
-                "* The speed model is fitted to A100 and H100 runs only. On other cards, some published runs "
-                "reached just 60% of the prediction."
+                "* Unproven: we know of no published PyTorch runs across nodes on this card, so its speed "
+                "and network are assumed. Rent one for an hour, and pass the run to --calibrate."
             )
-        if any(each.cost_usd and not each.hardware.gpu.price_is_firm for each in shown):
-            notes.append("† The price is one marketplace quote, so the card is not ranked by it.")
-        if cheapest := picks.get("cheapest"):
-            usd = cheapest.cost_usd or 0
-            if any(usd / AS_CHEAP <= (each.cost_usd or 0) < usd for each in shown):
-                notes.append(
-                    f"Within {AS_CHEAP - 1:.0%} of the lowest cost, the soonest counts as the cheapest."
-                )
-        if self.search and "cheapest" in picks and self.search.deadline_days is None:
+        if any(each.cost_usd and not self.basis.can_rank(each.hardware.gpu) for each in shown):
+            notes.append("† The price rests on other quotes, so it does not compare with the rest.")
+        return notes + self._ranking_notes()
+
+    def _ranking_notes(self) -> list[str]:
+        if not (self.search and self.search.picks):
+            return []
+        notes, plan, deadline_days = [], self.plan, self.search.deadline_days
+        if self.basis.providers:
+            own = ", unless you gave one" if any(each.own_price for each in self.catalogue.values()) else ""
             notes.append(
-                f"With no --deadline, the cheapest is one that ends within {DEFAULT_DEADLINE_DAYS} days, "
-                "if any does."
+                f"Cards are compared at the median price of {' and '.join(self.basis.providers)}{own}."
             )
+        if "cheapest" in self.search.picks:
+            notes.append(
+                "Plans are ranked by the slow end of their ranges. The cheapest is a card's soonest plan "
+                f"within {AS_CHEAP - 1:.0%} of its lowest cost, on the fastest card within "
+                f"{COST_ERROR - 1:.0%} of the cheapest one."
+            )
+            if deadline_days is None:
+                notes[-1] += f" With no --deadline, it ends within {DEFAULT_DEADLINE_DAYS} days, if any does."
+        if deadline_days and not plan.surely_ends_within(deadline_days):
+            notes.append("If the run is as slow as some published ones were, it misses the deadline.")
+        if self.search.budget_usd and plan.at_worst(plan.cost_usd or 0) > self.search.budget_usd:
+            notes.append("If the run is as slow as some published ones were, it exceeds the budget.")
         return notes
 
     def as_json(self) -> dict[str, Any]:
@@ -159,6 +212,12 @@ class Report:
             document["advice"] = self.remedies
         if self.search:
             document["picks"] = {name: plan.as_json() for name, plan in self.search.picks.items()}
+            document["unproven"] = [plan.as_json() for plan in self.unproven]
+            document["price_providers"] = self.search.basis.providers
+        if self.remarks:
+            document["remarks"] = self.remarks
+        if self.own_constants:
+            document["calibration"] = self.own_constants.as_json()
         if self.ownership:
             document["buy_or_rent"] = asdict(self.ownership)
         if self.trace:
@@ -173,13 +232,14 @@ class Report:
             recipe = changed(
                 recipe, {"slurm.nodes": hardware.nodes, "slurm.gpus_per_node": hardware.ranks_per_node}
             )
+        remark = f"# {self.batch_remark}\n" if self.batch_remark else ""
         return (
             f"# {self.title}, from `pretrain plan`. Check the data and the learning rate before you run it.\n"
-            f"# Hardware: {hardware}.\n{dump_recipe(recipe)}"
+            f"# Hardware: {hardware}.\n{remark}{dump_recipe(recipe)}"
         )
 
 
-def summary(plan: Plan) -> dict[str, str]:
+def summary(plan: Plan, basis: PriceBasis) -> dict[str, str]:
     """Return the plan's row in a comparison table."""
     gpu, work, shard_size = plan.hardware.gpu, plan.work, plan.recipe.parallel.shard_size
     stage = f"{work.zero_stage}" + (f" in {shard_size}s" if shard_size else "")
@@ -189,9 +249,9 @@ def summary(plan: Plan) -> dict[str, str]:
         if n > 1
     )
     return {
-        "GPUs": str(plan.hardware) + ("" if gpu.family in (*FITTED_FAMILIES, "cpu") else " *"),
+        "GPUs": str(plan.hardware) + ("" if gpu.proven or plan.hardware.is_cpu else " *"),
         "Time": units.duration(plan.days),
-        "Cost": units.dollars(plan.cost_usd) + (" †" if plan.cost_usd and not gpu.price_is_firm else ""),
+        "Cost": units.dollars(plan.cost_usd) + (" †" if plan.cost_usd and not basis.can_rank(gpu) else ""),
         "Memory": f"{plan.memory.required_bytes / gpu.memory_bytes:.0%}",
         "Stage": stage,
         "Micro": str(work.micro_batch),
@@ -238,30 +298,35 @@ def _speed(plan: Plan) -> Rows:
         ("Speed", rate + (f", MFU {plan.mfu:.0%}" if plan.mfu else "")),
         ("Step", f"{units.rounded(speed.step_s, 2)} s: {shares}"),
     ]
+    if gpu.cudnn_share and plan.work.attention == "auto":
+        saved = 1 - estimate_speed(replace(plan.work, attention="cudnn"), plan.hardware).step_s / speed.step_s
+        if saved >= 0.01:
+            rows.append(
+                ("Attention", f"at FlashAttention-2's rate; at cuDNN's, a step is {saved:.0%} shorter")
+            )
     if plan.days is None or plan.gpu_hours is None:
         return [*rows, ("Time", "unknown for a length in epochs: give --tokens")]
     if plan.hardware.is_cpu:
         return [*rows, ("Time", f"roughly {units.duration(plan.days)}")]
-    rows.append(
-        (
-            "Time",
-            "{} (likely {} to {})".format(*map(units.duration, (plan.days, *plan.likely_range(plan.days)))),
-        )
-    )
+    rows.append(("Time", _with_range(plan, plan.days, units.duration)))
     rows.append(("GPU-hours", units.rounded(plan.gpu_hours)))
     if plan.cost_usd is None:
         rows.append(("Cost", "no price is known: give one with --price"))
     else:
-        costs = map(units.dollars, (plan.cost_usd, *plan.likely_range(plan.cost_usd)))
-        quotes = "one quote" if len(gpu.quotes) == 1 else f"median of {len(gpu.quotes)} quotes"
+        quotes = f"median of {len(gpu.quotes)} quotes" if len(gpu.quotes) > 1 else "one quote"
         source = ("your price" if gpu.usd_per_hour else quotes) + (
             f" on {gpu.price_date}" if gpu.price_date else ""
         )
-        rows.append(("Cost", "{} (likely {} to {})".format(*costs)))
+        rows.append(("Cost", _with_range(plan, plan.cost_usd, units.dollars)))
         rows.append(("Price", f"{units.dollars(gpu.price_usd_per_hour)} a GPU-hour, {source}"))
     if plan.energy_kwh is not None:
         rows.append(("Energy", f"{units.rounded(plan.energy_kwh)} kWh, with hosts and cooling"))
     return rows
+
+
+def _with_range(plan: Plan, value: float, show: Callable[[float], str]) -> str:
+    ends = plan.likely_range(value)
+    return show(value) + (f" (likely {show(ends[0])} to {show(ends[1])})" if ends else "")
 
 
 def _saving(plan: Plan) -> Rows:

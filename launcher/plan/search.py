@@ -1,14 +1,16 @@
 """Search over cards, counts and groupings of ranks for the smallest, cheapest and fastest clusters."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from launcher.core.errors import InputError, SettingError
-from launcher.plan.estimate import Plan, make_plan
-from launcher.plan.hardware import Hardware
+from launcher.plan.estimate import MOST_DAYS, Plan, make_plan
+from launcher.plan.hardware import Gpu, Hardware
 from launcher.plan.layouts import changed
 from launcher.plan.memory import checkpoint_bytes
+from launcher.plan.prices import PriceBasis
 from launcher.recipe.schema import (
     Recipe,
     context_degrees,
@@ -26,7 +28,9 @@ MOST_GPUS = 4096
 DEFAULT_DEADLINE_DAYS = 90
 """With no deadline, `cheapest` must end within this time if any plan does, or it could take years."""
 AS_CHEAP = 1.03
-"""Costs this close are the same within the estimate's error, so the sooner run is the better one."""
+"""On one card, a sooner run is worth this much more."""
+COST_ERROR = 1.06
+"""Two cards' costs this close are the same within the estimate's median error, so the faster card wins."""
 LEAST_SPEEDUP = 1.15
 """More GPUs are tried while they still make the run this much faster."""
 
@@ -34,13 +38,16 @@ LEAST_SPEEDUP = 1.15
 @dataclass(frozen=True)
 class Search:
     plans: list[Plan]
-    """The best layout for each card and count that fits."""
+    """The best layout for each card that may be recommended, and each count that fits."""
     picks: dict[str, Plan]
     """The `fewest`, `cheapest` and `fastest` plans. Empty if nothing is within the limits."""
     nearest: Plan | None
     """The plan that comes closest to the limits, or to fitting, if there is no pick."""
     deadline_days: float | None = None
     budget_usd: float | None = None
+    unproven: list[Plan] = field(default_factory=list)
+    """The same as `plans` for the other cards, which are only shown."""
+    basis: PriceBasis = field(default_factory=PriceBasis)
 
 
 def search(
@@ -51,32 +58,63 @@ def search(
     deadline_days: float | None = None,
     budget_usd: float | None = None,
 ) -> Search:
-    """Plan each kind of cluster with `count` GPUs, or with every useful count. The `auto` keys vary."""
+    """Plan each kind of cluster with `count` GPUs, or with every useful count. The `auto` keys vary.
+
+    Of several kinds, only the proven ones and those with the user's own price are picked from.
+    """
     if recipe.train.epochs is not None:
         raise SettingError(
             "train.epochs",
             "train.epochs gives no length without the data. Pass --tokens to compare clusters.",
         )
-    tried = [plan for kind in kinds for plan in _plans_on(recipe, shape, kind, count)]
+    basis = PriceBasis.of([kind.gpu for kind in kinds])
+    priced = [replace(kind, gpu=basis.priced(kind.gpu)) for kind in kinds]
+    offered = [kind for kind in priced if _is_offered(kind.gpu)] or priced
+    tried = [plan for kind in offered for plan in _plans_on(recipe, shape, kind, count)]
     if not tried:
         raise InputError(
             f"No number of GPUs up to {MOST_GPUS} splits train.global_batch {recipe.train.global_batch} with "
             "this parallel section. Use powers of two, or give --gpus."
         )
-    fitting = [plan for plan in tried if plan.fits]
-    # Nobody should order hardware that fits only if the estimate is exact.
-    plans = [plan for plan in fitting if not plan.is_tight] or fitting
+    others = [
+        plan
+        for kind in priced
+        if kind not in offered
+        for plan in _until_timely(
+            _plans_on(recipe, shape, kind, count), deadline_days or DEFAULT_DEADLINE_DAYS
+        )
+    ]
+    plans = _with_room(tried)
+    found = Search(plans, {}, None, deadline_days, budget_usd, _with_room(others), basis)
 
     def overshoot(plan: Plan) -> float:
-        late = (plan.days or math.inf) / deadline_days if deadline_days else 0
-        return max(late, _ranked_cost(plan, len(kinds)) / budget_usd if budget_usd else 0)
+        late = (plan.days or math.inf) / deadline_days if deadline_days else (plan.days or 0) / MOST_DAYS
+        return max(late, _ranked_cost(plan, basis) / budget_usd if budget_usd else 0)
 
-    within = [plan for plan in plans if overshoot(plan) <= 1]
-    if within:
-        picks = _picks(within, len(kinds), deadline_days or DEFAULT_DEADLINE_DAYS)
-        return Search(plans, picks, None, deadline_days, budget_usd)
-    nearest = min(plans, key=overshoot) if plans else min(tried, key=_distance_from_fitting)
-    return Search(plans, {}, nearest, deadline_days, budget_usd)
+    if within := [plan for plan in plans if overshoot(plan) <= 1]:
+        return replace(found, picks=_picks(within, basis, deadline_days))
+    if plans:
+        return replace(found, nearest=min(plans, key=lambda plan: (overshoot(plan), plan.speed.step_s)))
+    return replace(found, nearest=min(tried, key=_distance_from_fitting))
+
+
+def _is_offered(gpu: Gpu) -> bool:
+    """Whether the user has priced the card, or it is proven and some provider rents it out."""
+    return gpu.price_is_firm and (gpu.proven or gpu.own_price)
+
+
+def _until_timely(plans: Iterator[Plan], days: float) -> Iterator[Plan]:
+    """Stop at the fewest GPUs that end in time. More only cost more."""
+    for plan in plans:
+        yield plan
+        if not plan.is_tight and plan.surely_ends_within(days):
+            return
+
+
+def _with_room(plans: list[Plan]) -> list[Plan]:
+    """Nobody should order hardware that fits only if the estimate is exact, unless nothing else fits."""
+    fitting = [plan for plan in plans if plan.fits]
+    return [plan for plan in fitting if not plan.is_tight] or fitting
 
 
 def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
@@ -178,19 +216,36 @@ def _distance_from_fitting(plan: Plan) -> tuple[bool, float]:
     return plan.lacks_precision, plan.memory.required_bytes / plan.hardware.gpu.memory_bytes
 
 
-def _ranked_cost(plan: Plan, kinds: int) -> float:
-    """Return the cost by which to rank a plan. One marketplace quote cannot win against other cards."""
-    return plan.cost_usd if plan.cost_usd and (plan.hardware.gpu.price_is_firm or kinds == 1) else math.inf
+def _ranked_cost(plan: Plan, basis: PriceBasis) -> float:
+    return plan.cost_usd if plan.cost_usd and basis.can_rank(plan.hardware.gpu) else math.inf
 
 
-def _picks(plans: list[Plan], kinds: int, most_days: float) -> dict[str, Plan]:
-    picks = {"fewest": min(plans, key=lambda p: (p.hardware.count, _ranked_cost(p, kinds), p.speed.step_s))}
-    priced = [plan for plan in plans if _ranked_cost(plan, kinds) < math.inf]
-    if timely := [plan for plan in priced if (plan.days or math.inf) <= most_days] or priced:
-        lowest = min(_ranked_cost(plan, kinds) for plan in timely)
-        cheap = (plan for plan in timely if _ranked_cost(plan, kinds) <= lowest * AS_CHEAP)
-        picks["cheapest"] = min(cheap, key=lambda plan: plan.speed.step_s)
-    picks["fastest"] = min(plans, key=lambda plan: (plan.speed.step_s, _ranked_cost(plan, kinds)))
+def _picks(plans: list[Plan], basis: PriceBasis, deadline_days: float | None) -> dict[str, Plan]:
+    """Rank by the slow end of each plan's range, so that a less certain estimate has to lead by more."""
+
+    def cost(plan: Plan) -> float:
+        return plan.at_worst(_ranked_cost(plan, basis))
+
+    def step_s(plan: Plan) -> float:
+        return plan.at_worst(plan.speed.step_s)
+
+    def timely(among: list[Plan], days: float) -> list[Plan]:
+        return [plan for plan in among if plan.surely_ends_within(deadline_days or days)] or among
+
+    plans = timely(plans, MOST_DAYS)
+    picks = {"fewest": min(plans, key=lambda plan: (plan.hardware.count, cost(plan), step_s(plan)))}
+    if priced := timely([plan for plan in plans if cost(plan) < math.inf], DEFAULT_DEADLINE_DAYS):
+
+        def best(among: list[Plan], margin: float, key: Callable[[Plan], float]) -> Plan:
+            most = min(map(cost, among)) * margin
+            return min((plan for plan in among if cost(plan) <= most), key=key)
+
+        by_card = groupby(priced, lambda plan: plan.hardware.gpu.name)
+        leaders = [best(list(own), AS_CHEAP, step_s) for _, own in by_card]
+        picks["cheapest"] = best(leaders, COST_ERROR, lambda plan: step_s(plan) * plan.hardware.count)
+    covered = [plan for plan in plans if not plan.uncovered] or plans
+    # A cheaper pick that is also faster would make nonsense of the name.
+    picks["fastest"] = min([*covered, *picks.values()], key=lambda plan: (step_s(plan), cost(plan)))
     return picks
 
 

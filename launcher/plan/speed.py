@@ -7,7 +7,19 @@ from operator import mul
 from typing import Literal, NamedTuple
 
 from launcher.plan.activations import FP32, loss_traffic_bytes, state_bytes
-from launcher.plan.calibration import CALIBRATED, Calibration
+from launcher.plan.calibration import (
+    ATTENTION_HALF_SPEED_KEYS,
+    CALIBRATED,
+    CONTENTION,
+    EARLY_FLASH_SPEED,
+    LINK_HOP_S,
+    LINK_SHARE,
+    NARROW_HEAD_POWER,
+    NETWORK_HOP_S,
+    PCIE_SHARE,
+    STRAGGLER_SHARE,
+    Calibration,
+)
 from launcher.plan.experts import (
     LOAD_FOR_SPEED,
     ExpertBytes,
@@ -25,7 +37,6 @@ Group = Literal[
 ]
 Kind = Literal["all_gather", "reduce_scatter", "reduce", "all_reduce", "all_to_all"]
 Pass = Literal["forward", "backward"]
-LINK_HOP_S = 3e-6
 MEMORY_SHARE = 0.8
 """The share of its memory bandwidth that a streaming kernel achieves."""
 FP8_SHARE = 0.85
@@ -232,22 +243,24 @@ class Ring:
 
 def ring_of(size: int, stride: int, hardware: Hardware, fit: Calibration) -> Ring:
     """Return the ring of `size` ranks that lie `stride` apart. `stride` such rings run at once."""
-    link = hardware.gpu.link_gb_s * 1e9 * fit.link_share
+    link = hardware.gpu.link_gb_s * 1e9 * (PCIE_SHARE if hardware.gpu.is_pcie else LINK_SHARE)
     if size * stride <= hardware.gpus_per_node:
         return Ring(size, link, LINK_HOP_S)
     # NCCL runs one ring through each network card, so a group has the cards of all its members on a node.
     members = max(1, hardware.gpus_per_node // stride)
     network = members * hardware.network_gbit_s / 8 * 1e9 * fit.network_share
-    return Ring(size, min(link, network), fit.hop_s)
+    return Ring(size, min(link, network), (NETWORK_HOP_S + (members - 1) * LINK_HOP_S) / members)
 
 
 def collective_s(each: Collective, work: Workload, hardware: Hardware, fit: Calibration) -> float:
     """Time one micro-batch's messages. A reduce passes along the ring once, as a reduce-scatter does."""
     if each.group == "expert":
         return each.messages * _all_to_all_s(each.whole_bytes / each.messages, work.dims.ep, hardware, fit)
-    ranks = ring_of(*ranks_and_stride(work, each.group), hardware, fit)
+    ranks, messages = ring_of(*ranks_and_stride(work, each.group), hardware, fit), each.messages
+    if work.traits.bucket_bytes and each.group in ("shard", "replica"):
+        messages = max(messages, each.whole_bytes / work.traits.bucket_bytes)
     time_s = ranks.all_reduce_s if each.kind == "all_reduce" else ranks.gather_s
-    return each.messages * time_s(each.whole_bytes / each.messages)
+    return messages * time_s(each.whole_bytes / messages)
 
 
 def _all_to_all_s(sent_bytes: float, ranks: int, hardware: Hardware, fit: Calibration) -> float:
@@ -255,7 +268,8 @@ def _all_to_all_s(sent_bytes: float, ranks: int, hardware: Hardware, fit: Calibr
     near = min(ranks, hardware.gpus_per_node)
     inside_s = ring_of(near, 1, hardware, fit).gather_s(sent_bytes * near / ranks)
     card = hardware.network_gbit_s / 8 * 1e9 * fit.network_share
-    return max(inside_s, sent_bytes * (1 - near / ranks) / card + fit.hop_s) if near < ranks else inside_s
+    across_s = sent_bytes * (1 - near / ranks) / card + NETWORK_HOP_S
+    return max(inside_s, across_s) if near < ranks else inside_s
 
 
 @dataclass(frozen=True)
@@ -285,6 +299,8 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
     }
     if work.teacher:
         micro["teacher"] = _teacher_s(work, work.teacher, hardware, fit)
+    kernel_speed = hardware.gpu.kernel_speed
+    micro = {name: seconds / kernel_speed for name, seconds in micro.items()}
     compute_s = sum(micro.values())
     inner_s = sum(collective_s(each, work, hardware, fit) for each in model_parallel(work))
     inner_s += sparse * EXCHANGE_WAIT_S if work.dims.ep > 1 else 0
@@ -294,15 +310,15 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
     launch_s *= COMPILED_LAUNCH_SHARE if work.compile else 1
     if work.shape.moe and (hardware.gpu.family not in GROUPED_FAMILIES or work.precision in ("fp32", "fp16")):
         launch_s += sparse * 9 * work.shape.moe.experts / work.dims.ep * PRODUCT_LAUNCH_S
+    launch_s /= kernel_speed if hardware.is_cpu else 1
     micro["launching"] = max(0, launch_s - compute_s - inner_s)
 
     parts = {name: seconds * work.accumulation for name, seconds in micro.items()}
     busy_s = max(compute_s + inner_s, launch_s)
     parts["communication"] = inner_s * work.accumulation + _data_parallel_s(work, hardware, fit, busy_s)
-    parts["optimizer"] = _optimizer_s(work, hardware, bandwidth)
-    if work.muon:
-        parts["optimizer"] += muon_s(work, hardware, fit)
-    parts["stragglers"] = sum(parts.values()) * fit.jitter * math.log2(hardware.nodes)
+    update_s = _optimizer_s(work, hardware, bandwidth) + (muon_s(work, hardware, fit) if work.muon else 0)
+    parts["optimizer"] = update_s / kernel_speed
+    parts["stragglers"] = sum(parts.values()) * STRAGGLER_SHARE * math.log2(hardware.nodes)
     return Speed(parts, work.rank_tokens * work.accumulation)
 
 
@@ -369,9 +385,10 @@ def _matmul_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
             1 + work.recomputed_blocks / shape.layers / 3
         )
 
-    rate = _peak_flops(work, hardware) * hardware.gpu.matmul_share
+    share = hardware.gpu.matmul_share * hardware.gpu.sustained_share
+    rate = _peak_flops(work, hardware) * share
     fp8 = hardware.gpu.peak_flops("fp8") if work.precision == "fp8" else None
-    block_rate = fp8 * hardware.gpu.matmul_share * FP8_SHARE if fp8 else rate
+    block_rate = fp8 * share * FP8_SHARE if fp8 else rate
     # Small products leave tiles empty, and spend longer on loading and storing them.
     rows, columns = tokens * work.dims.tp, shape.hidden / math.sqrt(work.dims.tp)
     half = 0 if hardware.is_cpu else fit.half_speed_width
@@ -391,7 +408,21 @@ def _attention_s(work: Workload, hardware: Hardware) -> float:
         return 0  # It was traced with the other products.
     products = 7 * shape.layers + 2 * work.recomputed_blocks
     flops = products * shape.heads * shape.head_dim * shape.attention_span(work.seq_len) * work.rank_tokens
-    return flops / (_peak_flops(work, hardware) * hardware.gpu.attention_share)
+    return flops / (_peak_flops(work, hardware) * _attention_share(work, hardware))
+
+
+def _attention_share(work: Workload, hardware: Hardware) -> float:
+    """Return the share of the peak that the kernel reaches. `auto` is sure only of FlashAttention-2."""
+    gpu, shape = hardware.gpu, work.shape
+    if hardware.is_cpu:
+        return gpu.attention_share
+    share = gpu.attention_share
+    if work.traits.early_flash or work.attention == "efficient":
+        share *= EARLY_FLASH_SPEED
+    elif work.width < FP32:
+        share = {"cudnn": gpu.cudnn_share, "flash3": gpu.flash3_share}.get(work.attention) or share
+    narrowness: float = min(1, shape.head_dim / 128) ** NARROW_HEAD_POWER
+    return share * narrowness / (1 + ATTENTION_HALF_SPEED_KEYS / shape.attention_span(work.seq_len))
 
 
 def block_traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
@@ -458,7 +489,7 @@ def _data_parallel_s(work: Workload, hardware: Hardware, fit: Calibration, micro
             sent_s = sum(s for each, s in timed if each.beside == name and number in each.micro_batches)
             # One unit has no kernels beside it: the first to be gathered, or the last to be reduced.
             hidden_s = 0 if hardware.is_cpu else min(sent_s * (1 - 1 / (work.shape.layers + 1)), beside_s)
-            total_s += sent_s - hidden_s * (1 - fit.contention)
+            total_s += sent_s - hidden_s * (1 - CONTENTION)
         return total_s
 
     # Only the first and the last micro-batch differ from the others.
@@ -483,7 +514,8 @@ def muon_s(work: Workload, hardware: Hardware, fit: Calibration = CALIBRATED) ->
     """Time what Muon adds to an elementwise update. None of it overlaps with anything."""
     muon, dims, shards = muon_work(work), work.dims, work.dims.dp_shard * work.dims.tp
     slowdown = 1 if hardware.is_cpu else 1 + 2 * fit.half_speed_width / work.shape.hidden
-    seconds = muon.flops * slowdown / (_peak_flops(work, hardware) * hardware.gpu.matmul_share)
+    share = hardware.gpu.matmul_share * hardware.gpu.sustained_share
+    seconds = muon.flops * slowdown / (_peak_flops(work, hardware) * share)
 
     # Unlike a ring, an all-to-all between nodes gives each rank one network card.
     ring = ring_of(shards, 1, hardware, fit)

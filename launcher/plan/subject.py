@@ -13,7 +13,7 @@ from launcher.plan.layouts import ALL_AUTO
 from launcher.plan.workload import commits_of, plannable, with_shipped_configs
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.load import LoadedRecipe, load_recipe, shipped_folder
-from launcher.recipe.schema import Recipe
+from launcher.recipe.schema import Recipe, divisors
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:
@@ -29,11 +29,16 @@ TEMPLATES = {"125m": 125e6, "1b": 1e9, "7b": 7e9, "13b": 13e9, "70b": 70e9}
 
 
 def shape_of(
-    recipe: Recipe, saved: "SavedCheckpoint | None" = None, *, read_tokenizer: bool = True
+    recipe: Recipe,
+    saved: "SavedCheckpoint | None" = None,
+    *,
+    read_tokenizer: bool = True,
+    rough: bool = False,
 ) -> ModelShape:
     """Resolve the model's shape. Read a config or a tokenizer only if the recipe leaves something to it.
 
     Without `read_tokenizer`, assume the byte tokenizer's vocabulary in its place, which gives a lower bound.
+    With `rough`, guess the sizes of a model that cannot be traced. No run may be refused on such a guess.
     """
     model = recipe.model
     if not (model.is_external or model.init_from or recipe.distill):
@@ -59,7 +64,7 @@ def shape_of(
         recipe, saved, first, teacher, ids, commits, extension.vocab if extension else None
     )
     model_spec.complete(recipe, None)  # Refuses a sequence that is too long for the model.
-    return plannable(model_spec, recipe.data.seq_len, recipe.train.precision)
+    return plannable(model_spec, recipe.data.seq_len, recipe.train.precision, rough=rough)
 
 
 def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
@@ -105,6 +110,24 @@ def recipe_for_shape(
     }
     own = [f"model.{key}={json.dumps(value)}" for key, value in keys.items()]
     return _open_template(shape.parameter_count, own, overrides, gpus)
+
+
+def batch_remark(loaded: LoadedRecipe, overrides: Sequence[str], gpus: int | None) -> str | None:
+    """Say so if a recipe of this module has another batch than its shipped one, to suit the GPUs."""
+    if gpus is None or any("global_batch" in override for override in overrides):
+        return None
+    usual, batch = (
+        load_recipe(loaded.files[0].path).recipe.train.global_batch,
+        loaded.recipe.train.global_batch,
+    )
+    if batch == usual:
+        return None
+    below, above = [n for n in divisors(usual) if n < gpus], [n for n in divisors(usual) if n > gpus]
+    counts = " or ".join(map(str, below[-1:] + above[:1]))
+    return (
+        f"train.global_batch was changed from {usual} to {batch} sequences, so that {gpus} GPUs can split "
+        f"it. That is another training run. To keep {usual}, use {counts} GPUs."
+    )
 
 
 def _recipe_for_hf(model: str, overrides: Sequence[str], gpus: int | None) -> LoadedRecipe:

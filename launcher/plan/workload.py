@@ -8,7 +8,7 @@ from typing import Literal
 
 from launcher.core import hub
 from launcher.core.commits import Commits
-from launcher.core.errors import InputError
+from launcher.core.errors import InputError, Untraceable
 from launcher.engines.deepspeed_config import Buckets, kept_blocks
 from launcher.model.spec import ModelSpec
 from launcher.plan.hardware import Hardware
@@ -30,12 +30,19 @@ class TracedShape(ModelShape):
     """
 
     total: int
+    active: int
     flops: float
     block_bytes: float
     other_bytes: float
     largest_bytes: float
     fused: bool
     """Whether the model can use the fused loss."""
+    untraced: str | None = None
+    """Why tracing failed, if the sizes are only guessed from the weights."""
+
+    @property
+    def active_parameter_count(self) -> int:
+        return self.active
 
     @property
     def parameter_count(self) -> int:
@@ -54,7 +61,11 @@ class Traits:
     """Without fp32 masters, the weights and the optimizer's state are all in the compute type."""
     gradient_bytes: int = 4
     """Bytes per element in which gradients are accumulated and reduced."""
+    bucket_bytes: int | None = None
+    """The size of the messages with gradients and weights, where it is not a block's."""
     flash_attention: bool = True
+    early_flash: bool = False
+    """Whether that kernel is older than FlashAttention-2."""
     fused_norm: bool = True
     compiled_loss: bool = False
     """Whether the plain loss is compiled, so that it makes no fp32 copies of the logits."""
@@ -119,6 +130,7 @@ class Workload:
     compile: bool = True
     fused_loss: bool = True
     triton: bool = False
+    attention: str = "auto"
     moments: float = 2
     """The optimizer's tensors per parameter, on average."""
     muon: bool = False
@@ -128,6 +140,9 @@ class Workload:
     device: str = "cuda"
     workspace_bytes: int = 0
     """cuBLAS's workspaces: one for the forward pass's thread and one for autograd's."""
+    activation_scale: float = 1.0
+    slack_scale: float = 1.0
+    """These two are the card's, from `--calibrate`."""
     traits: Traits = Traits()
     teacher: Teacher | None = None
     load: float = 1.0
@@ -250,6 +265,7 @@ def workload_of(recipe: Recipe, layout: Layout, shape: ModelShape, hardware: Har
         compile=layout.compile,
         fused_loss=train.loss == "fused" and (traced is None or traced.fused),
         triton=train.kernels == "triton",
+        attention=train.attention,
         moments=2 - matrix_share(shape) if is_muon else len(recipe.optimizer.state_kinds),
         muon=is_muon,
         z_loss=train.z_loss > 0,
@@ -257,18 +273,25 @@ def workload_of(recipe: Recipe, layout: Layout, shape: ModelShape, hardware: Har
         mask_documents=recipe.data.mask_documents,
         device="cpu" if hardware.is_cpu else "cuda",
         workspace_bytes=0 if hardware.is_cpu else 2 * _cublas_workspace_bytes(hardware.gpu.family),
+        activation_scale=hardware.gpu.activation_scale,
+        slack_scale=hardware.gpu.slack_scale,
         teacher=teacher,
     )
 
 
-def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
-    """Return the decoder's shape, or trace an external model. Raise Untraceable if that fails."""
+def plannable(model: ModelSpec, seq_len: int, precision: str, *, rough: bool = False) -> ModelShape:
+    """Return the decoder's shape, or trace an external model. If that fails, guess or raise Untraceable."""
     if model.shape:
         return model.shape
-    from launcher.model.external.spec import ExternalModelSpec, trace_model
+    from launcher.model.external.spec import ExternalModelSpec, guess_model, trace_model
 
     assert isinstance(model, ExternalModelSpec)
-    traced = trace_model(model, seq_len, precision)
+    try:
+        traced, untraced = trace_model(model, seq_len, precision), None
+    except Untraceable as error:
+        if not rough:
+            raise
+        traced, untraced = guess_model(model, seq_len, precision), str(error).partition(", because ")[2]
     layers, hidden, vocab = max(traced.blocks, 1), traced.hidden, traced.logits
     tied = model.parameter_count - traced.in_blocks < 1.5 * vocab * hidden
     # What is neither embedding nor head is spread over the blocks, a third to attention as is usual.
@@ -285,11 +308,13 @@ def plannable(model: ModelSpec, seq_len: int, precision: str) -> ModelShape:
         vocab=vocab,
         tie_embeddings=tied,
         total=model.parameter_count,
+        active=model.active_parameter_count,
         flops=traced.flops / seq_len,
         block_bytes=traced.block_bytes / seq_len,
         other_bytes=traced.other_bytes / seq_len,
         largest_bytes=traced.largest_bytes / seq_len,
         fused=traced.fused,
+        untraced=untraced,
     )
 
 

@@ -24,6 +24,7 @@ from launcher.monitor.timeline import EndEntry, Rollback, SlowEntry, StartEntry,
 from launcher.parallel.mesh import DistributedContext
 from launcher.plan.estimate import FAR_SLOWER, AllReduce, Plan, remedy, step_s_at
 from launcher.plan.hardware import device_peak_flops
+from launcher.plan.layouts import layout_changes
 from launcher.recipe.schema import Recipe
 from launcher.train.callbacks import Times
 from launcher.train.spec import RunData, Supervision
@@ -79,6 +80,8 @@ class Reporter:
                 planned_peak_tensor_bytes=plan.memory.peak_bytes if plan else None,
                 planned_peak_reserved_bytes=plan.memory.reserved_bytes if plan and on_gpu else None,
                 planned_tokens_per_s=timed.speed.tokens_per_s_per_gpu * world.size if timed else None,
+                ranks_per_node=self._ranks.local_size,
+                layout=layout_changes(plan.work) if plan else None,
             )
             self._timeline.add(start)
             if timed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -33,6 +34,8 @@ from launcher.recipe.shape import ParameterSpec
 
 _MAX_TRACE_S = 60
 _MAX_DIMENSIONS = 5
+_ACTIVE_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +136,15 @@ class ExternalModelSpec:
         return _count(self.meta_module)
 
     @property
+    def active_parameter_count(self) -> int:
+        """The parameter count without the experts that a token does not go to."""
+        module = self.meta_module
+        share = _active_share(module)
+        return round(
+            sum(each.numel() * (share if _is_expert(name) else 1) for name, each in module.named_parameters())
+        )
+
+    @property
     def block_parameter_count(self) -> int:
         """The parameter count of the largest block, or of the whole model if it has no blocks."""
         return max(map(_count, find_blocks(self.meta_module)), default=self.parameter_count)
@@ -178,12 +190,64 @@ def trace_model(model: ExternalModelSpec, seq_len: int, precision: str) -> Trace
     return result
 
 
+def guess_model(model: ExternalModelSpec, seq_len: int, precision: str) -> Traced:
+    """Size a model from its weights' shapes alone. What a scan or plain attention saves is not seen."""
+    module, width = model.meta_module, 4 if precision == "fp32" else 2
+    blocks, share = find_blocks(module), _active_share(module)
+
+    def saved(block: nn.Module) -> list[float]:
+        """Count a token's elements around each product: its input, its output and what is made of that."""
+        return [
+            1.5 * sum(each.shape[-2:]) * math.prod(each.shape[:-2]) * (share if _is_expert(name) else 1)
+            for name, each in block.named_parameters()
+            if each.ndim == 2 or (each.ndim == 3 and _is_expert(name))
+        ]
+
+    largest = max(map(saved, blocks or [module]), key=sum)
+    attending = sum(
+        any(re.search("attn|attention", name) for name, _ in each.named_parameters()) for each in blocks
+    )
+    return Traced(
+        blocks=len(blocks),
+        in_blocks=sum(map(_count, blocks)),
+        hidden=model.hidden,
+        flops=seq_len * (6.0 * model.active_parameter_count + 12 * attending * model.hidden * seq_len),
+        block_bytes=round(sum(largest) * seq_len * width),
+        largest_bytes=round(max(largest, default=0) / 2 * seq_len * width),
+        other_bytes=4 * model.hidden * seq_len * width,
+        logits=model.vocab,
+        fused=False,
+    )
+
+
+def _is_expert(name: str) -> bool:
+    """Whether a parameter belongs to routed experts, by the names that transformers gives them."""
+    return bool(re.search(r"(^|\.)(experts\.|block_sparse_moe\.(input|output)_linear)", name))
+
+
+def _active_share(module: nn.Module) -> float:
+    """Return the share of the routed experts that a token goes to, or 1 if no config says."""
+    config = getattr(module, "config", None)
+    text = getattr(config, "text_config", None) or config
+    active, experts = (
+        next((count for key in keys if isinstance(count := getattr(text, key, None), int)), 0)
+        for keys in (_ACTIVE_KEYS, _EXPERT_KEYS)
+    )
+    return active / experts if 0 < active <= experts else 1.0
+
+
 @cache
 def _try_tracing(model: ExternalModelSpec, seq_len: int, precision: str) -> Traced | str:
     adapter, hidden = model.adapted(), model.hidden
     module = adapter.parts.module.train()
     try:
-        with quiet_fake_tensors(), FakeTensorMode(allow_non_fake_inputs=True), _AsOnAGpu():
+        # A timeout can interrupt `no_grad` as it exits, which would leave gradients off for good.
+        with (
+            torch.enable_grad(),
+            quiet_fake_tensors(),
+            FakeTensorMode(allow_non_fake_inputs=True),
+            _AsOnAGpu(),
+        ):
             _give_fake_weights(module, torch.float32 if precision == "fp32" else torch.bfloat16)
             return _measure(adapter, torch.zeros(1, seq_len, dtype=torch.int64), hidden)
     except TimeoutError:
