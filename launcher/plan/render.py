@@ -105,7 +105,13 @@ def _print_report(report: Report, console: Console) -> None:
     for line in report.remarks:
         console.print(line, style="yellow", soft_wrap=True)
     picks = report.search.picks if report.search else {}
-    others = [plan for plan in report.alternatives if picks and plan not in picks.values()]
+    others = [
+        plan
+        for plan in report.alternatives
+        if picks
+        and plan not in picks.values()
+        and plan.hardware.gpu != picks.get("cheapest", report.plan).hardware.gpu
+    ]
     unproven = report.unproven[:MOST_UNPROVEN]
     if picks or unproven:
         console.print()

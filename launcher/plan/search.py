@@ -46,7 +46,7 @@ class Search:
     deadline_days: float | None = None
     budget_usd: float | None = None
     unproven: list[Plan] = field(default_factory=list)
-    """The same as `plans` for the other cards, which are only shown."""
+    """The same as `plans` for the unproven cards, which are only shown."""
     basis: PriceBasis = field(default_factory=PriceBasis)
 
 
@@ -79,7 +79,7 @@ def search(
     others = [
         plan
         for kind in priced
-        if kind not in offered
+        if kind not in offered and not kind.gpu.proven
         for plan in _until_timely(
             _plans_on(recipe, shape, kind, count), deadline_days or DEFAULT_DEADLINE_DAYS
         )

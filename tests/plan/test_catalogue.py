@@ -14,6 +14,7 @@ from launcher.plan.hardware import (
     load_catalogue,
     local_hardware,
     match_device,
+    slurm_hardware,
 )
 
 GIB = 2**30
@@ -35,7 +36,15 @@ GIB = 2**30
         ("NVIDIA RTX 6000 Ada Generation", "RTX-6000-Ada"),
         ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX-PRO-6000"),
         ("AMD Instinct MI300X", "MI300X"),
-        ("NVIDIA L40", None),
+        ("NVIDIA L40", "L40"),
+        ("NVIDIA A100-PCIE-40GB", "A100-40GB-PCIe"),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB-PCIe"),
+        ("NVIDIA H200 NVL", "H200-NVL"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA H800", "H800"),
+        ("NVIDIA A800-SXM4-80GB", "A800-80GB"),
+        ("NVIDIA H800 PCIe", None),
+        ("NVIDIA A800 80GB PCIe", None),
         ("NVIDIA RTX A4000", None),
         ("NVIDIA GeForce RTX 4070 Ti", None),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
@@ -45,6 +54,21 @@ GIB = 2**30
 def test_a_driver_name_finds_its_card_and_no_lookalike(reported, name):
     gpu = match_device(reported, load_catalogue())
     assert (gpu and gpu.name) == name
+
+
+@pytest.mark.parametrize(
+    ("gres", "constraint", "link_gb_s"),
+    [
+        ("a100_80gb", "ib", 300),
+        ("a100_80gb", "pcie", 31),
+        ("a100", "a100-pcie-40gb", 31),
+        ("h200", "ib&nvl", 63),
+        ("h200_nvl", "ib", 63),
+    ],
+)
+def test_a_slurm_job_on_pcie_cards_gets_no_nvlink(job, gres, constraint, link_gb_s):
+    flags = f"slurm.options=['--gres=gpu:{gres}:8', '--constraint={constraint}']"
+    assert slurm_hardware(job("7b", flags)[0], 64).gpu.link_gb_s == link_gb_s
 
 
 def test_peak_flops_follow_the_precision():

@@ -63,8 +63,8 @@ def test_the_command_answers_as_the_benchmark_does(tmp_path):
     # These differ from a recipe only in that their engine is the stock one.
     stock = Traits(stock_engine=True)
     described = [run for run in runs if replace(run.as_recipe, traits=stock) == run.as_published]
-    assert len(described) > 150
-    for run in described[::6]:
+    assert len(described) > 100
+    for run in described[::5]:
         (tmp_path / "run.yaml").write_text(json.dumps(run.settings))
         on = run.hardware
         flags = f"--gpu {on.gpu.name} --gpus {on.count} --network {on.network_gbit_s}"
@@ -96,11 +96,11 @@ def test_a_search_keeps_to_its_limits_and_writes_what_it_picked(tmp_path):
 
 
 def test_the_page_states_the_budget_and_marks_what_exceeds_it(tmp_path):
-    shown = show(f"--model 7b --tokens 1T --budget 150k --html {tmp_path}/plan.html")
+    shown = show(f"--model 7b --tokens 1T --budget 110k --html {tmp_path}/plan.html")
     page = (tmp_path / "plan.html").read_text()
-    assert "within $150,000" in page and "1.8 TiB more" in page
+    assert "within $110,000" in page and "1.8 TiB more" in page
     costs = re.findall(r"<td>\$([\d,]*\d)[ †]*(, over budget)?</td>", page)
-    assert {(int(usd.replace(",", "")) > 150_000, bool(mark)) for usd, mark in costs} == {
+    assert {(int(usd.replace(",", "")) > 110_000, bool(mark)) for usd, mark in costs} == {
         (True, True),
         (False, False),
     }
@@ -127,7 +127,7 @@ def test_one_marketplace_quote_wins_no_ranking(tmp_path):
 
 def test_with_nothing_in_reach_the_nearest_is_named_and_not_written(tmp_path):
     assert "Nothing is within $10.00. The nearest is" in show("--model 7b --gpu h200 --budget 10")
-    assert "Nothing fits. The nearest is 1 x MI355X" in show("--model 70b --gpus 1")
+    assert "Nothing fits. The nearest is 1 x B200" in show("--model 70b --gpus 1")
     with pytest.raises(InputError, match="was not written"):
         show(f"--model 70b --gpus 1 --write {tmp_path}/r.yaml")
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,7 @@ from launcher.plan.memory import estimate_memory
 
 
 @pytest.mark.parametrize(
-    ("name", "limit", "claimed"), [("memory", 0.08, MEMORY_RANGE), ("throughput", 0.12, SPEED_RANGE)]
+    ("name", "limit", "claimed"), [("memory", 0.05, MEMORY_RANGE), ("throughput", 0.1, SPEED_RANGE)]
 )
 def test_the_error_is_small_and_the_shown_range_is_the_measured_one(name, limit, claimed):
     runs = [run for run in published.load_runs(name) if run.is_scored]
