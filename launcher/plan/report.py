@@ -298,7 +298,8 @@ def _speed(plan: Plan) -> Rows:
         ("Speed", rate + (f", MFU {plan.mfu:.0%}" if plan.mfu else "")),
         ("Step", f"{units.rounded(speed.step_s, 2)} s: {shares}"),
     ]
-    if gpu.cudnn_share and plan.work.attention == "auto":
+    is_masked = plan.work.mask_documents or plan.work.shape.sliding_window  # FlashAttention runs those.
+    if gpu.cudnn_share and plan.work.attention == "auto" and not is_masked:
         saved = 1 - estimate_speed(replace(plan.work, attention="cudnn"), plan.hardware).step_s / speed.step_s
         if saved >= 0.01:
             rows.append(
