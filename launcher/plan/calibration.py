@@ -1,15 +1,11 @@
 """The constants of the speed and memory formulas: the published ones, and those fitted to published runs.
 
-Each has one physical meaning and holds for every source. The shares of a card's peak FLOP/s are in gpus.yaml.
+Each has one physical meaning and holds for every source. The shares of a card's peak rates are in gpus.yaml.
 `python benchmarks/planner_published.py --fit` fits `Calibration`, and nothing else here.
 """
 
 from dataclasses import dataclass
 
-LINK_SHARE = 0.8
-"""The share of NVLink's rate that NCCL's rings reach: 360 GB/s on H100s, and 235 on A100s."""
-PCIE_SHARE = 0.64
-"""The same for PCIe: a ring of A100s across two sockets reached 20 GB/s."""
 LINK_HOP_S, NETWORK_HOP_S = 3.4e-6, 9.6e-6
 """The latency of a ring's step within a node and between two, from NCCL's src/graph/tuning.cc."""
 ATTENTION_HALF_SPEED_KEYS = 350

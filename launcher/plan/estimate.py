@@ -155,6 +155,7 @@ class Plan:
             "parameters": work.sizes.total,
             "active_parameters": work.shape.active_parameter_count,
             "fits": self.fits,
+            "rough": bool(work.traced and work.traced.untraced),
             "tokens_per_s_per_gpu": self.tokens_per_s_per_gpu,
             "days": self.days,
             "cost_usd": self.cost_usd,

@@ -10,23 +10,26 @@
 # - sustained_share is fitted (benchmarks/planner_published.py --fit). Blackwell takes Hopper's.
 # - The attention shares are from FlashAttention-2's paper (50% to 73% of an A100) and FlashAttention-3's
 #   (causal forward and backward at 16k tokens, on an H100). Blackwell's two are assumed.
+# - link_share is NVLink's, from the issues of NVIDIA/nccl-tests: 360 GB/s of an H100's 450.
 # The other families' shares are assumed. The network is what such nodes usually come with, per GPU.
 families:
-  volta: {matmul_share: 0.72, attention_share: 0.25, network_gbit_s: 12.5, fp32_share: 0.125}
+  volta: {link_share: 0.8, matmul_share: 0.72, attention_share: 0.25, network_gbit_s: 12.5, fp32_share: 0.125}
   turing: {matmul_share: 0.45, attention_share: 0.18, network_gbit_s: 12.5, fp32_share: 0.125}
-  ampere: {matmul_share: 0.87, sustained_share: 0.89, attention_share: 0.62, network_gbit_s: 200, fp32_share: 0.0625}
+  ampere:
+    {matmul_share: 0.87, sustained_share: 0.89, attention_share: 0.62, link_share: 0.8, network_gbit_s: 200,
+     fp32_share: 0.0625}
   ampere-pcie: {matmul_share: 0.75, attention_share: 0.5, network_gbit_s: 12.5, fp32_share: 0.25}
   ada: {matmul_share: 0.6, attention_share: 0.4, network_gbit_s: 25, fp32_share: 0.25}
   # Their quoted peak is already halved by fp32 accumulation, so products come close to it.
   geforce: {matmul_share: 0.95, attention_share: 0.75, network_gbit_s: 3, fp32_share: 0.5}
   hopper:
     {matmul_share: 0.8, sustained_share: 0.75, attention_share: 0.335, cudnn_share: 0.53, flash3_share: 0.58,
-     network_gbit_s: 400, fp32_share: 0.0625}
+     link_share: 0.8, network_gbit_s: 400, fp32_share: 0.0625}
   blackwell:
     {matmul_share: 0.78, sustained_share: 0.75, attention_share: 0.16, cudnn_share: 0.4, network_gbit_s: 400,
-     fp32_share: 0.033}
+     link_share: 0.8, fp32_share: 0.033}
   blackwell-pcie: {matmul_share: 0.78, attention_share: 0.5, network_gbit_s: 50, fp32_share: 0.25}
-  cdna: {matmul_share: 0.45, attention_share: 0.15, network_gbit_s: 400, fp32_share: 0.125}
+  cdna: {link_share: 0.8, matmul_share: 0.45, attention_share: 0.15, network_gbit_s: 400, fp32_share: 0.125}
 
 gpus:
   V100-SXM2-16GB:
@@ -238,6 +241,7 @@ gpus:
     fp16_tflops: 312
     memory_gb_s: 1555
     link_gb_s: 31
+    link_share: 0.64
     power_w: 250
     matmul_share: 0.81
     network_gbit_s: 100
@@ -251,6 +255,7 @@ gpus:
     fp16_tflops: 312
     memory_gb_s: 1935
     link_gb_s: 31
+    link_share: 0.64
     power_w: 300
     matmul_share: 0.81
     network_gbit_s: 100
@@ -276,6 +281,7 @@ gpus:
     fp8_tflops: 1513
     memory_gb_s: 2000
     link_gb_s: 63
+    link_share: 0.64
     power_w: 350
     sustained_share: 0.62
     network_gbit_s: 100
@@ -305,6 +311,7 @@ gpus:
     fp8_tflops: 1670
     memory_gb_s: 3900
     link_gb_s: 63
+    link_share: 0.64
     power_w: 400
     sustained_share: 0.62
     network_gbit_s: 100
@@ -360,6 +367,7 @@ gpus:
     fp8_tflops: 1670
     memory_gb_s: 4800
     link_gb_s: 63
+    link_share: 0.64
     power_w: 600
     network_gbit_s: 100
     quotes: {runpod: 3.79, vastai: 3.6022}

@@ -50,6 +50,8 @@ class Gpu(BaseModel):
     fp32_share: Share = 0.125
     memory_gb_s: Positive
     link_gb_s: Positive = 31
+    link_share: Share = 0.64
+    """The share of that rate that NCCL's rings reach. On PCIe, A100s across two sockets reached 20 GB/s."""
     network_gbit_s: Positive = 12.5
     gpus_per_node: Annotated[int, Field(gt=0, strict=True)] = 8
     power_w: Positive | None = None
@@ -91,10 +93,6 @@ class Gpu(BaseModel):
     def price_is_firm(self) -> bool:
         """Whether the price rests on more than a marketplace's quote, so that cards may be ranked by it."""
         return self.usd_per_hour is not None or bool(self.quotes.keys() - MARKETPLACES)
-
-    @property
-    def is_pcie(self) -> bool:
-        return self.link_gb_s <= FASTEST_PCIE_GB_S
 
     @property
     def speed_is_known(self) -> bool:
@@ -192,7 +190,7 @@ def match_device(device_name: str, catalogue: Catalogue) -> Gpu | None:
         wanted = set(_words(gpu.device_name or gpu.name))
         # A Ti, a laptop part or a MIG slice shares a card's name but not its speed.
         others = {"ti", "super", "laptop", "mig", "max", "d"}
-        if not gpu.is_pcie:  # Nor does a PCIe part have its links.
+        if gpu.link_gb_s > FASTEST_PCIE_GB_S:  # Nor does a PCIe part have its links.
             others |= {"pcie", "pci", "nvl"}
         if wanted <= reported and not (reported - wanted) & others:
             matches.append((len(wanted), gpu))

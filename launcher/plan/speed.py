@@ -13,10 +13,8 @@ from launcher.plan.calibration import (
     CONTENTION,
     EARLY_FLASH_SPEED,
     LINK_HOP_S,
-    LINK_SHARE,
     NARROW_HEAD_POWER,
     NETWORK_HOP_S,
-    PCIE_SHARE,
     STRAGGLER_SHARE,
     Calibration,
 )
@@ -243,7 +241,7 @@ class Ring:
 
 def ring_of(size: int, stride: int, hardware: Hardware, fit: Calibration) -> Ring:
     """Return the ring of `size` ranks that lie `stride` apart. `stride` such rings run at once."""
-    link = hardware.gpu.link_gb_s * 1e9 * (PCIE_SHARE if hardware.gpu.is_pcie else LINK_SHARE)
+    link = hardware.gpu.link_gb_s * 1e9 * hardware.gpu.link_share
     if size * stride <= hardware.gpus_per_node:
         return Ring(size, link, LINK_HOP_S)
     # NCCL runs one ring through each network card, so a group has the cards of all its members on a node.

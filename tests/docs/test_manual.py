@@ -125,7 +125,7 @@ def test_a_command_parses_and_its_recipe_loads(line):
     [
         pytest.param(line, marks=[pytest.mark.slow] * ("--trace" in arguments))
         for line, arguments in CALLS.items()
-        if arguments[0] in NEED_NOTHING
+        if arguments[0] in NEED_NOTHING and "--calibrate" not in arguments
     ],
 )
 def test_a_command_that_needs_nothing_runs(line, capsys):

@@ -336,7 +336,6 @@ def test_tracing_counts_what_the_closed_form_does_and_only_the_experts_that_run(
     assert planned("mixtral", intermediate_size=24, num_local_experts=16) == pytest.approx(flops, rel=0.05)
 
 
-def test_a_model_whose_sizes_depend_on_values_is_not_guessed_at(tmp_path):
+def test_a_model_whose_sizes_depend_on_values_gets_only_a_rough_plan(tmp_path):
     name = write(tmp_path, result="self.head(x if tokens.sum() > 3 else -x)")
-    with pytest.raises(InputError, match="cannot be sized"):
-        plan(load_recipe("tiny", {"model.factory": name}))
+    assert plan(load_recipe("tiny", {"model.factory": name})).as_json()["rough"]

@@ -141,7 +141,10 @@ class ExternalModelSpec:
         module = self.meta_module
         share = _active_share(module)
         return round(
-            sum(each.numel() * (share if _is_expert(name) else 1) for name, each in module.named_parameters())
+            sum(
+                each.numel() * (share if _is_expert(name, each) else 1)
+                for name, each in module.named_parameters()
+            )
         )
 
     @property
@@ -198,9 +201,9 @@ def guess_model(model: ExternalModelSpec, seq_len: int, precision: str) -> Trace
     def saved(block: nn.Module) -> list[float]:
         """Count a token's elements around each product: its input, its output and what is made of that."""
         return [
-            1.5 * sum(each.shape[-2:]) * math.prod(each.shape[:-2]) * (share if _is_expert(name) else 1)
+            1.5 * sum(each.shape[-2:]) * math.prod(each.shape[:-2]) * (share if _is_expert(name, each) else 1)
             for name, each in block.named_parameters()
-            if each.ndim == 2 or (each.ndim == 3 and _is_expert(name))
+            if each.ndim == 2 or (each.ndim == 3 and _is_expert(name, each))
         ]
 
     largest = max(map(saved, blocks or [module]), key=sum)
@@ -220,9 +223,10 @@ def guess_model(model: ExternalModelSpec, seq_len: int, precision: str) -> Trace
     )
 
 
-def _is_expert(name: str) -> bool:
+def _is_expert(name: str, parameter: Tensor) -> bool:
     """Whether a parameter belongs to routed experts, by the names that transformers gives them."""
-    return bool(re.search(r"(^|\.)(experts\.|block_sparse_moe\.(input|output)_linear)", name))
+    is_stack = parameter.ndim == 3 and re.search("(input|output)_linear", name)
+    return bool(is_stack or re.search(r"(^|\.)experts\.", name))
 
 
 def _active_share(module: nn.Module) -> float:
