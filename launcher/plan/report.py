@@ -194,7 +194,8 @@ class Report:
             )
         if "cheapest" in self.search.picks:
             notes.append(
-                "Plans are ranked by the slow end of their ranges. The cheapest is a card's soonest plan "
+                "Plans with a range come first, and are ranked by its slow end. "
+                "The cheapest is a card's soonest plan "
                 f"within {AS_CHEAP - 1:.0%} of its lowest cost, on the fastest card within "
                 f"{COST_ERROR - 1:.0%} of the cheapest one."
             )

@@ -28,7 +28,7 @@ MOST_GPUS = 4096
 DEFAULT_DEADLINE_DAYS = 90
 """With no deadline, `cheapest` must end within this time if any plan does, or it could take years."""
 AS_CHEAP = 1.03
-"""On one card, a sooner run is worth this much more."""
+"""On one card, a sooner run is worth this much more, unless the other also ends within a day."""
 COST_ERROR = 1.06
 """Two cards' costs this close are the same within the estimate's median error, so the faster card wins."""
 LEAST_SPEEDUP = 1.15
@@ -232,20 +232,23 @@ def _picks(plans: list[Plan], basis: PriceBasis, deadline_days: float | None) ->
     def timely(among: list[Plan], days: float) -> list[Plan]:
         return [plan for plan in among if plan.surely_ends_within(deadline_days or days)] or among
 
+    def covered(among: list[Plan]) -> list[Plan]:
+        """Pass over the kinds of run that nobody has published, but not over a card that the user priced."""
+        if all(plan.uncovered for plan in among):
+            return among
+        return [plan for plan in among if not plan.uncovered or plan.hardware.gpu.own_price]
+
+    def best(among: list[Plan], margin: float, key: Callable[[Plan], float]) -> Plan:
+        most = min(map(cost, among)) * margin
+        return min((plan for plan in among if cost(plan) <= most), key=lambda plan: (key(plan), cost(plan)))
+
     plans = timely(plans, MOST_DAYS)
-    picks = {"fewest": min(plans, key=lambda plan: (plan.hardware.count, cost(plan), step_s(plan)))}
-    if priced := timely([plan for plan in plans if cost(plan) < math.inf], DEFAULT_DEADLINE_DAYS):
-
-        def best(among: list[Plan], margin: float, key: Callable[[Plan], float]) -> Plan:
-            most = min(map(cost, among)) * margin
-            return min((plan for plan in among if cost(plan) <= most), key=key)
-
+    picks = {"fewest": min(covered(plans), key=lambda plan: (plan.hardware.count, cost(plan), step_s(plan)))}
+    if priced := covered(timely([plan for plan in plans if cost(plan) < math.inf], DEFAULT_DEADLINE_DAYS)):
         by_card = groupby(priced, lambda plan: plan.hardware.gpu.name)
-        leaders = [best(list(own), AS_CHEAP, step_s) for _, own in by_card]
+        leaders = [best(list(own), AS_CHEAP, lambda plan: max(plan.days or 0, 1)) for _, own in by_card]
         picks["cheapest"] = best(leaders, COST_ERROR, lambda plan: step_s(plan) * plan.hardware.count)
-    covered = [plan for plan in plans if not plan.uncovered] or plans
-    # A cheaper pick that is also faster would make nonsense of the name.
-    picks["fastest"] = min([*covered, *picks.values()], key=lambda plan: (step_s(plan), cost(plan)))
+    picks["fastest"] = min([*covered(plans), *picks.values()], key=lambda plan: (step_s(plan), cost(plan)))
     return picks
 
 

@@ -66,6 +66,15 @@ def test_a_less_certain_card_must_lead_by_more(tmp_path):
     assert (cheapest(0.08), cheapest(0.3)) == ("H100-SXM", "Copy")
 
 
+def test_a_kind_of_run_that_nobody_has_published_is_passed_over():
+    assert all(pick["days_range"] for pick in ask("--model 30b-a3b")["picks"].values())
+
+
+def test_a_run_of_hours_is_not_spread_over_nodes_to_end_sooner():
+    found = ask("--model 125m --gpu a100-40gb")
+    assert found["days"] < 1 and found["gpus"] == 1
+
+
 def test_a_named_card_is_planned_but_gets_no_range():
     assert ask("--model 1b --gpu mi300x")["picks"]["cheapest"]["gpu"] == "MI300X"
     shown = show("--model 1b --gpu mi300x --gpus 8")
