@@ -333,8 +333,8 @@ gpus:
     sustained_share: 0.72
     attention_share: 0.2
     for_sale: false
-    assumed: [bf16_tflops, fp16_tflops, fp8_tflops, link_gb_s]
-    source: "pytorch/torchtitan@b5bcd76c6:benchmarks/llama3_h100_202412_torchtitan.md"
+    assumed: [memory_mib, bf16_tflops, fp16_tflops, fp8_tflops, link_gb_s]
+    source: "the notes of torchtitan's runs in benchmarks/data"
   H800:
     family: hopper
     proven: true

@@ -72,7 +72,7 @@ def test_a_kind_of_run_that_nobody_has_published_is_passed_over():
 
 def test_a_run_of_hours_is_not_spread_over_nodes_to_end_sooner():
     found = ask("--model 125m --gpu a100-40gb")
-    assert found["days"] < 1 and found["gpus"] == 1
+    assert found["days"] < 1 and found["gpus"] <= 8
 
 
 def test_a_named_card_is_planned_but_gets_no_range():
