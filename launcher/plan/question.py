@@ -41,6 +41,7 @@ _SIZES = [SMALLEST * SIZE_STEP**step for step in range(int(math.log(LARGEST / SM
 RecipeFor = Callable[[ModelShape], Recipe]
 USUAL_GPU = "H100-SXM"
 Reverse = Literal["largest-model", "longest-context", "compute-optimal", "ladder"]
+_CHOOSE_A_MODEL = ("largest-model", "compute-optimal", "ladder")
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
             report = Report(_picked(found, question.pick), catalogue, found)
     report = replace(report, own_constants=own)
     if question.recipe is None:
-        if question.reverse in ("largest-model", "compute-optimal"):
+        if question.reverse in _CHOOSE_A_MODEL:
             loaded = recipe_for_shape(report.plan.work.shape, question.overrides, count)
         report = replace(report, batch_remark=batch_remark(loaded, question.overrides, count))
     if question.gpu_mtbf_hours is not None:
@@ -108,6 +109,7 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
     if question.trace:
         from launcher.plan.trace import trace
 
+        _check_traceable(report.plan.recipe)  # The planner may have split the experts.
         report = replace(report, trace=trace(report.plan))
     return report
 
@@ -128,7 +130,7 @@ def _calibrated(question: Question, catalogue: Catalogue) -> tuple[Question, Own
             f"calibrate by a run on {asked}."
         )
     question = replace(question, gpu=card)
-    if not (question.recipe or question.model or question.reverse in ("largest-model", "compute-optimal")):
+    if not (question.recipe or question.model or question.reverse in _CHOOSE_A_MODEL):
         is_search = question.search or question.deadline_days or question.budget_usd or question.pick
         question = replace(question, recipe=str(run.folder / RESOLVED_FILE))
         if not (is_search or question.gpus):
@@ -209,7 +211,7 @@ def compute_optimal(
 
 
 def _check(question: Question) -> None:
-    makes_a_model = question.reverse in ("largest-model", "compute-optimal", "ladder")
+    makes_a_model = question.reverse in _CHOOSE_A_MODEL
     if question.recipe is not None and question.model is not None:
         raise InputError("Give --recipe or --model, not both. --set changes a recipe's model.")
     if question.recipe is None and question.model is None and not makes_a_model:
@@ -242,7 +244,7 @@ def _check_traceable(recipe: Recipe) -> None:
     untraceable = {
         "distill": (recipe.distill is not None, "null"),
         "parallel.engine": (recipe.parallel.engine != "fsdp", "fsdp"),
-        "parallel.expert": (recipe.parallel.expert > 1, "1"),
+        "parallel.expert": (recipe.parallel.expert > 1, "1 --set parallel.zero_stage=3"),
         "train.precision": (recipe.train.precision == "fp8", "bf16"),
     }
     for key, (is_used, instead) in untraceable.items():

@@ -14,7 +14,7 @@ from launcher.plan.experts import LOAD_FOR_MEMORY
 from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.prices import PriceBasis
-from launcher.plan.search import AS_CHEAP, COST_ERROR, DEFAULT_DEADLINE_DAYS, Search
+from launcher.plan.search import AS_CHEAP, COST_ERROR, DEFAULT_DEADLINE_DAYS, LIST_PRICE_ERROR, Search
 from launcher.plan.speed import estimate_speed
 from launcher.recipe.load import dump_recipe
 from launcher.recipe.shape import with_shape
@@ -166,10 +166,10 @@ class Report:
         elif gpu.family == "blackwell" and not plan.work.shape.moe:
             notes[0] += " The ranges span the three published runs on Blackwell cards."
         else:
-            notes[0] += (
-                f" Four in five published runs fell within the ranges, and used {low:.0%} to {high:.0%} of "
-                "the predicted memory."
+            memory = (
+                "" if plan.work.shape.moe else f", and used {low:.0%} to {high:.0%} of the predicted memory"
             )
+            notes[0] += f" Four in five published runs fell within the ranges{memory}."
         if plan.work.dims.ep > 1:
             notes.append(
                 f"The slack has room for a rank whose experts get {LOAD_FOR_MEMORY} times an even load."
@@ -200,7 +200,7 @@ class Report:
                 "Plans with a range come first, and are ranked by its slow end. "
                 "The cheapest is a card's soonest plan "
                 f"within {AS_CHEAP - 1:.0%} of its lowest cost, on the fastest card within "
-                f"{COST_ERROR - 1:.0%} of the cheapest one."
+                f"{LIST_PRICE_ERROR - 1:.0%} of the cheapest one, or {COST_ERROR - 1:.0%} at your own price."
             )
             if deadline_days is None:
                 notes[-1] += f" With no --deadline, it ends within {DEFAULT_DEADLINE_DAYS} days, if any does."

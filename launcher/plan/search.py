@@ -31,6 +31,8 @@ AS_CHEAP = 1.03
 """On one card, a sooner run is worth this much more, unless the other also ends within a day."""
 COST_ERROR = 1.06
 """Two cards' costs this close are the same within the estimate's median error, so the faster card wins."""
+LIST_PRICE_ERROR = 1.15
+"""The same at list prices: the ratio of two cards' prices differs by more than this between providers."""
 LEAST_SPEEDUP = 1.15
 """More GPUs are tried while they still make the run this much faster."""
 
@@ -247,7 +249,9 @@ def _picks(plans: list[Plan], basis: PriceBasis, deadline_days: float | None) ->
     if priced := covered(timely([plan for plan in plans if cost(plan) < math.inf], DEFAULT_DEADLINE_DAYS)):
         by_card = groupby(priced, lambda plan: plan.hardware.gpu.name)
         leaders = [best(list(own), AS_CHEAP, lambda plan: max(plan.days or 0, 1)) for _, own in by_card]
-        picks["cheapest"] = best(leaders, COST_ERROR, lambda plan: step_s(plan) * plan.hardware.count)
+        is_quoted = min(leaders, key=cost).hardware.gpu.own_price
+        margin = COST_ERROR if is_quoted else LIST_PRICE_ERROR
+        picks["cheapest"] = best(leaders, margin, lambda plan: step_s(plan) * plan.hardware.count)
     picks["fastest"] = min([*covered(plans), *picks.values()], key=lambda plan: (step_s(plan), cost(plan)))
     return picks
 

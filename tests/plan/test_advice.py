@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks import planner_experts, planner_published
+from launcher.core.errors import InputError
 from launcher.plan import coverage
 from launcher.plan.advice import other_hardware
 from launcher.plan.calibration import BLACKWELL_SPEED_RANGE
@@ -160,3 +161,17 @@ def test_attention_runs_at_its_kernels_published_rates(gpus):
     on_h100 = [share("H100-SXM", kernel) for kernel in ("efficient", "flash", "cudnn", "flash3")]
     assert on_h100[1] == share("H100-SXM", "auto") == pytest.approx(0.35, abs=0.03)
     assert all(slower < faster < 0.75 for slower, faster in pairwise(on_h100))
+
+
+def test_a_lead_within_the_spread_of_list_prices_goes_to_the_faster_card(tmp_path):
+    found = ask("--model 7b --tokens 1T")
+    slower = ask(f"--model 7b --tokens 1T {with_cards(tmp_path, **{'A100-40GB': {'usd_per_hour': 1.3}})}")
+    assert (found["gpu"], slower["gpu"]) == ("H100-SXM", "A100-40GB") and slower["cost_usd"] < found[
+        "cost_usd"
+    ]
+
+
+def test_tracing_is_refused_where_the_planner_splits_the_experts():
+    words = "--network 10 --gpus 16 --gpu H100-SXM --set model.layers=2 --set train.global_batch=16"
+    with pytest.raises(InputError, match=r"parallel\.expert=1 --set parallel\.zero_stage=3"):
+        ask(f"--model 30b-a3b {words} --trace")
