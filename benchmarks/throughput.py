@@ -68,7 +68,6 @@ WITH_EXPERTS = {
     **{name: each for name, each in ALONE.items() if each[0] is None},
     "Trainer, eager, a loop over experts": ("trainer-loop", ["train.compile=false"]),
     "Trainer, eager, grouped products": ("trainer", ["train.compile=false"]),
-    "Trainer, compiled, a loop over experts": ("trainer-loop", []),
     "Trainer, compiled, grouped products": ("trainer", []),
 }
 SHARDED = {
