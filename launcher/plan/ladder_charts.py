@@ -1,11 +1,10 @@
 """Lay out the page's charts of a ladder: its runs with the fitted law, and the loss against the budget."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from launcher.plan import units
 from launcher.plan.allocation import Allocation
@@ -45,10 +44,10 @@ def _sizes(allocation: Allocation) -> list[Series]:
     forecaster, found = allocation.forecaster, allocation.forecast
 
     def law(parameters: float, shortest: float, longest: float) -> list[Spot]:
-        lengths = map(float, np.geomspace(shortest, longest, 16))
+        lengths = (shortest * (longest / shortest) ** (step / 15) for step in range(16))
         return [(tokens, forecaster.loss(parameters, tokens)) for tokens in lengths]
 
-    series, bounds = [], itertools.pairwise([*sizes_of(forecaster.points), np.inf])
+    series, bounds = [], itertools.pairwise([*sizes_of(forecaster.points), math.inf])
     for (size, above), colour in zip(bounds, itertools.cycle(COLOURS)):
         runs = sorted(
             (each.tokens, each.loss) for each in forecaster.points if size <= each.parameters < above

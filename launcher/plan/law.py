@@ -8,8 +8,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from launcher.core.errors import InputError
 from launcher.plan import units
 from launcher.plan.ladder import LEAST_SIZES, Point, sizes_of
@@ -43,6 +41,7 @@ class Law:
 
     @classmethod
     def fit(cls, points: list[Point]) -> "Law":
+        import numpy as np
         from scipy.optimize import least_squares
 
         sizes, lengths, losses = np.array([(each.parameters, each.tokens, each.loss) for each in points]).T
@@ -93,6 +92,8 @@ class Forecaster:
     """
 
     def __init__(self, points: list[Point]) -> None:
+        import numpy as np  # Slow to import, and other plans do not need it.
+
         self.points, self._laws = points, _laws(points)
         law = self._laws[0]
         # A robust fit of four terms passes through four runs, which so tell nothing of the noise.
@@ -166,7 +167,7 @@ class Forecaster:
             0, math.log(parameters / self.sizes[1]), math.log(parameters * tokens / self._compute) / 2
         )
         drift = _DRIFT * math.sqrt(beyond)  # As of a random walk.
-        leverage = np.linalg.norm(np.array(self._laws[0].gradient(parameters, tokens)) @ self._sensitivity)
+        leverage = math.hypot(*(self._sensitivity.T @ self._laws[0].gradient(parameters, tokens)))
         errors = max(self.backtest_error, self._noise * leverage)  # The back-test has noise in it too.
         return math.hypot(_NARROWEST, _MEDIAN_TO_NINE_IN_TEN * errors, drift)
 
