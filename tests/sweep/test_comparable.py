@@ -43,7 +43,12 @@ def test_a_trial_that_scored_other_tokens_cannot_win(load):
 
     sweep = load("search: {seed: [0, 1, 2]}\nmethod: grid")
     place = SimpleNamespace(
-        at_once=3, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
+        poll_s=0,
+        at_once=3,
+        outlives_sweep=False,
+        start=start,
+        check=lambda *_: None,
+        is_active=lambda run: False,
     )
     runner = SweepRunner(sweep, place)
     assert runner.run(threading.Event())
