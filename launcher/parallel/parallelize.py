@@ -109,6 +109,8 @@ class _SavePolicy:
     """Save q and k after RoPE."""
     random_attention: bool = True
     """Save attention's output even with dropout. A later dropout would then replay with another mask."""
+    routing: bool = True
+    """Whether to keep `topk`. Not in an external block, which may change its result in place."""
 
 
 def recompute(
@@ -120,9 +122,8 @@ def recompute(
     """
     if mode in ("elementwise", "selective"):
         # One object for all blocks, or each would be compiled anew.
-        contexts = partial(
-            _contexts, _save_policy(blocks[0], mode == "selective", meshes or Meshes(), compiled)
-        )
+        policy = _save_policy(blocks[0], mode == "selective", meshes or Meshes(), compiled)
+        contexts = partial(_contexts, replace(policy, routing=isinstance(blocks[0], Block)))
         for block in blocks:
             block.forward = _checkpointed(block.forward, context_fn=contexts)
             for layer in () if isinstance(block, Block) else block.modules():
@@ -197,7 +198,7 @@ class _PassState:
     def keeps(self, op: Any, inputs: tuple[Any, ...]) -> bool:
         after_kept_matmul, self.after_kept_matmul = self.after_kept_matmul, False
         if op in _ROUTING or not self.policy.every:
-            return op in _ROUTING
+            return op in _ROUTING and self.policy.routing
         if op in _INTO_EXPERTS:
             return self.policy.every == 1  # They have each token several times, so `selective` does without.
         if op in _MATMULS:
