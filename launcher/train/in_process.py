@@ -44,6 +44,8 @@ class InProcess:
         if self._compiles:
             # Dynamo keeps a graph for each model size, and would hit its recompile limit at the ninth.
             self._undo.callback(torch.compiler.reset)
+        # ZeRO-3 replaces it for the whole process.
+        self._undo.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
         config = torch.compiler.config
         self._undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
         for name in (*_RANK_VARIABLES, "DS_ACCELERATOR"):

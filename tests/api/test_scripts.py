@@ -48,13 +48,14 @@ def recipe_of(runs, **more):
 
 def train_with_own_parts(recipe):
     """Three calls in one process, as in a notebook."""
-    seen = []
+    seen, linear = [], torch.nn.functional.linear
     parts = {"dataset": items(), "validation": items(2), "optimizer": RMSPROP, "schedule": falling}
     stop_on_last_rank = os.environ["RANK"] == str(int(os.environ["WORLD_SIZE"]) - 1)
     first = api.train(
         recipe, **parts, callbacks=[seen.append, lambda now: stop_on_last_rank and now.step == 2]
     )
     second = api.train(recipe, **parts, callbacks=[seen.append] if os.environ["RANK"] == "0" else [])
+    assert torch.nn.functional.linear is linear
     return first, second, api.train(recipe, **parts), [replace(each, model=None, log=None) for each in seen]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from launcher.recipe.load import dump_recipe, load_recipe
 from tests.support.commands import pretrain, refusal
+from tests.support.ranks import on_ranks
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -48,7 +49,7 @@ def test_a_real_cpu_run_is_planned_as_it_ran(tmp_path):
 
     changes = {"output": str(tmp_path), "train.steps": 20, "train.global_batch": 4, "log.track_memory": True}
     changes |= {"train.micro_batch": "auto", "log.report": False, "log.tensorboard": False}
-    api.train(api.load_recipe("tiny", changes))
+    on_ranks(1, api.train, api.load_recipe("tiny", changes))
     lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     step_s = statistics.median(line["step_s"] for line in lines if "step_s" in line and line["step"] > 5)
     start = json.loads((tmp_path / "timeline.jsonl").read_text().splitlines()[0])

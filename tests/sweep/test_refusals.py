@@ -15,7 +15,6 @@ def sweep(runs, monkeypatch, refusals):
     """The trials, and those that were accepted. `refusals` says how often each is not."""
     monkeypatch.chdir(runs.folder)
     monkeypatch.setattr(runner, "_RESUBMIT_S", 0)
-    monkeypatch.setattr("launcher.sweep.executors.ThisMachine.poll_s", 0)
     path, accepted = runs.folder / "search.yaml", []
     path.write_text("{recipe: recipe.yaml, output: out, method: grid, search: {seed: [0, 1, 2, 3]}}")
 
@@ -27,7 +26,12 @@ def sweep(runs, monkeypatch, refusals):
         accepted.append(number)
 
     place = SimpleNamespace(
-        at_once=1, outlives_sweep=False, start=start, check=lambda *_: None, is_active=lambda run: False
+        at_once=1,
+        poll_s=0,
+        outlives_sweep=False,
+        start=start,
+        check=lambda *_: None,
+        is_active=lambda run: False,
     )
     sweep_runner = runner.SweepRunner(load_sweep(path), place)
     assert sweep_runner.run(threading.Event())
@@ -55,9 +59,10 @@ def test_a_hopeless_trial_is_stopped_only_in_a_sweep_that_prunes(load, monkeypat
         ending.set()
         return True
 
-    monkeypatch.setattr("launcher.sweep.executors.SlurmJobs.poll_s", 0)
     monkeypatch.setattr(runner, "Progress", lambda run: SimpleNamespace(read_curve=lambda: {50: 9.0}))
-    place = SimpleNamespace(at_once=1, outlives_sweep=True, is_active=is_active, stop=stopped.append)
+    place = SimpleNamespace(
+        at_once=1, poll_s=0, outlives_sweep=True, is_active=is_active, stop=stopped.append
+    )
     sweep_runner = runner.SweepRunner(load(f"search: {{seed: [0, 1]}}\nprune: {prune}"), place)
     good = {"values": {}, "state": "finished", "eval_loss": 1, "curve": {50: 1}}
     sweep_runner.trials += [*(Trial(number=n, **good) for n in range(3)), Trial(number=3, values={})]
