@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import shlex
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.launch.cluster import slurm_cluster
 from tests.launch.jobs import Job
+from tests.support import bucket
 
 # Tests run beside their own child processes, and idle OpenMP threads spin on the cores that those need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -57,6 +59,32 @@ def _no_site_slurm(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_real_bucket():
+    """Without `s3`, a bucket's client finds a closed port. It would look for a cloud's hosts."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+            patch.delenv(name)
+        for name, value in bucket.environment("http://127.0.0.1:1").items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _minio(tmp_path_factory):
+    with bucket.minio(tmp_path_factory.mktemp("minio") / "data") as port:
+        yield port
+
+
+@pytest.fixture
+def s3(_minio, monkeypatch):
+    """A proxy for the S3 server, which the environment names. `s3.url` is an empty prefix of its bucket."""
+    with bucket.Proxy(_minio) as proxy:
+        proxy.url = f"s3://{bucket.BUCKET}/{secrets.token_hex(4)}"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 @pytest.fixture

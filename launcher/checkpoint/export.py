@@ -48,8 +48,8 @@ from launcher.checkpoint.hf_shards import (
 )
 from launcher.checkpoint.load import Reader
 from launcher.checkpoint.manifest import TOKENIZER, Manifest, check_files, read_extra_files, read_manifest
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.shard import cut
-from launcher.checkpoint.store import SavedCheckpoint
 from launcher.core.files import write_new
 from launcher.core.slices import WEIGHT, Box, Shape, Slice, WeightSource
 from launcher.data.run_files import RECORD_PREFIX

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from launcher.checkpoint import store
 from launcher.checkpoint.manifest import RunState, read_extra_files, read_manifest
-from launcher.checkpoint.store import SavedCheckpoint, open_final
+from launcher.checkpoint.saved import SavedCheckpoint, open_final
 from launcher.core import hub
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, PretrainError, SettingError

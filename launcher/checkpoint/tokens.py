@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from launcher.checkpoint.manifest import read_extra_files
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.files import checksum, compact_json
 from launcher.core.position import Position

@@ -65,7 +65,7 @@ def export(
     Example: pretrain export runs/tiny models/tiny --dtype bf16
     """
     from launcher.checkpoint.export_folder import check_supersedes
-    from launcher.checkpoint.store import open_final
+    from launcher.checkpoint.saved import open_final
 
     max_shard_bytes = _parse_size(max_shard_size)
     saved = open_final(run)

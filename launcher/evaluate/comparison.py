@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core.errors import InputError
 from launcher.evaluate.trained import TrainedModel, row_length, run_of
 from launcher.monitor.metrics import plain, table

@@ -15,7 +15,8 @@ from launcher.checkpoint.export_config import carried_parent_files, exported_con
 from launcher.checkpoint.export_folder import model_in
 from launcher.checkpoint.hf_import import has_weights
 from launcher.checkpoint.manifest import read_extra_files
-from launcher.checkpoint.store import SavedCheckpoint, identity_of, open_final
+from launcher.checkpoint.saved import SavedCheckpoint, open_final
+from launcher.checkpoint.store import identity_of
 from launcher.checkpoint.tokens import with_saved_data
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError

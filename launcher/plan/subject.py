@@ -17,7 +17,7 @@ from launcher.recipe.schema import Recipe, divisors
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:
-    from launcher.checkpoint.store import SavedCheckpoint
+    from launcher.checkpoint.saved import SavedCheckpoint
 
 TOKENS_PER_PARAMETER = 20
 """The Chinchilla rule for the lowest loss at a given compute."""

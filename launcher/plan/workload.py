@@ -333,7 +333,7 @@ def block_parameters(shape: ModelShape, gated_mlp: bool, *, dense: bool = False)
 
 def commits_of(output: str, branch_from: str | None) -> Commits:
     """Return the hub commits that the run in `output` has pinned, if it has started."""
-    from launcher.checkpoint.store import open_latest
+    from launcher.checkpoint.saved import open_latest
     from launcher.pretrained.source import run_commits
 
     saved = None

@@ -17,7 +17,8 @@ from launcher.checkpoint.hf_import import (
     weight_files,
 )
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
-from launcher.checkpoint.store import SavedCheckpoint, is_run, open_final, open_named
+from launcher.checkpoint.saved import SavedCheckpoint, open_final, open_named
+from launcher.checkpoint.store import is_run
 from launcher.core import hub
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError

@@ -480,6 +480,8 @@ class Checkpoint(Section):
     """Also save and keep each step that is a multiple of this."""
     keep_best: Flag = True
     """Also save and keep the step with the lowest validation loss."""
+    remote: Annotated[str | None, values.BUCKET_URL | values.NULL] = None
+    """A place in a bucket, such as s3://bucket/runs/7b, that gets a copy of the run and can resume it."""
 
 
 class Eval(Section):

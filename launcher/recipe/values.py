@@ -16,6 +16,7 @@ from typing import Any
 from pydantic import BaseModel, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
+from launcher.core.bucket import url_problem
 from launcher.core.redaction import redact
 
 _YAML_NULLS = frozenset({"", "~", "null"})
@@ -249,6 +250,13 @@ def _parse_default(value: object) -> None:
         raise MismatchError(*(["To have none, write 0."] if is_off(value) else []))
 
 
+def _parse_bucket_url(value: object) -> str:
+    url = str(_parse_text(value)).strip()
+    if problem := url_problem(url):
+        raise MismatchError(f"It {problem}.")
+    return url.removesuffix("/")
+
+
 def _parse_mapping(value: object) -> object:
     if not isinstance(value, Mapping | BaseModel):
         raise MismatchError
@@ -282,6 +290,7 @@ def _typed(value: object) -> object:
 OPTIONS = Kind("a mapping", _parse_options)
 FLAG = Kind("true or false", _parse_flag)
 TEXT = Kind("text", _parse_text)
+BUCKET_URL = Kind("a bucket's URL", _parse_bucket_url)
 MAPPING = Kind("a mapping", _parse_mapping)
 NULL = off_means(None, "null")
 # Where null stands for a default above zero, `off` must not select it.

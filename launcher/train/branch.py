@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Mapping
 
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core.position import Position
 from launcher.data.loader import stage_starts
 from launcher.optim.schedule import Schedule, last_step, run_tokens

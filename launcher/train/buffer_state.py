@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.checkpoint.manifest import MAX_EXTRA_BYTES, read_extra_files
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core.collectives import all_gather_json, on_all_ranks
 from launcher.core.errors import SettingError
 from launcher.core.files import checksum

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.checkpoint import store
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core import hub
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError

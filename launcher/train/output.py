@@ -17,7 +17,8 @@ import yaml
 from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import Record, check_replaceable, model_in
 from launcher.checkpoint.manifest import MANIFEST, RunIdentity, read_manifest
-from launcher.checkpoint.store import SavedCheckpoint, ever_committed
+from launcher.checkpoint.saved import SavedCheckpoint
+from launcher.checkpoint.store import ever_committed
 from launcher.core import files
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import (

@@ -5,7 +5,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from launcher.checkpoint.manifest import RunState
-from launcher.checkpoint.store import SavedCheckpoint, open_latest
+from launcher.checkpoint.saved import SavedCheckpoint, open_latest
 from launcher.checkpoint.tokens import has_earlier_tokens, with_saved_data
 from launcher.core.errors import InputError
 from launcher.core.position import Change, Position

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from launcher.checkpoint import store
 from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, RunState
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.tokens import saved_files
 from launcher.core.errors import PretrainError
 from launcher.core.files import (

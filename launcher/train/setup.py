@@ -16,7 +16,7 @@ from launcher.checkpoint.export_folder import check_replaceable
 from launcher.checkpoint.load import Reader, load_latest
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.save import Checkpointer
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core import heartbeat
 from launcher.core.collectives import all_gather_json, on_all_ranks, on_rank_zero
 from launcher.core.errors import InputError, OutOfMemory, Untraceable

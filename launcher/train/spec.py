@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 from launcher.checkpoint.export_config import check_exportable, exported_context, parent_files
 from launcher.checkpoint.hf_import import check_output_biases, download_weights
 from launcher.checkpoint.manifest import RunState
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.tokens import saved_files, validation_fingerprint, with_saved_data
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from launcher.checkpoint.manifest import RunIdentity, RunState
-from launcher.checkpoint.store import SavedCheckpoint, sweep_leftovers
+from launcher.checkpoint.saved import SavedCheckpoint
+from launcher.checkpoint.store import sweep_leftovers
 from launcher.core.collectives import all_gather_json, on_rank_zero
 from launcher.core.commits import unpinning_if_refused
 from launcher.core.lock import RunLock, lock_run

@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.cli.data import samples
 from launcher.cli.run import array_size
 from launcher.core.errors import InputError

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,8 @@ def require(condition, reason):
 
 
 def tool(name):
-    """The path of a program, which may be a daemon outside a user's PATH."""
-    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    """The path of a program, which may lie outside a user's PATH: a daemon, or a server from .ci/run."""
+    found = shutil.which(name, path=f"{sys.prefix}/servers/bin:{os.environ['PATH']}:/usr/sbin:/sbin")
     require(found, f"{name} is not installed")
     return found
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.checkpoint.store import open_final
+from launcher.checkpoint.saved import open_final
 from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 from launcher.train.continuation import first_position

@@ -6,7 +6,7 @@ import pytest
 
 from launcher.checkpoint.export_folder import read_record
 from launcher.checkpoint.manifest import Best, Health, RunState
-from launcher.checkpoint.store import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.evaluate.evaluator import Evaluator
 from launcher.recipe.load import load_recipe
 from launcher.train import guards

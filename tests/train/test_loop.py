@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launcher.checkpoint.export_folder import read_record
-from launcher.checkpoint.store import open_final
+from launcher.checkpoint.saved import open_final
 from launcher.cli.models import export
 from launcher.core.lock import lock_run
 from launcher.evaluate.evaluator import Evaluator
