@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from tokenizers import Tokenizer
 
 from launcher.checkpoint import store
+from launcher.checkpoint.fetch import as_folder
 from launcher.checkpoint.manifest import RunState, read_extra_files, read_manifest
-from launcher.checkpoint.saved import SavedCheckpoint, open_final
+from launcher.checkpoint.saved import SavedCheckpoint, names_a_run, open_final
 from launcher.core import hub
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, PretrainError, SettingError
@@ -324,8 +325,8 @@ def _files_of_source(model: Model, tokenizer: Files, visited: frozenset[Path], c
     source = model.init_from or model.hf
     if source is None or model.factory:
         return {}
-    if store.is_run(path := Path(source).expanduser()):
-        return _files_of_run(open_final(path), tokenizer, visited)
+    if names_a_run(source):
+        return _files_of_run(open_final(as_folder(source)), tokenizer, visited)
     commit = commits.of_model(source, model.revision)
     config = read_config(source, commit)
     names = (GENERATION_FILE, TOKENIZER_FILE, *(PROCESSOR_FILES if config.get("vision_config") else ()))
@@ -352,7 +353,7 @@ def _files_of_branch_parent(saved: SavedCheckpoint, tokenizer: Files, visited: f
     if not (source := setting(saved.manifest, "train", "branch_from")):
         return {}
     try:
-        folder = store.find_checkpoint(Path(source).expanduser())
+        folder = store.find_checkpoint(as_folder(source))
     except InputError:
         return {}  # It may have been rotated away, and this run names no other model.
     return _files_of_run(SavedCheckpoint(folder, read_manifest(folder)), tokenizer, visited)

@@ -31,6 +31,8 @@ from launcher.recipe.hf_config import CONFIG_FILE
 
 log = logging.getLogger(__name__)
 
+FINAL = "final"
+"""The folder, in a run's, that holds its model."""
 RECORD = "pretrain-export.json"
 _RECORD_DRAFT = "pretrain-export.draft"
 _WORK = ".exporting"

@@ -19,11 +19,22 @@ from launcher.checkpoint.manifest import (
     first_mismatch,
     number_tensors,
     read_manifest,
+    remote_of,
     spans_of,
 )
 from launcher.checkpoint.save import check_slice, copy_into, part_of
-from launcher.checkpoint.shard import MAX_PIECE_BYTES, Header, OpenShard, Piece
+from launcher.checkpoint.shard import (
+    MAX_PIECE_BYTES,
+    Floats,
+    Header,
+    OpenShard,
+    Piece,
+    ShardInBucket,
+    open_shard,
+)
+from launcher.checkpoint.uploader import Uploader
 from launcher.checkpoint.verify import verify_index, verify_shard
+from launcher.core import bucket
 from launcher.core.collectives import on_all_ranks, on_rank_zero, rank_in
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.files import DamagedCheckpoint, writing
@@ -31,6 +42,7 @@ from launcher.core.slices import Box, Shape, Slice
 
 log = logging.getLogger(__name__)
 
+_DOWNLOADS_AT_ONCE = 8
 _MAX_OPEN_SHARDS = 128
 """An export reads every rank's shard, and a process may often open only 1,024 files."""
 
@@ -112,8 +124,9 @@ class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self._locator = Locator(folder, self.manifest, lambda name: self._shard(name).read_header())
+        self._locator = Locator(folder, self.manifest, self._read_header)
         self._shards: dict[str, OpenShard] = {}
+        self._in_bucket: set[str] = set()
         # Only the pages that are used take memory.
         self._scratch = np.empty(MAX_PIECE_BYTES // ELEMENT_BYTES, np.float32)
 
@@ -141,15 +154,53 @@ class Reader:
             return
         self._check_saved(piece)
         box, data, label = piece.box, piece.data.detach(), f"{piece.name} ({piece.kind})"
-        for file, stored, overlap in self._locator.plan(part_of(piece)):
+
+        def place(source: Floats, read: Read) -> None:
+            stored = torch.from_numpy(source).view(read.piece.box.shape)
+            target = data if read.overlap == box else data[read.overlap.within(box)]
+            copy_into(target, stored[read.overlap.within(read.piece.box)])
+
+        in_bucket = []
+        for read in self._locator.plan(part_of(piece)):
+            file, stored, overlap = read
+            if isinstance(shard := self._shard(file), ShardInBucket):
+                in_bucket.append((shard, read))
+                continue
             target = data if overlap == box else data[overlap.within(box)]
-            if overlap == stored.box and target.is_cpu and target.is_contiguous():
-                self._shard(file).read_piece(stored, target.view(-1).numpy(), label)
-            else:
-                scratch = self._scratch[: stored.box.numel]
-                self._shard(file).read_piece(stored, scratch, label)
-                source = torch.from_numpy(scratch).view(stored.box.shape)
-                copy_into(target, source[overlap.within(stored.box)])
+            is_direct = overlap == stored.box and target.is_cpu and target.is_contiguous()
+            into = target.view(-1).numpy() if is_direct else self._scratch[: stored.box.numel]
+            try:
+                shard.read_piece(stored, into, label)
+            except DamagedCheckpoint as damage:
+                self._turn_to_bucket(file, damage).read_piece(stored, into, label)
+            if not is_direct:
+                place(into, read)
+
+        def download(wanted: tuple[OpenShard, Read]) -> Floats:
+            shard, read = wanted
+            shard.read_piece(read.piece, into := np.empty(read.piece.box.numel, np.float32), label)
+            return into
+
+        for start in range(0, len(in_bucket), _DOWNLOADS_AT_ONCE):
+            batch = in_bucket[start : start + _DOWNLOADS_AT_ONCE]
+            for source, (_, read) in zip(bucket.in_parallel(download, batch), batch, strict=True):
+                place(source, read)
+
+    def _read_header(self, name: str) -> Header:
+        try:
+            return self._shard(name).read_header()
+        except DamagedCheckpoint as damage:
+            return self._turn_to_bucket(name, damage).read_header()
+
+    def _turn_to_bucket(self, name: str, damage: DamagedCheckpoint) -> OpenShard:
+        """Open the bucket's copy of a shard that is damaged on the disk, or raise the damage."""
+        if isinstance(self._shards.get(name), ShardInBucket) or not remote_of(self.folder):
+            raise damage
+        log.warning("%s Reading the bucket's copy.", damage)
+        if name in self._shards:
+            self._shards.pop(name).close()
+        self._in_bucket.add(name)
+        return self._shard(name)
 
     def _check_saved(self, piece: Slice) -> None:
         shape = self.manifest.tensors.get(piece.name)
@@ -172,7 +223,8 @@ class Reader:
             if len(self._shards) >= _MAX_OPEN_SHARDS:
                 # Shards are read cyclically, so evicting the oldest would force every one to be reopened.
                 self._shards.popitem()[1].close()
-            self._shards[name] = OpenShard(self.folder / name, self.manifest.files[name])
+            saved = self.manifest.files[name]
+            self._shards[name] = open_shard(self.folder / name, saved, prefer_bucket=name in self._in_bucket)
         return self._shards[name]
 
 
@@ -190,7 +242,10 @@ class _DeferringReader(Reader):
 
 
 def load_latest(
-    run: Path, fill_state: Callable[[Reader], None], group: ProcessGroup | None
+    run: Path,
+    fill_state: Callable[[Reader], None],
+    group: ProcessGroup | None,
+    uploader: Uploader | None = None,
 ) -> Manifest | None:
     """Load the newest whole checkpoint. Every rank calls this, while rank 0 holds the run's lock.
 
@@ -201,6 +256,8 @@ def load_latest(
     damaged: dict[Path, DamagedCheckpoint] = {}
     for step in reversed(steps):
         folder = store.step_folder(run, step)
+        if uploader and not uploader.share(step, group):
+            continue
         try:
             manifest = _load(folder, fill_state, group)
         except DamagedCheckpoint as damage:
@@ -240,7 +297,7 @@ def _confirm_damage(folder: Path, damage: DamagedCheckpoint) -> None:
         manifest = store.read_whole(folder)
         verify_index(folder, manifest)
         if damage.path.name in manifest.files:
-            verify_shard(folder, manifest, damage.path.name)
+            verify_shard(folder, manifest, damage.path.name, prefer_bucket=True)
     except DamagedCheckpoint:
         return
     raise PretrainError(

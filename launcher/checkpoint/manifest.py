@@ -11,6 +11,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
@@ -28,6 +29,7 @@ from pydantic import (
     model_validator,
 )
 
+from launcher.core.bucket import is_url
 from launcher.core.files import (
     Checksum,
     DamagedCheckpoint,
@@ -48,6 +50,8 @@ Dimensions = Annotated[tuple[Count, ...], Field(max_length=5)]
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+REMOTE = "remote"
+"""A file with the checkpoint's URL in a bucket. A folder that has one need not hold the shards."""
 ELEMENT_BYTES = 4
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_EXTRA_BYTES = 256 << 20
@@ -335,9 +339,12 @@ class Manifest(RunState):
 
 
 def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
-    path = folder / name
+    return parse_manifest(folder / name, read_small(folder / name, MAX_MANIFEST_BYTES))
+
+
+def parse_manifest(path: Path, content: bytes) -> Manifest:
     with parsing(path):
-        fields = json.loads(read_small(path, MAX_MANIFEST_BYTES))
+        fields = json.loads(content)
         version = fields.get("format_version") if isinstance(fields, dict) else None
         if type(version) is not int or version < 1:
             raise DamagedCheckpoint(path, "it has no format_version, so it is not a manifest of ours")
@@ -367,9 +374,18 @@ def _validate(path: Path, fields: dict[str, JsonValue]) -> Manifest:
         ) from None
 
 
-def check_size(path: Path, descriptor: int, expected: int) -> None:
-    with reading(path):
-        size = os.fstat(descriptor).st_size
+def rank_of_shard(name: str) -> int:
+    return int(name.removeprefix("rank-").partition(".")[0])
+
+
+def remote_of(folder: Path) -> str | None:
+    with suppress(DamagedCheckpoint):
+        url = read_small(folder / REMOTE, 4096).decode(errors="replace").strip()
+        return url if is_url(url) else None
+    return None
+
+
+def check_size(path: Path, size: int, expected: int) -> None:
     if size != expected:
         raise DamagedCheckpoint(path, f"it has {size:,} bytes, but {expected:,} were saved")
 
@@ -388,8 +404,11 @@ def read_extra_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    """Check that each shard exists with its saved size, and verify the tokenizer. Reads no shard data."""
-    for name, saved in manifest.files.items():
-        with open_regular(folder / name) as file:
-            check_size(folder / name, file.fileno(), saved.size)
+    """Check that each shard exists with its saved size, and verify the tokenizer. Reads no shard data.
+
+    Shards that a bucket holds are checked only when they are read, so that no save waits for the bucket.
+    """
+    for name, saved in () if remote_of(folder) else manifest.files.items():
+        with open_regular(folder / name) as file, reading(folder / name):
+            check_size(folder / name, os.fstat(file.fileno()).st_size, saved.size)
     read_extra_files(folder, manifest)

@@ -4,10 +4,11 @@ import itertools
 import logging
 import os
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from launcher.checkpoint import store
+from launcher.checkpoint.fetch import mark_remote, step_url
 from launcher.checkpoint.manifest import (
     ELEMENT_BYTES,
     MANIFEST,
@@ -36,6 +38,7 @@ from launcher.checkpoint.manifest import (
     summarise,
 )
 from launcher.checkpoint.shard import Floats, cut_parts, write_shard
+from launcher.checkpoint.uploader import Uploader
 from launcher.core.collectives import all_gather_json, on_all_ranks, on_rank_zero, rank_in
 from launcher.core.errors import InputError, PeerLost, PretrainError
 from launcher.core.files import (
@@ -86,6 +89,7 @@ class Checkpointer:
         stream: bool = False,
         extra_files: Mapping[str, bytes] | None = None,
         lock: RunLock | None = None,
+        uploader: Uploader | None = None,
     ) -> None:
         self._run = run
         self._policy = policy
@@ -96,6 +100,8 @@ class Checkpointer:
         self._stream = stream
         self._extra_files = self._constant_files = dict(extra_files or {})
         self._lock = lock
+        self._uploader = uploader
+        self._saved_step: int | None = None
         self._buffer = HostBuffer()
         self._thread: threading.Thread | None = None
         self._failure: PretrainError | None = None
@@ -105,8 +111,14 @@ class Checkpointer:
 
     @property
     def failed(self) -> bool:
-        """Whether `wait` will raise, as far as is known now. Ranks learn it at slightly different times."""
-        return self._failure is not None
+        """Whether a save or the uploader has failed, as far as this rank knows now."""
+        return self._failure is not None or bool(self._uploader and self._uploader.failed)
+
+    def raise_failure(self, group: ProcessGroup | None) -> None:
+        """Raise on every rank what any has found `failed`. `group` is one of the calling thread's."""
+        self.wait()
+        if self._uploader:
+            on_all_ranks(self._uploader.check, group)
 
     def wait(self) -> None:
         """Block until the last save is committed, or raise its failure: once, and alike on every rank."""
@@ -182,8 +194,20 @@ class Checkpointer:
                 if name is not None and name not in listed:
                     remove_file(folder / name)
             raise
-        if rank_in(group) == 0:
-            self._delete_old_files(folder, step)
+        self._saved_step = step
+        self.rotate()
+        if self._uploader:
+            self._uploader.saved()
+
+    def rotate(self) -> None:
+        """Delete what the last save has made old. Collective. After uploads, this takes what they spared."""
+        if self._saved_step is None:
+            return
+        if rank_in(self._group) == 0:
+            self._delete_old_files(store.step_folder(self._run, self._saved_step), self._saved_step)
+        if self._uploader:
+            kept = on_rank_zero(lambda: list(map(store.step_of, store.committed(self._run))), self._group)
+            self._uploader.keep_only(kept)
 
     def _check_lock(self) -> None:
         if self._lock is not None:
@@ -191,7 +215,9 @@ class Checkpointer:
 
     def _prepare(self, step: int, ranks: int) -> int:
         self._check_lock()
-        return prepare_folder(self._run, step, ranks, self._extra_files)
+        # In a bucket, a late upload from another job must not meet a shard of the same name.
+        first = secrets.randbelow(10**8) + 1 if self._uploader else 0
+        return prepare_folder(self._run, step, ranks, self._extra_files, first)
 
     def _write(self, path: Path, snapshot: Snapshot | Exception) -> dict[str, Any]:
         if isinstance(snapshot, Exception):
@@ -210,6 +236,8 @@ class Checkpointer:
         }
         extra_files = self._extra_files | inherited_files(folder, state.tokenizer)
         manifest = build_manifest(state, self._tensors, files, extra_files, self._tensor_kinds)
+        if self._uploader and self._uploader.is_spread:
+            mark_remote(folder, step_url(self._uploader.url, state.position.step))
         check_visible(folder, manifest)
         write_draft(folder, manifest)
         # Check that it reads back, because older checkpoints are about to be deleted.
@@ -228,7 +256,8 @@ class Checkpointer:
         try:
             self._check_lock()
             store.sweep(folder)
-            store.rotate(self._run, self._policy, step)
+            with self._uploader.in_use() if self._uploader else nullcontext(()) as in_use:
+                store.rotate(self._run, self._policy, step, in_use)
         except (OSError, PretrainError) as error:
             log.warning("Step %d is saved, but older files could not be deleted: %s", step, error)
 
@@ -353,8 +382,8 @@ def shard_name(rank: int, generation: int) -> str:
     return f"rank-{rank:05d}{f'.{generation}' if generation else ''}.safetensors"
 
 
-def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, bytes]) -> int:
-    """Make the folder ready for shards, and return the generation that names them."""
+def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, bytes], first: int = 0) -> int:
+    """Make the folder ready for shards, and return the generation, from `first` on, that names them."""
     folder = store.step_folder(run, step)
     with writing(folder):
         store.sweep_leftovers(run)
@@ -364,7 +393,9 @@ def prepare_folder(run: Path, step: int, ranks: int, extra_files: Mapping[str, b
         make_folder(folder)
         taken = {path.name for path in folder.iterdir()}
         generation = next(
-            n for n in itertools.count() if taken.isdisjoint(shard_name(rank, n) for rank in range(ranks))
+            n
+            for n in itertools.count(first)
+            if taken.isdisjoint(shard_name(rank, n) for rank in range(ranks))
         )
         shards = [shard_name(rank, generation) for rank in range(ranks)]
         store.begin(folder, [*shards, *(earlier.files if earlier else ())], list(extra_files))
@@ -442,7 +473,7 @@ def check_visible(folder: Path, manifest: Manifest) -> None:
             if time.monotonic() >= deadline:
                 raise PretrainError(
                     f"Rank 0 cannot see {error.path} as it was written: {error.problem}. "
-                    "Set `output` to a folder on a file system that all nodes share."
+                    "Set `output` to a folder that all nodes share, or set checkpoint.remote."
                 ) from error
         time.sleep(0.5)
 

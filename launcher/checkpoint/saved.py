@@ -6,14 +6,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from launcher.checkpoint.fetch import as_folder
 from launcher.checkpoint.manifest import Manifest, check_files, read_extra_files, read_manifest
 from launcher.checkpoint.store import (
     all_damaged_error,
     ever_committed,
     final_checkpoint,
     find_checkpoint,
+    is_run,
     read_own_manifest,
 )
+from launcher.core.bucket import is_url
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import DamagedCheckpoint
 from launcher.recipe.schema import Recipe
@@ -68,12 +71,17 @@ def open_latest(output: str, branch_from: str | None) -> SavedCheckpoint | None:
     return open_named("train.branch_from", branch_from, branch=True)
 
 
+def names_a_run(source: str) -> bool:
+    """Whether a model's name is that of a run or a checkpoint of ours, and not of a Hugging Face model."""
+    return is_url(source) or is_run(Path(source).expanduser())
+
+
 def open_named(key: str, path: str, *, branch: bool = False) -> SavedCheckpoint:
     """Open the checkpoint that a recipe key names. For a run: its newest if branching, else its final."""
     try:
         if not branch:
-            return open_final(Path(path).expanduser())
-        folder = find_checkpoint(Path(path).expanduser())
+            return open_final(as_folder(path))
+        folder = find_checkpoint(as_folder(path))
         manifest = read_manifest(folder)
         check_files(folder, manifest)
         return SavedCheckpoint(folder, manifest, branch)

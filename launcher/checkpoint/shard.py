@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from io import FileIO
@@ -15,9 +16,17 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from launcher.checkpoint.manifest import ELEMENT_BYTES, Count, Dimensions, Part, ShardFile, check_size
-from launcher.core import heartbeat
-from launcher.core.errors import PretrainError
+from launcher.checkpoint.manifest import (
+    ELEMENT_BYTES,
+    Count,
+    Dimensions,
+    Part,
+    ShardFile,
+    check_size,
+    remote_of,
+)
+from launcher.core import bucket, heartbeat
+from launcher.core.errors import InputError, PretrainError
 from launcher.core.files import (
     Checksum,
     DamagedCheckpoint,
@@ -166,47 +175,90 @@ def decode_header(path: Path, header: bytes, file_bytes: int) -> Header:
     return dict(pieces)
 
 
-class OpenShard:
+class OpenShard(ABC):
     """A shard, open for verified reads."""
 
     def __init__(self, path: Path, saved: ShardFile) -> None:
         self.path = path
         self._saved = saved
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _read(self, into: memoryview, position: int) -> Iterator[memoryview]:
+        """Fill `into`, and yield each part as it is filled."""
+
+    def read_header(self) -> Header:
+        header_bytes = _LENGTH_BYTES + int.from_bytes(self._start(_LENGTH_BYTES), "little")
+        if header_bytes > min(self._saved.size, MAX_HEADER_BYTES):
+            raise DamagedCheckpoint(self.path, f"its header claims an impossible {header_bytes:,} bytes")
+        if checksum(header := self._start(header_bytes)) != self._saved.header_checksum:
+            raise DamagedCheckpoint(self.path, "its header does not match the manifest's checksum")
+        return decode_header(self.path, header, self._saved.size)
+
+    def read_piece(self, piece: Piece, into: Floats, label: str) -> None:
+        """Read a whole piece into a contiguous array of its size."""
+        digest = xxhash.xxh3_64()
+        for chunk in self._read(into.data.cast("B"), piece.position):
+            digest.update(chunk)
+        if digest.hexdigest() != piece.checksum:
+            raise DamagedCheckpoint(self.path, f"the data of {label} does not match its checksum")
+        heartbeat.advance()
+
+    def _start(self, size: int) -> bytes:
+        return b"".join(self._read(memoryview(bytearray(size)), 0))
+
+
+class ShardOnDisk(OpenShard):
+    def __init__(self, path: Path, saved: ShardFile) -> None:
+        super().__init__(path, saved)
         self._file: FileIO = open_regular(path)
 
     def close(self) -> None:
         self._file.close()
 
     def read_header(self) -> Header:
-        check_size(self.path, self._file.fileno(), self._saved.size)
-        length = bytearray(_LENGTH_BYTES)
-        self._read(memoryview(length), 0)
-        header_bytes = _LENGTH_BYTES + int.from_bytes(length, "little")
-        if header_bytes > min(self._saved.size, MAX_HEADER_BYTES):
-            raise DamagedCheckpoint(self.path, f"its header claims an impossible {header_bytes:,} bytes")
-        header = bytearray(header_bytes)
-        self._read(memoryview(header), 0)
-        if checksum(bytes(header)) != self._saved.header_checksum:
-            raise DamagedCheckpoint(self.path, "its header does not match the manifest's checksum")
-        return decode_header(self.path, bytes(header), self._saved.size)
-
-    def read_piece(self, piece: Piece, into: Floats, label: str) -> None:
-        """Read a whole piece into a contiguous array of its size."""
-        view = into.data.cast("B")
-        digest = xxhash.xxh3_64()
-        # Hashing each chunk while it is still in the processor's cache saves a pass over memory.
-        for start in range(0, len(view), _CACHE_BYTES):
-            chunk = view[start : start + _CACHE_BYTES]
-            self._read(chunk, piece.position + start)
-            digest.update(chunk)
-        if digest.hexdigest() != piece.checksum:
-            raise DamagedCheckpoint(self.path, f"the data of {label} does not match its checksum")
-        heartbeat.advance()
-
-    def _read(self, into: memoryview, position: int) -> None:
         with reading(self.path):
-            while into:
-                count = os.preadv(self._file.fileno(), [into], position)
-                if not count:
-                    raise DamagedCheckpoint(self.path, "it ends too early")
-                into, position = into[count:], position + count
+            check_size(self.path, os.fstat(self._file.fileno()).st_size, self._saved.size)
+        return super().read_header()
+
+    def _read(self, into: memoryview, position: int) -> Iterator[memoryview]:
+        while into:
+            # Hashing each chunk while it is still in the processor's cache saves a pass over memory.
+            with reading(self.path):
+                count = os.preadv(self._file.fileno(), [into[:_CACHE_BYTES]], position)
+            if not count:
+                raise DamagedCheckpoint(self.path, "it ends too early")
+            yield into[:count]
+            into, position = into[count:], position + count
+
+
+class ShardInBucket(OpenShard):
+    """Any number of threads may read one."""
+
+    def __init__(self, path: Path, saved: ShardFile, checkpoint_url: str) -> None:
+        super().__init__(path, saved)
+        self._url = f"{checkpoint_url}/{path.name}"
+
+    def close(self) -> None:
+        pass
+
+    def _read(self, into: memoryview, position: int) -> Iterator[memoryview]:
+        try:
+            content, stored = bucket.read_range(self._url, position, position + len(into))
+        except bucket.Missing:
+            raise DamagedCheckpoint(self.path, "it is missing from the bucket") from None
+        except InputError:
+            if found := bucket.stat(self._url):  # A range beyond the end is refused.
+                check_size(self.path, found.size, self._saved.size)
+            raise
+        check_size(self.path, stored.size, self._saved.size)
+        into[:] = content
+        yield into
+
+
+def open_shard(path: Path, saved: ShardFile, *, prefer_bucket: bool = False) -> OpenShard:
+    """Open a checkpoint's shard, in the bucket if the folder lacks it and names one."""
+    url = remote_of(path.parent) if prefer_bucket or not os.path.lexists(path) else None
+    return ShardInBucket(path, saved, url) if url else ShardOnDisk(path, saved)

@@ -20,6 +20,7 @@ from launcher.checkpoint.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     MAX_MANIFEST_BYTES,
+    REMOTE,
     SHARD_PATTERN,
     TOKENIZER,
     ExtraFile,
@@ -49,6 +50,9 @@ from launcher.recipe.sections import Checkpoint
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
+STEP_PATTERN = r"step-([0-9]{6}|[1-9][0-9]{6,})"
+NODE_PREFIX = ".node-"
+"""Of the folder, in a run's, in which a node that does not see rank 0's keeps its shards."""
 JOURNAL = "unfinished.json"
 MANIFEST_DRAFT = "manifest.json.draft"
 MILESTONE = "milestone"
@@ -92,6 +96,8 @@ def sweep(folder: Path) -> None:
             remove_file(folder / TOKENIZER / name)
         remove_if_empty(folder / TOKENIZER)
     remove_file(folder / MANIFEST_DRAFT)
+    if not kept.files:
+        remove_file(folder / REMOTE)
     sync_folder(folder)
     remove_file(folder / JOURNAL)
     remove_if_empty(folder)
@@ -139,24 +145,24 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
-def _step_folders(run: Path) -> list[Path]:
+def step_folders(run: Path) -> list[Path]:
     root = run / CHECKPOINTS
     if root.is_symlink() and not root.exists():
         raise InputError(
             f"{root} links to {root.readlink()}, which is not there. Mount it, or remove the link."
         )
-    names = (name for name in _names_in(root) if re.fullmatch(r"step-([0-9]{6}|[1-9][0-9]{6,})", name))
+    names = (name for name in _names_in(root) if re.fullmatch(STEP_PATTERN, name))
     return sorted((root / name for name in names), key=step_of)
 
 
 def committed(run: Path) -> list[Path]:
     """List the checkpoints that have a manifest, in order of step."""
-    return [folder for folder in _step_folders(run) if MANIFEST in _names_in(folder)]
+    return [folder for folder in step_folders(run) if MANIFEST in _names_in(folder)]
 
 
 def ever_committed(run: Path) -> list[Path]:
     """List the committed checkpoints, including those whose manifest or link target has since been lost."""
-    return [folder for folder in _step_folders(run) if was_committed(folder)]
+    return [folder for folder in step_folders(run) if was_committed(folder)]
 
 
 def was_committed(folder: Path) -> bool:
@@ -233,7 +239,7 @@ def set_aside(folder: Path, why: str = "damaged") -> Path:
 
 def sweep_leftovers(run: Path) -> None:
     """Clean up after killed saves and deletions. Only the holder of the run's lock may call this."""
-    for folder in _step_folders(run):
+    for folder in step_folders(run):
         try:
             sweep(folder)
             remove_if_empty(folder)
@@ -268,31 +274,32 @@ def _keep_every(state: RunState) -> int | None:
     return every if isinstance(every, int) else None
 
 
-def mark_milestones(run: Path, states: Mapping[int, RunState], keep_every: int | None = None) -> set[int]:
-    """Return the steps that `keep_every` keeps now or has ever kept, and mark their folders.
-
-    Each save applied its recipe's `keep_every` to its own step and to all earlier ones, so the manifests
-    also show the milestones that have no mark yet.
-    """
+def milestones_by_recipes(states: Mapping[int, RunState], keep_every: int | None) -> set[int]:
+    """Return the steps that `keep_every` keeps. Each save applied its own to the steps so far."""
     intervals, milestones = {keep_every}, set()
     for step in sorted(states, reverse=True):
         intervals.add(_keep_every(states[step]))
-        mark = step_folder(run, step) / MILESTONE
-        if os.path.lexists(mark):
+        if any(every and step % every == 0 for every in intervals):
             milestones.add(step)
-        elif any(every and step % every == 0 for every in intervals):
-            milestones.add(step)
-            try:
-                mark.touch()
-                sync_folder(mark.parent)
-            except OSError as error:
-                log.warning("Could not mark %s as a milestone: %s", mark.parent, error)
     return milestones
+
+
+def mark_milestones(run: Path, states: Mapping[int, RunState], keep_every: int | None = None) -> set[int]:
+    """Return the steps that `keep_every` keeps now or has ever kept, and mark their folders."""
+    marked = {step for step in states if os.path.lexists(step_folder(run, step) / MILESTONE)}
+    unmarked = milestones_by_recipes(states, keep_every) - marked
+    for folder in (step_folder(run, step) for step in unmarked):
+        try:
+            (folder / MILESTONE).touch()
+            sync_folder(folder)
+        except OSError as error:
+            log.warning("Could not mark %s as a milestone: %s", folder, error)
+    return marked | unmarked
 
 
 def whole_checkpoints(run: Path, steps: Iterable[int] | None = None) -> dict[int, Manifest]:
     """Read the manifests of these steps, or of all. Skip linked, damaged and newer-format checkpoints."""
-    folders = _step_folders(run) if steps is None else [step_folder(run, step) for step in sorted(steps)]
+    folders = step_folders(run) if steps is None else [step_folder(run, step) for step in sorted(steps)]
     manifests = {}
     for folder in folders:
         if not folder.is_symlink() and MANIFEST in _names_in(folder):
@@ -323,13 +330,13 @@ def steps_to_keep(states: Mapping[int, RunState], policy: Checkpoint) -> set[int
     return keep
 
 
-def rotate(run: Path, policy: Checkpoint, saved_step: int) -> None:
+def rotate(run: Path, policy: Checkpoint, saved_step: int, in_use: Iterable[int] = ()) -> None:
     """Delete what the policy does not keep, now that `saved_step` is committed.
 
     Checkpoints that are linked, damaged, of a newer format, or of a later step
     are not deleted, and do not take the place of one that is kept.
     """
-    for step in sorted(_steps_to_delete(run, policy, saved_step)):
+    for step in sorted(_steps_to_delete(run, policy, saved_step).difference(in_use)):
         folder = step_folder(run, step)
         try:
             uncommit(folder)
@@ -345,7 +352,7 @@ def _steps_to_delete(run: Path, policy: Checkpoint, saved_step: int) -> set[int]
     Ignoring an earlier checkpoint can only keep a step longer, but a later one may be the reason to
     keep it. So a step is returned only after every later checkpoint has been checked.
     """
-    steps = [step_of(folder) for folder in _step_folders(run)]
+    steps = [step_of(folder) for folder in step_folders(run)]
     unchecked = set(steps)
     whole: dict[int, Manifest] = {}
 

@@ -11,6 +11,7 @@ import typer
 
 from launcher.cli.options import RunOrCheckpoint, TrustCode
 from launcher.core.errors import InputError
+from launcher.core.stand_ins import with_urls
 
 _UNITS = {
     "": 1,
@@ -43,7 +44,7 @@ def verify(run: RunOrCheckpoint) -> None:
     """
     from launcher.checkpoint.verify import verify as verify_checkpoints
 
-    verify_checkpoints(run, typer.echo)
+    verify_checkpoints(run, lambda line: typer.echo(with_urls(line)))
 
 
 def export(
@@ -65,10 +66,11 @@ def export(
     Example: pretrain export runs/tiny models/tiny --dtype bf16
     """
     from launcher.checkpoint.export_folder import check_supersedes
+    from launcher.checkpoint.fetch import as_folder
     from launcher.checkpoint.saved import open_final
 
     max_shard_bytes = _parse_size(max_shard_size)
-    saved = open_final(run)
+    saved = open_final(as_folder(run))
     if not force:
         check_supersedes(out, saved.folder, saved.manifest)
 
@@ -113,7 +115,8 @@ def average(
 
     written = write_average(sources, given, out, _dtype(dtype) if dtype else None, max_shard_bytes)
     for source, weight in zip(sources, given, strict=True):
-        typer.echo(f"{weight / sum(given):6.1%}  {source.run.folder if source.run else source.source}")
+        name = with_urls(str(source.run.folder)) if source.run else source.source
+        typer.echo(f"{weight / sum(given):6.1%}  {name}")
     typer.echo(f"Wrote their average to {out}, in {written}.")
 
 

@@ -7,7 +7,7 @@ import typer
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 RunOrCheckpoint = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")
+    str, typer.Argument(metavar="RUN", help="A run or one of its checkpoints, in a folder or a bucket.")
 ]
 RecipeName = Annotated[
     str, typer.Option("--recipe", metavar="R", help="A YAML file, or the name of a shipped recipe.")

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def status(
-    run: RunFolder,
+    location: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or its URL in a bucket.")],
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the keys of summary.json, as of now.")
     ] = False,
@@ -26,18 +26,25 @@ def status(
 
     Example: pretrain status runs/7b
     """
+    from launcher.core.bucket import is_url
     from launcher.core.lock import is_running
+    from launcher.core.stand_ins import with_urls
     from launcher.launch.slurm import jobs_of
     from launcher.monitor.history import read_history
     from launcher.monitor.metrics import plain, show, table
+    from launcher.monitor.remote_records import history_at
     from launcher.monitor.summary import facts, summarize
 
-    running = is_running(run)
-    jobs = None if running else jobs_of(run)
-    check_is_known(run, jobs)
-    summary = summarize(read_history(run), running=running)
+    if is_url(location):
+        jobs, (history, running) = None, history_at(location)
+    else:
+        running = is_running(Path(location))
+        jobs = None if running else jobs_of(Path(location))
+        check_is_known(Path(location), jobs)
+        history = read_history(Path(location))
+    run, summary = history.run, summarize(history, running=running)
     if as_json:
-        show(summary.model_dump_json(indent=2))
+        show(with_urls(summary.model_dump_json(indent=2)))
         return
     state = "has failed" if summary.status == "failed" else f"is {summary.status}"
     notes = [summary.message] if summary.message else []
@@ -51,7 +58,7 @@ def status(
         notes = notes + _launch_notice(run) if job.last_event else _mismatch(job)
     elif jobs:
         notes += _why_not_queued(run) + unidentified(jobs)
-    show(plain("\n".join([f"{run} {state}.", *notes]), keep="\n"))
+    show(plain("\n".join([with_urls(f"{run} {state}."), *notes]), keep="\n"))
     show("\n" + table(list(facts(summary).items())))
 
 

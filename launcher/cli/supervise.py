@@ -28,6 +28,7 @@ from launcher.plan.hardware import (
 from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.sbatch import working_nodes
 from launcher.recipe.schema import Recipe
+from launcher.train.remote_run import send_last_records
 from launcher.train.spec import read_spec
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ def supervise(
         _requeue(batch_job, decision.avoid)
     if not outcome.is_orderly:
         _leave_results(loaded.recipe)
+    send_last_records(loaded.recipe)
     return outcome.status
 
 

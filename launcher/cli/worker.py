@@ -17,6 +17,7 @@ from launcher.core.logs import log_to_console
 from launcher.core.ranks import Ranks, claim_rank
 from launcher.core.redaction import redact_console
 from launcher.core.slurm import ask, job_id
+from launcher.core.stand_ins import with_urls
 from launcher.launch.policy import Kind, Outcome, Reason, node_folder, outcome_of, report
 from launcher.launch.processes import prepare_rendezvous, raise_file_limit
 from launcher.launch.snapshot import Snapshot
@@ -70,7 +71,8 @@ def _train(request: Request, worker: "_Worker") -> Outcome:
 
     run = loaded.recipe.output
     if result.finished:
-        message = f"{run} is finished, at step {result.step}. Its model is in {run}/final."
+        message = f"{run} is finished, at step {result.step}. Its model is in {run}/final"
+        message += f" and {remote}/final." if (remote := loaded.recipe.checkpoint.remote) else "."
         return Outcome(kind=Kind.FINISHED, rank=ranks.rank, message=message)
     again = "without --stop-after" if result.step >= (request.stop_after or math.inf) else "again"
     message = (
@@ -121,6 +123,7 @@ class _Worker:
 
     def exit(self, outcome: Outcome) -> NoReturn:
         self._exiting.acquire()  # The watch's thread may call this too, and only one may report.
+        outcome = outcome.model_copy(update={"message": with_urls(outcome.message)})
         if self.watch:
             self.watch.end(outcome.status)
         for stream in (sys.stdout, sys.stderr):

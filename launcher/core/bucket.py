@@ -137,7 +137,7 @@ def write(url: str, content: bytes, expected: Object | Literal["nothing", "anyth
     """
     mode: object = "overwrite" if expected == "anything" else "create"
     if isinstance(expected, Object):
-        mode = {"e_tag": expected.e_tag, "version": expected.version}
+        mode = {"e_tag": expected.e_tag} | ({"version": expected.version} if expected.version else {})
     with _asking("write", url) as (store, key):
         done = store.put(key, content, mode=mode, **_parts(len(content)))
     return Object(url, len(content), done["e_tag"], done["version"])

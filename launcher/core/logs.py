@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.core.redaction import redact
+from launcher.core.stand_ins import with_urls
 
 _ours = logging.getLogger("launcher")
 
 
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
+        return redact(with_urls(super().format(record)))
 
 
 class _StandardError(logging.Handler):

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from launcher.core.errors import InputError
 from launcher.core.slurm import node_addresses, node_names
 
+UPLOAD_GROUP = "uploads"
+"""The name of the process group in which ranks wait for one another's uploads, however long those take."""
+
 
 @dataclass(frozen=True)
 class Ranks:

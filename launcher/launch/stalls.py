@@ -19,6 +19,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from launcher.core.ranks import UPLOAD_GROUP
+
 _BACKENDS = ("nccl", "gloo")
 _SHOWN = 4
 
@@ -97,6 +99,8 @@ def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:
         # completed. It is not retired. But with TORCH_NCCL_BLOCKING_WAIT none ever is.
         latest = entries[-1] if any(entry["retired"] for entry in entries) else None
         for entry in entries:
+            if entry["process_group"][1] == UPLOAD_GROUP:
+                continue
             if entry["retired"] or (entry["state"] == "completed" and entry is not latest):
                 # A group works in order. The parts of a coalesced call are never marked, only the whole.
                 unfinished.pop(entry["process_group"][0], None)

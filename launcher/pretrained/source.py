@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from launcher.checkpoint.fetch import as_folder
 from launcher.checkpoint.hf_import import (
     HubWeights,
     download_weights,
@@ -17,8 +18,7 @@ from launcher.checkpoint.hf_import import (
     weight_files,
 )
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
-from launcher.checkpoint.saved import SavedCheckpoint, open_final, open_named
-from launcher.checkpoint.store import is_run
+from launcher.checkpoint.saved import SavedCheckpoint, names_a_run, open_final, open_named
 from launcher.core import hub
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
@@ -67,13 +67,13 @@ class ModelSource:
 
     @classmethod
     def open(cls, key: str, source: str, commit: str | None = None) -> ModelSource:
-        run = open_named(key, source) if is_run(Path(source).expanduser()) else None
+        run = open_named(key, source) if names_a_run(source) else None
         return cls(key, source, run, commit=commit)
 
     @classmethod
     def named(cls, name: str) -> ModelSource:
         """Open a command's MODEL: a run, a checkpoint, a Hugging Face folder or a hub id."""
-        path = Path(name).expanduser()
+        path = as_folder(name)
         if (path / CONFIG_FILE).is_file():
             return cls("MODEL", str(path), None)
         # With runs/ in the working folder, runs/tiyn is a mistake and no hub id.

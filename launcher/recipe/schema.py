@@ -58,6 +58,13 @@ class Recipe(Section):
     """Distil from a teacher model's predictions."""
     slurm: Slurm = Slurm()
 
+    @property
+    def keeping_rules(self) -> Checkpoint:
+        """The `checkpoint` section. An early stop exports the best checkpoint, and so keeps it."""
+        return (
+            self.checkpoint.model_copy(update={"keep_best": True}) if self.eval.patience else self.checkpoint
+        )
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         check_recipe(self)

@@ -37,6 +37,7 @@ _PLAIN: dict[str, JsonValue] = {
     "train.micro_batch": "auto",
     "train.activation_checkpointing": "auto",
     "data.stages": [],
+    "checkpoint.remote": None,
     "parallel.zero_stage": "auto",
     "parallel.shard_size": None,
     "parallel.offload": "none",

@@ -83,14 +83,20 @@ def configure_torch(device: torch.device, ranks: Ranks, *, deterministic: bool) 
 
 @contextmanager
 def joined(
-    device: torch.device, ranks: Ranks, timeout_s: float, all_arrived: Callable[[], None] = lambda: None
+    device: torch.device,
+    ranks: Ranks,
+    timeout_s: float,
+    all_arrived: Callable[[], None] = lambda: None,
+    *,
+    only_hosts: bool = False,
 ) -> Iterator[DistributedContext]:
     """Initialise the process groups, and destroy them after a clean exit.
 
     `all_arrived` is called before the ranks connect. From then on, no rank waits for another's slow start.
+    With `only_hosts` all groups are gloo's, which saves NCCL's start.
     """
     timeout = timedelta(seconds=max(timeout_s, _MIN_TIMEOUT_S))
-    on_gpu = device.type == "cuda"
+    on_gpu = device.type == "cuda" and not only_hosts
     # A script may train several times, and gloo would reuse its stale addresses from the store.
     store = dist.PrefixStore(f"meeting-{next(_init_counter)}", _store(ranks, timeout))  # type: ignore[attr-defined]
     all_arrived()

@@ -2,11 +2,11 @@
 
 import logging
 import shutil
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from launcher.checkpoint import store
-from launcher.checkpoint.export_folder import model_in
+from launcher.checkpoint.export_folder import FINAL, model_in
 from launcher.checkpoint.manifest import Manifest
 from launcher.core.errors import InputError
 from launcher.core.files import DamagedCheckpoint, dated, writing
@@ -17,7 +17,7 @@ from launcher.monitor.sinks import JsonlSink
 from launcher.monitor.timeline import METRICS, SAMPLES, EndEntry, Timeline, lines_after
 from launcher.recipe.load import LoadedRecipe
 from launcher.train import rollback
-from launcher.train.output import FINAL
+from launcher.train.remote_run import restored
 from launcher.train.replay import Replay
 from launcher.train.spec import read_data_spec
 
@@ -28,9 +28,16 @@ def roll_back(run: Path, loaded: LoadedRecipe, step: int, skip_steps: int | None
     """Return the run to its checkpoint of `step`, and say what was done."""
     if is_running(run):
         raise InputError(f"{run} is running. Stop it first: pretrain stop {run}")
-    with lock_run(run):
+    with (
+        lock_run(run),
+        restored(loaded.recipe) if loaded.recipe.checkpoint.remote else nullcontext() as remote,
+    ):
         _finish_rollback(run)
+        if remote:
+            remote.fetch_step(step)
         position = _checkpoint(run, step).position
+        if remote:
+            remote.send_checkpoint(step)
         logged = [line["step"] for line in lines_after(run / METRICS, step)[0] if "loss" in line]
         reached = max(store.step_of(store.committed(run)[-1]), *logged[-1:], step)
         newest = store.read_own_manifest(store.committed(run)[-1]).position
@@ -65,7 +72,11 @@ def roll_back(run: Path, loaded: LoadedRecipe, step: int, skip_steps: int | None
             sink.begin(step, step)
             sink.close(failed=False)
             timeline.add(EndEntry(status="stopped", step=step, tokens=skip.tokens))
-    leave_results(run, report=loaded.recipe.log.report)
+        leave_results(run, report=loaded.recipe.log.report)
+        if remote:
+            remote.send_checkpoint(step)
+            remote.withdraw_model()
+            remote.send_results(with_model=False)
     data = f"skips the data of steps {step + 1:,} to {end:,}" if end > step else "reads the same data again"
     return f"{run} is back at step {step:,}, and {data}. To go on, run its command again."
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 from launcher.checkpoint import store
-from launcher.checkpoint.export_folder import Record, check_replaceable, model_in
+from launcher.checkpoint.export_folder import FINAL, Record, check_replaceable, model_in
 from launcher.checkpoint.manifest import MANIFEST, RunIdentity, read_manifest
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.store import ever_committed
@@ -67,7 +67,6 @@ from launcher.train.user_parts import UserParts
 
 log = logging.getLogger(__name__)
 
-FINAL = "final"
 _EARLIER_RUN = "earlier-run"
 _CHARTS = re.compile(r"loss(_by_epoch)?|lr|grad_norm|tokens_per_s|memory|accuracy|bits_per_byte|.*_by_source")
 _ALWAYS_WRITTEN = (
@@ -343,7 +342,12 @@ def _has_started(run: Path) -> bool:
     """Whether a run has started here. Its first write is to the supervisor's events or the timeline."""
     logs = {run / EVENTS: files.EVENTS, run / TIMELINE: files.TIMELINE}
     has_line = any(path.is_file() and not is_external(path, signature) for path, signature in logs.items())
-    return has_line or has_recipes(run) or bool(store.ever_committed(run))
+    return (
+        has_line
+        or any(run.glob(f"{store.NODE_PREFIX}*"))
+        or has_recipes(run)
+        or bool(store.ever_committed(run))
+    )
 
 
 def _external_in_new_run(recipe: Recipe) -> Iterator[Path]:

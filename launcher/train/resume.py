@@ -17,6 +17,7 @@ from launcher.pretrained.source import ModelSource, recorded_commit
 from launcher.recipe.changes import MODEL_CODE, Difference, Effect, differences
 from launcher.recipe.hf_config import read_config
 from launcher.recipe.schema import Recipe
+from launcher.train.remote_run import find_remote
 
 TOKENS_OF = "content of "
 """The prefix of a source's key in the `Difference` that records a change of its tokens."""
@@ -40,7 +41,9 @@ _WHY_NOT_IN_A_BRANCH = {
 
 
 def find_saved(recipe: Recipe) -> SavedCheckpoint | None:
-    return open_latest(recipe.output, recipe.train.branch_from)
+    """Open the checkpoint that a start would go on from: the bucket's, the folder's, or a parent's."""
+    in_bucket = find_remote(recipe) if recipe.checkpoint.remote else None
+    return in_bucket or open_latest(recipe.output, recipe.train.branch_from)
 
 
 def with_own_tokens(recipe: Recipe) -> Recipe:
@@ -92,13 +95,15 @@ def check_changes(
         )
     listed = "".join(f"\n  {difference}" for difference in refused)
     worst = max(difference.effect for difference in refused)
+    run = recipe.checkpoint.remote or recipe.output
+    anew = "--set output=..." + (" --set checkpoint.remote=..." if recipe.checkpoint.remote else "")
     advice = {
-        Effect.TRAINING: "Add --allow-change to accept these changes, or start anew with --set output=...",
+        Effect.TRAINING: f"Add --allow-change to accept these changes, or start anew with {anew}",
         Effect.BRANCH: "--allow-change does not cover this. To go on from this state in a new folder, add "
-        f"--set output=... --set train.branch_from={recipe.output}",
-        Effect.IDENTITY: "--allow-change does not cover this. Undo it, or start anew with --set output=...",
+        f"{anew} --set train.branch_from={run}",
+        Effect.IDENTITY: f"--allow-change does not cover this. Undo it, or start anew with {anew}",
     }
-    raise InputError(f"{recipe.output} holds a run that trained something else:{listed}\n{advice[worst]}")
+    raise InputError(f"{run} holds a run that trained something else:{listed}\n{advice[worst]}")
 
 
 def continued(before: RunState, found: list[Difference], parent_lr: float | None = None) -> Position:

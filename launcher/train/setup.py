@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from launcher.checkpoint import store
-from launcher.checkpoint.export_folder import check_replaceable
+from launcher.checkpoint.export_folder import FINAL, check_replaceable
 from launcher.checkpoint.load import Reader, load_latest
 from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.save import Checkpointer
-from launcher.checkpoint.saved import SavedCheckpoint
+from launcher.checkpoint.saved import SavedCheckpoint, names_a_run
+from launcher.checkpoint.uploader import Uploader
 from launcher.core import heartbeat
 from launcher.core.collectives import all_gather_json, on_all_ranks, on_rank_zero
-from launcher.core.errors import InputError, OutOfMemory, Untraceable
+from launcher.core.errors import InputError, OutOfMemory, TransientError, Untraceable
 from launcher.core.files import checksum
 from launcher.core.lock import RunLock
 from launcher.core.slices import WEIGHT, Slice, WeightSource
@@ -225,7 +226,7 @@ def is_finished_and_exported(data: RunData, saved: SavedCheckpoint, world: Distr
 
 def claim_final(run: Path, spec: RunSpec, world: DistributedContext) -> None:
     """Check now, not weeks later, that the run may write final/. Keep the records of any earlier run."""
-    check_replaceable(run / output.FINAL, spec.files)
+    check_replaceable(run / FINAL, spec.files)
     on_rank_zero(partial(output.keep_earlier_records, run), world.host_group)
 
 
@@ -243,12 +244,14 @@ def final_checkpoint_of(data: RunData, state: RunState) -> Path:
     return final
 
 
-def fill_engine(engine: Engine, spec: RunSpec, world: DistributedContext) -> SavedCheckpoint | None:
+def fill_engine(
+    engine: Engine, spec: RunSpec, world: DistributedContext, uploader: Uploader | None = None
+) -> SavedCheckpoint | None:
     """Load the run's checkpoint, else its parent's, else `init_from`, else the model's initial weights.
 
     Return the checkpoint from whose position the run continues, if any.
     """
-    recipe, run = spec.recipe, Path(spec.recipe.output)
+    recipe, run = spec.recipe, uploader.home if uploader else Path(spec.recipe.output)
 
     def load_state(reader: Reader) -> None:
         reader.require_tensors(spec.model.tensors())
@@ -264,17 +267,28 @@ def fill_engine(engine: Engine, spec: RunSpec, world: DistributedContext) -> Sav
 
         engine.fill(weight_or_zero, optimizer_steps=0)
 
-    if manifest := load_latest(run, load_state, world.host_group):
+    if manifest := load_latest(run, load_state, world.host_group, uploader):
         return SavedCheckpoint(store.step_folder(run, manifest.position.step), manifest)
     if spec.saved:
+        _check_same_parent(spec.saved, world)
         with Reader(spec.saved.folder) as reader:
             load_state(reader)
     elif first := open_init_from(recipe, spec.commits):
+        _check_same_parent(first.run, world)
         with spec.extension.weights(first) if spec.extension else first.weights(spec.model) as weights:
             load_weights(weights)
     else:
         load_weights(spec.model.initial_weights(recipe.seed, recipe.model.init_std, world.size))
     return spec.saved
+
+
+def _check_same_parent(saved: SavedCheckpoint | None, world: DistributedContext) -> None:
+    """Each rank has looked for a run's newest checkpoint by itself, and that run may be saving."""
+    if len(set(all_gather_json(saved.manifest.checksum if saved else None, world.host_group))) > 1:
+        raise TransientError(
+            "The ranks found different checkpoints to start from, because that run has just saved. "
+            "Start again, or name one of its checkpoints."
+        )
 
 
 def build_objective(
@@ -356,14 +370,12 @@ def _own_heads(shape: ModelShape, dims: ParallelDims) -> tuple[int, int, int]:
 
 
 def build_checkpointer(
-    data: RunData, engine: Engine, world: DistributedContext, lock: RunLock | None
+    data: RunData, engine: Engine, world: DistributedContext, lock: RunLock | None, uploader: Uploader | None
 ) -> Checkpointer:
-    spec, settings = data.spec, data.recipe.checkpoint
-    if spec.recipe.eval.patience:  # An early stop exports the best checkpoint, whatever else is kept.
-        settings = settings.model_copy(update={"keep_best": True})
+    spec = data.spec
     checkpointer = Checkpointer(
-        Path(spec.recipe.output),
-        settings,
+        uploader.home if uploader else Path(spec.recipe.output),
+        spec.recipe.keeping_rules,
         spec.model.tensors(),
         group=world.checkpoint_group,
         tensor_kinds=engine.optimizer.tensor_kinds | dict.fromkeys(engine.model.biases, (WEIGHT,)),
@@ -371,6 +383,7 @@ def build_checkpointer(
         stream=engine.slices_are_transient,
         extra_files=spec.files | data.source_files,
         lock=lock,
+        uploader=uploader,
     )
     checkpointer.reserve(engine.slices)
     return checkpointer
@@ -400,7 +413,7 @@ def log_start(
     if saved:
         log.info("%s from %s.", "Branching" if saved.branch else "Resuming", saved.folder)
         log_new_rules(saved.manifest)
-    elif (source := recipe.model.init_from) and store.is_run(Path(source)):
+    elif (source := recipe.model.init_from) and names_a_run(source):
         log.info(
             "Only the weights come from %s, so the data starts again, and may repeat what that run saw. To "
             "go on where it stopped, use train.branch_from and train.branch_tokens.",

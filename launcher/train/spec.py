@@ -136,6 +136,7 @@ def read_spec(
     user: UserParts | None = None,
     keep_commits: bool = False,
     join_before: float | None = None,
+    find: Callable[[Recipe], SavedCheckpoint | None] = find_saved,
 ) -> RunSpec:
     """Resolve a recipe. Refuse it if it does not match the run in its folder, before any data is tokenised.
 
@@ -143,7 +144,7 @@ def read_spec(
     were added to its sources before the time `join_before` join the run.
     """
     check_loss(recipe)
-    saved, user = find_saved(recipe), user or UserParts()
+    saved, user = find(recipe), user or UserParts()
     commits = run_commits(recipe.output, saved, write=keep_commits)
     teacher, first = open_teacher(recipe, commits), open_init_from(recipe, commits, saved)
     # A rollback that is under way moves the position at which they would join.

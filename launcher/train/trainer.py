@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher.checkpoint.export_folder import FINAL
 from launcher.checkpoint.manifest import RunIdentity, RunState
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.store import sweep_leftovers
@@ -42,6 +43,7 @@ from launcher.train.callbacks import StepResult, build_callbacks
 from launcher.train.device import checked_all_reduce, choose_device, configure_torch, joined
 from launcher.train.diagnostics import NO_DIAGNOSTICS, Diagnostics, Norms, SourceLosses
 from launcher.train.output import write_recipes
+from launcher.train.remote import Remote
 from launcher.train.reporting import Reporter
 from launcher.train.resume import FILES_OF
 from launcher.train.setup import choose_layout, explaining_out_of_memory, log_peak, plan_of
@@ -78,16 +80,23 @@ def train(
     configure_torch(device, ranks, deterministic=loaded.recipe.train.deterministic)
     with (
         lock_run(run) if ranks.rank == 0 else nullcontext() as lock,
+        Remote(loaded.recipe, ranks, supervision)
+        if loaded.recipe.checkpoint.remote
+        else nullcontext() as remote,
         Reporter(run, ranks, supervision) as reporter,
         unpinning_if_refused(loaded.recipe.output),
     ):
         # There is no process group yet, so no collective can time out while the data is tokenised.
         supervision.begin("prepare")
-        if step := output.check_final(loaded.recipe, force=force, user=user):
-            log.info("The last checkpoint is gone. To train again, move %s away.", run / output.FINAL)
+        check_final = partial(output.check_final, loaded.recipe, force=force, user=user)
+        resolve = partial(read_spec, loaded.recipe, allow_change=allow_change, user=user)
+        if step := remote.restore(device, resolve, check_final, force=force) if remote else check_final():
+            log.info("The last checkpoint is gone. To train again, move %s away.", run / FINAL)
             return TrainResult(step, finished=True)
-        spec = read_spec(
-            loaded.recipe, allow_change=allow_change, user=user, keep_commits=True, join_before=join_before
+        if remote:
+            resolve = partial(resolve, find=remote.find_saved)
+        spec = resolve(
+            keep_commits=True, join_before=None if remote and remote.is_rolling_back else join_before
         )
         user_callbacks = load_callbacks(spec.recipe.train.callbacks, spec.user.callbacks)
         limits = setup.prepare_limits(loaded, device)
@@ -103,6 +112,9 @@ def train(
             setup.check_ranks_agree(data, suite, world)
             log_to_file(run, world.rank)
             if spec.saved and setup.is_finished_and_exported(data, spec.saved, world):
+                if remote:
+                    remote.start_uploads()
+                    remote.finish_uploads(spec.saved.manifest.position.step, finished=True)
                 return TrainResult(spec.saved.manifest.position.step, finished=True)
             layout = choose_layout(data.recipe, data.spec.model, world, must_fit=not force)
             setup.claim_final(run, spec, world)
@@ -111,7 +123,9 @@ def train(
                 explaining_out_of_memory(data.recipe, layout, data.spec.model, world),
                 blaming_callbacks(user_callbacks),
             ):
-                trainer = Trainer(data, suite, layout, world, lock, supervision, reporter, user_callbacks)
+                trainer = Trainer(
+                    data, suite, layout, world, lock, supervision, reporter, user_callbacks, remote
+                )
                 if world.rank == 0:
                     sweep_leftovers(run)
                     write_recipes(loaded, data.recipe, spec.saved)
@@ -146,11 +160,13 @@ class Trainer:
         supervision: Supervision,
         reporter: Reporter,
         user_callbacks: Sequence[UserCallback] = (),
+        remote: Remote | None = None,
     ) -> None:
         spec, recipe = data.spec, data.recipe
         self.data, self.recipe, self.layout, self.world = data, recipe, layout, world
         self.suite = suite
         self.lock, self.supervision, self.reporter = lock, supervision, reporter
+        self.remote, self.uploader = remote, remote.uploader if remote else None
         self.run = Path(recipe.output)
         self.memory = PeakMemory(world.device, track_on_cpu=recipe.log.track_memory)
         with self.memory.watching():
@@ -159,7 +175,7 @@ class Trainer:
             self.objective, self.attention = setup.build_objective(spec, layout, self.engine, world)
         setup.log_start(data, layout, world, self.state, saved, changes)
 
-        self.checkpointer = setup.build_checkpointer(data, self.engine, world, lock)
+        self.checkpointer = setup.build_checkpointer(data, self.engine, world, lock, self.uploader)
         self.evaluator = Evaluator(
             self.engine.evaluating,
             self.objective,
@@ -187,6 +203,8 @@ class Trainer:
         """Train to the run's end, or until told to stop. Either way the last step is saved."""
         first_step = self.state.position.step + 1
         self._begin_loop()
+        if self.remote:
+            self.remote.start_uploads()
         with ExitStack() as stack:
             for callback in self.callbacks:
                 callback.on_train_start(self.state)
@@ -200,6 +218,9 @@ class Trainer:
             for callback in self.callbacks:
                 callback.on_train_end(self.state)
         self.engine.close()
+        if self.remote:
+            self.remote.finish_uploads(self.state.position.step, finished=self.data.is_finished(self.state))
+            self.checkpointer.rotate()
         return self._conclude(has_stepped=self.state.position.step >= first_step)
 
     def _loop(self, stop_after: int | None) -> None:
@@ -234,7 +255,7 @@ class Trainer:
         if before.step == 0:  # Only after step 1: to fail later would waste training.
             self.buffers.refuse_changes()
         if save_has_failed:
-            self.checkpointer.wait()  # This raises its error on every rank.
+            self.checkpointer.raise_failure(self.world.host_group)
         is_last_step = self.state.position.step == self.last_step
         guards.check_health(self.state, self.recipe.recovery, is_last_step=is_last_step)
         if (is_last_step or self._is_due(self.recipe.eval.every, before)) and (scores := self.evaluate()):
@@ -393,7 +414,7 @@ class Trainer:
 
         group = self.world.host_group
         skips = on_rank_zero(finish_rollback, group)
-        saved = setup.fill_engine(self.engine, self.data.spec, self.world)
+        saved = setup.fill_engine(self.engine, self.data.spec, self.world, self.uploader)
         # Changes that were allowed after a rollback's checkpoint now take effect from it.
         state, changes = self.data.first_state(saved, allow_change=bool(skips))
         identity = on_rank_zero(lambda: output.identify(self.run, saved).model_dump(), group)
@@ -431,8 +452,9 @@ class Trainer:
         self.supervision.begin("start")
         self.checkpointer.wait()
         decide = partial(rollback.decide, diverged, self.run, self.recipe.recovery.max_rollbacks)
-        on_rank_zero(decide, self.world.host_group)
-        saved, _ = self._load()
+        with self.uploader.paused() if self.uploader else nullcontext():
+            on_rank_zero(decide, self.world.host_group)
+            saved, _ = self._load()
         self.buffers.restore(saved)
         self._begin_loop()
 

@@ -1,0 +1,176 @@
+"""Commit, replace and rotate a run's checkpoints in a bucket. Only the holder of its lease does this.
+
+As on a disk, an object is deleted only if a journal names it and the manifest does not. A journal is a copy
+of a manifest in `checkpoints/unfinished/`. The server commits a checkpoint by copying its journal to
+`manifest.json`, and a job that takes the lease first removes all journals. So a job that has lost the lease
+cannot commit, however late its request arrives.
+"""
+
+import logging
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.checkpoint import store
+from launcher.checkpoint.fetch import listed_steps, manifest_at, parsed, step_url
+from launcher.checkpoint.lease import Lease
+from launcher.checkpoint.manifest import MANIFEST, TOKENIZER, Manifest
+from launcher.core import bucket
+from launcher.core.errors import TransientError
+from launcher.core.position import Position
+from launcher.recipe.sections import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_JOURNALS = f"{store.CHECKPOINTS}/unfinished"
+_JOURNAL_NAME = re.compile(r"step-(\d+)\.[0-9a-f]{16}\.json")
+
+
+def is_undone(position: Position, by: Position) -> bool:
+    """Whether a rollback on the way to `by` returned to before this position."""
+    return any(skip.step < position.step for skip in by.skips if skip not in position.skips)
+
+
+class RemoteStore:
+    def __init__(self, lease: Lease) -> None:
+        self.url, self.lease = lease.url, lease
+        self.steps: set[int] = set()
+        """Of the committed checkpoints. Nobody else writes, so they are listed only once."""
+        self._manifests: dict[int, Manifest | None] = {}
+        self._begun: tuple[str, str] | None = None
+        """The checksum and the journal of the upload that is under way."""
+        self.sweep()
+        listed = listed_steps(self.url)
+        self.steps, self.milestones = self._having(MANIFEST, listed), self._having(store.MILESTONE, listed)
+
+    def manifest(self, step: int) -> Manifest | None:
+        """Return None if the step is not committed, or its manifest is damaged."""
+        if step in self.steps and step not in self._manifests:
+            self._read_manifest(step)
+        return self._manifests.get(step)
+
+    def newest(self) -> Manifest | None:
+        return next(filter(None, map(self.manifest, sorted(self.steps, reverse=True))), None)
+
+    def has(self, manifest: Manifest) -> bool:
+        theirs = self.manifest(manifest.position.step)
+        return theirs is not None and theirs.checksum == manifest.checksum
+
+    def begin(self, manifest: Manifest, content: bytes, extra_files: Mapping[str, bytes]) -> list[str]:
+        """Upload the journal and the tokenizer, and return the shards that are still to come."""
+        step = manifest.position.step
+        if self._begun is None or self._begun[0] != manifest.checksum:
+            self._begun = None
+            self.sweep()
+            self._begun = manifest.checksum, self._new_journal(step)
+        bucket.write(self._begun[1], content)
+        self.lease.renew()
+        for name, content in extra_files.items():
+            self._write_extra_file(step, name, content)
+        return self._lacking(manifest)
+
+    def commit(self, manifest: Manifest) -> None:
+        assert self._begun
+        step, target = manifest.position.step, f"{step_url(self.url, manifest.position.step)}/{MANIFEST}"
+        if lacking := self._lacking(manifest):
+            raise TransientError(f"{lacking[0]} of step {step} is not in {self.url}, though it was uploaded.")
+        if step in self.steps:
+            bucket.copy(target, self._new_journal(step))
+        self.lease.renew(as_writer=True)
+        bucket.copy(self._begun[1], target)
+        self.steps.add(step)
+        journal, self._manifests[step], self._begun = self._begun[1], manifest, None
+        bucket.delete([journal])
+
+    def tidy(self, newest: Manifest, policy: Checkpoint, milestones: Collection[int]) -> None:
+        """Set aside what a rollback has undone, and apply the keeping rules. `newest` is committed."""
+        for step in sorted(self.steps, reverse=True):
+            if (theirs := self.manifest(step)) and is_undone(theirs.position, by=newest.position):
+                self._set_aside(step, "diverged")
+            elif step < newest.position.step:
+                break
+        earlier = sorted(step for step in self.steps if step <= newest.position.step)
+        # Of a long run's many milestones, only the latest bear on what else is kept.
+        steps = {*earlier[-policy.keep_last - 1 :], *(set(earlier) - self.milestones)}
+        states = {step: state for step in steps if (state := self.manifest(step))}
+        marks = store.milestones_by_recipes(states, policy.keep_every) | (self.steps & set(milestones))
+        for step in sorted(marks - self.milestones):
+            bucket.write(f"{step_url(self.url, step)}/{store.MILESTONE}", b"")
+            self.milestones.add(step)
+        for step in sorted(states.keys() - self.milestones - store.steps_to_keep(states, policy)):
+            self._uncommit(step, self._new_journal(step))
+        self._manifests = {step: each for step, each in self._manifests.items() if step in steps}
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Delete what the journals name and the manifests do not, then the journals."""
+        for journal in bucket.children(f"{self.url}/{_JOURNALS}")[1]:
+            named = _JOURNAL_NAME.fullmatch(journal.name)
+            if named is None or (self._begun and journal.url == self._begun[1]):
+                continue
+            self.lease.renew()  # After the listing, which so has none of a later holder's journals.
+            step, (content, _) = int(named[1]), bucket.read(journal.url)
+            # Under a new name it cannot be committed any more, so the manifest is then final.
+            bucket.write(renamed := self._new_journal(step), content)
+            bucket.delete([journal.url])
+            kept = self._read_manifest(step)
+            if kept or step not in self.steps:  # A damaged manifest may name anything.
+                unneeded = _objects_of(parsed(content)) - _objects_of(kept)
+                bucket.delete([f"{step_url(self.url, step)}/{name}" for name in sorted(unneeded)])
+            bucket.delete([renamed])
+
+    def _having(self, name: str, steps: list[int]) -> set[int]:
+        # One listing of all objects would have a key for each rank of each checkpoint.
+        found = bucket.in_parallel(lambda step: bucket.stat(f"{step_url(self.url, step)}/{name}"), steps)
+        return {step for step, stored in zip(steps, found, strict=True) if stored}
+
+    def _read_manifest(self, step: int) -> Manifest | None:
+        content = manifest_at(step_url(self.url, step))
+        (self.steps.discard if content is None else self.steps.add)(step)
+        self._manifests[step] = None if content is None else parsed(content)
+        return self._manifests[step]
+
+    def _new_journal(self, step: int) -> str:
+        return f"{self.url}/{_JOURNALS}/{store.step_folder(Path(), step).name}.{secrets.token_hex(8)}.json"
+
+    def _lacking(self, manifest: Manifest) -> list[str]:
+        _, stored = bucket.children(step_url(self.url, manifest.position.step))
+        sizes = {each.name: each.size for each in stored}
+        return [name for name, file in manifest.files.items() if sizes.get(name) != file.size]
+
+    def _write_extra_file(self, step: int, name: str, content: bytes) -> None:
+        url = f"{step_url(self.url, step)}/{TOKENIZER}/{name}"
+        with suppress(bucket.Conflict):
+            bucket.write(url, content, "nothing")
+            return
+        earlier, stored = bucket.read(url)
+        if earlier != content:
+            if step in self.steps:
+                self._set_aside(step, "replaced")
+            self.lease.renew()
+            bucket.write(url, content, stored)
+
+    def _set_aside(self, step: int, why: str) -> None:
+        """Rename the manifest. The shards stay, since a bucket could only copy them."""
+        aside = f"{step_url(self.url, step)}/{why}-manifest.{secrets.token_hex(4)}.json"
+        self._uncommit(step, aside)
+        bucket.delete([f"{step_url(self.url, step)}/{store.MILESTONE}"])
+        self.milestones.discard(step)
+        log.warning(
+            "Step %d is no longer part of the run in the bucket. Its manifest is now %s.", step, aside
+        )
+
+    def _uncommit(self, step: int, new_name: str) -> None:
+        manifest = f"{step_url(self.url, step)}/{MANIFEST}"
+        self.lease.renew(as_writer=True)
+        with suppress(bucket.Missing):  # An earlier try has deleted it.
+            bucket.copy(manifest, new_name)
+        bucket.delete([manifest])
+        self.steps.discard(step)
+        self._manifests.pop(step, None)
+
+
+def _objects_of(manifest: Manifest | None) -> set[str]:
+    return {*manifest.files, *(f"{TOKENIZER}/{name}" for name in manifest.extra_files)} if manifest else set()

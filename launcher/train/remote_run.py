@@ -1,0 +1,268 @@
+"""Hold a run's place in a bucket, and bring the run's folder in line with it. Imports no torch.
+
+The bucket is the run, and a folder goes on from its own checkpoints only if no other has written there since.
+"""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from launcher.checkpoint import store
+from launcher.checkpoint.export_folder import FINAL, model_in
+from launcher.checkpoint.fetch import fetch, listed_steps, newest_of, step_url
+from launcher.checkpoint.lease import Lease, read_holder
+from launcher.checkpoint.manifest import Manifest
+from launcher.checkpoint.remote_export import (
+    check_replaceable_at,
+    fetch_export,
+    record_at,
+    send_export,
+    withdraw_export,
+)
+from launcher.checkpoint.remote_store import RemoteStore, is_undone
+from launcher.checkpoint.saved import SavedCheckpoint, open_latest
+from launcher.checkpoint.uploads import Uploads, send_shards
+from launcher.core.errors import InputError, PretrainError, SettingError
+from launcher.core.files import DamagedCheckpoint, replace, writing
+from launcher.core.lock import lock_run
+from launcher.core.position import Change, Position, Skip
+from launcher.monitor.remote_records import RemoteRecords, stored_records
+from launcher.monitor.timeline import TIMELINE
+from launcher.recipe.schema import Recipe
+from launcher.train import rollback
+
+log = logging.getLogger(__name__)
+
+_KEY = "checkpoint.remote"
+_LINK = ".remote.json"
+
+
+class _Link(BaseModel):
+    """What a folder remembers of its last start with a bucket."""
+
+    url: str
+    place: str
+    """The machine and the path, so that a copy of the folder does not take a running job's lease."""
+    token: str
+    """Of the lease."""
+    writers: list[str | None] = []
+    """While one of these is the bucket's last writer, the folder has all of the run's history."""
+
+
+def _read_link(run: Path, url: str) -> _Link | None:
+    with suppress(OSError, ValidationError):
+        if (link := _Link.model_validate_json((run / _LINK).read_bytes())).url == url:
+            return link
+    return None
+
+
+def _place(run: Path) -> str:
+    return f"{socket.gethostname()}:{run.resolve()}"
+
+
+def _own_token(run: Path, url: str) -> str | None:
+    """Return the token of this folder's last lease. Whoever holds the folder's lock knows that job ended."""
+    link = _read_link(run, url)
+    return link.token if link and link.place == _place(run) else None
+
+
+def find_remote(recipe: Recipe) -> SavedCheckpoint | None:
+    """Open the bucket's newest checkpoint if a start would go on from there. This writes nothing."""
+    run, url = Path(recipe.output), recipe.checkpoint.remote
+    assert url
+    if store.ever_committed(run):
+        link, found = _read_link(run, url), read_holder(url)
+        if link is None or found is None or found[0].writer in link.writers:
+            return None
+    if (fetched := newest_of(url)) is None or (saved := open_latest(str(fetched), None)) is None:
+        return None
+    if recipe.train.branch_from not in (None, saved.recipe.train.branch_from):
+        raise SettingError(
+            _KEY,
+            f"{_KEY} is {url}, which holds a run that did not branch from {recipe.train.branch_from}. Give "
+            "the branch a place of its own. To resume that run, set train.branch_from to null.",
+        )
+    return saved
+
+
+class RemoteRun:
+    """Create one only while holding the lock on the run's folder, and close it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.checkpoint.remote
+        self._run, self.url = Path(recipe.output), recipe.checkpoint.remote
+        self._policy = recipe.keeping_rules
+        if read_holder(self.url) is None:
+            self._refuse_others_files()
+        link = _read_link(self._run, self.url)
+        self._was_linked = link is not None and bool(link.writers)
+        self.lease = Lease(self.url, _own_token(self._run, self.url))
+        self._is_current = link is not None and self.lease.last_writer in link.writers
+        try:
+            self._write_link(link.writers if link else [])
+            self._remote, self._records = RemoteStore(self.lease), RemoteRecords(self._run, self.lease)
+        except BaseException:
+            self.close()
+            raise
+        self.uploads = Uploads(self._run, self._remote, self._policy, self._records.send)
+
+    def close(self) -> None:
+        self.lease.close()
+
+    def restore(self, *, force: bool = False) -> None:
+        """Give the folder the bucket's checkpoints, without their shards, and its records and model."""
+        ours, theirs = self._own_newest(), self._remote.newest()
+        is_ahead = self._is_ahead(ours, theirs)
+        self._check_final(theirs or ours, force=force)
+        if theirs and not is_ahead:
+            rollback.conclude(self._run)
+            self._set_aside_others_than(theirs)
+        self._fetch_checkpoints(ours if is_ahead else None)
+        self._records.restore(prefer_theirs=not is_ahead, keep_theirs=not self._is_current)
+        if model_in(self._run / FINAL) is None:
+            fetch_export(f"{self.url}/{FINAL}", self._run / FINAL)
+        self._write_link([self.lease.last_writer, self.lease.token])
+        if theirs and not is_ahead:
+            log.info(
+                "Restored the run from %s, whose newest checkpoint is of step %d.",
+                self.url,
+                theirs.position.step,
+            )
+
+    def fetch_step(self, step: int) -> None:
+        """Give the folder a checkpoint that only the bucket has."""
+        if step in self._remote.steps and not store.was_committed(
+            folder := store.step_folder(self._run, step)
+        ):
+            fetch(step_url(self.url, step), folder)
+            if step in self._remote.milestones:
+                with writing(folder):
+                    (folder / store.MILESTONE).touch()
+
+    def send_checkpoint(self, step: int) -> None:
+        """Upload a checkpoint from this process alone, and set aside those that it undoes."""
+        lacking = self.uploads.begin(step)
+        sent = send_shards(store.step_folder(self._run, step), step_url(self.url, step), lacking)
+        if not self.uploads.commit(step, sorted(set(lacking) - set(sent))):
+            raise InputError(f"Step {step:,} is not whole, here or in {self.url}. Choose another step.")
+        self.uploads.choose()
+
+    def withdraw_model(self) -> None:
+        withdraw_export(f"{self.url}/{FINAL}", self.lease)
+
+    def send_results(self, *, with_model: bool) -> None:
+        if with_model:
+            send_export(self._run / FINAL, f"{self.url}/{FINAL}", self.lease)
+        self._records.send()
+
+    def _write_link(self, writers: list[str | None]) -> None:
+        link = _Link(url=self.url, place=_place(self._run), token=self.lease.token, writers=writers)
+        replace(self._run / _LINK, link.model_dump_json())
+
+    def _refuse_others_files(self) -> None:
+        """Check a place where no job has been. It may hold a run's folder that was copied there by hand."""
+        stored = stored_records(self.url)
+        if stored and TIMELINE not in stored and not listed_steps(self.url):
+            raise SettingError(
+                _KEY,
+                f"{_KEY} is {self.url}, where the run would overwrite {', '.join(list(stored)[:8])}, which "
+                "it did not write. Choose another place, or move those objects away.",
+            )
+
+    def _own_newest(self) -> Manifest | None:
+        for folder in reversed(store.committed(self._run)):
+            with suppress(DamagedCheckpoint):
+                return store.read_own_manifest(folder)
+        return None
+
+    def _is_ahead(self, ours: Manifest | None, theirs: Manifest | None) -> bool:
+        """Whether the run goes on from the folder. Refuse a bucket that holds another run."""
+        if theirs is None:
+            return ours is not None or self._is_current
+        if ours is None:
+            return False
+        advice = f"Choose another {_KEY}. To go on with the bucket's run, choose another output."
+        if ours.run and theirs.run and ours.run.id != theirs.run.id:
+            raise SettingError(_KEY, f"{self.url} holds another run than {self._run} does. {advice}")
+        if self._was_linked:
+            return self._is_current
+        if _leads_to(theirs.position, ours.position):
+            return True
+        if not _leads_to(ours.position, theirs.position):
+            raise SettingError(
+                _KEY, f"{self.url} and {self._run} have trained on in different ways. {advice}"
+            )
+        return False
+
+    def _check_final(self, newest: Manifest | None, *, force: bool) -> None:
+        """Protect the bucket's model from a folder's own. In any other folder it is fetched and checked."""
+        check_replaceable_at(url := f"{self.url}/{FINAL}")
+        ours, theirs = model_in(self._run / FINAL), record_at(url)
+        if force or not (ours and theirs and theirs.checkpoint):
+            return
+        if theirs.run != (newest.run.id if newest and newest.run else ours.run):
+            raise SettingError(
+                _KEY,
+                f"{url} holds the model of another run, which this one would replace. Choose another "
+                f"{_KEY}, or add --force to replace that model.",
+            )
+
+    def _set_aside_others_than(self, theirs: Manifest) -> None:
+        """Set aside the folder's checkpoints that are not on the way to the bucket's newest."""
+        for folder in reversed(store.ever_committed(self._run)):
+            with suppress(DamagedCheckpoint):
+                ours = store.read_own_manifest(folder)
+                if self._remote.has(ours):
+                    return
+                if ours.position.step not in self._remote.steps and _leads_to(ours.position, theirs.position):
+                    return
+            with writing(folder):
+                store.set_aside(folder, "superseded")
+
+    def _fetch_checkpoints(self, ours: Manifest | None) -> None:
+        """Fetch all but the older milestones, and but what a rollback in the folder has undone."""
+        remote, steps = self._remote, sorted(self._remote.steps)
+        milestones = sorted(remote.milestones & remote.steps)
+        wanted = {*steps[-self._policy.keep_last - 1 :], *milestones[-1:], *(set(steps) - remote.milestones)}
+        if (newest := remote.newest()) and newest.best:
+            wanted.add(newest.best.step)
+        for step in sorted(wanted, reverse=True):
+            theirs = remote.manifest(step)
+            if not (ours and theirs and is_undone(theirs.position, by=ours.position)):
+                self.fetch_step(step)
+
+
+def _leads_to(earlier: Position, later: Position) -> bool:
+    """Whether the changes and rollbacks on the way to `earlier` are those of `later` up to there."""
+    before: list[Change | Skip] = [*earlier.changes, *earlier.skips]
+    after: list[Change | Skip] = [*later.changes, *later.skips]
+    return (
+        earlier.step <= later.step
+        and all(each in after for each in before)
+        and all(each in before or each.step >= earlier.step for each in after)
+    )
+
+
+@contextmanager
+def restored(recipe: Recipe) -> Iterator[RemoteRun]:
+    with closing(RemoteRun(recipe)) as remote:
+        remote.restore()
+        yield remote
+
+
+def send_last_records(recipe: Recipe) -> None:
+    """Upload what a supervisor has recorded since its ranks ended, and free the lease of killed ones."""
+    run, url = Path(recipe.output), recipe.checkpoint.remote
+    if url is None or (link := _read_link(run, url)) is None or link.token not in link.writers:
+        return
+    try:
+        with lock_run(run):
+            if (found := read_holder(url)) and found[0].token == _own_token(run, url):
+                with closing(lease := Lease(url, link.token)):
+                    RemoteRecords(run, lease).send()
+    except PretrainError as error:
+        log.warning("The run's last events are not in the bucket. %s", error)

@@ -1,0 +1,202 @@
+"""The lease, and checkpoints in a real S3 server, with faults at every request."""
+
+import itertools
+import shutil
+import threading
+from contextlib import closing, suppress
+
+import pytest
+
+from launcher.checkpoint import lease, store
+from launcher.checkpoint.fetch import as_folder, step_url
+from launcher.checkpoint.lease import Lease, LeaseLost, is_held
+from launcher.checkpoint.load import Reader
+from launcher.checkpoint.remote_store import RemoteStore
+from launcher.checkpoint.uploads import Uploads, send_shards
+from launcher.checkpoint.verify import verify
+from launcher.core import bucket
+from launcher.core.errors import InputError, PretrainError
+from launcher.core.files import DamagedCheckpoint
+from launcher.recipe.sections import Checkpoint
+from tests.checkpoint import states
+from tests.checkpoint.states import blank, rows, run_state, same, save, save_as_ranks, values, whole
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(bucket, "RETRIES", 0)
+    for name, seconds in {"RENEW_S": 1000, "LAPSE_S": 0, "_POLL_S": 0.02}.items():
+        monkeypatch.setattr(lease, name, seconds)
+
+
+def uploads_of(run, url, **policy):
+    return Uploads(run, RemoteStore(Lease(url)), Checkpoint(**policy), lambda: None)
+
+
+def begin(uploads, run, step):
+    send_shards(store.step_folder(run, step), step_url(uploads.remote.url, step), uploads.begin(step))
+
+
+def upload(uploads, run):
+    """The steps, in the order in which they went."""
+    order = []
+    while step := uploads.choose():
+        begin(uploads, run, step)
+        assert uploads.commit(step, [])
+        order.append(step)
+    return order
+
+
+def keys(url):
+    return sorted(
+        each.url.removeprefix(f"{url}/checkpoints/") for each in bucket.objects(f"{url}/checkpoints")
+    )
+
+
+def test_a_lease_is_refused_while_it_is_renewed_and_free_once_released(s3, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_S", 0.3)
+    monkeypatch.setattr(lease, "LAPSE_S", 100)
+    with closing(Lease(s3.url)):
+        assert is_held(s3.url)
+        with pytest.raises(InputError, match="is in use by process"):
+            Lease(s3.url)
+    assert not is_held(s3.url)
+    Lease(s3.url).close()
+
+
+def test_one_of_several_jobs_holds_a_lapsed_lease(s3):
+    old, together = Lease(s3.url), threading.Barrier(4, timeout=60)
+    s3.fault = lambda request: request.headers.get("if-match") and together.wait() and None
+
+    def take(_):
+        with suppress(InputError):
+            return Lease(s3.url)
+
+    (new,) = filter(None, bucket.in_parallel(take, range(4)))
+    s3.fault = lambda request: None
+    new.renew()
+    with pytest.raises(LeaseLost):
+        old.renew()
+
+
+def test_a_lease_outlasts_an_outage_and_a_lost_answer(s3):
+    held = Lease(s3.url)
+    for fault in ("cut", "cut after"):
+        s3.fault = lambda request, fault=fault: fault
+        with pytest.raises(PretrainError, match="cut"):
+            held.renew()
+    s3.fault = lambda request: None
+    held.renew()
+    assert not held.is_lost
+
+
+def test_a_cut_at_any_request_leaves_a_whole_checkpoint_and_no_litter(s3, tmp_path):
+    """The upload of step 2 deletes step 1, and then step 2 is saved again."""
+    for name, step, seed in (("a", 1, 1), ("b", 2, 2), ("c", 2, 3)):
+        shards = [rows(values(seed), rank, 2) for rank in range(2)]
+        if name == "c":
+            shutil.copytree(tmp_path / "b", tmp_path / "c")
+        save_as_ranks(tmp_path / name, run_state(step), shards, extra_files={"tokenizer.json": b"{}"})
+    found = []
+    for cut_at in itertools.count():
+        url, changes = f"{s3.url}/{cut_at}", itertools.count()
+        upload(uploads_of(tmp_path / "a", url), tmp_path / "a")
+        bucket.write(f"{step_url(url, 1)}/notes.txt", b"mine")
+        # Reads change nothing, so a kill at one is the same as at the next write.
+        s3.fault = lambda request, at=cut_at, n=changes: (
+            "cut"
+            if request.method not in ("GET", "HEAD") and "lease" not in request.key and next(n) >= at
+            else None
+        )
+        with suppress(PretrainError):
+            for run in (tmp_path / "b", tmp_path / "c"):
+                upload(uploads_of(run, url, keep_last=1), run)
+        s3.fault = lambda request: None
+
+        _, state = states.resume(as_folder(url))
+        found.append(next(seed for seed in (1, 2, 3) if same(state, values(seed))))
+        remote = RemoteStore(Lease(url))
+        verify(url, lambda line: None)
+        listed = {"step-000001/notes.txt"}
+        for step in remote.steps:
+            names = [*remote.manifest(step).files, "manifest.json", "tokenizer/tokenizer.json"]
+            listed.update(f"step-{step:06d}/{name}" for name in names)
+        assert keys(url) == sorted(listed)
+        if next(changes) <= cut_at:
+            break
+    assert found == sorted(found) and set(found) == {1, 2, 3} and remote.steps == {2}
+
+
+def test_a_commit_that_arrives_after_the_lease_was_taken_fails(s3, tmp_path):
+    save(tmp_path, 1)
+    begin(uploads := uploads_of(tmp_path, s3.url), tmp_path, 1)
+
+    def take_over_first(request):
+        if request.method == "PUT" and request.key.endswith("/manifest.json"):
+            RemoteStore(Lease(s3.url))
+
+    s3.fault = take_over_first
+    with pytest.raises(bucket.Missing):
+        uploads.commit(1, [])
+    assert keys(s3.url) == []
+    with pytest.raises(LeaseLost):
+        begin(uploads, tmp_path, 1)
+
+
+def test_the_newest_goes_first_and_the_keeping_rules_apply(s3, tmp_path):
+    policy = {"keep_last": 2, "keep_every": 4}
+    uploads = uploads_of(tmp_path, s3.url, **policy)
+    for step in range(1, 11):
+        save(tmp_path, step, Checkpoint(**policy), eval_loss=abs(step - 3))
+    assert upload(uploads, tmp_path) == [10, 8, 4, 3, 9]
+    assert s3.seen[
+        max(n for n, r in enumerate(s3.seen) if "step-000009/" in r.key and r.method == "PUT")
+    ].key.endswith("manifest.json")
+
+    # A later job on an empty disk keeps the milestones, although it has no keep_every.
+    save(later := tmp_path / "later", 11, eval_loss=5)
+    upload(uploads_of(later, s3.url, keep_last=1), later)
+    assert sorted({int(key[5:11]) for key in keys(s3.url)}) == [3, 4, 8, 11]
+
+
+def test_a_rank_reads_only_its_part(s3, tmp_path):
+    tensors = {"big": (4096, 64)}
+    state = values(1, tensors)
+    save_as_ranks(tmp_path, run_state(1), [rows(state, rank, 4) for rank in range(4)], tensors)
+    upload(uploads_of(tmp_path, s3.url), tmp_path)
+    s3.seen.clear()
+    with Reader(as_folder(step_url(s3.url, 1))) as reader:
+        for piece, expected in zip(rows(blank(tensors), 1, 2), rows(state, 1, 2), strict=True):
+            reader.fill(piece)
+            assert piece.data.equal(expected.data)
+    needed = 3 * 2048 * 64 * 4
+    assert needed < sum(request.sent_bytes for request in s3.seen) < 1.01 * needed
+
+
+@pytest.mark.parametrize(
+    "change", [lambda old: old[:-1] + bytes([old[-1] ^ 1]), lambda old: old[:-4], lambda old: b"", None]
+)
+def test_damage_in_the_bucket_is_found_and_damage_on_the_disk_is_mended_from_it(s3, tmp_path, change):
+    uploads = uploads_of(tmp_path, s3.url)
+    shard = save(tmp_path, 1) / "rank-00000.safetensors"
+    upload(uploads, tmp_path)
+    content, url = shard.read_bytes(), f"{step_url(s3.url, 1)}/{shard.name}"
+    shard.write_bytes(change(content)) if change else shard.unlink()
+    assert same(states.resume(tmp_path)[1], values(1))
+
+    bucket.write(url, change(content)) if change else bucket.delete([url])
+    with pytest.raises(InputError, match="1 of 1 checkpoint"):
+        verify(s3.url, lambda line: None)
+    with pytest.raises(DamagedCheckpoint), Reader(as_folder(step_url(s3.url, 1))) as reader:
+        for piece in whole(blank()):
+            reader.fill(piece)
+
+
+def test_an_outage_is_not_taken_for_damage(s3, tmp_path):
+    save(tmp_path, 1), save(tmp_path, 2)
+    upload(uploads_of(tmp_path, s3.url), tmp_path)
+    (store.step_folder(tmp_path, 2) / "rank-00000.safetensors").unlink()
+    s3.fault = lambda request: (503, "SlowDown")
+    with pytest.raises(PretrainError, match="throttling"):
+        states.resume(tmp_path)
+    assert states.steps(tmp_path) == [1, 2]
