@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.core.errors import Untraceable
 from launcher.model.external import spec
+from launcher.model.external.skeleton import skeleton
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import load_recipe
 from tests.support.commands import pretrain
@@ -36,6 +37,20 @@ def test_experts_hybrids_and_state_space_models_are_traced(tmp_path, kind):
     idle = 2 * (8 - 2) * 3 * 64 * 128 if kind == "olmoe" else 0
     assert found["active_parameters"] == found["parameters"] - idle
     assert found["days"] and found["days_range"] is None and "remarks" not in found
+
+
+def test_weights_that_start_as_zeros_are_not_written_to_be_counted():
+    def construct():
+        module = torch.nn.Module()
+        module.experts = torch.nn.Parameter(torch.zeros(16, 2048, 2048))  # As Llama 4's are.
+        module.register_buffer("table", torch.zeros(4096, 2048))
+        return module
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        module = skeleton(construct)
+    assert not {"aten::zeros", "aten::zero_", "aten::fill_"} & {each.name for each in profile.events()}
+    assert module.experts.is_meta and module.experts.shape == (16, 2048, 2048)
+    assert torch.equal(module.table, torch.zeros(4096, 2048))
 
 
 def test_a_model_that_cannot_be_traced_gets_a_stated_guess_on_which_no_run_is_refused(tmp_path, monkeypatch):

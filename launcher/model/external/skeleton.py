@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,6 +13,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from launcher.core.errors import SettingError
 from launcher.core.slices import Box, Slice
@@ -22,12 +24,23 @@ TRAINED_BUFFERS_FILE = "trained_buffers.safetensors"
 Constructor = Callable[[], nn.Module]
 
 _GROUP_ELEMENTS = 1 << 29
+_LAZY_ZEROS_BYTES = 1 << 24
 
 
 def skeleton(construct: Constructor) -> nn.Module:
     """Construct with meta parameters. Buffers are real, since only the constructor knows their values."""
-    with _meta_except(real=(), seed=0):
+    with _meta_except(real=(), seed=0), _LazyZeros():
         return construct()
+
+
+class _LazyZeros(TorchFunctionMode):
+    """Takes large zeros from calloc, which writes no page. Llama 4 makes 5 GB of them for each layer."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        like = torch.empty(*args) if func is torch.zeros and not kwargs else None
+        if like is not None and like.is_cpu and like.nbytes >= _LAZY_ZEROS_BYTES:
+            return torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
+        return func(*args, **kwargs or {})
 
 
 class ConstructorWeights:
