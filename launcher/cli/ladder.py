@@ -11,6 +11,7 @@ import typer
 from launcher.core.errors import EXIT_STOPPED, InputError, PretrainError
 
 if TYPE_CHECKING:
+    from launcher.plan.estimate import Plan
     from launcher.plan.hardware import Hardware
     from launcher.recipe.load import LoadedRecipe
     from launcher.sweep.rungs import Ladder
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_VALUES = 20
+_CPU_PASS_S = 0.025
+"""What a micro-batch takes on a CPU beyond its arithmetic. Measured on benchmarks/forecast.py's ladder."""
 
 
 def ladder(
@@ -158,7 +161,7 @@ def _cost_table(ladder: "Ladder", loaded: "LoadedRecipe", folder: Path, hardware
                 f"{own[0].name} began with a batch of {batch}, which {hardware.count} ranks cannot split. "
                 "Use a number of ranks that divides it."
             )
-        total_s += (seconds := steps and steps * make_plan(recipe, shape, hardware).speed.step_s)
+        total_s += (seconds := steps and steps * _step_s(make_plan(recipe, shape, hardware)))
         lengths = ", ".join(units.count(each.tokens) for each in own)
         cells = (f"{shape.layers} x {shape.hidden}", str(recipe.train.global_batch), lengths)
         left = (
@@ -170,7 +173,12 @@ def _cost_table(ladder: "Ladder", loaded: "LoadedRecipe", folder: Path, hardware
     total, price = f"about {units.duration(total_s / DAY_S)} on {hardware}", hardware.gpu.price_usd_per_hour
     if price:
         total += f", or {units.dollars(total_s / 3600 * hardware.count * price)}"
-    return f"{table(rows)}\n\nThe planner expects {total}, without starting and scoring each run."
+    guess = " A CPU's speed is a rough guess." if hardware.is_cpu else ""
+    return f"{table(rows)}\n\nThe planner expects {total}, without starting and scoring each run.{guess}"
+
+
+def _step_s(plan: "Plan") -> float:
+    return plan.speed.step_s + (_CPU_PASS_S * plan.work.accumulation if plan.hardware.is_cpu else 0)
 
 
 def _numbers(flag: str, text: str, example: str, at_least: float) -> list[float]:
