@@ -116,12 +116,9 @@ def plan(
     reverse = [name for name, is_asked in asked.items() if is_asked]
     if len(reverse) > 1:
         raise InputError(f"--{reverse[0]} and --{reverse[1]} are different questions. Ask one at a time.")
-    if ladder and not recipe and not model:
-        from launcher.sweep.store import BASE
-
-        recipe = str(ladder / BASE) if (ladder / BASE).is_file() else None
+    ladder_recipe = _recipe_of(ladder) if ladder and not model else None
     question = Question(
-        recipe=recipe,
+        recipe=recipe or ladder_recipe,
         model=model,
         overrides=(*(overrides or ()), *([] if tokens is None else [f"train.tokens={tokens}"])),
         gpu=gpu,
@@ -139,6 +136,7 @@ def plan(
         usd_per_kwh=_amount("--power-cost", power_cost, {"": 1}, "0.12"),
         trace=trace,
         ladder=ladder,
+        ladder_recipe=ladder_recipe,
         calibrate=tuple(calibrate or ()),
     )
     if write is not None and write.exists():  # Check first, so that --html is not written either.
@@ -167,6 +165,12 @@ def plan(
         if not report.is_feasible:
             raise InputError(f"{write} was not written. {report.verdict}")
         _save(write, report.as_recipe(write.stem), "x")
+
+
+def _recipe_of(ladder: Path) -> str | None:
+    from launcher.sweep.store import BASE
+
+    return str(ladder / BASE) if (ladder / BASE).is_file() else None
 
 
 def _show_branch(recipe: "Recipe") -> None:

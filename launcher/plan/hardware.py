@@ -167,10 +167,13 @@ def load_catalogue(user_file: Path | None = None) -> Catalogue:
 
 
 def find_gpu(name: str, catalogue: Catalogue) -> Gpu:
-    """Find the card that a user names, in any letter case."""
+    """Find the card that a user names, in any letter case, or by words that no other card has."""
     for gpu in catalogue.values():
         if sorted(_words(gpu.name)) == sorted(_words(name)):
             return gpu
+    partial = [gpu for gpu in catalogue.values() if set(_words(name)) < set(_words(gpu.name))]
+    if len(partial) == 1:
+        return partial[0]
     by_lower = {known.lower(): known for known in catalogue}
     near = [known for lower, known in by_lower.items() if name.lower() in lower] or [
         by_lower[lower] for lower in difflib.get_close_matches(name.lower(), by_lower, n=4, cutoff=0.5)

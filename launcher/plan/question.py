@@ -29,6 +29,7 @@ from launcher.plan.subject import (
     shape_of,
     shape_of_size,
 )
+from launcher.recipe.changes import differences
 from launcher.recipe.load import RESOLVED_FILE, load_recipe
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
@@ -42,6 +43,7 @@ RecipeFor = Callable[[ModelShape], Recipe]
 USUAL_GPU = "H100-SXM"
 Reverse = Literal["largest-model", "longest-context", "compute-optimal", "ladder"]
 _CHOOSE_A_MODEL = ("largest-model", "compute-optimal", "ladder")
+_DECIDE_THE_LOSS = ("data.", "optimizer.", "distill", "model.mup_base_hidden", "model.moe", "model.vocab")
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Question:
     usd_per_kwh: float | None = None
     trace: bool = False
     ladder: Path | None = None
+    ladder_recipe: str | None = None
+    """The recipe that the ladder was made from, if its folder has it."""
     calibrate: tuple[Path, ...] = ()
     """The folders of the user's own runs."""
 
@@ -76,7 +80,7 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         loaded = load_recipe(question.recipe, question.overrides)
     else:
         loaded = recipe_for_model(question.model or "7b", question.overrides, count)
-    if loaded.recipe.train.device == "cpu" and question.gpu is None and not question.search:
+    if loaded.recipe.train.device == "cpu" and not (question.gpu or question.search or question.budget_usd):
         kinds, count = _hardware(replace(question, gpu="cpu"), catalogue)
     if own:
         kinds = [own.applied(kind) for kind in kinds]
@@ -95,11 +99,12 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         else:
             found = search(loaded.recipe, shape, kinds, count, question.deadline_days, question.budget_usd)
             report = Report(_picked(found, question.pick), catalogue, found)
-    report = replace(report, own_constants=own)
+    warnings = [_other_than_ladder(question, loaded.recipe), _part_of_a_node(report.plan.hardware)]
     if question.recipe is None:
         if question.reverse in _CHOOSE_A_MODEL:
             loaded = recipe_for_shape(report.plan.work.shape, question.overrides, count)
-        report = replace(report, batch_remark=batch_remark(loaded, question.overrides, count))
+        warnings.insert(0, batch_remark(loaded, question.overrides, count))
+    report = replace(report, own_constants=own, warnings=tuple(filter(None, warnings)))
     if question.gpu_mtbf_hours is not None:
         report = replace(report, plan=replace(report.plan, gpu_mtbf_hours=question.gpu_mtbf_hours))
     if question.purchase_usd is not None and question.usd_per_kwh is not None and report.plan.fits:
@@ -112,6 +117,34 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         _check_traceable(report.plan.recipe)  # The planner may have split the experts.
         report = replace(report, trace=trace(report.plan))
     return report
+
+
+def _other_than_ladder(question: Question, recipe: Recipe) -> str | None:
+    if question.ladder_recipe is None:
+        return None
+    keys = [
+        each.key
+        for each in differences(load_recipe(question.ladder_recipe).recipe, recipe)
+        if each.may_change_training and each.key.startswith(_DECIDE_THE_LOSS)
+    ]
+    if not keys:
+        return None
+    return (
+        f"This recipe differs from the ladder's in {', '.join(keys)}. The forecast is for the ladder's "
+        f"recipe, {question.ladder_recipe}, and may not hold for this one."
+    )
+
+
+def _part_of_a_node(hardware: Hardware) -> str | None:
+    count, node = hardware.count, hardware.ranks_per_node
+    if hardware.is_cpu or count % node == 0:
+        return None
+    whole = hardware.nodes * node
+    return (
+        f"{count} GPUs do not fill nodes of {node}, and the cost leaves out the {whole - count} idle ones. "
+        f"Use {whole - node} or {whole} GPUs, or give --gpus-per-node. --write asks Slurm for "
+        f"{math.gcd(count, node)} on each node."
+    )
 
 
 def _calibrated(question: Question, catalogue: Catalogue) -> tuple[Question, OwnConstants | None]:
@@ -316,6 +349,11 @@ def _reverse(
             recipe_for, kinds[0], shape.vocab, question.budget_usd, count, question.deadline_days
         )
         found = f"The compute-optimal size for {units.dollars(question.budget_usd)} is {_size(plan)}."
+        if (plan.cost_usd or 0) < 0.8 * question.budget_usd:
+            found = (
+                f"Memory or time limits the size to {_size(plan)}, which spends only "
+                f"{units.dollars(plan.cost_usd)} of {units.dollars(question.budget_usd)}."
+            )
         return Report(plan, catalogue, answer=found)
     if count is None or len(kinds) > 1:
         raise InputError(f"--{question.reverse} needs to know the hardware. Give --gpu and --gpus.")

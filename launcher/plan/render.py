@@ -113,6 +113,8 @@ def _print_report(report: Report, console: Console) -> None:
     if picks or unproven:
         console.print()
         console.print(_comparison(report, picks, others, unproven))
+    if passed_over := report.passed_over:
+        console.print("", *passed_over, sep="\n")
     console.print()
     console.print(report.verdict, style="bold green" if report.is_feasible else "bold red")
     for line in report.remedies:

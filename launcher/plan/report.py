@@ -1,5 +1,6 @@
 """Turn a plan into the sentences and table rows that the terminal and the HTML page both show."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -14,7 +15,15 @@ from launcher.plan.experts import LOAD_FOR_MEMORY
 from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.prices import PriceBasis
-from launcher.plan.search import AS_CHEAP, COST_ERROR, DEFAULT_DEADLINE_DAYS, LIST_PRICE_ERROR, Search
+from launcher.plan.search import (
+    AS_CHEAP,
+    COST_ERROR,
+    DEFAULT_DEADLINE_DAYS,
+    LIST_PRICE_ERROR,
+    MOST_GPUS,
+    Search,
+    why_passed_over,
+)
 from launcher.plan.speed import estimate_speed
 from launcher.recipe.load import dump_recipe
 from launcher.recipe.shape import with_shape
@@ -43,7 +52,8 @@ class Report:
     trace: Trace | None = None
     allocation: Allocation | None = None
     own_constants: OwnConstants | None = None
-    batch_remark: str | None = None
+    warnings: tuple[str, ...] = ()
+    """Where the plan is not quite what was asked for. A written recipe repeats them."""
 
     @property
     def title(self) -> str:
@@ -64,7 +74,7 @@ class Report:
     @property
     def remarks(self) -> list[str]:
         """What a reader must know before trusting the figures."""
-        remarks, traced = [self.batch_remark] if self.batch_remark else [], self.plan.work.traced
+        remarks, traced = list(self.warnings), self.plan.work.traced
         if traced and traced.untraced:
             remarks.append(
                 "This is a rough estimate from the shapes of the weights. The model cannot be traced, "
@@ -93,9 +103,28 @@ class Report:
 
     @property
     def remedies(self) -> list[str]:
-        return (
-            [] if self.plan.fits else [*shortfall(self.plan).splitlines(), *advice(self.plan, self.catalogue)]
-        )
+        plan, search = self.plan, self.search
+        if not plan.fits:
+            return [*shortfall(plan).splitlines(), *advice(plan, self.catalogue)]
+        is_late = search and not search.picks and (plan.days or 0) > (search.deadline_days or MOST_DAYS)
+        if is_late and plan.work.accumulation == 1 and plan.hardware.count < MOST_GPUS:
+            return [
+                f"The search keeps train.global_batch at {plan.recipe.train.global_batch} sequences, which "
+                "limits how many GPUs can help. Try a larger one with --set."
+            ]
+        return []
+
+    @property
+    def passed_over(self) -> list[str]:
+        """For each shown plan that costs less than the cheapest pick, why it is not that pick."""
+        if (search := self.search) is None:
+            return []
+        shown = {str(plan.hardware): plan for plan in (*search.picks.values(), *self.alternatives)}
+        return [
+            f"{name} costs less, but {reason}."
+            for name, plan in shown.items()
+            if (reason := why_passed_over(plan, search))
+        ]
 
     @property
     def memory_parts(self) -> dict[str, int]:
@@ -164,7 +193,7 @@ class Report:
         if plan.uncovered:
             notes[0] += f" No range is given, because the published runs do not cover {plan.uncovered}."
         elif gpu.family == "blackwell" and not plan.work.shape.moe:
-            notes[0] += " The ranges span the three published runs on Blackwell cards."
+            notes[0] += " The ranges span the three published runs on Blackwell cards, each on one node."
         else:
             memory = (
                 "" if plan.work.shape.moe else f", and used {low:.0%} to {high:.0%} of the predicted memory"
@@ -178,10 +207,15 @@ class Report:
         if gpu.family == "unknown":
             notes.append(f"{gpu.name} is not in the catalogue, so its speed is unknown. --catalogue adds it.")
         elif any(not each.hardware.gpu.proven for each in shown):
-            notes.append(
-                "* Unproven: we know of no published PyTorch runs across nodes on this card, so its speed "
-                "and network are assumed. Rent one for an hour, and pass the run to --calibrate."
+            notes.append("* Unproven: we know of no published PyTorch runs across nodes on this card")
+            notes[-1] += (
+                "."
+                if self.own_constants
+                else ", so its speed and network are assumed. Rent one for an hour, and pass the run to "
+                "--calibrate."
             )
+        if any(each.hardware.gpu.family == "cdna" for each in shown):
+            notes.append("AMD's cards need ROCm, with which this trainer has never been tried.")
         if any(each.cost_usd and not self.basis.can_rank(each.hardware.gpu) for each in shown):
             notes.append("† The price rests on other quotes, so it does not compare with the rest.")
         return notes + self._ranking_notes()
@@ -212,10 +246,11 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         document = self.plan.as_json()
-        if not self.plan.fits:
-            document["advice"] = self.remedies
+        if remedies := self.remedies:
+            document["advice"] = remedies
         if self.search:
             document["picks"] = {name: plan.as_json() for name, plan in self.search.picks.items()}
+            document["passed_over"] = self.passed_over
             document["unproven"] = [plan.as_json() for plan in self.unproven]
             document["price_providers"] = self.search.basis.providers
         if self.remarks:
@@ -235,10 +270,11 @@ class Report:
         plan, hardware = self.plan, self.plan.hardware
         recipe = with_shape(plan.recipe, plan.work.shape).model_copy(update={"output": f"runs/{name}"})
         if not hardware.is_cpu:
-            recipe = changed(
-                recipe, {"slurm.nodes": hardware.nodes, "slurm.gpus_per_node": hardware.ranks_per_node}
-            )
-        remark = f"# {self.batch_remark}\n" if self.batch_remark else ""
+            each = math.gcd(hardware.count, hardware.ranks_per_node)  # A job's nodes are all alike.
+            recipe = changed(recipe, {"slurm.nodes": hardware.count // each, "slurm.gpus_per_node": each})
+            if recipe.train.device == "cpu":
+                recipe = changed(recipe, {"train.device": "auto"})
+        remark = "".join(f"# {warning}\n" for warning in self.warnings)
         return (
             f"# {self.title}, from `pretrain plan`. Check the data and the learning rate before you run it.\n"
             f"# Hardware: {hardware}.\n{remark}{dump_recipe(recipe)}"
@@ -288,7 +324,8 @@ def _layout(plan: Plan) -> Rows:
     ]
     if hardware.nodes > 1:
         network = f"{units.rounded(hardware.network_gbit_s)} Gbit/s for each GPU"
-        rows.append(("Nodes", f"{hardware.nodes} of {hardware.gpus_per_node} GPUs, {network}"))
+        gpus = "1 GPU" if hardware.gpus_per_node == 1 else f"{hardware.gpus_per_node} GPUs"
+        rows.append(("Nodes", f"{hardware.nodes} of {gpus}, {network}"))
     return [*rows, ("RAM for each node", units.size(plan.memory.host_bytes * hardware.ranks_per_node))]
 
 
@@ -305,7 +342,8 @@ def _speed(plan: Plan) -> Rows:
         ("Step", f"{units.rounded(speed.step_s, 2)} s: {shares}"),
     ]
     is_masked = plan.work.mask_documents or plan.work.shape.sliding_window  # FlashAttention runs those.
-    if gpu.cudnn_share and plan.work.attention == "auto" and not is_masked:
+    is_calibrated = gpu.kernel_speed != 1  # That run had the faster kernel already, if it works.
+    if gpu.cudnn_share and plan.work.attention == "auto" and not (is_masked or is_calibrated):
         saved = 1 - estimate_speed(replace(plan.work, attention="cudnn"), plan.hardware).step_s / speed.step_s
         if saved >= 0.01:
             rows.append(
@@ -320,7 +358,8 @@ def _speed(plan: Plan) -> Rows:
     if plan.cost_usd is None:
         rows.append(("Cost", "no price is known: give one with --price"))
     else:
-        quotes = f"median of {len(gpu.quotes)} quotes" if len(gpu.quotes) > 1 else "one quote"
+        one = "one quote" if gpu.price_is_firm else "one marketplace quote"
+        quotes = f"median of {len(gpu.quotes)} quotes" if len(gpu.quotes) > 1 else one
         source = ("your price" if gpu.usd_per_hour else quotes) + (
             f" on {gpu.price_date}" if gpu.price_date else ""
         )

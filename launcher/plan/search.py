@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from launcher.core.errors import InputError, SettingError
+from launcher.plan import units
 from launcher.plan.estimate import MOST_DAYS, Plan, make_plan
 from launcher.plan.hardware import Gpu, Hardware
 from launcher.plan.layouts import changed
@@ -69,6 +70,8 @@ def search(
             "train.epochs",
             "train.epochs gives no length without the data. Pass --tokens to compare clusters.",
         )
+    if budget_usd and not any(kind.gpu.price_usd_per_hour for kind in kinds):
+        raise InputError(f"--budget needs a price, and {kinds[0].gpu.name} has none. Give one with --price.")
     basis = PriceBasis.of([kind.gpu for kind in kinds])
     priced = [replace(kind, gpu=basis.priced(kind.gpu)) for kind in kinds]
     offered = [kind for kind in priced if _is_offered(kind.gpu)] or priced
@@ -252,8 +255,27 @@ def _picks(plans: list[Plan], basis: PriceBasis, deadline_days: float | None) ->
         is_quoted = min(leaders, key=cost).hardware.gpu.own_price
         margin = COST_ERROR if is_quoted else LIST_PRICE_ERROR
         picks["cheapest"] = best(leaders, margin, lambda plan: step_s(plan) * plan.hardware.count)
-    picks["fastest"] = min([*covered(plans), *picks.values()], key=lambda plan: (step_s(plan), cost(plan)))
+    soon = covered(timely(plans, DEFAULT_DEADLINE_DAYS))
+    picks["fastest"] = min([*soon, *picks.values()], key=lambda plan: (step_s(plan), cost(plan)))
     return picks
+
+
+def why_passed_over(plan: Plan, found: Search) -> str | None:
+    """Say why a plan that costs less than the `cheapest` pick is not that pick."""
+    pick, days = found.picks.get("cheapest"), found.deadline_days or DEFAULT_DEADLINE_DAYS
+    usd = _ranked_cost(plan, found.basis)
+    if not (pick and pick.cost_usd and usd < pick.cost_usd):
+        return None
+    if pick.surely_ends_within(days) and not plan.surely_ends_within(days):
+        return f"it may take over {units.duration(days)}"
+    if plan.uncovered and not (pick.uncovered or plan.hardware.gpu.own_price):
+        return f"the published runs do not cover {plan.uncovered}"
+    if plan.hardware.gpu.name == pick.hardware.gpu.name:
+        return None  # It saves at most what `AS_CHEAP` gives up.
+    if plan.at_worst(usd) >= pick.at_worst(pick.cost_usd):
+        return "its speed is less certain, and at the slow end it costs more"
+    lead = 1 - usd / pick.cost_usd
+    return f"the card is slower, and prices and estimates are too uncertain for a lead of {lead:.0%}"
 
 
 def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | None) -> Iterator[Plan]:

@@ -80,6 +80,7 @@ def test_a_named_card_is_planned_but_gets_no_range():
     assert ask("--model 1b --gpu mi300x")["picks"]["cheapest"]["gpu"] == "MI300X"
     shown = show("--model 1b --gpu mi300x --gpus 8")
     assert "likely" not in shown and "do not cover the MI300X" in shown and "Unproven" in shown
+    assert "ROCm" in shown
 
 
 def test_a_run_of_years_is_not_picked_unless_the_deadline_allows_it():
@@ -169,6 +170,46 @@ def test_a_lead_within_the_spread_of_list_prices_goes_to_the_faster_card(tmp_pat
     assert (found["gpu"], slower["gpu"]) == ("H100-SXM", "A100-40GB") and slower["cost_usd"] < found[
         "cost_usd"
     ]
+
+
+def test_a_row_that_costs_less_than_the_cheapest_gets_its_reason(tmp_path):
+    reasons = ask("--model 7b --tokens 1T --gpus 8")["passed_over"]
+    assert [each.split(" costs less")[0] for each in reasons] == ["8 x B200", "8 x A100-40GB"]
+    assert "less certain" in reasons[0] and "the card is slower" in reasons[1]
+    shown = show(f"--model 7b --tokens 1T --gpus 8 --html {tmp_path}/p.html")
+    assert reasons[1] in shown and reasons[1] in (tmp_path / "p.html").read_text("utf-8")
+    assert "may take over 90 days" in ask("--model 7b --tokens 1T --gpu gh200")["passed_over"][0]
+    reasons = ask("--model 30b-a3b --tokens 1T --gpus 64")["passed_over"]
+    assert "not cover experts on the A100-40GB" in reasons[0]
+
+
+def test_the_fastest_goes_beyond_the_published_runs_if_the_cheapest_has_to():
+    picks = ask("--model 30b-a3b --tokens 10T --gpu b200")["picks"]
+    assert picks["cheapest"]["days_range"] is None and picks["fastest"]["days"] < picks["cheapest"]["days"]
+
+
+def test_a_deadline_that_the_batch_rules_out_says_so():
+    asked = "--model 70b --tokens 15T --gpu b200 --deadline 60d"
+    assert "keeps train.global_batch at 1024" in ask(asked)["advice"][0]
+    assert ask(f"{asked} --set train.global_batch=4096")["picks"]
+
+
+def test_a_budget_needs_a_price():
+    with pytest.raises(InputError, match="H800 has none"):
+        ask("--model 7b --gpu h800 --budget 200k")
+    assert ask("--model 1b --gpu a800 --budget 200k --price 1")["gpu"] == "A800-80GB"
+
+
+def test_a_budget_that_the_gpus_cannot_spend_is_not_called_optimal():
+    shown = show("--compute-optimal --budget 50k --gpu h100-sxm --gpus 1")
+    assert "spends only" in shown and "compute-optimal size" not in shown
+
+
+def test_gpus_that_do_not_fill_their_nodes_are_announced_and_written_exactly(tmp_path):
+    found = ask(f"--model 7b --gpu h100-sxm --gpus 100 --write {tmp_path}/r.yaml")
+    assert "Use 96 or 104 GPUs" in found["remarks"][1]
+    slurm = load_recipe(tmp_path / "r.yaml").recipe.slurm
+    assert slurm.nodes * slurm.gpus_per_node == 100
 
 
 def test_tracing_is_refused_where_the_planner_splits_the_experts():

@@ -82,6 +82,13 @@ def test_a_gpu_run_is_planned_as_it_ran_and_changes_other_plans_on_its_card(made
     )
 
 
+def test_a_calibrated_plan_promises_no_faster_kernel_and_asks_for_no_calibration(made_up):
+    run, _ = made_up(start={"device": "NVIDIA H100 NVL"})
+    asked = ("plan", "--recipe", "7b", "--gpu", "H100-NVL", "--gpus", 8)
+    before, after = (" ".join(pretrain(*asked, *more).split()) for more in ((), ("--calibrate", run)))
+    assert all(words in before and words not in after for words in ("cuDNN", "Rent one"))
+
+
 def test_the_recorded_layout_counts_and_not_what_auto_would_choose_now(made_up):
     layout = {"train.micro_batch": 1, "train.activation_checkpointing": "full"}
     flags = [f"--set={key}={value}" for key, value in layout.items()]

@@ -225,7 +225,7 @@ def test_the_page_stands_alone(arguments, has_chart, tmp_path):
         (f"--model 7b {NODE} --buy 30k", "go together"),
         ("--model 7b --longest-context", "needs to know the hardware"),
         ("--compute-optimal", "needs a --budget"),
-        ("--compute-optimal --budget 0.01", "Not even"),
+        (f"--compute-optimal --budget 0.01 {NODE}", "Not even"),
         ("--recipe 1b --set train.epochs=1", "Pass --tokens"),
     ],
 )

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import typer
 
-from benchmarks.forecast import published
+from benchmarks.forecast import RECIPE, published
 from launcher.cli import application
 from launcher.core.errors import InputError
 from launcher.plan.ladder import MOST_RUNS, Point, read_ladder
 from launcher.plan.law import Forecaster
-from launcher.recipe.load import load_recipe
+from launcher.recipe.load import dump_recipe, load_recipe
 from launcher.recipe.shape import resolve_shape
 
 PRETRAIN = typer.main.get_command(application())
@@ -193,6 +193,23 @@ def test_a_small_budget_gets_a_small_batch_and_no_tensor_parallelism(write, say,
     found, recipe = say(f"{line} --json"), load_recipe(tmp_path / "mine.yaml").recipe
     assert found["forecast"]["tokens"] / recipe.data.seq_len / recipe.train.global_batch > 5000
     assert recipe.parallel.tensor == 1
+
+
+def test_a_recipe_that_is_not_the_ladders_gets_a_warning(write, say):
+    folder = write(runs(sizes=(5e6, 10e6, 20e6))).parent
+    (folder / "base.yaml").write_text(dump_recipe(load_recipe("125m", ["train.device=cpu"]).recipe))
+    line = f"plan --ladder {folder} --budget 20 --gpus 1 --json"
+    assert say(f"{line} --write {folder}/mine.yaml")["gpu"] == "H100-SXM"
+    assert load_recipe(folder / "mine.yaml").recipe.train.device == "auto"
+    assert "remarks" not in say(f"{line} --recipe 125m --set model.layers=14 --set log.every=3")
+    found = say(f"{line} --recipe 125m --set optimizer.name=muon --set data.tokenizer=bytes")
+    assert "differs from the ladder's in data.tokenizer, optimizer.name" in found["remarks"][0]
+
+
+def test_a_tiny_ladder_on_a_cpu_is_planned_in_minutes(say, tmp_path):
+    """docs/ladders.md has its measured time."""
+    shown = say(f"ladder --recipe {RECIPE} --sizes 15k,25k,40k,60k --output {tmp_path} --nproc 1 --dry-run")
+    assert 3 < float(re.search(r"about ([\d.]+) minutes", shown)[1]) < 9 and "rough guess" in shown
 
 
 def test_a_plan_says_where_the_ladder_ends(write, say):
