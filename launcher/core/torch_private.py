@@ -234,3 +234,90 @@ def group_named(name: str) -> dist.ProcessGroup:
 def event_tree(profiler: Any) -> Any:
     """Return a finished profiler's events. Only this experimental form has the addresses of allocations."""
     return profiler.profiler.kineto_results.experimental_event_tree()
+
+
+class LeanStage:
+    """A mixin for `PipelineStage`, which holds a message only while it is needed.
+
+    torch keeps a buffer for each micro-batch's input and output gradient, and when interleaving also all that
+    it has sent in a step. With the many micro-batches that make the bubble small, those outgrow the rest.
+    """
+
+    around_backward: Callable[[int, Callable[[], None]], None]
+    """Takes a micro-batch's number, and its backward pass to call."""
+    sends_itself = False
+    """Not in plain 1F1B, which must batch a send with a receive, and frees it."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._sending: dict[str, list[dist.Work]] = {}
+
+    def _prepare_forward_infra(self: Any, *arguments: Any, **options: Any) -> Any:
+        return self._on_meta(super()._prepare_forward_infra, arguments, options)  # type: ignore[misc]
+
+    def _prepare_backward_infra(self: Any, *arguments: Any, **options: Any) -> Any:
+        return self._on_meta(super()._prepare_backward_infra, arguments, options)  # type: ignore[misc]
+
+    def _on_meta(self: Any, prepare: Callable[..., Any], arguments: Any, options: Any) -> Any:
+        device, self.device = self.device, torch.device("meta")
+        try:
+            return prepare(*arguments, **options)
+        finally:
+            self.device = device
+
+    def get_fwd_recv_ops(self: Any, number: int) -> Any:
+        if not self.is_first:
+            _move_buffer(self.args_recv_info[number][0], self.device)
+        return super().get_fwd_recv_ops(number)  # type: ignore[misc]
+
+    def get_bwd_recv_ops(self: Any, number: int) -> Any:
+        if not self.is_last:
+            _move_buffer(self.grad_recv_info[number][0], self.device)
+        return super().get_bwd_recv_ops(number)  # type: ignore[misc]
+
+    def get_fwd_send_ops(self: Any, number: int) -> Any:
+        return self._send("forward", super().get_fwd_send_ops(number))  # type: ignore[misc]
+
+    def get_bwd_send_ops(self: Any, number: int) -> Any:
+        return self._send("backward", super().get_bwd_send_ops(number))  # type: ignore[misc]
+
+    def _send(self, way: str, operations: list[dist.P2POp]) -> list[dist.P2POp]:
+        if not (self.sends_itself and operations):
+            return operations
+        # The schedule has the peer receive the earlier one before anything that depends on this one.
+        for work in self._sending.pop(way, ()):
+            work.wait()
+        self._sending[way] = dist.batch_isend_irecv(operations)
+        return []
+
+    def finish_sending(self) -> None:
+        while self._sending:
+            for work in self._sending.popitem()[1]:
+                work.wait()
+
+    def forward_one_chunk(self: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().forward_one_chunk(*arguments, **options)  # type: ignore[misc]
+        except RuntimeError as error:
+            raise _unwrapped(error)  # noqa: B904 - it keeps its own cause
+
+    def backward_one_chunk(self: Any, number: int, *arguments: Any, **options: Any) -> None:
+        backward = partial(super().backward_one_chunk, number, *arguments, **options)  # type: ignore[misc]
+        try:
+            self.around_backward(number, backward)
+        except RuntimeError as error:
+            raise _unwrapped(error)  # noqa: B904
+        if not self.is_first:
+            _move_buffer(self.args_recv_info[number][0], "meta")
+        if not self.is_last:
+            _move_buffer(self.grad_recv_info[number][0], "meta")
+
+
+def _move_buffer(message: Any, device: torch.device | str) -> None:
+    old = message.buffer
+    message.buffer = torch.empty(old.shape, dtype=old.dtype, device=device, requires_grad=old.requires_grad)
+
+
+def _unwrapped(error: RuntimeError) -> BaseException:
+    """A stage wraps its errors, which would hide a lack of memory, a lost peer or a callback's line."""
+    return error.__cause__ if error.__cause__ and "ailed to run" in str(error) else error

@@ -35,7 +35,10 @@ class Engine(Protocol):
         """Return this rank's index among the replicas of its shard of a parameter, and their count."""
 
     def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
-        """Run a micro-batch and return its loss. Add its gradient, averaged over ranks, in fp32."""
+        """Run a micro-batch and return its loss. Add its gradient, averaged over ranks, in fp32.
+
+        A pipeline runs them all with the `last`, and returns the sum then.
+        """
 
     def optimizer_step(
         self,

@@ -40,6 +40,11 @@ def build_engine(
         parameters=spec.parameters(),
         factory=optimizer_factory,
     )
+    if meshes.pipeline:
+        from launcher.engines.pipeline import PipelineEngine
+
+        return PipelineEngine(model, meshes, layout, precision, optimizer_for, device)
+
     kept = 0
     if spec.shape:
         rank_tokens = layout.micro_batch * seq_len / meshes.ranks

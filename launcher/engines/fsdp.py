@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, reduce
@@ -64,16 +64,17 @@ class FsdpEngine:
         root, offload = model.module, layout.offload != "none"
         mesh = sharding_mesh(layout.dims, device)
         expert_mesh = expert_sharding_mesh(layout.dims, device) if model.experts else mesh
-        stacks = map(root.get_parameter, model.experts)
+        stacks = [each for name, each in root.named_parameters() if name in model.experts]
         placements = dict.fromkeys(stacks, placement_on(expert_mesh)) if model.experts else {}
         # Inputs are not cast: RoPE's tables are among them, and must stay fp32.
         dtypes = MixedPrecisionPolicy(
             DTYPES[precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
         reshards = layout.zero_stage == 3 and not layout.keep_gathered
-        units = (*model.extra_units, *model.blocks, root)
+        self._roots = model.stages or [root]
+        units = (*model.extra_units, *model.blocks, *self._roots)
         # The backward pass begins with these, so freeing their weights before it would gain nothing.
-        first_in_backward = (*model.blocks[-1:], root)
+        first_in_backward = [each for own in self._roots for each in (*_within(own, model.blocks)[-1:], own)]
         for module in units:
             fully_shard(
                 module,
@@ -86,27 +87,31 @@ class FsdpEngine:
             reduce_late_gradients(module)
             if offload:
                 skip_waits_for_offloaded_gradients(module)
-        if (
-            meshes.expert
-        ):  # The host waits in each block, so it would ask for the next one's weights too late.
-            for block, following in itertools.pairwise(cast(list[FSDPModule], model.blocks)):
+        # With expert parallelism the host waits in each block, and would ask for the next one's too late.
+        for own in self._roots if meshes.expert else ():
+            for block, following in itertools.pairwise(_within(own, model.blocks)):
                 block.set_modules_to_forward_prefetch([following])
         self._masters_device = torch.device("cpu") if offload else device
         with keeping_buffers(root, device):
-            root.to_empty(device=self._masters_device)
+            for own in self._roots:
+                own.to_empty(device=self._masters_device)
 
         self.model, self.meshes = model, meshes
         # Kept, because the model's own attributes are the gathered copies for part of each step.
-        self._masters = dict(root.named_parameters())
+        self._masters = self._named_masters()
         # The optimizer gets plain views of this rank's rows: DTensor is slower, and lacks fused SGD.
         self._shards = {name: _local(master) for name, master in self._masters.items()}
         self.optimizer = optimizer_for(self._shards)
-        self.optimizer.place(self._shardings(mesh, expert_mesh, Exchange(device, MUON_DTYPES[precision])))
+        exchange = Exchange(
+            device, MUON_DTYPES[precision], group=meshes.stage.get_group() if meshes.stage else None
+        )
+        self.optimizer.place(self._shardings(mesh, expert_mesh, exchange))
         self._device = device
         self._syncs_only_last = layout.zero_stage in (0, 1)
         later = model.blocks[kept_blocks:] if reshards else ()
-        self._kept_gathered = [cast(FSDPModule, unit) for unit in units if unit not in later]
-        """The units that stay gathered from one micro-batch to the next."""
+        kept = [unit for unit in units if unit not in later]
+        self._kept_gathered = {own: _within(own, kept) for own in self._roots}
+        """Each root's units that stay gathered from one micro-batch to the next."""
         self._offloads = offload
         self._offloaded: list[tuple[Tensor, Tensor]] = []
         """Pairs of an accumulated gradient on the host, and a micro-batch's gradient still to be added."""
@@ -116,27 +121,19 @@ class FsdpEngine:
     def replicas(self, name: str) -> tuple[int, int]:
         dims, rank = self.meshes.dims, dist.get_rank()
         if name in self.model.biases:
-            return rank, dims.world_size
+            return rank % dims.stage_size, dims.stage_size
         if name in self.model.experts:
             return dims.expert_replica(rank), dims.expert_replicas
         return dims.replica(rank), dims.dp_replicate
 
     def forward_backward(self, *inputs: Any, last: bool) -> Tensor:
-        root = cast(FSDPModule, self.model.module)
-        if self._syncs_only_last:
-            root.set_requires_gradient_sync(last)
-        else:
-            root.set_requires_all_reduce(last)
-        for unit in self._kept_gathered:
-            unit.set_reshard_after_backward(last, recurse=False)
+        self._prepare_backward(self.model.module, last=last)
         loss: Tensor = self.model.module(*inputs)
         self._accumulate_offloaded()  # While the device runs the forward pass.
         loss.backward()
         # FSDP2 would wait for each offloaded gradient that it has to add to an earlier one.
         if self._offloads or last:
             self._take_gradients()
-        if self._offload_event:
-            self._offload_event.record()
         return loss.detach()
 
     @torch.no_grad()
@@ -148,9 +145,7 @@ class FsdpEngine:
         skip_above: float = math.inf,
         observe: Observer | None = None,
     ) -> Tensor:
-        self._accumulate_offloaded()
-        self._all_reduce_unsplit_gradients()
-        self._rescale_expert_gradients()
+        self._complete_gradients()
         if observe:
             for name in filter(self._owns, self._shards):
                 observe(name, self._shards[name], self._shards[name].grad)
@@ -168,7 +163,7 @@ class FsdpEngine:
             yield self.model.module.eval()
         self.model.module.train()
         # With no backward pass to free them, gathered weights would outlive a later `fill`.
-        for module in self.model.module.modules():
+        for module in (module for root in self._roots for module in root.modules()):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
@@ -194,6 +189,23 @@ class FsdpEngine:
     def close(self) -> None:
         """FSDP2 keeps nothing outside the process."""
 
+    def _named_masters(self) -> dict[str, nn.Parameter]:
+        return dict(self.model.module.named_parameters())
+
+    def _prepare_backward(self, module: nn.Module, *, last: bool) -> None:
+        root = cast(FSDPModule, module)
+        if self._syncs_only_last:
+            root.set_requires_gradient_sync(last)
+        else:
+            root.set_requires_all_reduce(last)
+        for unit in self._kept_gathered[module]:
+            unit.set_reshard_after_backward(last, recurse=False)
+
+    def _complete_gradients(self) -> None:
+        self._accumulate_offloaded()
+        self._all_reduce_unsplit_gradients()
+        self._rescale_expert_gradients()
+
     def _shardings(
         self, mesh: DeviceMesh, expert_mesh: DeviceMesh, exchange: Exchange
     ) -> dict[Tensor, list[Sharding]]:
@@ -216,16 +228,18 @@ class FsdpEngine:
         Its own `set_gradient_divide_factor` fails on gloo, and divides twice on a mesh of one rank.
         """
         if (factor := self.meshes.dims.tp / self.meshes.dims.ep) != 1:
-            for name in self.model.experts:
-                if (gradient := self._shards[name].grad) is not None:
-                    gradient.mul_(factor)
+            for name, rows in self._shards.items():
+                if name in self.model.experts and rows.grad is not None:
+                    rows.grad.mul_(factor)
 
     def _gradient_norm(self) -> Tensor:
-        by_replicas: dict[int, list[Tensor]] = {}
+        dims = self.meshes.dims
+        # The same for all ranks, although a pipeline's stage may have no experts.
+        counts = [dims.dp_replicate, *([dims.expert_replicas] if self.model.experts else [])]
+        by_replicas: dict[int, list[Tensor]] = {count: [] for count in counts}
         for name, rows in self._shards.items():
-            gradients = by_replicas.setdefault(self.replicas(name)[1], [])
             if rows.grad is not None and self._owns(name):
-                gradients.append(rows.grad)
+                by_replicas[self.replicas(name)[1]].append(rows.grad)
         squares = []
         for count, gradients in by_replicas.items():
             total = squared_norm(gradients).to(self._device)
@@ -243,6 +257,8 @@ class FsdpEngine:
                 else:
                     self._offloaded.append((rows.grad, _local(master.grad)))
             master.grad = None
+        if self._offload_event:
+            self._offload_event.record()
 
     def _accumulate_offloaded(self) -> None:
         if self._offload_event:
@@ -284,6 +300,11 @@ def _cut(parameter: ParameterSpec, shards: int, parts: int) -> tuple[Shape, list
     if parameter.experts:
         panels = [parameter.experts // parts] * parts
     return parameter.stacked_shape, counts, panels, dim
+
+
+def _within(root: nn.Module, units: Sequence[nn.Module]) -> list[Any]:
+    modules = set(root.modules())
+    return [unit for unit in units if unit in modules]
 
 
 def _local(tensor: Tensor) -> Tensor:

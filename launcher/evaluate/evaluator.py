@@ -118,7 +118,7 @@ class Evaluator:
 
         # No document ends in these host tokens, so attention is not masked, as it is not in an export.
         losses = model(self.world.put(torch.from_numpy(tokens)), token_losses, None, np.full_like(tokens, -1))
-        totals.index_add_(0, requests, losses.double())
+        totals.index_add_(0, requests, losses.double().expand(len(requests)))
 
     def samples(self, settings: Eval, held_out: Mapping[str, Rows], context: int) -> list[dict[str, str]]:
         """Return each prompt with its continuation. The random seed is the same each time."""
@@ -151,6 +151,11 @@ class Evaluator:
 
             def logits_at(tokens: Tensor, positions: Tensor) -> Tensor:
                 self.world.report_progress()
+                return self.meshes.from_last_stage(
+                    own_logits(tokens, positions), len(tokens), self.meshes.vocab
+                )
+
+            def own_logits(tokens: Tensor, positions: Tensor) -> Tensor:
                 if self.meshes.ranks > 1:
                     tokens = F.pad(tokens, (0, -tokens.shape[1] % self.meshes.ranks))
                     return model(
@@ -181,7 +186,7 @@ class Evaluator:
             # A rank with nothing left must still take part in gathering the weights.
             pair = inputs_and_targets(np.stack([rows[i] for i in mine or [0]]))
             inputs, targets = (self.world.put(torch.from_numpy(part)) for part in pair)
-            yield inputs, self.meshes.own_positions(targets if mine else torch.full_like(targets, NO_LOSS))
+            yield inputs, self.meshes.own_targets(targets if mine else torch.full_like(targets, NO_LOSS))
 
     def _bytes(self, name: str, rows: Rows) -> int:
         if self.tokenizer and (name, len(rows)) not in self._text_bytes:

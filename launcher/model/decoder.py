@@ -41,12 +41,21 @@ class Decoder(nn.Module):
         host_tokens: HostTokens = None,
     ) -> Tensor:
         """In training, `balance_weight` multiplies each block's balance loss of each sequence."""
-        cos, sin = rotations(self.shape, tokens.shape[1], tokens.device)
-        x = self.embed_tokens(tokens)
-        masks = self.masks(tokens if host_tokens is None else torch.from_numpy(host_tokens), x)
-        for block, mask in zip(self.layers, masks, strict=True):
-            x = block(x, cos, sin, mask, *([balance_weight] if isinstance(block, SparseBlock) else []))
+        layers = range(len(self.layers))
+        x = self.through_blocks(self.embed_tokens(tokens), layers, tokens, balance_weight, host_tokens)
         return self.head(x, head_fn)
+
+    def through_blocks(
+        self, x: Tensor, layers: range, tokens: Tensor, balance_weight: Tensor | None, host_tokens: HostTokens
+    ) -> Tensor:
+        cos, sin = rotations(self.shape, tokens.shape[1], tokens.device)
+        masks = self.masks(tokens if host_tokens is None else torch.from_numpy(host_tokens), x)
+        for layer in layers:
+            block = self.layers[layer]
+            x = block(
+                x, cos, sin, masks[layer], *([balance_weight] if isinstance(block, SparseBlock) else [])
+            )
+        return x
 
     def masks(self, tokens: Tensor, x: Tensor) -> list[Mask | None]:
         """Return each block's mask, or None for plain causal attention."""

@@ -41,6 +41,8 @@ class ModelParts:
     """The stacks of experts, if they are sharded over other ranks than the rest."""
     biases: Collection[str] = ()
     """The buffers that are part of the training state. They are fp32, and equal on all ranks."""
+    stages: Sequence[nn.Module] = ()
+    """In a pipeline, this rank's stages. `blocks`, `extra_units` and `biases` are then only theirs."""
     is_decoder: bool = True
     """Whether it is the built-in decoder."""
     inspect: Callable[[Callable[..., Tensor], bool], None] = lambda model, may_fuse: None

@@ -39,8 +39,9 @@ class ShardedOptimizer:
         parameters: Mapping[str, ParameterSpec],
         factory: OptimizerFactory | None = None,
     ) -> None:
-        self._spec, self._groups = spec, {name: spec.group(name, parameters[name]) for name in masters}
-        self.matrices = {name: parameters[name] for name, group in self._groups.items() if group.is_muon}
+        # Of all parameters, also those of a pipeline's other stages.
+        self._spec, self._groups = spec, {name: spec.group(name, each) for name, each in parameters.items()}
+        self.matrices = {name: parameters[name] for name in masters if self._groups[name].is_muon}
         """The parameters that are updated as wholes. The engine must `place` them."""
         members: dict[Group, list[Tensor]] = {}
         for name, master in masters.items():

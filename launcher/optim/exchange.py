@@ -77,6 +77,8 @@ class Exchange:
     dtype: torch.dtype
     replicas: dist.ProcessGroup | None = None
     """The ranks that hold the same shards as this one. None if there are no others."""
+    group: dist.ProcessGroup | None = None
+    """All ranks that hold the matrices, if those are only a pipeline's stage."""
 
     def apply(
         self,
@@ -88,7 +90,7 @@ class Exchange:
     ) -> None:
         """Call `then` with the index of each matrix in the round, and this rank's shard of its result."""
         size = len(owned) // (self.replicas.size() if self.replicas else 1)
-        replica, place = divmod(dist.get_rank(), size)
+        replica, place = divmod(dist.get_rank(self.group), size)
         by_replica = [
             [index for own in owned[first : first + size] for index in own]
             for first in range(0, len(owned), size)
@@ -100,7 +102,7 @@ class Exchange:
         for part, index in zip(sent.split(lengths[replica]), by_replica[replica], strict=False):
             part.copy_(shards[index], non_blocking=True)
 
-        mine = [shardings[index] for index in owned[dist.get_rank()]]
+        mine = [shardings[index] for index in owned[dist.get_rank(self.group)]]
         sent_sizes, received_sizes = [0] * len(owned), [0] * len(owned)
         for other, rank in enumerate(range(replica * size, (replica + 1) * size)):
             sent_sizes[rank] = sum(
@@ -110,13 +112,13 @@ class Exchange:
         received = sent
         if size > 1:
             received = sent.new_empty(sum(math.prod(sharding.shape) for sharding in mine))
-            dist.all_to_all_single(received, sent, received_sizes, sent_sizes)
+            dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.group)
         parts = received.split([sharding.counts[other] for other in range(size) for sharding in mine])
         for number, sharding in enumerate(mine):
             own = parts[number :: len(mine)]
             sharding.split_into(own, function(sharding.joined(own)))
         if size > 1:
-            dist.all_to_all_single(sent, received, sent_sizes, received_sizes)
+            dist.all_to_all_single(sent, received, sent_sizes, received_sizes, self.group)
         if self.replicas and rows.numel():
             dist.all_gather_into_tensor(rows.view(-1), rows[replica], self.replicas)
 

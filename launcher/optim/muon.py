@@ -110,7 +110,8 @@ class Muon(torch.optim.Optimizer):
             weights[index].addcmul_(update, taken, value=-rates[index])
 
         if (key := tuple(map(id, masters))) not in self._rounds:
-            self._rounds[key] = plan_rounds([each.shape for each in shardings], dist.get_world_size())
+            ranks = dist.get_world_size(exchange.group)
+            self._rounds[key] = plan_rounds([each.shape for each in shardings], ranks)
         for owned in self._rounds[key]:
             exchange.apply(orthogonalise, owned, shardings, directions, then=descend)
 

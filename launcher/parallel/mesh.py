@@ -1,6 +1,6 @@
 """This rank's device, process groups and device meshes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -10,31 +10,37 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from launcher.core import heartbeat
 from launcher.recipe.layout import ParallelDims
+from pretrain_kernels.cross_entropy import IGNORE
 from pretrain_kernels.split_vocabulary import SplitVocabulary
 
 
 @dataclass(frozen=True)
 class Meshes:
-    """The meshes of tensor, context and expert parallelism. A mesh is None where its degree is 1."""
+    """The meshes of each kind of parallelism but sharding. A mesh is None where its degree is 1."""
 
     dims: ParallelDims = field(default_factory=ParallelDims)
     tensor: DeviceMesh | None = None
     context: DeviceMesh | None = None
     vocab: int = 0
     expert: DeviceMesh | None = None
+    pipeline: DeviceMesh | None = None
+    stage: DeviceMesh | None = None
+    """In a pipeline, the ranks that have the same blocks."""
 
     @classmethod
     def of(cls, dims: ParallelDims, device: torch.device, vocab: int) -> "Meshes":
-        expert = None
+        meshes = cls(dims, vocab=vocab)
+        if dims.pp > 1:
+            mesh = _mesh(dims, device, stage=dims.stage_size)
+            meshes = replace(meshes, pipeline=mesh["pipeline"], stage=mesh["stage"])
         if dims.ep > 1:
-            groups = (dims.world_size // dims.ep, dims.ep)
-            expert = init_device_mesh(device.type, groups, mesh_dim_names=("others", "expert"))["expert"]
+            mesh = _mesh(dims, device, others=dims.stage_size // dims.ep, expert=dims.ep)
+            meshes = replace(meshes, expert=mesh["expert"])
         if dims.tp == dims.cp == 1:
-            return cls(dims, expert=expert)
-        sizes = (dims.batch_ranks, dims.cp, dims.tp)
-        mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("data", "context", "tensor"))
+            return meshes
+        mesh = _mesh(dims, device, data=dims.batch_ranks, context=dims.cp, tensor=dims.tp)
         tensor, context = mesh["tensor"] if dims.tp > 1 else None, mesh["context"] if dims.cp > 1 else None
-        return cls(dims, tensor, context, vocab, expert)
+        return replace(meshes, tensor=tensor, context=context)
 
     @property
     def ranks(self) -> int:
@@ -55,6 +61,19 @@ class Meshes:
         own = share(whole.shape[1], self.context)
         return whole.narrow(1, own.start, len(own))
 
+    def own_targets(self, whole: Tensor) -> Tensor:
+        """Return the targets at this rank's positions. In a pipeline, only the last stage has any."""
+        has_head = self.pipeline is None or self.pipeline.get_local_rank() == self.dims.pp - 1
+        return self.own_positions(whole if has_head else torch.full_like(whole, IGNORE))
+
+    def from_last_stage(self, result: Tensor, *shape: int) -> Tensor:
+        """Give all stages the head's result, in fp32. Those without the head pass zero."""
+        if self.pipeline is None:
+            return result
+        shared = result.float().expand(shape).clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(shared, group=self.pipeline.get_group())
+        return shared
+
     def logits_at(self, hidden: Tensor, weight: Tensor, places: Tensor) -> Tensor:
         """Return the full logits at one position in each row, on every rank."""
         length = hidden.shape[1]
@@ -67,16 +86,23 @@ class Meshes:
         return logits
 
 
+def _mesh(dims: ParallelDims, device: torch.device, **sizes: int) -> DeviceMesh:
+    """Build a mesh with these dimensions within each part of a pipeline."""
+    sizes = {"pipeline": dims.pp, **sizes} if dims.pp > 1 else sizes
+    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
 def sharding_mesh(dims: ParallelDims, device: torch.device, *, replicas_reduce: bool = True) -> DeviceMesh:
     """Build FSDP2's mesh. A frozen model has no gradients to reduce, so it needs no replicate dimension."""
-    sizes = (dims.dp_replicate, dims.dp_shard, dims.tp)
-    mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
+    mesh = _mesh(dims, device, replicate=dims.dp_replicate, shard=dims.dp_shard, tensor=dims.tp)
     return mesh["replicate", "shard"] if dims.dp_replicate > 1 and replicas_reduce else mesh["shard"]
 
 
 def expert_sharding_mesh(dims: ParallelDims, device: torch.device) -> DeviceMesh:
     """Build FSDP2's mesh of the ranks that have the same experts."""
-    return sharding_mesh(ParallelDims(dims.expert_replicas, dims.expert_shards, tp=dims.ep), device)
+    return sharding_mesh(
+        ParallelDims(dims.expert_replicas, dims.expert_shards, tp=dims.ep, pp=dims.pp), device
+    )
 
 
 def share(size: int, mesh: DeviceMesh | None) -> range:

@@ -27,8 +27,10 @@ from launcher.model.parts import ModelParts
 from launcher.parallel.context import split_context
 from launcher.parallel.expert import split_experts
 from launcher.parallel.mesh import Meshes
+from launcher.parallel.pipeline import split_stages
 from launcher.parallel.tensor import split_tensors
 from launcher.recipe.layout import Layout
+from launcher.recipe.pipeline import stage_layers
 from launcher.recipe.sections import Train
 
 _aten = torch.ops.aten
@@ -68,6 +70,10 @@ def parallelize(
         _check_expert_mesh(layout)
         experts = split_experts(model.module, meshes)
         model = replace(model, offsets={**model.offsets, **experts}, experts=experts.keys())
+    if meshes.pipeline:
+        assert isinstance(model.module, Decoder)
+        layers = stage_layers(model.module.shape, seq_len, layout.dims.pp, layout.dims.chunks)
+        model = split_stages(model, meshes, layers)
     if not model.blocks and layout.activation_checkpointing not in ("none", 0):
         raise SettingError(
             "train.activation_checkpointing",

@@ -109,12 +109,12 @@ def _fitting(series: list[Workload], hardware: Hardware, share: float) -> Iterat
 def _allowed_series(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[Workload]]:
     """Yield a series of workloads with rising micro-batches, for each allowed stage and recomputation."""
     check_layout(recipe, hardware.count)
-    check_degrees(recipe, shape.heads, shape.kv_heads)
+    check_degrees(recipe, shape.heads, shape.kv_heads, shape.layers)
     check_expert_degree(recipe.parallel, shape.moe)
     check_within_node(recipe.parallel.tensor, hardware.ranks_per_node)
     train, parallel = recipe.train, recipe.parallel
-    batch_ranks = ParallelDims.of(parallel, hardware.count).batch_ranks
-    sizes = allowed_micro_batches(train, batch_ranks) if train.micro_batch == "auto" else [train.micro_batch]
+    dims = ParallelDims.of(parallel, hardware.count)
+    sizes = allowed_micro_batches(train, dims) if train.micro_batch == "auto" else [train.micro_batch]
     if parallel.zero_stage == 0:  # If the largest micro-batch is refused there, all are.
         check_layout(changed(recipe, {"train.micro_batch": sizes[-1]}), hardware.count)
     mode = train.activation_checkpointing

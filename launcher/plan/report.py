@@ -287,7 +287,7 @@ def summary(plan: Plan, basis: PriceBasis) -> dict[str, str]:
     stage = f"{work.zero_stage}" + (f" in {shard_size}s" if shard_size else "")
     stage += "".join(
         f", {name} {n}"
-        for name, n in zip(("TP", "CP", "EP"), work.dims.degrees.values(), strict=True)
+        for name, n in zip(("TP", "CP", "EP", "PP"), work.dims.degrees.values(), strict=True)
         if n > 1
     )
     return {

@@ -21,6 +21,9 @@ class ParallelDims:
 
     Nor does expert parallelism: `ep` neighbouring ranks split the experts. Tensor parallelism leaves experts
     whole, so each is sharded over the `expert_shards` ranks that hold it, from any tensor rank.
+
+    All that is within one of the `pp` consecutive parts of the world, each of which runs `chunks` stages of a
+    pipeline. So the messages between stages, which are the smallest, go furthest.
     """
 
     dp_replicate: int = 1
@@ -28,35 +31,43 @@ class ParallelDims:
     cp: int = 1
     tp: int = 1
     ep: int = 1
+    pp: int = 1
+    chunks: int = 1
 
     @classmethod
     def of(cls, parallel: Parallel, ranks: int) -> ParallelDims:
         """Group the ranks. `check_layout` must have accepted this number of them."""
-        groups = ranks // parallel.tensor
+        groups = ranks // (parallel.tensor * parallel.pipeline)
         shards = 1 if parallel.zero_stage == 0 else parallel.shard_size or groups
-        return cls(groups // shards, shards, parallel.context, parallel.tensor, parallel.expert)
+        degrees = parallel.context, parallel.tensor, parallel.expert, parallel.pipeline
+        return cls(groups // shards, shards, *degrees, parallel.pipeline_chunks)
+
+    @property
+    def stage_size(self) -> int:
+        """The number of ranks that have the same blocks."""
+        return self.dp_replicate * self.dp_shard * self.tp
 
     @property
     def world_size(self) -> int:
-        return self.dp_replicate * self.dp_shard * self.tp
+        return self.pp * self.stage_size
 
     @property
     def degrees(self) -> dict[str, int]:
         """The degrees by the names of their keys."""
-        return {"tensor": self.tp, "context": self.cp, "expert": self.ep}
+        return {"tensor": self.tp, "context": self.cp, "expert": self.ep, "pipeline": self.pp}
 
     @property
     def batch_ranks(self) -> int:
         """The number of parts into which a batch is split."""
-        return self.world_size // (self.cp * self.tp)
+        return self.stage_size // (self.cp * self.tp)
 
     def batch_rank(self, rank: int) -> int:
         """Return the index of the part of each batch that a rank reads."""
-        return rank // (self.cp * self.tp)
+        return rank % self.stage_size // (self.cp * self.tp)
 
     def replica(self, rank: int) -> int:
         """Return which of the `dp_replicate` copies of the weights a rank holds a shard of."""
-        return rank // (self.dp_shard * self.tp)
+        return rank % self.stage_size // (self.dp_shard * self.tp)
 
     @property
     def has_expert_mesh(self) -> bool:
@@ -69,10 +80,10 @@ class ParallelDims:
 
     @property
     def expert_replicas(self) -> int:
-        return self.world_size // (self.expert_shards * self.ep)
+        return self.stage_size // (self.expert_shards * self.ep)
 
     def expert_replica(self, rank: int) -> int:
-        return rank // (self.expert_shards * self.ep)
+        return rank % self.stage_size // (self.expert_shards * self.ep)
 
 
 @dataclass(frozen=True)
@@ -112,6 +123,8 @@ class Layout:
     def __str__(self) -> str:
         parts = [f"{self.engine} stage {self.zero_stage}"]
         parts += [f"{name} {degree}" for name, degree in self.dims.degrees.items() if degree > 1]
+        if self.dims.chunks > 1:
+            parts[-1] += f" in {self.dims.chunks} chunks"
         if self.keep_gathered and self.zero_stage == 3:
             parts.append("weights kept gathered")
         return ", ".join(parts)
@@ -197,15 +210,78 @@ def micro_batches(global_batch: int, ranks: int) -> list[int]:
     return divisors(global_batch // ranks)
 
 
-def allowed_micro_batches(train: Train, ranks: int) -> list[int]:
-    """List the sizes for `micro_batch: auto`, ascending. They also split every batch of a ramp."""
+def allowed_micro_batches(train: Train, dims: ParallelDims) -> list[int]:
+    """List the sizes for `micro_batch: auto`, ascending. They suit a pipeline, and each batch of a ramp."""
+    sizes = _splitting_micro_batches(train, dims.batch_ranks)
+    if not (allowed := [size for size in sizes if _unscheduled_batch(train, dims, size) is None]):
+        _check_schedule(train, dims, 1)
+    return allowed
+
+
+def _splitting_micro_batches(train: Train, ranks: int) -> list[int]:
     sizes = micro_batches(train.global_batch, ranks)
     _check_ramp(train, ranks, 1)
     return [size for size in sizes if batch_unit(train) % (size * ranks) == 0]
 
 
+def can_schedule(count: int, dims: ParallelDims) -> bool:
+    """Whether a pipeline can run this many micro-batches. Interleaving needs rounds of equal size."""
+    return count >= dims.pp and (dims.chunks == 1 or count % (count // dims.pp) == 0)
+
+
+def _unscheduled_batch(train: Train, dims: ParallelDims, micro_batch: int) -> int | None:
+    batches = (train.global_batch, *early_batches(train)) if dims.pp > 1 else ()
+    unit = micro_batch * dims.batch_ranks
+    return next((batch for batch in batches if not can_schedule(batch // unit, dims)), None)
+
+
+def _check_schedule(train: Train, dims: ParallelDims, micro_batch: int) -> None:
+    if (batch := _unscheduled_batch(train, dims, micro_batch)) is None:
+        return
+    key = "train.global_batch" if batch == train.global_batch else "train.batch_ramp"
+    count, unit = batch // (micro_batch * dims.batch_ranks), micro_batch * dims.batch_ranks * dims.pp
+    needs = (
+        f"at least {dims.pp}" if count < dims.pp else f"rounds of equal size, as a multiple of {dims.pp} has"
+    )
+    advice = (
+        f"Use {_nearest_multiples(batch, unit)}"
+        if batch == train.global_batch
+        else f"Make its start and increment multiples of {unit}"
+    )
+    sizes = _splitting_micro_batches(train, dims.batch_ranks)
+    if others := [size for size in sizes if _unscheduled_batch(train, dims, size) is None]:
+        advice += f", or set train.micro_batch to {others[-1]}"
+    raise SettingError(
+        key,
+        f"{key} has a batch of {batch}, which gives each pipeline {count} micro-batch(es) of {micro_batch}. "
+        f"With parallel.pipeline {dims.pp} it needs {needs}.\n{advice}.",
+    )
+
+
 def check_layout(recipe: Recipe, ranks: int) -> None:
     """Refuse a recipe that cannot run on this many ranks. Call it again once `auto` is resolved."""
+    stages = recipe.parallel.pipeline
+    if ranks % stages:
+        raise SettingError(
+            "parallel.pipeline",
+            f"parallel.pipeline is {stages}, which does not divide {_ranks(ranks)}.\nUse one of "
+            f"{', '.join(map(str, divisors(ranks)))}, or run on {_nearest_multiples(ranks, stages)} ranks.",
+        )
+    try:
+        _check_stage(recipe, ranks // stages)
+    except SettingError as error:
+        if stages == 1:
+            raise
+        counted = f"Ranks are counted within each of the pipeline's {stages} parts."
+        raise SettingError(error.key, f"{error}\n{counted}") from None
+    dims = ParallelDims.of(recipe.parallel, ranks)
+    if recipe.train.micro_batch == "auto":
+        allowed_micro_batches(recipe.train, dims)
+    else:
+        _check_schedule(recipe.train, dims, recipe.train.micro_batch)
+
+
+def _check_stage(recipe: Recipe, ranks: int) -> None:
     train, parallel = recipe.train, recipe.parallel
     ranks_per_sequence = parallel.tensor * parallel.context
     if ranks % ranks_per_sequence:
@@ -232,7 +308,7 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
             f"Use one of {', '.join(map(str, divisors(groups)))}, or null to shard over all of them.",
         )
     try:
-        _check_batch(train, parallel, ParallelDims.of(parallel, ranks).batch_ranks)
+        _check_batch(train, parallel, ranks // ranks_per_sequence)
     except SettingError as error:
         if ranks_per_sequence == 1:
             raise
@@ -242,7 +318,7 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
 
 def _check_batch(train: Train, parallel: Parallel, batch_ranks: int) -> None:
     if train.micro_batch == "auto":
-        allowed_micro_batches(train, batch_ranks)
+        _splitting_micro_batches(train, batch_ranks)
         return
     steps = accumulation_steps(train.global_batch, train.micro_batch, batch_ranks)
     _check_ramp(train, batch_ranks, train.micro_batch)

@@ -89,7 +89,9 @@ def check_recipe(recipe: Recipe) -> None:
             "log.profile_steps and log.track_memory both need torch's one profiler. Keep one.",
         )
     model = recipe.model
-    check_degrees(recipe, model.heads, model.kv_heads or (None if model.init_from else model.heads))
+    check_degrees(
+        recipe, model.heads, model.kv_heads or (None if model.init_from else model.heads), model.layers
+    )
     if not model.init_from or model.is_external:
         check_expert_degree(recipe.parallel, resolve_moe(model.moe) if model.moe else None)
     if recipe.model.is_external and recipe.data.mask_documents:
@@ -382,7 +384,8 @@ def _check_schedule(schedule: Schedule, lr: float) -> None:
 
 def _check_parallel(parallel: Parallel) -> None:
     if parallel.engine == "deepspeed":
-        _refuse_unused(parallel, "parallel.engine", ("shard_size", "tensor", "context", "expert"), "fsdp")
+        fsdp_keys = ("shard_size", "tensor", "context", "expert", "pipeline", "pipeline_chunks")
+        _refuse_unused(parallel, "parallel.engine", fsdp_keys, "fsdp")
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3, "nvme": 3}[parallel.offload]
         if parallel.zero_stage != "auto" and parallel.zero_stage < lowest_stage:
             raise RuledOut(
@@ -402,6 +405,12 @@ def _check_parallel(parallel: Parallel) -> None:
         raise SettingError(
             "parallel.offload",
             "parallel.offload is nvme, which needs parallel.nvme_path. Set it to a folder on a local disk.",
+        )
+    if parallel.pipeline_chunks > 1 and parallel.pipeline == 1:
+        raise RuledOut(
+            "parallel.pipeline_chunks",
+            "parallel.pipeline_chunks is set, but parallel.pipeline is 1. Remove it, or raise that.",
+            "parallel.pipeline",
         )
     if parallel.shard_size is not None and parallel.zero_stage == 0:
         raise RuledOut(
@@ -436,17 +445,20 @@ def context_degrees(heads: int, seq_len: int, tensor: int) -> list[int]:
     return divisors(math.gcd(heads // tensor, seq_len // tensor))
 
 
-def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> None:
-    """Check the tensor and context degrees. The head counts are None until `model.init_from` is read."""
+def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None, layers: int | None) -> None:
+    """Check the tensor, context and pipeline degrees. The counts are None until `model.init_from` is read."""
     parallel, seq_len = recipe.parallel, recipe.data.seq_len
-    if parallel.tensor == parallel.context == 1:
+    used = [name for name in ("tensor", "context", "pipeline") if getattr(parallel, name) > 1]
+    if not used:
         return
-    key = "parallel.tensor" if parallel.tensor > 1 else "parallel.context"
+    key = f"parallel.{used[0]}"
     if recipe.model.is_external or recipe.distill:
         lacking = "distill" if recipe.distill else "model.hf" if recipe.model.hf else "model.factory"
         raise SettingError(
             key, f"{key} works for the built-in decoder alone, and not with {lacking}. Set it to 1."
         )
+    if layers:
+        _check_stage_count(parallel, layers)
     if heads is None or kv_heads is None:
         return
     if parallel.tensor not in (allowed := tensor_degrees(kv_heads, seq_len)):
@@ -461,6 +473,21 @@ def check_degrees(recipe: Recipe, heads: int | None, kv_heads: int | None) -> No
             "parallel.context",
             f"parallel.context is {parallel.context}, but that{times} must divide the {heads} heads and "
             f"data.seq_len, {seq_len}. Use one of {', '.join(map(str, allowed))}.",
+        )
+
+
+def _check_stage_count(parallel: Parallel, layers: int) -> None:
+    if parallel.pipeline > layers:
+        raise SettingError(
+            "parallel.pipeline",
+            f"parallel.pipeline is {parallel.pipeline}, but each stage needs a block, and the model has "
+            f"{layers}. Use at most {layers}.",
+        )
+    if (stages := parallel.pipeline * parallel.pipeline_chunks) > layers:
+        raise SettingError(
+            "parallel.pipeline_chunks",
+            f"parallel.pipeline_chunks is {parallel.pipeline_chunks}, which makes {stages} stages. Each "
+            f"needs a block, and the model has {layers}. Use at most {layers // parallel.pipeline}.",
         )
 
 

@@ -443,6 +443,10 @@ class Parallel(Section):
     """fsdp: the context-parallel degree, or ranks that split each sequence."""
     expert: Size = 1
     """fsdp: the expert-parallel degree, or ranks that split each block's experts."""
+    pipeline: Size = 1
+    """fsdp: the pipeline-parallel degree, or groups of ranks that split the blocks."""
+    pipeline_chunks: Size = 1
+    """Pipeline stages on each rank. Above 1 they interleave, which shrinks the bubble and adds messages."""
 
 
 class Distill(Section):

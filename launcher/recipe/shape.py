@@ -205,6 +205,15 @@ class ModelShape:
         attention = 12 * self.layers * self.heads * self.head_dim * self.attention_span(seq_len)
         return 6 * (block_weights + self.vocab * self.hidden) + attention * attention_share
 
+    def block_flops_per_token(self, seq_len: int) -> list[int]:
+        """Count each block's FLOPs, with the half of attention that is causal."""
+        spans = (w * (2 - w / seq_len) if w else seq_len for w in self.windows_within(seq_len))
+        return [
+            6 * sum(self._active(each) for each in block.values() if each.role in ("hidden", "router"))
+            + round(6 * self.heads * self.head_dim * span)
+            for block, span in zip(self.blocks, spans, strict=True)
+        ]
+
     def _active(self, parameter: ParameterSpec) -> int:
         """Count the elements that one token is multiplied with."""
         if self.moe and parameter.experts:
@@ -262,7 +271,7 @@ def with_shape(recipe: Recipe, shape: ModelShape) -> Recipe:
     """Fill in every shape key, so that the recipe describes the model without `init_from`."""
     if recipe.model.is_external:
         return recipe
-    check_degrees(recipe, shape.heads, shape.kv_heads)
+    check_degrees(recipe, shape.heads, shape.kv_heads, shape.layers)
     check_expert_degree(recipe.parallel, shape.moe)
     return recipe.model_copy(update={"model": _filled_in(recipe.model, shape)})
 

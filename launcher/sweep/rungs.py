@@ -41,7 +41,7 @@ _PLAIN: dict[str, JsonValue] = {
     "parallel.zero_stage": "auto",
     "parallel.shard_size": None,
     "parallel.offload": "none",
-    **{f"parallel.{degree}": 1 for degree in ("tensor", "context", "expert")},
+    **{f"parallel.{degree}": 1 for degree in ("tensor", "context", "expert", "pipeline", "pipeline_chunks")},
     "checkpoint.every": None,
     "checkpoint.keep_last": 1,
     "checkpoint.keep_every": None,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from launcher.checkpoint.manifest import RunState
 from launcher.core import files
 from launcher.core.errors import PretrainError
-from launcher.model.decoder import SparseBlock
+from launcher.model.decoder import Decoder, SparseBlock
 from launcher.monitor.expert_loads import EXPERT_LOADS, ExpertLoads
 from launcher.recipe.experts import MoeShape
 from launcher.recipe.layout import ParallelDims
@@ -28,11 +28,12 @@ _WINDOW_STEPS = 100
 class Balance:
     """The routers' part in one step. For a model without our experts, it does nothing."""
 
-    def __init__(self, blocks: Sequence[nn.Module], dims: ParallelDims, rows: int) -> None:
+    def __init__(self, model: nn.Module, dims: ParallelDims, rows: int) -> None:
         """`rows` is the number of sequences that this rank reads."""
-        self._blocks = [block for block in blocks if isinstance(block, SparseBlock)]
-        self._moe = self._blocks[0].mlp.gate.moe if self._blocks else None
-        self._sequences, self._averaged_ranks = rows * dims.batch_ranks, dims.world_size // dims.tp
+        self._moe, self._blocks = None, []
+        if isinstance(model, Decoder):
+            self._moe, self._blocks = model.shape.moe, [model.layers[n] for n in model.shape.sparse_layers]
+        self._sequences, self._averaged_ranks = rows * dims.batch_ranks, dims.stage_size // dims.tp
 
     def sequence_weight(self, loss_scale: float, device: torch.device) -> Tensor | None:
         """Return what to multiply a sequence's balance loss by. Engines then average over the ranks."""
@@ -45,13 +46,17 @@ class Balance:
         """Add up all ranks' tallies, move the biases unless the step is skipped, and return the sums."""
         if self._moe is None:
             return is_taken.new_empty(0, dtype=torch.float64)
-        tallies = torch.stack([block.take_tally() for block in self._blocks])
+        none = is_taken.new_zeros(self._moe.experts + 1, dtype=torch.float64)  # For another stage's block.
+        tallies = torch.stack(
+            [each.take_tally() if isinstance(each, SparseBlock) else none for each in self._blocks]
+        )
         dist.all_reduce(tallies)
         if self._moe.bias_rate:
             counts = tallies[:, :-1]
             moves = (counts.sum(1, keepdim=True) - self._moe.experts * counts).sign().float() * is_taken
             for block, move in zip(self._blocks, moves * self._moe.bias_rate, strict=True):
-                block.mlp.gate.get_buffer("e_score_correction_bias").add_(move)
+                if isinstance(block, SparseBlock):
+                    block.mlp.gate.get_buffer("e_score_correction_bias").add_(move)
         return tallies.flatten()
 
     def results(self, tallies: Sequence[float]) -> tuple[dict[str, float], list[Sequence[float]]]:

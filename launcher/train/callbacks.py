@@ -23,7 +23,8 @@ from launcher.model.parts import ModelParts
 from launcher.monitor.device import profiling
 from launcher.parallel.mesh import DistributedContext
 from launcher.plan.layouts import with_layout
-from launcher.recipe.layout import Layout
+from launcher.recipe.layout import Layout, ParallelDims
+from launcher.recipe.pipeline import stage_layers
 from launcher.recipe.schema import Recipe
 from launcher.train.spec import RunSpec
 
@@ -93,12 +94,23 @@ def build_callbacks(
 ) -> list[Callback]:
     callbacks: list[Callback] = [GarbageCollection()]
     if world.size > 1 or world.device.type == "cuda":  # A GPU alone is still compared with its plan.
-        callbacks.append(Stragglers(model.blocks, world, compare_with_plan))
+        share = _share_of_blocks(spec, layout.dims, world.rank)
+        callbacks.append(Stragglers(model.blocks, world, compare_with_plan, share))
     if world.rank in spec.recipe.log.profile_ranks:
         callbacks.append(Profiler(spec.recipe, world))
     if layout.compile:
         callbacks.append(CompileCache(spec.recipe, layout, world))
     return callbacks
+
+
+def _share_of_blocks(spec: RunSpec, dims: ParallelDims, rank: int) -> float:
+    """Return the cost of a rank's blocks, relative to the mean over a pipeline's ranks."""
+    if dims.pp == 1 or (shape := spec.model.shape) is None:
+        return 1.0
+    costs = shape.block_flops_per_token(spec.recipe.data.seq_len)
+    stages = stage_layers(shape, spec.recipe.data.seq_len, dims.pp, dims.chunks)
+    own = sum(costs[layer] for layers in stages[rank // dims.stage_size :: dims.pp] for layer in layers)
+    return own * dims.pp / sum(costs)
 
 
 class GarbageCollection(Callback):
@@ -155,10 +167,14 @@ class Stragglers(Callback):
     """
 
     def __init__(
-        self, blocks: Sequence[nn.Module], world: DistributedContext, report: Callable[[Times], None]
+        self,
+        blocks: Sequence[nn.Module],
+        world: DistributedContext,
+        report: Callable[[Times], None],
+        share: float = 1.0,
     ) -> None:
-        """`report` gets the slowest times of each comparison."""
-        self._blocks, self._world, self._report = blocks, world, report
+        """`report` gets the slowest times of each comparison. The blocks' time is divided by `share`."""
+        self._blocks, self._world, self._report, self._share = blocks, world, report, share
         self._timestamps: list[float | torch.cuda.Event] = []
         self._recent: list[Times] = []
         self._strikes: Counter[int] = Counter()
@@ -178,7 +194,8 @@ class Stragglers(Callback):
 
     def on_step_end(self, state: RunState, result: StepResult) -> bool:
         spans = zip(self._timestamps[::2], self._timestamps[1::2], strict=True)
-        self._recent.append(Times(sum(_seconds(*span) for span in spans), result.data_wait_s, result.step_s))
+        forward_s = sum(_seconds(*span) for span in spans) / self._share
+        self._recent.append(Times(forward_s, result.data_wait_s, result.step_s))
         if len(self._recent) == _STEPS_BETWEEN_COMPARISONS:
             self._compare()
         return False

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from launcher.data.loader import Batch
 from launcher.engines.base import Engine, Observer
+from launcher.model.decoder import Decoder
 from launcher.model.parts import HeadFn, ModelParts
 from launcher.optim.build import squared_norm
 from launcher.parallel.mesh import DistributedContext
@@ -130,8 +131,15 @@ NO_DIAGNOSTICS = Diagnostics()
 
 def block_names(model: ModelParts) -> dict[str, str]:
     """Map each parameter's name to that of its block, or outside the blocks to that of its module."""
-    blocks = tuple(f"{name}." for name, module in model.module.named_modules() if module in model.blocks)
+    if isinstance(decoder := model.module, Decoder):  # From its shape, since a pipeline's rank has only some.
+        blocks, names = (
+            [f"layers.{n}." for n in range(decoder.shape.layers)],
+            list(decoder.shape.parameters()),
+        )
+    else:
+        blocks = [f"{name}." for name, module in model.module.named_modules() if module in model.blocks]
+        names = [name for name, _ in model.module.named_parameters()]
     return {
         name: next((each[:-1] for each in blocks if name.startswith(each)), name.rpartition(".")[0] or name)
-        for name, _ in model.module.named_parameters()
+        for name in names
     }

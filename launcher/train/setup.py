@@ -373,12 +373,13 @@ def build_checkpointer(
     data: RunData, engine: Engine, world: DistributedContext, lock: RunLock | None, uploader: Uploader | None
 ) -> Checkpointer:
     spec = data.spec
+    biases = spec.model.shape.biases() if spec.model.shape else {}
     checkpointer = Checkpointer(
         uploader.home if uploader else Path(spec.recipe.output),
         spec.recipe.keeping_rules,
         spec.model.tensors(),
         group=world.checkpoint_group,
-        tensor_kinds=engine.optimizer.tensor_kinds | dict.fromkeys(engine.model.biases, (WEIGHT,)),
+        tensor_kinds=engine.optimizer.tensor_kinds | dict.fromkeys(biases, (WEIGHT,)),
         replicas=engine.replicas,
         stream=engine.slices_are_transient,
         extra_files=spec.files | data.source_files,

@@ -327,12 +327,12 @@ class Trainer:
         """Run forward, backward and the optimizer's step on this rank's part of a batch."""
         world, engine, micro_batch = self.world, self.engine, self.layout.micro_batch
         host_inputs, inputs = inputs, world.put(inputs)
-        targets = engine.meshes.own_positions(world.put(targets))
+        targets = engine.meshes.own_targets(world.put(targets))
         count = (targets != IGNORE).sum()
         dist.all_reduce(count)
         # The loss is divided by the batch's token count. Engines average gradients over ranks, so undo that.
-        # `count` and `world.size` both include the tensor-parallel degree, so it cancels.
-        factor = loss_scale * world.size
+        # `count` and `stage_size` both include the tensor-parallel degree, so it cancels.
+        factor = loss_scale * self.layout.dims.stage_size
         scale = factor / count.clamp(min=1)
 
         # The loss, the objective's other metrics, the votes and the diagnostics share one all-reduce.
@@ -340,7 +340,7 @@ class Trainer:
         flags = [1.0 if vote else 0.0 for vote in votes]
         totals = world.put(torch.tensor([0.0] * (1 + len(names)) + flags, dtype=torch.float64))
         extra = totals[1 : 1 + len(names)]
-        balance = Balance(engine.model.blocks, self.layout.dims, len(inputs))
+        balance = Balance(engine.model.module, self.layout.dims, len(inputs))
         balance_weight = balance.sequence_weight(loss_scale, world.device)
         with preferring(self.attention):
             for start in range(0, len(inputs), micro_batch):

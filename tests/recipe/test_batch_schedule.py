@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.core.errors import InputError, SettingError
-from launcher.recipe.layout import BatchSchedule, allowed_micro_batches, check_layout
+from launcher.recipe.layout import BatchSchedule, ParallelDims, allowed_micro_batches, check_layout
 from launcher.recipe.sections import Train
 
 
@@ -34,7 +34,7 @@ def test_auto_chooses_among_micro_batches_that_split_every_batch(load):
     recipe = load(
         "train: {global_batch: 96, micro_batch: auto, batch_ramp: {start: 24, increment: 12, tokens: 1M}}"
     )
-    assert allowed_micro_batches(recipe.train, 2) == [1, 2, 3, 6]
+    assert allowed_micro_batches(recipe.train, ParallelDims(dp_shard=2)) == [1, 2, 3, 6]
     with pytest.raises(SettingError, match="a batch of 36, which 8 ranks cannot split"):
         check_layout(recipe, 8)
 
