@@ -7,7 +7,8 @@ import ctypes
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -285,15 +286,13 @@ class LeanStage:
         if not (self.sends_itself and operations):
             return operations
         # The schedule has the peer receive the earlier one before anything that depends on this one.
-        for work in self._sending.pop(way, ()):
-            work.wait()
+        wait_for_stage(self._sending.pop(way, ()))
         self._sending[way] = dist.batch_isend_irecv(operations)
         return []
 
     def finish_sending(self) -> None:
         while self._sending:
-            for work in self._sending.popitem()[1]:
-                work.wait()
+            wait_for_stage(self._sending.popitem()[1])
 
     def forward_one_chunk(self: Any, *arguments: Any, **options: Any) -> Any:
         try:
@@ -311,6 +310,17 @@ class LeanStage:
             _move_buffer(self.args_recv_info[number][0], "meta")
         if not self.is_last:
             _move_buffer(self.grad_recv_info[number][0], "meta")
+
+
+def is_waiting_for_stage() -> bool:
+    """Whether the main thread waits for a message between stages, which gloo's flight recorder lacks."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_code.co_name in ("_wait_batch_p2p", wait_for_stage.__name__)
+
+
+def wait_for_stage(messages: Iterable[dist.Work]) -> None:
+    for message in messages:
+        message.wait()
 
 
 def _move_buffer(message: Any, device: torch.device | str) -> None:

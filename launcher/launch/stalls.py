@@ -83,12 +83,14 @@ class StallFolder:
 
 def waiting_in() -> str | None:
     """Return the rank's oldest unfinished collective. Any thread of the rank may call this."""
-    from launcher.core.torch_private import flight_entries  # Supervisors import this module, and no torch.
+    # Supervisors import this module, and no torch.
+    from launcher.core.torch_private import flight_entries, is_waiting_for_stage
 
     if (cuda := sys.modules["torch"].cuda).is_initialized():
         # The recorder asks CUDA about its events. A new thread would open a context on the first GPU.
         cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return oldest_unfinished(*map(flight_entries, _BACKENDS))
+    recorded = oldest_unfinished(*map(flight_entries, _BACKENDS))
+    return recorded or ("a wait for another pipeline stage" if is_waiting_for_stage() else None)
 
 
 def oldest_unfinished(*recorders: Sequence[dict[str, Any]]) -> str | None:

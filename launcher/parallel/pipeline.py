@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.core.torch_private import wait_for_stage
 from launcher.model.decoder import Decoder
 from launcher.model.parts import HeadFn, HostTokens, ModelParts, logits_of
 from launcher.parallel.mesh import Meshes
@@ -77,10 +78,8 @@ def with_stage(index: int, meshes: Meshes, **tensors: Tensor) -> None:
     group, calls = meshes.pipeline.get_group(), {"send": dist.isend, "receive": dist.irecv}
     peer = dist.get_global_rank(group, index % meshes.dims.pp)
     # As a batch, for which NCCL needs no further communicator.
-    for work in dist.batch_isend_irecv(
-        [dist.P2POp(calls[way], x, peer, group) for way, x in tensors.items()]
-    ):
-        work.wait()
+    messages = [dist.P2POp(calls[way], tensor, peer, group) for way, tensor in tensors.items()]
+    wait_for_stage(dist.batch_isend_irecv(messages))
 
 
 def through_stages(

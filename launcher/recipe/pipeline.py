@@ -11,6 +11,8 @@ from launcher.recipe.shape import ModelShape
 
 _EMBEDDING_SHARE = 1 / 8
 """The embedding's cost, as a share of the head's. It has no matmul, but a whole gradient to write and add."""
+_NEAR = 3
+"""A block may go from the costliest rank to any stage, and from others this many stages away."""
 
 
 @lru_cache(maxsize=256)
@@ -34,7 +36,7 @@ def stage_layers(shape: ModelShape, seq_len: int, ranks: int, chunks: int) -> tu
 
 
 def _improved(counts: list[int], blocks: Sequence[float], ends: Sequence[float], ranks: int) -> list[int]:
-    """Where blocks differ in cost, move one at a time from the costliest rank, for as long as that helps."""
+    """Where blocks differ in cost, move one at a time for as long as that helps."""
     before = [0.0, *itertools.accumulate(blocks)]
 
     def by_rank(counts: Sequence[int]) -> list[float]:
@@ -46,12 +48,11 @@ def _improved(counts: list[int], blocks: Sequence[float], ends: Sequence[float],
         return sorted(by_rank(counts), reverse=True)
 
     while True:
-        costs = by_rank(counts)
+        worst = max(range(ranks), key=by_rank(counts).__getitem__)
         moves = [
             [count - (stage == giver) + (stage == taker) for stage, count in enumerate(counts)]
-            for giver in range(costs.index(max(costs)), len(counts), ranks)
-            for taker in range(len(counts))
-            if counts[giver] > 1
+            for giver, taker in itertools.permutations(range(len(counts)), 2)
+            if counts[giver] > 1 and (giver % ranks == worst or abs(giver - taker) <= _NEAR)
         ]
         if (best := min([counts, *moves], key=worst_first)) == counts:
             return counts

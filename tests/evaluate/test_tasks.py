@@ -51,6 +51,8 @@ def test_every_layout_gives_the_scores_of_transformers():
         ("fsdp", {}),
         ("fsdp", {"tensor": 2}),
         ("fsdp", {"tensor": 2, "context": 2}),
+        ("fsdp", {"pipeline": 2}),
+        ("fsdp", {"pipeline": 2, "tensor": 2}),
     ]
     recipes = [recipe_for(engine, model=model, train=train, parallel=more) for engine, more in layouts]
     # An export has no document masks, so tasks are scored without them.
