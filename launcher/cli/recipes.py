@@ -5,7 +5,7 @@ import logging
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,26 +15,53 @@ from launcher.core.errors import InputError
 log = logging.getLogger(__name__)
 
 
+def _for_kubernetes(metavar: str, text: str, least: int | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=text, min=least, rich_help_panel="For kubernetes")
+
+
 def show(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Left out: list what ships with the package.")
     ] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(metavar="R", help="For pretrain.sh: ask for this recipe's resources, and train it."),
+        typer.Option(metavar="R", help="For pretrain.sh or kubernetes: the recipe to train."),
     ] = None,
     overrides: Overrides = None,
+    image: Annotated[str | None, _for_kubernetes("NAME", "The image, as the Dockerfile builds it.")] = None,
+    nodes: Annotated[
+        int | None, _for_kubernetes("N", "Pods. Default: slurm.nodes and any spares.", 1)
+    ] = None,
+    gpus_per_node: Annotated[int | None, _for_kubernetes("N", "Default: slurm.gpus_per_node.", 0)] = None,
+    secret: Annotated[str | None, _for_kubernetes("NAME", "A Secret with the pods' variables.")] = None,
+    service_account: Annotated[str | None, _for_kubernetes("NAME", "The pods' identity in a cloud.")] = None,
+    claim: Annotated[str | None, _for_kubernetes("NAME", "A shared volume, as the working folder.")] = None,
+    job_name: Annotated[str | None, _for_kubernetes("NAME", "Default: from the run's folder.")] = None,
 ) -> None:
-    """Print a shipped recipe or sweep, or the Slurm script, to read it or to start your own from it.
+    """Print a shipped recipe or sweep, the Slurm script, or with `kubernetes` a manifest for a recipe.
 
     Example: pretrain show 1b > mine.yaml
     """
-    from launcher.recipe.load import shipped_files
+    from launcher.recipe.load import check_has_secrets, load_recipe, shipped_files
 
-    files = shipped_files()
-    if recipe or overrides:
+    files, options = shipped_files(), (image, nodes, gpus_per_node, secret, service_account, claim, job_name)
+    if (name or "").lower() == "kubernetes":
+        if not recipe:
+            raise InputError("A manifest is for one recipe: pretrain show kubernetes --recipe R")
+        from launcher.launch.kubernetes import JobOptions, manifest_for
+
+        loaded = load_recipe(recipe, overrides or [])
+        with loaded.locating():
+            check_has_secrets(loaded.recipe)
+            typer.echo(manifest_for(loaded.recipe, JobOptions(*options)), nl=False)
+    elif any(each is not None for each in options):
+        raise InputError("These flags are for a manifest: pretrain show kubernetes --recipe R")
+    elif recipe or overrides:
         if not recipe or Path(name or "").name.lower() != "pretrain.sh":
-            raise InputError("--recipe and --set are for the script: pretrain show pretrain.sh --recipe R")
+            raise InputError(
+                "--recipe and --set are for the script or a manifest: pretrain show pretrain.sh --recipe R, "
+                "or pretrain show kubernetes --recipe R"
+            )
         typer.echo(_script(recipe, overrides or []), nl=False)
     elif name is None:
         for each, path in files.items():

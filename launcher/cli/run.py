@@ -125,6 +125,7 @@ def _warn_about_warmup(recipe: "Recipe") -> None:
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:
     """Return why not to submit, if the run already has a job or is finished."""
+    from launcher.cli.supervise import is_finished
     from launcher.launch.slurm import jobs_of
     from launcher.recipe.changes import differences
 
@@ -140,29 +141,7 @@ def nothing_to_submit(recipe: "Recipe") -> str | None:
                 f"End that job first with `pretrain stop {run}`, or choose a new folder with --set output=..."
             )
         return f"{taken}. Nothing was submitted."
-    return f"{run} is finished. Its model is in {run}/final." if _is_finished(recipe) else None
-
-
-def _is_finished(recipe: "Recipe") -> bool:
-    """Whether the run is finished. False if that cannot be known without the data."""
-    from launcher.monitor.results import finished_step
-    from launcher.recipe.changes import differences
-    from launcher.train.output import check_final
-    from launcher.train.spec import read_spec
-
-    run = Path(recipe.output)
-    if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
-        return False
-    if check_final(recipe, force=True):
-        return True
-    spec = read_spec(recipe, allow_change=True)
-    if spec.saved is None or spec.saved.branch or spec.saved.manifest.position.step != step:
-        return False
-    # Another way to evaluate may undo an early stop.
-    return not any(
-        change.may_change_training or change.key.startswith(("eval.", "data.validation"))
-        for change in differences(spec.saved.recipe, spec.recipe)
-    )
+    return f"{run} is finished. Its model is in {run}/final." if is_finished(recipe) else None
 
 
 def _has_dependency(recipe: "Recipe") -> bool:
@@ -221,16 +200,47 @@ def run(
     overrides: Overrides = None,
     nproc: Nproc = None,
     hostfile: Hostfile = None,
+    nodes: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Nodes that each run this command. Default: Kubeflow's or SkyPilot's."
+        ),
+    ] = None,
+    node_rank: Annotated[
+        int | None,
+        typer.Option(
+            metavar="I", min=0, help="This node's number among them, from 0. Default: the platform's."
+        ),
+    ] = None,
+    head: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Node 0, where they meet. Default: the platform's."),
+    ] = None,
     stop_after: StopAfter = None,
     allow_change: AllowChange = False,
     dry_run: DryRun = False,
     force: Force = False,
 ) -> None:
-    """Train on this machine or on a host file's, and restart after faults. The same command resumes.
+    """Train on this machine or on several, and restart after faults. The same command resumes.
 
     Example: pretrain run --recipe tiny --nproc 2 --set optimizer.lr=1e-3
     """
+    from launcher.launch.place import find_place
     from launcher.recipe.load import load_recipe
+
+    if hostfile and (nodes, node_rank, head) != (None, None, None):
+        raise InputError(
+            "--hostfile starts the nodes over ssh, but --nodes, --node-rank and --head are for nodes that "
+            "start themselves. Use one or the other."
+        )
+    if place := None if hostfile else find_place(nodes, node_rank, head, os.environ):
+        nproc = nproc or place.nproc
+    switches = stop_after, allow_change, dry_run, force
+    if place and place.nodes > 1:
+        from launcher.cli.request import Request
+        from launcher.cli.together import run_together
+
+        run_together(Request(recipe, overrides or [], *switches), place, nproc)
 
     # Before the other imports, so that a mistake in the recipe does not wait for them.
     loaded = load_recipe(recipe, overrides or [])
@@ -238,7 +248,7 @@ def run(
     from launcher.cli.request import Request
     from launcher.cli.supervise import given_hosts, supervise
 
-    request = Request(recipe, overrides or [], stop_after, allow_change, dry_run, force)
+    request = Request(recipe, overrides or [], *switches)
     hosts = given_hosts(hostfile, nproc, loaded.recipe.train.device, "train")
     raise typer.Exit(supervise(request, hosts, loaded=loaded))
 

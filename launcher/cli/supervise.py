@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from launcher.core.ranks import this_host
 from launcher.core.slurm import exclude_node, requeue
 from launcher.launch.hosts import ssh_hosts
 from launcher.launch.nodes import Host, this_machine
-from launcher.launch.policy import Kind, Requeue
+from launcher.launch.policy import Kind, Outcome, Requeue
 from launcher.launch.slurm import JobDetails
 from launcher.launch.snapshot import JobRecord, Snapshot, running_copy, submitted_at
 from launcher.launch.supervisor import Supervisor
@@ -25,9 +25,11 @@ from launcher.monitor.timeline import TIMELINE
 from launcher.plan.hardware import (
     local_hardware,
 )
+from launcher.recipe.changes import differences
 from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.sbatch import working_nodes
 from launcher.recipe.schema import Recipe
+from launcher.train.output import check_final
 from launcher.train.spec import read_spec
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,31 @@ def supervise(
             mismatch = describe_mismatch(loaded.recipe, batch_job, job, given, is_here=True)
         if mismatch:
             log.warning("%s", mismatch)
+    request, check_slots = checked(request, loaded, hosts)
+    if request.dry_run:
+        return 0
+    assert request.snapshot
+    if record and not recorded:
+        record.write(request.snapshot, Path(loaded.recipe.output), job.command if job else None)
+    decision = Supervisor(loaded.recipe, request.arguments(), hosts, check_slots, batch_job).run(mismatch)
+    outcome = decision.outcome
+    if record and outcome.kind == Kind.FINISHED:  # After any other end, Slurm may yet requeue the job.
+        record.remove()
+    show(outcome)
+    if isinstance(decision, Requeue) and batch_job:
+        _requeue(batch_job, decision.avoid)
+    leave_records(loaded.recipe, outcome)
+    return outcome.status
+
+
+def checked(
+    request: Request, loaded: LoadedRecipe, hosts: Sequence[Host]
+) -> tuple[Request, Callable[[list[int]], None]]:
+    """Check the request, or for a dry run describe it.
+
+    Return it with the snapshot that restarts read, and the check for other numbers of ranks.
+    """
+    with loaded.locating():
         slots = [host.slots for host in hosts[: working_nodes(loaded.recipe, len(hosts))]]
     # ssh may lead from a login node to machines of another kind, whose ranks check their own memory.
     checker = check_elsewhere if hosts[0].address is None else check
@@ -66,27 +93,34 @@ def supervise(
     with loaded.locating():
         if request.dry_run:
             print(describe(loaded.recipe, sum(slots)))
-            return 0
+            return request, check_slots
         read_spec(loaded.recipe, allow_change=request.allow_change)
 
     # Only now, since building the model has shown where its modules are.
     modules = read_modules(code_of(loaded.recipe))
-    given_at = recorded.taken_at if recorded else submitted_at() or time.time()
+    given_at = request.snapshot.taken_at if request.snapshot else submitted_at() or time.time()
+    use_modules(modules)
     snapshot = Snapshot(files=loaded.files, modules=modules, taken_at=given_at)
-    request = replace(request, snapshot=snapshot)
-    if record and not recorded:
-        record.write(snapshot, Path(loaded.recipe.output), job.command if job else None)
-    use_modules(snapshot.modules)
-    decision = Supervisor(loaded.recipe, request.arguments(), hosts, check_slots, batch_job).run(mismatch)
-    outcome = decision.outcome
-    if record and outcome.kind == Kind.FINISHED:  # After any other end, Slurm may yet requeue the job.
-        record.remove()
-    show(outcome)
-    if isinstance(decision, Requeue) and batch_job:
-        _requeue(batch_job, decision.avoid)
-    if not outcome.is_orderly:
-        _leave_results(loaded.recipe)
-    return outcome.status
+    return replace(request, snapshot=snapshot), check_slots
+
+
+def is_finished(recipe: Recipe) -> bool:
+    """Whether the run is finished. False if that cannot be known without the data."""
+    from launcher.monitor.results import finished_step
+
+    run = Path(recipe.output)
+    if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
+        return False
+    if check_final(recipe, force=True):
+        return True
+    spec = read_spec(recipe, allow_change=True)
+    if spec.saved is None or spec.saved.branch or spec.saved.manifest.position.step != step:
+        return False
+    # Another way to evaluate may undo an early stop.
+    return not any(
+        change.may_change_training or change.key.startswith(("eval.", "data.validation"))
+        for change in differences(spec.saved.recipe, spec.recipe)
+    )
 
 
 def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str) -> list[Host]:
@@ -104,9 +138,9 @@ def _requeue(job: str, avoid: str | None) -> None:
         print(f"It {'will not' if exclude_node(job, avoid) else 'may'} get {avoid} again.", flush=True)
 
 
-def _leave_results(recipe: Recipe) -> None:
+def leave_records(recipe: Recipe, outcome: Outcome) -> None:
     """Write the summary and report, which killed ranks have left missing or out of date."""
-    if (Path(recipe.output) / TIMELINE).exists():
+    if not outcome.is_orderly and (Path(recipe.output) / TIMELINE).exists():
         from launcher.monitor.results import leave_results
 
         leave_results(Path(recipe.output), report=recipe.log.report)

@@ -1,1 +1,1 @@
-"""Start and supervise the ranks. Only `torchrun.py` imports torch at the top."""
+"""Start and supervise the ranks. Only `torchrun.py` and `rendezvous.py` import torch at the top."""

@@ -50,6 +50,7 @@ from launcher.launch.processes import (
     kill_all,
     raise_file_limit,
 )
+from launcher.launch.relay import RELAY_FOLDER, Relay, Signs
 from launcher.launch.watch import STOP_FILE
 from launcher.launch.watchdog import STACKS_FILE
 
@@ -91,7 +92,7 @@ class NodeDaemon:
                 self._send(Ended(outcome=refusal))
                 return
             warn_if_cannot_requeue()
-            self._handle_messages(load(), setup.timeout_s)
+            self._handle_messages(load(), setup)
             wait_s = NODE_DOWN_WAIT_S  # The supervisor has fallen silent, and Slurm may not know why yet.
         except (EOFError, BrokenPipeError):
             pass
@@ -100,22 +101,24 @@ class NodeDaemon:
                 self._attempt.clean_up()
         requeue_if_batch_host_lost(wait_s, retry=True)
 
-    def _handle_messages(self, entry: Entry, timeout_s: float | None) -> None:
+    def _handle_messages(self, entry: Entry, setup: Setup) -> None:
         from launcher.launch.torchrun import choose_start_method
 
         start_method = choose_start_method()
         self._send_idle()
-        silence = Stopwatch()
+        silence, timeout_s, private = Stopwatch(), setup.timeout_s, (self._input, self._output)
         while timeout_s is None or silence.read() < timeout_s:
             if (line := self._read_line()) is not None:
                 silence.reset()
                 match TO_DAEMON.validate_json(line):
                     case Start() as start:
-                        self._attempt = _Attempt(start, entry, start_method, (self._input, self._output))
+                        self._attempt = _Attempt(start, entry, start_method, private, relay=not setup.shared)
                     case StopRanks(reason=reason) if self._attempt:
                         self._attempt.stop(reason)
                     case Kill(stacks=stacks):
                         self._kill(stacks)
+                    case Signs() as signs if self._attempt:
+                        self._attempt.relay.deliver(signs)
             while self._signalled:
                 self._send(StopRanks(reason=(reason := self._signalled.pop())))
                 if reason == Reason.SIGTERM:
@@ -123,6 +126,8 @@ class NodeDaemon:
             self._pass_on_outcomes()
             if self._attempt:
                 self._attempt.terminate_if_needed()
+                if not setup.shared and (own_signs := self._attempt.relay.collect()):
+                    self._send(own_signs)
             self._beat()
         with suppress(OSError):
             print(f"{this_host()} has lost its supervisor, and ends its ranks.", file=sys.stderr)
@@ -168,10 +173,15 @@ class NodeDaemon:
 
 
 class _Attempt:
-    def __init__(self, start: Start, entry: Entry, start_method: str, private: Sequence[int]) -> None:
+    def __init__(
+        self, start: Start, entry: Entry, start_method: str, private: Sequence[int], *, relay: bool
+    ) -> None:
         from launcher.launch.torchrun import run_ranks
 
         self.folder = Path(tempfile.mkdtemp(prefix="pretrain-"))
+        self.relay = Relay(self.folder / RELAY_FOLDER)
+        if relay:
+            (self.folder / RELAY_FOLDER).mkdir()
         self.unreported = start.slots
         self._terminated: set[int] | None = None
         # Block rather than ignore, so that a rank gets a signal sent before it installs its handlers.
@@ -187,6 +197,8 @@ class _Attempt:
                 # gloo would offer the address of the host's name, which is 127.0.1.1 on Debian and Ubuntu.
                 if interface := interface_towards(start.peer):
                     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                    if start.is_private:
+                        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # not as a prefix
                 run_ranks(start, entry, start_method, self.folder)
             except BaseException:
                 traceback.print_exc()
@@ -249,6 +261,7 @@ def _enter_folders(setup: Setup) -> Outcome | None:
     """Enter the supervisor's working folder and check the run's. Return the failure, if any."""
     folder = os.fsdecode(setup.folder)
     what = f"the working folder, {folder}"
+    remedy = ""
     try:
         os.chdir(folder)
         os.environ["PWD"] = folder
@@ -256,13 +269,14 @@ def _enter_folders(setup: Setup) -> Outcome | None:
             # In a container without that mount, the ranks would save into a folder that ends with the job.
             shared = Path(os.fsdecode(setup.shared))
             what = f"the run's folder, {shared.parent}"
+            remedy = " Or set checkpoint.remote to a bucket, so that they need not share it."
             list(shared.parent.iterdir())  # This clears NFS's cache of missing names.
             shared.stat()
     except OSError as error:
         return Outcome(
             kind=Kind.NODE_LOST if error.errno in TRANSIENT_ERRNOS else Kind.REFUSED,
             message=f"Node {this_host()} does not see {what}: {error.strerror}. All nodes need it at the "
-            "same path, so use a shared file system, and mount it into any container.",
+            f"same path, so use a shared file system, and mount it into any container.{remedy}",
         )
     return None
 

@@ -26,6 +26,7 @@ _KEYS = {"count": "slots", "cpu": "slots", "username": "user", "slots_max": "max
 _KNOWN_KEYS = ("slots", "max_slots", "user", "port", "binding", "ifhn")
 _FORWARDED = re.compile(
     r"(NCCL|GLOO|TORCH\w*|PYTORCH|TRITON|CUDA|CUBLAS|CUDNN|UCX|FI|OMP|MKL|DS|HF|TOKENIZERS|WANDB|PRETRAIN)_\w+"
+    r"|(AWS|GOOGLE|AZURE)_\w+"
     r"|PATH|LD_LIBRARY_PATH|PYTHON\w+|XDG_CACHE_HOME|SSL_CERT_FILE|REQUESTS_CA_BUNDLE|(?i:(https?|no)_proxy)"
 )
 _OWN_TO_A_NODE = ("CUDA_VISIBLE_DEVICES",)

@@ -20,6 +20,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from launcher.core.errors import InputError
 from launcher.launch.policy import Kind, Outcome, Reason
 from launcher.launch.processes import Stopwatch
+from launcher.launch.relay import Signs
+from launcher.launch.stalls import StallRecord
 from launcher.recipe.sections import Recovery
 
 HEARTBEAT_S = 1.0
@@ -28,6 +30,7 @@ Entry = Callable[[Sequence[str]], None]
 START_LIMIT_S = 600
 """The wait for a daemon's first message. Many nodes may be importing torch from one file system."""
 _TICK_S = 0.05
+_SHARE_EVERY_S = 0.2
 
 
 class Setup(BaseModel):
@@ -40,7 +43,7 @@ class Setup(BaseModel):
     folder: bytes
     """The supervisor's working folder. srun's --chdir or a container would give the daemon another."""
     shared: bytes | None
-    """A folder that the supervisor has made in the run's."""
+    """A folder that the supervisor has made in the run's, or None if the nodes need not share that."""
     timeout_s: float | None
     """The daemon kills its ranks after this long without a message from the supervisor."""
 
@@ -55,6 +58,8 @@ class Start(BaseModel):
     port: int
     peer: str
     """The address of another node, from which the daemon picks the network interface."""
+    is_private: bool = False
+    """Whether to listen on that interface alone. `head` is then an IP address."""
 
 
 class StopRanks(BaseModel):
@@ -89,8 +94,8 @@ class Ended(BaseModel):
     outcome: Outcome
 
 
-ToDaemon = Setup | Start | StopRanks | Kill | Heartbeat
-FromDaemon = Idle | Ended | StopRanks | Heartbeat
+ToDaemon = Setup | Start | StopRanks | Kill | Signs | Heartbeat
+FromDaemon = Idle | Ended | StopRanks | Signs | Heartbeat
 TO_DAEMON: TypeAdapter[ToDaemon] = TypeAdapter(Annotated[ToDaemon, Field(discriminator="type")])
 FROM_DAEMON: TypeAdapter[FromDaemon] = TypeAdapter(Annotated[FromDaemon, Field(discriminator="type")])
 
@@ -134,6 +139,12 @@ class Node:
         self.silence = Stopwatch()
         self.unread = b""
         self.unsent = b""
+        self.stalls: list[StallRecord] = []
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether its daemon runs, or is on its way."""
+        return self.process is not None
 
     def send(self, message: ToDaemon) -> None:
         self.unsent += encode(message)
@@ -150,16 +161,24 @@ class Node:
 class Nodes:
     """All of a job's nodes. Ranks go to the first ones, and the rest stand by."""
 
+    start_themselves = False
+    """If so, the first node is this machine and always has rank 0, and a lost node can only be awaited."""
+
     def __init__(self, hosts: Sequence[Host], recovery: Recovery, shared: Path | None = None) -> None:
         """`shared` is a folder that exists while the job runs, and that every node must see."""
         self._shared = os.fsencode(shared.absolute()) if shared else None
         self.all = [Node(host) for host in hosts]
         self.silence_limit_s = recovery.silence_timeout_s or min(max(recovery.hang_timeout_s, 15.0), 90.0)
         self._selector = selectors.DefaultSelector()
-        self._since_beat = Stopwatch()
+        self._since_beat, self._since_shared = Stopwatch(), Stopwatch()
+        self._has_advanced = self._has_new_stalls = False
 
     @property
     def connected(self) -> list[Node]:
+        return [node for node in self.all if node.is_connected]
+
+    @property
+    def _spawned(self) -> list[Node]:
         return [node for node in self.all if node.process]
 
     def connect(self, node: Node) -> None:
@@ -192,12 +211,15 @@ class Nodes:
             self._since_beat.reset()
             for node in self.connected:
                 node.send(Heartbeat())
+        if self._since_shared.read() > _SHARE_EVERY_S:
+            self._since_shared.reset()
+            self._gather_signs()
         for node in self.connected:
             node.flush()
         happened: list[tuple[Node, Outcome | Reason]] = []
         for key, _ in self._selector.select(_TICK_S):
             happened += [(key.data, each) for each in self._read(key.data, key.fd)]
-        for node in self.connected:
+        for node in self._spawned:
             limit_s = self.silence_limit_s if node.has_started else START_LIMIT_S
             if node.silence.read() > limit_s:
                 hint = " (recovery.silence_timeout_s)" if node.has_started else ""
@@ -206,11 +228,11 @@ class Nodes:
 
     def close(self) -> None:
         """Close the daemons' input, at which they kill their ranks and exit."""
-        for node in self.connected:
+        for node in self._spawned:
             assert node.process and node.process.stdin
             node.process.stdin.close()
         deadline = time.monotonic() + 10
-        for node in self.connected:
+        for node in self._spawned:
             # One that is still importing has no ranks, and would not notice for a while.
             self._disconnect(node, max(0, deadline - time.monotonic()) if node.has_started else 0)
 
@@ -230,15 +252,32 @@ class Nodes:
                 self._disconnect(node, 1)
                 yield received.outcome
                 return
-            node.has_started = True
-            node.silence.reset()
-            match received:
-                case Idle():
-                    node.idle = received
-                case Ended():
-                    yield received.outcome
-                case StopRanks():
-                    yield received.reason
+            yield from self._receive(node, received)
+
+    def _receive(self, node: Node, received: FromDaemon) -> Iterator[Outcome | Reason]:
+        node.has_started = True
+        node.silence.reset()
+        match received:
+            case Idle():
+                node.idle, node.stalls = received, []
+            case Ended():
+                yield received.outcome
+            case StopRanks():
+                yield received.reason
+            case Signs():
+                self._has_advanced |= received.advanced
+                if received.stalls is not None:
+                    node.stalls, self._has_new_stalls = received.stalls, True
+
+    def _gather_signs(self) -> None:
+        if self._has_advanced or self._has_new_stalls:
+            stalls = [each for node in self.connected for each in node.stalls]
+            self._share(Signs(advanced=self._has_advanced, stalls=stalls if self._has_new_stalls else None))
+            self._has_advanced = self._has_new_stalls = False
+
+    def _share(self, signs: Signs) -> None:
+        for node in self.connected:
+            node.send(signs)
 
     def _lose(self, node: Node, why: str | None) -> Outcome:
         status = self._disconnect(node, 0 if why else 1)

@@ -116,6 +116,11 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def listen_on(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+
+
 def is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(address).is_loopback
@@ -159,6 +164,10 @@ def _outward_interface(head: str) -> str | None:
     if (interface := interface_towards(head)) != "lo" or head == "localhost" or is_loopback(head):
         return interface
     # This is the first node, and only here does its name mean loopback. The others use its main address.
+    return default_interface()
+
+
+def default_interface() -> str | None:
     with suppress(OSError):
         routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
         return next((name for name, destination, *_ in routes if destination == "00000000"), None)

@@ -17,7 +17,7 @@ from launcher.recipe.load import shipped_folder
 from launcher.recipe.sbatch import DEFAULT_GPUS_PER_NODE, JobRequest, SbatchOptions
 from launcher.recipe.schema import Recipe
 
-_CPUS_PER_GPU = 4
+CPUS_PER_GPU = 4
 _PREPARE_CPUS = 16
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 SCRIPT = "pretrain.sh"
@@ -66,11 +66,11 @@ def training_options(recipe: Recipe) -> list[str]:
     has_all_gpus = job.gpus // job.nodes >= largest
     # Slurm spreads a total of GPUs unevenly, so their CPUs and memory must follow them.
     is_per_gpu = given.has("gpus") and job.nodes > 1 and slurm.cpus_per_task is None and not _sets_cpus(given)
-    cpus = _given_cpus(given, job.tasks_per_node, gpus) or slurm.cpus_per_task or _CPUS_PER_GPU * max(gpus, 1)
+    cpus = _given_cpus(given, job.tasks_per_node, gpus) or slurm.cpus_per_task or CPUS_PER_GPU * max(gpus, 1)
     if slurm.cpus_per_task is None and has_all_gpus and gpus >= DEFAULT_GPUS_PER_NODE:
         options += ["--exclusive"]
     elif is_per_gpu:
-        options += flags(cpus_per_gpu=_CPUS_PER_GPU)
+        options += flags(cpus_per_gpu=CPUS_PER_GPU)
     elif not _sets_cpus(given):
         options += flags(cpus_per_task=math.ceil(cpus / job.tasks_per_node))
     if given.has(*_MEMORY_OPTIONS):
@@ -78,7 +78,7 @@ def training_options(recipe: Recipe) -> list[str]:
     if has_all_gpus or _is_exclusive(job, nodes):
         return [*options, "--mem=0"]
     if is_per_gpu:
-        return options + flags(mem_per_gpu=_memory_share(nodes, _CPUS_PER_GPU, 1))
+        return options + flags(mem_per_gpu=_memory_share(nodes, CPUS_PER_GPU, 1))
     return options + flags(mem=_memory_share(nodes, cpus, gpus))
 
 

@@ -50,16 +50,19 @@ class Supervisor:
         hosts: Sequence[Host],
         check: Callable[[list[int]], object],
         batch_job: str | None = None,
+        nodes: Nodes | None = None,
     ) -> None:
         """`check` raises InputError if the recipe cannot run on nodes with these numbers of ranks.
 
         `batch_job` is the id of the Slurm job, if this process is its script and so may requeue it.
+        Without `nodes`, the supervisor starts a daemon on each host.
         """
         self._recipe, self._arguments, self._check, self._batch_job = recipe, arguments, check, batch_job
         self._run = Path(recipe.output)
         self._wanted = working_nodes(recipe, len(hosts))
         self._fewest = min(recipe.recovery.min_nodes or self._wanted, self._wanted)
-        self._nodes = Nodes(hosts, recipe.recovery, shared=self._run / SUPERVISOR_LOCK)
+        shared = None if recipe.checkpoint.remote else self._run / SUPERVISOR_LOCK
+        self._nodes = nodes or Nodes(hosts, recipe.recovery, shared)
         self._checked_slots = [host.slots for host in hosts[: self._wanted]]
         self._stop_requests = StopRequests()
         self._job = batch_job or f"{this_host()}-{os.getpid()}-{int(time.time())}"
@@ -103,6 +106,8 @@ class Supervisor:
                 outcomes = [*lost, *self._unfit.values()]
                 message = "\n".join(each.message for each in outcomes)
                 cause = first_cause(outcomes).model_copy(update={"message": message})
+                if self._nodes.start_themselves:  # They had their time, and only the platform has others.
+                    return cause.model_copy(update={"kind": Kind.FAILED})
                 if first and not self._batch_job:
                     return cause.model_copy(update={"kind": Kind.REFUSED})
             self._unfit |= {each.host: each for each in outcomes if each.kind == Kind.UNFIT}
@@ -133,7 +138,9 @@ class Supervisor:
         )
         self._record("restart")
         if cause.suspect and len(self._nodes.all) > self._wanted:
-            swapped = sorted(self._nodes.all, key=lambda node: node.host.name == cause.host)
+            fixed = self._nodes.all[: int(self._nodes.start_themselves)]
+            movable = self._nodes.all[len(fixed) :]
+            swapped = fixed + sorted(movable, key=lambda node: node.host.name == cause.host)
             if self._can_train(swapped[: self._wanted]):  # A spare may have another number of GPUs.
                 self._nodes.all = swapped
         pause(self._nodes, self._stop_requests, wait_s)
@@ -144,7 +151,8 @@ class Supervisor:
         return _as_faults(start_daemons(self._nodes, self._stop_requests))
 
     def _usable(self) -> list[Node]:
-        return [node for node in self._nodes.connected if node.host.name not in self._unfit]
+        usable = [node for node in self._nodes.all if node.idle and node.host.name not in self._unfit]
+        return [] if self._nodes.start_themselves and self._nodes.all[0] not in usable else usable
 
     def _has_other_nodes(self) -> bool:
         if self._batch_job:
@@ -246,7 +254,7 @@ class StopRequests:
 def start_daemons(nodes: Nodes, stop_requests: StopRequests) -> list[Outcome]:
     """Start a daemon on every node that has none, wait for them, and return the nodes' failures."""
     for node in nodes.all:
-        if node.process is None:
+        if not node.is_connected:
             nodes.connect(node)
     lost = []
     while not stop_requests.reason and not all(node.idle for node in nodes.connected):
@@ -258,7 +266,7 @@ def run_attempt(
     nodes: Nodes, active: Sequence[Node], arguments: Sequence[str], stop_requests: StopRequests
 ) -> list[Outcome]:
     """Start the ranks, wait until they end or one fails, and kill them. Return at least one outcome."""
-    ranks = _start(active, arguments)
+    ranks = _start(active, arguments, is_private=nodes.start_themselves)
     outcomes: list[Outcome] = []
     told, deadline = None, float("inf")
     while time.monotonic() < deadline and len({o.rank for o in outcomes if o.is_orderly}) < ranks:
@@ -287,7 +295,7 @@ def run_attempt(
     for node in active:
         node.send(Kill(stacks=any(outcome.kind == Kind.HUNG for outcome in outcomes)))
     settled = all(outcome.is_orderly for outcome in outcomes)
-    while not stop_requests.quit_now and any(node.process and not node.idle for node in active):
+    while not stop_requests.quit_now and any(node.is_connected and not node.idle for node in active):
         late = _listen(nodes, active, stop_requests)
         # The nodes do not all kill at the same instant, so later ones may report what earlier ones did.
         outcomes += [each for each in late if not (settled or (told and each.kind == Kind.PEER_LOST))]
@@ -313,7 +321,7 @@ def _listen(nodes: Nodes, active: Sequence[Node], stop_requests: StopRequests) -
     return outcomes
 
 
-def _start(active: Sequence[Node], arguments: Sequence[str]) -> int:
+def _start(active: Sequence[Node], arguments: Sequence[str], *, is_private: bool) -> int:
     addresses, slots = _addresses(active), [node.host.slots for node in active]
     assert active[0].idle
     port = active[0].idle.port
@@ -328,6 +336,7 @@ def _start(active: Sequence[Node], arguments: Sequence[str]) -> int:
                 head=addresses[0],
                 port=port,
                 peer=addresses[-1 if index == 0 else 0],
+                is_private=is_private,
             )
         )
     return sum(slots)

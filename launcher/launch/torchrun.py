@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -13,7 +14,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from launcher.core.ranks import this_host
 from launcher.launch.nodes import Entry, Start
 from launcher.launch.policy import Kind, Outcome, report
-from launcher.launch.processes import die_with_parent
+from launcher.launch.processes import die_with_parent, listen_on
 
 _MEET_TIMEOUT_S = 120
 """Every daemon is idle when an attempt starts, so only a firewall or a wrong address can exceed this."""
@@ -52,6 +53,7 @@ def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> No
     )
     logging.disable(logging.CRITICAL)
     try:
+        _store = _host_store(start) if start.is_private and start.node_rank == 0 else None
         elastic_launch(config, _rank)(entry, start.arguments)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
@@ -65,6 +67,17 @@ def run_ranks(start: Start, entry: Entry, start_method: str, folder: Path) -> No
             "Check that the nodes can open TCP connections to each other."
         )
         report(Outcome(kind=Kind.PEER_LOST, message=message))
+
+
+def _host_store(start: Start) -> TCPStore:
+    """Serve the rendezvous on the head's address alone. torchrun's store would listen on every interface.
+
+    That store is multi-tenant too, so it uses this server for as long as the result is referred to.
+    """
+    listener = listen_on(start.head, start.port)
+    return TCPStore(
+        start.head, start.port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 def _rank(entry: Entry, arguments: Sequence[str]) -> None:

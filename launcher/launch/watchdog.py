@@ -25,6 +25,7 @@ import psutil
 from launcher.core.ranks import this_host
 from launcher.launch.policy import Kind, Outcome, node_folder, report
 from launcher.launch.processes import STOP_SIGNALS, Stopwatch, descendants, is_frozen, kill_all
+from launcher.launch.relay import Relay
 from launcher.launch.stalls import StallFolder, StallRecord, behind, explain, is_deadlock, waiting_in
 
 EXIT = "exit"
@@ -124,12 +125,12 @@ class _Peers:
 
     A rank that has done its part of a long step waits for the slowest, and is not hung while that one
     advances. The file is used only in a phase that lasts longer than `every_s`, and only by a thread,
-    so that a stalled file system cannot stop the watchdog.
+    so that a stalled file system cannot stop the watchdog. With a relay, there is a file for each direction.
     """
 
-    def __init__(self, path: Path, every_s: float) -> None:
+    def __init__(self, touched: Path, watched: Path, every_s: float) -> None:
         self.modified_ns = 0
-        self._path, self._every_s = path, every_s
+        self._touched, self._watched, self._every_s = touched, watched, every_s
 
     def exchange(self, phase: Callable[[], object], progress: Callable[[], object]) -> None:
         last_phase, last_progress = phase(), progress()
@@ -138,10 +139,10 @@ class _Peers:
             now_phase, now_progress = phase(), progress()
             with suppress(OSError):
                 if now_phase == last_phase and now_progress != last_progress:
-                    self._path.touch()
+                    self._touched.touch()
                 elif now_phase == last_phase:
                     # NFS may answer a plain stat from its cache, but not an open.
-                    with self._path.open("rb") as file:
+                    with self._watched.open("rb") as file:
                         self.modified_ns = os.fstat(file.fileno()).st_mtime_ns
             last_phase, last_progress = now_phase, now_progress
 
@@ -158,7 +159,9 @@ class _WatchdogProcess:
     ) -> None:
         self._process, self._rank, self._page, self._stacks = process, rank, page, stacks
         self._stacks_path = run / "logs" / f"stacks-{rank:05d}.txt"
-        self._progress_path = run / "logs" / ".progress"
+        self._relay = relay = Relay.of_rank()
+        shared = run / "logs" / ".progress"
+        self._progress_paths = (relay.own_progress, relay.any_progress) if relay else (shared, shared)
         self._who = f"Rank {rank} on {this_host()}"
         self._lifeline = -1
         self._recorder, self._records = recorder, StallFolder(run, rank)
@@ -167,7 +170,7 @@ class _WatchdogProcess:
 
     def watch(self, lifeline: int, hang_timeout_s: float) -> None:
         self._lifeline, folder = lifeline, node_folder()
-        peers = _Peers(self._progress_path, max(hang_timeout_s / 10, _TICK_S))
+        peers = _Peers(*self._progress_paths, max(hang_timeout_s / 10, _TICK_S))
         threading.Thread(target=peers.exchange, args=(self._beat, self._progress), daemon=True).start()
         if self._ranks > 1:
             every_s = max(hang_timeout_s / 5, _TICK_S)
@@ -198,16 +201,23 @@ class _WatchdogProcess:
         while True:
             signs = (self._beat(), self._progress(), peers.modified_ns)
             if signs == last_signs and signs[0][0] in _COLLECTIVE_PHASES:
-                self._records.publish(self._ask(min(every_s, _ANSWER_S)))
+                self._records.publish(stall := self._ask(min(every_s, _ANSWER_S)))
+                if self._relay:
+                    self._relay.publish(stall)
                 published = True
                 if self._rank == 0:
-                    before, all_stalls = all_stalls, self._records.read(self._ranks)
+                    before, all_stalls = all_stalls, self._all_stalls()
                     self._is_deadlocked = all_stalls == before and is_deadlock(all_stalls, self._ranks)
             elif published:
                 self._records.withdraw()
+                if self._relay:
+                    self._relay.withdraw(self._rank)
                 published, all_stalls, self._is_deadlocked = False, [], False
             last_signs = signs
             time.sleep(every_s)
+
+    def _all_stalls(self, kept: Path | None = None) -> list[StallRecord]:
+        return self._relay.all_stalls() if self._relay else self._records.read(self._ranks, kept)
 
     def _ask(self, timeout_s: float) -> StallRecord:
         with suppress(EOFError, OSError):
@@ -268,6 +278,8 @@ class _WatchdogProcess:
         # With no supervisor to choose among the reports, a frozen rank reports first, and then rank 0.
         elif exceeded_s is not None and (node_folder() or self._lives_for(2 if self._rank == 0 else 5)):
             self._report_hang(f"it was {doing} for more than {exceeded_s:g} s without progress", where)
+        elif self._relay:  # The watchdog that reported the hang has kept only its own node's records.
+            self._records.keep()
         # A daemon ends all ranks together, so that none reports the loss of another.
         if node_folder() and not self._lives_for(EXIT_LIMIT_S):
             return
@@ -281,8 +293,9 @@ class _WatchdogProcess:
     def _report_hang(self, what: str, where: str) -> None:
         message, about = f"{self._who} hung: {what}.", {}
         if kept := self._records.keep():
-            stalls = self._records.read(self._ranks, kept)
-            message += f"\n{explain(stalls, self._ranks)}\ntorch's flight recorder is in {kept}."
+            stalls = self._all_stalls(kept)
+            folders = f"{kept.parent}/hang-* on each node" if self._relay else kept
+            message += f"\n{explain(stalls, self._ranks)}\ntorch's flight recorder is in {folders}."
             late = behind(stalls)
             if len({each.host for each in late}) == 1:
                 about = {"rank": late[0].rank, "host": late[0].host, "behind": True}

@@ -545,6 +545,8 @@ class Recovery(Section):
     """Seconds in which no rank finishes a micro-batch, before a step counts as hung."""
     silence_timeout_s: Annotated[float | None, real(above=5) | NULL] = None
     """Seconds of silence before a node counts as lost. Null: `hang_timeout_s`, within 15 to 90."""
+    join_timeout_s: Positive = 1800.0
+    """Seconds for which nodes that start themselves wait for one that is missing or lost."""
     spare_nodes: Annotated[int, whole(0)] = 0
     """Idle nodes that stand by to replace a failed one."""
     min_nodes: OptionalSize = None

@@ -75,7 +75,7 @@ class ThisMachine:
             log = (run / LOG).open("ab")
         with log:
             self._processes[run] = subprocess.Popen(
-                on_copy(code, [sys.executable, "-P", "-m", "launcher", "run", *flags]),
+                on_copy(code, [sys.executable, "-P", "-m", "launcher", "run", "--nodes=1", *flags]),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

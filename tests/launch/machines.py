@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -91,7 +92,7 @@ class Network:
     """
 
     def __init__(self, folder, stack, nodes):
-        self.ssh = Ssh(folder, stack)
+        self.ssh, self._folder = Ssh(folder, stack), folder
         self.addresses = {name: f"10.77.0.{n}" for n, name in enumerate(["login", *nodes], start=1)}
         self._pids = {name: self._boot(name, folder, stack) for name in self.addresses}
         self._ip("login", "link add eth0 type bridge")
@@ -113,10 +114,29 @@ class Network:
         """Its packets vanish, and nobody is told."""
         self._ip("login", f"link set dev {name} nomaster")
 
-    def _boot(self, name, folder, stack):
+    def renumber(self, name, address):
+        """It gets another address under the same name, as a pod that is replaced does."""
+        old, self.addresses[name] = self.addresses[name], address
+        self._ip(name, f"address delete {old}/24 dev eth0", f"address add {address}/24 dev eth0")
+        self._ip(name, f"route replace default via {self.addresses['login']}")
+        for each in self.addresses:
+            self._write_hosts(each)
+
+    def own_disk(self, name, path):
+        """It gets an empty folder at that path, which no other machine sees. Returns it as we see it."""
+        disk = Path(tempfile.mkdtemp(prefix=f"{name}-disk-", dir=self._folder))
+        path.mkdir(exist_ok=True)
+        subprocess.run([*self.inside(name), tool("mount"), "--bind", disk, path], check=True)
+        return disk
+
+    def _write_hosts(self, name):
         known = self.addresses | {"localhost": "127.0.0.1", name: "127.0.1.1"}
-        hosts, lookup = folder / f"{name}.hosts", folder / "nsswitch.conf"
+        hosts = self._folder / f"{name}.hosts"
         hosts.write_text("".join(f"{address} {host}\n" for host, address in known.items()))
+        return hosts
+
+    def _boot(self, name, folder, stack):
+        hosts, lookup = self._write_hosts(name), folder / "nsswitch.conf"
         lookup.write_text("passwd: files\ngroup: files\nshadow: files\nhosts: files\n")
         script = (
             f"hostname {name} && mount --bind {shlex.quote(str(hosts))} /etc/hosts && "

@@ -23,5 +23,5 @@ def test_a_rank_that_loses_one_that_was_told_to_stop_is_no_fault(late, cause):
         return [(node, Outcome(kind=kind, message=""))]
 
     (stop_requests := StopRequests()).stop(Reason.TIME_LIMIT)
-    outcomes = run_attempt(SimpleNamespace(poll=poll), [node], [], stop_requests)
+    outcomes = run_attempt(SimpleNamespace(poll=poll, start_themselves=False), [node], [], stop_requests)
     assert not reports and first_cause(outcomes).kind == cause

@@ -1,0 +1,122 @@
+"""`pretrain run` on one of several nodes that start themselves. Node 0 supervises, and all end alike."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from launcher import __version__
+from launcher.cli.request import Request
+from launcher.cli.supervise import checked, given_hosts, is_finished, leave_records
+from launcher.cli.worker import show
+from launcher.core.errors import EXIT_STOPPED, InputError, PretrainError, TransientError
+from launcher.core.files import checksum
+from launcher.core.ranks import this_host
+from launcher.launch import letters
+from launcher.launch.head import Door, GatheredNodes
+from launcher.launch.member import Member, send_refusal
+from launcher.launch.place import Place
+from launcher.launch.policy import QUIT_MESSAGE, Kind, Outcome, Stop
+from launcher.launch.supervisor import StopRequests, Supervisor
+from launcher.recipe.load import without_secrets
+from launcher.recipe.schema import Recipe
+
+
+def run_together(request: Request, place: Place, nproc: int | None) -> NoReturn:
+    # Until there are ranks, TERM loses nothing. A container's first process would ignore it.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_STOPPED))
+    status = _take_part(request, place, nproc)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)  # A thread that returned from torch's store while Python exits would abort it.
+
+
+def _take_part(request: Request, place: Place, nproc: int | None) -> int:
+    try:
+        loaded = request.load()
+        (host,) = given_hosts(None, nproc, loaded.recipe.train.device, "train")
+        hosts = [host] * place.nodes
+        request, check_slots = checked(request, loaded, hosts)
+    except InputError as error:
+        if request.dry_run:
+            raise
+        return _end_early(place, Outcome(kind=Kind.REFUSED, message=str(error)))
+    if request.dry_run:
+        return 0
+    recipe = loaded.recipe
+    settings = _settings(recipe, request, place, host.slots)
+    if place.node_rank:
+        member = Member(place, host, recipe, request.arguments(), settings, partial(_if_finished, recipe))
+        show(outcome := member.run())
+        return outcome.status
+    if finished := _if_finished(recipe):  # The others may have found that out too, and gone.
+        return _end_early(place, finished)
+
+    door = Door(place, recipe.recovery.join_timeout_s)
+    try:
+        nodes = GatheredNodes(door, host, recipe, settings)
+        decision = Supervisor(recipe, request.arguments(), hosts, check_slots, nodes=nodes).run()
+    except InputError as error:
+        return _end_early(place, Outcome(kind=Kind.REFUSED, message=str(error)), door)
+    outcome = decision.outcome
+    # A platform counts any other status as a failure, though a pre-emption may come at any moment.
+    if isinstance(decision, Stop) and decision.event == "stop" and outcome.message != QUIT_MESSAGE:
+        outcome = outcome.model_copy(update={"kind": Kind.STOPPED})
+    show(outcome)
+    _say_farewell(door, outcome)
+    leave_records(recipe, decision.outcome)
+    return outcome.status
+
+
+def _end_early(place: Place, outcome: Outcome, door: Door | None = None) -> int:
+    """Tell the other nodes, which would otherwise wait for this one."""
+    show(outcome)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(outcome.status))
+    if place.node_rank:
+        send_refusal(place, outcome.message)
+        return outcome.status
+    if outcome.kind == Kind.REFUSED:
+        message = f"Node 0 ({this_host()}) cannot start the run. {outcome.message}"
+        outcome = outcome.model_copy(update={"message": message})
+    with suppress(PretrainError):
+        _say_farewell(door or Door(place, letters.FAREWELL_S), outcome)
+    return outcome.status
+
+
+def _say_farewell(door: Door, outcome: Outcome) -> None:
+    stop_requests = StopRequests()
+    stop_requests.catch_signals()
+    door.say_farewell(outcome, stop_requests)
+
+
+def _if_finished(recipe: Recipe) -> Outcome | None:
+    with suppress(TransientError):
+        if is_finished(recipe):
+            run = recipe.checkpoint.remote or Path(recipe.output)
+            return Outcome(kind=Kind.FINISHED, message=f"{run} is finished. Its model is in {run}/final.")
+    return None
+
+
+def _settings(recipe: Recipe, request: Request, place: Place, slots: int) -> dict[str, str]:
+    """Return a digest of each thing that all nodes must have been given alike, by its name."""
+    assert request.snapshot
+    values: dict[str, object] = {
+        "--nodes": place.nodes,
+        "--nproc": slots,
+        "--stop-after": request.stop_after,
+        "--allow-change": request.allow_change,
+        "--force": request.force,
+        "the launcher's version": __version__,
+    }
+    for section, keys in without_secrets(recipe).items():
+        values |= (
+            {f"{section}.{k}": v for k, v in keys.items()} if isinstance(keys, dict) else {section: keys}
+        )
+    del values["data.cache"]  # Each node may keep its tokens where it likes.
+    values |= {f"the module {name}": repr(each.source) for name, each in request.snapshot.modules.items()}
+    return {name: checksum(json.dumps(value).encode()) for name, value in values.items()}
