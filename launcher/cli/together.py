@@ -21,6 +21,7 @@ from launcher.launch.head import Door, GatheredNodes
 from launcher.launch.member import Member, send_refusal
 from launcher.launch.place import Place
 from launcher.launch.policy import QUIT_MESSAGE, Kind, Outcome, Stop
+from launcher.launch.rendezvous import has_blocked_line
 from launcher.launch.supervisor import StopRequests, Supervisor
 from launcher.recipe.load import without_secrets
 from launcher.recipe.schema import Recipe
@@ -30,10 +31,9 @@ def run_together(request: Request, place: Place, nproc: int | None) -> NoReturn:
     # Until there are ranks, TERM loses nothing. A container's first process would ignore it.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_STOPPED))
     status = _take_part(request, place, nproc)
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
-            stream.flush()
-    os._exit(status)  # A thread that returned from torch's store while Python exits would abort it.
+    if has_blocked_line():  # Its thread would abort the process, if it woke up while Python exits.
+        os._exit(status)
+    sys.exit(status)
 
 
 def _take_part(request: Request, place: Place, nproc: int | None) -> int:

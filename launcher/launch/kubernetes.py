@@ -171,7 +171,7 @@ def _check_options(options: JobOptions) -> None:
         if value is not None and not _OBJECT_NAME.fullmatch(value):
             # Without the value, which may be the secret itself.
             raise InputError(
-                f"{flag} must be the name of a Kubernetes object: lower-case letters, digits, hyphens and dots."
+                f"{flag} must name a Kubernetes object, in lower-case letters, digits, hyphens and dots."
             )
     if options.image is not None and not re.fullmatch(r"\w[\w./:@-]*", options.image, re.ASCII):
         raise InputError(f"--image is {options.image!r}, but must be an image, such as NAME:TAG.")

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 REMIND_EVERY_S = 60.0
 _TO_HEAD = "pretrain/to-head"
+_THREAD = "line"
 _TIMEOUT = timedelta(seconds=60)
 _CONNECT_S = 5.0
 _TICK_S = 0.05
@@ -71,7 +72,7 @@ class Line:
         self.unanswered = Stopwatch()
         self._outgoing, self._incoming = queue.SimpleQueue[bytes](), queue.SimpleQueue[bytes]()
         self._is_closing = False
-        self._thread = threading.Thread(target=self._run, args=(place,), name="line", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(place,), name=_THREAD, daemon=True)
         self._thread.start()
 
     def send(self, content: bytes) -> None:
@@ -107,6 +108,11 @@ class Line:
             self.problem = (getattr(error, "strerror", None) or str(error)).rstrip(".")
         except RuntimeError:
             self.problem = "the connection has ended"
+
+
+def has_blocked_line() -> bool:
+    """Whether a closed line is still waiting for a node 0 that has vanished."""
+    return any(thread.name == _THREAD for thread in threading.enumerate())
 
 
 def _to_session(session: int) -> str:

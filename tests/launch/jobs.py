@@ -57,6 +57,12 @@ class Job:
         self.env["PRETRAIN_TEST_SCRIPTED"] = "1" * scripted
         return self
 
+    def obeying(self, other):
+        """Be another node of that job, whose ranks take the same orders."""
+        self._orders = other._orders
+        self.env["PRETRAIN_TEST_ORDERS"] = str(other._orders)
+        return self
+
     def order(self, action, phase, *, rank, step="any"):
         draft = self._orders / "draft"
         draft.write_text(action)

@@ -16,6 +16,7 @@ from launcher.core.ranks import this_host
 _FINISH = Path(os.environ["PRETRAIN_TEST_ORDERS"], "finish")
 _SHOWN = ("NCCL_DEBUG", "HF_TOKEN", "MY_SETTING", "MY_OTHER", "MASTER_ADDR", "FROM_THE_SITE")
 _SHOWN += ("PYTORCH_NVML_BASED_CUDA_CHECK", "SLURM_GPUS_ON_NODE", "SLURM_CPUS_ON_NODE")
+_SHOWN += ("NCCL_SOCKET_IFNAME", "AWS_ENDPOINT_URL")
 
 
 def train(loaded, ranks, supervision, *, stop_after, **options):
@@ -30,9 +31,10 @@ def train(loaded, ranks, supervision, *, stop_after, **options):
         supervision.begin("prepare")
         supervision.begin("start")
         dist.init_process_group("gloo", store=dist.HashStore() if ranks.size == 1 else None, **_place(ranks))
-        first = step = max(map(step_of, committed(run)), default=0)
+        saved = torch.tensor(0 if ranks.rank else max(map(step_of, committed(run)), default=0))
         _introduce(ranks)
-        dist.barrier()
+        dist.all_reduce(saved)
+        first = step = int(saved)
         ending = False
         while not ending:
             supervision.begin("compile" if step == first else "step", step := step + 1)
@@ -46,7 +48,7 @@ def train(loaded, ranks, supervision, *, stop_after, **options):
                     print(json.dumps({"step": step, "loss": 0, "time": time.time()}), file=file)
             if ending or step % recipe.checkpoint.every == 0:
                 supervision.begin("save", step)
-                _save(run / f"checkpoints/step-{step:06d}", ranks, dist.barrier)
+                _save(run / f"checkpoints/step-{step:06d}", ranks, dist.barrier, recipe.checkpoint.remote)
         dist.destroy_process_group()
         if finished and ranks.rank == 0:
             supervision.begin("export", step)
@@ -64,9 +66,10 @@ def _introduce(ranks):
     Path(os.environ["PRETRAIN_TEST_ORDERS"], f"rank-{ranks.rank}.json").write_text(json.dumps(about))
 
 
-def _save(folder, ranks, barrier):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"part-{ranks.rank}").touch()
+def _save(folder, ranks, barrier, remote):
+    if ranks.rank == 0 or not remote:  # Other nodes may then have folders of their own.
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"part-{ranks.rank}").touch()
     barrier()
     if ranks.rank == 0:
         (folder / "manifest.json").touch()

@@ -11,8 +11,9 @@ import time
 import types
 from pathlib import Path
 
+from launcher.core import heartbeat
 from launcher.core.errors import InputError, MissingGpu, OutOfMemory
-from launcher.launch import hosts, policy, watch, watchdog
+from launcher.launch import hosts, letters, policy, watch, watchdog
 
 ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
 _begin = watch.RankMonitor.begin
@@ -24,6 +25,10 @@ def obey(order, supervision):
     match action:
         case "wait for a stop" | "block":
             while order.exists() and (action == "block" or not supervision.stop_requested):
+                time.sleep(0.02)
+        case "work":
+            while order.exists():
+                heartbeat.advance()
                 time.sleep(0.02)
         case "raise once":
             order.unlink()
@@ -54,6 +59,7 @@ watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watch
 policy.BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
 hosts.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hosts.CONNECT_TIMEOUT_S))
+letters.FAREWELL_S = float(os.environ.get("PRETRAIN_TEST_FAREWELL_S", letters.FAREWELL_S))
 
 if loads := os.environ.get("PRETRAIN_TEST_LOADS"):
     from launcher.recipe import load
