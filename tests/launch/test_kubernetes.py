@@ -18,7 +18,7 @@ from tests.support.commands import pretrain, refusal
 REMOTE = "--set=checkpoint.remote=s3://bucket/run"
 ODD = [
     "output=runs/My Run_$(HOME) é" + "x" * 60,
-    'eval.prompts=["$(AWS_SECRET_ACCESS_KEY)\\n---\\n y é"]',
+    'eval.prompts=["$(AWS_SECRET_ACCESS_KEY): é # y", "---"]',
 ]
 RUN = typer.main.get_command(application(["run"])).commands["run"]
 
