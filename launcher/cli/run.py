@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -125,7 +126,7 @@ def _warn_about_warmup(recipe: "Recipe") -> None:
 
 def nothing_to_submit(recipe: "Recipe") -> str | None:
     """Return why not to submit, if the run already has a job or is finished."""
-    from launcher.cli.supervise import is_finished
+    from launcher.cli.finished import finished_message
     from launcher.launch.slurm import jobs_of
     from launcher.recipe.changes import differences
 
@@ -141,7 +142,9 @@ def nothing_to_submit(recipe: "Recipe") -> str | None:
                 f"End that job first with `pretrain stop {run}`, or choose a new folder with --set output=..."
             )
         return f"{taken}. Nothing was submitted."
-    return f"{run} is finished. Its model is in {run}/final." if is_finished(recipe) else None
+    with suppress(TransientError):  # A login node need not reach the bucket.
+        return finished_message(recipe)
+    return None
 
 
 def _has_dependency(recipe: "Recipe") -> bool:

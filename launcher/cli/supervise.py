@@ -25,11 +25,10 @@ from launcher.monitor.timeline import TIMELINE
 from launcher.plan.hardware import (
     local_hardware,
 )
-from launcher.recipe.changes import differences
 from launcher.recipe.load import LoadedRecipe
 from launcher.recipe.sbatch import working_nodes
 from launcher.recipe.schema import Recipe
-from launcher.train.output import check_final
+from launcher.train.remote_run import send_last_records
 from launcher.train.spec import read_spec
 
 log = logging.getLogger(__name__)
@@ -104,25 +103,6 @@ def checked(
     return replace(request, snapshot=snapshot), check_slots
 
 
-def is_finished(recipe: Recipe) -> bool:
-    """Whether the run is finished. False if that cannot be known without the data."""
-    from launcher.monitor.results import finished_step
-
-    run = Path(recipe.output)
-    if (step := finished_step(run)) is None or not any(run.glob("final/*.safetensors")):
-        return False
-    if check_final(recipe, force=True):
-        return True
-    spec = read_spec(recipe, allow_change=True)
-    if spec.saved is None or spec.saved.branch or spec.saved.manifest.position.step != step:
-        return False
-    # Another way to evaluate may undo an early stop.
-    return not any(
-        change.may_change_training or change.key.startswith(("eval.", "data.validation"))
-        for change in differences(spec.saved.recipe, spec.recipe)
-    )
-
-
 def given_hosts(hostfile: Path | None, nproc: int | None, device: str, task: str) -> list[Host]:
     if nproc is None:
         gpus = local_hardware() if device != "cpu" else None
@@ -139,8 +119,9 @@ def _requeue(job: str, avoid: str | None) -> None:
 
 
 def leave_records(recipe: Recipe, outcome: Outcome) -> None:
-    """Write the summary and report, which killed ranks have left missing or out of date."""
+    """Write the summary and report, which killed ranks have left out of date, and upload the events."""
     if not outcome.is_orderly and (Path(recipe.output) / TIMELINE).exists():
         from launcher.monitor.results import leave_results
 
         leave_results(Path(recipe.output), report=recipe.log.report)
+    send_last_records(recipe)

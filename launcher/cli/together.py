@@ -6,14 +6,14 @@ import signal
 import sys
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 from launcher import __version__
+from launcher.cli.finished import finished_message
 from launcher.cli.request import Request
-from launcher.cli.supervise import checked, given_hosts, is_finished, leave_records
+from launcher.cli.supervise import checked, given_hosts, leave_records
 from launcher.cli.worker import show
-from launcher.core.errors import EXIT_STOPPED, InputError, PretrainError, TransientError
+from launcher.core.errors import EXIT_STOPPED, InputError, PretrainError
 from launcher.core.files import checksum
 from launcher.core.ranks import this_host
 from launcher.launch import letters
@@ -95,10 +95,9 @@ def _say_farewell(door: Door, outcome: Outcome) -> None:
 
 
 def _if_finished(recipe: Recipe) -> Outcome | None:
-    with suppress(TransientError):
-        if is_finished(recipe):
-            run = recipe.checkpoint.remote or Path(recipe.output)
-            return Outcome(kind=Kind.FINISHED, message=f"{run} is finished. Its model is in {run}/final.")
+    with suppress(PretrainError):  # The ranks will meet the same error, and report it.
+        if message := finished_message(recipe):
+            return Outcome(kind=Kind.FINISHED, message=message)
     return None
 
 

@@ -120,7 +120,10 @@ def _to_session(session: int) -> str:
 
 
 def _drain(store: TCPStore, key: str) -> list[bytes]:
-    return [store.queue_pop(key, False) for _ in range(store.queue_len(key))]
+    found = []
+    while store.check([key]):  # queue_len would hold the GIL, also while it waits for a node that is gone.
+        found.append(store.queue_pop(key, False))
+    return found
 
 
 def _listen_as_head(place: Place, patience_s: float) -> tuple[str, socket.socket]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -11,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from launcher.checkpoint import store
+from launcher.checkpoint.fetch import newest_step
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.lock import SUPERVISOR_LOCK, lock_run
 from launcher.core.ranks import this_host
@@ -40,6 +42,8 @@ log = logging.getLogger(__name__)
 
 _ROOT_CAUSE_WAIT_S = 2.0
 """How long to wait for the root cause when only secondary failures have been reported."""
+_BUCKET_WAIT_S = 3.0
+"""The daemons get no heartbeat meanwhile. A later answer counts from when it comes."""
 
 
 class Supervisor:
@@ -68,6 +72,7 @@ class Supervisor:
         self._job = batch_job or f"{this_host()}-{os.getpid()}-{int(time.time())}"
         self._history: list[Event] = []
         self._unfit: dict[str, Outcome] = {}
+        self._step_in_bucket = 0
 
     def run(self, notice: str | None = None) -> Requeue | Stop:
         """Return the outcome and whether to requeue. The caller requeues, because that kills this process.
@@ -82,6 +87,7 @@ class Supervisor:
         )
         with _lock_for_supervisor(self._run):
             self._history = [event for event in read_events(self._run) if event.job == self._job]
+            self._ask_bucket()
             self._record("launch", host=this_host(), message=notice)
             with closing(self._nodes):
                 outcome = self._train()
@@ -102,6 +108,7 @@ class Supervisor:
                     log.warning("%s", outcome.message)
                 outcomes = run_attempt(self._nodes, active, self._arguments, self._stop_requests)
                 cause = first_cause(outcomes)
+                self._ask_bucket()
             else:
                 outcomes = [*lost, *self._unfit.values()]
                 message = "\n".join(each.message for each in outcomes)
@@ -211,6 +218,22 @@ class Supervisor:
         )
 
     def _saved_step(self) -> int:
+        return max(self._step_in_folder(), self._step_in_bucket)
+
+    def _ask_bucket(self) -> None:
+        """Learn the newest checkpoint's step, if the folder here is new or rank 0 may have another."""
+
+        def ask(url: str) -> None:
+            with suppress(PretrainError):
+                self._step_in_bucket = newest_step(url) or 0
+
+        if self._step_in_folder() and not self._nodes.all[0].host.remote:
+            self._step_in_bucket = 0
+        elif url := self._recipe.checkpoint.remote:
+            (asking := threading.Thread(target=ask, args=(url,), name="bucket", daemon=True)).start()
+            asking.join(_BUCKET_WAIT_S)
+
+    def _step_in_folder(self) -> int:
         with suppress(PretrainError):
             return max(map(store.step_of, store.committed(self._run)), default=0)
         return 0

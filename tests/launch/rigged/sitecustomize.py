@@ -11,6 +11,7 @@ import time
 import types
 from pathlib import Path
 
+from launcher.checkpoint import lease
 from launcher.core import heartbeat
 from launcher.core.errors import InputError, MissingGpu, OutOfMemory
 from launcher.launch import hosts, letters, policy, watch, watchdog
@@ -59,6 +60,7 @@ watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watch
 policy.BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
 hosts.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hosts.CONNECT_TIMEOUT_S))
+lease.LAPSE_S = float(os.environ.get("PRETRAIN_TEST_LAPSE_S", lease.LAPSE_S))
 letters.FAREWELL_S = float(os.environ.get("PRETRAIN_TEST_FAREWELL_S", letters.FAREWELL_S))
 
 if loads := os.environ.get("PRETRAIN_TEST_LOADS"):
