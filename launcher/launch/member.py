@@ -133,8 +133,10 @@ class Member:
         if reason := self._stop_requests.reason:
             message = f"{this_host()} was stopped by {reason}, out of touch with node 0. "
             return Outcome(kind=Kind.STOPPED, message=message + "To resume, run the same command again.")
+        if waited.problem is None:
+            return None
         is_late = waited.seconds > self._patience_s
-        if waited.problem and (is_late or waited.seconds > waited.look_at_s):
+        if is_late or waited.seconds > waited.look_at_s:
             waited.look_at_s = waited.seconds + letters.FAREWELL_S
             if finished := self._if_finished():
                 return finished
@@ -145,7 +147,7 @@ class Member:
                 "runs, and that --head is its name or address."
             )
             return Outcome(kind=Kind.FAILED, message=message)
-        if waited.problem and waited.seconds > waited.remind_at_s:
+        if waited.seconds > waited.remind_at_s:
             waited.remind_at_s = waited.seconds + REMIND_EVERY_S
             log.info("%s Waiting for it.", said)
         return None
@@ -161,7 +163,8 @@ class Member:
                     return welcome
                 case Ended(outcome=outcome):
                     return outcome
-            if problem or line.unanswered.read() > self._silence_limit_s or waited.seconds > self._patience_s:
+            is_late = line.address and waited.seconds > self._patience_s
+            if problem or is_late or line.unanswered.read() > self._silence_limit_s:
                 waited.problem = problem or "it is silent"
                 break
         return None

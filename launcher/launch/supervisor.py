@@ -95,7 +95,7 @@ class Supervisor:
 
     def _train(self) -> Outcome:
         """Run attempts until one ends in a way that `decide` does not restart."""
-        lost = start_daemons(self._nodes, self._stop_requests)
+        lost = start_daemons(self._nodes, self._stop_requests, self._has_enough)
         if refusals := [each for each in lost if each.kind == Kind.REFUSED]:
             # After a requeue, the folder is known to exist, so the node's mount must have failed.
             if len(self._history) == 1:
@@ -155,7 +155,11 @@ class Supervisor:
             self._unfit.clear()  # There are no others, and these may have been repaired.
         if len(self._usable()) >= self._wanted:  # Spend no time on nodes that may be dead.
             return []
-        return _as_faults(start_daemons(self._nodes, self._stop_requests))
+        return _as_faults(start_daemons(self._nodes, self._stop_requests, self._has_enough))
+
+    def _has_enough(self) -> bool:
+        """Whether to stop waiting for nodes. A spare that starts itself may come much later."""
+        return self._nodes.start_themselves and len(self._usable()) >= self._wanted
 
     def _usable(self) -> list[Node]:
         usable = [node for node in self._nodes.all if node.idle and node.host.name not in self._unfit]
@@ -274,13 +278,15 @@ class StopRequests:
             signal.signal(signal.SIGHUP, handle)
 
 
-def start_daemons(nodes: Nodes, stop_requests: StopRequests) -> list[Outcome]:
+def start_daemons(
+    nodes: Nodes, stop_requests: StopRequests, has_enough: Callable[[], bool] = lambda: False
+) -> list[Outcome]:
     """Start a daemon on every node that has none, wait for them, and return the nodes' failures."""
     for node in nodes.all:
         if not node.is_connected:
             nodes.connect(node)
     lost = []
-    while not stop_requests.reason and not all(node.idle for node in nodes.connected):
+    while not (stop_requests.reason or has_enough() or all(node.idle for node in nodes.connected)):
         lost += _listen(nodes, nodes.all, stop_requests)
     return lost
 
