@@ -183,7 +183,7 @@ def check_output(recipe: Recipe, marker: Path | None) -> Iterator[Finding]:
     """Check that the output has room and is shared. `marker` is a file that the supervisor put there."""
     run = Path(recipe.output)
     yield _check_folder("output", run, _bytes_needed(recipe), "lower checkpoint.keep_last, raise keep_every")
-    if marker and not marker.exists():
+    if marker and not recipe.checkpoint.remote and not marker.exists():
         yield Finding.fail(
             "output",
             f"{marker.parent} is not the folder that the other nodes see",

@@ -130,11 +130,20 @@ def test_a_new_node_ends_the_run_of_two_that_were_killed_and_wiped(cloud, runs):
     name = alone.run.relative_to(runs.folder)
     assert runs.curve(name, "step") == runs.curve("calm", "step")
     assert runs.curve(name) == pytest.approx(runs.curve("calm"), abs=1e-5)
-    assert alone.story() == ["launch", "launch", "finish"] and "step 4" in alone.err
+    assert alone.story() == ["launch", "launch", "finish"] and alone.events("launch")[1]["step"] == 4
 
     cloud.env["PRETRAIN_TEST_FAREWELL_S"] = "0"
     late = cloud.start("node2", 1, REMOTE, *words, scripted=False)
     assert "run is finished" in late.wait(0).out
+
+
+def test_with_a_bucket_a_host_files_nodes_need_no_shared_folder_either(cloud, runs, new_job):
+    job, hosts = new_job(env=cloud.env | cloud.net.ssh.env), runs.folder / "hosts"
+    cloud.net.own_disk("node1", runs.folder / "disk")
+    hosts.write_text("node1\n")
+    arguments = runs.arguments("disk/run", REMOTE, f"--hostfile={hosts}")
+    job.start(*cloud.net.inside("login"), *PRETRAIN, "run", *arguments).wait(0)
+    assert job.team()[0]["env"]["AWS_ENDPOINT_URL"] == cloud.env["AWS_ENDPOINT_URL"]
 
 
 @pytest.mark.parametrize(
