@@ -54,6 +54,13 @@ class Object:
         return self.url.rpartition("/")[2]
 
 
+@dataclass(frozen=True)
+class Dated:
+    object: Object
+    written_s: int
+    """By the server's clock. Whole seconds, since a listing is more exact than a header."""
+
+
 def is_url(location: object) -> bool:
     return isinstance(location, str) and location.partition("://")[0] in SCHEMES and "://" in location
 
@@ -89,6 +96,28 @@ def stat(url: str) -> Object | None:
     try:
         with _asking("read", url) as (store, key):
             return _object(url, store.head(key))
+    except Missing:
+        return None
+
+
+def dated_objects(url: str) -> Iterator[Dated]:
+    """Like `objects`, with the time at which each was written."""
+    with _asking("list", url) as (store, key):
+        for page in store.list(key or None, chunk_size=1000):
+            yield from (_dated(url, meta) for meta in page)
+
+
+def dated_children(url: str) -> tuple[list[str], list[Dated]]:
+    with _asking("list", url) as (store, key):
+        found = store.list_with_delimiter(key or None)
+    names = [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
+    return names, [_dated(url, meta) for meta in found["objects"]]
+
+
+def stat_dated(url: str) -> Dated | None:
+    try:
+        with _asking("read", url) as (store, key):
+            return _dated(url, store.head(key))
     except Missing:
         return None
 
@@ -192,6 +221,10 @@ def _split(url: str) -> tuple[str, str, str]:
 def _object(within: str, meta: Any) -> Object:
     scheme, name, _ = _split(within)
     return Object(f"{scheme}://{name}/{meta['path']}", meta["size"], meta["e_tag"], meta["version"])
+
+
+def _dated(within: str, meta: Any) -> Dated:
+    return Dated(_object(within, meta), int(meta["last_modified"].timestamp()))
 
 
 @lru_cache(maxsize=16)

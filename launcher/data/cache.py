@@ -11,10 +11,12 @@ import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar, overload
 
+from launcher.core import bucket
 from launcher.core.errors import SettingError, TransientError, wrap_os_error
 from launcher.data.prepare_limits import Task, heartbeat_on, say, touch_locks
+from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.readers.files import File
 
 FORMAT_VERSION = 1
@@ -34,7 +36,13 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 
-def cache_folder(setting: str | None) -> Path:
+@overload
+def cache_folder(setting: None) -> Path: ...
+@overload
+def cache_folder(setting: str) -> Location: ...
+def cache_folder(setting: str | None) -> Location:
+    if setting is not None and bucket.is_url(setting):
+        return BucketPath.of(setting) / f"v{FORMAT_VERSION}"
     if setting is not None:
         return Path(setting).expanduser().absolute() / f"v{FORMAT_VERSION}"
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
@@ -43,11 +51,24 @@ def cache_folder(setting: str | None) -> Path:
     return base / "pretrain-launcher" / f"v{FORMAT_VERSION}"
 
 
+def cache_for(files: Sequence[File], cache: Location) -> Location:
+    """Return where to keep what is found in these files. A local file's times mean nothing to other nodes."""
+    is_local = any(isinstance(file.path, Path) for file in files)
+    return cache_folder(None) if is_local and isinstance(cache, BucketPath) else cache
+
+
+def stand_in(path: Location) -> Path:
+    """Return the path itself, or for one in a bucket, the place of its lock or draft on this node."""
+    if isinstance(path, Path):
+        return path
+    return cache_folder(None) / "drafts" / name_for(str(path.parent)) / path.name
+
+
 def name_for(description: object) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Location) -> Any:
     """Return the file's content, or None if it is missing or damaged, so that it is made again."""
     try:
         return json.loads(path.read_bytes())
@@ -55,12 +76,15 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def write_json(path: Path, content: object) -> None:
+def write_json(path: Location, content: object) -> None:
     write_bytes(path, json.dumps(content).encode())
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Location, content: bytes) -> None:
     """Write a file atomically. The caller holds the lock."""
+    if isinstance(path, BucketPath):
+        bucket.write(path.url, content)
+        return
     # The host is in the name because some mounts lock per host only, so two hosts may write at once.
     partial = path.with_name(f"{path.name}.{socket.gethostname()}.partial")
     try:
@@ -73,23 +97,38 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def once(lock_path: Path, label: str, find: Callable[[], T | None], make: Callable[[], T]) -> T:
+def create(path: Location, content: bytes) -> None:
+    """Write a file of ids whose name follows from its content."""
+    if isinstance(path, BucketPath):
+        # Writing a whole one again could change its ETag under a run that reads it.
+        is_cut = (found := path.find()) is not None and found.object.size < len(content)
+        with contextlib.suppress(bucket.Conflict):
+            bucket.write(path.url, content, "anything" if is_cut else "nothing")
+        return
+    path.parent.mkdir(exist_ok=True)
+    write_bytes(path, content)
+    backdate(path)
+
+
+def once(lock_path: Location, label: str, find: Callable[[], T | None], make: Callable[[], T]) -> T:
     """Return what `find` finds. If it finds nothing, one process calls `make` while the others wait.
 
     Finding takes no lock, so warm starts do not queue, and work on a read-only cache. The kernel releases
     the lock however its holder ends. A live holder that makes no progress is an error.
+
+    For a cache in a bucket, the lock is this node's. So several nodes may call `make` at once.
     """
     poll_s, waited_s, touched, touched_at_s = 0.02, 0.0, 0, 0.0
     while (found := unless_busy(lock_path, find, make)) is None:
         if waited_s < _LONGEST_POLL_S <= waited_s + poll_s:
             say(f"{label}: waiting for another process that is preparing it")
         with contextlib.suppress(OSError):
-            if (latest := lock_path.stat().st_mtime_ns) != touched:
+            if (latest := stand_in(lock_path).stat().st_mtime_ns) != touched:
                 touched, touched_at_s = latest, waited_s
                 touch_locks()  # Others may be waiting for this process in turn.
         if waited_s - touched_at_s > _STUCK_S:
             raise TransientError(
-                f"{label}: the process that holds {lock_path} has made no progress for "
+                f"{label}: the process that holds {stand_in(lock_path)} has made no progress for "
                 f"{_STUCK_S / 60:.0f} minutes. End it, and run the same command again."
             )
         time.sleep(poll_s)
@@ -97,11 +136,13 @@ def once(lock_path: Path, label: str, find: Callable[[], T | None], make: Callab
     return found
 
 
-def unless_busy(lock_path: Path, find: Callable[[], T | None], make: Callable[[], T]) -> T | None:
+def unless_busy(lock_path: Location, find: Callable[[], T | None], make: Callable[[], T]) -> T | None:
     """Like `once`, but return None if another process holds the lock."""
     if (found := find()) is not None:
         return found
-    with _writing(lock_path.parent):
+    setting = "XDG_CACHE_HOME" if isinstance(lock_path, BucketPath) else "data.cache"
+    lock_path = stand_in(lock_path)
+    with _writing(lock_path.parent, setting):
         lock_path.parent.mkdir(parents=True, exist_ok=True)
         with lock_path.open("ab") as lock:
             if not _try_lock(lock):
@@ -121,18 +162,18 @@ def _try_lock(lock: IO[bytes]) -> bool:
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _writing(folder: Path, setting: str) -> Iterator[None]:
     try:
         yield
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise SettingError(
             "data.cache",
-            f"Cannot write the token cache in {folder}: {error.strerror}. Set data.cache elsewhere.",
+            f"Cannot write the token cache in {folder}: {error.strerror}. Set {setting} elsewhere.",
         ) from None
     except OSError as error:
         raise wrap_os_error(
             error,
-            f"Cannot write the token cache in {folder}: {error}. Set data.cache to a writable folder that "
+            f"Cannot write the token cache in {folder}: {error}. Set {setting} to a writable folder that "
             "has room and supports file locks.",
         ) from error
 
@@ -150,6 +191,8 @@ def backdate(path: Path) -> None:
 
 
 def stamp_of(file: File) -> str:
+    if file.e_tag:
+        return f"{file.size_bytes} {file.e_tag} - {file.path}"
     return f"{file.size_bytes} {file.modified_ns} {file.changed_ns} {file.path}"
 
 
@@ -172,7 +215,7 @@ class Entry(Generic[Item]):
 
 
 def examine_once(
-    cache: Path,
+    cache: Location,
     label: str,
     purpose: object,
     files: Sequence[File],
@@ -195,7 +238,7 @@ class ResultCache(Generic[Item, T]):
 
     def __init__(
         self,
-        cache: Path,
+        cache: Location,
         label: str,
         purpose: object,
         entries: Sequence[Entry[Item]],
@@ -207,16 +250,17 @@ class ResultCache(Generic[Item, T]):
         groups = _GROUPS if sum(each.size_bytes for each in entries) > _GROUPED_BYTES else 1
         members: dict[int, list[Entry[Item]]] = {}
         for each in entries:
-            group = (zlib.crc32(os.fsencode(each.files[0].path)) + each.number) % groups
+            group = (zlib.crc32(os.fsencode(str(each.files[0].path))) + each.number) % groups
             members.setdefault(group, []).append(each)
-        name = name_for(purpose)
+        name, cache = name_for(purpose), cache_for([each.files[0] for each in entries], cache)
+        self._for_all = bucket.in_parallel if isinstance(cache, BucketPath) else map
         self._memos = [
             _Memo(cache / "files" / f"{name}-{n}.json", members[n], examine, is_usable)
             for n in sorted(members)
         ]
 
     def unexamined(self) -> list[Item]:
-        return [item for memo in self._memos for item in memo.unexamined()]
+        return [item for items in self._for_all(_Memo.unexamined, self._memos) for item in items]
 
     def do_share(self, task: Task) -> None:
         """Examine this task's groups. A single group is not worth sharing, and is left to `results`."""
@@ -228,7 +272,8 @@ class ResultCache(Generic[Item, T]):
 
     def results(self) -> list[T]:
         # Do the unlocked groups first, and only then wait for other processes.
-        found = [unless_busy(memo.lock, memo.find, memo.make) for memo in self._memos]
+        known = zip(self._memos, self._for_all(_Memo.find, self._memos), strict=True)
+        found = [own or unless_busy(memo.lock, memo.find, memo.make) for memo, own in known]
         results: dict[str, T] = {}
         for memo, own in zip(self._memos, found, strict=True):
             results |= once(memo.lock, self._label, memo.find, memo.make) if own is None else own
@@ -240,7 +285,7 @@ class _Memo(Generic[Item, T]):
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         entries: Sequence[Entry[Item]],
         examine: Callable[[Sequence[Item]], Generator[T, None, None]],
         is_usable: Callable[[T], bool],
@@ -266,7 +311,7 @@ class _Memo(Generic[Item, T]):
         results = dict(known)
         missing = [each for stamp, each in self._entries.items() if stamp not in known]
         # Check before reading any file, because `examine` may read ahead.
-        settled = [all(is_settled(file.changed_ns) for file in each.files) for each in missing]
+        settled = [all(file.e_tag or is_settled(file.changed_ns) for file in each.files) for each in missing]
         saved = time.monotonic()
         try:
             with contextlib.closing(self._examine([each.item for each in missing])) as examined:

@@ -1,7 +1,7 @@
 """Check that the cache's files still hold the tokens that were written to them.
 
 Each file is read in full and compared with its digest. A `.checked` file records the result, which holds
-while the file's size and times stay the same.
+while the file's size and times stay the same, or an object's size and ETag.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from launcher.core.errors import SettingError
+from launcher.core import bucket
+from launcher.core.errors import InputError, SettingError
 from launcher.data.cache import (
     cache_folder,
     is_settled,
@@ -24,25 +25,32 @@ from launcher.data.cache import (
     write_json,
 )
 from launcher.data.prepare_limits import ONLY_TASK, UNLIMITED, PrepareLimits, Progress, Task, say
+from launcher.data.readers.bucket_paths import BucketPath, Location, listed, unlisted
 from launcher.data.readers.files import unreadable
+from launcher.data.readers.objects import version_of
 from launcher.data.stream import Digest, Shard, TokenStream
 from launcher.data.workers import read_digest
 
 
-def index_shards(index_path: Path, index: Mapping[str, Any]) -> list[Shard]:
-    folder = str(index_path.parent)
+def index_shards(index_path: Location, index: Mapping[str, Any]) -> list[Shard]:
+    folder = listed(index_path.parent)
     return [
-        Shard(f"{folder}/{each['file']}", index["dtype"], Digest(each["tokens"], each["digest"]))
+        Shard(
+            folder / each["file"] if isinstance(folder, BucketPath) else f"{folder}/{each['file']}",
+            index["dtype"],
+            Digest(each["tokens"], each["digest"]),
+            checked_e_tag=each.get("e_tag", ""),
+        )
         for each in index["shards"]
     ]
 
 
-def index_stream(index_path: Path, index: Mapping[str, Any]) -> TokenStream:
+def index_stream(index_path: Location, index: Mapping[str, Any]) -> TokenStream:
     """Return the stream that an index describes, without checking its files."""
     return TokenStream(index_shards(index_path, index))
 
 
-def open_index(label: str, index_path: Path, limits: PrepareLimits) -> TokenStream | None:
+def open_index(label: str, index_path: Location, limits: PrepareLimits) -> TokenStream | None:
     """Return the verified stream of an index, or None if a file is missing or damaged. Delete nothing."""
     if (index := read_json(index_path)) is None:
         return None
@@ -60,7 +68,7 @@ class CacheCheck:
         shards: Sequence[Shard],
         limits: PrepareLimits = UNLIMITED,
         *,
-        summary: Path | None = None,
+        summary: Location | None = None,
         delete_damaged: bool = True,
     ) -> None:
         """With `summary`, one record beside that path covers all shards, so a warm start opens no other.
@@ -108,23 +116,25 @@ class CacheCheck:
             _remember(self._summary, name_for(self._stamps))
 
     def _is_summarised(self) -> bool:
+        if all(map(_is_as_uploaded, self._shards)):
+            return True
         return self._summary is not None and name_for(self._stamps) in _recall(self._summary)
 
     def _check(self, shard: Shard, progress: Progress, *, waits: bool) -> bool | None:
         find, make = functools.partial(_known, shard), functools.partial(self._read, shard, progress)
         if (result := find()) is not None:
             return result
-        if (record := _writable_record(Path(shard.path))) is None:
+        if (record := next(_writable_records(shard.location), None)) is None:
             return make()
         lock = record.with_suffix(".checking")
         return once(lock, self._label, find, make) if waits else unless_busy(lock, find, make)
 
     def _read(self, shard: Shard, progress: Progress) -> bool:
-        path, stamp = Path(shard.path), _stamp(shard)
+        path, stamp = shard.location, _stamp(shard)
         if stamp is None:
             return False
-        status = path.stat()
-        settled = is_settled(min(status.st_mtime_ns, status.st_ctime_ns))
+        status = path.stat() if isinstance(path, Path) else None
+        settled = status is None or is_settled(min(status.st_mtime_ns, status.st_ctime_ns))
         found = read_digest(path, shard.dtype, shard.digest.tokens, progress, self._limits.workers)
         if found == shard.digest:
             if settled:
@@ -135,11 +145,15 @@ class CacheCheck:
             say(f"warning: {problem}")
             return False
         try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
+            if isinstance(path, BucketPath):
+                bucket.delete([path.url])
+            else:
+                path.unlink(missing_ok=True)
+        except (OSError, InputError) as error:
+            reason = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
             raise SettingError(
                 "data.cache",
-                f"{problem} It cannot be made again there ({error.strerror}). Copy it again, or set "
+                f"{problem} It cannot be made again there ({reason}). Copy it again, or set "
                 "data.cache to a writable folder.",
             ) from None
         say(f"warning: {problem} It will be made again.")
@@ -152,16 +166,20 @@ def _size_bytes(shard: Shard) -> int:
 
 def _stamp(shard: Shard) -> str | None:
     """Describe the file's size, times and expected content. None if it is missing or too short."""
+    content = f"{shard.dtype} {shard.digest.tokens} {shard.digest.value}"
+    if isinstance(shard.path, BucketPath):
+        if (found := shard.path.find()) is None or found.object.size < _size_bytes(shard):
+            return None
+        return f"{found.object.size} {version_of(found.object).replace('/', '-')}/{content}"
     try:
         status = os.stat(shard.path)  # noqa: PTH116 (a source has thousands)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise unreadable(Path(shard.path), error) from None
+        raise unreadable(shard.path, error) from None
     if status.st_size < _size_bytes(shard):
         return None
-    state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return f"{state}/{shard.dtype} {shard.digest.tokens} {shard.digest.value}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}/{content}"
 
 
 def _known(shard: Shard) -> bool | None:
@@ -172,33 +190,40 @@ def _known(shard: Shard) -> bool | None:
 
 
 def _is_remembered(shard: Shard, stamp: str | None) -> bool:
-    return stamp in _recall(Path(shard.path))
+    return _is_as_uploaded(shard) or stamp in _recall(shard.location)
 
 
-def _records(path: Path) -> Iterator[Path]:
+def _is_as_uploaded(shard: Shard) -> bool:
+    found = shard.path.find() if isinstance(shard.path, BucketPath) else None
+    return found is not None and version_of(found.object) == shard.checked_e_tag
+
+
+def _records(path: Location) -> Iterator[Location]:
     """Yield where a file's checks are recorded: beside it, or in the user's cache if that is read-only."""
-    yield path.with_suffix(".checked")
+    yield unlisted(path.with_suffix(".checked"))
     with contextlib.suppress(RuntimeError):  # A container's user may have no home.
         yield cache_folder(None) / "checked" / f"{name_for(str(path))}.checked"
 
 
-def _writable_record(path: Path) -> Path | None:
+def _writable_records(path: Location) -> Iterator[Location]:
     for record in _records(path):
-        with contextlib.suppress(OSError):
-            record.parent.mkdir(parents=True, exist_ok=True)
-        if os.access(record.parent, os.W_OK):
-            return record
-    return None
+        if isinstance(record, Path):
+            with contextlib.suppress(OSError):
+                record.parent.mkdir(parents=True, exist_ok=True)
+        # Only a write tells whether a bucket allows it.
+        if isinstance(record, BucketPath) or os.access(record.parent, os.W_OK):
+            yield record
 
 
-def _recall(path: Path) -> list[str]:
+def _recall(path: Location) -> list[str]:
     return [stamp for record in _records(path) for stamp in read_json(record) or []]
 
 
-def _remember(path: Path, stamp: str) -> None:
-    if record := _writable_record(path):
+def _remember(path: Location, stamp: str) -> None:
+    for record in _writable_records(path):
         # One file can serve several indexes, each of which takes a different number of its tokens.
         same_state = {each for each in _recall(path) if each.split("/")[0] == stamp.split("/")[0]}
         # A record that cannot be written only means that the file is read again next time.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, InputError):
             write_json(record, sorted(same_state | {stamp}))
+            return

@@ -36,6 +36,9 @@ class Group:
 
 
 class Corpus:
+    is_in_bucket = False
+    """Whether reading some samples takes a request."""
+
     def __init__(
         self, data: Data, sources: Mapping[str, Sequence[GroupTokens]], joining: Sequence[str] = ()
     ) -> None:
@@ -52,6 +55,7 @@ class Corpus:
             for name in sorted(data.sources)
             if (own := sources[f"data.sources.{name}"])
         }
+        self.is_in_bucket = any(g.split.stream.is_in_bucket for own in self.groups.values() for g in own)
         self.splits = {name: groups[0].split for name, groups in self.groups.items()}
         """The tokens that each source began with."""
         self.tokens = {

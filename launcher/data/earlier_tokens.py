@@ -19,7 +19,8 @@ from launcher.core.hub import is_commit
 from launcher.data.cache import examine_once, name_for, read_json, stamp_of
 from launcher.data.cache_check import index_stream, open_index
 from launcher.data.prepare_limits import PrepareLimits, Progress
-from launcher.data.readers.files import File, is_hub_dataset, list_files
+from launcher.data.readers.bucket_paths import Location
+from launcher.data.readers.files import File, glob_in, is_hub_dataset, list_files
 from launcher.data.readers.formats import kinds_of
 from launcher.data.readers.selection import select_files
 from launcher.data.readers.text import dataset_ref, hash_file
@@ -36,7 +37,7 @@ _SCAN_KEYS = {"digest", "lowest", "highest"}
 
 
 def open_earlier(
-    key: str, source: Source, cache: Path, limits: PrepareLimits, commits: Commits
+    key: str, source: Source, cache: Location, limits: PrepareLimits, commits: Commits
 ) -> TokenStream | None:
     """Open the tokens that `source.cached_tokens` names. None if they are gone or the files changed."""
     stream = find_tokens(
@@ -57,14 +58,14 @@ def open_earlier(
 def find_tokens(
     key: str,
     source: Source,
-    cache: Path,
+    cache: Location,
     limits: PrepareLimits,
     is_wanted: Callable[[TokenStream], bool],
     commits: Commits | None = None,
 ) -> TokenStream | None:
     """Find the source's tokens that `is_wanted` accepts. Add a hub dataset's commit to `commits`."""
     files, memos = _listed(key, source), _read_memos(cache)
-    for path in sorted(cache.glob("tokens/*/index*.json")):
+    for path in glob_in(cache, "tokens/*/index*.json"):
         if not (index := read_json(path)) or not is_wanted(index_stream(path, index)):
             continue
         if _is_same_text(key, source, files, index["source"], memos, cache) and (
@@ -78,7 +79,7 @@ def find_tokens(
     return next(filter(is_wanted, streams), None)
 
 
-def earlier_files(key: str, source: Source, cache: Path) -> list[File]:
+def earlier_files(key: str, source: Source, cache: Location) -> list[File]:
     """List the source's files that the earlier release read, as far as the cache remembers them."""
     files, memos = _listed(key, source), _read_memos(cache)
     names = {_path_in(stamp).name for hashes in _hashes_of(source.path, memos) for stamp in hashes}
@@ -92,10 +93,10 @@ def _listed(key: str, source: Source) -> list[File]:
     return []
 
 
-def _read_memos(cache: Path) -> dict[str, _Memo]:
+def _read_memos(cache: Location) -> dict[str, _Memo]:
     """Read the cache's memos by name, and join the groups that a large source's memo is cut into."""
     memos: dict[str, _Memo] = defaultdict(dict)
-    for path in sorted(cache.glob("files/*.json")):
+    for path in glob_in(cache, "files/*.json"):
         memos[path.stem.partition("-")[0]] |= read_json(path) or {}
     return {name: memo for name, memo in memos.items() if memo}
 
@@ -105,7 +106,12 @@ def _path_in(stamp: str) -> Path:
 
 
 def _is_same_text(
-    key: str, source: Source, files: Sequence[File], made_from: str, memos: Mapping[str, _Memo], cache: Path
+    key: str,
+    source: Source,
+    files: Sequence[File],
+    made_from: str,
+    memos: Mapping[str, _Memo],
+    cache: Location,
 ) -> bool:
     """Return whether no file is known to be edited. Files at a new path must be known to be the same."""
     has_moved = source.path != made_from and not is_hub_dataset(source.path)
@@ -135,7 +141,7 @@ def _hashes_of(path: str, memos: Mapping[str, _Memo]) -> Iterator[_Memo]:
                 yield memo
 
 
-def _hash_files(key: str, files: Sequence[File], cache: Path) -> list[str]:
+def _hash_files(key: str, files: Sequence[File], cache: Location) -> list[str]:
     progress = Progress(f"{key}: checking", "bytes", sum(file.size_bytes for file in files))
     purpose = ["touched", [str(file.path) for file in files]]
     return examine_once(cache, key, purpose, files, lambda file: hash_file(file, progress))
@@ -155,7 +161,7 @@ def _token_file_streams(
     source: Source,
     files: Sequence[File],
     memos: Sequence[_Memo],
-    cache: Path,
+    cache: Location,
     limits: PrepareLimits,
 ) -> Iterator[TokenStream]:
     """Yield each stream that these files were once read as. Only touched files are hashed again."""
@@ -204,13 +210,13 @@ def _limited(headers: Mapping[File, Any], max_tokens: int | None) -> dict[File, 
     return limited
 
 
-def _common_suffix_length(path: Path, other: Path) -> int:
+def _common_suffix_length(path: Location, other: Path) -> int:
     """Count the trailing parts that two paths share, since a source's folder may have moved."""
     pairs = list(zip(reversed(path.parts), reversed(other.parts), strict=False))
     return next((count for count, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
 
 
-def _digests(key: str, headers: Mapping[File, Any], cache: Path, limits: PrepareLimits) -> list[int]:
+def _digests(key: str, headers: Mapping[File, Any], cache: Location, limits: PrepareLimits) -> list[int]:
     progress = Progress(f"{key}: checking", "tokens", sum(header["tokens"] for header in headers.values()))
 
     def digest(file: File) -> int:

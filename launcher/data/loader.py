@@ -4,9 +4,11 @@ import itertools
 import queue
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from launcher.core.position import Position
 from launcher.data.corpus import Corpus
 from launcher.data.joined_order import JoinedOrder
 from launcher.data.order import Mixture, SourceOrder
+from launcher.data.read_ahead import read_ahead
 from launcher.data.stream import inputs_and_targets
 from launcher.recipe.layout import BatchSchedule
 from launcher.recipe.sections import Data
@@ -145,12 +148,10 @@ def batches(order: RunOrder, start: Position, rank: int, ranks: int) -> Generato
     closed = threading.Event()
 
     def produce() -> None:
-        position = start
         try:
-            while room.acquire() and not closed.is_set():
-                batch = read_batch(order, position, rank, ranks)
-                position = batch.position
-                ready.put(batch)
+            with closing(_read_batches(order, start, rank, ranks, closed)) as coming:
+                while room.acquire() and not closed.is_set():
+                    ready.put(next(coming))
         except BaseException as error:
             ready.put(error)
 
@@ -172,15 +173,46 @@ def batches(order: RunOrder, start: Position, rank: int, ranks: int) -> Generato
 
 def read_batch(order: RunOrder, position: Position, rank: int, ranks: int) -> Batch:
     """Read this rank's part of the step after `position`."""
-    rows, left_over = divmod(order.batch_schedule.batch(position.tokens), ranks)
-    if left_over:
-        raise ValueError(f"{ranks} ranks cannot split step {position.step + 1}: check_layout comes first.")
-    stored = np.empty((rows, order.corpus.seq_len + 1), np.int64)
-    chosen = order.samples(position, range(rank * rows, (rank + 1) * rows))
-    for row, (source, index) in enumerate(chosen):
-        stored[row] = order.corpus.sample(source, index)
+    chosen, after = next(_steps(order, position, rank, ranks))
+    return _batch(order, chosen, after, itertools.starmap(order.corpus.sample, chosen))
+
+
+def _read_batches(
+    order: RunOrder, start: Position, rank: int, ranks: int, closed: threading.Event
+) -> Generator[Batch, None, None]:
+    steps, ahead = itertools.tee(_steps(order, start, rank, ranks))
+    reads = (partial(order.corpus.sample, *sample) for chosen, _ in ahead for sample in chosen)
+    rows = read_ahead(reads, closed) if order.corpus.is_in_bucket else (read() for read in reads)
+    with closing(rows):
+        for chosen, after in steps:
+            yield _batch(order, chosen, after, itertools.islice(rows, len(chosen)))
+
+
+def _steps(
+    order: RunOrder, position: Position, rank: int, ranks: int
+) -> Iterator[tuple[list[tuple[str, int]], Position]]:
+    """Yield this rank's samples of each step from `position` on, and the position after that step."""
+    while True:
+        rows, left_over = divmod(order.batch_schedule.batch(position.tokens), ranks)
+        if left_over:
+            raise ValueError(
+                f"{ranks} ranks cannot split step {position.step + 1}: check_layout comes first."
+            )
+        chosen, position = (
+            order.samples(position, range(rank * rows, (rank + 1) * rows)),
+            order.after(position),
+        )
+        yield chosen, position
+
+
+def _batch(
+    order: RunOrder, chosen: list[tuple[str, int]], after: Position, rows: Iterable[NDArray[np.int64]]
+) -> Batch:
+    stored = np.empty((len(chosen), order.corpus.seq_len + 1), np.int64)
+    for place, row in zip(stored, rows, strict=True):
+        place[:] = row
         heartbeat.advance()
-    return Batch(*inputs_and_targets(stored), order.after(position), [source for source, _ in chosen])
+    return Batch(*inputs_and_targets(stored), after, [source for source, _ in chosen])
 
 
 def epoch(corpus: Corpus, position: Position) -> float:

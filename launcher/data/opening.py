@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from launcher.core.commits import Commits
 from launcher.core.errors import PretrainError, SettingError
@@ -19,6 +18,7 @@ from launcher.data.prepare_sources import (
     check_masked_template,
     encoding_for,
 )
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.files import is_hub_dataset
 from launcher.data.readers.formats import Kind, check_settings
 from launcher.data.readers.id_tables import find_id_column
@@ -182,7 +182,7 @@ class _HubDataset:
         hub_sources: Mapping[str, Source],
         tokenizer: Tokenizer | None,
         vocab: int,
-        cache: Path,
+        cache: Location,
     ) -> None:
         self._ref, self._tokenizer, self._vocab, self._cache = ref, tokenizer, vocab, cache
         self._sources = {key: source for key, source in hub_sources.items() if dataset_ref(source) == ref}

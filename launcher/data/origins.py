@@ -1,19 +1,19 @@
 """Find the file and line of each document in a sample."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import numpy as np
 
 from launcher.data.cache import read_json
 from launcher.data.corpus import Corpus, Group
 from launcher.data.part_file import DOCUMENTS_SUFFIX, holds
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.files import File, Span, lines_before
 from launcher.data.readers.formats import Kind
 from launcher.data.stream import DOCUMENT, FileTokens
+from launcher.data.workers import read_array
 
 _BY_LINE = (Kind.JSON, Kind.CSV, Kind.TEXT)
 
@@ -75,19 +75,19 @@ class Origins:
             offset = sum(each.digest.tokens for each in earlier) + places.start
             yield Origin(done, len(places), str(shard.path), offset=offset)
             return
-        path, written = Path(shard.path), read_json(Path(shard.path).with_suffix(".json")) or {}
+        path, written = shard.location, read_json(shard.location.with_suffix(".json")) or {}
         count, listing = written.get("documents"), path.with_suffix(DOCUMENTS_SUFFIX)
         if not count or not holds(listing, count * DOCUMENT.itemsize):
             yield Origin(done, len(places), None)
             return
-        documents = np.memmap(listing, DOCUMENT, "r", shape=(count,))
+        document = functools.partial(_document, listing)
         place = places.start
-        at = bisect.bisect_right(documents["start"], place) - 1
+        at = bisect.bisect_right(range(count), place, key=lambda number: document(number)[0]) - 1
         while place < places.stop:
-            _, span, line = documents[at].tolist()
+            _, span, line = document(at)
             label, first_byte, _, _ = written["spans"][span]
             at += 1
-            end = min(int(documents[at]["start"]), places.stop) if at < count else places.stop
+            end = min(document(at)[0], places.stop) if at < count else places.stop
             where = done + place - places.start, end - place
             if own.file and label.partition(":")[0] in _BY_LINE:
                 yield Origin(*where, str(own.file.path), line=self._lines_before(own.file, first_byte) + line)
@@ -103,3 +103,8 @@ class Origins:
             since = max(each for each in known if each < first_byte)
             known[first_byte] = known[since] + lines_before(Span(file, first_byte, first_byte), since)
         return known[first_byte]
+
+
+def _document(listing: Location, number: int) -> tuple[int, int, int]:
+    start, span, line = read_array(listing, DOCUMENT, number, 1, is_searched=True).tolist()[0]
+    return start, span, line

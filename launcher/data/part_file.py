@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from launcher.data.cache import backdate, read_json, write_json
+from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.stream import DOCUMENT, Digest, Shard
 from launcher.data.workers import Encoded, read_digest
 
@@ -51,8 +52,10 @@ class Written:
         return replace(self, complete=True, spans=self.spans + empty)
 
 
-def holds(path: Path | str, size_bytes: int) -> bool:
+def holds(path: Location | str, size_bytes: int) -> bool:
     """Whether a file has at least `size_bytes`. Clusters purge scratch space file by file."""
+    if isinstance(path, BucketPath):
+        return (found.object.size if (found := path.find()) else 0) >= size_bytes
     try:
         return os.stat(path).st_size >= size_bytes  # noqa: PTH116 (a source has thousands)
     except FileNotFoundError:
@@ -66,23 +69,39 @@ class PartFile:
     a second writer on a host that the locks do not reach can corrupt it.
     """
 
-    def __init__(self, folder: Path, number: int, dtype: str) -> None:
+    def __init__(self, folder: Location, number: int, dtype: str) -> None:
         self.path = folder / f"part-{number:05d}.bin"
         self._dtype = np.dtype(dtype)
         self._written = Written()
 
     @property
-    def lock(self) -> Path:
+    def lock(self) -> Location:
         return self.path.with_suffix(".lock")
+
+    @property
+    def local(self) -> Path:
+        assert isinstance(self.path, Path)
+        return self.path
 
     def written(self) -> Written:
         if not self._written.complete:
             written = Written(**read_json(self.path.with_suffix(".json")) or {})
-            is_whole = holds(self.path, written.tokens * self._dtype.itemsize) and holds(
-                self.path.with_suffix(DOCUMENTS_SUFFIX), written.documents * DOCUMENT.itemsize
-            )
+            is_whole = self._is_whole(written, self.path.with_suffix(DOCUMENTS_SUFFIX))
             self._written = written if is_whole else Written()
         return self._written
+
+    def latest(self) -> Written:
+        """Like `written`, but never from an earlier look, even if looking takes a request."""
+        return self.written()
+
+    def resume(self) -> Written:
+        """Return the progress that `extend` goes on from. The caller holds the lock."""
+        return self.written()
+
+    def _is_whole(self, written: Written, documents: Location) -> bool:
+        return holds(self.path, written.tokens * self._dtype.itemsize) and holds(
+            documents, written.documents * DOCUMENT.itemsize
+        )
 
     def extend(
         self,
@@ -98,9 +117,9 @@ class PartFile:
         """
         write_json(self.path.with_suffix(".json"), vars(written))
         with (
-            _open_at(self.path, written.tokens * self._dtype.itemsize) as file,
+            _open_at(self.local, written.tokens * self._dtype.itemsize) as file,
             _open_at(
-                self.path.with_suffix(DOCUMENTS_SUFFIX), written.documents * DOCUMENT.itemsize
+                self.local.with_suffix(DOCUMENTS_SUFFIX), written.documents * DOCUMENT.itemsize
             ) as listing,
         ):
 
@@ -133,7 +152,7 @@ class PartFile:
                 save()
                 raise
             save()
-        backdate(self.path)
+        backdate(self.local)
         return written
 
     def shard(self, tokens: int | None = None) -> Shard:

@@ -7,16 +7,20 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from launcher.core.errors import InputError, PretrainError, TransientError
 from launcher.data import tokenizer
+from launcher.data.bucket_parts import parts_in
 from launcher.data.cache import FORMAT_VERSION, RULES_VERSION, name_for, once, read_json, write_json
-from launcher.data.cache_check import CacheCheck, index_shards, index_stream, open_index
+from launcher.data.cache_check import CacheCheck, index_shards, open_index
 from launcher.data.part_file import PartFile, Written, holds
 from launcher.data.prepare_limits import ONLY_TASK, PrepareLimits, Progress, Task, say
+from launcher.data.readers.bucket_paths import BucketPath, Location
+from launcher.data.readers.files import glob_in, relative_name
+from launcher.data.readers.objects import version_of
 from launcher.data.readers.text import Part, Text
 from launcher.data.stream import Digest, FileTokens, Shard, TokenStream
 from launcher.data.workers import Encoded
@@ -30,6 +34,7 @@ class _ShardEntry(TypedDict):
     file: str
     tokens: int
     digest: int
+    e_tag: NotRequired[str]
 
 
 class _Index(TypedDict):
@@ -62,7 +67,7 @@ class Preparation(abc.ABC):
         label: str,
         source: Source,
         text: Text,
-        cache: Path,
+        cache: Location,
         limits: PrepareLimits,
         *,
         settings: object,
@@ -91,7 +96,10 @@ class Preparation(abc.ABC):
         """Return the tokens of each file up to `max_tokens`, after tokenising whatever the cache lacks."""
         self.check()
         index = once(self.folder / "lock", self.label, self._find_index, self._make_index)
-        return _file_tokens(index, index_stream(self._index_path, index))
+        shards = index_shards(self._index_path, index)
+        if isinstance(self.folder, BucketPath):
+            self._read_back(shards, self._index_path)  # A run reads the very versions that this has passed.
+        return _file_tokens(index, TokenStream(shards))
 
     def find_elsewhere(self, contents: Collection[str]) -> dict[str, FileTokens]:
         """Find files of these contents among the finished sources that have the same settings."""
@@ -99,7 +107,7 @@ class Preparation(abc.ABC):
             return {}
         indexes = {
             path: index
-            for path in sorted(self.folder.parent.glob(f"{self._family}-*/index.json"))
+            for path in glob_in(self.folder.parent, f"{self._family}-*/index.json")
             if (index := read_json(path)) and (self._source.skip_broken or not index["skipped"])
         }
         found: dict[str, FileTokens] = {}
@@ -171,7 +179,7 @@ class Preparation(abc.ABC):
             total += shards[-1].digest.tokens
         return CacheCheck(self.label, shards[task.index :: task.count], self._limits)
 
-    def _read_back(self, shards: Sequence[Shard], summary: Path | None = None) -> None:
+    def _read_back(self, shards: Sequence[Shard], summary: Location | None = None) -> None:
         """Check what was just written, so that no later start has to."""
         limits = PrepareLimits(workers=self._limits.workers)
         if not CacheCheck(self.label, shards, limits, summary=summary).run():
@@ -187,7 +195,7 @@ class Preparation(abc.ABC):
         if (index := self._read_index()) is None:
             return None
         width = np.dtype(index["dtype"]).itemsize
-        whole = all(holds(f"{self.folder}/{s['file']}", s["tokens"] * width) for s in index["shards"])
+        whole = all(holds(s.path, s.digest.tokens * width) for s in index_shards(self._index_path, index))
         self._index = index if whole else None
         return self._index
 
@@ -207,8 +215,10 @@ class Preparation(abc.ABC):
                     start = total + Digest(before, value)
                     starts.append((content, start.tokens, start.value))
             if tokens:
-                name, digest = str(file.path.relative_to(self.folder)), file.shard(tokens).digest
+                name, digest = relative_name(file.path, self.folder), file.shard(tokens).digest
                 shards.append({"file": name, "tokens": tokens, "digest": digest.value})
+                if isinstance(file.path, BucketPath):
+                    shards[-1]["e_tag"] = version_of(file.path.version())
                 total += digest
         index: _Index = {
             "format_version": FORMAT_VERSION,
@@ -226,9 +236,7 @@ class Preparation(abc.ABC):
         return index
 
     def _files(self, plan: _Plan) -> list[PartFile]:
-        return [
-            PartFile(self.folder / plan["folder"], number, self._dtype) for number in range(plan["parts"])
-        ]
+        return parts_in(self.folder / plan["folder"], plan["parts"], self._dtype)
 
     def _finished_files(self) -> list[PartFile] | None:
         """Return the source's files up to `max_tokens`, or None if any is unfinished. Needs no network."""
@@ -288,8 +296,12 @@ class Preparation(abc.ABC):
 
     def _fill(self, part: Part, file: PartFile, quota: "_Quota", encode: Encode, progress: Progress) -> None:
         def find() -> Written | None:
-            written = file.written()
+            written = file.latest()
             return written if written.complete or quota.is_met(written.tokens) else None
+
+        def refuse_skipped(written: Written) -> None:
+            if written.skipped and not self._source.skip_broken:
+                self._refuse_skipped(part)
 
         def counted(batches: Iterator[Encoded]) -> Iterator[Encoded]:
             for batch in batches:
@@ -297,7 +309,8 @@ class Preparation(abc.ABC):
                 yield batch
 
         def make() -> Written:
-            written = file.written()
+            written = file.resume()
+            refuse_skipped(written)
             with contextlib.closing(encode(part, written.items)) as batches:
                 written = file.extend(
                     written, counted(batches), part.labels, quota.is_met, self._text.check_unchanged
@@ -305,8 +318,7 @@ class Preparation(abc.ABC):
             self._read_back([file.shard()])
             return written
 
-        if file.written().skipped and not self._source.skip_broken:
-            self._refuse_skipped(part)
+        refuse_skipped(file.written())
         once(file.lock, self.label, find, make)
 
 
@@ -324,7 +336,7 @@ def stored_type(vocab: int, *, has_loss_mask: bool) -> str:
     return f"<{letter}{2 if vocab <= narrow else 4}"
 
 
-def prepare_all(preparations: Sequence[Preparation], cache: Path, limits: PrepareLimits) -> None:
+def prepare_all(preparations: Sequence[Preparation], cache: Location, limits: PrepareLimits) -> None:
     """If any tokens are missing, let one process check the total cost and prepare them."""
 
     def find() -> bool | None:
@@ -358,7 +370,8 @@ def check_cost(preparations: Sequence[Preparation], limits: PrepareLimits) -> No
     if left:
         labels = " and ".join(each.label for each in left)
         limits.check_tokenising(labels, sum(left.values()))
-        limits.check_room(labels, next(iter(left)).folder, sum(each.room_for(n) for each, n in left.items()))
+        if isinstance(folder := next(iter(left)).folder, Path):
+            limits.check_room(labels, folder, sum(each.room_for(n) for each, n in left.items()))
 
 
 class _Quota:
@@ -376,6 +389,6 @@ class _Quota:
         if self._limit is None:
             return False
         if time.monotonic() - self._refreshed > _REFRESH_S:
-            self._tokens = sum(file.written().tokens for file in self._earlier)
+            self._tokens = sum(file.latest().tokens for file in self._earlier)
             self._refreshed = time.monotonic()
         return self._tokens + own_tokens >= self._limit

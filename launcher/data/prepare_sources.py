@@ -4,11 +4,11 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 from launcher.core.errors import InputError, PretrainError, SettingError
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN, Encode, Preparation, stored_type
 from launcher.data.prepare_limits import PrepareLimits, say
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.id_tables import IdColumn, IdTable
 from launcher.data.readers.text import Broken, Item, LocalText, Part, Text
 from launcher.data.readers.token_formats import EndToken
@@ -71,7 +71,13 @@ class TextPreparation(Preparation):
     """Tokenises a source of text."""
 
     def __init__(
-        self, label: str, source: Source, text: Text, tokenizer: Tokenizer, cache: Path, limits: PrepareLimits
+        self,
+        label: str,
+        source: Source,
+        text: Text,
+        tokenizer: Tokenizer,
+        cache: Location,
+        limits: PrepareLimits,
     ) -> None:
         settings = {
             n: getattr(source, n) for n, usual in _KEYED_SETTINGS.items() if getattr(source, n) != usual
@@ -156,7 +162,7 @@ class TablePreparation(Preparation):
         column: IdColumn,
         end_token: EndToken,
         vocab: int,
-        cache: Path,
+        cache: Location,
         limits: PrepareLimits,
     ) -> None:
         super().__init__(

@@ -2,10 +2,8 @@
 
 import gzip
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from pydantic import Field, SkipValidation
@@ -13,7 +11,8 @@ from pydantic import Field, SkipValidation
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import checksum
 from launcher.core.position import Position
-from launcher.data.readers.files import File, root_of
+from launcher.data.readers.bucket_paths import Location
+from launcher.data.readers.files import File, below, relative_name, root_of
 from launcher.data.readers.selection import ChosenSource, select_files
 from launcher.data.sources import VALIDATION
 from launcher.data.stream import FileTokens, TokenStream, stream_of
@@ -119,7 +118,7 @@ def find_growth(key: str, source: Source, groups: Sequence[FileGroup], *, is_red
     found: dict[str, File] = {}
     listed = [each for group in groups for each in group.files]
     for each in listed:
-        path = Path(os.path.normpath(root / each.name))
+        path = below(root, each.name)
         if each.name in unclaimed:
             found[each.name] = unclaimed.pop(each.name)
         elif not is_redefined and path.is_file():
@@ -139,9 +138,9 @@ def find_growth(key: str, source: Source, groups: Sequence[FileGroup], *, is_red
     return Growth(groups, kept, list(unclaimed.values()), problem)
 
 
-def name_of(file: File, root: Path) -> str:
+def name_of(file: File, root: Location) -> str:
     path, prefix = str(file.path), f"{root}/"
-    return path.removeprefix(prefix) if path.startswith(prefix) else os.path.relpath(path, root)
+    return path.removeprefix(prefix) if path.startswith(prefix) else relative_name(file.path, root)
 
 
 @dataclass(frozen=True)
@@ -250,7 +249,7 @@ def _refuse_other_files(key: str, source: Source, then: FileGroup, now: FileGrou
 def _other_files_error(key: str, source: Source, missing: list[str], changed: list[str]) -> SettingError:
     root = root_of(source.path)
     problems = [
-        f"{what}: {_named([os.path.normpath(root / name) for name in names])}"
+        f"{what}: {_named([str(below(root, name)) for name in names])}"
         for what, names in (("Missing", missing), ("Changed", changed))
         if names
     ]
@@ -263,7 +262,7 @@ def _other_files_error(key: str, source: Source, missing: list[str], changed: li
     )
 
 
-def _counted(files: Sequence[File], root: Path) -> str:
+def _counted(files: Sequence[File], root: Location) -> str:
     return f"{len(files):,} file(s) ({_named([name_of(file, root) for file in files])})"
 
 

@@ -1,5 +1,7 @@
 """Check and describe a recipe's sources from their settings and lists of files."""
 
+from pydantic import ValidationError
+
 from launcher.core.errors import InputError
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN
 from launcher.data.readers.files import File, is_hub_dataset, suffix_of
@@ -25,6 +27,16 @@ def check_sources(data: Data) -> None:
         for name, source in data.sources.items():
             if hub_split(source) == hub_split(data.validation):
                 raise validation_refusal(f"data.sources.{name}", f"the split {source.split} of {source.path}")
+
+
+def scored_source(path: str, text_field: str) -> Source:
+    """Return the source that `pretrain eval --data` names."""
+    try:
+        return Source(path=path, text_field=text_field)
+    except ValidationError as error:  # Its own text quotes the value, which may hold a secret.
+        first = error.errors()[0]
+        flag = "--data" if first["loc"] == ("path",) else "--text-field"
+        raise InputError(f"{flag} {first['msg'].removeprefix('Value error, ')}") from None
 
 
 def check_source(key: str, source: Source) -> list[File]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from launcher.core.errors import SettingError
 from launcher.data.order import sample_count
+from launcher.data.read_ahead import ahead_if_remote
 from launcher.data.readers.files import HUB_PREFIX, File, is_hub_dataset, unreadable
 from launcher.data.readers.selection import select_files
 from launcher.data.stream import TokenStream, joined
@@ -125,7 +126,9 @@ class ValidationRows(Sequence[NDArray[np.int64]]):
         return self._split.validation_sample(index, self._seq_len)
 
 
-def validation_rows(splits: Mapping[str, Split], seq_len: int, max_tokens: int) -> dict[str, ValidationRows]:
+def validation_rows(
+    splits: Mapping[str, Split], seq_len: int, max_tokens: int
+) -> dict[str, Sequence[NDArray[np.int64]]]:
     """Choose validation rows with at most `max_tokens` targets, but at least one row if any is held out.
 
     Each source gets one row first, largest first. The rest are divided in proportion to the sources' sizes.
@@ -138,7 +141,7 @@ def validation_rows(splits: Mapping[str, Split], seq_len: int, max_tokens: int) 
     for name in sorted(names):
         more = rows_left * (held[name] - 1) // max(samples_left, 1)
         rows_left, samples_left = rows_left - more, samples_left - (held[name] - 1)
-        chosen[name] = ValidationRows(splits[name], seq_len, 1 + more)
+        chosen[name] = ahead_if_remote(ValidationRows(splits[name], seq_len, 1 + more), splits[name].stream)
     return chosen
 
 
@@ -234,21 +237,19 @@ def _copy_of(file: File, same_size: Sequence[File]) -> File | None:
     # Token shards all have one size, and a copy usually keeps its name.
     named = [other for other in same_size if other.path.name == file.path.name]
     candidates = (named if len(same_size) > _MAX_ALIKE else same_size)[:_MAX_ALIKE]
-    sample = _sample(file) if candidates else None
-    return next((other for other in candidates if _sample(other) == sample), None)
+    # Most differ at their start, so the rest is seldom read.
+    for offset in (0, file.size_bytes // 2, max(file.size_bytes - _SAMPLE_BYTES, 0)):
+        candidates = [other for other in candidates if _sample(other, offset) == _sample(file, offset)]
+    return next(iter(candidates), None)
 
 
-def _sample(file: File) -> list[bytes]:
-    """Read a few bytes from the file's start, middle and end."""
-    pieces = []
+def _sample(file: File, offset: int) -> bytes:
     try:
         with file.path.open("rb") as raw:
-            for offset in (0, file.size_bytes // 2, max(file.size_bytes - _SAMPLE_BYTES, 0)):
-                raw.seek(offset)
-                pieces.append(raw.read(_SAMPLE_BYTES))
+            raw.seek(offset)
+            return raw.read(_SAMPLE_BYTES)
     except OSError as error:
         raise unreadable(file.path, error) from None
-    return pieces
 
 
 def validation_refusal(key: str, what: str) -> SettingError:

@@ -18,7 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.core.errors import PretrainError, wrap_os_error
+from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.readers.files import File
+from launcher.data.readers.objects import read_exactly
 
 Tokens = NDArray[np.integer[Any]]
 DOCUMENT = np.dtype([("start", "<u8"), ("span", "<u4"), ("line", "<u4")])
@@ -87,7 +89,7 @@ class InsertedEnds:
 
     DTYPE: ClassVar[str] = "<u4"
 
-    path: Path
+    path: Location
     count: int
     end_id: int
 
@@ -102,7 +104,7 @@ class InsertedEnds:
 class Shard:
     """Consecutive ids of one type in one file."""
 
-    path: Path | str
+    path: Location | str
     dtype: str
     digest: Digest
     offset_bytes: int = 0
@@ -111,6 +113,12 @@ class Shard:
     ends: InsertedEnds | None = None
     loss_mask: File | None = None
     """A byte for each token, which is 0 if it gets no loss."""
+    checked_e_tag: str = ""
+    """For a cache in a bucket, the version of the object that was found to hold these ids."""
+
+    @property
+    def location(self) -> Location:
+        return Path(self.path) if isinstance(self.path, str) else self.path
 
 
 class TokenStream:
@@ -120,6 +128,10 @@ class TokenStream:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def is_in_bucket(self) -> bool:
+        return any(isinstance(shard.path, BucketPath) for shard in self.shards)
 
     @functools.cached_property
     def _digests_before(self) -> list[Digest]:
@@ -201,9 +213,9 @@ def joined(parts: list[NDArray[np.int64]]) -> NDArray[np.int64]:
 
 class _OpenShard:
     def __init__(self, shard: Shard) -> None:
-        self._ids = _OpenArray(shard.path, shard.dtype, shard.offset_bytes, shard.original)
-        self._mask = _OpenArray(shard.loss_mask.path, "u1", 0, shard.loss_mask) if shard.loss_mask else None
-        self._ends = (shard.ends, _OpenArray(shard.ends.path, InsertedEnds.DTYPE)) if shard.ends else None
+        self._ids = _open_array(shard.path, shard.dtype, shard.offset_bytes, shard.original)
+        self._mask = _open_array(shard.loss_mask.path, "u1", 0, shard.loss_mask) if shard.loss_mask else None
+        self._ends = (shard.ends, _open_array(shard.ends.path, InsertedEnds.DTYPE)) if shard.ends else None
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
         if self._ends:
@@ -212,7 +224,7 @@ class _OpenShard:
         return np.where(self._mask.read(start, count), ids, ~ids) if self._mask else ids
 
     def _read_with_ends(
-        self, start: int, stop: int, ends: InsertedEnds, file: _OpenArray
+        self, start: int, stop: int, ends: InsertedEnds, file: _OpenArray | _ObjectArray
     ) -> NDArray[np.int64]:
         first_block, stop_block = start // _BLOCK_TOKENS, -(-stop // _BLOCK_TOKENS)
         before = file.read(ends.count + first_block, stop_block - first_block + 1).tolist()
@@ -222,12 +234,31 @@ class _OpenShard:
         return np.insert(ids, nearby[low:high] - start - np.arange(high - low), ends.end_id)
 
 
+def _open_array(
+    path: Location | str, dtype: str, offset_bytes: int = 0, original: File | None = None
+) -> _OpenArray | _ObjectArray:
+    if isinstance(path, BucketPath):
+        return _ObjectArray(path, dtype, offset_bytes)
+    return _OpenArray(path, dtype, offset_bytes, original)
+
+
+class _ObjectArray:
+    """An array in the version of an object that was checked."""
+
+    def __init__(self, path: BucketPath, dtype: str, offset_bytes: int) -> None:
+        assert path.listing, "Without one, this would take whatever version is there now."
+        self._object, self._dtype, self._offset_bytes = path.version(), np.dtype(dtype), offset_bytes
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        offset = self._offset_bytes + start * self._dtype.itemsize
+        content = read_exactly(self._object, offset, offset + count * self._dtype.itemsize)
+        return np.frombuffer(content, self._dtype, count).astype(np.int64)
+
+
 class _OpenArray:
     """An array read with `pread`. An mmap fault reads far too much, and is fatal if the file shrank."""
 
-    def __init__(
-        self, path: Path | str, dtype: str, offset_bytes: int = 0, original: File | None = None
-    ) -> None:
+    def __init__(self, path: Path | str, dtype: str, offset_bytes: int, original: File | None) -> None:
         if original:
             original.check_unchanged()
         self._original, self._checked_s = original, time.monotonic()

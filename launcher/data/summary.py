@@ -16,7 +16,7 @@ from launcher.data.stream import TokenStream, ids_of
 from launcher.data.tokenizer import Tokenizer
 from launcher.recipe.schema import Recipe
 
-_SEARCHED_TOKENS = 1 << 20
+_SEARCHED_TOKENS, _PIECE_TOKENS = 1 << 20, 1 << 15
 _NOTED_EPOCHS = 4
 _MAX_EPOCHS = 1000
 # Scraped text can hold escape sequences, which a terminal would obey.
@@ -51,7 +51,12 @@ def check_document_ends(corpus: Corpus, eos_id: int | None) -> None:
 
 def _holds(stream: TokenStream, token: int | None) -> bool:
     count = min(len(stream), _SEARCHED_TOKENS)
-    return any(token in ids_of(stream.read(start, start + count)) for start in (0, len(stream) - count))
+    # In pieces, since the first nearly always has it, and the stream may lie in a bucket.
+    return any(
+        token in ids_of(stream.read(start + done, start + min(done + _PIECE_TOKENS, count)))
+        for start in (0, len(stream) - count)
+        for done in range(0, count, _PIECE_TOKENS)
+    )
 
 
 def describe_data(order: RunOrder, position: Position, last_step: int, eos_id: int | None) -> str:

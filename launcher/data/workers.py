@@ -20,10 +20,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from launcher.core.errors import PretrainError, TransientError
 from launcher.data.prepare_limits import Progress
+from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.readers.files import unreadable
+from launcher.data.readers.objects import read_exactly
 from launcher.data.stream import Digest, Documents, Tokens
 from launcher.data.tokenizer import Piece, Tokenizer, encode_pieces
 
@@ -153,12 +156,34 @@ def serve() -> None:
             replies.flush()
 
 
-def read_array(path: Path | str, dtype: str, start: int, count: int, offset_bytes: int = 0) -> Tokens:
-    """Read `count` items from item `start` of an array that begins at `offset_bytes`."""
+def read_array(
+    path: Location | str,
+    dtype: DTypeLike,
+    start: int,
+    count: int,
+    offset_bytes: int = 0,
+    *,
+    is_searched: bool = False,
+) -> Tokens:
+    """Read `count` items from item `start` of an array that begins at `offset_bytes`.
+
+    A search reads nearby items next, so with `is_searched` an object is fetched in blocks, which are kept.
+    """
+    width = np.dtype(dtype).itemsize
+    offset_bytes += start * width
     try:
-        array = np.fromfile(path, dtype, count, offset=offset_bytes + start * np.dtype(dtype).itemsize)
+        if not isinstance(path, BucketPath):
+            array = np.fromfile(path, dtype, count, offset=offset_bytes)
+        else:
+            if is_searched:
+                with path.open() as raw:
+                    raw.seek(offset_bytes)
+                    content = raw.read(count * width)
+            else:
+                content = read_exactly(path.version(), offset_bytes, offset_bytes + count * width)
+            array = np.frombuffer(content, dtype, len(content) // width)
     except OSError as error:
-        raise unreadable(Path(path), error) from None
+        raise unreadable(path, error) from None
     if len(array) < count:
         raise TransientError(
             f"{path} was cut short while it was read. Start again once nothing writes to it."
@@ -185,7 +210,7 @@ def map_in_threads(
 
 
 def read_digest(
-    path: Path | str,
+    path: Location | str,
     dtype: str,
     tokens: int,
     progress: Progress | None = None,

@@ -12,10 +12,12 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from launcher.core.bucket import is_url
 from launcher.core.errors import InputError, PretrainError
 from launcher.data.cache import cache_folder
 from launcher.data.prepare import USUAL_BYTES_PER_TOKEN
-from launcher.data.readers.files import is_hub_dataset, list_files
+from launcher.data.readers.bucket_paths import BucketPath
+from launcher.data.readers.files import first_bytes, is_hub_dataset, list_files
 from launcher.data.readers.selection import select_files
 from launcher.data.sources import estimate_text_bytes, needs_tokenizer
 from launcher.launch.nodes import Host, Nodes
@@ -165,18 +167,31 @@ def check_data(recipe: Recipe) -> tuple[list[Finding], dict[str, str]]:
             files = list_files(source.path, key) if source.cached_tokens else select_files(key, source).files
             for file in files:
                 file.path.open("rb").close()
+            for file in files[:1]:
+                first_bytes(file.path)  # A bucket may allow listing, but not reading.
         except (PretrainError, OSError) as error:
-            findings.append(Finding.fail(key, str(error), "Mount it on every node, or correct the path."))
+            remedy = (
+                "Give every node the bucket's variables" if is_url(source.path) else "Mount it on every node"
+            )
+            findings.append(Finding.fail(key, str(error), f"{remedy}, or correct the path."))
         else:
             must_match[key] = f"{sum(file.size_bytes for file in files):,} bytes in {len(files)} file(s)"
             findings.append(Finding.ok(key, must_match[key]))
     with suppress(PretrainError):  # A source that cannot be read is named above.
-        if needs_tokenizer(recipe.data):
-            cache = cache_folder(recipe.data.cache)
+        if isinstance(cache := cache_folder(recipe.data.cache), BucketPath):
+            findings.append(_check_bucket_cache(cache))
+        elif needs_tokenizer(recipe.data):
             findings.append(
                 _check_folder("data.cache", cache, _cache_bytes_needed(recipe, cache), "set max_tokens")
             )
     return findings, must_match
+
+
+def _check_bucket_cache(cache: BucketPath) -> Finding:
+    try:
+        return Finding.ok("data.cache", f"{cache} {'is in use' if cache.is_dir() else 'is empty'}")
+    except PretrainError as error:
+        return Finding.fail("data.cache", str(error), "Give every node the bucket's variables.")
 
 
 def check_output(recipe: Recipe, marker: Path | None) -> Iterator[Finding]:

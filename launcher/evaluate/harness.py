@@ -20,6 +20,7 @@ from launcher.core.errors import InputError, SettingError
 from launcher.core.files import checksum
 from launcher.data.cache import name_for, once, read_json, write_json
 from launcher.data.prepare_limits import say
+from launcher.data.readers.bucket_paths import Location
 
 HARNESS_SUFFIXES = (".yaml", ".yml")
 # The defaults of the harness's own command.
@@ -34,7 +35,7 @@ class Question(NamedTuple):
     answers: Sequence[int]
 
 
-def harness_questions(key: str, task: str, cache: Path) -> list[Question]:
+def harness_questions(key: str, task: str, cache: Location) -> list[Question]:
     """Return the questions of a task's name or YAML file. Once they are cached, this needs no network."""
     name = str(Path(task).absolute()) if Path(task).is_file() else task
     path = cache / "tasks" / f"{name_for(name)}.json"

@@ -22,9 +22,11 @@ from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
 from launcher.data.corpus import WholeSource, open_corpus, open_scored
 from launcher.data.own_dataset import NAME, SOURCE
+from launcher.data.read_ahead import ahead_if_remote
 from launcher.data.readers.files import is_unicode
 from launcher.data.readers.selection import SCORED_KEY
 from launcher.data.run_files import RESTORE_FILES
+from launcher.data.sources import scored_source
 from launcher.data.stream import ids_of
 from launcher.data.tokenizer import Tokenizer
 from launcher.engines.base import DTYPES
@@ -41,7 +43,7 @@ from launcher.parallel.mesh import DistributedContext
 from launcher.pretrained.source import ModelSource
 from launcher.pretrained.teacher import shared_vocab
 from launcher.recipe.schema import masked_end
-from launcher.recipe.sections import Data, Source, Train
+from launcher.recipe.sections import Data, Train
 from pretrain_kernels.distillation import Blend
 
 _TOKENS_AT_ONCE = 4096
@@ -160,9 +162,9 @@ class TrainedModel:
         rows: Mapping[str, Rows]
         with _without_recipe_keys():
             if data:
-                source = {SCORED_KEY: Source(path=str(data), text_field=text_field)}
+                source = {SCORED_KEY: scored_source(str(data), text_field)}
                 stream = open_scored(source, self._data, self.tokenizer, self._vocab)[SCORED_KEY]
-                rows = {"": WholeSource(stream, seq_len, tokens)}
+                rows = {"": ahead_if_remote(WholeSource(stream, seq_len, tokens), stream)}
             else:
                 rows = self._held_out(validation_of or self._run, tokens)
                 seq_len = len(next(iter(rows.values()))[0]) - 1

@@ -202,9 +202,20 @@ _FORMAT = choice("auto", "text", "json", "csv", "parquet", "arrow", aliases={"js
 _DTYPE = choice("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64") | NULL
 
 
+def _parse_place(value: object) -> object:
+    """Parse a path or a bucket's URL. A slash at its end stays, since it makes a glob match folders."""
+    place = str(values.TEXT.parse(value))
+    if re.match(r"(?!hf:)\w+://", place):
+        values.BUCKET_URL.parse(place)
+    return place
+
+
+_PLACE = Kind("a path or a bucket's URL", _parse_place)
+
+
 class Source(Section):
-    path: Text
-    """File, folder, glob, hub dataset, token file or `builtin:python`."""
+    path: Annotated[str, _PLACE]
+    """File, folder, glob, hub dataset, token file or `builtin:python`. Also s3://, gs:// and az://."""
     weight: OptionalNonNegative = None
     """Relative share of the samples. Give all sources one, or none: then shares follow their sizes."""
     text_field: Text = "text"
@@ -264,6 +275,9 @@ class Stage(Section):
     """Relative shares by source name. A source that is left out gets none."""
 
 
+_PLACE_OR_NULL = Kind(
+    f"{_PLACE.expects}, or null", lambda value: values.TEXT_OR_NULL.parse(value) and _parse_place(value)
+)
 _YIELDS_TO = values.sequence(choice("init_from", "token_files"), "a list of init_from and token_files")
 
 
@@ -290,8 +304,8 @@ class Data(Section):
     """Stop attention from crossing document boundaries."""
     eos_id: Annotated[int | None, whole(0, suffixes=False) | NULL] = None
     """The id that ends pre-tokenised documents, and is added where they lack it. Null: the tokenizer's."""
-    cache: OptionalText = None
-    """Folder for tokenised data. Null: the user's cache folder."""
+    cache: Annotated[str | None, _PLACE_OR_NULL] = None
+    """Folder or bucket's URL for tokenised data. Null: the user's cache folder."""
     prepare_limit_bytes: Annotated[int | None, whole(0) | NULL] = 2_000_000_000
     """The most text that a run tokenises while it holds GPUs. Null: no limit."""
 

@@ -20,6 +20,7 @@ from launcher.checkpoint.manifest import MANIFEST, RunIdentity, read_manifest
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.store import ever_committed
 from launcher.core import files
+from launcher.core.bucket import is_url
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import (
     check_can_be_folder,
@@ -33,6 +34,7 @@ from launcher.core.files import (
 )
 from launcher.core.lock import SUPERVISOR_LOCK
 from launcher.core.redaction import redact
+from launcher.data.readers.bucket_paths import would_match
 from launcher.data.readers.files import is_hub_dataset
 from launcher.monitor.expert_loads import EXPERT_LOADS
 from launcher.monitor.results import CURVES, README, REPORT, is_someones_readme, says_finished
@@ -249,6 +251,9 @@ def check_not_in_sources(recipe: Recipe, names: Sequence[str]) -> None:
     for key, source in recipe.data.keyed_sources().items():
         if is_hub_dataset(source.path):
             continue
+        if is_url(source.path):
+            _check_not_in_bucket_source(recipe, key, source.path, names)
+            continue
         pattern = _absolute_pattern(source.path)
         found = [path for path in written if _matches(pattern, path.parts)]
         if pattern == _absolute_pattern(str(run / SAMPLES)):
@@ -258,6 +263,18 @@ def check_not_in_sources(recipe: Recipe, names: Sequence[str]) -> None:
                 f"{key}.path",
                 f"{key} is {source.path}, which would take in files that the run writes, such as {found[0]}. "
                 "Choose an output outside of it, or name the data's own folder or files.",
+            )
+
+
+def _check_not_in_bucket_source(recipe: Recipe, key: str, url: str, names: Sequence[str]) -> None:
+    written = {"checkpoint.remote": (recipe.checkpoint.remote, names)}
+    written["data.cache"] = recipe.data.cache, ["v1/files/a-0.json", "v1/tokens/a/b/part-00000-c.bin"]
+    for setting, (place, own) in written.items():
+        if place and any(would_match(url, f"{place.rstrip('/')}/{name}") for name in own):
+            raise SettingError(
+                f"{key}.path",
+                f"{key} is {url}, which would take in objects that the run writes in {place}. "
+                f"Set {setting} to a place outside of it, or name the data's own prefix or objects.",
             )
 
 

@@ -4,10 +4,10 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import IO
 
 from launcher.core.errors import InputError
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.files import first_bad_byte, open_text, suffix_of
 from launcher.data.readers.records import MAX_LINE_CHARS, BadRecord, Fields, Record
 
@@ -68,7 +68,7 @@ def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[Sequence[st
                 yield lines[start : rows.line_num], row
 
 
-def csv_records(path: Path, fields: Fields) -> Iterator[Record]:
+def csv_records(path: Location, fields: Fields) -> Iterator[Record]:
     max_chars = max(MAX_LINE_CHARS, 2 * fields.max_chars)
     csv.field_size_limit(max(csv.field_size_limit(), max_chars))
     with open_text(path) as text:
@@ -150,7 +150,7 @@ def _rows(
             yield number, dict(zip(header, row, strict=False))
 
 
-def _find_header(lines: list[str], path: Path, fields: Fields) -> tuple[int, str, list[str]] | None:
+def _find_header(lines: list[str], path: Location, fields: Fields) -> tuple[int, str, list[str]] | None:
     """Return the header's line number, the delimiter and the column names. None for a blank file.
 
     The header is the first line that names the fields, unless the lines above it are part of the table.
@@ -220,7 +220,7 @@ def _is_numbered_row(cells: list[str], following: list[str]) -> bool:
     return (cells[:1], following[:1]) in ((["0"], ["1"]), (["1"], ["2"]))
 
 
-def _lines(text: IO[str], path: Path, max_chars: int) -> Iterator[str]:
+def _lines(text: IO[str], path: Location, max_chars: int) -> Iterator[str]:
     for number in itertools.count(1):
         line = text.readline(max_chars + 1)
         if len(line) > max_chars:

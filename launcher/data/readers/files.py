@@ -16,13 +16,16 @@ import stat
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
+from launcher.core.bucket import is_url
 from launcher.core.errors import TRANSIENT_ERRNOS, InputError, PretrainError, SettingError, TransientError
 from launcher.core.files import detect_encoding
+from launcher.data.readers.bucket_paths import BucketPath, Location, matching_objects, root_of_url
+from launcher.data.readers.objects import ObjectFile, fetch_ahead, version_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -46,21 +49,29 @@ _COMPRESSION = re.compile(
 )
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
+_Place = TypeVar("_Place", Path, BucketPath)
+
 
 @dataclass(frozen=True)
 class File:
-    """A file's path, size and times when it was listed."""
+    """A file's path, size and times when it was listed. Or the same of an object in a bucket."""
 
-    path: Path
+    path: Location
     size_bytes: int
     modified_ns: int
     changed_ns: int
     """The inode's change time, which tools such as `cp -p` cannot set back."""
     inode: tuple[int, int] = field(default=(0, 0), compare=False)
     """The device and the inode's number."""
+    e_tag: str = ""
+    """An object's version, which every read of its path asks for. Empty for a file on a disk."""
 
     @classmethod
-    def of(cls, path: Path) -> File:
+    def of(cls, path: Location) -> File:
+        if isinstance(path, BucketPath):
+            if (found := (path := path.pinned()).find()) is None:
+                raise InputError(f"Cannot read {path}: there is no such object. Restore it, or leave it out.")
+            return cls(path, found.object.size, 0, found.written_s * 10**9, e_tag=version_of(found.object))
         status = _status(path)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a regular file. Save its content to one, and use that.")
@@ -70,9 +81,13 @@ class File:
     @property
     def identity(self) -> object:
         """A value shared by all links to one file. Some FUSE mounts lack inode numbers, or repeat them."""
+        if isinstance(self.path, BucketPath):
+            return self.path
         return (self.inode, self.size_bytes, self.modified_ns) if self.inode[1] else self.path.resolve()
 
     def check_unchanged(self) -> None:
+        if isinstance(self.path, BucketPath):
+            return  # The server checks that with each read.
         now = _status(self.path)
         # Not the change time: a `chmod` or a new hard link is no reason to stop a run.
         if (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns):
@@ -92,7 +107,9 @@ def is_hub_dataset(path: str) -> bool:
 
 
 def list_files(path: str, key: str) -> list[File]:
-    """List the files that a local path matches, sorted by name. `key` is the recipe key of `path`."""
+    """List the files that a local path or a URL matches, sorted by name. `key` is its recipe key."""
+    if is_url(path):
+        return _list_objects(path, key)
     if path == BUILTIN_PYTHON:
         return _distinct(_standard_library())
     if path.startswith("builtin:"):
@@ -118,8 +135,59 @@ def list_files(path: str, key: str) -> list[File]:
         raise SettingError(key, str(error)) from None
 
 
-def root_of(path: str) -> Path:
+def _list_objects(url: str, key: str) -> list[File]:
+    try:
+        # Megatron names a pair of files by their common prefix.
+        paths = matching_objects(url) or [each for each in [BucketPath(f"{url}.idx")] if each.exists()]
+        files = [File.of(path) for path in sorted(set(map(_ids_for_index, paths)), key=lambda p: p.parts)]
+    except InputError as error:
+        raise SettingError(key, f"{key}: {error}") from None
+    if not files:
+        raise SettingError(key, f"{key} is {url}, but no object matches that. Correct it, or the endpoint.")
+    return files
+
+
+def location_of(path: str) -> Location:
+    """Return a source's path as it is spelled, with any wildcards."""
+    return BucketPath.of(path) if is_url(path) else Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+def below(folder: Location, name: str) -> Location:
+    """Join a relative name, which may begin with `..`, to a folder."""
+    return folder / name if isinstance(folder, BucketPath) else Path(os.path.normpath(folder / name))
+
+
+def glob_in(folder: Location, pattern: str) -> Sequence[Location]:
+    """List what a pattern matches below a folder, sorted by name."""
+    if isinstance(folder, BucketPath):
+        return sorted(folder.glob(pattern), key=str)
+    matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (a card's may be absolute)
+    return [below(folder, match) for match in sorted(matches)]
+
+
+def relative_name(path: Location, folder: Location) -> str:
+    return os.path.relpath(str(path), str(folder))
+
+
+def common_folder(first: Location, last: Location) -> Location:
+    """Return the deepest folder that holds both files."""
+    folder = first.parent
+    while folder.parts != last.parts[: len(folder.parts)]:
+        folder = folder.parent
+    return folder
+
+
+def fetch_starts(files: Iterable[File], size_bytes: int = 1) -> None:
+    """Begin to fetch the start of each object, so that reading them in turn waits only once."""
+    for file in files:
+        if isinstance(file.path, BucketPath):
+            fetch_ahead(file.path.version(), 0, size_bytes)
+
+
+def root_of(path: str) -> Location:
     """Return the file or folder that a path names. For a glob, the folder above its first wildcard."""
+    if is_url(path):
+        return root_of_url(path)
     if path == BUILTIN_PYTHON:
         return Path(sysconfig.get_path("stdlib"))
     place = Path(os.path.expanduser(path))  # noqa: PTH111
@@ -128,7 +196,7 @@ def root_of(path: str) -> Path:
     return place.absolute()
 
 
-def suffix_of(path: Path | str) -> str:
+def suffix_of(path: Location | str) -> str:
     """Return the suffix in lower case, ignoring that of a compression: `.jsonl` for a.JSONL.gz."""
     # Not pathlib, which is several times slower, and a source may have millions of files.
     stem, dot, suffix = uncompressed(str(path)).rpartition("/")[2].rpartition(".")
@@ -140,7 +208,7 @@ def uncompressed(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSIONS) else name
 
 
-def _ids_for_index(path: Path) -> Path:
+def _ids_for_index(path: _Place) -> _Place:
     is_megatron = path.suffix == ".idx" and path.with_suffix(".bin").exists()
     return path.with_suffix(".bin") if is_megatron else path
 
@@ -200,7 +268,7 @@ def _status(path: Path) -> os.stat_result:
         raise unreadable(path, error) from None
 
 
-def unreadable(path: Path, error: OSError) -> PretrainError:
+def unreadable(path: Location | str, error: OSError) -> PretrainError:
     if error.errno in TRANSIENT_ERRNOS:
         return TransientError(f"Cannot read {path}: {error.strerror}. Check its file system, and try again.")
     return InputError(f"Cannot read {path}: {error.strerror or error}. Restore it, or leave it out.")
@@ -221,7 +289,7 @@ class Span(NamedTuple):
         return range(count * self.start // self.file.size_bytes, count * self.stop // self.file.size_bytes)
 
 
-def first_bytes(path: Path, count: int = 16) -> bytes:
+def first_bytes(path: Location, count: int = 16) -> bytes:
     with _explained(path), path.open("rb") as raw:
         return raw.read(count)
 
@@ -231,11 +299,11 @@ def is_compressed(start: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Location) -> Iterator[Any]:
     """Open a file decompressed, as a stream that can `peek`. Its magic bytes decide, not its name."""
     # Not xopen: it trusts the suffix over the content, misses zstd's skippable frames, and takes any text
     # that starts with "BZh" for bzip2.
-    with _explained(path), io.BufferedReader(io.FileIO(path), _READ_BYTES) as raw:
+    with _explained(path), io.BufferedReader(_open_raw(path), _READ_BYTES) as raw:
         match (found := _COMPRESSION.match(raw.peek(16))) and found.lastgroup:
             case "gzip":
                 stream: Any = gzip.GzipFile(fileobj=raw)
@@ -253,8 +321,12 @@ def open_bytes(path: Path) -> Iterator[Any]:
             yield content
 
 
+def _open_raw(path: Location) -> io.RawIOBase:
+    return ObjectFile(path.version()) if isinstance(path, BucketPath) else io.FileIO(path)
+
+
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Location) -> Iterator[IO[str]]:
     with (
         open_bytes(path) as content,
         _decoded(content, detect_encoding(content.peek(4), needs_bom=True)) as text,
@@ -323,7 +395,7 @@ def _stretch(raw: IO[bytes], start: int, stop: int) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: Location) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, UnicodeError) as error:
@@ -333,7 +405,7 @@ def _explained(path: Path) -> Iterator[None]:
         raise damaged(path, error) from None
 
 
-def damaged(path: Path, error: Exception) -> InputError:
+def damaged(path: Location, error: Exception) -> InputError:
     return InputError(
         f"{path} is damaged or cut short: {str(error).rstrip('. ')}. Copy or download it again."
     )

@@ -6,8 +6,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.core.bucket import is_url
 from launcher.core.errors import InputError, SettingError
-from launcher.data.readers.files import File, first_bytes, open_text, suffix_of, uncompressed
+from launcher.data.readers.bucket_paths import Location
+from launcher.data.readers.files import File, fetch_starts, first_bytes, open_text, suffix_of, uncompressed
 from launcher.recipe.sections import Source
 
 LARGEST_BYTES = 1 << 20
@@ -121,13 +123,14 @@ def apparent_kinds(source: Source, files: Sequence[File]) -> list[Kind]:
         if kinds[file] is None and file.size_bytes and not source.dtype:
             unknown.setdefault(NUMBERING.sub("", suffix_of(file.path)), []).append(file)
     for group in unknown.values():
-        sample = {kind_by_content(file.path) for file in group[:: len(group) // _SAMPLED_FILES + 1]}
+        fetch_starts(sampled := group[:: len(group) // _SAMPLED_FILES + 1])
+        sample = {kind_by_content(file.path) for file in sampled}
         agreed = sample.pop() if len(sample) == 1 and len(group) >= _SAMPLED_FILES else None
         kinds |= {file: agreed or kind_by_content(file.path) for file in group}
     return [kinds[file] or Kind.TEXT for file in files]
 
 
-def kind_by_content(path: Path) -> Kind:
+def kind_by_content(path: Location) -> Kind:
     """Recognise JSON records and Parquet in a file whose name does not tell."""
     if suffix_of(path) in UNREADABLE:
         return Kind.TEXT
@@ -154,7 +157,7 @@ def kind_by_content(path: Path) -> Kind:
     return Kind.JSON if (may_be_one_value and is_alone) or _JSON_START.match(rest) else Kind.TEXT
 
 
-def _check_readable(key: str, path: Path, kind: Kind) -> None:
+def _check_readable(key: str, path: Location, kind: Kind) -> None:
     suffix = suffix_of(path)
     if suffix == ".idx":
         problem = "which has no .bin file beside it. Restore the .bin file"
@@ -183,7 +186,7 @@ def check_settings(key: str, source: Source, kinds: Sequence[Kind]) -> None:
         unused = {"hub datasets": _HUB_SETTINGS, "token files": ("dtype",)}
         if set(kinds) == {Kind.TEXT}:
             unused["files with fields"] = _FIELD_SETTINGS
-    found = "a hub dataset" if not kinds else f"read as local {kinds[0]}"
+    found = "a hub dataset" if not kinds else f"read as {'' if is_url(source.path) else 'local '}{kinds[0]}"
     for owner, settings in unused.items():
         for setting in settings:
             if getattr(source, setting) != Source.model_fields[setting].default:
@@ -194,10 +197,10 @@ def check_settings(key: str, source: Source, kinds: Sequence[Kind]) -> None:
                 )
 
 
-def text_bytes(path: Path | str, size_bytes: int) -> int:
+def text_bytes(path: Location | str, size_bytes: int) -> int:
     """Estimate the bytes of text in a file, after decompression."""
     suffix = suffix_of(path)
-    compressed = suffix != Path(path).suffix.lower() or _KINDS.get(suffix) is Kind.PARQUET
+    compressed = suffix != Path(str(path)).suffix.lower() or _KINDS.get(suffix) is Kind.PARQUET
     return int(size_bytes * _USUAL_COMPRESSION) if compressed else size_bytes
 
 

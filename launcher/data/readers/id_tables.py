@@ -5,13 +5,13 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from launcher.core.errors import InputError, SettingError
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.files import File, Span
 from launcher.data.readers.formats import Kind
 from launcher.data.readers.records import Fields, open_table
@@ -97,7 +97,7 @@ class IdTable:
                 span.file.check_unchanged()
                 yield tokens, len(rows), documents[ends > documents["start"]]
 
-    def _joined(self, path: Path, before: int, rows: Sequence[Ids]) -> tuple[Ids, Ids]:
+    def _joined(self, path: Location, before: int, rows: Sequence[Ids]) -> tuple[Ids, Ids]:
         """Return the rows' tokens, and where each row ends among them."""
         tokens = np.concatenate([np.empty(0, np.int64), *rows])
         ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
@@ -132,7 +132,7 @@ class _Padding(NamedTuple):
     is_end_token: bool
 
 
-def _find_padding(path: Path, rows: Sequence[Ids], end_token: EndToken) -> _Padding | None:
+def _find_padding(path: Location, rows: Sequence[Ids], end_token: EndToken) -> _Padding | None:
     """Detect the padding in a table that has no attention mask."""
     if len({len(row) for row in rows}) != 1:
         return None
@@ -211,7 +211,7 @@ def _read_rows(span: Span, kind: Kind, column: str) -> Generator[tuple[int, list
 class _Batch:
     """A batch of rows, with each column flattened into one array."""
 
-    def __init__(self, path: Path, before: int, batch: Any, column: str) -> None:
+    def __init__(self, path: Location, before: int, batch: Any, column: str) -> None:
         self._path, self._before, self._batch, self._column = path, before, batch, column
         self._ids, self._ends = self._flattened(column)
 

@@ -6,10 +6,10 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from launcher.core.errors import InputError
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.files import (
     Span,
     damaged,
@@ -146,13 +146,13 @@ def _nested(value: object, name: str) -> object:
     return _nested(value[key], inner) if dot and (key := _spelled(outer, value)) else _ABSENT
 
 
-def has_one_per_line(path: Path) -> bool:
+def has_one_per_line(path: Location) -> bool:
     with open_text(path) as text:
         spread = _SPREAD_JSON if suffix_of(path) == ".json" else _SPREAD_LINES
         return not spread.match(text.read(1 << 12))
 
 
-def may_be_wrapped(path: Path) -> bool:
+def may_be_wrapped(path: Location) -> bool:
     """Whether it is a one-line `.json` file, which may be {"data": [...]} and must be read whole."""
     if suffix_of(path) != ".json":
         return False
@@ -215,7 +215,7 @@ def _reason(error: Exception) -> str:
 class _Values:
     """Streams the objects of JSON arrays or concatenated JSON, with one in memory at a time."""
 
-    def __init__(self, text: IO[str], path: Path, max_chars: int) -> None:
+    def __init__(self, text: IO[str], path: Location, max_chars: int) -> None:
         self._text, self._path, self._max_chars = text, path, max_chars
         self._buffer, self._at, self._line = "", 0, 1
 
@@ -310,7 +310,7 @@ class _ArrowTable:
 
 
 @contextlib.contextmanager
-def open_table(path: Path, is_parquet: bool) -> Iterator[_ParquetTable | _ArrowTable]:
+def open_table(path: Location, is_parquet: bool) -> Iterator[_ParquetTable | _ArrowTable]:
     with _seekable(path) as raw:
         yield _ParquetTable(raw) if is_parquet else _ArrowTable(raw)
 
@@ -337,7 +337,7 @@ def _row(batch: Any, number: int) -> Any:
 
 
 @contextlib.contextmanager
-def _seekable(path: Path) -> Iterator[IO[bytes]]:
+def _seekable(path: Location) -> Iterator[IO[bytes]]:
     import pyarrow
 
     try:

@@ -1,6 +1,5 @@
 """Select a source's data files among those that its path matches, by split and config."""
 
-import glob
 import heapq
 import os
 import re
@@ -13,8 +12,22 @@ import yaml
 from pydantic import Field, SkipValidation
 
 from launcher.core.errors import InputError, SettingError
-from launcher.data.readers.files import BUILTIN_PYTHON, File, list_files, root_of, suffix_of, uncompressed
-from launcher.data.readers.formats import LARGEST_BYTES, Kind, placeholder_problem
+from launcher.data.readers.bucket_paths import BucketPath, Location
+from launcher.data.readers.files import (
+    BUILTIN_PYTHON,
+    File,
+    below,
+    common_folder,
+    fetch_starts,
+    glob_in,
+    list_files,
+    location_of,
+    relative_name,
+    root_of,
+    suffix_of,
+    uncompressed,
+)
+from launcher.data.readers.formats import LARGEST_BYTES, Kind, kind_by_name, placeholder_problem
 from launcher.data.readers.strays import (
     CODE,
     FileFilter,
@@ -73,7 +86,7 @@ def splits_in(path: str) -> set[str]:
     return {canonical(word) for word in _WORD.findall(path)}
 
 
-def find_splits(root: Path, kinds: Mapping[File, Kind]) -> FolderSplits:
+def find_splits(root: Location, kinds: Mapping[File, Kind]) -> FolderSplits:
     found = FolderSplits({}, [])
     # A word in a document's name is weaker evidence than one in a table's.
     is_text = set(kinds.values()) == {Kind.TEXT}
@@ -81,7 +94,7 @@ def find_splits(root: Path, kinds: Mapping[File, Kind]) -> FolderSplits:
     return found
 
 
-def _visit(folder: Path, files: list[File], is_text: bool, found: FolderSplits) -> None:
+def _visit(folder: Location, files: list[File], is_text: bool, found: FolderSplits) -> None:
     depth = len(folder.parts)
     members: dict[str, list[File]] = {}
     for file in files:
@@ -165,7 +178,7 @@ def _is_code_or_markup(name: str) -> bool:
 
 
 def choose_config(
-    key: str, source: Source, root: Path, files: list[File]
+    key: str, source: Source, root: Location, files: list[File]
 ) -> tuple[list[File], FolderSplits | None]:
     """Return the files of a folder's chosen config, and their splits if the dataset card gives them."""
     cards, default = _card_configs(root, files)
@@ -185,11 +198,11 @@ def choose_config(
     raise SettingError(
         f"{key}.path",
         f"{source.path} holds several configs, which may repeat each other's text: {listed}. Choose one with "
-        f"{key}.config, or take them all with the glob {Path(source.path, '*')}.",
+        f"{key}.config, or take them all with the glob {source.path.rstrip('/')}/*.",
     )
 
 
-def _config_folders(root: Path, files: list[File], wanted: str | None) -> dict[str, list[File]]:
+def _config_folders(root: Location, files: list[File], wanted: str | None) -> dict[str, list[File]]:
     """Return the `wanted` sub-folder, or else those that are datasets of their own, if there are several."""
     depth = len(root.parts)
     members: dict[str, list[File]] = {}
@@ -210,9 +223,9 @@ def _config_folders(root: Path, files: list[File], wanted: str | None) -> dict[s
     return found if len(found) > 1 else {}
 
 
-def _card_configs(root: Path, files: list[File]) -> tuple[dict[str, dict[File, str]], str | None]:
+def _card_configs(root: Location, files: list[File]) -> tuple[dict[str, dict[File, str]], str | None]:
     """Read the configs that have files here from a dataset card (README.md), and the default one's name."""
-    by_path = {os.path.normpath(file.path): file for file in files}
+    by_path = {below(file.path, "."): file for file in files}
     configs, default = {}, None
     try:
         before, header, _ = (root / "README.md").read_text("utf-8-sig").split("---\n", 2)
@@ -221,8 +234,8 @@ def _card_configs(root: Path, files: list[File]) -> tuple[dict[str, dict[File, s
             splits = {
                 by_path[path]: split
                 for split, pattern in _card_patterns(config.get("data_files", "**"))
-                for match in glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-                if (path := os.path.normpath(folder / match)) in by_path
+                for path in glob_in(folder, pattern)
+                if path in by_path
             }
             if splits:
                 configs[name] = splits
@@ -261,7 +274,7 @@ def choose_split(key: str, source: Source, files: list[File], found: FolderSplit
             )
         chosen = {file for file in files if canonical(found.splits.get(file, TRAIN)) == TRAIN}
         # Without a training split here, `split` is not needed for validation or for a glob that names one.
-        is_spelled = not Path(source.path).exists() and splits_in(Path(source.path).name)
+        is_spelled = splits_in(Path(source.path).name) and root_of(source.path) != location_of(source.path)
         is_scored = key in ("data.validation", SCORED_KEY) or key.startswith("eval.sets.")
         if not chosen and (is_scored or is_spelled):
             return set(files)
@@ -292,7 +305,7 @@ def choose_split(key: str, source: Source, files: list[File], found: FolderSplit
 
 @dataclass(frozen=True)
 class Selection:
-    root: Path
+    root: Location
     files: list[File]
     excluded: dict[str, list[File]]
     """The excluded files, by reason."""
@@ -309,7 +322,7 @@ class Selection:
     def _names(self, files: Sequence[File]) -> str:
         is_long = len(files) > _NAMED_FILES
         shown = [*files[: _NAMED_FILES - 1], files[-1]] if is_long else files
-        names = [_printable(os.path.relpath(file.path, self.root)) for file in shown]
+        names = [_printable(relative_name(file.path, self.root)) for file in shown]
         return ", ".join([*names[:-1], "...", names[-1]] if is_long else names)
 
 
@@ -326,9 +339,10 @@ class ChosenSource(Source):
 def select_files(key: str, source: Source) -> Selection:
     """Select the files of a local source, sorted by name. `key` is the source's recipe key."""
     if isinstance(source, ChosenSource):
-        root = root_of(source.path)
+        root = _root_among(source, source.files)
         return Selection(root if root.is_dir() else root.parent, list(source.files), {})
-    file_filter, root = FileFilter(list_files(source.path, f"{key}.path")), root_of(source.path)
+    file_filter = FileFilter(list_files(source.path, f"{key}.path"))
+    root = _root_among(source, file_filter.files)
     if file_filter.files and source.path != BUILTIN_PYTHON and root.is_dir():
         try:
             _filter_once(key, source, root, file_filter)
@@ -337,7 +351,7 @@ def select_files(key: str, source: Source) -> Selection:
             left = Selection(root, file_filter.files, file_filter.excluded).describe(key).splitlines()[1:]
             raise SettingError(error.key, "\n".join([error.message, *left])) from None
     elif file_filter.files:
-        root = Path(os.path.commonpath([file.path.parent for file in file_filter.files]))
+        root = common_folder(file_filter.files[0].path, file_filter.files[-1].path)
         # Files named directly have no configs or splits, so these calls only refuse those settings.
         if source.config:
             choose_config(key, source, root, [])
@@ -351,7 +365,15 @@ def select_files(key: str, source: Source) -> Selection:
     return Selection(root, file_filter.files, file_filter.excluded)
 
 
-def _filter_once(key: str, source: Source, root: Path, file_filter: FileFilter) -> None:
+def _root_among(source: Source, files: Sequence[File]) -> Location:
+    """Return the source's root. In a bucket it shares the files' listing, so looking around costs nothing."""
+    root = root_of(source.path)
+    if isinstance(root, BucketPath) and files and isinstance(files[0].path, BucketPath):
+        return BucketPath(root.url, files[0].path.listing)
+    return root
+
+
+def _filter_once(key: str, source: Source, root: Location, file_filter: FileFilter) -> None:
     """Filter with a memo: a start selects a source's files several times, and filtering is slow."""
     listing = key, source.model_dump_json(), root, hash(tuple(file_filter.files))
     if listing not in _EXCLUDED:
@@ -362,8 +384,8 @@ def _filter_once(key: str, source: Source, root: Path, file_filter: FileFilter) 
         file_filter.excluded = _EXCLUDED[listing]
 
 
-def _filter(key: str, source: Source, root: Path, file_filter: FileFilter) -> None:
-    is_folder = root == Path(source.path).expanduser().absolute()
+def _filter(key: str, source: Source, root: Location, file_filter: FileFilter) -> None:
+    is_folder = root == location_of(source.path)
     # `*.md` asks for READMEs too, but `*` is the same as the folder.
     kinds = exclude_non_data(
         key, source, file_filter, is_glob_of_names=not is_folder and source.path[-1] not in "*/"
@@ -401,7 +423,10 @@ def _filter(key: str, source: Source, root: Path, file_filter: FileFilter) -> No
 def _check_placeholders(key: str, files: Sequence[File]) -> None:
     """Check the smallest files, to catch placeholders early. The text readers check the rest."""
     small = (file for file in files if file.size_bytes <= LARGEST_BYTES)
-    for file in heapq.nsmallest(_CHECKED_FILES, small, key=lambda file: file.size_bytes):
+    # Every start of every rank would download these again, although their reader has checked them.
+    small = (f for f in small if not (f.e_tag and kind_by_name(f.path.name) in (Kind.JSON, Kind.CSV)))
+    fetch_starts(smallest := heapq.nsmallest(_CHECKED_FILES, small, key=lambda file: file.size_bytes))
+    for file in smallest:
         try:
             problem = placeholder_problem(file)
         except InputError as error:

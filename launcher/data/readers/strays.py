@@ -1,13 +1,12 @@
 """Exclude the files in a source's folder that are not data, such as READMEs, scripts and backups."""
 
 import itertools
-import os
 import re
 from collections.abc import Callable, Sequence
 
 from launcher.core.errors import InputError, SettingError
 from launcher.data.readers.csv_records import csv_records
-from launcher.data.readers.files import File, Span, first_bytes, suffix_of, uncompressed
+from launcher.data.readers.files import File, Span, common_folder, first_bytes, suffix_of, uncompressed
 from launcher.data.readers.formats import (
     NUMBERING,
     TOKEN_INDEXES,
@@ -222,7 +221,7 @@ def _exclude_unfinished(key: str, file_filter: FileFilter) -> None:
     """Exclude a partial download or DVC pointer beside the whole file. Refuse one whose data is missing."""
     for file in file_filter.files:
         whole, found = _UNFINISHED.subn("", str(file.path))
-        if not found or (os.path.exists(whole) and file.path.suffix != ".aria2"):  # noqa: PTH110
+        if not found or (file.path.with_suffix("").exists() and file.path.suffix != ".aria2"):
             continue
         if file.path.suffix == ".dvc":
             problem = "is a DVC pointer, and its data is missing. Fetch that with `dvc pull`"
@@ -240,9 +239,7 @@ def _exclude_side_files(file_filter: FileFilter, kinds: dict[File, Kind]) -> Non
     file_filter.exclude_named("index or side file", _TOKEN_SIDE_FILES)
     paths = {str(file.path) for file in file_filter.files if kinds[file] is not Kind.TEXT}
     # The source itself may lie in a folder of backups.
-    shared_chars = len(
-        os.path.commonpath([file_filter.files[0].path.parent, file_filter.files[-1].path.parent])
-    )
+    shared_chars = len(str(common_folder(file_filter.files[0].path, file_filter.files[-1].path)))
 
     def is_backup(file: File) -> bool:
         """Match copies such as `a_old.jsonl`, `old/a.jsonl` or `a.jsonl.mine` beside `a.jsonl`."""

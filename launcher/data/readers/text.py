@@ -9,20 +9,22 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import xxhash
 
-from launcher.core import hub
+from launcher.core import bucket, hub
 from launcher.core.errors import InputError, SettingError, TransientError
 from launcher.core.files import detect_encoding
-from launcher.data.cache import RULES_VERSION, examine_once
+from launcher.data.cache import RULES_VERSION, examine_once, name_for, stamp_of
 from launcher.data.prepare_limits import PrepareLimits, Progress
+from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.readers.csv_records import csv_records
 from launcher.data.readers.files import (
     HUB_PREFIX,
     File,
     Span,
+    fetch_starts,
     first_bad_byte,
     first_bytes,
     is_compressed,
@@ -32,6 +34,7 @@ from launcher.data.readers.files import (
     unreadable,
 )
 from launcher.data.readers.formats import Kind, kind_by_content, placeholder_problem, text_bytes
+from launcher.data.readers.objects import BLOCK_BYTES, REQUESTS_AT_ONCE
 from launcher.data.readers.records import (
     PARQUET_MARK,
     BadRecord,
@@ -58,6 +61,7 @@ _EFFICIENT_PART_BYTES = 1 << 29
 _ENOUGH_PARTS = 256
 _READ_BYTES = 1 << 22
 _BATCH_ROWS = 256
+_COPY_IN_MEMORY_BYTES = 1 << 25
 
 
 class Broken(NamedTuple):
@@ -92,24 +96,34 @@ def record_items(
             yield Piece(text, True, prompt_chars, 0, span, number)
 
 
-def text_file_items(path: Path, max_chars: int | None, eos_token: str, span: int) -> Iterator[Item]:
+def text_file_items(path: Location, max_chars: int | None, eos_token: str, span: int) -> Iterator[Item]:
     """Yield a text file's documents. It is checked to its end first, so a bad file yields none."""
     line, chars, chunk = 1, 0, ""
-    for chunk in _chunks(path):
-        chars += len(chunk)
-        if bad_byte := first_bad_byte(chunk):
-            line += chunk.count("\n", 0, bad_byte[0])
-            yield Broken(bad_byte[1], functools.partial("{}:{}".format, path, line))
-            return
-        line += chunk.count("\n")
-    pieces = _between_marks([chunk] if chars == len(chunk) else _chunks(path), eos_token, span)
-    yield from pieces if max_chars is None else _within_limit(pieces, max_chars, path)
+    # An object's text is copied on the way, so that it is not downloaded twice.
+    with tempfile.SpooledTemporaryFile(_COPY_IN_MEMORY_BYTES, "w+", encoding="utf-8", newline="\n") as kept:
+        for chunk in _chunks(path):
+            chars += len(chunk)
+            if bad_byte := first_bad_byte(chunk):
+                line += chunk.count("\n", 0, bad_byte[0])
+                yield Broken(bad_byte[1], functools.partial("{}:{}".format, path, line))
+                return
+            line += chunk.count("\n")
+            if isinstance(path, BucketPath):
+                kept.write(chunk)
+        kept.seek(0)
+        again = _chunks_of(kept) if isinstance(path, BucketPath) else _chunks(path)
+        pieces = _between_marks([chunk] if chars == len(chunk) else again, eos_token, span)
+        yield from pieces if max_chars is None else _within_limit(pieces, max_chars, path)
 
 
-def _chunks(path: Path) -> Iterator[str]:
-    """Yield chunks that end at a line's end, unless that line is too long to be an end-of-text mark."""
+def _chunks(path: Location) -> Iterator[str]:
     with open_text(path) as text:
-        yield from iter(lambda: text.read(_READ_CHARS) + text.readline(_LONGEST_MARK_LINE), "")
+        yield from _chunks_of(text)
+
+
+def _chunks_of(text: IO[str]) -> Iterator[str]:
+    """Yield chunks that end at a line's end, unless that line is too long to be an end-of-text mark."""
+    return iter(lambda: text.read(_READ_CHARS) + text.readline(_LONGEST_MARK_LINE), "")
 
 
 def _between_marks(chunks: Iterable[str], eos_token: str, span: int) -> Iterator[Piece]:
@@ -137,7 +151,7 @@ def _between_marks(chunks: Iterable[str], eos_token: str, span: int) -> Iterator
         yield Piece(held, True, span=span, line=first_line)
 
 
-def _within_limit(pieces: Iterable[Piece], max_chars: int, path: Path) -> Iterator[Item]:
+def _within_limit(pieces: Iterable[Piece], max_chars: int, path: Location) -> Iterator[Item]:
     texts, chars = [], 0
     for piece in pieces:
         chars += len(piece.text)
@@ -182,7 +196,7 @@ class LocalText:
         source: Source,
         files: Sequence[File],
         kinds: Sequence[Kind],
-        cache: Path,
+        cache: Location,
         limits: PrepareLimits,
         eos_token: str,
     ) -> None:
@@ -205,6 +219,10 @@ class LocalText:
     @functools.cached_property
     def contents(self) -> dict[File, str]:
         """Each file's format and hash."""
+        if bucket.is_url(self._source.path):
+            # Hashing the content would read each object twice. The URL counts too, because some servers'
+            # ETags are only times or counters.
+            return {file: f"{kind}:{name_for(stamp_of(file))}" for file, kind in self.kinds.items()}
         files = list(self.kinds)
         progress = Progress(f"{self._label}: checking", "bytes", sum(file.size_bytes for file in files))
         # Hashes are cached for each split, since each has other files.
@@ -230,7 +248,8 @@ class LocalText:
         )
         groups: list[list[Span]] = []
         filled = size
-        for span in itertools.chain.from_iterable(self._spans(file, size) for file in self.kinds):
+        each_of = bucket.in_parallel if bucket.is_url(self._source.path) else map
+        for span in itertools.chain.from_iterable(each_of(lambda file: self._spans(file, size), self.kinds)):
             if filled + (span.stop - span.start) / 2 > size:
                 groups.append([])
                 filled = 0
@@ -257,6 +276,8 @@ class LocalText:
 
     def _items(self, spans: Sequence[Span]) -> Iterator[Item]:
         for number, span in enumerate(spans):
+            coming = spans[number : number + REQUESTS_AT_ONCE]
+            fetch_starts((each.file for each in coming if not each.start), BLOCK_BYTES)
             self._reading.add(span.file)
             yield from self._checked_items(span, number)
             span.file.check_unchanged()
@@ -296,7 +317,7 @@ def _read(span: Span, number: int, kind: Kind, fields: Fields, eos_token: str) -
             raise AssertionError("Token files are not tokenised.")
 
 
-def _can_be_cut(path: Path, kind: Kind) -> bool:
+def _can_be_cut(path: Location, kind: Kind) -> bool:
     start = first_bytes(path)
     if kind is Kind.JSON:
         is_plain = not is_compressed(start) and detect_encoding(start, needs_bom=True) == "utf-8-sig"

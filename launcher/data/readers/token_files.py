@@ -10,20 +10,23 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from launcher.core.bucket import is_url
 from launcher.core.errors import InputError, TransientError
 from launcher.data import workers
 from launcher.data.cache import (
     RULES_VERSION,
     Entry,
     ResultCache,
-    backdate,
+    cache_for,
+    create,
     examine_once,
     name_for,
-    write_bytes,
 )
 from launcher.data.cache_check import CacheCheck
 from launcher.data.prepare_limits import PrepareLimits, Progress, Task, say
+from launcher.data.readers.bucket_paths import BucketPath, Location, listed, unlisted
 from launcher.data.readers.files import File
+from launcher.data.readers.objects import REQUESTS_AT_ONCE
 from launcher.data.readers.token_formats import (
     ArrayInfo,
     EndToken,
@@ -98,14 +101,16 @@ class TokenFiles:
         label: str,
         source: Source,
         files: Sequence[File],
-        cache: Path,
+        cache: Location,
         end_token: EndToken,
         limits: PrepareLimits,
     ) -> None:
-        self._label, self._source, self._cache, self._limits = label, source, cache, limits
+        self._label, self._source, self._limits = label, source, limits
+        self._cache = cache = cache_for(files, cache)
+        self._threads = limits.workers or (REQUESTS_AT_ONCE if is_url(source.path) else None)
         self._place = [
             RULES_VERSION,
-            str(Path(source.path).absolute()),
+            source.path.rstrip("/") if is_url(source.path) else str(Path(source.path).absolute()),
             source.split,
             source.config,
             source.dtype,
@@ -121,6 +126,8 @@ class TokenFiles:
             )
             for each in self._ranges
         ]
+        self._ends_folder = cache / "ends"
+        self._list_ends()
         end_ids = sorted({str(each.header["end_id"]) for each in self._ranges})
         self._purpose = ["token ids", self._place, source.max_tokens, end_ids]
         self._scan = ResultCache(cache, label, self._purpose, entries, self._scan_ranges, self._has_ends_file)
@@ -168,7 +175,7 @@ class TokenFiles:
             self._label,
             ["token headers", self._place, asdict(end_token) if is_megatron else None],
             [Entry(file, (file, *sides[file].values()), 0) for file in files],
-            functools.partial(map_in_threads, read_header, threads=self._limits.workers),
+            functools.partial(map_in_threads, read_header, threads=self._threads),
         ).results()
         left = self._source.max_tokens or sum(header["tokens"] for header in headers)
         for file, header in zip(files, headers, strict=True):
@@ -186,19 +193,21 @@ class TokenFiles:
             ends = [content["ends"] for content in contents if content["ends"]]
             if not ends:
                 return contents
+            self._list_ends()
             if unread:
                 added = sum(each["count"] for each in ends)
                 say(f"{self._label}: {added:,} documents lack an end token, and get one when they are read")
             summary = self._cache / "ends" / name_for(self._purpose)
             if CacheCheck(self._label, [*map(self._as_shard, ends)], self._limits, summary=summary).run():
                 return contents
+            self._list_ends()
         raise TransientError(
             f"Files in {self._cache / 'ends'} changed while they were checked. Run the same command again."
         )
 
     def _scan_ranges(self, ranges: Sequence[_Range]) -> Generator[_Content, None, None]:
         chunks = itertools.chain.from_iterable(each.chunks() for each in ranges)
-        with contextlib.closing(map_in_threads(_scan, chunks, self._limits.workers)) as scanned:
+        with contextlib.closing(map_in_threads(_scan, chunks, self._threads)) as scanned:
             for each in ranges:
                 digest, parts, inserted = Digest(), [], []
                 for chunk in each.chunks():
@@ -228,20 +237,29 @@ class TokenFiles:
             "digest": digest.value,
         }
         # Do not rewrite an intact file: a run may be using it.
-        if not CacheCheck(self._label, [self._as_shard(ends)]).run():
-            path = self._ends_path(ends)
-            path.parent.mkdir(exist_ok=True)
-            write_bytes(path, content.tobytes())
-            backdate(path)
-            CacheCheck(self._label, [self._as_shard(ends)]).run()
+        if not self._check_now(ends).run():
+            create(unlisted(self._ends_path(ends)), content.tobytes())
+            self._check_now(ends).run()
         return ends
+
+    def _check_now(self, ends: _EndsFile) -> CacheCheck:
+        """Check a file of ends that may have been written since they were listed."""
+        path = unlisted(self._ends_path(ends))
+        path = path.pinned() if isinstance(path, BucketPath) else path
+        return CacheCheck(self._label, [replace(self._as_shard(ends), path=path)])
+
+    def _list_ends(self) -> None:
+        if any(each.header["end_id"] is not None for each in self._ranges):
+            self._ends_folder = listed(self._ends_folder)
 
     def _has_ends_file(self, content: _Content) -> bool:
         ends = content["ends"]
-        return ends is None or CacheCheck(self._label, [self._as_shard(ends)]).is_whole()
+        if ends is None or CacheCheck(self._label, [self._as_shard(ends)]).is_whole():
+            return True
+        return self._check_now(ends).is_whole()
 
-    def _ends_path(self, ends: _EndsFile) -> Path:
-        return self._cache / "ends" / ends["name"]
+    def _ends_path(self, ends: _EndsFile) -> Location:
+        return self._ends_folder / ends["name"]
 
     def _as_shard(self, ends: _EndsFile) -> Shard:
         return Shard(self._ends_path(ends), InsertedEnds.DTYPE, Digest(ends["entries"], ends["digest"]))
@@ -277,7 +295,8 @@ class TokenFiles:
             return sum(map(Digest.of, chunks), Digest()).value
 
         purpose = ["first token ids", self._purpose, shard.digest.value, tokens]
-        return examine_once(self._cache, self._label, purpose, [File.of(Path(shard.path))], read)[0]
+        assert shard.original
+        return examine_once(self._cache, self._label, purpose, [shard.original], read)[0]
 
 
 def outside_vocabulary(where: str, token: int, vocab: int) -> InputError:

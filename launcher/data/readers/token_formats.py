@@ -2,17 +2,18 @@
 
 import bisect
 import functools
+import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self, TypedDict
 
 import numpy as np
 
 from launcher.core.errors import InputError, SettingError
 from launcher.data.cache import read_json
+from launcher.data.readers.bucket_paths import Location
 from launcher.data.readers.files import File, unreadable
 from launcher.data.stream import Tokens
 from launcher.data.tokenizer import Tokenizer
@@ -75,7 +76,7 @@ class EndToken:
         is_beyond = self.tokenizer_ids is not None and token >= self.tokenizer_ids
         return is_beyond or token == self.eos_id or token in self.special_ids
 
-    def choose(self, path: Path, documents: Sequence[Tokens], *, same_length: bool) -> int | None:
+    def choose(self, path: Location, documents: Sequence[Tokens], *, same_length: bool) -> int | None:
         """Choose the id to add after each document that does not end in it. None: add nothing.
 
         `documents` is a sample of the file's documents. None of them is empty.
@@ -163,7 +164,7 @@ class MegatronIndex:
         )
 
     def _boundary_positions(self, first: int, count: int) -> Tokens:
-        sequences = read_array(self._path, "<i8", first, count, _HEADER.size + 12 * self._sequences)
+        sequences = self._entries(first, count, 12 * self._sequences)
         if not count:
             return sequences
         low, high = int(sequences[0]), int(sequences[-1])
@@ -176,7 +177,10 @@ class MegatronIndex:
         return positions
 
     def _sequence_starts(self, first: int, count: int) -> Tokens:
-        return read_array(self._path, "<i8", first, count, _HEADER.size + 4 * self._sequences) // self._width
+        return self._entries(first, count, 4 * self._sequences) // self._width
+
+    def _entries(self, first: int, count: int, offset_bytes: int) -> Tokens:
+        return read_array(self._path, "<i8", first, count, _HEADER.size + offset_bytes, is_searched=True)
 
     def _damaged(self) -> InputError:
         return InputError(f"{self._path} is damaged: its documents are not in order. Copy it again.")
@@ -207,7 +211,7 @@ def read_array_info(label: str, file: File, sides: Mapping[str, File], stated: s
     try:
         info = _detect_info(label, file, sides, stated)
     except OSError as error:
-        raise unreadable(Path(error.filename or file.path), error) from None
+        raise unreadable(error.filename or file.path, error) from None
     if stated not in (None, own := np.dtype(info["dtype"]).name) and info["tokens"]:
         raise InputError(
             f"{file.path} says that its ids are {own}, but {label}.dtype is {stated}. Remove it."
@@ -340,15 +344,26 @@ def _raw_info(label: str, file: File, start: bytes, stated: str) -> ArrayInfo:
 
 
 def _npy_info(label: str, file: File) -> ArrayInfo:
+    npy: Any = np.lib.format
     try:
-        array = np.lib.format.open_memmap(file.path, mode="r")  # type: ignore[no-untyped-call, unused-ignore]
-    except (ValueError, EOFError, OverflowError) as error:
+        with file.path.open("rb") as raw:
+            # Version 3 differs from 2 only in the encoding of field names, and ids have no fields.
+            if (version := npy.read_magic(raw)) not in ((1, 0), (2, 0), (3, 0)):
+                raise ValueError(f"its version is {version}")
+            read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+            (shape, is_by_column, dtype), offset_bytes = read_header(raw), raw.tell()
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects")
+        tokens = math.prod(shape)
+        if min(shape, default=0) < 0 or offset_bytes + tokens * dtype.itemsize > file.size_bytes:
+            raise ValueError(f"{file.size_bytes:,} bytes cannot hold the shape {shape}")
+    except (ValueError, EOFError) as error:
         raise InputError(
             f"{file.path} is not a whole .npy file of numbers ({error}). Write it again with numpy.save. "
             f"If it is a raw array, set {label}.dtype."
         ) from None
-    if array.dtype.kind not in "iu":
-        raise InputError(f"{file.path} holds {array.dtype} values, not token ids. Save them as integers.")
-    if not array.flags.c_contiguous:
+    if dtype.kind not in "iu":
+        raise InputError(f"{file.path} holds {dtype} values, not token ids. Save them as integers.")
+    if is_by_column and tokens > max(shape, default=1):
         raise InputError(f"{file.path} is stored column by column. Save array.ravel() instead.")
-    return {"dtype": array.dtype.str, "tokens": array.size, "offset_bytes": array.offset}
+    return {"dtype": dtype.str, "tokens": tokens, "offset_bytes": offset_bytes}

@@ -1,0 +1,240 @@
+"""Treat a place in a bucket as a path, so that the rules for files on a disk hold for objects too."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import io
+import itertools
+import posixpath
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import IO, Literal, TypeAlias
+
+from launcher.core import bucket
+from launcher.core.bucket import Dated, Object
+from launcher.core.errors import InputError
+from launcher.data.readers.objects import REQUESTS_AT_ONCE, ObjectFile
+
+_PAGE_KEYS = 1000
+_REUSED_S = 60.0
+_long_listings: dict[str, tuple[float, Listing]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """The objects below a prefix at one moment, except those in its `unlisted` sub-folders."""
+
+    url: str
+    objects: dict[str, Dated]
+    folders: frozenset[str] = frozenset()
+    unlisted: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, url: str, found: Iterable[Dated], unlisted: Collection[str] = ()) -> Listing:
+        everything, folders = {each.object.url: each for each in found}, set()
+        for key in itertools.chain(everything, (f"{url}/{name}/" for name in unlisted)):
+            while len(key := key.rpartition("/")[0]) >= len(url) and key not in folders:
+                folders.add(key)
+        # Consoles, FUSE mounts and Hadoop mark a folder with an empty object.
+        objects = {
+            key: each
+            for key, each in everything.items()
+            if each.object.size or not (key == url or key in folders or key.endswith("_$folder$"))
+        }
+        return cls(url, objects, frozenset(folders), frozenset(unlisted))
+
+    def covers(self, url: str) -> bool:
+        """Whether the listing tells if there is an object at this URL."""
+        if not url.startswith(f"{self.url}/"):
+            return url in self.objects
+        name, slash, _ = url[len(self.url) + 1 :].partition("/")
+        return not (slash and name in self.unlisted)
+
+
+@dataclass(frozen=True)
+class BucketPath:
+    """A URL with the methods of `Path` that readers use.
+
+    A path that comes from a listing answers from it, as do all that are derived from it, and reads the
+    version that was listed. It is not `os.PathLike`, so nothing can take it for a local path unnoticed.
+    """
+
+    url: str
+    listing: Listing | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, url: str) -> BucketPath:
+        if problem := bucket.url_problem(url):
+            raise InputError(f"The URL {problem}.")
+        return cls(url.removesuffix("/"))
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> BucketPath:
+        top, *below = self.parts
+        key = posixpath.normpath("/".join(["/.", *below, name]))
+        return BucketPath(top + key.removesuffix("/"), self.listing)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        scheme, _, name, *below = self.url.split("/")
+        return f"{scheme}//{name}", *below
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> BucketPath:
+        return self / ".."
+
+    def with_name(self, name: str) -> BucketPath:
+        return self.parent / name
+
+    def with_suffix(self, suffix: str) -> BucketPath:
+        return self.with_name(self.stem + suffix)
+
+    def find(self) -> Dated | None:
+        if self.listing and self.listing.covers(self.url):
+            return self.listing.objects.get(self.url)
+        return bucket.stat_dated(self.url) if len(self.parts) > 1 else None
+
+    def version(self) -> Object:
+        """Return the object that a read would get."""
+        if (found := self.find()) is None:
+            raise self._missing()
+        return found.object
+
+    def is_file(self) -> bool:
+        return self.find() is not None
+
+    exists = is_file  # Callers ask this only of files.
+
+    def is_dir(self) -> bool:
+        if self.listing:
+            return self.url in self.listing.folders
+        return next(bucket.objects(self.url), None) is not None
+
+    def open(self, mode: Literal["rb"] = "rb") -> IO[bytes]:
+        return io.BufferedReader(ObjectFile(self.version()))
+
+    def read_bytes(self) -> bytes:
+        if self.listing:
+            with self.open() as file:
+                return file.read()
+        try:
+            return bucket.read(self.url)[0]
+        except bucket.Missing:
+            raise self._missing() from None
+
+    def read_text(self, encoding: str) -> str:
+        return io.TextIOWrapper(io.BytesIO(self.read_bytes()), encoding).read()
+
+    def glob(self, pattern: str) -> list[BucketPath]:
+        """List the objects that match. A folder never does."""
+        listing = self.listing or _list_for(self.url, pattern.partition("/")[0])
+        return [BucketPath(url, self.listing) for url in _matching(listing, self.url, pattern, walks=False)]
+
+    def pinned(self) -> BucketPath:
+        """Return a path that keeps to the object's present version."""
+        if (self.listing and self.listing.covers(self.url)) or not (found := self.find()):
+            return self
+        return BucketPath(self.url, Listing(self.url, {self.url: found}))
+
+    def _missing(self) -> FileNotFoundError:
+        return FileNotFoundError(errno.ENOENT, "there is no such object", self.url)
+
+
+Location: TypeAlias = Path | BucketPath
+
+
+def listed(folder: Location) -> Location:
+    """Return a folder whose objects are all looked up now, with one request for a thousand."""
+    if isinstance(folder, Path):
+        return folder
+    return BucketPath(folder.url, Listing.of(folder.url, bucket.dated_objects(folder.url)))
+
+
+def unlisted(path: Location) -> Location:
+    """Return a path that asks the bucket each time."""
+    return path if isinstance(path, Path) else BucketPath(path.url)
+
+
+def root_of_url(url: str) -> BucketPath:
+    """Return the object or prefix that a URL names. For a glob, the prefix above its first wildcard."""
+    path = BucketPath.of(url)
+    # A name that exists is never a pattern, even if it has brackets in it.
+    if not glob.has_magic(url) or ("*" not in url and (path.is_file() or path.is_dir())):
+        return path
+    return BucketPath("/".join(itertools.takewhile(lambda part: not glob.has_magic(part), path.parts)))
+
+
+def matching_objects(url: str) -> list[BucketPath]:
+    """List the objects that a source's URL names, as `list_files` would find their copies on a disk."""
+    root = root_of_url(url)
+    pattern = url.removeprefix(root.url).removeprefix("/")
+    if not pattern and (own := root.pinned()).listing and own.version().size:
+        return [own]
+    # A start lists a source several times, which is slow for millions of objects.
+    listed_s, listing = _long_listings.pop(url, (0.0, None))
+    if listing is None or time.monotonic() - listed_s > _REUSED_S:
+        listing, listed_s = _list_for(root.url, pattern.partition("/")[0] or "**"), time.monotonic()
+    if len(listing.objects) > _PAGE_KEYS:
+        _long_listings[url] = listed_s, listing
+    return [BucketPath(key, listing) for key in _matching(listing, root.url, pattern, walks=True)]
+
+
+def would_match(url: str, key: str) -> bool:
+    """Whether a source's URL would take in an object at `key`. This needs no request."""
+    if not key.startswith(f"{BucketPath.of(url).parts[0]}/"):
+        return False
+    return _matches(url.split("/")[3:], key.split("/")[3:], walks=True)
+
+
+def _list_for(url: str, first: str) -> Listing:
+    """List a prefix, but not the sub-folders that a glob's `first` part rules out. They may be huge."""
+    if first != "**":
+        folders, found = bucket.dated_children(url)
+        wanted = [name for name in folders if fnmatchcase(name, first)]
+        if len(wanted) <= REQUESTS_AT_ONCE:
+            below = bucket.in_parallel(lambda name: list(bucket.dated_objects(f"{url}/{name}")), wanted)
+            return Listing.of(url, itertools.chain(found, *below), set(folders) - set(wanted))
+    return Listing.of(url, bucket.dated_objects(url))
+
+
+def _matching(listing: Listing, root: str, pattern: str, *, walks: bool) -> list[str]:
+    parts, prefix = [part for part in pattern.split("/") if part != "."], f"{root}/"
+    return [
+        key
+        for key in listing.objects
+        if key.startswith(prefix) and _matches(parts, key[len(prefix) :].split("/"), walks=walks)
+    ]
+
+
+def _matches(pattern: Sequence[str], names: Sequence[str], *, walks: bool) -> bool:
+    """Match a key's names as `glob.glob` does. With `walks`, a folder that matches gives all its files."""
+    if not pattern or not pattern[0]:  # A slash at the end asks for folders.
+        if not names:
+            return not pattern
+        return walks and "__pycache__" not in names[:-1] and not any(name[0] == "." for name in names)
+    if not names or (names[0][0] == "." and pattern[0][0] != "." and pattern[0] != "**"):
+        return False
+    if pattern[0] != "**":
+        return fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:], walks=walks)
+    if _matches(pattern[1:], names, walks=walks):
+        return True
+    is_last = len(pattern) == len(names) == 1
+    return names[0][0] != "." and (is_last or _matches(pattern, names[1:], walks=walks))
