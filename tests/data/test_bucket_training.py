@@ -14,6 +14,7 @@ from launcher.core import bucket
 from launcher.core.errors import SettingError, TransientError
 from launcher.data import read_ahead
 from launcher.data.loader import batches
+from launcher.evaluate.trained import TrainedModel
 from launcher.recipe.load import load_recipe
 from launcher.train.output import check_not_in_sources
 from launcher.train.spec import open_data, read_spec
@@ -132,13 +133,15 @@ def test_a_run_moves_into_a_bucket_on_its_curve_and_added_objects_join_it(s3, ru
     local = [f"data.sources.main={Path('d').absolute()}", "data.tokenizer=bytes", "train.steps=6"]
     local += ["checkpoint.every=3", "checkpoint.keep_last=2", "data.validation=0.05"]
     remote = [*local, f"data.sources.main={s3.url}/d", f"data.cache={s3.url}/cache"]
-    runs.start("run", *local)
-    expected = {key: runs.curve("run", key) for key in ("loss", "eval_loss")}
+    runs.start("run", *local, f"eval.sets.own={Path('d/a.jsonl').absolute()}")
+    expected = {key: runs.curve("run", key) for key in ("loss", "eval_loss", "eval_set/own")}
+    model = TrainedModel(str(runs.folder / "run"))
+    assert model.evaluate(f"{s3.url}/d/a*") == model.evaluate("d/a*") and all(expected.values())
     for folder in ("final", "checkpoints/step-000006"):
         shutil.rmtree(runs.folder / "run" / folder)
 
     bucket.write(f"{s3.url}/d/0.jsonl", lines("A late one. " * 20).encode())
-    printed = runs.start("run", *remote)
+    printed = runs.start("run", *remote, f"eval.sets.own={s3.url}/d/a.jsonl")
     assert "0.jsonl) were added to data.sources.main, and the run keeps to its own" in printed
     assert {key: runs.curve("run", key) for key in expected} == expected and fetched_bytes(s3, ".bin")
 
