@@ -26,7 +26,7 @@ from launcher.core.errors import PretrainError, TransientError
 from launcher.data.prepare_limits import Progress
 from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.readers.files import unreadable
-from launcher.data.readers.objects import read_exactly
+from launcher.data.readers.objects import read_exactly, read_kept
 from launcher.data.stream import Digest, Documents, Tokens
 from launcher.data.tokenizer import Piece, Tokenizer, encode_pieces
 
@@ -172,16 +172,12 @@ def read_array(
     width = np.dtype(dtype).itemsize
     offset_bytes += start * width
     try:
-        if not isinstance(path, BucketPath):
-            array = np.fromfile(path, dtype, count, offset=offset_bytes)
-        else:
-            if is_searched:
-                with path.open() as raw:
-                    raw.seek(offset_bytes)
-                    content = raw.read(count * width)
-            else:
-                content = read_exactly(path.version(), offset_bytes, offset_bytes + count * width)
+        if isinstance(path, BucketPath):
+            read = read_kept if is_searched else read_exactly
+            content = read(path.version(), offset_bytes, offset_bytes + count * width)
             array = np.frombuffer(content, dtype, len(content) // width)
+        else:
+            array = np.fromfile(path, dtype, count, offset=offset_bytes)
     except OSError as error:
         raise unreadable(path, error) from None
     if len(array) < count:

@@ -170,6 +170,15 @@ def test_a_finished_cache_may_be_copied_between_a_disk_and_a_bucket(s3, places, 
     assert tokens_of(places[0], "cache", text_field="TEXT")[1] == TOKENS and not encoded
 
 
+def test_the_check_of_a_copied_read_only_cache_is_remembered_on_the_node(s3, places):
+    corpus_of("d", "cache")
+    upload(s3, "cache")
+    s3.fault = lambda request: None if request.method in ("GET", "HEAD") else (403, "AccessDenied")
+    for _ in range(2):
+        corpus_of("d", places[1])
+        assert fetched_bytes(s3, ".bin") == 2 * len(TOKENS)
+
+
 def test_what_is_found_in_local_token_files_stays_on_the_node(s3, places):
     np.save("a.npy", np.arange(9))
     assert tokens_of("a.npy", places[1])[1] == list(range(9))

@@ -177,7 +177,7 @@ def id_table():
     ],
 )
 def test_token_files_give_the_tokens_of_a_disk_and_are_checked_once_for_all_nodes(
-    s3, monkeypatch, make, path, settings
+    s3, small_blocks, monkeypatch, make, path, settings
 ):
     make()
     upload(s3)
@@ -193,7 +193,9 @@ def test_token_files_give_the_tokens_of_a_disk_and_are_checked_once_for_all_node
 def test_a_start_reads_only_the_header_of_a_checked_token_file_and_writes_nothing_beside_it(s3, monkeypatch):
     write("d/a.bin", np.arange(600_000, dtype="<u2").tobytes())
     upload(s3)
+    monkeypatch.setattr(bucket, "PART_BYTES", 500_001)
     first = corpus_of(f"{s3.url}/d", dtype="uint16").fingerprints
+    assert first == corpus_of("d", dtype="uint16").fingerprints
     assert 1_200_000 <= fetched_bytes(s3, "a.bin") < 1_220_000
     monkeypatch.setattr(objects, "_BLOCKS", objects._Blocks())
     s3.seen.clear()

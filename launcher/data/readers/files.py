@@ -162,7 +162,7 @@ def glob_in(folder: Location, pattern: str) -> Sequence[Location]:
     if isinstance(folder, BucketPath):
         return sorted(folder.glob(pattern), key=str)
     matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (a card's may be absolute)
-    return [below(folder, match) for match in sorted(matches)]
+    return [folder / match for match in sorted(matches)]
 
 
 def relative_name(path: Location, folder: Location) -> str:

@@ -63,6 +63,12 @@ def _changed(found: Object, how: str) -> TransientError:
     )
 
 
+def read_kept(found: Object, start: int, stop: int) -> bytes:
+    """Like `read_exactly`, but through the blocks, so that nearby bytes then need no request."""
+    asked = [(block, _BLOCKS.get(found, block)) for block in _blocks_of(found.size, start, stop)]
+    return b"".join(each.result()[max(start - block.start, 0) : stop - block.start] for block, each in asked)
+
+
 def fetch_ahead(found: Object, start: int, stop: int) -> None:
     """Begin to fetch the blocks that hold these bytes."""
     for block in _blocks_of(found.size, start, stop):

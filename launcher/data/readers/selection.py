@@ -16,7 +16,6 @@ from launcher.data.readers.bucket_paths import BucketPath, Location
 from launcher.data.readers.files import (
     BUILTIN_PYTHON,
     File,
-    below,
     common_folder,
     fetch_starts,
     glob_in,
@@ -225,7 +224,7 @@ def _config_folders(root: Location, files: list[File], wanted: str | None) -> di
 
 def _card_configs(root: Location, files: list[File]) -> tuple[dict[str, dict[File, str]], str | None]:
     """Read the configs that have files here from a dataset card (README.md), and the default one's name."""
-    by_path = {below(file.path, "."): file for file in files}
+    by_path = {os.path.normpath(str(file.path)): file for file in files}
     configs, default = {}, None
     try:
         before, header, _ = (root / "README.md").read_text("utf-8-sig").split("---\n", 2)
@@ -234,8 +233,8 @@ def _card_configs(root: Location, files: list[File]) -> tuple[dict[str, dict[Fil
             splits = {
                 by_path[path]: split
                 for split, pattern in _card_patterns(config.get("data_files", "**"))
-                for path in glob_in(folder, pattern)
-                if path in by_path
+                for match in glob_in(folder, pattern)
+                if (path := os.path.normpath(str(match))) in by_path
             }
             if splits:
                 configs[name] = splits
