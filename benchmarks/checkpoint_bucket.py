@@ -45,9 +45,7 @@ def main() -> None:
         for label, flags in (("disk", []), ("bucket", [remote])):
             train(folder / label, "--nproc=2", "--stop-after=48", *flags)
             stalls = column(folder / label / "timeline.jsonl", "stall_s")
-            print(
-                f"{label}: a save stalls for a median of {statistics.median(stalls):.3f} s, at most {max(stalls):.3f} s"
-            )
+            print(f"{label}: a save stalls {statistics.median(stalls):.3f} s, at most {max(stalls):.3f} s")
 
         size = sum(
             path.stat().st_size for path in folder.glob("bucket/checkpoints/step-000048/*.safetensors")
@@ -57,9 +55,7 @@ def main() -> None:
             proxy.seen.clear()
             train(folder / "bucket", f"--nproc={ranks}", "--stop-after=48", remote)
             read = sum(each.sent_bytes for each in proxy.seen if each.key.endswith(".safetensors"))
-            print(
-                f"{ranks} ranks with an empty disk read {read / size:.2f} times the checkpoint's {size / 1e6:.0f} MB"
-            )
+            print(f"{ranks} ranks with an empty disk read {read / size:.2f} times its {size / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from launcher.core.bucket import _store
 from tests.launch.cluster import slurm_cluster
 from tests.launch.jobs import Job
 from tests.support import bucket
@@ -85,6 +86,7 @@ def s3(_minio, monkeypatch):
         proxy.url = f"s3://{bucket.BUCKET}/{secrets.token_hex(4)}"
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         yield proxy
+    _store.cache_clear()  # A later proxy may get this port, and the client its patched retries.
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -48,17 +48,12 @@ class Object:
     e_tag: str
     version: str | None = None
     """Google's conditional puts go by this, and not by the ETag."""
+    written_s: int = field(default=0, compare=False)
+    """By the server's clock. Whole seconds, since a listing is more exact than a header."""
 
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
-
-
-@dataclass(frozen=True)
-class Dated:
-    object: Object
-    written_s: int
-    """By the server's clock. Whole seconds, since a listing is more exact than a header."""
 
 
 def is_url(location: object) -> bool:
@@ -67,7 +62,7 @@ def is_url(location: object) -> bool:
 
 def url_problem(url: str) -> str | None:
     """Say why this names no place in a bucket. The answer does not quote it, since it may hold a secret."""
-    if re.match(r"\w+://[^/]*[@:]|[^?]*\?.*=", url):
+    if re.match(r"\w+://[^/]*[@:]|[^?]*\?[\w-]+=", url):
         return "holds credentials or options, which belong in the environment, as AWS_ACCESS_KEY_ID does"
     if not (match := _URL.fullmatch(url)):
         return "is not a bucket's URL, such as s3://bucket/runs/7b, gs://bucket/... or az://container/..."
@@ -96,28 +91,6 @@ def stat(url: str) -> Object | None:
     try:
         with _asking("read", url) as (store, key):
             return _object(url, store.head(key))
-    except Missing:
-        return None
-
-
-def dated_objects(url: str) -> Iterator[Dated]:
-    """Like `objects`, with the time at which each was written."""
-    with _asking("list", url) as (store, key):
-        for page in store.list(key or None, chunk_size=1000):
-            yield from (_dated(url, meta) for meta in page)
-
-
-def dated_children(url: str) -> tuple[list[str], list[Dated]]:
-    with _asking("list", url) as (store, key):
-        found = store.list_with_delimiter(key or None)
-    names = [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
-    return names, [_dated(url, meta) for meta in found["objects"]]
-
-
-def stat_dated(url: str) -> Dated | None:
-    try:
-        with _asking("read", url) as (store, key):
-            return _dated(url, store.head(key))
     except Missing:
         return None
 
@@ -220,11 +193,8 @@ def _split(url: str) -> tuple[str, str, str]:
 
 def _object(within: str, meta: Any) -> Object:
     scheme, name, _ = _split(within)
-    return Object(f"{scheme}://{name}/{meta['path']}", meta["size"], meta["e_tag"], meta["version"])
-
-
-def _dated(within: str, meta: Any) -> Dated:
-    return Dated(_object(within, meta), int(meta["last_modified"].timestamp()))
+    url, written_s = f"{scheme}://{name}/{meta['path']}", int(meta["last_modified"].timestamp())
+    return Object(url, meta["size"], meta["e_tag"], meta["version"], written_s)
 
 
 @lru_cache(maxsize=16)

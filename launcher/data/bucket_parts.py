@@ -131,12 +131,8 @@ class BucketPart(PartFile):
                 if not tries or written.complete:
                     bucket.delete(urls)
                 return True
-            # obstore refuses a version of None, which a bucket without versioning gives.
-            seen = self._head_version and replace(
-                self._head_version, version=self._head_version.version or ""
-            )
             with suppress(bucket.Conflict):
-                bucket.write(self._head_url, head.encode(), seen or "nothing")
+                bucket.write(self._head_url, head.encode(), self._head_version or "nothing")
         raise TransientError(f"Cannot write {self._head_url}: it keeps changing. Run the same command again.")
 
 

@@ -101,7 +101,7 @@ def create(path: Location, content: bytes) -> None:
     """Write a file of ids whose name follows from its content."""
     if isinstance(path, BucketPath):
         # Writing a whole one again could change its ETag under a run that reads it.
-        is_cut = (found := path.find()) is not None and found.object.size < len(content)
+        is_cut = (found := path.find()) is not None and found.size < len(content)
         with contextlib.suppress(bucket.Conflict):
             bucket.write(path.url, content, "anything" if is_cut else "nothing")
         return

@@ -168,9 +168,9 @@ def _stamp(shard: Shard) -> str | None:
     """Describe the file's size, times and expected content. None if it is missing or too short."""
     content = f"{shard.dtype} {shard.digest.tokens} {shard.digest.value}"
     if isinstance(shard.path, BucketPath):
-        if (found := shard.path.find()) is None or found.object.size < _size_bytes(shard):
+        if (found := shard.path.find()) is None or found.size < _size_bytes(shard):
             return None
-        return f"{found.object.size} {version_of(found.object).replace('/', '-')}/{content}"
+        return f"{found.size} {version_of(found).replace('/', '-')}/{content}"
     try:
         status = os.stat(shard.path)  # noqa: PTH116 (a source has thousands)
     except FileNotFoundError:
@@ -195,7 +195,7 @@ def _is_remembered(shard: Shard, stamp: str | None) -> bool:
 
 def _is_as_uploaded(shard: Shard) -> bool:
     found = shard.path.find() if isinstance(shard.path, BucketPath) else None
-    return found is not None and version_of(found.object) == shard.checked_e_tag
+    return found is not None and version_of(found) == shard.checked_e_tag
 
 
 def _records(path: Location) -> Iterator[Location]:

@@ -55,7 +55,7 @@ class Written:
 def holds(path: Location | str, size_bytes: int) -> bool:
     """Whether a file has at least `size_bytes`. Clusters purge scratch space file by file."""
     if isinstance(path, BucketPath):
-        return (found.object.size if (found := path.find()) else 0) >= size_bytes
+        return (found.size if (found := path.find()) else 0) >= size_bytes
     try:
         return os.stat(path).st_size >= size_bytes  # noqa: PTH116 (a source has thousands)
     except FileNotFoundError:

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Literal, TypeAlias
 
 from launcher.core import bucket
-from launcher.core.bucket import Dated, Object
+from launcher.core.bucket import Object
 from launcher.core.errors import InputError
 from launcher.data.readers.objects import REQUESTS_AT_ONCE, ObjectFile
 
@@ -29,13 +29,13 @@ class Listing:
     """The objects below a prefix at one moment, except those in its `unlisted` sub-folders."""
 
     url: str
-    objects: dict[str, Dated]
+    objects: dict[str, Object]
     folders: frozenset[str] = frozenset()
     unlisted: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, url: str, found: Iterable[Dated], unlisted: Collection[str] = ()) -> Listing:
-        everything, folders = {each.object.url: each for each in found}, set()
+    def of(cls, url: str, found: Iterable[Object], unlisted: Collection[str] = ()) -> Listing:
+        everything, folders = {each.url: each for each in found}, set()
         for key in itertools.chain(everything, (f"{url}/{name}/" for name in unlisted)):
             while len(key := key.rpartition("/")[0]) >= len(url) and key not in folders:
                 folders.add(key)
@@ -43,7 +43,7 @@ class Listing:
         objects = {
             key: each
             for key, each in everything.items()
-            if each.object.size or not (key == url or key in folders or key.endswith("_$folder$"))
+            if each.size or not (key == url or key in folders or key.endswith("_$folder$"))
         }
         return cls(url, objects, frozenset(folders), frozenset(unlisted))
 
@@ -107,16 +107,16 @@ class BucketPath:
     def with_suffix(self, suffix: str) -> BucketPath:
         return self.with_name(self.stem + suffix)
 
-    def find(self) -> Dated | None:
+    def find(self) -> Object | None:
         if self.listing and self.listing.covers(self.url):
             return self.listing.objects.get(self.url)
-        return bucket.stat_dated(self.url) if len(self.parts) > 1 else None
+        return bucket.stat(self.url) if len(self.parts) > 1 else None
 
     def version(self) -> Object:
         """Return the object that a read would get."""
         if (found := self.find()) is None:
             raise self._missing()
-        return found.object
+        return found
 
     def is_file(self) -> bool:
         return self.find() is not None
@@ -165,7 +165,7 @@ def listed(folder: Location) -> Location:
     """Return a folder whose objects are all looked up now, with one request for a thousand."""
     if isinstance(folder, Path):
         return folder
-    return BucketPath(folder.url, Listing.of(folder.url, bucket.dated_objects(folder.url)))
+    return BucketPath(folder.url, Listing.of(folder.url, bucket.objects(folder.url)))
 
 
 def unlisted(path: Location) -> Location:
@@ -207,12 +207,12 @@ def would_match(url: str, key: str) -> bool:
 def _list_for(url: str, first: str) -> Listing:
     """List a prefix, but not the sub-folders that a glob's `first` part rules out. They may be huge."""
     if first != "**":
-        folders, found = bucket.dated_children(url)
+        folders, found = bucket.children(url)
         wanted = [name for name in folders if fnmatchcase(name, first)]
         if len(wanted) <= REQUESTS_AT_ONCE:
-            below = bucket.in_parallel(lambda name: list(bucket.dated_objects(f"{url}/{name}")), wanted)
+            below = bucket.in_parallel(lambda name: list(bucket.objects(f"{url}/{name}")), wanted)
             return Listing.of(url, itertools.chain(found, *below), set(folders) - set(wanted))
-    return Listing.of(url, bucket.dated_objects(url))
+    return Listing.of(url, bucket.objects(url))
 
 
 def _matching(listing: Listing, root: str, pattern: str, *, walks: bool) -> list[str]:

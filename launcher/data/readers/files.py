@@ -71,7 +71,7 @@ class File:
         if isinstance(path, BucketPath):
             if (found := (path := path.pinned()).find()) is None:
                 raise InputError(f"Cannot read {path}: there is no such object. Restore it, or leave it out.")
-            return cls(path, found.object.size, 0, found.written_s * 10**9, e_tag=version_of(found.object))
+            return cls(path, found.size, 0, found.written_s * 10**9, e_tag=version_of(found))
         status = _status(path)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a regular file. Save its content to one, and use that.")
