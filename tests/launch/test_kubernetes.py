@@ -93,7 +93,7 @@ def test_the_api_server_accepts_the_manifest_and_text_stays_text(tmp_path):
         ([REMOTE, "--job-name=7b"], "begin with a letter"),
         ([REMOTE, "--secret=KEY=hunter2"], "--secret must name a Kubernetes object, in [^=]*$"),
         ([REMOTE, "--image=a b"], "--image is 'a b'"),
-        ([REMOTE, "--set=data.sources.web.path=https://me:hunter22@example.org/a"], "path holds a secret"),
+        ([REMOTE, f"--set=eval.prompts=[hf_{'a1' * 17}]"], "eval.prompts holds a secret"),
     ],
 )
 def test_a_job_that_could_only_fail_is_refused(flags, said):

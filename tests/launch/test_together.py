@@ -1,8 +1,10 @@
 """Nodes that start themselves, each with its own network stack and its own disk."""
 
+import os
 import re
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -35,6 +37,14 @@ class Cloud:
         job.obeying(self.first).start(*self.net.inside(machine), *PRETRAIN, "run", *arguments)
         job.run = disk / "run"
         return job
+
+    def upload(self, path):
+        url = f"s3://{bucket.BUCKET}/data/{path.name}"
+        code = f"from launcher.core.bucket import *; upload(Path({str(path)!r}), {url!r})"
+        subprocess.run(
+            [*self.net.inside("login"), sys.executable, "-c", code], env=os.environ | self.env, check=True
+        )
+        return url
 
     def listening(self, machine):
         lines = subprocess.check_output([*self.net.inside(machine), tool("ss"), "-Hltn"], text=True)
@@ -115,8 +125,10 @@ def test_two_nodes_go_through_faults_and_replacements_until_one_gets_term(cloud)
 
 def test_a_new_node_ends_the_run_of_two_that_were_killed_and_wiped(cloud, runs):
     words = ["model.dropout=0", "checkpoint.every=2", "train.steps=8"]
+    tokens = cloud.upload(runs.folder / "tokens.npy")
+    in_bucket = [REMOTE, f"data.sources.main={tokens}", f"data.cache={runs.folder}/disk/cache", *words]
     cloud.env["PRETRAIN_TEST_LAPSE_S"] = "1"
-    pair = [cloud.start(f"node{rank + 1}", rank, REMOTE, *words, scripted=False) for rank in range(2)]
+    pair = [cloud.start(f"node{rank + 1}", rank, *in_bucket, scripted=False) for rank in range(2)]
     pair[0].reach(order := pair[0].order("block", "step", rank=1, step=6))
     uploaded = runs.folder / f"minio/data/{bucket.BUCKET}/run/checkpoints/step-000004/manifest.json"
     pair[0].until(uploaded.exists, "step 4 to be in the bucket")
@@ -124,7 +136,7 @@ def test_a_new_node_ends_the_run_of_two_that_were_killed_and_wiped(cloud, runs):
         job.end()
     order.unlink()
 
-    alone = cloud.start("node3", 0, REMOTE, *words, nodes=1, scripted=False)
+    alone = cloud.start("node3", 0, *in_bucket, nodes=1, scripted=False)
     runs.start("calm", *words, ranks=2)
     assert "is finished, at step 8" in alone.wait(0).out
     name = alone.run.relative_to(runs.folder)
@@ -133,7 +145,7 @@ def test_a_new_node_ends_the_run_of_two_that_were_killed_and_wiped(cloud, runs):
     assert alone.story() == ["launch", "launch", "finish"] and alone.events("launch")[1]["step"] == 4
 
     cloud.env["PRETRAIN_TEST_FAREWELL_S"] = "0"
-    late = cloud.start("node2", 1, REMOTE, *words, scripted=False)
+    late = cloud.start("node2", 1, *in_bucket, scripted=False)
     assert "run is finished" in late.wait(0).out
 
 
