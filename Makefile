@@ -8,7 +8,7 @@ WORKERS := --dist loadgroup --numprocesses
 # Tests start hundreds of interpreters, and each would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-cuda test-cuda-all lint format constraints
+.PHONY: install demo test test-all test-quick test-cuda test-cuda-all lint format constraints
 
 # Also in an environment that was made elsewhere, such as on a login node without the GPUs' driver.
 install: $(INSTALLED)
@@ -28,10 +28,13 @@ demo: install
 	$(BIN)/pretrain run --recipe recipes/tiny.yaml --nproc 2 --set train.device=cpu
 
 test: install
-	$(BIN)/pytest $(WORKERS) 3
+	$(BIN)/pytest $(WORKERS) 4
+
+test-all: install
+	$(BIN)/pytest $(WORKERS) 4 --all
 
 test-quick: install
-	$(BIN)/pytest $(WORKERS) 3 -m 'not slow and not hub'
+	$(BIN)/pytest $(WORKERS) 4 -m 'not slow and not hub'
 
 # torch's CUDA build, on a stand-in for the GPU. The first run downloads it into the user's cache.
 test-cuda: install

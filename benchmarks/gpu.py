@@ -42,7 +42,18 @@ def tests(rehearsal: bool) -> Results:
             chosen = ["-k", "dtype0"] if rehearsal else []
             report = Path(folder, "tests.xml")
             subprocess.run(
-                [sys.executable, "-m", "pytest", "-q", "-m", "device", *chosen, f"--junitxml={report}", file]
+                [
+                    sys.executable,
+                    "-m",
+                    "pytest",
+                    "-q",
+                    "--all",
+                    "-m",
+                    "device",
+                    *chosen,
+                    f"--junitxml={report}",
+                    file,
+                ]
             )
             for case in ElementTree.parse(report).iter("testcase"):
                 problems = [f"{each.tag}: {each.get('message')}" for each in case if each.get("message")]

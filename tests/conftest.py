@@ -18,9 +18,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 collect_ignore = ["cuda"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked `extended`")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A file's tests go to one worker. So do all that share the Slurm cluster, and all that start nodes."""
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
+    # A file's tests go to one worker. So do all that share the Slurm cluster, and all that start nodes.
     for item in items:
         folder, file = item.path.parent.name, item.path.stem
         if "cluster" in item.fixturenames:

@@ -17,16 +17,6 @@ from tests.cuda.standin import install, subject
 pytest.register_assert_rewrite("tests.cuda.checks")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests that are marked `extended`")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
-        items[:] = [item for item in items if not item.get_closest_marker("extended")]
-
-
 @dataclass(frozen=True)
 class Step:
     counts: dict

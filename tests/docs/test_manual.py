@@ -159,6 +159,7 @@ def test_the_commands_on_a_runs_folder_run(runs, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_project_goes_from_a_trunk_to_a_longer_context(capfd):
     said = []
     for arguments in project_calls():

@@ -14,6 +14,7 @@ from tests.support.system import require_module
 pytestmark = [pytest.mark.slow, pytest.mark.device]
 
 
+@pytest.mark.extended
 def test_triton_kernels_train_the_same_model():
     require_module("triton")
     train = {"kernels": "triton", "steps": 2, "global_batch": 6}

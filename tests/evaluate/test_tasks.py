@@ -150,6 +150,7 @@ def test_scores_in_training_equal_the_harnesss_on_the_export_and_need_it_only_on
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_name_that_the_harness_lacks_gets_the_likely_one():
     with pytest.raises(InputError, match="Did you mean arc_easy"):
         open_task("eval.tasks.arc", "arc_esay", "cache", BYTES, 257, 64)

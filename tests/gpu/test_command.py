@@ -10,6 +10,7 @@ from benchmarks import gpu
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_rehearsal_runs_every_part_into_one_file(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse", f"--out={tmp_path / 'gpu.json'}"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=gpu.ROOT)

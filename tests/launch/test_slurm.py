@@ -122,7 +122,7 @@ def test_a_job_whose_save_outlasts_a_shortened_limit_is_still_requeued(cluster, 
     assert requeues(job) == [("the job's time limit", 0)] and "Raise slurm.save_margin_s" in job.output()
 
 
-@pytest.mark.parametrize("slurm_is_slow", [False, True])
+@pytest.mark.parametrize("slurm_is_slow", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_a_job_whose_first_node_fails_is_requeued_and_resumes(cluster, job, runs, slurm_is_slow):
     """Nothing on that node runs again, so neither a signal handler nor the supervisor can help."""
     held = job.order("block", "step", rank=0, step=6)

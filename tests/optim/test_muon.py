@@ -57,7 +57,7 @@ def test_every_stage_matches_a_plain_loop(ranks):
 
 
 @slow
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.extended)])
 def test_in_16_bits_the_weights_move_as_in_fp32(precision):
     from tests.support.layouts import initial_weights
 

@@ -46,9 +46,12 @@ def test_the_trace_finds_the_peak_of_a_real_run():
         ("parallel.shard_size=8", "train.micro_batch=1", "train.activation_checkpointing=full"),
         ("parallel.zero_stage=1", "train.micro_batch=1", "data.seq_len=128", "train.precision=fp32"),
         # Activations dominate, and one more of a whole tensor group's size would show.
-        (
-            *("parallel.tensor=8", "parallel.context=2", "train.activation_checkpointing=selective"),
-            *("train.global_batch=4", "train.micro_batch=1", "data.seq_len=262144"),
+        pytest.param(
+            (
+                *("parallel.tensor=8", "parallel.context=2", "train.activation_checkpointing=selective"),
+                *("train.global_batch=4", "train.micro_batch=1", "data.seq_len=262144"),
+            ),
+            marks=pytest.mark.extended,
         ),
     ],
 )

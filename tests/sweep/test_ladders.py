@@ -152,6 +152,7 @@ def test_a_killed_ladder_goes_on_and_a_branch_equals_a_run_of_its_length(runs, j
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_ladder_runs_as_slurm_jobs_each_after_its_parent(runs, job, cluster):
     job.env |= cluster.env
     slurm = "--set=slurm={gpus_per_node: 0, cpus_per_task: 1, time: '00:20:00'}"

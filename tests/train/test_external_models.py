@@ -34,7 +34,7 @@ def move_between_engines(runs, *words):
     )
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral"])
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("gemma2", marks=pytest.mark.extended), "mixtral"])
 def test_a_transformers_model_trains_as_in_a_plain_loop_across_engines_and_is_exported(runs, kind):
     source = runs.folder / kind
     save_model(source, kind)

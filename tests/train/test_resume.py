@@ -25,8 +25,10 @@ def layout(engine, stage, precision="fp32", ranks=2):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-EXACT = [(*stage, "bf16") for stage in STAGES] + [("deepspeed", 0, "fp32"), ("fsdp", 3, "fp32")]
-EXACT += [("deepspeed", 2, "fp16"), ("deepspeed", 3, "fp16"), ("fsdp", 2, "fp16")]
+EXACT = [("fsdp", 0, "bf16"), ("fsdp", 3, "bf16"), ("fsdp", 2, "fp16"), ("deepspeed", 0, "fp32")]
+EXACT += [("deepspeed", 1, "bf16"), ("deepspeed", 2, "fp16"), ("deepspeed", 3, "bf16")]
+OTHERS = [(*stage, "bf16") for stage in STAGES] + [("fsdp", 3, "fp32"), ("deepspeed", 3, "fp16")]
+EXACT += [pytest.param(*each, marks=pytest.mark.extended) for each in OTHERS if each not in EXACT]
 
 
 @pytest.mark.parametrize(("engine", "stage", "precision"), EXACT)
@@ -191,7 +193,10 @@ def stall_the_writer_for_two_steps():
     Trainer.update, save.write_shard = counted, stalled
 
 
-@pytest.mark.parametrize(("engine", "stage"), [("fsdp", 3), ("deepspeed", 2), ("deepspeed", 3)])
+@pytest.mark.parametrize(
+    ("engine", "stage"),
+    [("fsdp", 3), pytest.param("deepspeed", 2, marks=pytest.mark.extended), ("deepspeed", 3)],
+)
 def test_a_slow_save_holds_the_step_that_was_asked_for(runs, engine, stage):
     words = [*layout(engine, stage), "checkpoint.every=4"]
     runs.start("blocking", *words, "--stop-after=4", ranks=3, status=75)

@@ -49,6 +49,7 @@ def report_cache_hits():
     )[0]
 
 
+@pytest.mark.extended
 def test_a_restart_on_another_node_finds_its_graphs_compiled(runs, monkeypatch):
     words = ["train.compile=true", "train.steps=2", "model.layers=1", "log.report=false"]
     runs.start("run", *words, "--stop-after=1", status=75)
