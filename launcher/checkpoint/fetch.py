@@ -6,6 +6,7 @@ takes a checkpoint's folder can take that one, and reads the shards by range.
 
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,11 @@ from launcher.core.stand_ins import stand_in_for
 
 def step_url(url: str, step: int) -> str:
     return f"{url}/{store.step_folder(Path(), step)}"
+
+
+def run_of(location: str) -> str:
+    """Return the run of a checkpoint, given by its path or its URL. A run is returned as it is."""
+    return re.sub(rf"(^|/){store.CHECKPOINTS}/{store.STEP_PATTERN}$", "", location.rstrip("/")) or "."
 
 
 def listed_steps(url: str) -> list[int]:
@@ -39,6 +45,13 @@ def parsed(content: bytes) -> Manifest | None:
     with suppress(DamagedCheckpoint):
         return parse_manifest(Path(MANIFEST), content)
     return None
+
+
+def manifests_in(url: str) -> Iterator[Manifest]:
+    """Yield the whole manifests of a run, newest first."""
+    for step in reversed(listed_steps(url)):
+        if (content := manifest_at(step_url(url, step))) and (manifest := parsed(content)):
+            yield manifest
 
 
 def fetch(checkpoint_url: str, folder: Path) -> bool:

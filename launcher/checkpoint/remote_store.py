@@ -11,26 +11,36 @@ import re
 import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from launcher.checkpoint import store
 from launcher.checkpoint.fetch import listed_steps, manifest_at, parsed, step_url
 from launcher.checkpoint.lease import Lease
 from launcher.checkpoint.manifest import MANIFEST, TOKENIZER, Manifest
+from launcher.checkpoint.shard import ShardInBucket
 from launcher.core import bucket
 from launcher.core.errors import TransientError
+from launcher.core.files import DamagedCheckpoint
 from launcher.core.position import Position
 from launcher.recipe.sections import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_JOURNALS = f"{store.CHECKPOINTS}/unfinished"
+_JOURNALS = f"{store.CHECKPOINTS}/{store.UPLOAD_JOURNALS}"
 _JOURNAL_NAME = re.compile(r"step-(\d+)\.[0-9a-f]{16}\.json")
 
 
 def is_undone(position: Position, by: Position) -> bool:
     """Whether a rollback on the way to `by` returned to before this position."""
     return any(skip.step < position.step for skip in by.skips if skip not in position.skips)
+
+
+def has_passed(ours: Manifest | None, theirs: Manifest | None) -> bool:
+    """Whether the way to our newest checkpoint led through theirs, so that our curve does for both."""
+    if ours is None or theirs is None:
+        return theirs is None
+    return theirs.position.step <= ours.position.step and not is_undone(theirs.position, by=ours.position)
 
 
 class RemoteStore:
@@ -61,6 +71,7 @@ class RemoteStore:
     def begin(self, manifest: Manifest, content: bytes, extra_files: Mapping[str, bytes]) -> list[str]:
         """Upload the journal and the tokenizer, and return the shards that are still to come."""
         step = manifest.position.step
+        self.set_aside_undone(by=manifest.position)  # First, or a kill would leave them with the new curve.
         if self._begun is None or self._begun[0] != manifest.checksum:
             self._begun = None
             self.sweep()
@@ -69,7 +80,11 @@ class RemoteStore:
         self.lease.renew()
         for name, content in extra_files.items():
             self._write_extra_file(step, name, content)
-        return self._lacking(manifest)
+        lacking = self._lacking(manifest)
+        # Shards that were saved without checkpoint.remote have no random number, so names may recur.
+        present = [name for name in manifest.files if name not in lacking]
+        is_same = bucket.in_parallel(partial(self._has_shard, manifest), present)
+        return lacking + [name for name, same in zip(present, is_same, strict=True) if not same]
 
     def commit(self, manifest: Manifest) -> None:
         assert self._begun
@@ -84,13 +99,20 @@ class RemoteStore:
         journal, self._manifests[step], self._begun = self._begun[1], manifest, None
         bucket.delete([journal])
 
+    def set_aside_undone(self, by: Position) -> None:
+        """Set aside what a rollback on the way to `by` has undone, unless no checkpoint would be left."""
+        undone = []
+        for step in sorted(self.steps, reverse=True):
+            if (theirs := self.manifest(step)) and is_undone(theirs.position, by):
+                undone.append(step)
+            elif theirs and step != by.step:
+                break
+        for step in undone if len(undone) < len(self.steps) else ():
+            self._set_aside(step, "diverged")
+
     def tidy(self, newest: Manifest, policy: Checkpoint, milestones: Collection[int]) -> None:
         """Set aside what a rollback has undone, and apply the keeping rules. `newest` is committed."""
-        for step in sorted(self.steps, reverse=True):
-            if (theirs := self.manifest(step)) and is_undone(theirs.position, by=newest.position):
-                self._set_aside(step, "diverged")
-            elif step < newest.position.step:
-                break
+        self.set_aside_undone(by=newest.position)
         earlier = sorted(step for step in self.steps if step <= newest.position.step)
         # Of a long run's many milestones, only the latest bear on what else is kept.
         steps = {*earlier[-policy.keep_last - 1 :], *(set(earlier) - self.milestones)}
@@ -139,6 +161,13 @@ class RemoteStore:
         _, stored = bucket.children(step_url(self.url, manifest.position.step))
         sizes = {each.name: each.size for each in stored}
         return [name for name, file in manifest.files.items() if sizes.get(name) != file.size]
+
+    def _has_shard(self, manifest: Manifest, name: str) -> bool:
+        shard = ShardInBucket(Path(name), manifest.files[name], step_url(self.url, manifest.position.step))
+        with suppress(DamagedCheckpoint):
+            shard.read_header()  # It holds the checksums of the data.
+            return True
+        return False
 
     def _write_extra_file(self, step: int, name: str, content: bytes) -> None:
         url = f"{step_url(self.url, step)}/{TOKENIZER}/{name}"

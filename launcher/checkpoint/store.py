@@ -54,6 +54,8 @@ STEP_PATTERN = r"step-([0-9]{6}|[1-9][0-9]{6,})"
 NODE_PREFIX = ".node-"
 """Of the folder, in a run's, in which a node that does not see rank 0's keeps its shards."""
 JOURNAL = "unfinished.json"
+UPLOAD_JOURNALS = "unfinished"
+"""The folder, beside the checkpoints, in which a bucket has their journals."""
 MANIFEST_DRAFT = "manifest.json.draft"
 MILESTONE = "milestone"
 """An empty file in each checkpoint that `keep_every` has kept. No later recipe deletes such a checkpoint."""
@@ -169,7 +171,11 @@ def was_committed(folder: Path) -> bool:
     names = _names_in(folder)
     if MANIFEST in names or (folder.is_symlink() and not folder.exists()):
         return True
-    return JOURNAL not in names and any(re.match(SHARD_PATTERN, name) for name in names)
+    if JOURNAL in names or not any(re.match(SHARD_PATTERN, name) for name in names):
+        return False
+    # The copy of a bucket has the shards of uploads that were under way, and of manifests that are set aside.
+    journals = folder.parent.glob(f"{UPLOAD_JOURNALS}/{folder.name}.*.json")
+    return not any(journals) and not any(folder.glob("*-manifest.*.json"))
 
 
 def is_run(path: Path) -> bool:

@@ -116,6 +116,8 @@ class Uploader:
     def finish(self, patience_s: float, *, only_needed: bool) -> str | None:
         """Upload what is left. Give up once the bucket has been out for `patience_s`, and return why."""
         self._only_needed, self._failing_since = only_needed, math.inf
+        if self._uploads and self._uploads.lacks_newest():
+            log.info("Waiting for the upload to %s.", self.url)
         self._join(patience_s)
         if self._crash:
             raise self._crash
@@ -180,7 +182,7 @@ class Uploader:
                 if (step := on_rank_zero(self._choose, self._group)) is None:
                     return
                 self._upload(step, self._group)
-                self._failing_since = math.inf
+                self._outage, self._failing_since = None, math.inf
             except PretrainError as error:  # It is the same on every rank, so they stay in step.
                 is_news = self._outage is None
                 self._outage, self._failing_since = error, min(self._failing_since, time.monotonic())

@@ -95,7 +95,6 @@ def main() -> None:
     from launcher.core.errors import PretrainError
     from launcher.core.logs import log_to_console
     from launcher.core.redaction import redact_console
-    from launcher.core.stand_ins import with_urls
 
     app = application([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)
     log_to_console()
@@ -110,7 +109,7 @@ def main() -> None:
             use_copied_modules()
         app(prog_name="pretrain")
     except PretrainError as error:
-        print(with_urls(str(error)), file=sys.stderr)
+        print(error, file=sys.stderr)
         sys.exit(error.exit_status)
 
 

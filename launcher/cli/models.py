@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from launcher.cli.options import RunOrCheckpoint, TrustCode
+from launcher.cli.options import RunOrCheckpoint, TrustCode, on_a_disk
 from launcher.core.errors import InputError
 from launcher.core.stand_ins import with_urls
 
@@ -69,6 +69,7 @@ def export(
     from launcher.checkpoint.fetch import as_folder
     from launcher.checkpoint.saved import open_final
 
+    on_a_disk(out)
     max_shard_bytes = _parse_size(max_shard_size)
     saved = open_final(as_folder(run))
     if not force:
@@ -108,6 +109,7 @@ def average(
     """
     from launcher.pretrained.source import ModelSource
 
+    on_a_disk(out)
     max_shard_bytes, given = _parse_size(max_shard_size), _parse_weights(weights, len(models))
     sources = [ModelSource.named(model) for model in models]
 

@@ -1,11 +1,25 @@
 """The arguments and options that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+from launcher.core.errors import InputError
+
+
+def on_a_disk(path: Path) -> Path:
+    """Refuse a URL, which pathlib would turn into a folder named `s3:`."""
+    if url := re.match(r"(s3|gs|az):/", str(path)):
+        raise InputError(
+            f"This needs a folder on a disk, not a place in {url[1]}://. Give a folder, and copy it to or "
+            "from the bucket with your provider's tool."
+        )
+    return path
+
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", callback=on_a_disk)]
 RunOrCheckpoint = Annotated[
     str, typer.Argument(metavar="RUN", help="A run or one of its checkpoints, in a folder or a bucket.")
 ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import RunFolder
+from launcher.cli.options import RunFolder, on_a_disk
 from launcher.core.errors import InputError, PretrainError
 
 if TYPE_CHECKING:
@@ -213,8 +213,8 @@ def report(
     from launcher.monitor.summary import summarize
 
     for run in runs:
-        check_is_run(run)
-    if output and output.is_dir():
+        check_is_run(on_a_disk(run))
+    if output and on_a_disk(output).is_dir():
         raise InputError(f"--output is the folder {output}, but must name a file, such as {output / REPORT}.")
     if len(runs) == 1 and output is None:
         write_results(runs[0], running=is_running(runs[0]))

@@ -17,7 +17,7 @@ from launcher.core.logs import log_to_console
 from launcher.core.ranks import Ranks, claim_rank
 from launcher.core.redaction import redact_console
 from launcher.core.slurm import ask, job_id
-from launcher.core.stand_ins import with_urls
+from launcher.core.stand_ins import remove_stand_ins
 from launcher.launch.policy import Kind, Outcome, Reason, node_folder, outcome_of, report
 from launcher.launch.processes import prepare_rendezvous, raise_file_limit
 from launcher.launch.snapshot import Snapshot
@@ -123,7 +123,7 @@ class _Worker:
 
     def exit(self, outcome: Outcome) -> NoReturn:
         self._exiting.acquire()  # The watch's thread may call this too, and only one may report.
-        outcome = outcome.model_copy(update={"message": with_urls(outcome.message)})
+        remove_stand_ins()  # A supervised rank is killed, and runs no exit handlers.
         if self.watch:
             self.watch.end(outcome.status)
         for stream in (sys.stdout, sys.stderr):

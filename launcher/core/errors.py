@@ -3,6 +3,8 @@
 import errno
 import re
 
+from launcher.core.stand_ins import with_urls
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
@@ -22,6 +24,9 @@ class PretrainError(Exception):
     exit_status = EXIT_FAILED
     retryable = False
     """Whether trying again unchanged may help. A supervisor then restarts the run."""
+
+    def __str__(self) -> str:
+        return with_urls(super().__str__())
 
 
 class TransientError(PretrainError):
@@ -44,7 +49,7 @@ class SettingError(InputError):
     """An InputError caused by one recipe key. Commands prefix the file and line that set the key."""
 
     def __init__(self, key: str, message: str) -> None:
-        super().__init__(key, message)
+        super().__init__(key, message := with_urls(message))
         self.key = key
         self.message = message
 

@@ -21,6 +21,7 @@ from pydantic import StringConstraints, ValidationError
 
 from launcher.core.errors import InputError, wrap_os_error
 from launcher.core.redaction import redact
+from launcher.core.stand_ins import with_urls
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 FileName = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
@@ -58,7 +59,7 @@ class DamagedCheckpoint(InputError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.path} is damaged: {self.problem}."
+        return with_urls(f"{self.path} is damaged: {self.problem}.")
 
 
 class NewerFormat(InputError):

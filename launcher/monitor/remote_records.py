@@ -23,6 +23,9 @@ from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, is_as_dumped
 
 _DATE = r"\d{8}-\d{6}(-\d+)?"
 _ANY = re.compile(b"")
+_LOG = "logs/rank-00000.log"
+_CURVE = (METRICS, SAMPLES)
+"""The files that a start cuts back to its checkpoint."""
 _HISTORY = {
     METRICS: files.STEPS,
     SAMPLES: files.SAMPLES,
@@ -30,6 +33,7 @@ _HISTORY = {
     TIMELINE: files.TIMELINE,
     SUMMARY: files.SUMMARY,
     EXPERT_LOADS: files.EXPERT_LOADS,
+    _LOG: files.LOG,
     "wandb/run-id": _ANY,
 }
 """The files that belong to one line of checkpoints, and so go with those that the run goes on from."""
@@ -39,7 +43,6 @@ _RECORDS = {re.escape(name): signature for name, signature in _HISTORY.items()} 
     "|".join(map(re.escape, (README, RESOLVED_FILE, ORIGINAL_FILE))): _ANY,
     rf"{CURVES}/[\w-][\w.-]*\.png": files.CHART,
     r"tensorboard/events\.out\.tfevents\.[\w.-]+": _ANY,
-    r"logs/rank-00000\.log": files.LOG,
     rf"(metrics|samples)\.{_DATE}\.jsonl": _ANY,
     rf"earlier-run\.{_DATE}/((metrics|samples)\.jsonl|summary\.json)": _ANY,
 }
@@ -96,16 +99,14 @@ class RemoteRecords:
             elif name in _HISTORY and prefer_theirs:
                 ours = path.read_bytes()
                 bucket.download(stored, path)
-                if name in (METRICS, SAMPLES) and not path.read_bytes().startswith(ours):
+                if name in (*_CURVE, _LOG) and not path.read_bytes().startswith(ours):
                     files.replace(files.dated(path), ours)
-            elif name in (METRICS, SAMPLES) and keep_theirs:
+            elif name in _CURVE and keep_theirs:
                 bucket.download(stored, copy := files.dated(path))
                 if path.read_bytes().startswith(copy.read_bytes()):
                     copy.unlink()
-            elif name.startswith("tensorboard/") and stored.size == path.stat().st_size:
-                self._sent[name] = _stamp(path)
 
-    def send(self) -> None:
+    def send(self, *, with_curve: bool) -> None:
         """Upload the records that have changed."""
         with files.reading(self._run):
             folders = [
@@ -114,18 +115,20 @@ class RemoteRecords:
             paths = [path for folder in (self._run, *folders) for path in folder.iterdir()]
             names = [name for path in paths if _signature(name := path.relative_to(self._run).as_posix())]
         self._lease.renew()
-        bucket.in_parallel(self._send, names)
+        bucket.in_parallel(self._send, [name for name in names if with_curve or name not in _CURVE])
 
     def _send(self, name: str) -> None:
         path, url = self._run / name, f"{self._lease.url}/{name}"
         if not path.is_file() or (stamp := _stamp(path)) == self._sent.get(name):
+            return
+        expected = self._stored.get(name)
+        if name.startswith("tensorboard/") and expected and expected.size >= stamp[0]:  # These only grow.
             return
         if (content := self._content(name)) is None:
             return
         # Conditional, so that a job that has lost the lease cannot overwrite what the next one wrote.
         try:
             is_large = len(content) > _ONE_REQUEST_BYTES
-            expected = self._stored.get(name)
             self._stored[name] = bucket.write(url, content, "anything" if is_large else expected or "nothing")
         except bucket.Conflict:
             expected = bucket.stat(url)

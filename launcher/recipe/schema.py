@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import model_validator
 
+from launcher.core.bucket import is_url
 from launcher.core.errors import RuledOut, SettingError
 from launcher.recipe import values
 from launcher.recipe.experts import MoeShape, check_moe, resolve_moe
@@ -72,6 +73,8 @@ class Recipe(Section):
 
 
 def check_recipe(recipe: Recipe) -> None:
+    if is_url(recipe.output):
+        raise SettingError("output", "output must be a folder on a disk. Give the URL as checkpoint.remote.")
     check_model(recipe.model)
     _check_revisions(recipe.model, recipe.data)
     _check_sources(recipe.data)

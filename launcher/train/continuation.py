@@ -7,14 +7,17 @@ rate with the new one's at the saved position. Imports no torch.
 import itertools
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.checkpoint import store
+from launcher.checkpoint.fetch import listed_steps, manifests_in, run_of, step_url
+from launcher.checkpoint.manifest import Manifest, remote_of
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core import hub
+from launcher.core.bucket import is_url
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import DamagedCheckpoint
@@ -274,8 +277,10 @@ def _check_decay(saved: SavedCheckpoint, old: _Schedules, new: _Schedules) -> No
         )
     else:
         overrides = [] if saved.branch else [f"output={_unused_name(Path(new.recipe.output))}"]
-        overrides.append(f"train.branch_from={stable.folder}")
-        if pinned := _pinned_stages(old, new, stable.manifest.position):
+        if (remote := new.recipe.checkpoint.remote) and not saved.branch:
+            overrides.append(f"checkpoint.remote={_unused_url(remote)}")
+        overrides.append(f"train.branch_from={stable[0]}")
+        if pinned := _pinned_stages(old, new, stable[1].position):
             overrides.append(pinned)
         advice = f"Branch from before the decay instead, by adding:\n  {_flags(*overrides)}"
     raise InputError(
@@ -284,25 +289,38 @@ def _check_decay(saved: SavedCheckpoint, old: _Schedules, new: _Schedules) -> No
     )
 
 
-def _last_stable_checkpoint(saved: SavedCheckpoint, decay_start: float) -> SavedCheckpoint | None:
+def _last_stable_checkpoint(saved: SavedCheckpoint, decay_start: float) -> tuple[str, Manifest] | None:
     """Find the last checkpoint before the decay, in the run or else in the run that it branched from."""
-    folders = store.committed(_run_of(saved))
-    if branch_from := saved.recipe.train.branch_from:
-        parent = Path(branch_from).expanduser()
-        parent_run = parent.parent.parent if parent.parent.name == store.CHECKPOINTS else parent
-        folders = store.committed(parent_run) + folders
-    for folder in reversed(folders):
-        with suppress(DamagedCheckpoint):
-            manifest = store.read_whole(folder)
+    url, parent = remote_of(saved.folder), saved.recipe.train.branch_from
+    for run in filter(None, [url and run_of(url), str(_run_of(saved)), parent and run_of(parent)]):
+        for location, manifest in _checkpoints_of(run):
             if manifest.position.tokens <= decay_start and not manifest.is_troubled:
-                return SavedCheckpoint(folder, manifest)
+                return location, manifest
     return None
+
+
+def _checkpoints_of(run: str) -> Iterator[tuple[str, Manifest]]:
+    """Yield the whole checkpoints in a folder or a bucket, newest first."""
+    if is_url(run):
+        yield from ((step_url(run, each.position.step), each) for each in manifests_in(run))
+        return
+    for folder in reversed(store.committed(Path(run).expanduser())):
+        with suppress(DamagedCheckpoint):
+            yield str(folder), store.read_whole(folder)
+
+
+def _unused_url(url: str) -> str:
+    names = (f"{url}{'-' if url.count('/') > 2 else '/'}{suffix}" for suffix in _suffixes())
+    return next(name for name in names if not listed_steps(name))
+
+
+def _suffixes() -> Iterator[str]:
+    return itertools.chain(["longer"], (f"longer-{number}" for number in itertools.count(2)))
 
 
 def _unused_name(run: Path) -> Path:
     run = run if run.name not in ("", "..") else run.resolve()
-    suffixes = itertools.chain(["longer"], (f"longer-{number}" for number in itertools.count(2)))
-    return next(path for each in suffixes if not (path := run.with_name(f"{run.name}-{each}")).exists())
+    return next(path for each in _suffixes() if not (path := run.with_name(f"{run.name}-{each}")).exists())
 
 
 def _check_begun_stages(old: _Schedules, new: _Schedules, position: Position) -> None:

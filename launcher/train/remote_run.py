@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from launcher.checkpoint import store
 from launcher.checkpoint.export_folder import FINAL, model_in
-from launcher.checkpoint.fetch import fetch, listed_steps, newest_of, step_url
+from launcher.checkpoint.fetch import fetch, listed_steps, manifests_in, newest_of, step_url
 from launcher.checkpoint.lease import Lease, read_holder
 from launcher.checkpoint.manifest import Manifest
 from launcher.checkpoint.remote_export import (
@@ -23,7 +23,7 @@ from launcher.checkpoint.remote_export import (
     send_export,
     withdraw_export,
 )
-from launcher.checkpoint.remote_store import RemoteStore, is_undone
+from launcher.checkpoint.remote_store import RemoteStore, has_passed, is_undone
 from launcher.checkpoint.saved import SavedCheckpoint, open_latest
 from launcher.checkpoint.uploads import Uploads, send_shards
 from launcher.core.errors import InputError, PretrainError, SettingError
@@ -70,6 +70,13 @@ def _own_token(run: Path, url: str) -> str | None:
     return link.token if link and link.place == _place(run) else None
 
 
+def _own_newest(run: Path) -> Manifest | None:
+    for folder in reversed(store.committed(run)):
+        with suppress(DamagedCheckpoint):
+            return store.read_own_manifest(folder)
+    return None
+
+
 def find_remote(recipe: Recipe) -> SavedCheckpoint | None:
     """Open the bucket's newest checkpoint if a start would go on from there. This writes nothing."""
     run, url = Path(recipe.output), recipe.checkpoint.remote
@@ -99,8 +106,9 @@ class RemoteRun:
         if read_holder(self.url) is None:
             self._refuse_others_files()
         link = _read_link(self._run, self.url)
-        self._was_linked = link is not None and bool(link.writers)
         self.lease = Lease(self.url, _own_token(self._run, self.url))
+        # A lease that was deleted, or a place that was filled by hand, names no writer.
+        self._was_linked = bool(link and link.writers and self.lease.last_writer)
         self._is_current = link is not None and self.lease.last_writer in link.writers
         try:
             self._write_link(link.writers if link else [])
@@ -108,14 +116,14 @@ class RemoteRun:
         except BaseException:
             self.close()
             raise
-        self.uploads = Uploads(self._run, self._remote, self._policy, self._records.send)
+        self.uploads = Uploads(self._run, self._remote, self._policy, self._send_records)
 
     def close(self) -> None:
         self.lease.close()
 
     def restore(self, *, force: bool = False) -> None:
         """Give the folder the bucket's checkpoints, without their shards, and its records and model."""
-        ours, theirs = self._own_newest(), self._remote.newest()
+        ours, theirs = _own_newest(self._run), self._remote.newest()
         is_ahead = self._is_ahead(ours, theirs)
         self._check_final(theirs or ours, force=force)
         if theirs and not is_ahead:
@@ -157,7 +165,7 @@ class RemoteRun:
     def send_results(self, *, with_model: bool) -> None:
         if with_model:
             send_export(self._run / FINAL, f"{self.url}/{FINAL}", self.lease)
-        self._records.send()
+        self._send_records()
 
     def _write_link(self, writers: list[str | None]) -> None:
         link = _Link(url=self.url, place=_place(self._run), token=self.lease.token, writers=writers)
@@ -173,11 +181,9 @@ class RemoteRun:
                 "it did not write. Choose another place, or move those objects away.",
             )
 
-    def _own_newest(self) -> Manifest | None:
-        for folder in reversed(store.committed(self._run)):
-            with suppress(DamagedCheckpoint):
-                return store.read_own_manifest(folder)
-        return None
+    def _send_records(self) -> None:
+        # A rollback cuts the curve. Until the bucket follows it, a resume there needs the curve as it was.
+        self._records.send(with_curve=has_passed(_own_newest(self._run), self._remote.newest()))
 
     def _is_ahead(self, ours: Manifest | None, theirs: Manifest | None) -> bool:
         """Whether the run goes on from the folder. Refuse a bucket that holds another run."""
@@ -186,25 +192,36 @@ class RemoteRun:
         if ours is None:
             return False
         advice = f"Choose another {_KEY}. To go on with the bucket's run, choose another output."
-        if ours.run and theirs.run and ours.run.id != theirs.run.id:
+        if not self._is_same_run(ours, theirs):
             raise SettingError(_KEY, f"{self.url} holds another run than {self._run} does. {advice}")
         if self._was_linked:
-            return self._is_current
-        if _leads_to(theirs.position, ours.position):
-            return True
-        if not _leads_to(ours.position, theirs.position):
+            has_gone_back = rollback.is_pending(self._run) or is_undone(theirs.position, by=ours.position)
+            return self._is_current and (has_gone_back or has_passed(ours, theirs))
+        if _leads_to(ours.position, theirs.position):
+            return False
+        if not _leads_to(theirs.position, ours.position):
             raise SettingError(
                 _KEY, f"{self.url} and {self._run} have trained on in different ways. {advice}"
             )
-        return False
+        return True
+
+    def _is_same_run(self, ours: Manifest, theirs: Manifest) -> bool:
+        if ours.run and theirs.run:
+            return ours.run.id == theirs.run.id
+        if self._was_linked and self._is_current:
+            return True
+        # The first release gave runs no id, so they must have had a checkpoint in common.
+        own = store.identity_of(store.step_folder(self._run, ours.position.step), ours).older_checkpoints
+        others = theirs.run.older_checkpoints if theirs.run else (theirs.checksum, theirs.first_checksum)
+        return not {*own, ours.first_checksum or ours.checksum}.isdisjoint(others)
 
     def _check_final(self, newest: Manifest | None, *, force: bool) -> None:
         """Protect the bucket's model from a folder's own. In any other folder it is fetched and checked."""
         check_replaceable_at(url := f"{self.url}/{FINAL}")
         ours, theirs = model_in(self._run / FINAL), record_at(url)
-        if force or not (ours and theirs and theirs.checkpoint):
+        if force or not (ours and theirs) or theirs.checkpoint in (None, ours.checkpoint):
             return
-        if theirs.run != (newest.run.id if newest and newest.run else ours.run):
+        if not (theirs.is_from(newest.run) if newest and newest.run else ours.run and ours.run == theirs.run):
             raise SettingError(
                 _KEY,
                 f"{url} holds the model of another run, which this one would replace. Choose another "
@@ -219,7 +236,7 @@ class RemoteRun:
                 if self._remote.has(ours):
                     return
                 if ours.position.step not in self._remote.steps and _leads_to(ours.position, theirs.position):
-                    return
+                    continue
             with writing(folder):
                 store.set_aside(folder, "superseded")
 
@@ -263,6 +280,7 @@ def send_last_records(recipe: Recipe) -> None:
         with lock_run(run):
             if (found := read_holder(url)) and found[0].token == _own_token(run, url):
                 with closing(lease := Lease(url, link.token)):
-                    RemoteRecords(run, lease).send()
+                    theirs = next(manifests_in(url), None)
+                    RemoteRecords(run, lease).send(with_curve=has_passed(_own_newest(run), theirs))
     except PretrainError as error:
         log.warning("The run's last events are not in the bucket. %s", error)

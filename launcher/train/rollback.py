@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from launcher.checkpoint import store
-from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, RunState
+from launcher.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, RunState, remote_of
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.tokens import saved_files
 from launcher.core.errors import PretrainError
@@ -46,9 +46,10 @@ def decide(diverged: Diverged, run: Path, max_rollbacks: int) -> None:
         lower = f"a lower optimizer.lr{', or bf16' if diverged.state.loss_scale else ''}"
         advice = f"Start anew, in another output and with {lower}."
         if good:
+            folder = store.step_folder(run, good[-1].position.step)
             advice = (
                 f"Branch into another output, with {lower}: --set recovery.max_rollbacks={2 * max_rollbacks} "
-                f"--set train.branch_from={store.step_folder(run, good[-1].position.step)}"
+                f"--set train.branch_from={remote_of(folder) or folder}"
             )
         raise PretrainError(f"{diverged}, so the run has diverged. It is not rolled back: {why}.\n{advice}")
     # The last rollback went to this checkpoint and did not help, so go one further back.

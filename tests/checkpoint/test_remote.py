@@ -1,9 +1,9 @@
 """The lease, and checkpoints in a real S3 server, with faults at every request."""
 
-import itertools
 import shutil
 import threading
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -11,13 +11,18 @@ from launcher.checkpoint import lease, store
 from launcher.checkpoint.fetch import as_folder, step_url
 from launcher.checkpoint.lease import Lease, LeaseLost, is_held
 from launcher.checkpoint.load import Reader
+from launcher.checkpoint.manifest import RunIdentity
 from launcher.checkpoint.remote_store import RemoteStore
+from launcher.checkpoint.saved import open_latest
 from launcher.checkpoint.uploads import Uploads, send_shards
 from launcher.checkpoint.verify import verify
 from launcher.core import bucket
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.files import DamagedCheckpoint
+from launcher.core.position import Skip
+from launcher.recipe.load import load_recipe
 from launcher.recipe.sections import Checkpoint
+from launcher.train.remote_run import restored, send_last_records
 from tests.checkpoint import states
 from tests.checkpoint.states import blank, rows, run_state, same, save, save_as_ranks, values, whole
 
@@ -90,29 +95,32 @@ def test_a_lease_outlasts_an_outage_and_a_lost_answer(s3):
     assert not held.is_lost
 
 
-def test_a_cut_at_any_request_leaves_a_whole_checkpoint_and_no_litter(s3, tmp_path):
+def test_a_cut_at_any_request_leaves_a_whole_checkpoint_and_no_litter(s3, tmp_path, monkeypatch):
     """The upload of step 2 deletes step 1, and then step 2 is saved again."""
     for name, step, seed in (("a", 1, 1), ("b", 2, 2), ("c", 2, 3)):
         shards = [rows(values(seed), rank, 2) for rank in range(2)]
         if name == "c":
             shutil.copytree(tmp_path / "b", tmp_path / "c")
         save_as_ranks(tmp_path / name, run_state(step), shards, extra_files={"tokenizer.json": b"{}"})
-    found = []
-    for cut_at in itertools.count():
-        url, changes = f"{s3.url}/{cut_at}", itertools.count()
-        upload(uploads_of(tmp_path / "a", url), tmp_path / "a")
-        bucket.write(f"{step_url(url, 1)}/notes.txt", b"mine")
-        # Reads change nothing, so a kill at one is the same as at the next write.
-        s3.fault = lambda request, at=cut_at, n=changes: (
-            "cut"
-            if request.method not in ("GET", "HEAD") and "lease" not in request.key and next(n) >= at
-            else None
-        )
-        with suppress(PretrainError):
-            for run in (tmp_path / "b", tmp_path / "c"):
-                upload(uploads_of(run, url, keep_last=1), run)
-        s3.fault = lambda request: None
+    upload(uploads_of(tmp_path / "a", live := f"{s3.url}/live"), tmp_path / "a")
+    bucket.write(f"{step_url(live, 1)}/notes.txt", b"mine")
+    cuts, found = [], []
 
+    def keep_a_copy():
+        cuts.append(url := f"{s3.url}/{len(cuts)}")
+        for name in keys(live):
+            bucket.copy(f"{live}/checkpoints/{name}", f"{url}/checkpoints/{name}")
+
+    def before(request):  # Reads change nothing, so a kill at one is the same as at the next write.
+        if request.method not in ("GET", "HEAD") and "/live/checkpoints/" in request.key:
+            keep_a_copy()
+
+    monkeypatch.setattr(bucket, "in_parallel", lambda request, items, *_: list(map(request, items)))
+    s3.fault = before
+    for run in (tmp_path / "b", tmp_path / "c"):
+        upload(uploads_of(run, live, keep_last=1), run)
+    keep_a_copy()
+    for url in cuts:
         _, state = states.resume(as_folder(url))
         found.append(next(seed for seed in (1, 2, 3) if same(state, values(seed))))
         remote = RemoteStore(Lease(url))
@@ -122,8 +130,6 @@ def test_a_cut_at_any_request_leaves_a_whole_checkpoint_and_no_litter(s3, tmp_pa
             names = [*remote.manifest(step).files, "manifest.json", "tokenizer/tokenizer.json"]
             listed.update(f"step-{step:06d}/{name}" for name in names)
         assert keys(url) == sorted(listed)
-        if next(changes) <= cut_at:
-            break
     assert found == sorted(found) and set(found) == {1, 2, 3} and remote.steps == {2}
 
 
@@ -157,6 +163,13 @@ def test_the_newest_goes_first_and_the_keeping_rules_apply(s3, tmp_path):
     save(later := tmp_path / "later", 11, eval_loss=5)
     upload(uploads_of(later, s3.url, keep_last=1), later)
     assert sorted({int(key[5:11]) for key in keys(s3.url)}) == [3, 4, 8, 11]
+
+
+def test_a_shard_of_the_same_name_and_size_is_not_taken_for_ours(s3, tmp_path):
+    for seed in (1, 2):
+        save(run := tmp_path / str(seed), 1, seed=seed)
+        upload(uploads_of(run, s3.url), run)
+    assert same(states.resume(as_folder(s3.url))[1], values(2))
 
 
 def test_a_rank_reads_only_its_part(s3, tmp_path):
@@ -200,3 +213,84 @@ def test_an_outage_is_not_taken_for_damage(s3, tmp_path):
     with pytest.raises(PretrainError, match="throttling"):
         states.resume(tmp_path)
     assert states.steps(tmp_path) == [1, 2]
+
+
+def recipe_of(run, url):
+    return load_recipe("tiny", [f"output={run}", f"checkpoint.remote={url}", "checkpoint.keep_last=9"]).recipe
+
+
+def trained(run, *steps, loss=1, skips=(), identity=None):
+    """Saves the steps, and writes a curve up to the last."""
+    for step in steps:
+        position = run_state(step).position.model_copy(update={"skips": skips})
+        state = run_state(step, position=position, run=identity or RunIdentity(id="0" * 32))
+        save_as_ranks(run, state, [whole(values(100 * loss + step))])
+    lines = (f'{{"step": {step}, "loss": {loss}, "time": 0}}\n' for step in range(1, steps[-1] + 1))
+    (run / "metrics.jsonl").write_text(curve := "".join(lines))
+    return curve
+
+
+def resumed(run, url):
+    """The step and the curve from which a start in this folder goes on."""
+    run.mkdir(exist_ok=True)
+    with restored(recipe_of(run, url)):
+        return states.resume(run)[0], (run / "metrics.jsonl").read_text()
+
+
+def test_the_curve_in_the_bucket_reaches_its_checkpoint_all_through_a_rollback(s3, tmp_path):
+    whole_curve = trained(run := tmp_path / "run", 2, 4)
+    with restored(recipe := recipe_of(run, s3.url)) as remote:
+        upload(remote.uploads, run)
+        store.set_aside(store.step_folder(run, 4), "diverged")
+        skip = Skip(step=2, tokens=0, samples={}, from_step=5, from_tokens=1, reason="")
+        trained(run, 2, skips=(skip,))
+        remote.send_results(with_model=False)
+    send_last_records(recipe)
+    assert bucket.read(f"{s3.url}/metrics.jsonl")[0].decode() == whole_curve
+    with restored(recipe) as remote:
+        begin(remote.uploads, run, 2)
+        assert states.resume(as_folder(s3.url))[0] == 2
+
+        # A copy by hand has the shards of the undone step, and of an upload that is under way.
+        trained(run, 6, skips=(skip,))
+        begin(remote.uploads, run, 6)
+    for each in bucket.objects(s3.url):
+        bucket.download(each, tmp_path / "copy" / each.url.removeprefix(f"{s3.url}/"))
+    assert store.find_checkpoints(tmp_path / "copy") == [store.step_folder(tmp_path / "copy", 2)]
+
+
+@pytest.mark.parametrize("has_lease", [True, False])
+def test_a_stale_folder_takes_the_curve_and_every_checkpoint_from_the_bucket(s3, tmp_path, has_lease):
+    trained(stale := tmp_path / "stale", 2)
+    with restored(recipe_of(stale, s3.url)) as remote:
+        upload(remote.uploads, stale)
+    trained(stale, 4, 5)
+    resumed(other := tmp_path / "other", s3.url)
+    curve = trained(other, 4, 6, loss=2)
+    with restored(recipe_of(other, s3.url)) as remote:
+        upload(remote.uploads, other)
+    bucket.delete([] if has_lease else [f"{s3.url}/{lease.LEASE}"])
+    assert resumed(stale, s3.url) == (6, curve)
+    assert len({store.read_whole(store.step_folder(run, 4)).checksum for run in (stale, other)}) == 1
+
+
+def test_runs_of_the_first_release_are_told_apart_without_ids(s3, tmp_path):
+    formats = Path(__file__).parents[1] / "formats"
+    first, other = (
+        shutil.copytree(formats / name / "run", tmp_path / name) for name in ("version-1-longer", "version-1")
+    )
+    with restored(recipe_of(first, s3.url)) as remote:
+        upload(remote.uploads, first)
+        remote.send_results(with_model=True)
+    trained(unrelated := tmp_path / "unrelated", 100)
+    for run in (other, unrelated):
+        with pytest.raises(InputError, match="holds another run"), restored(recipe_of(run, s3.url)):
+            pass
+
+    # Trained further, it has an id, which its model in the bucket lacks.
+    saved = open_latest(str(first), None)
+    trained(first, 8, identity=store.identity_of(saved.folder, saved.manifest))
+    for _ in range(2):
+        with restored(recipe_of(first, s3.url)) as remote:
+            upload(remote.uploads, first)
+    assert states.resume(as_folder(s3.url))[0] == 8
