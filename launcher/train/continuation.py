@@ -14,7 +14,7 @@ from pathlib import Path
 
 from launcher.checkpoint import store
 from launcher.checkpoint.fetch import listed_steps, manifests_in, run_of, step_url
-from launcher.checkpoint.manifest import Manifest, remote_of
+from launcher.checkpoint.manifest import Manifest
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core import hub
 from launcher.core.bucket import is_url
@@ -22,6 +22,7 @@ from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import DamagedCheckpoint
 from launcher.core.position import Position
+from launcher.core.stand_ins import with_urls
 from launcher.data.loader import stage_starts
 from launcher.monitor.timeline import METRICS, TrainEntry, read_lines, read_timeline
 from launcher.optim.schedule import Schedule, last_step, run_tokens
@@ -268,7 +269,7 @@ def _check_decay(saved: SavedCheckpoint, old: _Schedules, new: _Schedules) -> No
     is_rewound = replace(after, peak=before.peak, floor=before.floor).lr(tokens) > rate
     if not (is_rewound and next_rate > rate):
         return
-    stable = _last_stable_checkpoint(saved, before.decay_start)
+    stable = _last_stable_checkpoint(saved, before.decay_start, new.recipe.checkpoint.remote)
     if stable is None:
         advice = (
             f"No checkpoint from before the decay is kept in {saved.folder.parent}, so there is none to give "
@@ -289,14 +290,20 @@ def _check_decay(saved: SavedCheckpoint, old: _Schedules, new: _Schedules) -> No
     )
 
 
-def _last_stable_checkpoint(saved: SavedCheckpoint, decay_start: float) -> tuple[str, Manifest] | None:
+def _last_stable_checkpoint(
+    saved: SavedCheckpoint, decay_start: float, remote: str | None
+) -> tuple[str, Manifest] | None:
     """Find the last checkpoint before the decay, in the run or else in the run that it branched from."""
-    url, parent = remote_of(saved.folder), saved.recipe.train.branch_from
-    for run in filter(None, [url and run_of(url), str(_run_of(saved)), parent and run_of(parent)]):
-        for location, manifest in _checkpoints_of(run):
-            if manifest.position.tokens <= decay_start and not manifest.is_troubled:
-                return location, manifest
-    return None
+
+    def last_in(run: str) -> Iterator[tuple[str, Manifest]]:
+        good = (each for each in _checkpoints_of(run) if not each[1].is_troubled)
+        return itertools.islice((each for each in good if each[1].position.tokens <= decay_start), 1)
+
+    copies = dict.fromkeys([None if saved.branch else remote, with_urls(str(_run_of(saved)))])
+    found = [each for run in copies if run for each in last_in(run)]
+    if not found and (parent := saved.recipe.train.branch_from):
+        found += last_in(run_of(parent))
+    return max(found, key=lambda each: each[1].position.step, default=None)
 
 
 def _checkpoints_of(run: str) -> Iterator[tuple[str, Manifest]]:

@@ -248,8 +248,7 @@ class RemoteRun:
         if (newest := remote.newest()) and newest.best:
             wanted.add(newest.best.step)
         for step in sorted(wanted, reverse=True):
-            theirs = remote.manifest(step)
-            if not (ours and theirs and is_undone(theirs.position, by=ours.position)):
+            if ours is None or has_passed(ours, remote.manifest(step)):
                 self.fetch_step(step)
 
 

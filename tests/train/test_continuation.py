@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
+from launcher.checkpoint.fetch import step_url
 from launcher.checkpoint.manifest import Best
+from launcher.core import bucket
 from launcher.core.errors import InputError
 from launcher.recipe.load import load_recipe
 from launcher.train.spec import open_data, read_spec
@@ -123,6 +125,21 @@ def test_a_branch_from_within_the_decay_is_pointed_to_its_parent(done):
     done.start("late", *WSD, branch_from)
     flags = advised(refusal(done, "late", None, branch_from, "train.steps=20"))
     assert flags[-1] == f"train.branch_from={done.folder}/wsd/checkpoints/step-000007"
+
+
+def test_the_checkpoint_before_the_decay_is_found_in_a_bucket(done, s3, tmp_path):
+    for step in (3, 7, 10):
+        for path in (done.folder / f"wsd/checkpoints/step-{step:06d}").iterdir():
+            if path.is_file():
+                bucket.upload(path, f"{step_url(s3.url, step)}/{path.name}")
+            for file in path.glob("*"):
+                bucket.upload(file, f"{step_url(s3.url, step)}/{path.name}/{file.name}")
+    for place in (f"checkpoint.remote={s3.url}", f"train.branch_from={step_url(s3.url, 10)}"):
+        words = [f"output={tmp_path}", "train.steps=20", place]
+        message = refusal(done, "wsd", None, *words)
+        assert message.startswith(f"{step_url(s3.url, 10)} comes after")
+        job, position = go_on(done, "wsd", None, *words, *advised(message))
+        assert position.step == 7 and job.recipe.checkpoint.remote != s3.url
 
 
 def test_without_a_checkpoint_from_before_the_decay_the_refusal_says_so(done):

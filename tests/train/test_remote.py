@@ -121,6 +121,9 @@ def test_killed_and_wiped_nodes_are_followed_by_another_layout_and_every_command
     )
     for command in ("status", "verify", "eval"):
         assert "holds no" in refusal(command, f"{s3.url}/nothing")
+    for command in (["stop"], ["report"], ["export", s3.url], ["average", s3.url, s3.url, "--out"]):
+        assert "needs a folder on a disk" in refusal(*command, f"{s3.url}/model")
+    assert "as checkpoint.remote" in refusal("run", *runs.arguments("run", f"output={s3.url}"))
 
     runs.start("branch", *WORDS, f"train.branch_from={step_url(s3.url, 10)}", ranks=2)
     assert runs.curve("branch") == pytest.approx(unbroken.curve("run")[10:], rel=1e-5)
