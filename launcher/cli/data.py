@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Overrides, RecipeName, RunFolder, TrustCode
+from launcher.cli.options import Overrides, RecipeName, RunFolder, TrustCode, on_a_disk
 from launcher.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -197,7 +197,7 @@ def _parse_steps(text: str) -> range:
 def _resolved_recipe(run: Path, overrides: list[str]) -> "LoadedRecipe":
     from launcher.recipe.load import RESOLVED_FILE, load_recipe
 
-    if not (run / RESOLVED_FILE).is_file():
+    if not (on_a_disk(run) / RESOLVED_FILE).is_file():
         raise InputError(f"{run} is not a run's folder: it has no recipe.yaml. Give a recipe's `output`.")
     # The folder may have been moved since the run was in it.
     return load_recipe(

@@ -48,6 +48,7 @@ _RECORDS = {re.escape(name): signature for name, signature in _HISTORY.items()} 
 }
 """The pattern of each record's name, and how to tell it from someone else's file of that name."""
 _FOLDERS = re.compile(rf"{CURVES}|tensorboard|logs|wandb|earlier-run\.{_DATE}")
+_MESSAGE = re.compile(rb'(?:(?<="message":")|(?<="message": "))(?:[^"\\]|\\.)*')
 _ONE_REQUEST_BYTES = 4 * bucket.PART_BYTES
 
 
@@ -146,7 +147,15 @@ class RemoteRecords:
             content = path.read_bytes()
         if name == RESOLVED_FILE and not is_as_dumped(content.decode(errors="replace")):
             return None
-        return redact(content.decode(errors="replace")).encode() if name == ORIGINAL_FILE else content
+        # The first release did not redact what it wrote.
+        if name in (ORIGINAL_FILE, _LOG):
+            return _redacted(content)
+        has_messages = name in (EVENTS, TIMELINE, SUMMARY)
+        return _MESSAGE.sub(lambda found: _redacted(found[0]), content) if has_messages else content
+
+
+def _redacted(text: bytes) -> bytes:
+    return redact(text.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _signature(name: str) -> files.Signature | None:

@@ -30,6 +30,7 @@ from launcher.core.errors import InputError, PretrainError, SettingError
 from launcher.core.files import DamagedCheckpoint, replace, writing
 from launcher.core.lock import lock_run
 from launcher.core.position import Change, Position, Skip
+from launcher.core.redaction import redact_recipe
 from launcher.monitor.remote_records import RemoteRecords, stored_records
 from launcher.monitor.timeline import TIMELINE
 from launcher.recipe.schema import Recipe
@@ -123,6 +124,8 @@ class RemoteRun:
 
     def restore(self, *, force: bool = False) -> None:
         """Give the folder the bucket's checkpoints, without their shards, and its records and model."""
+        if not self._was_linked:
+            self._refuse_secrets()
         ours, theirs = _own_newest(self._run), self._remote.newest()
         is_ahead = self._is_ahead(ours, theirs)
         self._check_final(theirs or ours, force=force)
@@ -170,6 +173,16 @@ class RemoteRun:
     def _write_link(self, writers: list[str | None]) -> None:
         link = _Link(url=self.url, place=_place(self._run), token=self.lease.token, writers=writers)
         replace(self._run / _LINK, link.model_dump_json())
+
+    def _refuse_secrets(self) -> None:
+        """The first release kept a recipe's secrets in its manifests, which are uploaded unchanged."""
+        for step, manifest in store.whole_checkpoints(self._run).items():
+            if redact_recipe(manifest.recipe) != manifest.recipe:
+                raise SettingError(
+                    _KEY,
+                    f"{store.step_folder(self._run, step)} has a secret in its recipe, which {_KEY} would "
+                    f"upload. Save a later step without {_KEY}, and move the earlier checkpoints away.",
+                )
 
     def _refuse_others_files(self) -> None:
         """Check a place where no job has been. It may hold a run's folder that was copied there by hand."""

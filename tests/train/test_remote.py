@@ -14,7 +14,9 @@ from safetensors.torch import load_file
 from launcher.checkpoint import lease, store, uploader
 from launcher.checkpoint.fetch import listed_steps, manifest_at, step_url
 from launcher.core import bucket
+from launcher.launch.events import Event, append_event
 from launcher.train import remote
+from tests.checkpoint.states import forge_manifest
 from tests.support.bucket import KEY_ID, SECRET
 from tests.support.commands import pretrain, refusal
 from tests.support.runs import Runs, assert_identical
@@ -239,7 +241,20 @@ def test_a_place_with_another_run_or_other_files_is_refused(runs, start, s3, unb
     assert "would overwrite README.md" in start(status=2)
     bucket.delete([f"{s3.url}/README.md"])
     shutil.copytree(unbroken.folder / "run", "node0/run", dirs_exist_ok=True)
+    old = Path(shutil.copytree("node0/run/checkpoints/step-000010", "node0/run/checkpoints/step-000008"))
+    secret = {"slurm": {"options": ["--export=HF_TOKEN=hunter2hunter2"]}}
+    forge_manifest(old, lambda fields: (fields["position"].update(step=8), fields["recipe"].update(secret)))
+    assert "step-000008 has a secret" in start(status=2)
+    shutil.rmtree(old)
+    said = 'said "HF_TOKEN=hunter2hunter2"'
+    append_event(
+        Path("node0/run"), Event.model_construct(time=1.0, event="fault", job="1", step=0, message=said)
+    )
+    with Path("node0/run/logs/rank-00000.log").open("a") as file:
+        print(said, file=file)
     assert "is finished" in start() and steps_in(s3.url) == [10, 12]
+    assert not any(b"hunter2" in bucket.read(each.url)[0] for each in bucket.objects(s3.url))
+    assert json.loads(bucket.read(f"{s3.url}/events.jsonl")[0])["message"] == 'said "HF_TOKEN=<redacted>"'
 
     wipe(0)
     runs.start("node0/run", "--stop-after=1", status=75)
