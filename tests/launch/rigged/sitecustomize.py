@@ -76,9 +76,9 @@ if loads := os.environ.get("PRETRAIN_TEST_LOADS"):
 if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
     import scripted
 
-    from launcher.train import spec
+    from launcher.train import resume
 
-    spec.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
+    resume.open_latest = lambda *_: None  # Its checkpoints hold no tensors.
     sys.modules["launcher.train.trainer"] = scripted
     for name in ("launcher.engines.fsdp", "torch._dynamo"):
         sys.modules[name] = types.ModuleType(name)
