@@ -164,7 +164,12 @@ def test_with_a_bucket_a_host_files_nodes_need_no_shared_folder_either(cloud, ru
         ([], [], "node2 does not see node 0's folder .* set checkpoint.remote"),
         ([], ["optimizer.lr=1", "--stop-after=3"], r"\(node2\) differs .* in --stop-after, optimizer.lr\."),
         (["train.global_batch=9"], [], r"Node 0 \(node1\) cannot start the run. .*global_batch is 9"),
-        ([], ["--recipe=absent"], r"Node 1 \(node2\) cannot take part. There is no recipe absent"),
+        pytest.param(
+            [],
+            ["--recipe=absent"],
+            r"Node 1 \(node2\) cannot take part. There is no recipe absent",
+            marks=pytest.mark.extended,
+        ),
     ],
     ids=["separate folders", "other settings", "node 0 refuses", "node 1 refuses"],
 )
@@ -175,6 +180,7 @@ def test_bad_input_on_one_node_ends_both_with_status_2(machines, first, second, 
     assert not any("Traceback" in each for each in errors)
 
 
+@pytest.mark.extended
 def test_nodes_that_cannot_meet_say_why(machines):
     soon = "recovery.join_timeout_s=1"
     lonely = machines.start("node1", 0, soon)
