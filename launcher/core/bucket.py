@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -48,6 +48,8 @@ class Object:
     e_tag: str
     version: str | None = None
     """Google's conditional puts go by this, and not by the ETag."""
+    written_s: int = field(default=0, compare=False)
+    """By the server's clock. Whole seconds, since a listing is more exact than a header."""
 
     @property
     def name(self) -> str:
@@ -60,7 +62,7 @@ def is_url(location: object) -> bool:
 
 def url_problem(url: str) -> str | None:
     """Say why this names no place in a bucket. The answer does not quote it, since it may hold a secret."""
-    if re.match(r"\w+://[^/]*[@:]|[^?]*\?.*=", url):
+    if re.match(r"\w+://[^/]*[@:]|[^?]*\?[\w-]+=", url):
         return "holds credentials or options, which belong in the environment, as AWS_ACCESS_KEY_ID does"
     if not (match := _URL.fullmatch(url)):
         return "is not a bucket's URL, such as s3://bucket/runs/7b, gs://bucket/... or az://container/..."
@@ -191,7 +193,8 @@ def _split(url: str) -> tuple[str, str, str]:
 
 def _object(within: str, meta: Any) -> Object:
     scheme, name, _ = _split(within)
-    return Object(f"{scheme}://{name}/{meta['path']}", meta["size"], meta["e_tag"], meta["version"])
+    url, written_s = f"{scheme}://{name}/{meta['path']}", int(meta["last_modified"].timestamp())
+    return Object(url, meta["size"], meta["e_tag"], meta["version"], written_s)
 
 
 @lru_cache(maxsize=16)

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -11,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from launcher.checkpoint import store
+from launcher.checkpoint.fetch import newest_step
 from launcher.core.errors import InputError, PretrainError
 from launcher.core.lock import SUPERVISOR_LOCK, lock_run
 from launcher.core.ranks import this_host
@@ -40,6 +42,8 @@ log = logging.getLogger(__name__)
 
 _ROOT_CAUSE_WAIT_S = 2.0
 """How long to wait for the root cause when only secondary failures have been reported."""
+_BUCKET_WAIT_S = 3.0
+"""The daemons get no heartbeat meanwhile. A later answer counts from when it comes."""
 
 
 class Supervisor:
@@ -50,21 +54,25 @@ class Supervisor:
         hosts: Sequence[Host],
         check: Callable[[list[int]], object],
         batch_job: str | None = None,
+        nodes: Nodes | None = None,
     ) -> None:
         """`check` raises InputError if the recipe cannot run on nodes with these numbers of ranks.
 
         `batch_job` is the id of the Slurm job, if this process is its script and so may requeue it.
+        Without `nodes`, the supervisor starts a daemon on each host.
         """
         self._recipe, self._arguments, self._check, self._batch_job = recipe, arguments, check, batch_job
         self._run = Path(recipe.output)
         self._wanted = working_nodes(recipe, len(hosts))
         self._fewest = min(recipe.recovery.min_nodes or self._wanted, self._wanted)
-        self._nodes = Nodes(hosts, recipe.recovery, shared=self._run / SUPERVISOR_LOCK)
+        shared = None if recipe.checkpoint.remote else self._run / SUPERVISOR_LOCK
+        self._nodes = nodes or Nodes(hosts, recipe.recovery, shared)
         self._checked_slots = [host.slots for host in hosts[: self._wanted]]
         self._stop_requests = StopRequests()
         self._job = batch_job or f"{this_host()}-{os.getpid()}-{int(time.time())}"
         self._history: list[Event] = []
         self._unfit: dict[str, Outcome] = {}
+        self._step_in_bucket = 0
 
     def run(self, notice: str | None = None) -> Requeue | Stop:
         """Return the outcome and whether to requeue. The caller requeues, because that kills this process.
@@ -79,6 +87,7 @@ class Supervisor:
         )
         with _lock_for_supervisor(self._run):
             self._history = [event for event in read_events(self._run) if event.job == self._job]
+            self._ask_bucket()
             self._record("launch", host=this_host(), message=notice)
             with closing(self._nodes):
                 outcome = self._train()
@@ -86,7 +95,7 @@ class Supervisor:
 
     def _train(self) -> Outcome:
         """Run attempts until one ends in a way that `decide` does not restart."""
-        lost = start_daemons(self._nodes, self._stop_requests)
+        lost = start_daemons(self._nodes, self._stop_requests, self._has_enough)
         if refusals := [each for each in lost if each.kind == Kind.REFUSED]:
             # After a requeue, the folder is known to exist, so the node's mount must have failed.
             if len(self._history) == 1:
@@ -99,10 +108,13 @@ class Supervisor:
                     log.warning("%s", outcome.message)
                 outcomes = run_attempt(self._nodes, active, self._arguments, self._stop_requests)
                 cause = first_cause(outcomes)
+                self._ask_bucket()
             else:
                 outcomes = [*lost, *self._unfit.values()]
                 message = "\n".join(each.message for each in outcomes)
                 cause = first_cause(outcomes).model_copy(update={"message": message})
+                if self._nodes.start_themselves:  # They had their time, and only the platform has others.
+                    return cause.model_copy(update={"kind": Kind.FAILED})
                 if first and not self._batch_job:
                     return cause.model_copy(update={"kind": Kind.REFUSED})
             self._unfit |= {each.host: each for each in outcomes if each.kind == Kind.UNFIT}
@@ -133,7 +145,9 @@ class Supervisor:
         )
         self._record("restart")
         if cause.suspect and len(self._nodes.all) > self._wanted:
-            swapped = sorted(self._nodes.all, key=lambda node: node.host.name == cause.host)
+            fixed = self._nodes.all[: int(self._nodes.start_themselves)]
+            movable = self._nodes.all[len(fixed) :]
+            swapped = fixed + sorted(movable, key=lambda node: node.host.name == cause.host)
             if self._can_train(swapped[: self._wanted]):  # A spare may have another number of GPUs.
                 self._nodes.all = swapped
         pause(self._nodes, self._stop_requests, wait_s)
@@ -141,10 +155,15 @@ class Supervisor:
             self._unfit.clear()  # There are no others, and these may have been repaired.
         if len(self._usable()) >= self._wanted:  # Spend no time on nodes that may be dead.
             return []
-        return _as_faults(start_daemons(self._nodes, self._stop_requests))
+        return _as_faults(start_daemons(self._nodes, self._stop_requests, self._has_enough))
+
+    def _has_enough(self) -> bool:
+        """Whether to stop waiting for nodes. A spare that starts itself may come much later."""
+        return self._nodes.start_themselves and len(self._usable()) >= self._wanted
 
     def _usable(self) -> list[Node]:
-        return [node for node in self._nodes.connected if node.host.name not in self._unfit]
+        usable = [node for node in self._nodes.all if node.idle and node.host.name not in self._unfit]
+        return [] if self._nodes.start_themselves and self._nodes.all[0] not in usable else usable
 
     def _has_other_nodes(self) -> bool:
         if self._batch_job:
@@ -203,6 +222,22 @@ class Supervisor:
         )
 
     def _saved_step(self) -> int:
+        return max(self._step_in_folder(), self._step_in_bucket)
+
+    def _ask_bucket(self) -> None:
+        """Learn the newest checkpoint's step, if the folder here is new or rank 0 may have another."""
+
+        def ask(url: str) -> None:
+            with suppress(PretrainError):
+                self._step_in_bucket = newest_step(url) or 0
+
+        if self._step_in_folder() and not self._nodes.all[0].host.remote:
+            self._step_in_bucket = 0
+        elif url := self._recipe.checkpoint.remote:
+            (asking := threading.Thread(target=ask, args=(url,), name="bucket", daemon=True)).start()
+            asking.join(_BUCKET_WAIT_S)
+
+    def _step_in_folder(self) -> int:
         with suppress(PretrainError):
             return max(map(store.step_of, store.committed(self._run)), default=0)
         return 0
@@ -243,13 +278,15 @@ class StopRequests:
             signal.signal(signal.SIGHUP, handle)
 
 
-def start_daemons(nodes: Nodes, stop_requests: StopRequests) -> list[Outcome]:
+def start_daemons(
+    nodes: Nodes, stop_requests: StopRequests, has_enough: Callable[[], bool] = lambda: False
+) -> list[Outcome]:
     """Start a daemon on every node that has none, wait for them, and return the nodes' failures."""
     for node in nodes.all:
-        if node.process is None:
+        if not node.is_connected:
             nodes.connect(node)
     lost = []
-    while not stop_requests.reason and not all(node.idle for node in nodes.connected):
+    while not (stop_requests.reason or has_enough() or all(node.idle for node in nodes.connected)):
         lost += _listen(nodes, nodes.all, stop_requests)
     return lost
 
@@ -258,7 +295,7 @@ def run_attempt(
     nodes: Nodes, active: Sequence[Node], arguments: Sequence[str], stop_requests: StopRequests
 ) -> list[Outcome]:
     """Start the ranks, wait until they end or one fails, and kill them. Return at least one outcome."""
-    ranks = _start(active, arguments)
+    ranks = _start(active, arguments, is_private=nodes.start_themselves)
     outcomes: list[Outcome] = []
     told, deadline = None, float("inf")
     while time.monotonic() < deadline and len({o.rank for o in outcomes if o.is_orderly}) < ranks:
@@ -287,7 +324,7 @@ def run_attempt(
     for node in active:
         node.send(Kill(stacks=any(outcome.kind == Kind.HUNG for outcome in outcomes)))
     settled = all(outcome.is_orderly for outcome in outcomes)
-    while not stop_requests.quit_now and any(node.process and not node.idle for node in active):
+    while not stop_requests.quit_now and any(node.is_connected and not node.idle for node in active):
         late = _listen(nodes, active, stop_requests)
         # The nodes do not all kill at the same instant, so later ones may report what earlier ones did.
         outcomes += [each for each in late if not (settled or (told and each.kind == Kind.PEER_LOST))]
@@ -313,7 +350,7 @@ def _listen(nodes: Nodes, active: Sequence[Node], stop_requests: StopRequests) -
     return outcomes
 
 
-def _start(active: Sequence[Node], arguments: Sequence[str]) -> int:
+def _start(active: Sequence[Node], arguments: Sequence[str], *, is_private: bool) -> int:
     addresses, slots = _addresses(active), [node.host.slots for node in active]
     assert active[0].idle
     port = active[0].idle.port
@@ -328,6 +365,7 @@ def _start(active: Sequence[Node], arguments: Sequence[str]) -> int:
                 head=addresses[0],
                 port=port,
                 peer=addresses[-1 if index == 0 else 0],
+                is_private=is_private,
             )
         )
     return sum(slots)

@@ -11,8 +11,10 @@ import time
 import types
 from pathlib import Path
 
+from launcher.checkpoint import lease
+from launcher.core import heartbeat
 from launcher.core.errors import InputError, MissingGpu, OutOfMemory
-from launcher.launch import hosts, policy, watch, watchdog
+from launcher.launch import hosts, letters, policy, watch, watchdog
 
 ORDERS = Path(os.environ["PRETRAIN_TEST_ORDERS"])
 _begin = watch.RankMonitor.begin
@@ -24,6 +26,10 @@ def obey(order, supervision):
     match action:
         case "wait for a stop" | "block":
             while order.exists() and (action == "block" or not supervision.stop_requested):
+                time.sleep(0.02)
+        case "work":
+            while order.exists():
+                heartbeat.advance()
                 time.sleep(0.02)
         case "raise once":
             order.unlink()
@@ -54,6 +60,8 @@ watchdog.EXIT_LIMIT_S = float(os.environ.get("PRETRAIN_TEST_EXIT_LIMIT_S", watch
 policy.BACK_OFF_S = (0.0, float(os.environ.get("PRETRAIN_TEST_BACK_OFF_S", 0)))
 watch._ASK_SLURM_EVERY_S = float(os.environ.get("PRETRAIN_TEST_ASK_EVERY_S", watch._ASK_SLURM_EVERY_S))
 hosts.CONNECT_TIMEOUT_S = int(os.environ.get("PRETRAIN_TEST_CONNECT_S", hosts.CONNECT_TIMEOUT_S))
+lease.LAPSE_S = float(os.environ.get("PRETRAIN_TEST_LAPSE_S", lease.LAPSE_S))
+letters.FAREWELL_S = float(os.environ.get("PRETRAIN_TEST_FAREWELL_S", letters.FAREWELL_S))
 
 if loads := os.environ.get("PRETRAIN_TEST_LOADS"):
     from launcher.recipe import load
@@ -68,9 +76,9 @@ if loads := os.environ.get("PRETRAIN_TEST_LOADS"):
 if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
     import scripted
 
-    from launcher.train import spec
+    from launcher.train import resume
 
-    spec.find_saved = lambda recipe: None  # Its checkpoints hold no tensors.
+    resume.open_latest = lambda *_: None  # Its checkpoints hold no tensors.
     sys.modules["launcher.train.trainer"] = scripted
     for name in ("launcher.engines.fsdp", "torch._dynamo"):
         sys.modules[name] = types.ModuleType(name)
