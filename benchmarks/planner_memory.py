@@ -1,6 +1,6 @@
 """Compare the planner's peak of live tensors with what the trainer measures.
 
-    python -m benchmarks.planner_memory [--seed N --count N [--split | --experts]] [--device cuda]
+    python -m benchmarks.planner_memory [--seed N --count N [--split | --experts | --pipeline]] [--device cuda]
 
 Each configuration is a real run of two steps, in processes of its own. Without --seed they are those that
 the formulas were written against; with it, they are drawn at random. To cover a new setting, add it to
@@ -9,6 +9,7 @@ OPTIONS, and then to CHECKED and `random_case`.
 
 import argparse
 import json
+import math
 import random
 import re
 import statistics
@@ -70,6 +71,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         }
     },
     "expert": {"parallel.expert": 2},
+    "pipeline": {"parallel.pipeline": 2},
+    "pipeline-4": {"parallel.pipeline": 4},
+    "chunks": {"parallel.pipeline_chunks": 2},
     "teacher": {"distill.teacher": "teacher"},
     "sharded-teacher": {"distill.teacher": "teacher", "distill.shard": True},
     "gpt2": {},
@@ -204,6 +208,20 @@ activations fsdp 3 2 fp32 1 moe context expert
 activations fsdp 3 1 fp32 1 moe compile
 activations fsdp 3 1 bf16 1 shared compile elementwise
 activations fsdp 3 2 fp32 1 moe expert compile full
+weights fsdp 1 2 fp32 4 pipeline
+weights fsdp 1 4 bf16 3 pipeline tied
+weights fsdp 2 4 bf16 2 pipeline
+weights fsdp 3 4 fp32 4 pipeline
+weights fsdp 3 2 fp32 2 pipeline muon
+5,256,4,4,704,512,16,1 fsdp 3 4 bf16 4 pipeline chunks
+vocabulary fsdp 1 2 bf16 4 pipeline tied
+vocabulary fsdp 3 4 fp32 2 pipeline plain
+activations fsdp 1 2 fp32 4 pipeline
+activations fsdp 1 4 bf16 6 pipeline-4 full
+activations fsdp 1 2 fp32 6 pipeline chunks
+activations fsdp 2 2 bf16 4 pipeline chunks half
+activations fsdp 1 4 fp32 3 pipeline tensor selective
+activations fsdp 1 4 fp32 4 pipeline shared expert
 """
 
 
@@ -257,7 +275,7 @@ class Case:
             recipe["distill"]["teacher"] = save_model("llama", recipe["model"], 2, folder / "teacher")
         for kind in {"gpt2", "gemma2"} & set(self.options):
             recipe["model"] = {"hf": save_model(kind, recipe["model"], 1, folder / kind)}
-        replica = recipe["parallel"].get("tensor", 1) * recipe["parallel"].get("context", 1)
+        replica = math.prod(recipe["parallel"].get(name, 1) for name in ("tensor", "context", "pipeline"))
         recipe["train"]["global_batch"] = micro_batch * self.accumulation * self.ranks // replica
         return recipe
 
@@ -328,6 +346,16 @@ def random_split_case(draw: random.Random) -> Case:
             return replace(whole, options=(*degrees, *whole.options))
 
 
+def random_pipeline_case(draw: random.Random) -> Case:
+    while (whole := random_case(draw)).engine != "fsdp" or {"hybrid", "compile"} & set(whole.options):
+        pass
+    ranks, stages = draw.choice(((2, 2), (4, 2), (4, 4)))
+    chunks = draw.randint(1, 2)
+    options = ("pipeline" if stages == 2 else "pipeline-4", *["chunks"] * (chunks - 1), *whole.options)
+    shape = (stages * chunks + draw.randrange(4), *whole.shape[1:])
+    return replace(whole, shape=shape, ranks=ranks, accumulation=stages * draw.randint(1, 3), options=options)
+
+
 def write_recipe(case: Case, folder: Path) -> str:
     np.save(folder / "tokens.npy", np.random.default_rng(0).integers(0, 257, 100_000, dtype=np.uint16))
     (folder / "recipe.yaml").write_text(yaml.safe_dump(case.recipe(folder)))
@@ -379,6 +407,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=30, help="how many to draw")
     parser.add_argument("--split", action="store_true", help="draw tensor and context parallelism")
     parser.add_argument("--experts", action="store_true", help="draw mixtures of experts")
+    parser.add_argument("--pipeline", action="store_true", help="draw pipelines")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--cache", type=Path, help="keep measurements in this file, and reuse them")
     parser.add_argument("--only", default="", help="the configurations whose row matches this pattern")
@@ -387,6 +416,7 @@ def main() -> None:
     if flags.seed is not None:
         draw = random.Random(flags.seed)
         kind = random_split_case if flags.split else random_expert_case if flags.experts else random_case
+        kind = random_pipeline_case if flags.pipeline else kind
         cases = [kind(draw) for _ in range(flags.count)]
     cases = [each for each in cases if re.search(flags.only, str(each))]
     if flags.device == "cuda":

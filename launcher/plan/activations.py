@@ -112,9 +112,18 @@ class Usage(NamedTuple):
 
 def activations(work: Workload) -> Activations:
     held = _decoder_activations(work, moe := work.shape.moe)
+    if not work.has_head:
+        held = replace(
+            held, final_norm_bytes=0, final_norm_backward_bytes=0, loss_bytes=0, full_chunk_loss_bytes=0
+        )
     if moe and moe.dense_layers:
         return replace(held, dense=replace(_decoder_activations(work, None), layers=moe.dense_layers))
     return _traced_activations(work, work.traced, held) if work.traced else held
+
+
+def saves_input(work: Workload) -> bool:
+    """Whether the first block saves its input itself, and not an fp32 copy of it."""
+    return work.rerun_blocks > 0 or work.width == FP32 or not _is_unfused_norm(work, work.compile)
 
 
 def loss_peak_bytes(work: Workload, chunk_rows: float) -> float:

@@ -181,6 +181,10 @@ def _memory_savings(plan: Plan) -> Iterator[Changes]:
     in_node = expert_degrees(work.shape.moe, plan.hardware.ranks_per_node)[-1]
     if work.engine == "fsdp" and work.dims.ep < in_node:
         yield {"parallel.expert": in_node}
+    if work.dims.chunks > 1:  # Interleaving has more micro-batches in flight.
+        yield {"parallel.pipeline_chunks": 1}
+    if work.dims.pp > 1:
+        yield {"parallel.pipeline": 2 * work.dims.pp}
     if work.keep_gathered:
         yield {"parallel.keep_gathered": False}
     if plan.recipe.parallel.shard_size is not None:

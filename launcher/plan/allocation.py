@@ -139,7 +139,9 @@ def scaled_recipe(
     batch = math.ceil(
         batch * 2.0 ** round(math.log2(scaled_batch(batch, target, shape) / batch)) / (count or 1)
     )
-    opened = ALL_AUTO | {f"parallel.{degree}": 1 for degree in ("tensor", "context", "expert")}
+    opened = ALL_AUTO | {
+        f"parallel.{degree}": 1 for degree in ("tensor", "context", "expert", "pipeline", "pipeline_chunks")
+    }
     unset = dict.fromkeys(("model.init_from", "model.revision", "train.batch_ramp", "schedule.warmup_steps"))
     return with_shape(
         changed(recipe, opened | unset | {"train.global_batch": batch * (count or 1)}), shape

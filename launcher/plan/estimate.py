@@ -181,6 +181,8 @@ class Plan:
                 "tensor": work.dims.tp,
                 "context": work.dims.cp,
                 "expert": work.dims.ep,
+                "pipeline": work.dims.pp,
+                "pipeline_chunks": work.dims.chunks,
                 "micro_batch": work.micro_batch,
                 "accumulation": work.accumulation,
                 "activation_checkpointing": work.activation_checkpointing,

@@ -1,7 +1,8 @@
 """Count FSDP2's live tensors through a step.
 
 It has one parameter group for each block, one for an untied embedding, and the root with the head. Under
-tensor or expert parallelism, a block has a second group for its experts.
+tensor or expert parallelism, a block has a second group for its experts. Each stage of a pipeline has a root
+of its own, and only the last one's has weights.
 """
 
 import itertools
@@ -20,6 +21,15 @@ EarlierGradients = Literal["none", "shards", "whole"]
 """The gradients that earlier micro-batches have left."""
 
 
+class Progress(NamedTuple):
+    """How far a pipeline's stage is in a step."""
+
+    is_under_way: bool = False
+    """From its first forward pass to its last backward pass."""
+    is_after_forward: bool = False
+    has_gradients: bool = False
+
+
 class _Group(NamedTuple):
     """The parameter counts of one FSDP2 parameter group."""
 
@@ -35,6 +45,9 @@ class _Group(NamedTuple):
     def sent(self) -> float:
         """The elements of its flat buffer. One rank alone gathers nothing."""
         return self.size if self.shards > 1 else 0
+
+
+_ABSENT = _Group(0, 0, 0, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,35 @@ def fsdp_timeline(work: Workload, held: Activations) -> Iterator[Usage]:
             work, held, "whole" if work.accumulation > 2 else "none", reduces=False
         )
         yield from _micro_batch_timeline(work, held, "whole", reduces=True)
-    yield Usage("update", gradients=_groups_of(work).total_shard * _gradient_shard_width(work))
+    yield update_usage(work)
+
+
+def update_usage(work: Workload) -> Usage:
+    return Usage("update", gradients=_groups_of(work).total_shard * _gradient_shard_width(work))
+
+
+def pass_timeline(
+    work: Workload, held: Activations, *, has_gradients: bool, is_last: bool
+) -> Iterator[Usage]:
+    """Yield the possible peaks of one micro-batch in a pipeline's stage."""
+    if work.zero_stage >= 2:
+        return _micro_batch_timeline(work, held, "shards" if has_gradients else "none", True, not is_last)
+    return _micro_batch_timeline(work, held, "whole" if has_gradients else "none", reduces=is_last)
+
+
+def between_passes(work: Workload, progress: Progress) -> Usage:
+    """Count the weights and gradients of a pipeline's stage while another stage of its rank runs."""
+    groups, layers = _groups_of(work), work.shape.layers
+    shards = update_usage(work).gradients if progress.has_gradients else 0
+    if not progress.is_under_way:
+        return Usage("waiting", gradients=shards)
+    gathered = groups.total
+    if work.frees_blocks:  # The head stays, and whichever unit the last pass ended with.
+        embedding = groups.head.size * work.has_embedding
+        ending = groups.size(layers - 1, layers) if progress.is_after_forward else embedding
+        gathered = groups.head.size * work.has_head + ending
+    whole = groups.total * work.traits.gradient_bytes * progress.has_gradients
+    return Usage("waiting", gathered * work.width, shards if work.zero_stage >= 2 else whole)
 
 
 def _micro_batch_timeline(
@@ -100,8 +141,9 @@ def _micro_batch_timeline(
     """
     width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
     groups, tied, frees = _groups_of(work), work.shape.tie_embeddings, work.frees_blocks
-    head, total, size, top = groups.head, groups.total, groups.size, layers - 1
-    embedding, shard_width = 0 if tied else head.size, _gradient_shard_width(work)
+    total, size, top = groups.total, groups.size, layers - 1
+    head, table = (groups.head if has else _ABSENT for has in (work.has_head, work.has_embedding))
+    embedding, shard_width = 0 if tied else table.size, _gradient_shard_width(work)
 
     def gradient_bytes(whole: float, shard: float, kind: EarlierGradients) -> float:
         return {"none": 0, "shards": shard * shard_width, "whole": whole * reduced}[kind]
@@ -125,7 +167,7 @@ def _micro_batch_timeline(
     gathers = earlier == "none" or work.kept_blocks < layers
     if gathers and earlier != "whole":
         # A group is gathered into one flat buffer, then copied out. The one before it still has its own.
-        *_, previous, final = (head, *itertools.chain(*groups.blocks[-2:]))
+        *_, previous, final = (table, *itertools.chain(*groups.blocks[-2:]))
         entering = held.below(top) + held.stream_bytes
         running = (size(top, layers) - last) * width if frees else 0
         yield Usage("forward", weights + running, before, (previous.sent + final.sent) * width, entering)
@@ -145,7 +187,7 @@ def _micro_batch_timeline(
         block, above = size(index, index + 1), size(index + 1, kept)
         weights = (head.size + block + above if frees else total - size(index + 1, layers) + above) * width
         gradients = before + growth_from(index + 1) + head_gradient
-        following = groups.sent(index - 1) if index else 0 if tied else head.sent
+        following = groups.sent(index - 1) if index else 0 if tied else table.sent
         next_gather = following * width if frees else 0
         # A reduce-scatter's input lives until the next block's is made.
         reduce_input = size(index + 1, min(index + 2, layers)) * reduced if reduces else 0
@@ -167,7 +209,7 @@ def _micro_batch_timeline(
     # The embedding's backward pass; then the root's reduction, and the embedding's.
     weights, frees_root = (head.size + embedding + size(0, kept)) * width, reduces and not keeps
     gradients, reduce_input = before + growth_from(0), size(0, 1) * reduced if reduces else 0
-    fresh = head_gradient + head.size * width + tied_sum_bytes(work)
+    fresh = head_gradient + table.size * width + tied_sum_bytes(work)
     yield Usage("last reduction", weights, gradients + fresh, reduce_input, held.stream_bytes)
     if earlier == "whole" and not adds:
         yield Usage(
@@ -182,9 +224,10 @@ def _micro_batch_timeline(
     reduction = _reduction_bytes(work, head._replace(last=0) if tied and reduces else head, earlier, reduces)
     embedding_gradient = 0 if earlier == "whole" else embedding * width
     yield Usage("last reduction", weights, gradients + embedding_gradient, reduction)
-    if not tied:
+    if embedding:
         if frees_root:
             weights -= embedding * width
+        reduction = _reduction_bytes(work, table, earlier, reduces)
         yield Usage(
             "last reduction", weights, gradients + growth(head.size, head.size / head.shards), reduction
         )
@@ -224,11 +267,11 @@ def _gradient_shard_width(work: Workload) -> float:
 
 
 def _groups_of(work: Workload) -> _Groups:
-    return _groups(work.shape, work.traits.gated_mlp, work.dims)
+    return _groups(work.shape, work.traits.gated_mlp, work.dims, work.tables)
 
 
 @lru_cache(maxsize=1024)
-def _groups(shape: ModelShape, gated_mlp: bool, dims: ParallelDims) -> _Groups:
+def _groups(shape: ModelShape, gated_mlp: bool, dims: ParallelDims, tables: int) -> _Groups:
     def part(parameter: ParameterSpec) -> list[int]:
         cut, parts = (0, dims.ep) if parameter.experts else (parameter.tp_dim, dims.tp)
         return [math.ceil(n / parts) if dim == cut else n for dim, n in enumerate(parameter.shape)]
@@ -247,6 +290,4 @@ def _groups(shape: ModelShape, gated_mlp: bool, dims: ParallelDims) -> _Groups:
     blocks = tuple(tuple(sparse) if layer in shape.sparse_layers else first for layer in range(shape.layers))
     sizes = itertools.accumulate((sum(each.size for each in own) for own in blocks), initial=0)
     shards = itertools.accumulate((sum(each.size / each.shards for each in own) for own in blocks), initial=0)
-    return _Groups(
-        group([shape.embedding]), blocks, tuple(sizes), tuple(shards), 1 if shape.tie_embeddings else 2
-    )
+    return _Groups(group([shape.embedding]), blocks, tuple(sizes), tuple(shards), tables)

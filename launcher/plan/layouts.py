@@ -12,6 +12,7 @@ from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
 from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout
 from launcher.recipe.schema import Recipe, check_degrees, check_expert_degree, check_within_node
+from launcher.recipe.sections import Train
 from launcher.recipe.shape import ModelShape
 
 Changes = dict[str, Any]
@@ -26,6 +27,8 @@ COMFORTABLE_SHARE = {"cuda": 0.92, "cpu": 0.5}
 """`auto` stays below this share of memory where it can: the estimate can be low, and RAM is shared."""
 AS_FAST = 0.99
 """Among layouts with this share of the best speed, the one with the least memory is taken."""
+PIPELINE_ROUNDS = 4
+"""`auto` gives a pipeline this many micro-batches for each rank where it can, so it idles under a fifth."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,20 @@ def best_candidate(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Can
     return min(ends, key=lambda each: each.memory.required_bytes)
 
 
+def auto_micro_batches(train: Train, dims: ParallelDims) -> list[int]:
+    """List the sizes that the recipe allows, ascending, but for those that would make a large bubble."""
+    if train.micro_batch != "auto":
+        return [train.micro_batch]
+    sizes, sequences = allowed_micro_batches(train, dims), train.global_batch // dims.batch_ranks
+    if dims.pp == 1:
+        return sizes
+    return [size for size in sizes if sequences // size >= PIPELINE_ROUNDS * dims.pp] or sizes[:1]
+
+
 def _fastest(fitting: list[list[Candidate]], hardware: Hardware) -> Iterator[Candidate]:
     """Yield the candidates within `AS_FAST` of the best. In each series, the last is the fastest."""
+    if fitting[0][0].work.dims.pp > 1:  # Not so with a bubble.
+        fitting = [[each] for candidates in fitting for each in candidates]
     tops_s = [estimate_speed(candidates[-1].work, hardware).step_s for candidates in fitting]
     most_s = min(tops_s) / AS_FAST
     for (*lower, top), top_s in zip(fitting, tops_s, strict=True):
@@ -114,7 +129,7 @@ def _allowed_series(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> It
     check_within_node(recipe.parallel.tensor, hardware.ranks_per_node)
     train, parallel = recipe.train, recipe.parallel
     dims = ParallelDims.of(parallel, hardware.count)
-    sizes = allowed_micro_batches(train, dims) if train.micro_batch == "auto" else [train.micro_batch]
+    sizes = auto_micro_batches(train, dims)
     if parallel.zero_stage == 0:  # If the largest micro-batch is refused there, all are.
         check_layout(changed(recipe, {"train.micro_batch": sizes[-1]}), hardware.count)
     mode = train.activation_checkpointing

@@ -1,6 +1,6 @@
 """Count the fullest rank's memory: its live tensors, the allocator's slack and the runtime's share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from launcher.plan.activations import (
@@ -19,6 +19,8 @@ from launcher.plan.deepspeed_memory import deepspeed_state, deepspeed_timeline
 from launcher.plan.experts import LOAD_FOR_MEMORY
 from launcher.plan.fsdp_memory import fsdp_state, fsdp_timeline
 from launcher.plan.muon import muon_work
+from launcher.plan.pipeline import distinct_ranks, rank_work
+from launcher.plan.pipeline_memory import pipeline_timeline
 from launcher.plan.workload import Workload
 from pretrain_kernels.chunks import chunk_tokens
 
@@ -43,6 +45,8 @@ class Memory:
     """The CUDA context and NCCL. On a CPU: the process, gloo, and the checkpoint's copy."""
     host_bytes: int
     """The RAM that each rank needs."""
+    pipeline_rank: int = 0
+    """The place in a pipeline that has the peak."""
 
     @property
     def peak_bytes(self) -> int:
@@ -59,6 +63,22 @@ class Memory:
 
 @lru_cache(maxsize=8192)  # A search asks again for each kind of card.
 def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memory:
+    if work.dims.pp == 1 or work.part:
+        return _rank_memory(work, constants)
+    ranks = {rank: _rank_memory(rank_work(work, rank), constants) for rank in distinct_ranks(work)}
+    rank, fullest = max(ranks.items(), key=lambda each: each[1].peak_bytes)
+    # Another rank may leave more of its memory idle.
+    reserved = max(each.reserved_bytes for each in ranks.values())
+    return replace(
+        fullest,
+        slack_bytes=reserved - fullest.peak_bytes,
+        runtime_bytes=max(each.required_bytes for each in ranks.values()) - reserved,
+        host_bytes=max(each.host_bytes for each in ranks.values()),
+        pipeline_rank=rank,
+    )
+
+
+def _rank_memory(work: Workload, constants: Calibration) -> Memory:
     held = activations(work)
     timeline = step_timeline(work, held)
     masters, optimizer = fsdp_state(work) if work.engine == "fsdp" else deepspeed_state(work)
@@ -86,13 +106,13 @@ def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memo
     state = masters + optimizer + teacher + work.workspace_bytes
     # A save copies the rank's state to the host, and writes it from there while training goes on.
     # Replicas split the writing.
-    staging = checkpoint_bytes(work) / work.dims.world_size
+    staging = checkpoint_bytes(work) / work.dims.stage_size
     if work.device == "cpu":
         reserved = (state + max(each.total for each in timeline)) * (1 + MALLOC_SLACK)
         slack, runtime = round(reserved) - peak, round(CPU_PROCESS_BYTES + staging + _gloo_bytes(work))
         return Memory(parts, phase, slack, runtime, host_bytes=peak + slack + runtime)
     dims = work.dims
-    groups = sum(size > 1 for size in (dims.dp_shard, dims.dp_replicate, dims.tp, dims.cp))
+    groups = sum(size > 1 for size in (dims.dp_shard, dims.dp_replicate, dims.tp, dims.cp, dims.pp))
     if work.shape.moe and dims.has_expert_mesh:
         groups += sum(size > 1 for size in (dims.ep, dims.expert_shards, dims.expert_replicas))
     slack = max(0, round(state + _reserved_bytes(work, held, timeline, constants)) - peak)
@@ -107,7 +127,8 @@ def estimate_memory(work: Workload, constants: Calibration = CALIBRATED) -> Memo
 
 def step_timeline(work: Workload, held: Activations) -> list[Usage]:
     """List the memory in use at each point of a step that can be its peak."""
-    timeline = list(fsdp_timeline(work, held) if work.engine == "fsdp" else deepspeed_timeline(work, held))
+    engine_timeline = fsdp_timeline if work.engine == "fsdp" else deepspeed_timeline
+    timeline = list(pipeline_timeline(work) if work.part else engine_timeline(work, held))
     if (scale := work.activation_scale) != 1:
         timeline = [
             each._replace(activations=each.activations * scale, loss=each.loss * scale) for each in timeline
@@ -150,14 +171,14 @@ def _reserved_bytes(work: Workload, held: Activations, timeline: list[Usage], fi
     # DeepSpeed's own gathers, and FSDP2's messages, are allocated on the stream that gathers.
     strands = work.engine == "deepspeed" and work.zero_stage == 3 and work.traits.stock_engine
     gathers = (block := _gathered_block(work)) > 0 and (work.engine == "fsdp" or strands)
-    gather_pool = max(work.sizes.embedding / work.dims.tp, 2 * block) * work.width if gathers else 0
+    # Each stage of a pipeline has streams of its own.
+    gather_pool = max(_table(work), 2 * block) + (work.dims.chunks - 1) * 2 * block if gathers else 0
+    gather_pool *= work.width
     # The 16-bit logits are freed before the peak, but leave a block too small for an fp32 copy.
     eager_loss = not work.fused_loss and not work.traits.compiled_loss and work.width < FP32
-    logits = work.rank_tokens * work.shape.vocab * work.width if eager_loss else 0
-    idle = (
-        fit.fragmentation * (held.saved_bytes + held.full_chunk_loss_bytes)
-        + fit.idle_block_sets * held.block_bytes
-    )
+    logits = work.rank_tokens * work.shape.vocab * work.width if eager_loss and work.has_head else 0
+    saved = max(each.activations for each in timeline) if work.part else held.saved_bytes
+    idle = fit.fragmentation * (saved + held.full_chunk_loss_bytes) + fit.idle_block_sets * held.block_bytes
     # A block's experts are so large that one of their buffers stays cached, in a size that nothing else has.
     idle += work.sizes.block_experts / work.dims.ep * FP32
     if gathers and strands:  # Freed weights pile up there while the host runs ahead.
@@ -168,7 +189,12 @@ def _reserved_bytes(work: Workload, held: Activations, timeline: list[Usage], fi
 def _gloo_bytes(work: Workload) -> float:
     """Count the copy of the whole message that gloo makes in an all-gather or a reduce-scatter."""
     block = _gathered_block(work)
-    return max(block, work.sizes.embedding / work.dims.tp) * FP32 if block else 0
+    return max(block, _table(work)) * FP32 if block else 0
+
+
+def _table(work: Workload) -> float:
+    """Count a rank's parameters of the embedding or the head, if it has either."""
+    return work.sizes.embedding / work.dims.tp if work.tables else 0
 
 
 def _gathered_block(work: Workload) -> float:

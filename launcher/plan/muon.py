@@ -28,9 +28,9 @@ def muon_work(work: Workload) -> MuonWork:
     at_once = work.sizes.deepspeed_bucket * work.dims.dp_shard if is_cut else math.inf
     dims = work.dims
     if not (work.shape.moe and dims.has_expert_mesh) or dims.dp_replicate == dims.expert_replicas == 1:
-        return _muon_work(work.shape, at_once, dims.world_size, dims.dp_replicate, (False, True))
-    rest = _muon_work(work.shape, at_once, dims.world_size, dims.dp_replicate, (False,))
-    experts = _muon_work(work.shape, at_once, dims.world_size, dims.expert_replicas, (True,))
+        return _muon_work(work.shape, at_once, dims.stage_size, dims.dp_replicate, (False, True))
+    rest = _muon_work(work.shape, at_once, dims.stage_size, dims.dp_replicate, (False,))
+    experts = _muon_work(work.shape, at_once, dims.stage_size, dims.expert_replicas, (True,))
     flops, rounds, exchanged, _ = map(sum, zip(rest, experts, strict=True))
     return MuonWork(flops, round(rounds), exchanged, max(rest.buffers, experts.buffers))
 

@@ -114,7 +114,7 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
     if question.trace:
         from launcher.plan.trace import trace
 
-        _check_traceable(report.plan.recipe)  # The planner may have split the experts.
+        _check_traceable(report.plan.recipe)  # The planner may have split the experts or the blocks.
         report = replace(report, trace=trace(report.plan))
     return report
 
@@ -278,6 +278,10 @@ def _check_traceable(recipe: Recipe) -> None:
         "distill": (recipe.distill is not None, "null"),
         "parallel.engine": (recipe.parallel.engine != "fsdp", "fsdp"),
         "parallel.expert": (recipe.parallel.expert > 1, "1 --set parallel.zero_stage=3"),
+        "parallel.pipeline": (
+            recipe.parallel.pipeline > 1,
+            "1 --set parallel.pipeline_chunks=1 --set parallel.zero_stage=3",
+        ),
         "train.precision": (recipe.train.precision == "fp8", "bf16"),
     }
     for key, (is_used, instead) in untraceable.items():
@@ -335,12 +339,12 @@ def _reverse(
             f"--{question.reverse} chooses among dense models, and this recipe has experts. Plan each size "
             "with --set, or start from a dense recipe.",
         )
-    degrees = {"parallel.tensor": recipe.parallel.tensor, "parallel.context": recipe.parallel.context}
-    for key, degree in degrees.items():
+    for name, divided in {"tensor": "heads", "context": "heads", "pipeline": "blocks"}.items():
+        key, degree = f"parallel.{name}", getattr(recipe.parallel, name)
         if degree > 1 and question.reverse != "longest-context":
             raise SettingError(
                 key,
-                f"{key} is {degree}, but --{question.reverse} chooses the heads that it must divide. Add "
+                f"{key} is {degree}, but --{question.reverse} chooses the {divided} that it must divide. Add "
                 f"--set {key}=1, and --set parallel.zero_stage=auto to have the planner choose the degrees.",
             )
     if question.reverse == "compute-optimal":

@@ -14,6 +14,7 @@ from launcher.plan.estimate import DAY_S, MOST_DAYS, Ownership, Plan
 from launcher.plan.experts import LOAD_FOR_MEMORY
 from launcher.plan.hardware import Catalogue
 from launcher.plan.layouts import changed
+from launcher.plan.pipeline import distinct_ranks, rank_work
 from launcher.plan.prices import PriceBasis
 from launcher.plan.search import (
     AS_CHEAP,
@@ -196,7 +197,9 @@ class Report:
             notes[0] += " The ranges span the three published runs on Blackwell cards, each on one node."
         else:
             memory = (
-                "" if plan.work.shape.moe else f", and used {low:.0%} to {high:.0%} of the predicted memory"
+                ""
+                if plan.work.shape.moe or plan.work.dims.pp > 1
+                else f", and used {low:.0%} to {high:.0%} of the predicted memory"
             )
             notes[0] += f" Four in five published runs fell within the ranges{memory}."
         if plan.work.dims.ep > 1:
@@ -290,6 +293,7 @@ def summary(plan: Plan, basis: PriceBasis) -> dict[str, str]:
         for name, n in zip(("TP", "CP", "EP", "PP"), work.dims.degrees.values(), strict=True)
         if n > 1
     )
+    stage += f"x{work.dims.chunks}" if work.dims.chunks > 1 else ""
     return {
         "GPUs": str(plan.hardware) + ("" if gpu.proven or plan.hardware.is_cpu else " *"),
         "Time": units.duration(plan.days),
@@ -315,6 +319,8 @@ def _layout(plan: Plan) -> Rows:
     if shard_size := plan.recipe.parallel.shard_size:
         engine.append(f"sharded in groups of {shard_size}")
     engine += [f"{name} {size}" for name, size in work.dims.degrees.items() if size > 1]
+    if work.dims.chunks > 1:
+        engine[-1] += f" in {work.dims.chunks} chunks"
     if work.offload != "none":
         engine.append(f"offload {work.offload}")
     rows = [
@@ -322,11 +328,23 @@ def _layout(plan: Plan) -> Rows:
         ("Micro-batch", f"{work.micro_batch}, accumulation {work.accumulation}"),
         ("Recomputation", str(work.activation_checkpointing)),
     ]
+    if work.dims.pp > 1:
+        rows.append(("Pipeline", _pipeline(plan)))
     if hardware.nodes > 1:
         network = f"{units.rounded(hardware.network_gbit_s)} Gbit/s for each GPU"
         gpus = "1 GPU" if hardware.gpus_per_node == 1 else f"{hardware.gpus_per_node} GPUs"
         rows.append(("Nodes", f"{hardware.nodes} of {gpus}, {network}"))
     return [*rows, ("RAM for each node", units.size(plan.memory.host_bytes * hardware.ranks_per_node))]
+
+
+def _pipeline(plan: Plan) -> str:
+    work, speed = plan.work, plan.speed
+    blocks = [rank_work(work, rank).shape.layers for rank in distinct_ranks(work)]
+    each = " to ".join(map(str, sorted({min(blocks), max(blocks)})))
+    bubble = f", bubble {speed.parts_s['bubble'] / speed.step_s:.0%}" if plan.tokens_per_s_per_gpu else ""
+    return (
+        f"{each} blocks a rank{bubble}; memory is for part {plan.memory.pipeline_rank + 1} of {work.dims.pp}"
+    )
 
 
 def _speed(plan: Plan) -> Rows:

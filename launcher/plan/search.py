@@ -11,6 +11,7 @@ from launcher.plan.estimate import MOST_DAYS, Plan, make_plan
 from launcher.plan.hardware import Gpu, Hardware
 from launcher.plan.layouts import changed
 from launcher.plan.memory import checkpoint_bytes
+from launcher.plan.pipeline_search import pipeline_plans
 from launcher.plan.prices import PriceBasis
 from launcher.recipe.schema import (
     Recipe,
@@ -125,25 +126,32 @@ def _with_room(plans: list[Plan]) -> list[Plan]:
 def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
     """List the GPU counts that split the global batch and are part of one node or whole nodes, ascending."""
     parallel, batch = recipe.parallel, recipe.train.global_batch
-    replica = parallel.tensor * parallel.context
+    replica = parallel.tensor * parallel.context * parallel.pipeline
     counts = [replica * ranks for ranks in divisors(batch) if replica * ranks <= MOST_GPUS]
     if is_open(recipe):  # With more GPUs than sequences, several share one.
         counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
     whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
-    return [n for n in whole if n % (parallel.shard_size or 1) == n % parallel.expert == 0]
+    unit = parallel.pipeline * math.lcm(parallel.shard_size or 1, parallel.expert)
+    return [n for n in whole if n % unit == 0]
 
 
 def is_open(recipe: Recipe) -> bool:
     """Whether the recipe leaves it to the planner how ranks are grouped."""
     parallel = recipe.parallel
-    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == parallel.expert == 1
+    degrees = parallel.tensor, parallel.context, parallel.expert, parallel.pipeline
+    is_ungrouped = parallel.shard_size is None and max(degrees) == 1
     return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
 
 
 def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """Make a plan. For an open recipe, also try sharding within nodes, and the three degrees."""
+    """Make a plan. For an open recipe, also try sharding within nodes, and the four degrees."""
     if not is_open(recipe):
         return make_plan(recipe, shape, hardware)
+    best = _best_without_pipeline(recipe, shape, hardware)
+    return min([best, *pipeline_plans(recipe, best)], key=_sort_key)
+
+
+def _best_without_pipeline(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     count, degrees = hardware.count, expert_degrees(shape.moe, hardware.count)
     # Within a node, the highest expert degree gathers the least for about the same exchanges.
     in_node = max(degree for degree in degrees if hardware.ranks_per_node % degree == 0)

@@ -1,7 +1,7 @@
 """Estimate the time of one step: arithmetic, memory traffic, kernel launches and collectives."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import mul
 from typing import Literal, NamedTuple
@@ -27,13 +27,14 @@ from launcher.plan.experts import (
 )
 from launcher.plan.hardware import Hardware
 from launcher.plan.muon import muon_work
-from launcher.plan.workload import Teacher, Workload, matrix_share
+from launcher.plan.pipeline import distinct_ranks, rank_work
+from launcher.plan.workload import Teacher, Workload, matrix_count
 from launcher.recipe.shape import ModelShape
 
 Group = Literal[
-    "shard", "replica", "tensor", "context", "expert", "expert_shard", "expert_replica", "teacher"
+    "shard", "replica", "tensor", "context", "expert", "expert_shard", "expert_replica", "teacher", "pipeline"
 ]
-Kind = Literal["all_gather", "reduce_scatter", "reduce", "all_reduce", "all_to_all"]
+Kind = Literal["all_gather", "reduce_scatter", "reduce", "all_reduce", "all_to_all", "send"]
 Pass = Literal["forward", "backward"]
 MEMORY_SHARE = 0.8
 """The share of its memory bandwidth that a streaming kernel achieves."""
@@ -97,6 +98,8 @@ def ranks_and_stride(work: Workload, group: Group) -> tuple[int, int]:
             return work.dims.expert_replicas, work.dims.ep * work.dims.expert_shards
         case "teacher":
             return work.teacher.shards if work.teacher else 1, 1
+        case "pipeline":
+            return work.dims.pp, work.dims.stage_size
 
 
 def data_parallel(work: Workload) -> Iterator[Collective]:
@@ -138,7 +141,9 @@ def _of_experts(work: Workload) -> Iterator[Collective]:
     gathers: list[tuple[range, range, Pass]] = [(sparse, every[:1], "forward")]
     if work.frees_blocks:
         gathers.append((range(max(work.kept_blocks, sparse.start), layers), every[1:], "forward"))
-        gathers.append((sparse if work.traits.stock_engine else sparse[:-1], every, "backward"))
+        gathers.append(
+            (sparse if work.traits.stock_engine else sparse[: -work.dims.chunks], every, "backward")
+        )
     for blocks, when, beside in gathers:
         if blocks:
             yield Collective(
@@ -167,16 +172,16 @@ def _gathers(work: Workload) -> Iterator[Collective]:
     # FSDP2 never frees the head within a step, nor an embedding that is the head. DeepSpeed frees both.
     tied, is_fsdp = work.shape.tie_embeddings, work.engine == "fsdp"
     head_gathers = 1 if not is_fsdp and work.frees_blocks else 0
-    embedding_gathers = 0 if is_fsdp and tied else 1
+    embedding_gathers = 0 if (is_fsdp and tied) or not work.has_embedding else 1
     tied_head = table * head_gathers if tied else 0
     yield Collective(
         "shard", "all_gather", weights + tied_head, layers + 1 + embedding_gathers, every[:1], "forward"
     )
     if work.frees_blocks:
-        # The last block stays from one pass to the other, and the first ones until the next micro-batch.
+        # A stage's last block stays from one pass to the other, and the kept ones until the next micro-batch.
         again: list[tuple[Pass, int, int, int, range]] = [
             ("forward", work.kept_blocks, layers, head_gathers, every[1:]),
-            ("backward", 0, layers - 1, embedding_gathers, every),
+            ("backward", 0, layers - work.dims.chunks, embedding_gathers, every),
         ]
         for beside, start, stop, tables, when in again:
             blocks = (work.sizes.blocks(start, stop) - _experts_apart(work, start, stop)) * size
@@ -194,7 +199,8 @@ def model_parallel(work: Workload) -> Iterator[Collective]:
         # A gather before attention and the MLP, and a scatter after. Recomputing stops before the last.
         # The embedding and the head add one of each to a pass.
         stream = work.rank_tokens * work.dims.tp * shape.hidden * work.width
-        gathers, scatters = 2 * passes + 2 + 2 * again, 2 * passes + 2 + resent
+        ends = work.has_embedding + work.has_head
+        gathers, scatters = 2 * passes + ends + 2 * again, 2 * passes + ends + resent
         if shape.moe and not shape.moe.shared:  # Routed experts take a rank's own tokens.
             gathers -= 2 * len(shape.sparse_layers) + len(range(shape.moe.dense_layers, again))
             scatters -= 2 * len(shape.sparse_layers)
@@ -211,6 +217,20 @@ def model_parallel(work: Workload) -> Iterator[Collective]:
         weighted = 2 * sparse + resending_blocks(work)
         sent = one.received * (2 * sparse + weighted * (1 + 1 / shape.hidden))
         yield Collective("expert", "all_to_all", sent, 2 * sparse + weighted, every)
+
+
+def between_stages(work: Workload) -> Iterator[Collective]:
+    """Yield what a pipeline's rank sends: each stage's output and its input's gradient, and a tied gradient."""
+    if part := work.part:
+        sends, every = 2 * work.dims.chunks - work.tables, range(work.accumulation)
+        yield Collective("pipeline", "send", sends * _stream_bytes(work), sends, every)
+        if part.is_tied:
+            shard = work.sizes.embedding / work.dims.tp / work.dims.dp_shard * work.traits.gradient_bytes
+            yield Collective("pipeline", "send", shard, 1, every[-1:])
+
+
+def _stream_bytes(work: Workload) -> float:
+    return work.rank_tokens * work.shape.hidden * work.width
 
 
 def teacher_gathers(work: Workload) -> Iterator[Collective]:
@@ -270,6 +290,14 @@ def _all_to_all_s(sent_bytes: float, ranks: int, hardware: Hardware, fit: Calibr
     return max(inside_s, across_s) if near < ranks else inside_s
 
 
+def _send_s(sent_bytes: float, work: Workload, hardware: Hardware, fit: Calibration) -> float:
+    """Time a message to the next stage. Between nodes, it goes through the sender's own network card."""
+    link = ring_of(2, 1, replace(hardware, gpus_per_node=2), fit)
+    if work.dims.world_size <= hardware.gpus_per_node:
+        return sent_bytes / link.bytes_per_s + link.hop_s
+    return sent_bytes / (hardware.network_gbit_s / 8 * 1e9 * fit.network_share) + NETWORK_HOP_S
+
+
 @dataclass(frozen=True)
 class Speed:
     parts_s: dict[str, float]
@@ -288,6 +316,40 @@ class Speed:
 
 def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBRATED) -> Speed:
     """Time a step. A card that lacks the precision is timed at its fp16 rate; `Plan.fits` refuses it."""
+    parts = _pipeline_s(work, hardware, fit) if work.dims.pp > 1 else _rank_s(work, hardware, fit).parts_s
+    parts["stragglers"] = sum(parts.values()) * STRAGGLER_SHARE * math.log2(hardware.nodes)
+    return Speed(parts, work.rank_tokens * work.accumulation / work.dims.pp)
+
+
+class _RankTime(NamedTuple):
+    parts_s: dict[str, float]
+    """Its step, if it never waited for another stage."""
+    ends_s: float
+    """Its first forward pass and its last backward pass, with the gathers and reductions that they expose."""
+
+
+def _pipeline_s(work: Workload, hardware: Hardware, fit: Calibration) -> dict[str, float]:
+    """The slowest rank sets the pace. It also idles while the pipeline fills and drains: the bubble."""
+    counts, dims = distinct_ranks(work), work.dims
+    ranks = {rank: _rank_s(rank_work(work, rank), hardware, fit) for rank in counts}
+    slowest = max(ranks.values(), key=lambda each: sum(each.parts_s.values()))
+    # The first micro-batch passes one stage of each other rank on its way there, and the last on its way back.
+    others_s = sum(each.ends_s * counts[rank] for rank, each in ranks.items()) - slowest.ends_s
+    hops_s = 2 * (dims.pp - 1) * _send_s(_stream_bytes(work), work, hardware, fit)
+    return slowest.parts_s | {"bubble": others_s / dims.chunks + hops_s}
+
+
+def _between_stages_s(work: Workload, hardware: Hardware, fit: Calibration, micro_s: float) -> float:
+    """Return the time that a pipeline's messages add to one step. Plain 1F1B waits for each exchange."""
+    total_s = 0.0
+    for each in between_stages(work):
+        sent_s = each.messages * _send_s(each.whole_bytes / each.messages, work, hardware, fit)
+        hides = work.dims.chunks > 1 and len(each.micro_batches) > 1 and not hardware.is_cpu
+        total_s += len(each.micro_batches) * (sent_s - hides * min(sent_s, micro_s) * (1 - CONTENTION))
+    return total_s
+
+
+def _rank_s(work: Workload, hardware: Hardware, fit: Calibration) -> _RankTime:
     work, bandwidth = work.with_load(LOAD_FOR_SPEED), hardware.gpu.memory_gb_s * 1e9 * MEMORY_SHARE
     sparse = len(work.shape.sparse_layers)
     micro = {
@@ -313,11 +375,13 @@ def estimate_speed(work: Workload, hardware: Hardware, fit: Calibration = CALIBR
 
     parts = {name: seconds * work.accumulation for name, seconds in micro.items()}
     busy_s = max(compute_s + inner_s, launch_s)
-    parts["communication"] = inner_s * work.accumulation + _data_parallel_s(work, hardware, fit, busy_s)
+    exposed_s, at_ends_s = _data_parallel_s(work, hardware, fit, busy_s)
+    exposed_s += _between_stages_s(work, hardware, fit, busy_s)
+    parts["communication"] = inner_s * work.accumulation + exposed_s
     update_s = _optimizer_s(work, hardware, bandwidth) + (muon_s(work, hardware, fit) if work.muon else 0)
     parts["optimizer"] = update_s / kernel_speed
-    parts["stragglers"] = sum(parts.values()) * STRAGGLER_SHARE * math.log2(hardware.nodes)
-    return Speed(parts, work.rank_tokens * work.accumulation)
+    # Other trainers gather before the first micro-batch and reduce after the last, on all stages at once.
+    return _RankTime(parts, busy_s + (0 if work.traits.stock_engine else at_ends_s))
 
 
 def _teacher_s(work: Workload, teacher: Teacher, hardware: Hardware, fit: Calibration) -> float:
@@ -391,7 +455,7 @@ def _matmul_s(work: Workload, hardware: Hardware, fit: Calibration) -> float:
     rows, columns = tokens * work.dims.tp, shape.hidden / math.sqrt(work.dims.tp)
     half = 0 if hardware.is_cpu else fit.half_speed_width
     slowdown = 1 + half / columns + half / rows
-    seconds = 2 * tokens * (weights / block_rate + 3 * work.sizes.embedding / rate) * slowdown
+    seconds = 2 * tokens * (weights / block_rate + 3 * work.sizes.embedding * work.has_head / rate) * slowdown
     if moe := shape.moe:  # We multiply for the experts in 16 bits, also in an fp8 run.
         rows, columns = tokens * moe.active * work.dims.ep / moe.experts, min(moe.ffn, shape.hidden)
         expert_rate = block_rate if work.traits.stock_engine else rate
@@ -451,7 +515,8 @@ def traffic_bytes(work: Workload, fit: Calibration = CALIBRATED) -> float:
     if not work.traits.flash_attention:
         # Scaling, masking, softmax and dropout each read and write the scores, in every pass.
         blocks += (2 * shape.layers + again) * tokens * shape.heads * work.seq_len * 8 * FP32
-    return blocks + loss_traffic_bytes(work) + _gradient_traffic_bytes(work) + 2 * _copied_out_bytes(work)
+    loss = loss_traffic_bytes(work) if work.has_head else 0
+    return blocks + loss + _gradient_traffic_bytes(work) + 2 * _copied_out_bytes(work)
 
 
 def _gradient_traffic_bytes(work: Workload) -> float:
@@ -473,17 +538,24 @@ def _copied_out_bytes(work: Workload) -> float:
     return sum(each.whole_bytes * len(each.micro_batches) for each in gathers) / work.accumulation
 
 
-def _data_parallel_s(work: Workload, hardware: Hardware, fit: Calibration, micro_s: float) -> float:
-    """Return the time that gathering weights and reducing gradients add to one step."""
+def _data_parallel_s(
+    work: Workload, hardware: Hardware, fit: Calibration, micro_s: float
+) -> tuple[float, float]:
+    """Return the time that gathering weights and reducing gradients add to one step.
+
+    Also return the part of it that falls in the first forward pass and the last backward pass.
+    """
     timed = [
         (each, collective_s(each, work, hardware, fit) + _host_link_s(each, work, hardware))
         for each in data_parallel(work)
     ]
     forward_s = micro_s / (3 + work.recomputed_blocks / work.shape.layers)
 
-    def exposed_s(number: int) -> float:
+    passes = (None, 0), ("forward", forward_s), ("backward", micro_s - forward_s)
+
+    def exposed_s(number: int, passes: Sequence[tuple[str | None, float]] = passes) -> float:
         total_s = 0.0
-        for name, beside_s in ((None, 0), ("forward", forward_s), ("backward", micro_s - forward_s)):
+        for name, beside_s in passes:
             sent_s = sum(s for each, s in timed if each.beside == name and number in each.micro_batches)
             # One unit has no kernels beside it: the first to be gathered, or the last to be reduced.
             hidden_s = 0 if hardware.is_cpu else min(sent_s * (1 - 1 / (work.shape.layers + 1)), beside_s)
@@ -491,8 +563,9 @@ def _data_parallel_s(work: Workload, hardware: Hardware, fit: Calibration, micro
         return total_s
 
     # Only the first and the last micro-batch differ from the others.
-    between = max(0, work.accumulation - 2)
-    return sum(map(exposed_s, {0, work.accumulation - 1})) + between * exposed_s(1)
+    between, last = max(0, work.accumulation - 2), work.accumulation - 1
+    at_ends_s = exposed_s(0, passes[1:2]) + exposed_s(last, passes[2:]) if work.part else 0
+    return sum(map(exposed_s, {0, last})) + between * exposed_s(1), at_ends_s
 
 
 def _host_link_s(each: Collective, work: Workload, hardware: Hardware) -> float:
@@ -519,7 +592,7 @@ def muon_s(work: Workload, hardware: Hardware, fit: Calibration = CALIBRATED) ->
     ring = ring_of(shards, 1, hardware, fit)
     if shards > hardware.gpus_per_node:
         ring = replace(ring, bytes_per_s=hardware.network_gbit_s / 8 * 1e9 * fit.network_share)
-    own = matrix_share(work.shape) * work.sizes.total / shards
+    own = matrix_count(work.shape) / shards
     if shards > 1:
         seconds += 2 * (
             max(muon.exchanged, own / dims.dp_replicate) * work.width / ring.bytes_per_s

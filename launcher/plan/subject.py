@@ -87,7 +87,7 @@ def shape_of_size(parameters: float, vocab: int = VOCAB) -> ModelShape:
 def recipe_for_model(model: str, overrides: Sequence[str] = (), gpus: int | None = None) -> LoadedRecipe:
     """Make a recipe for a shipped recipe's name, a size such as `3b`, a hub id, a folder or a config.json."""
     name = model.lower()
-    if name in ("tiny", "tiny-moe", "30b-a3b", *TEMPLATES):
+    if name in ("tiny", "tiny-moe", "30b-a3b", "405b", *TEMPLATES):
         return _open_recipe(name, [], overrides, gpus)
     if (match := re.fullmatch(r"(\d+(?:\.\d+)?)([mbt])", name)) and not Path(model).exists():
         parameters = float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]]
@@ -166,7 +166,7 @@ def _open_recipe(name: str, own: list[str], overrides: Sequence[str], gpus: int 
     own = [
         *own,
         "parallel.engine=fsdp",
-        "parallel.expert=1",
+        *(f"parallel.{key}=1" for key in ("tensor", "expert", "pipeline", "pipeline_chunks")),
         *(f"{key}={value}" for key, value in ALL_AUTO.items()),
     ]
     if gpus is not None:

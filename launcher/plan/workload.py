@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from launcher.core import hub
 from launcher.core.commits import Commits
@@ -112,6 +112,18 @@ class Teacher:
         return _traced(self.shape)
 
 
+class Part(NamedTuple):
+    """What a pipeline's rank, or one of its stages, has of the model."""
+
+    rank: int
+    stage_blocks: tuple[int, ...]
+    """The number of blocks in each of its stages."""
+    has_embedding: bool
+    has_head: bool
+    is_tied: bool
+    """Whether it has one of the two copies of tied embeddings."""
+
+
 @dataclass(frozen=True)
 class Workload:
     """The input of every formula: a model, the fields of its `Layout`, and the kernels that it runs."""
@@ -147,6 +159,21 @@ class Workload:
     teacher: Teacher | None = None
     load: float = 1.0
     """The rows that this rank's experts get under expert parallelism, over the mean."""
+    part: Part | None = None
+    """Set by plan/pipeline.py, where `shape` has only some of the model's blocks."""
+
+    @property
+    def has_embedding(self) -> bool:
+        return self.part is None or self.part.has_embedding
+
+    @property
+    def has_head(self) -> bool:
+        return self.part is None or self.part.has_head
+
+    @property
+    def tables(self) -> int:
+        """The number of tensors of the embedding's size."""
+        return 1 if self.shape.tie_embeddings else self.has_embedding + self.has_head
 
     @cached_property
     def width(self) -> int:
@@ -227,13 +254,13 @@ class Workload:
             return 0
         if not self.frees_blocks:
             return self.shape.layers
-        if self.traced:
+        if self.traced or self.dims.pp > 1:
             return 0
         return kept_blocks(self.shape, self.rank_tokens, self.dims.tp, self.activation_checkpointing)
 
     @cached_property
     def sizes(self) -> Sizes:
-        return _sizes(self.shape, self.traits.gated_mlp)
+        return _sizes(self.shape, self.traits.gated_mlp, 2 - self.tables if self.part else 0)
 
 
 def workload_of(recipe: Recipe, layout: Layout, shape: ModelShape, hardware: Hardware) -> Workload:
@@ -266,7 +293,9 @@ def workload_of(recipe: Recipe, layout: Layout, shape: ModelShape, hardware: Har
         fused_loss=train.loss == "fused" and (traced is None or traced.fused),
         triton=train.kernels == "triton",
         attention=train.attention,
-        moments=2 - matrix_share(shape) if is_muon else len(recipe.optimizer.state_kinds),
+        moments=2 - matrix_count(shape) / shape.parameter_count
+        if is_muon
+        else len(recipe.optimizer.state_kinds),
         muon=is_muon,
         z_loss=train.z_loss > 0,
         dropout=recipe.model.dropout > 0,
@@ -318,12 +347,10 @@ def plannable(model: ModelSpec, seq_len: int, precision: str, *, rough: bool = F
     )
 
 
-def matrix_share(shape: ModelShape) -> float:
-    """Return the share of the parameters that are in the blocks' projections."""
-    return min(
-        shape.over_blocks(lambda each: each.numel if each.role == "hidden" else 0) / shape.parameter_count,
-        1.0,
-    )
+def matrix_count(shape: ModelShape) -> int:
+    """Count the parameters that are in the blocks' projections."""
+    count = shape.over_blocks(lambda each: each.numel if each.role == "hidden" else 0)
+    return min(count, shape.parameter_count)
 
 
 def block_parameters(shape: ModelShape, gated_mlp: bool, *, dense: bool = False) -> dict[str, ParameterSpec]:
@@ -400,13 +427,13 @@ def _load_teacher(
 
 
 @lru_cache(maxsize=256)
-def _sizes(shape: ModelShape, gated_mlp: bool) -> Sizes:
+def _sizes(shape: ModelShape, gated_mlp: bool, absent_tables: int) -> Sizes:
     gate, moe = 0 if gated_mlp else shape.block[_GATE].numel, shape.moe
     block_experts = sum(each.numel for each in shape.block.values() if each.experts)
     return Sizes(
         block=shape.block_parameter_count - gate,
         embedding=shape.embedding.numel,
-        total=shape.parameter_count - shape.layers * gate,
+        total=shape.parameter_count - shape.layers * gate - absent_tables * shape.embedding.numel,
         deepspeed_bucket=Buckets.for_model(shape).reduce,
         matrix=shape.hidden * (moe.experts * moe.ffn if moe else shape.ffn),
         dense_layers=moe.dense_layers if moe else 0,

@@ -263,7 +263,9 @@ class Slowness:
 
     def _explain(self, times: Times) -> str:
         work, speed = self.plan.work, self.plan.speed
-        others_s = sum(speed.parts_s[part] for part in ("communication", "optimizer", "stragglers"))
+        others_s = sum(
+            speed.parts_s.get(part, 0) for part in ("communication", "optimizer", "stragglers", "bubble")
+        )
         head_share = 6 * work.sizes.embedding / work.shape.flops_per_token(work.seq_len)
         planned_blocks_s = (speed.step_s - others_s) * (1 - head_share)
         planned_rest_s = speed.step_s - planned_blocks_s
@@ -271,6 +273,7 @@ class Slowness:
         passes = 3 + work.recomputed_blocks / work.shape.layers
         blocks_s = min(passes * times.forward_s, times.step_s - times.data_wait_s)
         rest_s = times.step_s - times.data_wait_s - blocks_s
+        bubble = "the pipeline's bubble, " if work.dims.pp > 1 else ""
         _, advice = max(
             (times.data_wait_s, "Put the token cache on a faster disk."),
             (blocks_s - planned_blocks_s, "Check the GPUs' clocks, and that each rank has CPUs to itself."),
@@ -279,8 +282,8 @@ class Slowness:
         return (
             f"A step takes {times.step_s:.3g} s, {times.step_s / speed.step_s:.1f} times the planned "
             f"{speed.step_s:.3g} s: about {blocks_s:.2f} s in the blocks (planned {planned_blocks_s:.2f}), "
-            f"{times.data_wait_s:.2f} s waiting for data, and {rest_s:.2f} s in collectives, the loss and "
-            f"the optimizer (planned {planned_rest_s:.2f}). {advice}"
+            f"{times.data_wait_s:.2f} s waiting for data, and {rest_s:.2f} s in collectives, {bubble}the loss "
+            f"and the optimizer (planned {planned_rest_s:.2f}). {advice}"
         )
 
     def _advice_on_the_rest(self) -> str:

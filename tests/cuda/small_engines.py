@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda.standin import books
 from tests.cuda.standin.races import Races
-from tests.cuda.step import _as_rank_zero_of
+from tests.cuda.step import as_one_rank_of
 from tests.support.layouts import batch, own_world, recipe_for, take_step, trainer_for
 
 ACCUMULATION = 3
@@ -85,7 +85,7 @@ def main():
     os.dup2(2, 1)
     layouts = json.loads(sys.argv[1])
     for size in sorted({ranks for ranks, *_ in layouts}):
-        with _as_rank_zero_of(size), own_world() as world:
+        with as_one_rank_of(size), own_world() as world:
             found["known"] = known_races(races)
             for ranks, *layout in layouts:
                 if ranks == size:

@@ -1,4 +1,4 @@
-"""`python -m tests.cuda.step RECIPE RANKS [KEY=VALUE...]` prints the counts of rank 0's third step, as JSON.
+"""`python -m tests.cuda.step RECIPE RANKS [KEY=VALUE...]` prints the counts of a rank's third step, as JSON.
 
 The other ranks do not exist. The layout, the engine and the step are the trainer's own.
 """
@@ -18,6 +18,7 @@ from tests.cuda.standin import install, subject
 # The first step compiles, and ZeRO-3 prefetches only once it has seen one.
 _EARLIER_STEPS = 2
 _DOCUMENT_TOKENS = 1000
+_NCCL_ID_BYTES = 128
 
 
 def main():
@@ -26,6 +27,7 @@ def main():
     parser.add_argument("ranks", type=int)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--traffic", action="store_true", help="add the bytes that kernels read and write")
+    parser.add_argument("--rank", type=int, default=0, help="another than the first, for a later stage")
     flags = parser.parse_intermixed_args()
     if "tests.cuda.standin.hooks" not in sys.modules:
         os.execve(sys.executable, sys.orig_argv, install.environment())
@@ -35,12 +37,12 @@ def main():
     os.dup2(2, 1)
     with tempfile.TemporaryDirectory() as folder:
         spec = subject.spec_of(flags.recipe, flags.overrides, Path(folder))
-        counts = count_step(spec, flags.ranks, traffic=flags.traffic)
+        counts = count_step(spec, flags.ranks, flags.rank, traffic=flags.traffic)
     print(json.dumps(counts, indent=2), file=results, flush=True)
     os._exit(0)  # Taking a large model apart takes seconds.
 
 
-def count_step(spec, size, *, traffic=False):
+def count_step(spec, size, rank=0, *, traffic=False):
     import torch
 
     from launcher.core.ranks import claim_rank
@@ -53,7 +55,7 @@ def count_step(spec, size, *, traffic=False):
 
     if traffic:
         operators.estimate_compiled_bytes()
-    with _as_rank_zero_of(size):
+    with as_one_rank_of(size, rank):
         ranks = claim_rank()
         device = choose_device(spec.recipe.train, ranks)
         configure_torch(device, ranks, deterministic=spec.recipe.train.deterministic)
@@ -115,29 +117,57 @@ def _zero(piece):
     piece.data.zero_()
 
 
-def _as_rank_zero_of(size):
+def as_one_rank_of(size, rank=0):
     """NCCL's stand-in needs no other ranks, but the rendezvous and gloo would wait for them."""
     import torch.distributed as dist
 
     os.environ.update(
-        RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+        RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
     )
     os.environ["LOCAL_WORLD_SIZE"] = str(min(size, subject.NODE_RANKS))
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(size)  # Or rank 0 would wait for other roots' ids.
-    store, new_group = dist.HashStore(), dist.new_group
+    store, new_group = _answering_store() if rank else dist.HashStore(), dist.new_group
 
     def alone_on_gloo(ranks=None, **options):
-        return new_group([0] if options.get("backend") == "gloo" else ranks, **options)
+        return new_group([rank] if options.get("backend") == "gloo" else ranks, **options)
 
     patches = ExitStack()
     for name, replacement in {
         "torch.distributed.new_group": alone_on_gloo,
         "launcher.train.device._store": lambda *_: store,
+        "launcher.train.setup.on_rank_zero": lambda choose, _: choose(),
         "launcher.train.setup.host_ram_bytes": lambda: subject.NODE_RAM_BYTES,
         "launcher.pretrained.source.ModelSource.weights": lambda *_: nullcontext(_zero),
     }.items():
         patches.enter_context(patch(name, replacement))
     return patches
+
+
+def _answering_store():
+    """Gives any id that NCCL expects from rank 0."""
+    import torch.distributed as dist
+
+    class Store(dist.Store):
+        def set(self, key, value):
+            known.set(key, value)
+
+        def get(self, key):
+            return known.get(key) if known.check([key]) else bytes(_NCCL_ID_BYTES)
+
+        def add(self, key, value):
+            return known.add(key, value)
+
+        def check(self, keys):
+            return known.check(keys)
+
+        def wait(self, keys, timeout=None):
+            pass
+
+        def clone(self):
+            return self
+
+    known = dist.HashStore()
+    return Store()
 
 
 if __name__ == "__main__":

@@ -64,6 +64,17 @@ def _skip_checking_sums(all_reduce):
     all_reduce.checked_all_reduce = lambda device: all_reduce.time_all_reduce(device, None)[0]
 
 
+def _make_up_votes(stage):
+    """A pipeline's stages vote once on whether all know their shapes, which ours do. It reads as no."""
+    real = stage.PipelineStage._warmup_backward_result
+
+    def vote(self, received_result=None):
+        on_device = None if received_result is None else received_result.to(self.device)
+        return real(self, received_result=on_device).new_ones(1, device="cpu")
+
+    stage.PipelineStage._warmup_backward_result = vote
+
+
 def _record_steps(trainer):
     """Each rank appends each step's counts to a file in the folder that STANDIN_RECORDS names."""
     if not (folder := os.environ.get("STANDIN_RECORDS")):
@@ -85,6 +96,7 @@ def _record_steps(trainer):
 _PATCHES = {
     "torch": _make_up_nonzero,
     "torch.distributed.distributed_c10d": _tell_sizes_of_splits,
+    "torch.distributed.pipelining.stage": _make_up_votes,
     "deepspeed.runtime.zero.partitioned_param_coordinator": _skip_comparing_ranks,
     "launcher.parallel.expert": _make_up_loads,
     "launcher.train.device": _skip_checking_sums,
