@@ -226,7 +226,7 @@ class Workload:
 
     @property
     def step_tokens(self) -> int:
-        return round(self.rank_tokens * self.accumulation * self.dims.world_size)
+        return round(self.rank_tokens * self.accumulation * self.dims.stage_size)
 
     @property
     def recomputed_blocks(self) -> int:
