@@ -5,12 +5,12 @@ We measured none of them, and fitted nothing to them. benchmarks/data/README.md 
 
 import csv
 import statistics
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.planner_experts import GPT_OSS_WINDOW
 from benchmarks.planner_published import DATA, stated_traits, weighted_quantile
+from launcher.plan.coverage import speed_range, uncovered
 from launcher.plan.hardware import Hardware, cluster, load_catalogue
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
@@ -86,14 +86,10 @@ def load_runs() -> list[Run]:
     return runs
 
 
-def speed_range(runs: list[Run]) -> list[float]:
-    """Return the multiples of the prediction between which four runs in five lie, weighted by source."""
-    counts = Counter(run.source for run in runs)
-    actual, weights = (
-        [1 / (1 + run.error(run.as_published)) for run in runs],
-        [1 / counts[run.source] for run in runs],
-    )
-    return [weighted_quantile(actual, weights, share) for share in (0.1, 0.9)]
+def is_in_range(run: Run) -> bool:
+    """Whether the run lies in the range that plans of its kind are given, with or without a pipeline."""
+    low, high = speed_range(run.as_published, run.hardware)
+    return low <= 1 / (1 + run.error(run.as_published)) <= high
 
 
 def main() -> None:
@@ -115,10 +111,8 @@ def main() -> None:
         for route in ("as_published", "as_recipe")
     )
     print(f"\nWeighted by source, the median error is {published:.1%}, or {as_recipe:.1%} as a recipe.")
-    low, high = speed_range([run for run in runs if not run.row["experts"]])
-    print(f"Four dense runs in five lie between {low:.2f} and {high:.2f} times the prediction.")
-    low, high = speed_range([run for run in runs if run.row["experts"]])
-    print(f"With experts, they lie between {low:.2f} and {high:.2f}.")
+    covered = [run for run in runs if not uncovered(run.as_published, run.hardware)]
+    print(f"Of the {len(covered)} runs that a range covers, {sum(map(is_in_range, covered))} lie in it.")
 
 
 if __name__ == "__main__":

@@ -14,9 +14,6 @@ from launcher.plan.fsdp_memory import Progress, between_passes, pass_timeline, u
 from launcher.plan.pipeline import stage_works
 from launcher.plan.workload import Workload
 
-_EARLY_RECEIVES = 2
-"""When interleaving, torch posts a receive as soon as the peer's pass is due, so about this many wait."""
-
 
 class Pass(NamedTuple):
     """A pass of one of a rank's stages, with the state in which it finds all of them."""
@@ -38,14 +35,17 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
     outputs = [0 if stage.has_head else stream for stage in stages]
     inputs = [0 if stage.has_embedding or saves_input(stage) else stream for stage in stages]
     flying = [each.saved_bytes + out + x for each, out, x in zip(held, outputs, inputs, strict=True)]
+    # Plain 1F1B holds on to an output that it sent while filling. The interleaved schedule posts receives
+    # early: about one waits at the peak, and two on the last rank.
+    waiting = 1 + part.has_head if dims.chunks > 1 else 1 - part.has_head
 
     @cache
     def resting(index: int, progress: Progress) -> Usage:
         return between_passes(stages[index], progress)
 
     @cache
-    def running(index: int, has_gradients: bool, is_last: bool, is_forward: bool) -> list[Usage]:
-        timeline = pass_timeline(stages[index], held[index], has_gradients=has_gradients, is_last=is_last)
+    def running(index: int, progress: Progress, is_last: bool, is_forward: bool) -> list[Usage]:
+        timeline = pass_timeline(stages[index], held[index], progress, is_last)
         own = [each for each in timeline if (each.phase in ("forward", "loss")) == is_forward]
         # The loss is kept apart, because the allocator's slack allows for fuller chunks of it.
         return [max(own, key=lambda each: each.total), *(each for each in own if each.loss)]
@@ -60,8 +60,8 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
             each.has_gradients and not stage.has_embedding
             for stage, each in zip(stages, now.progress, strict=True)
         )
-        messages = (sent + (_EARLY_RECEIVES if dims.chunks > 1 else 0)) * stream
-        for own in running(now.stage, now.progress[now.stage].has_gradients, now.is_last, now.is_forward):
+        messages = (sent + waiting) * stream
+        for own in running(now.stage, now.progress[now.stage], now.is_last, now.is_forward):
             yield Usage(
                 own.phase,
                 own.weights + weights,

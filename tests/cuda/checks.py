@@ -9,7 +9,7 @@ from launcher.optim.rounds import orthogonalising_flops, plan_rounds
 from launcher.plan.experts import expert_weights
 from launcher.plan.muon import muon_work, pieces_of
 from launcher.plan.speed import ranks_and_stride, recomputed_weights
-from launcher.plan.workload import matrix_share
+from launcher.plan.workload import matrix_count
 from pretrain_kernels.chunks import padded_vocab
 from tests.support.collectives import step_bytes
 
@@ -20,7 +20,7 @@ def first_ranks_matrices(work):
     """The shapes that rank 0 orthogonalises, on an engine that updates all at once."""
     matrices = [each for each in work.shape.parameters().values() if work.muon and each.role == "hidden"]
     shapes = [piece for each in matrices for piece in pieces_of(each)]
-    return [shapes[index] for owned in plan_rounds(shapes, work.dims.world_size) for index in owned[0]]
+    return [shapes[index] for owned in plan_rounds(shapes, work.dims.stage_size) for index in owned[0]]
 
 
 def allocated_memory_is_as_planned(counts, plan):
@@ -66,9 +66,9 @@ def collectives_are_as_planned(counts, plan):
     for (group, kind), size in step_bytes(plan.work).items():
         planned[kind, ranks_and_stride(plan.work, group)[0]] += size
     if plan.work.muon:
-        sent = matrix_share(plan.work.shape) * plan.work.sizes.total / plan.work.dims.world_size
+        sent = matrix_count(plan.work.shape) / plan.work.dims.stage_size
         returned = sum(map(math.prod, first_ranks_matrices(plan.work)))
-        planned["all_to_all", plan.work.dims.world_size] += (sent + returned) * plan.work.width
+        planned["all_to_all", plan.work.dims.stage_size] += (sent + returned) * plan.work.width
     counted = Counter()
     for kind, groups in counts["collectives"].items():
         counted.update({(kind, int(ranks)): each["bytes"] for ranks, each in groups.items() if ranks != "1"})
@@ -92,7 +92,8 @@ def matmul_flops_are_the_models(counts, plan):
 
     def forward_flops(shape):
         padding = padded_vocab(shape.vocab) - shape.vocab
-        return shape.flops_per_token(work.seq_len, attention_share=0) / 3 + 2 * padding * shape.hidden
+        rows = padding if work.has_head else -shape.vocab
+        return shape.flops_per_token(work.seq_len, attention_share=0) / 3 + 2 * rows * shape.hidden
 
     per_token = 3 * forward_flops(work.shape) + 2 * recomputed_weights(work)
     per_token += forward_flops(work.teacher.shape) if work.teacher else 0
@@ -105,7 +106,7 @@ def matmul_flops_are_the_models(counts, plan):
             rerun = len(range(sparse.start, work.rerun_blocks))
             is_kept = work.activation_checkpointing == "selective" and not moe.shared
             per_token += 0 if is_kept else 2 * rerun * moe.experts * work.shape.hidden
-    passes = per_token * work.step_tokens / work.dims.world_size
+    passes = per_token * work.step_tokens / work.dims.stage_size
     muon = sum(map(orthogonalising_flops, first_ranks_matrices(work)))
     assert sum(counts["matmul_flops"].values()) + counts.get("grouped_flops", 0) == approx(passes + muon)
     assert counts["misaligned_flops"] == {}
@@ -117,7 +118,7 @@ def attention_flops_are_the_models(counts, plan):
     products = (7 * shape.layers + 2 * work.recomputed_blocks) * shape.heads * shape.head_dim
     if teacher := work.teacher:
         products += 2 * teacher.shape.layers * teacher.shape.heads * teacher.shape.head_dim
-    assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.dims.world_size
+    assert counts["attention_flops"] == products * work.seq_len * work.step_tokens / work.dims.stage_size
 
 
 def no_work_goes_uncounted(counts, plan):

@@ -32,7 +32,7 @@ class Step:
     counts: dict
     """README.md describes the keys."""
     plan: Plan
-    """For the layout that the step ran in."""
+    """For the layout that the step ran in. In a pipeline, its work and memory are the counted rank's."""
 
 
 @pytest.fixture(scope="session")
@@ -58,13 +58,13 @@ def on_standin():
 
 @pytest.fixture(scope="session")
 def step(on_standin, tmp_path_factory, worker_id):
-    """`step("7b", 64, "model.layers=2")` counts a step of rank 0. Tests that ask alike share one process."""
+    """`step("7b", 64, "model.layers=2")` counts a step of one rank. Tests that ask alike share a process."""
     own = tmp_path_factory.getbasetemp()
     shared = own if worker_id == "master" else own.parent
 
     @cache
-    def count(recipe, ranks, overrides, traffic, env):
-        words = (recipe, ranks, *overrides, *["--traffic"] * traffic)
+    def count(recipe, ranks, overrides, traffic, rank, env):
+        words = (recipe, ranks, *overrides, *["--traffic"] * traffic, f"--rank={rank}")
         with (shared / f"step-{hashlib.sha256(repr((words, env)).encode()).hexdigest()}").open("a+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if file.seek(0, os.SEEK_END) == 0:
@@ -74,9 +74,10 @@ def step(on_standin, tmp_path_factory, worker_id):
             file.readline()
             counts = json.loads(file.read() or pytest.fail("This step has failed in another test."))
         spec = subject.spec_of(recipe, overrides, tmp_path_factory.mktemp("subject"))
-        return Step(counts, subject.plan_of(changed(spec.recipe, counts["layout"]), spec.model.shape, ranks))
+        settled = changed(spec.recipe, counts["layout"])
+        return Step(counts, subject.plan_of(settled, spec.model.shape, ranks, rank))
 
-    def ask(recipe, ranks, *overrides, traffic=False, env=None):
-        return count(recipe, ranks, overrides, traffic, tuple(sorted((env or {}).items())))
+    def ask(recipe, ranks, *overrides, traffic=False, rank=0, env=None):
+        return count(recipe, ranks, overrides, traffic, rank, tuple(sorted((env or {}).items())))
 
     return ask

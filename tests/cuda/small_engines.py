@@ -5,6 +5,7 @@ import os
 import sys
 
 import torch
+import torch.distributed as dist
 
 from tests.cuda.standin import books
 from tests.cuda.standin.races import Races
@@ -14,10 +15,15 @@ from tests.support.layouts import batch, own_world, recipe_for, take_step, train
 ACCUMULATION = 3
 
 
-def examine(world, races, engine, stage, offload, precision):
+def examine(world, races, engine, stage, offload, precision, chunks=0):
+    """With `chunks`, it is a pipeline of two ranks, which has twice the micro-batches."""
     train = {"global_batch": 2 * ACCUMULATION * world.size, "micro_batch": 2, "precision": precision}
     model = {"layers": 3, "tie_embeddings": False}
-    recipe = recipe_for(engine, stage, model=model, train=train, parallel={"offload": offload})
+    parallel = {"offload": offload}
+    if chunks:
+        model = {"layers": 4, "tie_embeddings": True}
+        parallel |= {"pipeline": 2, "pipeline_chunks": chunks}
+    recipe = recipe_for(engine, stage, model=model, train=train, parallel=parallel)
     trainer = trainer_for(recipe, world)
     tokens = batch(0, recipe)[0][:1].to(world.device)
     with races:
@@ -60,13 +66,21 @@ def known_races(races):
         tensor.sum()
 
     def reduced(careful):
-        work = torch.distributed.all_reduce(tensor := torch.zeros(8, device="cuda"), async_op=True)
+        work = dist.all_reduce(tensor := torch.zeros(8, device="cuda"), async_op=True)
         if careful:
             work.wait()
         tensor.sum()
         work.wait()
 
-    for case in (read, freed, offloaded, reduced):
+    def received(careful):
+        tensor, peer = torch.zeros(8, device="cuda"), (dist.get_rank() + 1) % dist.get_world_size()
+        (work,) = dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensor, peer)])
+        if careful:
+            work.wait()
+        tensor.sum()
+        work.wait()
+
+    for case in (read, freed, offloaded, reduced, received):
         for careful in (False, True):
             with races:
                 case(careful)
@@ -83,9 +97,9 @@ def taken(races):
 def main():
     results, races, found = os.fdopen(os.dup(1), "w"), Races(), {}
     os.dup2(2, 1)
-    layouts = json.loads(sys.argv[1])
+    layouts, rank = json.loads(sys.argv[1]), int(sys.argv[2])
     for size in sorted({ranks for ranks, *_ in layouts}):
-        with as_one_rank_of(size), own_world() as world:
+        with as_one_rank_of(size, rank), own_world() as world:
             found["known"] = known_races(races)
             for ranks, *layout in layouts:
                 if ranks == size:

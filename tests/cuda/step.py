@@ -82,7 +82,7 @@ def count_step(spec, size, rank=0, *, traffic=False):
     counts["allocated_bytes"] = so_far["allocated_bytes"]
     for key, peak in zip(("allocated_bytes", "reserved_bytes"), earlier, strict=True):
         so_far[key] = max(so_far[key], peak)
-    plan = subject.plan_of(recipe, spec.model.shape, size)
+    plan = subject.plan_of(recipe, spec.model.shape, size, rank)
     return {
         "layout": layout_changes(plan.work) | {"train.compile": recipe.train.compile},
         "micro_batches": rows // recipe.train.micro_batch,

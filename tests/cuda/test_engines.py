@@ -17,23 +17,36 @@ LAYOUTS = [
     (4, "deepspeed", 3, "all", "bf16"),
     (4, "fsdp", 3, "all", "bf16"),
 ]
+# The same, and the chunks of a pipeline of two.
+PIPELINES = [(4, "fsdp", 1, "none", "bf16", 1), (4, "fsdp", 3, "none", "bf16", 2)]
+
+
+def examined(on_standin, layouts, rank):
+    command = sys.executable, "-m", "tests.cuda.small_engines", json.dumps(layouts), rank
+    return json.loads(on_standin(*command, env={"PRETRAIN_TEST_DEVICE": "cuda"}).stdout)
 
 
 @pytest.fixture(scope="module")
 def small(on_standin):
-    command = sys.executable, "-m", "tests.cuda.small_engines", json.dumps(LAYOUTS)
-    return json.loads(on_standin(*command, env={"PRETRAIN_TEST_DEVICE": "cuda"}).stdout)
+    return examined(on_standin, LAYOUTS + PIPELINES, rank=0)
 
 
-@pytest.mark.parametrize("case", ["read", "freed", "offloaded", "reduced"])
+@pytest.mark.parametrize("case", ["read", "freed", "offloaded", "reduced", "received"])
 def test_a_known_race_is_found_unless_it_is_guarded(small, case):
     careless, careful = small["known"][case]
     assert len(careless) == 1 and careful == []
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS + PIPELINES, ids=str)
 def test_no_two_streams_race_in_training_or_evaluation(small, layout):
     assert small[str(layout)]["races"] == []
+
+
+@pytest.mark.extended
+def test_nor_do_they_in_a_pipelines_last_stage(on_standin):
+    layouts = [*PIPELINES, (4, "fsdp", 2, "all", "bf16", 2)]
+    found = examined(on_standin, layouts, rank=2)
+    assert [found[str(layout)]["races"] for layout in layouts] == [[]] * len(layouts)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)

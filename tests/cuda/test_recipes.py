@@ -1,4 +1,4 @@
-"""Each shipped recipe at full size, as rank 0 of the cluster that it asks for."""
+"""Each shipped recipe at full size, as rank 0 of the cluster that it asks for, and a pipeline's last stage."""
 
 import pytest
 
@@ -8,16 +8,21 @@ from tests.cuda import checks
 
 # `tiny` and its kin are for a laptop's CPU, and alone train in fp32.
 RECIPES = [
-    pytest.param(name, marks=() if name in ("125m", "7b") else pytest.mark.extended)
+    pytest.param(
+        (name, place), id=f"{name}-{place}", marks=() if name in ("125m", "7b") else pytest.mark.extended
+    )
     for name in shipped_names()
-    if load_recipe(name).recipe.train.precision != "fp32"
+    if (recipe := load_recipe(name).recipe).train.precision != "fp32"
+    for place in sorted({0, recipe.parallel.pipeline - 1})
 ]
 
 
 @pytest.fixture(params=RECIPES)
 def counted(request, step):
-    slurm = load_recipe(request.param).recipe.slurm
-    return step(request.param, slurm.nodes * slurm.gpus_per_node, traffic=True)
+    name, place = request.param
+    recipe = load_recipe(name).recipe
+    ranks = recipe.slurm.nodes * recipe.slurm.gpus_per_node
+    return step(name, ranks, traffic=True, rank=place * ranks // recipe.parallel.pipeline)
 
 
 @pytest.mark.parametrize("check", checks.OF_A_TRACED_STEP)

@@ -32,10 +32,10 @@ class Races(TorchDispatchMode):
         self._uses = defaultdict(lambda: defaultdict(dict))
         # By block: its end, with each stream that the allocator waits for before it is used again.
         self._guards = defaultdict(set)
-        self._records = []
+        self._records, self._last_waiter = [], None
         torch._C._activate_gpu_trace()
         trace.register_callback_for_event_record(self._record)
-        trace.register_callback_for_event_wait(lambda event, stream: self._learn(stream, self._events[event]))
+        trace.register_callback_for_event_wait(self._wait)
         trace.register_callback_for_event_synchronization(lambda each: self._learn(HOST, self._events[each]))
         trace.register_callback_for_stream_synchronization(lambda each: self._learn(HOST, self._clocks[each]))
         trace.register_callback_for_device_synchronization(lambda: self._learn(HOST, *self._clocks.values()))
@@ -53,6 +53,15 @@ class Races(TorchDispatchMode):
                 stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type
             )
             self._guards[block.data_ptr()].add((block.data_ptr() + block.nbytes(), stream.cuda_stream))
+        elif name in ("c10d::send", "c10d::recv_"):
+            # In a batch the last event comes after the call. But NCCL's stream has just waited for ours.
+            tensors, is_send = _tensors(args), name == "c10d::send"
+            queued = (
+                self._records[-1]
+                if self._records[-1][0] == self._last_waiter
+                else self._tick(self._last_waiter)
+            )
+            self._use(*queued, name, read=tensors if is_send else [], written=[] if is_send else tensors)
         elif operation.namespace == "c10d":
             # NCCL's kernel comes just before the first event on the stream that has the last one.
             records = [each for each in self._records if each[0] == self._records[-1][0]]
@@ -78,6 +87,10 @@ class Races(TorchDispatchMode):
     def _record(self, event, stream):
         self._records.append(self._tick(stream))
         self._events[event] = self._records[-1][1]
+
+    def _wait(self, event, stream):
+        self._last_waiter = stream
+        self._learn(stream, self._events[event])
 
     def _free(self, start):
         for end, stream in self._guards.pop(start, ()):

@@ -1,11 +1,14 @@
 """A recipe as the trainer reads it, but with no data, no tokenizer and no download."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.plan.estimate import make_plan
 from launcher.plan.hardware import cluster, device_gpu
 from launcher.plan.layouts import changed
+from launcher.plan.memory import estimate_memory
+from launcher.plan.pipeline import rank_work
 from launcher.recipe.load import load_recipe
 from launcher.train.spec import read_spec
 from launcher.train.user_parts import UserParts
@@ -32,7 +35,9 @@ def spec_of(name, overrides, folder):
     return read_spec(changed(recipe, changes), allow_change=False, user=UserParts(dataset=[]))
 
 
-def plan_of(recipe, shape, ranks):
-    """On nodes of the stand-in's card."""
+def plan_of(recipe, shape, ranks, rank=0):
+    """On nodes of the stand-in's card, with the work and the memory of this rank."""
     gpu = device_gpu("NVIDIA H100 80GB HBM3", 85_029_158_912, (9, 0))
-    return make_plan(recipe, shape, cluster(gpu, ranks, min(ranks, NODE_RANKS), host_bytes=NODE_RAM_BYTES))
+    plan = make_plan(recipe, shape, cluster(gpu, ranks, min(ranks, NODE_RANKS), host_bytes=NODE_RAM_BYTES))
+    work = rank_work(plan.work, rank // plan.work.dims.stage_size)
+    return replace(plan, work=work, memory=estimate_memory(work))
