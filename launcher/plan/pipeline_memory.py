@@ -14,6 +14,8 @@ from launcher.plan.fsdp_memory import Progress, between_passes, pass_timeline, u
 from launcher.plan.pipeline import stage_works
 from launcher.plan.workload import Workload
 
+_BELOW_TOP = ("late backward", "last reduction")
+
 
 class Pass(NamedTuple):
     """A pass of one of a rank's stages, with the state in which it finds all of them."""
@@ -47,6 +49,11 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
     def running(index: int, progress: Progress, is_last: bool, is_forward: bool) -> list[Usage]:
         timeline = pass_timeline(stages[index], held[index], progress, is_last)
         own = [each for each in timeline if (each.phase in ("forward", "loss")) == is_forward]
+        # Below the top block, the gradient that was received lies beside the stream's.
+        own = [
+            each._replace(buffers=each.buffers + outputs[index]) if each.phase in _BELOW_TOP else each
+            for each in own
+        ]
         # The loss is kept apart, because the allocator's slack allows for fuller chunks of it.
         return [max(own, key=lambda each: each.total), *(each for each in own if each.loss)]
 
@@ -55,12 +62,12 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
         weights, gradients = sum(each.weights for each in others), sum(each.gradients for each in others)
         saved = sum(count * size for count, size in zip(in_flight, flying, strict=True))
         saved -= held[now.stage].saved_bytes  # The running pass counts its own.
-        # A stage keeps the last gradient that it sent until it sends the next.
+        # A stage keeps the last gradient that it sent until it sends the next. NCCL's batches let go of it.
         sent = sum(
             each.has_gradients and not stage.has_embedding
             for stage, each in zip(stages, now.progress, strict=True)
         )
-        messages = (sent + waiting) * stream
+        messages = (waiting + (sent if dims.chunks == 1 or work.device == "cpu" else 0)) * stream
         for own in running(now.stage, now.progress[now.stage], now.is_last, now.is_forward):
             yield Usage(
                 own.phase,
@@ -79,13 +86,19 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
 
 def schedule(ranks: int, chunks: int, micro_batches: int, rank: int) -> list[tuple[int, bool]]:
     """List a rank's passes as (its stage, is forward), in the order of torch's 1F1B, plain or interleaved."""
-    total, later = chunks * micro_batches, ranks - 1 - rank
-    each_round = _round_size(ranks, chunks, micro_batches)
-    warm_up = min(total, later if chunks == 1 else (chunks - 1) * each_round + 2 * later)
+    total, each_round = chunks * micro_batches, _round_size(ranks, chunks, micro_batches)
+    warm_up = warm_up_passes(ranks, chunks, micro_batches, rank)
     forward = [(number // each_round % chunks, True) for number in range(total)]
     backward = [(chunks - 1 - stage, False) for stage, _ in forward]
     steady = [each for pair in zip(forward[warm_up:], backward, strict=False) for each in pair]
     return [*forward[:warm_up], *steady, *backward[total - warm_up :]]
+
+
+def warm_up_passes(ranks: int, chunks: int, micro_batches: int, rank: int) -> int:
+    """Count the forward passes that a rank runs before it begins to alternate. One more is then in flight."""
+    later = ranks - 1 - rank
+    passes = later if chunks == 1 else (chunks - 1) * _round_size(ranks, chunks, micro_batches) + 2 * later
+    return min(passes, chunks * micro_batches)
 
 
 @lru_cache(maxsize=4096)
