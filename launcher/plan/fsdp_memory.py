@@ -108,17 +108,17 @@ def update_usage(work: Workload) -> Usage:
     return Usage("update", gradients=_groups_of(work).total_shard * _gradient_shard_width(work))
 
 
-def pass_timeline(work: Workload, held: Activations, progress: Progress, is_last: bool) -> Iterator[Usage]:
-    """Yield the possible peaks of a pass of a pipeline's stage: forward ones, then backward ones."""
-    earlier: EarlierGradients = "shards" if work.zero_stage >= 2 else "whole"
-    reduces = work.zero_stage >= 2 or is_last
-    # Only a forward pass frees the embedding that the last backward pass has kept.
-    is_kept = work.frees_blocks and work.has_embedding and not progress.is_after_forward
-    embedding = _groups_of(work).head.size * work.width if is_kept else 0
-    for each in _micro_batch_timeline(
-        work, held, earlier if progress.has_gradients else "none", reduces, keeps=not is_last
-    ):
-        yield each._replace(weights=each.weights + embedding) if "backward" in each.phase else each
+def pass_timeline(
+    work: Workload, held: Activations, *, has_gradients: bool, is_last: bool
+) -> Iterator[Usage]:
+    """Yield the possible peaks of one micro-batch in a pipeline's stage."""
+    earlier: EarlierGradients = "none" if not has_gradients else "shards" if work.zero_stage >= 2 else "whole"
+    return _micro_batch_timeline(work, held, earlier, work.zero_stage >= 2 or is_last, keeps=not is_last)
+
+
+def kept_embedding_bytes(work: Workload) -> float:
+    """Count the embedding, if it is freed after a forward pass and stays gathered after a backward pass."""
+    return _groups_of(work).head.size * work.width if work.frees_blocks and work.has_embedding else 0
 
 
 def between_passes(work: Workload, progress: Progress) -> Usage:

@@ -31,16 +31,16 @@ def stage_works(work: Workload) -> list[Workload]:
     """Cut a rank's work into that of each of its stages."""
     part, stages = work.part, []
     assert part
-    if len(part.stage_blocks) == 1:
-        return [work]
     for start, stop in itertools.pairwise([0, *itertools.accumulate(part.stage_blocks)]):
         mode = work.activation_checkpointing
         if not isinstance(mode, str):  # The share is of the rank's blocks, from its first on.
             mode = len(range(start, min(stop, work.recomputed_blocks))) / (stop - start)
-        own = part._replace(
+        own = Part(
+            rank=0,  # Only a rank's schedule depends on it, and alike stages should be equal.
             stage_blocks=(stop - start,),
             has_embedding=part.has_embedding and start == 0,
             has_head=part.has_head and stop == work.shape.layers,
+            is_tied=False,
         )
         shape = _with_blocks(work.shape, range(start, stop))
         stages.append(replace(work, shape=shape, part=own, activation_checkpointing=mode))

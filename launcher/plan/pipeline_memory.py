@@ -5,16 +5,20 @@ and the weights and gradients of the rank's other stages.
 """
 
 from collections.abc import Iterator
-from functools import cache, lru_cache
-from operator import le
+from functools import cache, lru_cache, partial
+from operator import le, mul
 from typing import NamedTuple
 
 from launcher.plan.activations import FP32, Usage, activations, offloads, saves_input
-from launcher.plan.fsdp_memory import Progress, between_passes, pass_timeline, update_usage
+from launcher.plan.fsdp_memory import (
+    Progress,
+    between_passes,
+    kept_embedding_bytes,
+    pass_timeline,
+    update_usage,
+)
 from launcher.plan.pipeline import stage_works
 from launcher.plan.workload import Workload
-
-_BELOW_TOP = ("late backward", "last reduction")
 
 
 class Pass(NamedTuple):
@@ -27,51 +31,63 @@ class Pass(NamedTuple):
     progress: tuple[Progress, ...]
 
 
+class _StageMemory:
+    """One stage's bytes. A search meets the same stage in many ranks and states, so they are remembered."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work, self.held = work, activations(work)
+        self.output = 0 if work.has_head else self.held.stream_bytes
+        received = 0 if work.has_embedding or saves_input(work) else self.held.stream_bytes
+        self.in_flight = self.held.saved_bytes + self.output + received
+        """What a micro-batch holds between its two passes."""
+        self.resting = cache(partial(between_passes, work))
+        self.peaks = cache(self._peaks)
+
+    def _peaks(self, has_gradients: bool, is_last: bool) -> dict[bool, list[Usage]]:
+        """Return a pass's peak, by whether it is a forward pass."""
+        forward, backward = [], []
+        for each in pass_timeline(self.work, self.held, has_gradients=has_gradients, is_last=is_last):
+            if each.phase in ("forward", "loss"):
+                forward.append(each)
+            elif each.phase == "early backward":
+                backward.append(each)
+            else:  # Below the top block, the gradient that was received lies beside the stream's.
+                backward.append(each._replace(buffers=each.buffers + self.output))
+        # Both forward ones, because the allocator's slack allows for fuller chunks of the loss.
+        return {True: forward, False: [max(backward, key=lambda each: each.total)]}
+
+
+_stage_memory = lru_cache(maxsize=1024)(_StageMemory)
+
+
 def pipeline_timeline(work: Workload) -> Iterator[Usage]:
     """Yield the possible peaks of a rank's step."""
-    part, dims, stages = work.part, work.dims, stage_works(work)
+    part, dims, stages = work.part, work.dims, list(map(_stage_memory, stage_works(work)))
     assert part
-    held = list(map(activations, stages))
-    stream = held[0].stream_bytes
-    # A micro-batch in flight: what the blocks save, the stage's output, and the input that it received.
-    outputs = [0 if stage.has_head else stream for stage in stages]
-    inputs = [0 if stage.has_embedding or saves_input(stage) else stream for stage in stages]
-    flying = [each.saved_bytes + out + x for each, out, x in zip(held, outputs, inputs, strict=True)]
+    stream = stages[0].held.stream_bytes
     # Plain 1F1B holds on to an output that it sent while filling. The interleaved schedule posts receives
     # early: about one waits at the peak, and two on the last rank.
-    waiting = 1 + part.has_head if dims.chunks > 1 else 1 - part.has_head
+    waiting = (1 + part.has_head if dims.chunks > 1 else 1 - part.has_head) * stream
+    # A stage keeps the last gradient that it sent until it sends the next. NCCL's batches let go of it.
+    sent = stream if dims.chunks == 1 or work.device == "cpu" else 0
+    kept = kept_embedding_bytes(work)
 
-    @cache
-    def resting(index: int, progress: Progress) -> Usage:
-        return between_passes(stages[index], progress)
-
-    @cache
-    def running(index: int, progress: Progress, is_last: bool, is_forward: bool) -> list[Usage]:
-        timeline = pass_timeline(stages[index], held[index], progress, is_last)
-        own = [each for each in timeline if (each.phase in ("forward", "loss")) == is_forward]
-        # Below the top block, the gradient that was received lies beside the stream's.
-        own = [
-            each._replace(buffers=each.buffers + outputs[index]) if each.phase in _BELOW_TOP else each
-            for each in own
-        ]
-        # The loss is kept apart, because the allocator's slack allows for fuller chunks of it.
-        return [max(own, key=lambda each: each.total), *(each for each in own if each.loss)]
-
-    for now, in_flight in fullest_passes(dims.pp, dims.chunks, work.accumulation, part.rank):
-        others = [resting(index, each) for index, each in enumerate(now.progress) if index != now.stage]
-        weights, gradients = sum(each.weights for each in others), sum(each.gradients for each in others)
-        saved = sum(count * size for count, size in zip(in_flight, flying, strict=True))
-        saved -= held[now.stage].saved_bytes  # The running pass counts its own.
-        # A stage keeps the last gradient that it sent until it sends the next. NCCL's batches let go of it.
-        sent = sum(
-            each.has_gradients and not stage.has_embedding
-            for stage, each in zip(stages, now.progress, strict=True)
-        )
-        messages = (waiting + (sent if dims.chunks == 1 or work.device == "cpu" else 0)) * stream
-        for own in running(now.stage, now.progress[now.stage], now.is_last, now.is_forward):
+    for now, counts in fullest_passes(dims.pp, dims.chunks, work.accumulation, part.rank).items():
+        running, progress = stages[now.stage], now.progress[now.stage]
+        weights, gradients, messages = 0.0, 0.0, waiting
+        for index, (stage, each) in enumerate(zip(stages, now.progress, strict=True)):
+            messages += sent if each.has_gradients and (index or not part.has_embedding) else 0
+            if index != now.stage:
+                resting = stage.resting(each)
+                weights, gradients = weights + resting.weights, gradients + resting.gradients
+        saved = max(sum(map(mul, own, (stage.in_flight for stage in stages))) for own in counts)
+        saved -= running.held.saved_bytes  # The running pass counts its own.
+        for own in running.peaks(progress.has_gradients, now.is_last)[now.is_forward]:
+            # Only a forward pass frees the embedding that a backward pass has left gathered.
+            is_kept = now.stage == 0 and not progress.is_after_forward and "backward" in own.phase
             yield Usage(
                 own.phase,
-                own.weights + weights,
+                own.weights + weights + kept * is_kept,
                 own.gradients + gradients,
                 own.buffers + messages,
                 own.activations + saved,
@@ -104,8 +120,8 @@ def warm_up_passes(ranks: int, chunks: int, micro_batches: int, rank: int) -> in
 @lru_cache(maxsize=4096)
 def fullest_passes(
     ranks: int, chunks: int, micro_batches: int, rank: int
-) -> list[tuple[Pass, tuple[int, ...]]]:
-    """List the passes that can be the peak, each with the micro-batches in flight in each stage."""
+) -> dict[Pass, list[tuple[int, ...]]]:
+    """Map each kind of pass to its stages' micro-batches in flight, wherever those can be the most."""
     # Further rounds only repeat the third.
     if micro_batches > (enough := 4 * _round_size(ranks, chunks, micro_batches)):
         return fullest_passes(ranks, chunks, enough, rank)
@@ -120,7 +136,7 @@ def fullest_passes(
             counts[:] = [*(other for other in counts if not all(map(le, other, in_flight))), tuple(in_flight)]
         in_flight[stage] -= not is_forward
         progress[stage] = Progress(not is_last, is_forward, ended[stage] > 0)
-    return [(each, counts) for each, own in found.items() for counts in own]
+    return found
 
 
 def _round_size(ranks: int, chunks: int, micro_batches: int) -> int:

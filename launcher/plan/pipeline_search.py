@@ -18,8 +18,10 @@ from launcher.recipe.schema import Recipe, divisors, tensor_conflict, tensor_deg
 PIPELINE_LEAD = 1.03
 """A pipeline must be this much faster than a plan without one, since its estimate is less certain."""
 MOST_CHUNKS = 4
-MOST_PLANS = 4
+MOST_PLANS = 3
 """This many of the fastest sketches are planned in full."""
+_SKETCH_ERROR = 1.02
+"""A plan has more choices than its sketch, and may be this much faster."""
 _SKETCH_TOKENS = 4096
 """A rank's tokens in a micro-batch, beyond which a GPU is hardly faster."""
 _SKETCH_SHARE = COMFORTABLE_SHARE["cuda"] - 0.12
@@ -51,10 +53,12 @@ def pipeline_plans(recipe: Recipe, rival: Plan) -> Iterator[Plan]:
             if work := _sketch(own, dims, rival):
                 sketches.append((estimate_speed(work, hardware).step_s, own))
     for step_s, own in sorted(sketches, key=lambda each: each[0])[:MOST_PLANS]:
-        if step_s < most_s * PIPELINE_LEAD:  # The plan has more choices than the sketch.
-            plan = make_plan(own, rival.work.shape, hardware)
-            if plan.fits and plan.speed.step_s < most_s:
-                yield plan
+        if step_s > most_s * _SKETCH_ERROR:
+            return
+        plan = make_plan(own, rival.work.shape, hardware)
+        if plan.fits and plan.speed.step_s < most_s:
+            yield plan
+            most_s = most_s if plan.is_tight else plan.speed.step_s / _SKETCH_ERROR
 
 
 def _least_s(rival: Plan) -> float:

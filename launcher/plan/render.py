@@ -143,6 +143,8 @@ def _table(*headings: str, left: tuple[int, ...]) -> Table:
 def _comparison(report: Report, picks: dict[str, Plan], others: list[Plan], unproven: list[Plan]) -> Table:
     headings = [name for name in summary(report.plan, report.basis) if name != "Memory"]
     table = _table("", *headings, left=(0, 1, 4, 6))
+    for column in table.columns:  # Only a long list of degrees may take a second line.
+        column.no_wrap = column.header != "Stage"
     groups = [(PICK_NAMES[name].split()[0], [plan], "bold") for name, plan in picks.items()]
     for label, plans, style in (*groups, ("Others", others, ""), ("Unproven", unproven, "dim")):
         if plans is unproven:

@@ -76,18 +76,20 @@ def search(
     basis = PriceBasis.of([kind.gpu for kind in kinds])
     priced = [replace(kind, gpu=basis.priced(kind.gpu)) for kind in kinds]
     offered = [kind for kind in priced if _is_offered(kind.gpu)] or priced
-    tried = [plan for kind in offered for plan in _plans_on(recipe, shape, kind, count)]
+    tried = [plan for kind in offered for plan in _plans_on(recipe, shape, kind, count, best_grouping)]
     if not tried:
         raise InputError(
             f"No number of GPUs up to {MOST_GPUS} splits train.global_batch {recipe.train.global_batch} with "
             "this parallel section. Use powers of two, or give --gpus."
         )
+    # These are only shown, and pipelines on all of them would take most of a search's time.
     others = [
         plan
         for kind in priced
         if kind not in offered and not kind.gpu.proven
         for plan in _until_timely(
-            _plans_on(recipe, shape, kind, count), deadline_days or DEFAULT_DEADLINE_DAYS
+            _plans_on(recipe, shape, kind, count, _best_without_pipeline),
+            deadline_days or DEFAULT_DEADLINE_DAYS,
         )
     ]
     plans = _with_room(tried)
@@ -145,13 +147,13 @@ def is_open(recipe: Recipe) -> bool:
 
 def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     """Make a plan. For an open recipe, also try sharding within nodes, and the four degrees."""
-    if not is_open(recipe):
-        return make_plan(recipe, shape, hardware)
     best = _best_without_pipeline(recipe, shape, hardware)
-    return min([best, *pipeline_plans(recipe, best)], key=_sort_key)
+    return min([best, *pipeline_plans(recipe, best)], key=_sort_key) if is_open(recipe) else best
 
 
 def _best_without_pipeline(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
+    if not is_open(recipe):
+        return make_plan(recipe, shape, hardware)
     count, degrees = hardware.count, expert_degrees(shape.moe, hardware.count)
     # Within a node, the highest expert degree gathers the least for about the same exchanges.
     in_node = max(degree for degree in degrees if hardware.ranks_per_node % degree == 0)
@@ -286,14 +288,20 @@ def why_passed_over(plan: Plan, found: Search) -> str | None:
     return f"the card is slower, and prices and estimates are too uncertain for a lead of {lead:.0%}"
 
 
-def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | None) -> Iterator[Plan]:
+def _plans_on(
+    recipe: Recipe,
+    shape: ModelShape,
+    kind: Hardware,
+    count: int | None,
+    planner: Callable[[Recipe, ModelShape, Hardware], Plan],
+) -> Iterator[Plan]:
     if count is not None:
-        yield best_grouping(recipe, shape, replace(kind, count=count))
+        yield planner(recipe, shape, replace(kind, count=count))
         return
     last: Plan | None = None
     for n in gpu_counts(recipe, kind.gpus_per_node):
         try:
-            plan = best_grouping(recipe, shape, replace(kind, count=n))
+            plan = planner(recipe, shape, replace(kind, count=n))
         except SettingError:
             continue  # A fixed micro-batch that this count cannot use.
         # The first step onto the network may lose speed that further nodes win back.
