@@ -1,5 +1,5 @@
 # 406B parameters on 2T tokens. The shape is Llama 3.1 405B's, from models/sku_list.py in meta-llama/llama-models.
-# Hardware: 128 nodes of 8 GPUs with 80 GB each (H100), on InfiniBand.
+# Hardware: 256 nodes of 8 GPUs with 80 GB each (H100), on InfiniBand.
 extends: 70b                  # the same data and length
 
 model:
@@ -16,7 +16,7 @@ data:
   seq_len: 8192
 
 train:
-  global_batch: 2048          # 17M tokens, and 256 micro-batches in each pipeline
+  global_batch: 2048          # 17M tokens, and 128 micro-batches in each pipeline
   activation_checkpointing: auto
 
 optimizer:
@@ -31,4 +31,4 @@ checkpoint:
   keep_every: 50000           # each is about 4.9 TB
 
 slurm:
-  nodes: 128
+  nodes: 256

@@ -17,7 +17,7 @@ from launcher.plan.activations import (
 from launcher.plan.calibration import CALIBRATED, Calibration
 from launcher.plan.deepspeed_memory import deepspeed_state, deepspeed_timeline
 from launcher.plan.experts import LOAD_FOR_MEMORY
-from launcher.plan.fsdp_memory import fsdp_state, fsdp_timeline
+from launcher.plan.fsdp_memory import fsdp_state, fsdp_timeline, update_usage
 from launcher.plan.muon import muon_work
 from launcher.plan.pipeline import distinct_ranks, rank_work
 from launcher.plan.pipeline_memory import pipeline_timeline
@@ -168,6 +168,8 @@ def _reserved_bytes(work: Workload, held: Activations, timeline: list[Usage], fi
         next(each.gradients for each in timeline if each.phase == "update") if has_gradient_pool else 0
     )
     compute_pool = max(each.total - min(gradient_pool, each.gradients) for each in timeline)
+    if work.part and not has_gradient_pool:  # The whole gradients' blocks stay cached beside the shards.
+        gradient_pool = update_usage(work).gradients
     # DeepSpeed's own gathers, and FSDP2's messages, are allocated on the stream that gathers.
     strands = work.engine == "deepspeed" and work.zero_stage == 3 and work.traits.stock_engine
     gathers = (block := _gathered_block(work)) > 0 and (work.engine == "fsdp" or strands)

@@ -87,6 +87,7 @@ def test_a_products_workspace_is_not_counted():
         "weights deepspeed 3 2 fp32 2",
         "weights deepspeed 2 2 bf16 1",
         "balanced deepspeed 1 1 bf16 2 selective",
+        "activations fsdp 1 2 fp32 6 pipeline chunks",
     ],
 )
 def test_the_formulas_still_describe_the_trainer(line):

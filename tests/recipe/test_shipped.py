@@ -27,6 +27,10 @@ def test_a_shipped_recipe_has_the_size_in_its_name(name, parameters):
     assert resolve_shape(load_recipe(name).recipe.model).parameter_count == pytest.approx(parameters, rel=0.1)
 
 
+def test_405b_has_as_many_parameters_as_llama_3_1_405b():
+    assert resolve_shape(load_recipe("405b").recipe.model).parameter_count == 405_853_388_800
+
+
 def test_7b_is_deepspeed_zero_3_in_bf16():
     recipe = load_recipe("7B").recipe
     assert (recipe.parallel.engine, recipe.parallel.zero_stage, recipe.train.precision) == (
