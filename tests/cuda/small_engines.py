@@ -89,6 +89,17 @@ def known_races(races):
     return found
 
 
+def reuses_a_sent_block():
+    """Whether the allocator hands out a block again while a batch is still sending it."""
+    peer = (dist.get_rank() + 1) % dist.get_world_size()
+    tensor = torch.empty(2**32, dtype=torch.uint8, device="cuda")
+    address, (work,) = tensor.data_ptr(), dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, peer)])
+    del tensor
+    is_reused = torch.empty(2**32, dtype=torch.uint8, device="cuda").data_ptr() == address
+    work.wait()
+    return is_reused
+
+
 def taken(races):
     found, races.found = sorted(races.found), set()
     return found
@@ -100,7 +111,7 @@ def main():
     layouts, rank = json.loads(sys.argv[1]), int(sys.argv[2])
     for size in sorted({ranks for ranks, *_ in layouts}):
         with as_one_rank_of(size, rank), own_world() as world:
-            found["known"] = known_races(races)
+            found["known"], found["reuses_a_sent_block"] = known_races(races), reuses_a_sent_block()
             for ranks, *layout in layouts:
                 if ranks == size:
                     found[str((ranks, *layout))] = examine(world, races, *layout)

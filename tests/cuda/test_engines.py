@@ -37,6 +37,10 @@ def test_a_known_race_is_found_unless_it_is_guarded(small, case):
     assert len(careless) == 1 and careful == []
 
 
+def test_torch_guards_a_block_that_it_is_sending(small):
+    assert not small["reuses_a_sent_block"]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS + PIPELINES, ids=str)
 def test_no_two_streams_race_in_training_or_evaluation(small, layout):
     assert small[str(layout)]["races"] == []

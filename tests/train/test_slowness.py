@@ -94,6 +94,14 @@ def test_the_largest_excess_decides_the_advice(tmp_path, changed, gb_s, said):
     assert "3.0 times the planned" in began.message and said in began.message and ended.message is None
 
 
+def test_a_pipelines_bubble_is_not_planned_as_time_in_the_blocks(tmp_path):
+    plan, timeline = plan_of("405b", 2048), Timeline(tmp_path)
+    Slowness(plan, None, timeline).check_steps(Times(1, 0, 3 * plan.speed.step_s))
+    timeline.close()
+    rest_s = re.search(r"bubble.*planned ([\d.]+)\)", read_timeline(tmp_path)[0].message)[1]
+    assert float(rest_s) > sum(plan.speed.parts_s[part] for part in ("bubble", "communication", "stragglers"))
+
+
 def trust_the_plan_for_a_cpu_and_slow_the_blocks():
     Gpu.speed_is_known, callbacks._STEPS_BETWEEN_COMPARISONS = True, 3
     forward = DenseBlock.forward

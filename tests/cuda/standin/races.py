@@ -48,20 +48,18 @@ class Races(TorchDispatchMode):
         on_host, on_stream = self._tick(HOST), self._tick(torch.cuda.current_stream().cuda_stream)
         result = operation(*args, **kwargs)
         if name == "aten::record_stream":
-            block, given = args[0].untyped_storage(), args[1]
+            given = args[1]
             stream = torch.cuda.Stream(
                 stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type
             )
-            self._guards[block.data_ptr()].add((block.data_ptr() + block.nbytes(), stream.cuda_stream))
+            self._guard(args[0], stream.cuda_stream)
         elif name in ("c10d::send", "c10d::recv_"):
-            # In a batch the last event comes after the call. But NCCL's stream has just waited for ours.
-            tensors, is_send = _tensors(args), name == "c10d::send"
-            queued = (
-                self._records[-1]
-                if self._records[-1][0] == self._last_waiter
-                else self._tick(self._last_waiter)
-            )
+            # NCCL's stream has just waited for ours. In a batch, its own first event comes after the call.
+            tensors, is_send, stream = _tensors(args), name == "c10d::send", self._last_waiter
+            queued = next((each for each in self._records if each[0] == stream), None) or self._tick(stream)
             self._use(*queued, name, read=tensors if is_send else [], written=[] if is_send else tensors)
+            for tensor in tensors:  # torch records the stream itself, as test_engines.py checks.
+                self._guard(tensor, stream)
         elif operation.namespace == "c10d":
             # NCCL's kernel comes just before the first event on the stream that has the last one.
             records = [each for each in self._records if each[0] == self._records[-1][0]]
@@ -91,6 +89,10 @@ class Races(TorchDispatchMode):
     def _wait(self, event, stream):
         self._last_waiter = stream
         self._learn(stream, self._events[event])
+
+    def _guard(self, tensor, stream):
+        block = tensor.untyped_storage()
+        self._guards[block.data_ptr()].add((block.data_ptr() + block.nbytes(), stream))
 
     def _free(self, start):
         for end, stream in self._guards.pop(start, ()):
