@@ -11,6 +11,7 @@ from launcher.plan.estimate import MOST_DAYS, Plan, make_plan
 from launcher.plan.hardware import Gpu, Hardware
 from launcher.plan.layouts import changed
 from launcher.plan.memory import checkpoint_bytes
+from launcher.plan.pipeline_search import pipeline_plans
 from launcher.plan.prices import PriceBasis
 from launcher.recipe.schema import (
     Recipe,
@@ -75,18 +76,20 @@ def search(
     basis = PriceBasis.of([kind.gpu for kind in kinds])
     priced = [replace(kind, gpu=basis.priced(kind.gpu)) for kind in kinds]
     offered = [kind for kind in priced if _is_offered(kind.gpu)] or priced
-    tried = [plan for kind in offered for plan in _plans_on(recipe, shape, kind, count)]
+    tried = [plan for kind in offered for plan in _plans_on(recipe, shape, kind, count, best_grouping)]
     if not tried:
         raise InputError(
             f"No number of GPUs up to {MOST_GPUS} splits train.global_batch {recipe.train.global_batch} with "
             "this parallel section. Use powers of two, or give --gpus."
         )
+    # These are only shown, and pipelines on all of them would take most of a search's time.
     others = [
         plan
         for kind in priced
         if kind not in offered and not kind.gpu.proven
         for plan in _until_timely(
-            _plans_on(recipe, shape, kind, count), deadline_days or DEFAULT_DEADLINE_DAYS
+            _plans_on(recipe, shape, kind, count, _best_without_pipeline),
+            deadline_days or DEFAULT_DEADLINE_DAYS,
         )
     ]
     plans = _with_room(tried)
@@ -125,23 +128,30 @@ def _with_room(plans: list[Plan]) -> list[Plan]:
 def gpu_counts(recipe: Recipe, gpus_per_node: int) -> list[int]:
     """List the GPU counts that split the global batch and are part of one node or whole nodes, ascending."""
     parallel, batch = recipe.parallel, recipe.train.global_batch
-    replica = parallel.tensor * parallel.context
+    replica = parallel.tensor * parallel.context * parallel.pipeline
     counts = [replica * ranks for ranks in divisors(batch) if replica * ranks <= MOST_GPUS]
     if is_open(recipe):  # With more GPUs than sequences, several share one.
         counts += [batch * 2**power for power in range(1, 7) if batch * 2**power <= MOST_GPUS]
     whole = (n for n in counts if n <= gpus_per_node or n % gpus_per_node == 0)
-    return [n for n in whole if n % (parallel.shard_size or 1) == n % parallel.expert == 0]
+    unit = parallel.pipeline * math.lcm(parallel.shard_size or 1, parallel.expert)
+    return [n for n in whole if n % unit == 0]
 
 
 def is_open(recipe: Recipe) -> bool:
     """Whether the recipe leaves it to the planner how ranks are grouped."""
     parallel = recipe.parallel
-    is_ungrouped = parallel.shard_size is None and parallel.tensor == parallel.context == parallel.expert == 1
+    degrees = parallel.tensor, parallel.context, parallel.expert, parallel.pipeline
+    is_ungrouped = parallel.shard_size is None and max(degrees) == 1
     return parallel.engine == "fsdp" and parallel.zero_stage == "auto" and is_ungrouped
 
 
 def best_grouping(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
-    """Make a plan. For an open recipe, also try sharding within nodes, and the three degrees."""
+    """Make a plan. For an open recipe, also try sharding within nodes, and the four degrees."""
+    best = _best_without_pipeline(recipe, shape, hardware)
+    return min([best, *pipeline_plans(recipe, best)], key=_sort_key) if is_open(recipe) else best
+
+
+def _best_without_pipeline(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Plan:
     if not is_open(recipe):
         return make_plan(recipe, shape, hardware)
     count, degrees = hardware.count, expert_degrees(shape.moe, hardware.count)
@@ -278,14 +288,20 @@ def why_passed_over(plan: Plan, found: Search) -> str | None:
     return f"the card is slower, and prices and estimates are too uncertain for a lead of {lead:.0%}"
 
 
-def _plans_on(recipe: Recipe, shape: ModelShape, kind: Hardware, count: int | None) -> Iterator[Plan]:
+def _plans_on(
+    recipe: Recipe,
+    shape: ModelShape,
+    kind: Hardware,
+    count: int | None,
+    planner: Callable[[Recipe, ModelShape, Hardware], Plan],
+) -> Iterator[Plan]:
     if count is not None:
-        yield best_grouping(recipe, shape, replace(kind, count=count))
+        yield planner(recipe, shape, replace(kind, count=count))
         return
     last: Plan | None = None
     for n in gpu_counts(recipe, kind.gpus_per_node):
         try:
-            plan = best_grouping(recipe, shape, replace(kind, count=n))
+            plan = planner(recipe, shape, replace(kind, count=n))
         except SettingError:
             continue  # A fixed micro-batch that this count cannot use.
         # The first step onto the network may lose speed that further nodes win back.
