@@ -118,6 +118,7 @@ class _DatasetStream(TokenStream):
     """A stream that only gives the length and fingerprint of a dataset's samples."""
 
     def __init__(self, rows: _Rows) -> None:
+        super().__init__([])
         self._tokens = len(rows) * rows.seq_len + 1
         digest = hashlib.sha256(str(len(rows)).encode())
         chosen = rows.spread(_FINGERPRINTED_ITEMS)

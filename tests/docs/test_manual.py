@@ -144,6 +144,7 @@ def test_the_commands_on_a_runs_folder_run(runs, capsys):
     # The pages speak of long runs, of a rollback, and of a teacher with another tokenizer.
     asked = [each for each in CALLS.values() if each[0] in NEED_A_RUN and each not in project_calls()]
     asked = [each for each in asked if not {"--recipe", "--before-rollback", "--teacher"} & set(each)]
+    asked = [each for each in asked if "://" not in each[1]]  # tests/train/test_remote.py runs those.
     for name in {name for each in asked for name in re.findall(r"runs/[\w-]+", " ".join(each))}:
         if name != "runs/tiny":
             shutil.copytree("runs/tiny", name)
