@@ -1,6 +1,7 @@
 """Compare the planner's peak of live tensors with what the trainer measures.
 
-    python -m benchmarks.planner_memory [--seed N --count N [--split | --experts | --pipeline]] [--device cuda]
+    python -m benchmarks.planner_memory [--seed N --count N [--split | --experts | --pipeline]]
+        [--device cuda]
 
 Each configuration is a real run of two steps, in processes of its own. Without --seed they are those that
 the formulas were written against; with it, they are drawn at random. To cover a new setting, add it to

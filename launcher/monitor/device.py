@@ -180,7 +180,8 @@ def _flatten_events(events: Sequence[Any], by_gloo: bool = False) -> Iterator[tu
     for event in events:
         if event.name == "[memory]":
             yield event.start_time_ns, 0, event.extra_fields, by_gloo
-        elif event.name.startswith("gloo:"):
+        # A pipeline's messages allocate nothing, and stay open for whole passes.
+        elif event.name.startswith("gloo:") and event.name not in ("gloo:send", "gloo:recv"):
             yield event.start_time_ns, 1, None, True
             yield event.end_time_ns, -1, None, True
         inner = _without_scratch(event.children) if event.name in _MATMUL_OPS else event.children

@@ -108,17 +108,17 @@ def update_usage(work: Workload) -> Usage:
     return Usage("update", gradients=_groups_of(work).total_shard * _gradient_shard_width(work))
 
 
-def pass_timeline(
-    work: Workload, held: Activations, *, has_gradients: bool, is_last: bool
-) -> Iterator[Usage]:
-    """Yield the possible peaks of one micro-batch in a pipeline's stage."""
-    earlier: EarlierGradients = "none" if not has_gradients else "shards" if work.zero_stage >= 2 else "whole"
-    return _micro_batch_timeline(work, held, earlier, work.zero_stage >= 2 or is_last, keeps=not is_last)
-
-
-def kept_embedding_bytes(work: Workload) -> float:
-    """Count the embedding, if it is freed after a forward pass and stays gathered after a backward pass."""
-    return _groups_of(work).head.size * work.width if work.frees_blocks and work.has_embedding else 0
+def pass_timeline(work: Workload, held: Activations, progress: Progress, is_last: bool) -> Iterator[Usage]:
+    """Yield the possible peaks of a pass in a pipeline's stage, were it a forward or a backward one."""
+    earlier: EarlierGradients = "shards" if work.zero_stage >= 2 else "whole"
+    return _micro_batch_timeline(
+        work,
+        held,
+        earlier if progress.has_gradients else "none",
+        reduces=work.zero_stage >= 2 or is_last,
+        keeps=not is_last,
+        finds_embedding=not progress.is_after_forward,
+    )
 
 
 def between_passes(work: Workload, progress: Progress) -> Usage:
@@ -137,11 +137,17 @@ def between_passes(work: Workload, progress: Progress) -> Usage:
 
 
 def _micro_batch_timeline(
-    work: Workload, held: Activations, earlier: EarlierGradients, reduces: bool, keeps: bool = False
+    work: Workload,
+    held: Activations,
+    earlier: EarlierGradients,
+    reduces: bool,
+    keeps: bool = False,
+    finds_embedding: bool = False,
 ) -> Iterator[Usage]:
     """Yield the possible peaks of one micro-batch on FSDP2.
 
     With `keeps`, the root, the embedding and the kept blocks stay gathered for the next micro-batch.
+    With `finds_embedding`, the backward pass follows another one, which has left the embedding gathered.
     """
     width, reduced, layers = work.width, work.traits.gradient_bytes, work.shape.layers
     groups, tied, frees = _groups_of(work), work.shape.tie_embeddings, work.frees_blocks
@@ -189,9 +195,12 @@ def _micro_batch_timeline(
     for index in held.peak_candidates:
         own, below, phase = groups.blocks[index], held.below(index), backward_phase(index, layers)
         block, above = size(index, index + 1), size(index + 1, kept)
-        weights = (head.size + block + above if frees else total - size(index + 1, layers) + above) * width
+        found = embedding if finds_embedding else 0
+        weights = (
+            head.size + found + block + above if frees else total - size(index + 1, layers) + above
+        ) * width
         gradients = before + growth_from(index + 1) + head_gradient
-        following = groups.sent(index - 1) if index else 0 if tied else table.sent
+        following = groups.sent(index - 1) if index else 0 if tied or found else table.sent
         next_gather = following * width if frees else 0
         # A reduce-scatter's input lives until the next block's is made.
         reduce_input = size(index + 1, min(index + 2, layers)) * reduced if reduces else 0

@@ -23,7 +23,7 @@ def rank_work(work: Workload, rank: int) -> Workload:
 
 
 def distinct_ranks(work: Workload) -> dict[int, int]:
-    """Map the first of each set of alike ranks, which has the most micro-batches in flight, to their number."""
+    """Count each set of alike ranks, by its first, which has the most micro-batches in flight."""
     return _distinct_ranks(work.shape, work.seq_len, work.dims.pp, work.dims.chunks)
 
 

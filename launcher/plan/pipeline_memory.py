@@ -10,13 +10,7 @@ from operator import le, mul
 from typing import NamedTuple
 
 from launcher.plan.activations import FP32, Usage, activations, offloads, saves_input
-from launcher.plan.fsdp_memory import (
-    Progress,
-    between_passes,
-    kept_embedding_bytes,
-    pass_timeline,
-    update_usage,
-)
+from launcher.plan.fsdp_memory import Progress, between_passes, pass_timeline, update_usage
 from launcher.plan.pipeline import stage_works
 from launcher.plan.workload import Workload
 
@@ -38,15 +32,15 @@ class _StageMemory:
         self.work, self.held = work, activations(work)
         self.output = 0 if work.has_head else self.held.stream_bytes
         received = 0 if work.has_embedding or saves_input(work) else self.held.stream_bytes
-        self.in_flight = self.held.saved_bytes + self.output + received
+        self.in_flight = self.held.saved_bytes + self.output + received + _joined_weight_bytes(work)
         """What a micro-batch holds between its two passes."""
         self.resting = cache(partial(between_passes, work))
         self.peaks = cache(self._peaks)
 
-    def _peaks(self, has_gradients: bool, is_last: bool) -> dict[bool, list[Usage]]:
+    def _peaks(self, progress: Progress, is_last: bool) -> dict[bool, list[Usage]]:
         """Return a pass's peak, by whether it is a forward pass."""
         forward, backward = [], []
-        for each in pass_timeline(self.work, self.held, has_gradients=has_gradients, is_last=is_last):
+        for each in pass_timeline(self.work, self.held, progress, is_last):
             if each.phase in ("forward", "loss"):
                 forward.append(each)
             elif each.phase == "early backward":
@@ -60,6 +54,18 @@ class _StageMemory:
 _stage_memory = lru_cache(maxsize=1024)(_StageMemory)
 
 
+def _joined_weight_bytes(work: Workload) -> float:
+    """Count the joined weights of q, k and v, and of gate and up, which tensor parallelism's backward needs.
+
+    The compiler makes them in the forward pass of a block that is not recomputed, so for each micro-batch.
+    """
+    if work.dims.tp == 1 or not work.compile:
+        return 0
+    saving = work.shape.blocks[work.rerun_blocks :]
+    inward = sum(each.numel for block in saving for each in block.values() if each.tp_dim == 0)
+    return inward / work.dims.tp * work.width
+
+
 def pipeline_timeline(work: Workload) -> Iterator[Usage]:
     """Yield the possible peaks of a rank's step."""
     part, dims, stages = work.part, work.dims, list(map(_stage_memory, stage_works(work)))
@@ -70,7 +76,6 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
     waiting = (1 + part.has_head if dims.chunks > 1 else 1 - part.has_head) * stream
     # A stage keeps the last gradient that it sent until it sends the next. NCCL's batches let go of it.
     sent = stream if dims.chunks == 1 or work.device == "cpu" else 0
-    kept = kept_embedding_bytes(work)
 
     for now, counts in fullest_passes(dims.pp, dims.chunks, work.accumulation, part.rank).items():
         running, progress = stages[now.stage], now.progress[now.stage]
@@ -82,12 +87,10 @@ def pipeline_timeline(work: Workload) -> Iterator[Usage]:
                 weights, gradients = weights + resting.weights, gradients + resting.gradients
         saved = max(sum(map(mul, own, (stage.in_flight for stage in stages))) for own in counts)
         saved -= running.held.saved_bytes  # The running pass counts its own.
-        for own in running.peaks(progress.has_gradients, now.is_last)[now.is_forward]:
-            # Only a forward pass frees the embedding that a backward pass has left gathered.
-            is_kept = now.stage == 0 and not progress.is_after_forward and "backward" in own.phase
+        for own in running.peaks(progress, now.is_last)[now.is_forward]:
             yield Usage(
                 own.phase,
-                own.weights + weights + kept * is_kept,
+                own.weights + weights,
                 own.gradients + gradients,
                 own.buffers + messages,
                 own.activations + saved,

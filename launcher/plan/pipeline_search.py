@@ -129,7 +129,7 @@ def _saved_bytes(work: Workload) -> float:
 
 
 def _state_bytes(work: Workload) -> float:
-    """Count the average rank's masters and moments, and its gradients and working weights if they are whole."""
+    """Count the average rank's masters and moments, and at stage 1 its whole gradients and weights."""
     sharded = 0 if offloads(work) else work.shard_parameters * FP32 * (1 + work.moments)
     whole = work.rank_parameters * (work.width + FP32) if work.zero_stage == 1 else 0
     return (sharded + whole) / work.dims.pp

@@ -220,7 +220,7 @@ def model_parallel(work: Workload) -> Iterator[Collective]:
 
 
 def between_stages(work: Workload) -> Iterator[Collective]:
-    """Yield what a pipeline's rank sends: each stage's output and its input's gradient, and a tied gradient."""
+    """Yield what a pipeline's rank sends: outputs, its inputs' gradients, and a tied weight's gradient."""
     if part := work.part:
         sends, every = 2 * work.dims.chunks - work.tables, range(work.accumulation)
         yield Collective("pipeline", "send", sends * _stream_bytes(work), sends, every)
@@ -292,8 +292,8 @@ def _all_to_all_s(sent_bytes: float, ranks: int, hardware: Hardware, fit: Calibr
 
 def _send_s(sent_bytes: float, work: Workload, hardware: Hardware, fit: Calibration) -> float:
     """Time a message to the next stage. Between nodes, it goes through the sender's own network card."""
-    link = ring_of(2, 1, replace(hardware, gpus_per_node=2), fit)
     if work.dims.world_size <= hardware.gpus_per_node:
+        link = ring_of(2, 1, hardware, fit)
         return sent_bytes / link.bytes_per_s + link.hop_s
     return sent_bytes / (hardware.network_gbit_s / 8 * 1e9 * fit.network_share) + NETWORK_HOP_S
 
@@ -333,7 +333,7 @@ def _pipeline_s(work: Workload, hardware: Hardware, fit: Calibration) -> dict[st
     counts, dims = distinct_ranks(work), work.dims
     ranks = {rank: _rank_s(rank_work(work, rank), hardware, fit) for rank in counts}
     slowest = max(ranks.values(), key=lambda each: sum(each.parts_s.values()))
-    # The first micro-batch passes one stage of each other rank on its way there, and the last on its way back.
+    # The first micro-batch passes a stage of each other rank on its way in, and the last on its way back.
     others_s = sum(each.ends_s * counts[rank] for rank, each in ranks.items()) - slowest.ends_s
     hops_s = 2 * (dims.pp - 1) * _send_s(_stream_bytes(work), work, hardware, fit)
     return slowest.parts_s | {"bubble": others_s / dims.chunks + hops_s}

@@ -100,7 +100,7 @@ def joined(
     # A script may train several times, and gloo would reuse its stale addresses from the store.
     store = dist.PrefixStore(f"meeting-{next(_init_counter)}", _store(ranks, timeout))  # type: ignore[attr-defined]
     all_arrived()
-    # torch's pipeline schedules would make each rank warn that its messages go in order, as they are meant to.
+    # torch's pipeline schedules would make each rank warn that its messages go in order, as they should.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
     with near_gpu(device, ranks):  # First, since NCCL's threads and buffers stay where they are made.
         dist.init_process_group(

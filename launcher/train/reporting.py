@@ -282,8 +282,8 @@ class Slowness:
         return (
             f"A step takes {times.step_s:.3g} s, {times.step_s / speed.step_s:.1f} times the planned "
             f"{speed.step_s:.3g} s: about {blocks_s:.2f} s in the blocks (planned {planned_blocks_s:.2f}), "
-            f"{times.data_wait_s:.2f} s waiting for data, and {rest_s:.2f} s in collectives, {bubble}the loss "
-            f"and the optimizer (planned {planned_rest_s:.2f}). {advice}"
+            f"{times.data_wait_s:.2f} s waiting for data, and {rest_s:.2f} s in collectives, {bubble}"
+            f"the loss and the optimizer (planned {planned_rest_s:.2f}). {advice}"
         )
 
     def _advice_on_the_rest(self) -> str:

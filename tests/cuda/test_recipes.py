@@ -1,4 +1,4 @@
-"""Each shipped recipe at full size, as rank 0 of the cluster that it asks for, and a pipeline's last stage."""
+"""Each shipped recipe at full size, as rank 0 of the cluster that it asks for, and as its last stage."""
 
 import pytest
 

@@ -53,7 +53,9 @@ def test_the_interleaved_order_is_torchs(ranks, chunks, count):
         for n in range(chunks)
     ]
     for rank, actions in ScheduleInterleaved1F1B(stages, count).pipeline_order.items():
-        theirs = [(each.stage_index // ranks, each.computation_type.name == "FORWARD") for each in actions if each]
+        theirs = [
+            (each.stage_index // ranks, each.computation_type.name == "FORWARD") for each in actions if each
+        ]
         assert schedule(ranks, chunks, count, rank) == theirs
 
 
