@@ -225,11 +225,9 @@ def _micro_batch_timeline(
     fresh = head_gradient + table.size * width + tied_sum_bytes(work)
     yield Usage("last reduction", weights, gradients + fresh, reduce_input, held.stream_bytes)
     if earlier == "whole" and not adds:
+        first, waiting = (head, embedding * width) if work.has_head else (table, 0)
         yield Usage(
-            "last reduction",
-            weights,
-            gradients + embedding * width,
-            reduce_input + _accumulation_bytes(work, head),
+            "last reduction", weights, gradients + waiting, reduce_input + _accumulation_bytes(work, first)
         )
     if frees_root:
         weights -= head.size * width
