@@ -108,8 +108,8 @@ class Report:
         if not plan.fits:
             return [*shortfall(plan).splitlines(), *advice(plan, self.catalogue)]
         is_late = search and not search.picks and (plan.days or 0) > (search.deadline_days or MOST_DAYS)
-        lacks_sequences = plan.work.accumulation == 1 or plan.work.dims.pp > 1  # More shrink a bubble too.
-        if is_late and lacks_sequences and plan.hardware.count < MOST_GPUS:
+        limits_gpus = plan.work.accumulation == 1 and plan.hardware.count < MOST_GPUS
+        if is_late and (limits_gpus or plan.work.dims.pp > 1):  # A larger batch also shrinks a bubble.
             return [
                 f"The search keeps train.global_batch at {plan.recipe.train.global_batch} sequences, which "
                 "limits how many GPUs can help. Try a larger one with --set."

@@ -189,7 +189,7 @@ def test_the_fastest_goes_beyond_the_published_runs_if_the_cheapest_has_to():
 
 
 def test_a_deadline_that_the_batch_rules_out_says_so():
-    asked = "--model 70b --tokens 15T --gpu b200 --deadline 60d"
+    asked = "--model 70b --tokens 15T --gpu b200 --deadline 40d"
     assert "keeps train.global_batch at 1024" in ask(asked)["advice"][0]
     assert ask(f"{asked} --set train.global_batch=4096")["picks"]
 
