@@ -81,7 +81,9 @@ def _groupings(recipe: Recipe, rival: Plan) -> Iterator[Changes]:
             continue
         expert = math.gcd(shape.moe.experts, size, node) if shape.moe else 1
         # Stage 1 sends weights and gradients once a step. Stage 3 can afford more only within a node.
-        stages = [(1, None, *split) for split in dict.fromkeys(splits)]
+        stages: list[tuple[int, int | None, int, int]] = [
+            (1, None, *split) for split in dict.fromkeys(splits)
+        ]
         stages += [(3, node if size > node else None, 1, 1)] if min(size, node) > 1 else []
         for chunks in dict.fromkeys(min(n, shape.layers // ranks) for n in (1, 2, MOST_CHUNKS)):
             for stage, shard_size, tensor, context in stages:
