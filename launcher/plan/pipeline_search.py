@@ -81,7 +81,9 @@ def _groupings(recipe: Recipe, rival: Plan) -> Iterator[Changes]:
             continue
         expert = math.gcd(shape.moe.experts, size, node) if shape.moe else 1
         # Stage 1 sends weights and gradients once a step. Stage 3 can afford more only within a node.
-        stages = [(1, None, *split) for split in dict.fromkeys(splits)]
+        stages: list[tuple[int, int | None, int, int]] = [
+            (1, None, *split) for split in dict.fromkeys(splits)
+        ]
         stages += [(3, node if size > node else None, 1, 1)] if min(size, node) > 1 else []
         for chunks in dict.fromkeys(min(n, shape.layers // ranks) for n in (1, 2, MOST_CHUNKS)):
             for stage, shard_size, tensor, context in stages:
@@ -129,7 +131,7 @@ def _saved_bytes(work: Workload) -> float:
 
 
 def _state_bytes(work: Workload) -> float:
-    """Count the average rank's masters and moments, and its gradients and working weights if they are whole."""
+    """Count the average rank's masters and moments, and at stage 1 its whole gradients and weights."""
     sharded = 0 if offloads(work) else work.shard_parameters * FP32 * (1 + work.moments)
     whole = work.rank_parameters * (work.width + FP32) if work.zero_stage == 1 else 0
     return (sharded + whole) / work.dims.pp
