@@ -287,7 +287,10 @@ class LeanStage:
             return operations
         # The schedule has the peer receive the earlier one before anything that depends on this one.
         wait_for_stage(self._sending.pop(way, ()))
-        self._sending[way] = dist.batch_isend_irecv(operations)
+        # As the schedule would, since NCCL may give batched and single messages different communicators.
+        from torch.distributed.pipelining.schedules import _batch_p2p
+
+        self._sending[way] = _batch_p2p(operations)
         return []
 
     def finish_sending(self) -> None:
