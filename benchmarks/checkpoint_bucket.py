@@ -2,7 +2,7 @@
 
     python -m benchmarks.checkpoint_bucket
 
-Two ranks train a model of 26M parameters. MinIO runs on this machine, behind a proxy that adds 50 ms to
+Two ranks train a model of 24M parameters. MinIO runs on this machine, behind a proxy that adds 50 ms to
 each request.
 """
 
@@ -20,8 +20,15 @@ from tests.support.bucket import BUCKET, Proxy, environment, minio
 
 LATENCY_S = 0.05
 SETTINGS = [
-    *("model.hidden=512", "model.layers=8", "model.ffn=1408", "parallel.engine=fsdp", "train.device=cpu"),
-    *("train.steps=60", "train.global_batch=8", "checkpoint.every=8", "log.report=false", "eval.samples=0"),
+    *(
+        "model.hidden=512",
+        "model.layers=8",
+        "model.ffn=1408",
+        "data.seq_len=16",
+        "parallel.engine=fsdp",
+        "train.device=cpu",
+    ),
+    *("train.steps=60", "train.global_batch=4", "checkpoint.every=10", "log.report=false", "eval.samples=0"),
 ]
 
 
@@ -43,17 +50,17 @@ def main() -> None:
         os.environ.update(environment(proxy.endpoint))
         proxy.fault = lambda request: time.sleep(LATENCY_S)
         for label, flags in (("disk", []), ("bucket", [remote])):
-            train(folder / label, "--nproc=2", "--stop-after=48", *flags)
+            train(folder / label, "--nproc=2", "--stop-after=40", *flags)
             stalls = column(folder / label / "timeline.jsonl", "stall_s")
             print(f"{label}: a save stalls {statistics.median(stalls):.3f} s, at most {max(stalls):.3f} s")
 
         size = sum(
-            path.stat().st_size for path in folder.glob("bucket/checkpoints/step-000048/*.safetensors")
+            path.stat().st_size for path in folder.glob("bucket/checkpoints/step-000040/*.safetensors")
         )
         for ranks in (2, 4):
             shutil.rmtree(folder / "bucket")
             proxy.seen.clear()
-            train(folder / "bucket", f"--nproc={ranks}", "--stop-after=48", remote)
+            train(folder / "bucket", f"--nproc={ranks}", "--stop-after=40", remote)
             read = sum(each.sent_bytes for each in proxy.seen if each.key.endswith(".safetensors"))
             print(f"{ranks} ranks with an empty disk read {read / size:.2f} times its {size / 1e6:.0f} MB")
 
