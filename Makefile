@@ -30,7 +30,12 @@ demo: install
 test: install
 	$(BIN)/pytest $(WORKERS) 4
 
+# DeepSpeed compiles its NVMe operations for minutes. Doing that first keeps it out of the tests' time limits, and
+# a folder of our own keeps out the lock of a build that was once killed.
+# PATH is in the order that the trainer leaves it in, since another ninja would build everything again.
+test-all: export TORCH_EXTENSIONS_DIR := $(CURDIR)/.venv/extensions
 test-all: install
+	PATH=$$PATH:$(CURDIR)/$(BIN) DS_ACCELERATOR=cpu $(BIN)/python -c 'from deepspeed.ops import op_builder as ops; ops.PinMemoryBuilder().load(verbose=False); ops.AsyncIOBuilder().load(verbose=False)'
 	$(BIN)/pytest $(WORKERS) 4 --all
 
 test-quick: install

@@ -89,6 +89,7 @@ def test_offloading_changes_nothing(precision):
     check(3, [layout(e, s, 3, precision, parallel={"offload": offload}) for e, s, offload in offloads])
 
 
+@pytest.mark.extended
 def test_nvme_offload_changes_nothing_and_leaves_nothing(tmp_path):
     require_libaio()
     # DeepSpeed swaps only sub-groups of at least 1 MiB, so this model is wider.

@@ -144,6 +144,7 @@ def test_16_bits_stay_near_fp32(precision):
             )
 
 
+@pytest.mark.extended
 def test_a_block_compiles_once_whatever_the_loads():
     model = with_moe(GLM, dense_layers=0) | {"layers": 2}
     recipes = [

@@ -14,6 +14,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = "The capital of France is Paris. The capital of Italy is Rome. The capital of Spain is Madrid. " * 2
 
 
+@pytest.mark.extended
 def test_smollm2_goes_in_trains_and_comes_out_with_matching_logits(runs):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

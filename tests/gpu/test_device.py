@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.device]
 ON_GPU = DEVICE == "cuda"
 
 
+@pytest.mark.extended
 def test_both_engines_match_transformers_in_every_precision():
     ranks, has_bf16 = most_ranks(2), not ON_GPU or torch.cuda.get_device_capability() >= (8, 0)
     precisions = ["fp32", "fp16", *["bf16"] * has_bf16]
@@ -49,6 +50,7 @@ def test_muon_mup_the_z_loss_and_windows_match_transformers():
     )
 
 
+@pytest.mark.extended
 def test_a_deterministic_run_resumes_bit_for_bit_and_on_the_other_engine(runs):
     words = ["train.deterministic=true", "train.precision=fp16", "train.steps=4", "log.report=false"]
     words += ["data.mask_documents=true", "data.eos_id=3", "model.head_dim=16"]

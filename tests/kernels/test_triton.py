@@ -10,7 +10,7 @@ import pytest
 from tests.kernels import triton_checks as checks
 from tests.support.system import require_module
 
-pytestmark = [pytest.mark.slow, pytest.mark.device]
+pytestmark = [pytest.mark.slow, pytest.mark.device, pytest.mark.extended]
 
 
 @pytest.fixture(autouse=True)

@@ -65,7 +65,7 @@ def test_a_tokenizer_that_cannot_be_downloaded_is_a_fault(monkeypatch):
     assert outcome_of(caught.value, 0).is_fault
 
 
-@pytest.mark.parametrize("wrapper", [files.reading, files.writing, cache._writing])
+@pytest.mark.parametrize("wrapper", [files.reading, files.writing, lambda path: cache._writing(path, "x")])
 @pytest.mark.parametrize(
     ("error", "kind"),
     [

@@ -45,6 +45,7 @@ def test_two_nodes_train_and_a_spare_takes_over_when_one_is_unplugged(new_job, r
     assert_identical(runs, "run", "calm")
 
 
+@pytest.mark.extended
 def test_without_a_spare_the_run_shrinks_to_what_divides_the_batch(job, runs, net):
     run(job, runs, net, ENDLESS, "recovery.min_nodes=1", "train.global_batch=9").next_step()
     assert len(job.team()) == 3

@@ -70,16 +70,21 @@ def test_in_16_bits_the_weights_move_as_in_fp32(precision):
 
 
 @slow
-def test_offloading_changes_nothing(tmp_path):
-    require_libaio()
+def test_offloading_changes_nothing():
     offloads = [("fsdp", 3, "all"), ("deepspeed", 3, "all"), *(("deepspeed", n, "optimizer") for n in (1, 2))]
-    recipes = [layout(e, s, 2, optimizer=MUON, parallel={"offload": offload}) for e, s, offload in offloads]
+    check(2, [layout(e, s, 2, optimizer=MUON, parallel={"offload": offload}) for e, s, offload in offloads])
+
+
+@slow
+@pytest.mark.extended
+def test_offloading_to_nvme_changes_nothing(tmp_path):
+    require_libaio()
     # DeepSpeed swaps only sub-groups of at least 1 MiB.
     nvme, wide = (
         {"offload": "nvme", "nvme_path": str(tmp_path)},
         {"hidden": 256, "ffn": 700, "init_std": 0.02},
     )
-    check(2, [*recipes, layout("deepspeed", 3, 2, model=wide, optimizer=MUON | {"lr": 1e-4}, parallel=nvme)])
+    check(2, [layout("deepspeed", 3, 2, model=wide, optimizer=MUON | {"lr": 1e-4}, parallel=nvme)])
 
 
 def count_matrices(recipes):

@@ -77,18 +77,17 @@ def judge_and_step(recipes):
     return results
 
 
-def test_evaluation_sampling_document_masks_and_compiling_give_what_one_process_does():
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_evaluation_sampling_document_masks_and_compiling_give_what_one_process_does(compiled):
     masked = {"data": {"mask_documents": True, "eos_id": 3}}
-    recipes = [split(degrees, **masked) for degrees in DEGREES]
-    recipes.append(
-        split(DEGREES[2], **masked, train={"compile": True, "activation_checkpointing": "elementwise"})
-    )
+    train = {"compile": True, "activation_checkpointing": "elementwise"} if compiled else {}
+    recipes = [split(degrees, **masked, train=train) for degrees in ([DEGREES[2]] if compiled else DEGREES)]
     ((expected, expected_texts, _),) = on_ranks(1, judge_and_step, [split({}, **masked)])[0]
     assert expected["eval_accuracy"] > 0
     for on_rank in on_ranks(4, judge_and_step, recipes):
         for numbers, texts, _ in on_rank:
             assert (numbers, texts) == (pytest.approx(expected, rel=1e-5), expected_texts)
-        assert on_rank[-1][2] == 1
+        assert on_rank[-1][2] == compiled
 
 
 def test_a_run_moves_between_these_layouts_and_zero_3(runs):

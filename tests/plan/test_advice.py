@@ -67,6 +67,7 @@ def test_a_less_certain_card_must_lead_by_more(tmp_path):
     assert (cheapest(0.08), cheapest(0.3)) == ("H100-SXM", "Copy")
 
 
+@pytest.mark.extended
 def test_a_kind_of_run_that_nobody_has_published_is_passed_over():
     assert all(pick["days_range"] for pick in ask("--model 30b-a3b")["picks"].values())
 

@@ -94,6 +94,7 @@ def test_a_crash_does_not_end_a_sweep_ctrl_c_pauses_it_and_a_poor_trial_is_prune
     assert (failed["state"], pruned["state"]) == ("failed", "pruned") and 60 <= pruned["step"] < 240
 
 
+@pytest.mark.extended
 def test_later_trials_get_the_first_code_and_the_secret_that_no_file_has(runs, job):
     (runs.folder / "net.py").write_text(
         "from torch import nn\ndef build(vocab, api_key):\n    assert api_key.startswith('made')\n"

@@ -34,7 +34,7 @@ def measure(recipes):
     return results
 
 
-def test_they_do_not_depend_on_the_layout(tmp_path):
+def test_they_do_not_depend_on_the_layout(tmp_path, pytestconfig):
     from tests.support.reference import reference_model
 
     model = {"heads": 4, "kv_heads": 2, "head_dim": 8}
@@ -45,7 +45,8 @@ def test_they_do_not_depend_on_the_layout(tmp_path):
     layouts += [
         (engine, stage, {"offload": "optimizer"}, {}) for engine, stage in (("fsdp", 3), ("deepspeed", 2))
     ]
-    layouts += [("deepspeed", 3, {"offload": "nvme", "nvme_path": str(tmp_path)}, {"loss": "plain"})]
+    nvme = {"offload": "nvme", "nvme_path": str(tmp_path)} if pytestconfig.getoption("all") else {}
+    layouts += [("deepspeed", 3, nvme, {"loss": "plain"})]
     layouts += [("deepspeed", 1, {}, {"precision": "bf16"})]
     recipes = [recipe_for(*each[:2], model=model, parallel=each[2], train=each[3]) for each in layouts]
 

@@ -70,6 +70,7 @@ def test_a_run_moves_through_precisions(runs):
     assert runs.saved("moved")[0].loss_scale is None
 
 
+@pytest.mark.extended
 def test_state_on_nvme_is_streamed_out_and_in(runs):
     require_libaio()
     wide = ["model.hidden=256", "model.ffn=700", "model.init_std=0.02", "optimizer.lr=1e-4", "train.steps=6"]
