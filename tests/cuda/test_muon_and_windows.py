@@ -54,7 +54,7 @@ def test_a_long_window_needs_no_mask_of_seq_len_squared(step, precision):
     assert counted.counts["allocated_bytes"] < counted.plan.memory.peak_bytes + seq_len**2 / 4
 
 
-@pytest.mark.parametrize("engine", ["deepspeed", extended("fsdp")])
+@pytest.mark.parametrize("engine", [extended("deepspeed"), extended("fsdp")])
 def test_muon_takes_under_3_percent_of_a_step_of_7b_on_64_gpus(step, engine):
     """The plan takes each round's busiest rank, so it has at least what rank 0 is counted to do."""
     plain, muon = (step("7b", 64, f"parallel.engine={engine}", *more) for more in ([], [MUON]))
