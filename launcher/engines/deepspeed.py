@@ -48,7 +48,7 @@ class DeepSpeedEngine:
 
         shapes = {name: tuple(parameter.shape) for name, parameter in root.named_parameters()}
         private.forget_destroyed_world()
-        private.let_linear_compile()
+        private.adapt_linear()
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         # ZeRO-3 shards each layer before the next exists.
         shard = partial(deepspeed.zero.Init, config_dict_or_path=config, dtype=dtype) if stage == 3 else None

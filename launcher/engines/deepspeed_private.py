@@ -87,12 +87,19 @@ def adapt_to_cpu() -> None:
     get_accelerator().is_fp16_supported = lambda: True
 
 
-def let_linear_compile() -> None:
-    """Make ZeRO-3's replacement for `F.linear` compile. torch 2.11 fails on two of its calls.
+def adapt_linear() -> None:
+    """Make ZeRO-3's replacement for `F.linear` work with selective checkpointing and with the compiler.
 
     ZeRO-3 replaces that function so that autograd saves no gathered weights.
     """
-    # Dynamo cannot trace the check for autocast support. Of ours, only the meta device has none.
+
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = x.matmul(weight.t())
+        return product if bias is None else (product + bias).to(product.dtype)
+
+    # Its own adds the bias in place, to the product that selective checkpointing has saved.
+    linear.LinearFunctionForZeroStage3.forward = staticmethod(forward)
+    # torch 2.11's Dynamo cannot trace the check for autocast support. Of ours, only meta has none.
     linear._get_autocast_device_type = lambda tensor: "cpu" if tensor.is_meta else tensor.device.type
     # It would compile once for each parameter's id. A compiled block is gathered whole, so need not ask.
     linear.is_zero_param = lambda weight: not torch.compiler.is_compiling() and is_zero_param(weight)

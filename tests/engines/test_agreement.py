@@ -128,7 +128,8 @@ def test_any_split_of_the_batch_gives_the_same_gradient():
 def test_recomputation_and_the_plain_loss_change_nothing(engine):
     settings = [{"activation_checkpointing": mode} for mode in ("elementwise", "selective", "full", 0.5)]
     settings.append({"loss": "plain"})
-    check(2, [layout(engine, 3, 2, train=train) for train in settings])
+    # With biases, which ZeRO-3's own linear layer would add in place to a saved product.
+    check(2, [layout(engine, 3, 2, train=train, model={"qkv_bias": True}) for train in settings])
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
