@@ -32,11 +32,9 @@ def all_gather_json(value: Any, group: ProcessGroup | None) -> list[Any]:
     payload = json.dumps(value).encode()
     if group is None:
         return [json.loads(payload)]
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    longest = torch.tensor([len(payload)], device=device)
+    longest = torch.tensor([len(payload)], device=_device_of(group))
     dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
-    # JSON ignores the spaces that bring every payload to one length.
-    mine = torch.frombuffer(bytearray(payload.ljust(int(longest))), dtype=torch.uint8).to(device)
+    mine = _padded(payload, int(longest), group)
     gathered = [torch.empty_like(mine) for _ in range(group.size())]
     dist.all_gather(gathered, mine, group=group)
     return [json.loads(theirs.cpu().numpy().tobytes()) for theirs in gathered]
@@ -71,10 +69,18 @@ def on_rank_zero(action: Callable[[], Any], group: ProcessGroup | None) -> Any:
     size = on_all_ranks(run, group)[0]
     if group is None:
         return json.loads(payload)
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    shared = torch.frombuffer(payload.ljust(size), dtype=torch.uint8).to(device)
+    shared = _padded(payload, size, group)
     dist.broadcast(shared, group=group, group_src=0)
     return json.loads(shared.cpu().numpy().tobytes())
+
+
+def _device_of(group: ProcessGroup) -> str:
+    return "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+
+
+def _padded(payload: bytes | bytearray, size: int, group: ProcessGroup) -> torch.Tensor:
+    """JSON ignores the spaces that bring every rank's payload to one size."""
+    return torch.frombuffer(bytearray(payload.ljust(size)), dtype=torch.uint8).to(_device_of(group))
 
 
 def _describe(error: Exception, rank: int) -> dict[str, Any]:

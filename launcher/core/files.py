@@ -99,10 +99,8 @@ def replace(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        _write_synced(draft, data, "wb")
         draft.replace(path)
 
 
@@ -170,7 +168,11 @@ def compact_json(value: Any) -> bytes:
 
 def write_new(path: Path, content: bytes) -> None:
     """Create a file and sync it. Its name is durable only once the folder is synced too."""
-    with path.open("xb") as file:
+    _write_synced(path, content, "xb")
+
+
+def _write_synced(path: Path, content: bytes, mode: str) -> None:
+    with path.open(mode) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
