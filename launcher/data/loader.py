@@ -4,7 +4,7 @@ import itertools
 import queue
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
@@ -25,7 +25,6 @@ from launcher.recipe.sections import Data
 
 _SEQ_LEN = "data.seq_len"
 _PREFETCHED_BATCHES = 2
-_POLL_S = 1.0
 
 
 class RunOrder:
@@ -141,12 +140,11 @@ class Batch:
 
 
 def batches(
-    order: RunOrder, start: Position, rank: int, ranks: int, keep_waiting: Callable[[bool], bool] = bool
-) -> Generator[Batch, None, None]:
+    order: RunOrder, start: Position, rank: int, ranks: int, poll_s: float | None = None
+) -> Generator[Batch | None, None, None]:
     """Yield this rank's batches from `start` on, for ever. Closing the generator ends its thread.
 
-    Before each batch, and every second while it is late, `keep_waiting` is told whether it is still missing.
-    It returns whether any rank's is, and may raise to end the wait.
+    With `poll_s`, yield None each time that so long passes without the next batch.
     """
     # A thread, because a scheduler's TERM would kill worker processes before the run has saved.
     ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
@@ -165,10 +163,8 @@ def batches(
     thread.start()
     try:
         while True:
-            batch = _next_from(ready)
-            while keep_waiting(batch is None) or batch is None:
-                batch = batch or _next_from(ready)
-            room.release()
+            if batch := _next_from(ready, poll_s):
+                room.release()
             yield batch
     finally:
         closed.set()
@@ -177,9 +173,9 @@ def batches(
         thread.join(timeout=10)
 
 
-def _next_from(ready: "queue.SimpleQueue[Batch | BaseException]") -> Batch | None:
+def _next_from(ready: "queue.SimpleQueue[Batch | BaseException]", poll_s: float | None) -> Batch | None:
     try:
-        item = ready.get(timeout=_POLL_S)
+        item = ready.get(timeout=poll_s)
     except queue.Empty:
         return None
     if isinstance(item, BaseException):

@@ -49,7 +49,7 @@ from launcher.train.spec import Supervision, read_spec
 from launcher.train.storage import Storage, open_storage
 from launcher.train.user_callbacks import UserCallback, UserCallbacks, blaming_callbacks, load_callbacks
 from launcher.train.user_parts import UserParts
-from launcher.train.waiting import BatchWait, StoppedWaiting
+from launcher.train.waiting import POLL_S, BatchWait, StoppedWaiting
 from pretrain_kernels.cross_entropy import IGNORE
 
 log = logging.getLogger(__name__)
@@ -224,9 +224,7 @@ class Trainer:
         self._save_and_check_start()
         first, dims = self.state.position, self.layout.dims
         is_ending, saved_step = self._is_over(stop_after), first.step
-        loader = batches(
-            self.order, first, dims.batch_rank(self.world.rank), dims.batch_ranks, self._wait.keep_waiting
-        )
+        loader = batches(self.order, first, dims.batch_rank(self.world.rank), dims.batch_ranks, POLL_S)
         with closing(loader):
             while not is_ending:
                 before = self.state.position
@@ -250,7 +248,7 @@ class Trainer:
                     saved_step = self.state.position.step
         self.checkpointer.wait()
 
-    def train_step(self, loader: Iterator[Batch]) -> StepResult:
+    def train_step(self, loader: Iterator[Batch | None]) -> StepResult:
         """Train on the next batch, log the step, and advance the state."""
         recipe, started = self.recipe, time.perf_counter()
         batch, data_wait_s = self._wait.take(loader)

@@ -11,6 +11,8 @@ from launcher.data import read_ahead
 from launcher.data.loader import Batch
 from launcher.parallel.mesh import DistributedContext
 
+POLL_S = 1.0
+"""How often a rank that lacks its batch votes."""
 _GRACE_S = 60.0
 """Lets a read that gives up on an outage name its cause first."""
 
@@ -25,25 +27,24 @@ class BatchWait:
     ) -> None:
         self._world, self._may_stop, self._together = world, may_stop, together
         self._timeout_s = max(timeout_s, read_ahead.PATIENCE_S + _GRACE_S)
-        self._started = self._voting_s = 0.0
 
-    def take(self, loader: Iterator[Batch]) -> tuple[Batch, float]:
+    def take(self, loader: Iterator[Batch | None]) -> tuple[Batch, float]:
         """Return the next batch, and how long this rank waited for its own part of it."""
-        self._started, self._voting_s = time.perf_counter(), 0.0
-        batch = next(loader)
-        return batch, time.perf_counter() - self._started - self._voting_s
+        started, batch = time.perf_counter(), None
+        while True:
+            if batch is None:
+                batch, waited_s = next(loader), time.perf_counter() - started
+            is_any_missing = self._together and self._vote(batch is None, waited_s)
+            if batch is not None and not is_any_missing:
+                return batch, waited_s
 
-    def keep_waiting(self, is_missing: bool) -> bool:
-        """Return whether any rank still lacks its batch. The loader calls this, and all ranks raise alike."""
-        if not self._together:
-            return is_missing
-        now = time.perf_counter()
+    def _vote(self, is_missing: bool, waited_s: float) -> bool:
+        """Return whether any rank still lacks its batch. All ranks raise alike."""
         # A rank whose read hangs still votes, so no collective would ever time out.
-        is_stuck = is_missing and now - self._started > self._timeout_s
+        is_stuck = is_missing and waited_s > self._timeout_s
         votes = self._world.put(torch.tensor([is_missing, is_stuck, self._may_stop()], dtype=torch.int32))
         dist.all_reduce(votes)
         waiting, stuck, stopping = votes.tolist()
-        self._voting_s += time.perf_counter() - now
         if waiting and stopping:
             raise StoppedWaiting
         if stuck:

@@ -20,7 +20,7 @@ from launcher.data import loader, read_ahead
 from launcher.data.loader import batches
 from launcher.evaluate.trained import TrainedModel
 from launcher.recipe.load import load_recipe
-from launcher.train import waiting
+from launcher.train import trainer, waiting
 from launcher.train.output import check_not_in_sources
 from launcher.train.run_data import open_data
 from launcher.train.spec import read_spec
@@ -107,23 +107,13 @@ def test_a_long_outage_is_reported_by_name(s3, url, monkeypatch):
             next(loader)
 
 
-def test_a_batch_is_held_while_another_rank_waits_and_a_wait_can_be_ended(s3, url, monkeypatch):
-    monkeypatch.setattr("launcher.data.loader._POLL_S", 0.01)
-    order, told = order_of(data_of(url, seq_len=SEQ_LEN, validation=0.1)), []
-
-    def until_the_third_time(is_missing):
-        told.append(is_missing)
-        return told.count(False) < 3
-
-    with closing(batches(order, START, 0, 1, until_the_third_time)) as loader:
-        assert taken(loader, 2) == on_disk(2) and told.count(False) == 4
-
-    def give_up(is_missing):
-        raise TimeoutError(is_missing)
-
+def test_a_loader_that_polls_yields_none_during_an_outage_and_then_misses_no_batch(s3, url):
+    order = order_of(data_of(url, seq_len=SEQ_LEN, validation=0.1))
     s3.fault = lambda request: (503, "SlowDown")
-    with pytest.raises(TimeoutError, match="True"):
-        next(batches(order, START, 0, 1, give_up))
+    with closing(batches(order, START, 0, 1, poll_s=0.01)) as loader:
+        assert [next(loader), next(loader)] == [None, None]
+        s3.fault = lambda request: None
+        assert taken(filter(None, loader), 2) == on_disk(2)
 
 
 def test_closing_the_loader_ends_its_wait_for_the_bucket(s3, url, monkeypatch, caplog):
@@ -180,11 +170,11 @@ def test_a_run_moves_into_a_bucket_on_its_curve_and_added_objects_join_it(s3, ru
 
 
 def terminate_rank_1_once_it_waits():
-    read_ahead.ROWS_AHEAD, bucket.RETRIES, loader._POLL_S = 4, 0, 0.05
+    read_ahead.ROWS_AHEAD, bucket.RETRIES, trainer.POLL_S = 4, 0, 0.05
     next_from, wait_for, is_out = loader._next_from, read_ahead._wait_for, threading.Event()
 
-    def signalling(ready):
-        if (batch := next_from(ready)) is None and is_out.is_set() and os.environ["RANK"] == "1":
+    def signalling(*given):
+        if (batch := next_from(*given)) is None and is_out.is_set() and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGTERM)
         return batch
 
@@ -218,8 +208,9 @@ def wait_for_rank_1s_batch():
         clock.now += 1 if votes[0] and not is_missing else 0  # The other rank's poll.
 
     def coming(polls):
-        while wait.keep_waiting(is_missing := dist.get_rank() == 1 and (polls := polls - 1) >= 0):
-            clock.now += 1 if is_missing else 0
+        for _ in range(polls * dist.get_rank()):
+            clock.now += 1
+            yield None
         yield "batch"
 
     dist.all_reduce = vote
