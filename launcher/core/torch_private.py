@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 
 # DTensor would gather everything on a CPU instead, and the public function cannot be compiled.
@@ -67,6 +67,22 @@ def varlen_attention_op() -> Any:
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     """Keep the compiler from specialising on this dimension's size."""
     torch._dynamo.mark_dynamic(tensor, dim)
+
+
+def inner_hook_ids(module: nn.Module) -> set[int]:
+    """Return the ids of the forward and backward hooks on all modules below this one."""
+    return {
+        hook_id
+        for each in module.modules()
+        if each is not module
+        for hooks in (
+            each._forward_pre_hooks,
+            each._forward_hooks,
+            each._backward_pre_hooks,
+            each._backward_hooks,
+        )
+        for hook_id in hooks
+    }
 
 
 def storage_id(tensor: Tensor) -> int:

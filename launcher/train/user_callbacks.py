@@ -23,6 +23,7 @@ from launcher.checkpoint.manifest import RunState
 from launcher.checkpoint.store import step_folder
 from launcher.core.collectives import all_gather_json
 from launcher.core.errors import InputError, PretrainError, SettingError, is_peer_lost
+from launcher.core.torch_private import inner_hook_ids
 from launcher.engines.base import Engine
 from launcher.model.external.user_code import call_user_code, import_named
 from launcher.monitor.metrics import STEP_NAMES, Metrics
@@ -131,6 +132,9 @@ class UserCallbacks(Callback):
         own = [hook for callback in callbacks for hook in callback.hooks]
         self.used_hooks = {hook for each in all_gather_json(own, world.host_group) for hook in each}
         """The hooks that any rank has."""
+        blocks = engine.model.blocks if recipe.train.compile and own else ()
+        self._compiled = [(block, block.forward, inner_hook_ids(block)) for block in blocks]
+        """Each compiled block, with its `forward` and its hooks before any callback ran."""
         self._result: StepResult | None = None
         self._result_step = -1
         self._logged: dict[str, float] = {}
@@ -164,6 +168,9 @@ class UserCallbacks(Callback):
         progress = self._progress(state, checkpoint)
         with self._protecting_training():
             answers = [each.hooks[hook](progress) for each in self._callbacks if hook in each.hooks]
+        # A compiled graph ignores hooks that are added later, and cannot trace most others.
+        for block, forward, our_hooks in self._compiled:
+            block.forward = partial(_eagerly, forward) if inner_hook_ids(block) - our_hooks else forward
         stops = hook in ("on_step_end", "on_evaluate") and any(map(_is_true, answers))
         by_rank = all_gather_json([stops, self._logged], self._world.host_group)
         self._is_stopping |= any(stops for stops, _ in by_rank)
@@ -187,6 +194,8 @@ class UserCallbacks(Callback):
 
         with (
             self._engine.evaluating(),
+            # Each new shape would compile the blocks again, and Dynamo fails at the ninth graph.
+            torch.compiler.set_stance("force_eager"),
             torch.enable_grad(),
             register_module_forward_pre_hook(refuse_gradients),
         ):
@@ -223,6 +232,11 @@ class UserCallbacks(Callback):
             if not isinstance(number, numbers.Real):
                 raise TypeError(f"{name} is {value!r:.60}, but only a single number can be logged.")
             self._logged[name] = float(number)
+
+
+def _eagerly(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    with torch.compiler.set_stance("force_eager"):
+        return forward(*inputs, **named)
 
 
 def _is_true(answer: Any) -> bool:

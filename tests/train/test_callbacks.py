@@ -2,15 +2,18 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.core.errors import InputError, PretrainError
 from launcher.launch.policy import Kind, outcome_of
 from launcher.model.external.user_code import code_of, read_modules
 from launcher.recipe.load import load_recipe
+from launcher.train import setup
 from launcher.train.user_callbacks import blaming_callbacks, load_callbacks
 from tests.support.commands import pretrain, shown_rows
 from tests.support.runs import assert_identical
@@ -201,3 +204,40 @@ def test_a_callback_that_runs_the_model_leaves_training_as_it_was(runs, engine):
     runs.start("probed", *words, "train.callbacks=[hooks.py:probe]", ranks=2)
     assert len(runs.curve("probed", "logit")) == 3
     assert_identical(runs, "probed", "plain")
+
+
+INSIDE = """
+import torch
+
+class Inside:
+    def on_step_end(self, now):
+        if now.step == 3:
+            self.hook.remove()
+        with torch.no_grad():
+            now.model(now.batch[:, : now.step])
+        if now.step == 2:
+            layer = now.model.layers[1].mlp.down_proj
+            self.hook = layer.register_forward_hook(lambda _, __, out: now.log({"largest": out.max().item()}))
+"""
+
+
+def compile_once_and_print_each_use():
+    def backend(graph, _):
+        return lambda *inputs: print("compiled block") or graph(*inputs)
+
+    torch.compile, torch._dynamo.config.recompile_limit = partial(torch.compile, backend=backend), 1
+    setup.can_compile = lambda device: True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+def test_a_compiled_model_takes_any_length_and_runs_hooks_inside_a_block(runs, engine):
+    Path("hooks.py").write_text(INSIDE)
+    words = [f"parallel.engine={engine}", "parallel.zero_stage=3", "train.steps=4", "train.compile=true"]
+    options = {"before": compile_once_and_print_each_use}
+    plain = runs.start("plain", *words, **options).count("compiled block")
+    hooked = runs.start("hooked", *words, "train.callbacks=[hooks.py:Inside]", **options)
+    assert [line["step"] for line in runs.metrics("hooked") if "largest" in line] == [3]
+    assert hooked.count("compiled block") == plain * 7 / 8 > 0  # One of two blocks, in one of four steps.
+    for key in ("loss", "grad_norm"):
+        assert runs.curve("hooked", key) == pytest.approx(runs.curve("plain", key), rel=1e-5)
