@@ -3,7 +3,8 @@
     python -m benchmarks.chaos [--faults 60] [--runs dense experts ...] [--seed 0]
 
 It starts a two-node Slurm and a MinIO of its own on this machine, as the tests do. After `sbatch`, nothing
-helps a job.
+helps a job. Each node has one CPU rank. The model has two blocks of width 32 and dropout, and is saved every
+4 steps. Half of the faults are quick kills, so the median time to recover moves with the mix of faults.
 """
 
 import argparse

@@ -3,7 +3,8 @@
     python -m benchmarks.checkpoint_bucket
 
 Two ranks train a model of 24M parameters. MinIO runs on this machine, behind a proxy that adds 50 ms to
-each request.
+each request. The run saves four times. Four ranks read the checkpoint twice over, because a piece is read
+whole to verify it, and each holds two of those ranks' rows.
 """
 
 import json

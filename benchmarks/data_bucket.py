@@ -1,6 +1,7 @@
 """How fast one rank reads from a bucket that answers each request 50 ms late.
 
 Run it as `python -m benchmarks.data_bucket`. It starts the tests' MinIO server and proxy on loopback.
+The rank is one of eight, and starts with an empty disk.
 """
 
 import itertools

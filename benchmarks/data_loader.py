@@ -2,6 +2,7 @@
 
 python benchmarks/data_loader.py
 
+The loader reads five weighted sources, as one of eight ranks.
 The 15T tokens are five sources in the real cache format, each in the most files that a source is cut into.
 The files are sparse, so they take no room and read as zeros.
 """

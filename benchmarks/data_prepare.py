@@ -4,6 +4,10 @@ python benchmarks/data_prepare.py [--megabytes 8] [--tokenizer HuggingFaceTB/Smo
 
 The text is the Python source and documentation of the installed packages, as JSON Lines. The small input
 is every tenth document of the large one. Each contender runs in a fresh process, on all cores.
+
+The bare tokenizer runs `encode_batch_fast` on 1,000 documents at a time, already in memory, and fetches no
+ids. `pretrain prepare` is the whole command, with its start-up, imports, hashing, parsing and writing.
+`datasets.map` is `Dataset.from_json` and a batched `map`, without the imports.
 """
 
 import argparse

@@ -5,6 +5,11 @@
     python benchmarks/planner_published.py --fit    fit the constants again, and print them
 
 We measured none of these runs. benchmarks/data/README.md says where they come from.
+
+Four sources (trainy, torchao, colossal, dsexamples) and four models (MPT-13b, MPT-760m, Llama-3-70B,
+nanotron-3B) are held out of all fitting. "As a recipe" plans our nearest recipe, which cannot express a GELU
+MLP, a compiled plain loss, 16-bit gradients, pure bf16, DDP's small buckets, or an attention kernel older
+than FlashAttention-2.
 """
 
 import argparse

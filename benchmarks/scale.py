@@ -5,6 +5,15 @@
 
 The manifests, the index, rotation and the commands are real. The ranks are simulated, and their shards are
 sparse files of the right size, of which only headers are read.
+
+The runs on 16 ranks have a 7B model. The others have Qwen3-235B-A22B's shape with Adam, on 8 pipeline ranks
+of 4 chunks each, with `parallel.expert: 16`. Each checkpoint has a tokenizer of 8 MiB, and the metrics have
+100 steps for each checkpoint. With 3,000 checkpoints of 4,096 ranks, only the newest five have shards. The
+page cache is warm, and memory is the rise of the process's peak after start-up. A resume finds the newest
+checkpoint, reads its manifest and plans one rank's reads.
+
+With --bucket, `keep_every` keeps all but three checkpoints, and a tiny model stands in, so that each shard
+takes one request.
 """
 
 import argparse
