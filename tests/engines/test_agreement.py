@@ -128,8 +128,10 @@ def test_any_split_of_the_batch_gives_the_same_gradient():
 def test_recomputation_and_the_plain_loss_change_nothing(engine):
     settings = [{"activation_checkpointing": mode} for mode in ("elementwise", "selective", "full", 0.5)]
     settings.append({"loss": "plain"})
-    # With biases, which ZeRO-3's own linear layer would add in place to a saved product.
-    check(2, [layout(engine, 3, 2, train=train, model={"qkv_bias": True}) for train in settings])
+    # With biases, which ZeRO-3's own linear layer would add in place to a saved product. And with SGD,
+    # since Adam magnifies the rounding of the key bias's gradient, which is nearly 0.
+    sections = {"model": {"qkv_bias": True}, "optimizer": {"name": "sgd", "momentum": 0.9}}
+    check(2, [layout(engine, 3, 2, train=train, **sections) for train in settings])
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
