@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.planner_published import STAGES, Run, ratio, read_rows, workload
 from launcher.plan.hardware import cluster, load_catalogue
 from launcher.plan.workload import Traits, Workload
-from launcher.recipe.schema import expert_degrees
+from launcher.recipe.degrees import expert_degrees
 
 GPT_OSS_WINDOW = 128
 Row = dict[str, str]

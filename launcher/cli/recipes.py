@@ -127,8 +127,8 @@ def from_deepspeed(
 
 def _nodes_for(gpus: int, extends: str) -> dict[str, int]:
     """Split the GPUs over nodes of the size that a multi-node recipe gives, or else of eight."""
+    from launcher.recipe.degrees import divisors
     from launcher.recipe.load import load_recipe
-    from launcher.recipe.schema import divisors
 
     most = 8
     with suppress(InputError):  # It may be complete only with the config's settings.

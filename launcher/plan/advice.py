@@ -12,7 +12,8 @@ from launcher.plan.estimate import MOST_DAYS, Plan, make_plan
 from launcher.plan.grouping import gpu_counts, split_plans
 from launcher.plan.hardware import Catalogue, Hardware, cluster, load_catalogue
 from launcher.plan.layouts import ALL_AUTO, Changes, changed, device_bytes, layout_changes
-from launcher.recipe.schema import Recipe, expert_degrees
+from launcher.recipe.degrees import expert_degrees
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
 MOST_FIXES = 3

@@ -13,15 +13,9 @@ from launcher.plan.layouts import COMFORTABLE_SHARE, Changes, auto_micro_batches
 from launcher.plan.pipeline import warm_up_passes
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import FP32, Workload
+from launcher.recipe.degrees import context_degrees, divisors, expert_degrees, tensor_conflict, tensor_degrees
 from launcher.recipe.layout import ParallelDims, check_layout
-from launcher.recipe.schema import (
-    Recipe,
-    context_degrees,
-    divisors,
-    expert_degrees,
-    tensor_conflict,
-    tensor_degrees,
-)
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape
 
 MOST_GPUS = 4096

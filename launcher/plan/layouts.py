@@ -11,8 +11,9 @@ from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
+from launcher.recipe.degrees import check_degrees, check_expert_degree, check_within_node
 from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout
-from launcher.recipe.schema import Recipe, check_degrees, check_expert_degree, check_within_node
+from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Train
 from launcher.recipe.shape import ModelShape
 
@@ -123,7 +124,7 @@ def _fitting(series: list[Workload], hardware: Hardware, share: float) -> list[W
 def _allowed_series(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[list[Workload]]:
     """Yield a series of workloads with rising micro-batches, for each allowed stage and recomputation."""
     check_layout(recipe, hardware.count)
-    check_degrees(recipe, shape.heads, shape.kv_heads, shape.layers)
+    check_degrees(recipe.parallel, recipe.data.seq_len, shape.heads, shape.kv_heads, shape.layers)
     check_expert_degree(recipe.parallel, shape.moe)
     check_within_node(recipe.parallel.tensor, hardware.ranks_per_node)
     train, parallel = recipe.train, recipe.parallel

@@ -12,9 +12,10 @@ from launcher.core.errors import InputError, TransientError
 from launcher.model.spec import DecoderSpec, ModelSpec, external_model
 from launcher.plan.layouts import ALL_AUTO, NO_DEGREES, changed
 from launcher.plan.workload import commits_of, config_source, latest_checkpoint, plannable
+from launcher.recipe.degrees import divisors
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.load import LoadedRecipe, load_recipe, shipped_folder
-from launcher.recipe.schema import Recipe, divisors
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ from functools import lru_cache
 from typing import Literal
 
 from launcher.core.errors import SettingError
-from launcher.recipe.schema import Recipe, check_within_node, divisors
+from launcher.recipe.degrees import check_within_node, divisors, tensor_conflict
+from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Parallel, Train
 from launcher.recipe.shape import ModelShape
 
@@ -347,6 +348,12 @@ def check_slots(recipe: Recipe, slots: Sequence[int]) -> None:
     check_layout(recipe, sum(slots))
     for count in slots:
         check_within_node(recipe.parallel.tensor, count)
+
+
+def check_loss(recipe: Recipe) -> None:
+    """Refuse a loss that tensor parallelism cannot run. Only training calls this: it can still be planned."""
+    if recipe.parallel.tensor > 1 and (conflict := tensor_conflict(recipe.train)):
+        raise conflict
 
 
 def _check_ramp(train: Train, ranks: int, micro_batch: int) -> None:

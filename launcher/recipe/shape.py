@@ -8,15 +8,9 @@ from typing import Any, Literal
 
 from launcher.core.errors import SettingError
 from launcher.core.slices import Shape
+from launcher.recipe.degrees import check_degrees, check_expert_degree, divisors
 from launcher.recipe.experts import MoeShape, resolve_moe
-from launcher.recipe.schema import (
-    Recipe,
-    check_degrees,
-    check_expert_degree,
-    check_model,
-    check_whole_shape,
-    divisors,
-)
+from launcher.recipe.schema import Recipe, check_model, check_whole_shape
 from launcher.recipe.sections import Model, RopeScaling
 from launcher.recipe.values import show
 
@@ -279,7 +273,7 @@ def with_shape(recipe: Recipe, shape: ModelShape) -> Recipe:
     """Fill in every shape key, so that the recipe describes the model without `init_from`."""
     if recipe.model.is_external:
         return recipe
-    check_degrees(recipe, shape.heads, shape.kv_heads, shape.layers)
+    check_degrees(recipe.parallel, recipe.data.seq_len, shape.heads, shape.kv_heads, shape.layers)
     check_expert_degree(recipe.parallel, shape.moe)
     return recipe.model_copy(update={"model": _filled_in(recipe.model, shape)})
 

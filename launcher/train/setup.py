@@ -52,9 +52,10 @@ from launcher.plan.workload import plannable
 from launcher.pretrained.source import open_init_from
 from launcher.pretrained.teacher import Teacher
 from launcher.recipe.changes import Difference, Effect
+from launcher.recipe.degrees import check_within_node
 from launcher.recipe.layout import Layout, ParallelDims, teacher_shards
 from launcher.recipe.load import LoadedRecipe
-from launcher.recipe.schema import Recipe, check_within_node, masked_end
+from launcher.recipe.schema import Recipe, masked_end
 from launcher.recipe.sections import Distill
 from launcher.recipe.shape import ModelShape
 from launcher.train import output

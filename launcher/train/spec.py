@@ -27,7 +27,8 @@ from launcher.pretrained.teacher import Teacher, check_no_new_tokens, open_teach
 from launcher.pretrained.tokenizer import Extension, choose_tokenizer, find_extension
 from launcher.recipe.changes import Difference
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.schema import Recipe, check_loss, document_end
+from launcher.recipe.layout import check_loss
+from launcher.recipe.schema import Recipe, document_end
 from launcher.recipe.shape import ModelShape
 from launcher.train import rollback
 from launcher.train.continuation import (

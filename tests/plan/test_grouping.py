@@ -12,8 +12,7 @@ from launcher.plan.hardware import load_catalogue
 from launcher.plan.layouts import changed
 from launcher.plan.question import Question, answer
 from launcher.plan.speed import estimate_speed, traffic_bytes
-from launcher.recipe.layout import ParallelDims
-from launcher.recipe.schema import check_loss
+from launcher.recipe.layout import ParallelDims, check_loss
 from tests.plan.asking import offered_overrides
 from tests.plan.test_laws import LLAMA_7B
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from launcher.core.errors import SettingError
 from launcher.optim.spec import OptimizerSpec
 from launcher.parallel.parallelize import check_fp8_layout
-from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout
-from launcher.recipe.schema import Recipe, check_loss
+from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout, check_loss
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import resolve_shape, with_shape
 
 ROOT = Path(__file__).parents[2]
