@@ -29,7 +29,7 @@ from launcher.parallel.expert import split_experts
 from launcher.parallel.mesh import Meshes
 from launcher.parallel.pipeline import split_stages
 from launcher.parallel.tensor import split_tensors
-from launcher.recipe.layout import Layout, stage_layers
+from launcher.recipe.layout import Layout, fp8_conflict, stage_layers
 from launcher.recipe.sections import Train
 
 _aten = torch.ops.aten
@@ -285,13 +285,10 @@ def use_triton(blocks: Sequence[nn.Module]) -> None:
 
 
 def check_fp8_layout(layout: Layout) -> None:
-    is_zero_3 = (layout.engine, layout.zero_stage) == ("deepspeed", 3)
-    if is_zero_3 and not layout.compile and layout.activation_checkpointing != "full":
-        raise SettingError(
-            "train.precision",
-            "train.precision is fp8, whose eager layers would keep every block's gathered weights under "
-            "deepspeed's stage 3. Compile, recompute in full, or use fsdp.",
-        )
+    """Check again, since a machine without a working compiler runs a compiled recipe eagerly."""
+    mode = layout.activation_checkpointing
+    if conflict := fp8_conflict(layout.engine, layout.zero_stage, mode, compiled=layout.compile):
+        raise conflict
 
 
 def use_fp8(blocks: Sequence[nn.Module], tokens: int, device: torch.device) -> None:

@@ -12,7 +12,14 @@ from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.speed import estimate_speed
 from launcher.plan.workload import Workload, workload_of
 from launcher.recipe.degrees import check_degrees, check_expert_degree, check_within_node
-from launcher.recipe.layout import Layout, ParallelDims, allowed_micro_batches, check_layout
+from launcher.recipe.layout import (
+    Layout,
+    ParallelDims,
+    allowed_micro_batches,
+    check_layout,
+    fp8_conflict,
+    zero_stages,
+)
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Train
 from launcher.recipe.shape import ModelShape
@@ -143,11 +150,13 @@ def _allowed_series(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> It
     # On FSDP2, stage 2 is the same as stage 3 with keep_gathered.
     has_stage_2 = parallel.engine == "fsdp" and parallel.zero_stage == "auto"
     may_keep = parallel.keep_gathered == "auto" and not has_stage_2
-    for stage in _stages(recipe):
+    is_fp8 = train.precision == "fp8"
+    for stage in zero_stages(parallel):
         allowed = [size for size in sizes if stage > 0 or _suits_stage_0(recipe, size, hardware.count)]
         for each in (base, replace(base, keep_gathered=True)) if may_keep and stage == 3 else (base,):
             for recompute in modes if allowed else ():
-                yield _series(each, stage, recompute, tuple(allowed))
+                if not (is_fp8 and fp8_conflict(parallel.engine, stage, recompute, compiled=train.compile)):
+                    yield _series(each, stage, recompute, tuple(allowed))
 
 
 @lru_cache(maxsize=1024)  # A search asks again for each kind of card.
@@ -157,16 +166,6 @@ def _series(base: Workload, stage: int, recompute: str | float, sizes: tuple[int
         dims = replace(dims, dp_replicate=dims.dp_replicate * dims.dp_shard, dp_shard=1)
     base = replace(base, dims=dims, zero_stage=stage, activation_checkpointing=recompute)
     return [replace(base, micro_batch=size, accumulation=sequences // size) for size in sizes]
-
-
-def _stages(recipe: Recipe) -> list[int]:
-    parallel = recipe.parallel
-    if parallel.zero_stage != "auto":
-        return [parallel.zero_stage]
-    lowest = 0 if parallel.shard_size is None else 1
-    if parallel.engine == "deepspeed":
-        lowest = {"none": 0, "optimizer": 1}.get(parallel.offload, 3)
-    return list(range(lowest, 4))
 
 
 def _suits_stage_0(recipe: Recipe, micro_batch: int, ranks: int) -> bool:

@@ -268,7 +268,11 @@ def _check_schedule(train: Train, dims: ParallelDims, micro_batch: int) -> None:
 
 def check_layout(recipe: Recipe, ranks: int) -> None:
     """Refuse a recipe that cannot run on this many ranks. Call it again once `auto` is resolved."""
-    stages = recipe.parallel.pipeline
+    train, stages = recipe.train, recipe.parallel.pipeline
+    if train.precision == "fp8":
+        lowest_stage, mode = zero_stages(recipe.parallel)[0], train.activation_checkpointing
+        if conflict := fp8_conflict(recipe.parallel.engine, lowest_stage, mode, compiled=train.compile):
+            raise conflict
     if ranks % stages:
         raise SettingError(
             "parallel.pipeline",
@@ -283,10 +287,33 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
         counted = f"Ranks are counted within each of the pipeline's {stages} parts."
         raise SettingError(error.key, f"{error}\n{counted}") from None
     dims = ParallelDims.of(recipe.parallel, ranks)
-    if recipe.train.micro_batch == "auto":
-        allowed_micro_batches(recipe.train, dims)
+    if train.micro_batch == "auto":
+        allowed_micro_batches(train, dims)
     else:
-        _check_schedule(recipe.train, dims, recipe.train.micro_batch)
+        _check_schedule(train, dims, train.micro_batch)
+
+
+def zero_stages(parallel: Parallel) -> range:
+    """Return the recipe's stage, or all that `auto` may choose."""
+    if parallel.zero_stage != "auto":
+        return range(parallel.zero_stage, parallel.zero_stage + 1)
+    if parallel.engine == "deepspeed":
+        return range({"none": 0, "optimizer": 1}.get(parallel.offload, 3), 4)
+    return range(0 if parallel.shard_size is None else 1, 4)
+
+
+def fp8_conflict(
+    engine: str, zero_stage: int, activation_checkpointing: str | float, *, compiled: bool
+) -> SettingError | None:
+    """Return the error if fp8 cannot run in this layout. `auto` can still choose full recomputation."""
+    is_zero_3 = (engine, zero_stage) == ("deepspeed", 3)
+    if not is_zero_3 or compiled or activation_checkpointing in ("full", 1, "auto"):
+        return None
+    return SettingError(
+        "train.precision",
+        "train.precision is fp8, whose eager layers would keep every block's gathered weights under "
+        "deepspeed's stage 3. Compile, recompute in full, or use fsdp.",
+    )
 
 
 def _check_stage(recipe: Recipe, ranks: int) -> None:

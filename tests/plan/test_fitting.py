@@ -149,3 +149,23 @@ def test_weights_are_kept_gathered_where_that_fits_and_saves_time(job, gpus):
     assert plan(name="70b").recipe.parallel.keep_gathered is False
     with pytest.raises(InputError, match=r"--set parallel\.keep_gathered=false"):
         check_fits(*job("13b", "parallel.keep_gathered=true"), gpus("A100-40GB", 16))
+
+
+EAGER_FP8 = ("train.precision=fp8", "train.compile=false", "parallel.engine=deepspeed")
+
+
+def test_auto_recomputes_eager_fp8_in_full_at_deepspeeds_stage_3(job, gpus):
+    chosen = ("parallel.zero_stage=3", "train.activation_checkpointing=auto")
+    plan = make_plan(*job("1b", *EAGER_FP8, *chosen), gpus("H100-SXM", 8))
+    assert plan.work.activation_checkpointing == "full"
+
+
+def test_eager_fp8_is_offered_deepspeeds_stage_3_only_with_full_recomputation(job, gpus):
+    chosen = (*EAGER_FP8, "parallel.zero_stage=auto", "train.activation_checkpointing=selective")
+    with pytest.raises(InputError, match="does not fit") as refusal:
+        check_fits(*job("70b", *chosen), gpus("H100-SXM", 128))
+    offers = offered_overrides(str(refusal.value))
+    assert offers
+    for offer in offers:
+        work = check_fits(*job("70b", *chosen, *offer), gpus("H100-SXM", 128)).work
+        assert work.zero_stage < 3 or work.activation_checkpointing == "full"

@@ -106,3 +106,29 @@ def test_a_layout_is_refused_from_the_world_size_alone(load, text, ranks, key, a
 )
 def test_stage_0_is_refused_only_where_it_would_accumulate_in_16_bits(load, way_out):
     check_layout(load("parallel: {zero_stage: 0}\ntrain: {micro_batch: 25}", way_out), 2)
+
+
+EAGER_FP8 = "train: {precision: fp8, compile: false}"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [(), ("train.activation_checkpointing=0.5",), ("parallel.zero_stage=auto", "parallel.offload=all")],
+)
+def test_eager_fp8_is_refused_at_deepspeeds_stage_3_before_any_rank_starts(load, overrides):
+    with pytest.raises(SettingError, match="gathered weights") as caught:
+        check_layout(load(EAGER_FP8, *overrides), 2)
+    assert caught.value.key == "train.precision"
+
+
+@pytest.mark.parametrize(
+    "way_out",
+    [
+        *(f"train.activation_checkpointing={mode}" for mode in ("full", "1.0", "auto")),
+        "train.compile=true",
+        "parallel.zero_stage=auto",
+        "parallel.engine=fsdp",
+    ],
+)
+def test_eager_fp8_passes_where_some_layout_can_run_it(load, way_out):
+    check_layout(load(EAGER_FP8, way_out), 2)
