@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.core.errors import InputError
+from launcher.core.errors import InputError, TransientError
 
 if TYPE_CHECKING:
     from launcher.recipe.schema import Recipe
@@ -177,7 +177,8 @@ def _show_branch(recipe: "Recipe") -> None:
     from launcher.train.branch import describe_branch
     from launcher.train.resume import find_saved
 
-    with suppress(InputError):  # A branch may be planned before its parent has saved.
+    # A branch may be planned before its parent has saved, or while its bucket is out of reach.
+    with suppress(InputError, TransientError):
         if branch := describe_branch(recipe, find_saved(recipe)):
             print(f"\n{branch}")
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -46,10 +47,22 @@ def shape_of(
         model = _model_of(recipe, saved, read_tokenizer)
     except (InputError, TransientError):
         # A run that has saved no longer needs the `init_from`, config or tokenizer that it began with.
-        if saved or not (saved := latest_checkpoint(recipe.output, recipe.train.branch_from)):
+        if saved or not (saved := _any_checkpoint(recipe)):
             raise
         model = _model_of(recipe, saved, read_tokenizer)
     return plannable(model, recipe.data.seq_len, recipe.train.precision, rough=rough)
+
+
+def _any_checkpoint(recipe: Recipe) -> "SavedCheckpoint | None":
+    """Open the folder's or its parent's, or else the bucket's. All of them have the same model."""
+    from launcher.checkpoint.fetch import newest_of
+
+    if saved := latest_checkpoint(recipe.output, recipe.train.branch_from):
+        return saved
+    with suppress(InputError, TransientError):  # The caller's error says what the plan lacks.
+        if recipe.checkpoint.remote and (fetched := newest_of(recipe.checkpoint.remote)):
+            return latest_checkpoint(str(fetched), None)
+    return None
 
 
 def _model_of(recipe: Recipe, saved: "SavedCheckpoint | None", read_tokenizer: bool) -> ModelSpec:

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import constants
 
 from launcher import api
 from launcher.cli.request import Request, check, describe
+from launcher.core import bucket
 from launcher.core.errors import InputError
 from launcher.model.spec import DecoderSpec
 from launcher.plan import hardware
@@ -21,7 +23,7 @@ from launcher.plan.estimate import make_plan
 from launcher.plan.layouts import ALL_AUTO, layout_changes
 from launcher.recipe.load import load_recipe
 from launcher.recipe.shape import resolve_shape
-from tests.plan.asking import ask
+from tests.plan.asking import ask, show
 from tests.support.ranks import free_port, on_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -109,11 +111,38 @@ def test_a_run_that_has_saved_is_planned_without_the_model_that_it_began_from(ru
             ask(*runs.arguments(name, "model=null", f"model.init_from={runs.folder / source}"), "--gpu cpu")
 
 
-def test_a_run_that_has_saved_is_planned_without_its_tokenizers_file(tmp_path, monkeypatch):
+@pytest.fixture
+def stored_run(tmp_path, monkeypatch):
+    """Offline, because a tokenizer's folder that is gone reads as a hub id."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/version-1-text", tmp_path / "stored"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def test_a_run_that_has_saved_is_planned_without_its_tokenizers_file(stored_run):
     before = ask("--recipe recipe.yaml --gpu cpu")
     shutil.rmtree("words")
     assert ask("--recipe recipe.yaml --gpu cpu") == before
+
+
+def test_a_branch_is_planned_by_its_checkpoint_in_a_bucket_once_its_parent_is_gone(stored_run, s3):
+    question = f"--recipe recipe.yaml --gpu cpu --set checkpoint.remote={s3.url} --set train.branch_from=gone"
+    before = ask(question)
+    assert not s3.seen
+    for path in filter(Path.is_file, Path("run").glob("checkpoints/**/*")):
+        bucket.upload(path, f"{s3.url}/{path.relative_to('run')}")
+    shutil.rmtree("run")
+    shutil.rmtree("words")
+    assert ask(question) == before
+    with pytest.raises(InputError, match="words"):
+        ask(question, f"--set checkpoint.remote={s3.url}/unstarted")
+
+
+def test_a_branch_is_planned_while_its_bucket_is_down(tmp_path, monkeypatch, s3):
+    monkeypatch.setattr(bucket, "RETRIES", 0)
+    s3.fault = lambda _: (503, "ServiceUnavailable")
+    branch = f"--set checkpoint.remote={s3.url} --set train.branch_from={tmp_path}/parent"
+    show("--recipe tiny --gpu cpu", branch, f"--set output={tmp_path}/run --write {tmp_path}/planned.yaml")
+    assert s3.seen and (tmp_path / "planned.yaml").is_file()
 
 
 def ask_for_too_much():
