@@ -16,6 +16,8 @@ from launcher.plan.hardware import Catalogue, Hardware, cluster, cpu_hardware, m
 from launcher.plan.layouts import ALL_AUTO, changed
 from launcher.plan.subject import shape_of
 from launcher.recipe.load import RESOLVED_FILE, LoadedRecipe, load_recipe
+from launcher.recipe.schema import Recipe
+from launcher.recipe.shape import ModelShape
 
 WARM_UP_STEPS, LEAST_STEPS = 5, 20
 """A start's first steps compile and fill caches, and are not timed."""
@@ -46,11 +48,14 @@ class MeasuredRun:
     peak_reserved_bytes: float | None
 
     def plan(self) -> Plan:
-        recipe = self.loaded.recipe
-        if recipe.model.layers and recipe.model.vocab:  # The run filled in its shape. Its source may be gone.
-            recipe = changed(recipe, {"model.init_from": None})
         with self.loaded.locating():
-            return make_plan(recipe, shape_of(recipe, rough=True), self.hardware)
+            return make_plan(self.loaded.recipe, shape_of_run(self.loaded.recipe), self.hardware)
+
+
+def shape_of_run(recipe: Recipe) -> ModelShape:
+    """Take the shape that a run filled into its recipe. Its `init_from` and its checkpoints may be gone."""
+    is_whole = recipe.model.layers and recipe.model.vocab
+    return shape_of(changed(recipe, {"model.init_from": None}) if is_whole else recipe, rough=True)
 
 
 def read_run(

@@ -7,7 +7,7 @@ from typing import Literal
 
 from launcher.core.errors import InputError, SettingError
 from launcher.plan import sizing, units
-from launcher.plan.calibrate import OwnConstants, calibrate, read_run, with_figures
+from launcher.plan.calibrate import OwnConstants, calibrate, read_run, shape_of_run, with_figures
 from launcher.plan.estimate import Plan, buy_or_rent, make_plan
 from launcher.plan.grouping import best_grouping
 from launcher.plan.hardware import Catalogue, Hardware, cluster, cpu_hardware, find_gpu, local_hardware
@@ -75,7 +75,8 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         kind = with_figures(kinds[0], own.figures)  # The question names the run's card.
         kinds = [replace(kind, network_gbit_s=question.network_gbit_s or kind.network_gbit_s)]
     with loaded.locating():
-        shape = shape_of(loaded.recipe, rough=True)
+        is_a_runs = question.recipe in (str(run / RESOLVED_FILE) for run in question.calibrate)
+        shape = shape_of_run(loaded.recipe) if is_a_runs else shape_of(loaded.recipe, rough=True)
         if question.trace:
             _check_traceable(loaded.recipe)
         if question.ladder:

@@ -112,10 +112,13 @@ def test_a_second_run_on_more_nodes_gives_the_network(made_up):
 
 def test_a_run_calibrates_without_the_model_that_it_began_from(made_up, tmp_path):
     run, _ = made_up()
-    before = ask("--model 1b --gpus 8 --calibrate", run)
+    questions = ("--model 1b --gpus 8 --calibrate", "--calibrate")
+    before = [ask(question, run) for question in questions]
     continued = load_recipe("7b", [f"model.init_from={tmp_path}/gone"]).recipe
     (run / "recipe.yaml").write_text(dump_recipe(continued))
-    assert ask("--model 1b --gpus 8 --calibrate", run) == before
+    assert [ask(question, run) for question in questions] == before
+    ask("--calibrate", run, "--write", tmp_path / "planned.yaml")
+    assert load_recipe(tmp_path / "planned.yaml").recipe.model.init_from == continued.model.init_from
 
 
 def test_only_the_latest_start_counts(made_up):
