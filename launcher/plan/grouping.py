@@ -101,7 +101,7 @@ def _best_sharding(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Pla
 
 def split_plans(recipe: Recipe, shape: ModelShape, hardware: Hardware) -> Iterator[Plan]:
     """Plan rising tensor and context degrees, until one has room. Higher ones only add messages."""
-    if recipe.model.is_external or recipe.distill:
+    if recipe.model.is_external:
         return
     for degrees in _rising_degrees(recipe, shape, hardware):
         for tensor, context in dict.fromkeys(degrees):
@@ -141,7 +141,7 @@ def _pipeline_plans(recipe: Recipe, rival: Plan) -> Iterator[Plan]:
     A whole plan is slow to make. So each is first sketched: one layout, from a rough count of its memory.
     """
     hardware = rival.hardware
-    if recipe.model.is_external or recipe.distill or rival.lacks_precision:
+    if recipe.model.is_external or rival.lacks_precision:
         return
     if hardware.nodes == 1 and not rival.is_tight:
         return

@@ -1,5 +1,6 @@
 """Where the planner reaches for tensor and context parallelism."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from tests.plan.asking import offered_overrides
 from tests.plan.test_laws import LLAMA_7B
 
 LONG = ("data.seq_len=524288", "train.global_batch=32")
+TEACHER = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+TEACHER |= {"num_hidden_layers": 2, "vocab_size": 49_152, "max_position_embeddings": 524_288}
 
 
 def ask(*overrides, gpus=32, **question):
@@ -91,3 +94,9 @@ def test_selective_recomputation_repeats_only_the_gathers_of_tensor_parallelism(
     )
     # Of the two gathers and one scatter that `full` repeats.
     assert selective == pytest.approx(none + (full - none) * (2 / 3 if degree == "tensor" else 0), rel=0.01)
+
+
+def test_a_student_is_split_like_any_other_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TEACHER))
+    plan = ask(*LONG, f"distill.teacher={tmp_path}", model="7b")
+    assert plan.work.teacher and plan.fits and plan.work.dims.tp * plan.work.dims.cp > 1
