@@ -130,9 +130,9 @@ def _joined_weight_bytes(work: Workload) -> float:
     """Count the joined weights of q, k and v, and of gate and up, which tensor parallelism's backward needs.
 
     In a pipeline, a compiled block that is not recomputed holds them for each micro-batch in flight. Without
-    one, the stand-in shows no such copies.
+    one, the stand-in shows no such copies. fp8 layers have their own backward pass, and join nothing.
     """
-    if work.dims.tp == 1 or not work.compile:
+    if work.dims.tp == 1 or not work.compile or work.precision == "fp8":
         return 0
     saving = work.shape.blocks[work.rerun_blocks :]
     inward = sum(each.numel for block in saving for each in block.values() if each.tp_dim == 0)

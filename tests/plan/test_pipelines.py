@@ -156,3 +156,11 @@ def test_the_docs_hold_the_current_errors_on_published_runs(capsys):
     planner_pipelines.main()
     docs = (Path(__file__).parents[2] / "docs/reference/accuracy.md").read_text(encoding="utf-8")
     assert [line for line in capsys.readouterr().out.splitlines() if line not in docs] == []
+
+
+def test_fp8_joins_no_weights_for_the_micro_batches_in_flight(job, gpus):
+    """The CUDA stand-in counts this peak. With joined weights, the plan would be a third above it."""
+    keys = "data.seq_len=128 train.global_batch=16 train.micro_batch=1 train.activation_checkpointing=none"
+    keys += " parallel.engine=fsdp parallel.zero_stage=2 parallel.pipeline=4 parallel.tensor=2"
+    work = make_plan(*job("1b", *keys.split(), "train.precision=fp8"), gpus("H100-SXM", 16)).work
+    assert estimate_memory(rank_work(work, 1)).peak_bytes == pytest.approx(1_526_864_896, rel=0.02)
