@@ -75,7 +75,7 @@ def answer(question: Question, catalogue: Catalogue) -> Report:
         kind = with_figures(kinds[0], own.figures)  # The question names the run's card.
         kinds = [replace(kind, network_gbit_s=question.network_gbit_s or kind.network_gbit_s)]
     with loaded.locating():
-        is_a_runs = question.recipe in (str(run / RESOLVED_FILE) for run in question.calibrate)
+        is_a_runs = question.recipe in [str(run / RESOLVED_FILE) for run in question.calibrate]
         shape = shape_of_run(loaded.recipe) if is_a_runs else shape_of(loaded.recipe, rough=True)
         if question.trace:
             _check_traceable(loaded.recipe)
