@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,9 +13,10 @@ from launcher.core.errors import InputError, TransientError
 from launcher.model.spec import DecoderSpec, ModelSpec, external_model
 from launcher.plan.layouts import ALL_AUTO, NO_DEGREES, changed
 from launcher.plan.workload import commits_of, config_source, latest_checkpoint, plannable
+from launcher.recipe.degrees import divisors
 from launcher.recipe.hf_config import read_config, shape_from_config
 from launcher.recipe.load import LoadedRecipe, load_recipe, shipped_folder
-from launcher.recipe.schema import Recipe, divisors
+from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, resolve_shape
 
 if TYPE_CHECKING:
@@ -45,10 +47,22 @@ def shape_of(
         model = _model_of(recipe, saved, read_tokenizer)
     except (InputError, TransientError):
         # A run that has saved no longer needs the `init_from`, config or tokenizer that it began with.
-        if saved or not (saved := latest_checkpoint(recipe.output, recipe.train.branch_from)):
+        if saved or not (saved := _any_checkpoint(recipe)):
             raise
         model = _model_of(recipe, saved, read_tokenizer)
     return plannable(model, recipe.data.seq_len, recipe.train.precision, rough=rough)
+
+
+def _any_checkpoint(recipe: Recipe) -> "SavedCheckpoint | None":
+    """Open the folder's or its parent's, or else the bucket's. All of them have the same model."""
+    from launcher.checkpoint.fetch import newest_of
+
+    if saved := latest_checkpoint(recipe.output, recipe.train.branch_from):
+        return saved
+    with suppress(InputError, TransientError):  # The caller's error says what the plan lacks.
+        if recipe.checkpoint.remote and (fetched := newest_of(recipe.checkpoint.remote)):
+            return latest_checkpoint(str(fetched), None)
+    return None
 
 
 def _model_of(recipe: Recipe, saved: "SavedCheckpoint | None", read_tokenizer: bool) -> ModelSpec:
