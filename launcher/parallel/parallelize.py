@@ -60,7 +60,7 @@ def parallelize(
 ) -> ModelParts:
     """Split, swap kernels, recompute and compile, in that order. An engine then shards the result."""
     if meshes.ranks > 1:
-        assert isinstance(model.module, Decoder), "check_degrees refuses any other"
+        assert isinstance(model.module, Decoder), "the recipe's checks refuse any other"
         if meshes.context:
             split_context(model.module, meshes)
         if meshes.tensor:

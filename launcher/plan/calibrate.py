@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.core.errors import InputError
+from launcher.monitor.timeline import METRICS, TIMELINE, Line, read_lines
 from launcher.plan import units
 from launcher.plan.estimate import Plan, make_plan
 from launcher.plan.hardware import Catalogue, Hardware, cluster, cpu_hardware, match_device
@@ -29,8 +30,6 @@ MOST_LAUNCHING = 0.25
 SLOWEST_NETWORK_GBIT_S = 0.1
 AS_PLANNED = 1.03
 """A step within this factor of its plan says nothing about the network, whose messages mostly hide."""
-
-Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def read_run(
     """Raise InputError if the run is too short, or lacks a figure that a calibration needs."""
     if not (folder / RESOLVED_FILE).is_file():
         raise InputError(f"{folder} has no {RESOLVED_FILE}. Give --calibrate the output folder of a run.")
-    timeline = _lines(folder / "timeline.jsonl")
+    timeline = list(read_lines(folder / TIMELINE))
     starts = [number for number, line in enumerate(timeline) if line.get("event") == "start"]
     latest = timeline[starts[-1] :] if starts else []
     start = latest[0] if latest else {}
@@ -229,10 +228,10 @@ def _solve(rising: Callable[[float], float], target: float, low: float, high: fl
 
 def _timed_steps(folder: Path, latest_start: list[Line], loaded: LoadedRecipe) -> list[Line]:
     """Return the latest start's steps at the full batch, without the warm-up."""
-    timed = [line for line in _lines(folder / "metrics.jsonl") if _positive(line, "step_s")]
+    timed = [line for line in read_lines(folder / METRICS) if _positive(line, "step_s")]
     if not timed:
         raise InputError(
-            f"{folder / 'metrics.jsonl'} is missing or has no step_s, so there is no step time to calibrate "
+            f"{folder / METRICS} is missing or has no step_s, so there is no step time to calibrate "
             f"by. Train for at least {LEAST_STEPS} steps, and copy that file with the rest."
         )
     began = (line for line in latest_start if line.get("event") == "train")
@@ -254,16 +253,6 @@ def _timed_steps(folder: Path, latest_start: list[Line], loaded: LoadedRecipe) -
             "Put the token cache on a faster disk, and run it again."
         )
     return steps
-
-
-def _lines(path: Path) -> list[Line]:
-    """Read a file of JSON lines, if it is there. A killed run may have cut one."""
-    lines = []
-    with suppress(OSError), path.open("rb") as file:
-        for text in file:
-            with suppress(ValueError):
-                lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict)]
 
 
 def _positive(line: Line, key: str) -> float | None:
