@@ -3,7 +3,7 @@
 python benchmarks/data_files.py [--files 200 20000 200000]
 
 Each file holds one line of JSON. The model is tiny and has one rank, so what grows with the files is the
-data's bookkeeping. The files are in the page cache.
+data's bookkeeping. A command's time also depends on how many of the files are still in the page cache.
 """
 
 import argparse

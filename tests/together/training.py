@@ -78,7 +78,8 @@ def train_row(runs, row, before=None):
         start(parent, from_random, {}, "--stop-after=1", ranks=1, status=75)
         origin = {"train.branch_from": parent}
     elif first["start"] == "init_from":
-        plainer = choice_of("fp32", "no teacher", "one source", "no samples and tasks", base=from_random)
+        precision = "fp8" if first["precision"] == "fp8" else "fp32"  # fp8 has a model of its own width.
+        plainer = choice_of(precision, "no teacher", "one source", "no samples and tasks", base=from_random)
         start(parent, plainer, {"train.steps": 1, "seed": 1}, ranks=1)
         origin = {"model.init_from": parent if first["model"] == "factory" else f"{parent}/final"}
 
