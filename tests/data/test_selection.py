@@ -1,5 +1,6 @@
 """Which of a folder's files a source takes: its split, without strays, and never a stand-in."""
 
+import errno
 import gzip
 import json
 import os
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from launcher.core.errors import InputError, SettingError
+from launcher.core.errors import InputError, SettingError, TransientError
 from launcher.data.corpus import open_corpus
 from launcher.data.readers.files import File
 from launcher.data.readers.selection import SCORED_KEY, select_files
@@ -172,6 +173,69 @@ configs:
     assert taken() == "data/2024/a.jsonl data/2025/a.jsonl"
     assert taken(split="test") == "held/a.jsonl"
     assert taken(config="sample") == "sample/a.jsonl"
+
+
+CARD = """---
+configs:
+- config_name: default
+  data_files: [{split: train, path: a.jsonl}, {split: test, path: b.jsonl}]
+---
+"""
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        CARD.replace("\n", "\r\n").encode("utf-8-sig"),
+        CARD.encode("utf-16"),
+        f"{CARD}Café".encode("latin-1"),
+        CARD.rstrip(),
+        CARD.replace("---", "--- "),
+        CARD.replace("configs:", "pretty_name: --- Web ---\nconfigs:"),
+    ],
+)
+def test_a_card_holds_its_test_split_out_however_it_was_saved(card):
+    folder("a.jsonl b.jsonl")
+    write("d/README.md", card)
+    assert taken() == "a.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        (CARD.replace("}]", "}"), "line 4"),
+        (CARD.replace("config_name", "name"), "config_name"),
+        (CARD.replace("path: b", "paths: b"), "path"),
+    ],
+)
+def test_a_broken_card_is_refused(card, cause):
+    folder("a.jsonl b.jsonl")
+    write("d/README.md", card)
+    with pytest.raises(SettingError, match=f"(?s)d/README.md.*{cause}"):
+        taken()
+    assert taken("d/*") == "a.jsonl b.jsonl"
+
+
+def test_a_card_that_cannot_be_read_is_not_taken_for_none(monkeypatch):
+    def fail(path, *arguments, real=Path.open, **options):
+        if path.name == "README.md":
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real(path, *arguments, **options)
+
+    folder("a.jsonl b.jsonl")
+    write("d/README.md", CARD)
+    monkeypatch.setattr(Path, "open", fail)
+    with pytest.raises(TransientError, match=r"README\.md: Input/output error"):
+        taken()
+
+
+@pytest.mark.parametrize(
+    "readme", ["---\nNotes: on: this\n---\n", "---\nconfigs:\n- en\n---\n", f"# How to write one\n{CARD}"]
+)
+def test_a_readme_that_names_no_files_is_no_card(readme):
+    folder("a.jsonl b.jsonl")
+    write("d/README.md", readme)
+    assert taken() == "a.jsonl b.jsonl"
 
 
 STRAYS = {
