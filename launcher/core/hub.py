@@ -163,6 +163,16 @@ def dataset_info(name: str, revision: str | None, *, sizes: bool = False) -> Any
         )
 
 
+def cache_dataset_settings(name: str, commit: str) -> None:
+    """Fetch the file that may hold a dataset's splits in place of its card.
+
+    If that download fails in `datasets`, it takes the file for absent, and guesses the splits.
+    """
+    from huggingface_hub import hf_hub_download
+
+    _unless_missing(lambda: hf_hub_download(name, ".huggingface.yaml", repo_type="dataset", revision=commit))
+
+
 def retrying(call: Callable[[], T], *, lost_connections: bool = True) -> T:
     """Retry an API call while the hub is busy or unreachable. The client retries only downloads."""
     for usual_wait_s in _RETRY_WAITS_S:

@@ -222,6 +222,18 @@ def test_a_hub_that_fails_is_not_replaced_by_what_load_dataset_once_cached(ask, 
     assert re.match("exit 1: Cannot stream.*LocalEntryNotFoundError", ask(revision="e" * 40))
 
 
+@pytest.mark.parametrize("card", ["README.md", ".huggingface.yaml"])
+def test_a_card_that_does_not_arrive_is_not_taken_for_none(ask, server, card):
+    header = b"configs: [{config_name: default, data_files: [{split: train, path: a.parquet}]}]\n"
+    files = {"a.parquet": parquet("a"), "b.parquet": parquet("held out")}
+    files[card] = b"---\n%s---\n" % header if card == "README.md" else header
+    source = {"revision": server.push("datasets/acme/text", files, "carded"), "config": None}
+    server.failing.add(card)
+    assert str(ask(**source)).startswith("exit 1: Cannot stream the dataset acme/text")
+    server.failing.clear()
+    assert ask(**source) == [*texts("a"), ""]
+
+
 def test_a_cached_commit_is_taken_only_by_a_source_that_has_tokens_there(ask, server):
     assert "no field 'nope'" in ask(text_field="nope")
     assert ask() == WHOLE

@@ -394,6 +394,7 @@ class HubText:
 
         if datasets.config.HF_HUB_OFFLINE:
             raise hub.Offline(f"HF_DATASETS_OFFLINE forbids streaming the dataset {self._name}. Unset it.")
+        hub.cache_dataset_settings(self._name, self._commit)
         source = self._source
         # Without the prefix, `datasets` would take a local folder of the same name.
         path = HUB_PREFIX + self._name if Path(self._name).is_dir() else self._name
