@@ -151,12 +151,15 @@ class RemoteRun:
                     (folder / store.MILESTONE).touch()
 
     def send_checkpoint(self, step: int) -> None:
-        """Upload a checkpoint from this process alone, and set aside those that it undoes."""
+        """Upload a checkpoint from this process alone, and set aside those that it undoes.
+
+        The keeping rules are not applied: the folder's may be older than those that the run last had.
+        """
         lacking = self.uploads.begin(step)
         sent = send_shards(store.step_folder(self._run, step), step_url(self.url, step), lacking)
         if not self.uploads.commit(step, sorted(set(lacking) - set(sent))):
             raise InputError(f"Step {step:,} is not whole, here or in {self.url}. Choose another step.")
-        self.uploads.choose()
+        self._remote.sweep()
 
     def withdraw_model(self) -> None:
         withdraw_export(f"{self.url}/{FINAL}", self.lease)

@@ -241,8 +241,9 @@ def test_an_outage_is_not_taken_for_damage(s3, tmp_path):
     assert states.steps(tmp_path) == [1, 2]
 
 
-def recipe_of(run, url):
-    return load_recipe("tiny", [f"output={run}", f"checkpoint.remote={url}", "checkpoint.keep_last=9"]).recipe
+def recipe_of(run, url, keep_last=9):
+    words = [f"output={run}", f"checkpoint.remote={url}", f"checkpoint.keep_last={keep_last}"]
+    return load_recipe("tiny", words).recipe
 
 
 def trained(run, *steps, loss=1, skips=(), identity=None):
@@ -298,6 +299,17 @@ def test_a_stale_folder_takes_the_curve_and_every_checkpoint_from_the_bucket(s3,
     bucket.delete([] if has_lease else [f"{s3.url}/{lease.LEASE}"])
     assert resumed(stale, s3.url) == (6, curve)
     assert len({store.read_whole(store.step_folder(run, 4)).checksum for run in (stale, other)}) == 1
+
+
+def test_a_rollback_by_hand_deletes_nothing_though_its_folder_has_an_older_keep_last(s3, tmp_path):
+    trained(run := tmp_path / "run", 1, 2, 3, 4)
+    with restored(recipe_of(run, s3.url)) as remote:
+        upload(remote.uploads, run)
+    before = keys(s3.url)
+    (stale := tmp_path / "stale").mkdir()
+    with restored(recipe_of(stale, s3.url, keep_last=1)) as remote:
+        remote.send_checkpoint(2)
+    assert keys(s3.url) == before
 
 
 def test_runs_of_the_first_release_are_told_apart_without_ids(s3, tmp_path):
