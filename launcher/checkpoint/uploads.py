@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 _JOURNALS = f"{store.CHECKPOINTS}/{store.UPLOAD_JOURNALS}"
 _JOURNAL_NAME = re.compile(r"step-(\d+)\.[0-9a-f]{16}\.json")
+_LOOKUPS_AT_ONCE = 64
 
 
 def is_undone(position: Position, by: Position) -> bool:
@@ -161,7 +162,8 @@ class RemoteStore:
 
     def _having(self, name: str, steps: list[int]) -> set[int]:
         # One listing of all objects would have a key for each rank of each checkpoint.
-        found = bucket.in_parallel(lambda step: bucket.stat(f"{step_url(self.url, step)}/{name}"), steps)
+        urls = [f"{step_url(self.url, step)}/{name}" for step in steps]
+        found = bucket.in_parallel(bucket.stat, urls, _LOOKUPS_AT_ONCE)
         return {step for step, stored in zip(steps, found, strict=True) if stored}
 
     def _outline(self, step: int) -> Outline | None:

@@ -26,6 +26,7 @@ from launcher.checkpoint.lease import Lease, read_holder
 from launcher.checkpoint.manifest import Manifest
 from launcher.checkpoint.saved import SavedCheckpoint, open_latest
 from launcher.checkpoint.uploads import RemoteStore, Uploads, has_passed, is_undone, send_shards
+from launcher.core import bucket
 from launcher.core.errors import DamagedCheckpoint, InputError, PretrainError, SettingError
 from launcher.core.files import replace, writing
 from launcher.core.lock import lock_run
@@ -263,9 +264,15 @@ class RemoteRun:
         wanted = {*steps[-self._policy.keep_last - 1 :], *milestones[-1:], *(set(steps) - remote.milestones)}
         if (newest := remote.newest()) and newest.best:
             wanted.add(newest.best.step)
-        for step in sorted(wanted, reverse=True):
+        lacking = sorted(wanted - set(map(store.step_of, store.ever_committed(self._run))), reverse=True)
+
+        def fetch_unless_undone(step: int) -> None:
             if ours is None or has_passed(ours, remote.manifest(step)):
                 self.fetch_step(step)
+
+        # The newest first: after a kill, the next start tells by that one whether the folder has this run.
+        for batch in (lacking[:1], lacking[1:]):
+            bucket.in_parallel(fetch_unless_undone, batch)
 
 
 def _leads_to(earlier: Position, later: Position) -> bool:

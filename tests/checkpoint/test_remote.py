@@ -1,5 +1,6 @@
 """The lease, and checkpoints in a real S3 server, with faults at every request."""
 
+import re
 import shutil
 import threading
 from contextlib import closing, suppress
@@ -310,6 +311,23 @@ def test_a_rollback_by_hand_deletes_nothing_though_its_folder_has_an_older_keep_
     with restored(recipe_of(stale, s3.url, keep_last=1)) as remote:
         remote.send_checkpoint(2)
     assert keys(s3.url) == before
+
+
+def test_a_start_fetches_checkpoints_together_and_only_those_that_it_lacks(s3, tmp_path):
+    trained(run := tmp_path / "run", 1, 2, 3, 4)
+    with restored(recipe_of(run, s3.url)) as remote:
+        upload(remote.uploads, run)
+
+    def reads_an_older_one(request):
+        return request.method == "GET" and re.search(r"step-00000[123]/", request.key)
+
+    s3.seen.clear()
+    resumed(run, s3.url)
+    assert not any(map(reads_an_older_one, s3.seen))
+    together = threading.Barrier(3, timeout=20)
+    s3.fault = lambda request: reads_an_older_one(request) and together.wait() and None
+    assert resumed(empty := tmp_path / "empty", s3.url)[0] == 4
+    assert states.steps(empty) == [1, 2, 3, 4]
 
 
 def test_runs_of_the_first_release_are_told_apart_without_ids(s3, tmp_path):
