@@ -79,6 +79,8 @@ class RemoteRecords:
         self._run, self._lease = run, lease
         self._stored = stored_records(lease.url)
         self._sent: dict[str, tuple[int, int]] = {}
+        self._log = b"", b""
+        """The log's whole lines when it was last read, and the same without secrets."""
 
     def restore(self, *, prefer_theirs: bool, keep_theirs: bool = False) -> None:
         """Download what the folder lacks. Where both have a curve, the one that loses is kept with a date.
@@ -146,10 +148,20 @@ class RemoteRecords:
         if name == RESOLVED_FILE and not is_as_dumped(content.decode(errors="replace")):
             return None
         # The first release did not redact what it wrote.
-        if name in (ORIGINAL_FILE, _LOG):
+        if name == _LOG:
+            return self._redacted_log(content)
+        if name == ORIGINAL_FILE:
             return _redacted(content)
         has_messages = name in (EVENTS, TIMELINE, SUMMARY)
         return _MESSAGE.sub(lambda found: _redacted(found[0]), content) if has_messages else content
+
+    def _redacted_log(self, content: bytes) -> bytes:
+        """Redact each line only once. A long run's whole log takes seconds, during which training waits."""
+        earlier, done = self._log if content.startswith(self._log[0]) else (b"", b"")
+        lines = content[: content.rfind(b"\n") + 1]
+        done += _redacted(lines[len(earlier) :])
+        self._log = lines, done
+        return done + _redacted(content[len(lines) :])
 
 
 def _redacted(text: bytes) -> bytes:

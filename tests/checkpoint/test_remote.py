@@ -19,6 +19,8 @@ from launcher.checkpoint.verify import verify
 from launcher.core import bucket
 from launcher.core.errors import DamagedCheckpoint, InputError, PretrainError
 from launcher.core.position import Skip
+from launcher.core.redaction import redact
+from launcher.monitor import remote_records
 from launcher.recipe.load import load_recipe
 from launcher.recipe.sections import Checkpoint
 from launcher.train.remote_run import restored, send_last_records
@@ -350,6 +352,18 @@ def test_runs_of_the_first_release_are_told_apart_without_ids(s3, tmp_path):
         with restored(recipe_of(first, s3.url)) as remote:
             upload(remote.uploads, first)
     assert states.resume(as_folder(s3.url))[0] == 8
+
+
+def test_each_line_of_the_log_is_redacted_once(s3, tmp_path, monkeypatch):
+    records, seen = remote_records.RemoteRecords(tmp_path, Lease(s3.url)), []
+    monkeypatch.setattr(remote_records, "redact", lambda text: seen.append(text) or redact(text))
+    (log := tmp_path / "logs/rank-00000.log").parent.mkdir()
+    first, second = (f"2026-01-01 00:00:00,000 INFO {n} HF_TOKEN=hunter2hunter{n}\n" for n in (1, 2))
+    for text in (first, first + second[:-12], first + second, second):
+        log.write_text(text)
+        records.send(with_curve=True)
+        assert bucket.read(f"{s3.url}/logs/rank-00000.log")[0].decode() == redact(text)
+    assert "".join(seen).count(first) == 1
 
 
 def test_a_secret_in_a_linked_checkpoint_is_not_uploaded(s3, tmp_path):
