@@ -176,12 +176,9 @@ class RemoteRun:
 
     def _refuse_secrets(self) -> None:
         """The first release kept a recipe's secrets in its manifests, which are uploaded unchanged."""
-        for folder in store.committed(self._run):
-            try:
-                manifest = store.read_whole(folder)
-            except PretrainError:  # Such a checkpoint is not uploaded.
-                continue
+        for manifest in store.whole_manifests(self._run):
             if redact_recipe(manifest.recipe) != manifest.recipe:
+                folder = store.step_folder(self._run, manifest.position.step)
                 raise SettingError(
                     _KEY,
                     f"{folder} has a secret in its recipe, which {_KEY} would "
