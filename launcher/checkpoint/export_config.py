@@ -17,8 +17,8 @@ from launcher.checkpoint.fetch import as_folder
 from launcher.checkpoint.manifest import read_extra_files, read_manifest
 from launcher.checkpoint.saved import SavedCheckpoint, names_a_run, open_final
 from launcher.core import hub
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, PretrainError, SettingError
-from launcher.core.hub import Commits
 from launcher.core.redaction import redact_recipe
 from launcher.recipe.hf_config import (
     CONFIG_FILE,

@@ -47,7 +47,7 @@ def prepare(
 
     Example: pretrain prepare --recipe tiny
     """
-    from launcher.core.hub import unpinning_if_refused
+    from launcher.core.commits import unpinning_if_refused
     from launcher.data.opening import Opening
     from launcher.data.prepare_limits import PrepareLimits, choose_task, say
     from launcher.data.readers.selection import listing_once

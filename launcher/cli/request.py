@@ -11,8 +11,8 @@ from pathlib import Path
 from launcher.checkpoint.export_folder import FINAL
 from launcher.checkpoint.hf_import import download_weights, missing_weight_bytes, weight_files
 from launcher.core import hub
+from launcher.core.commits import unpinning_if_refused
 from launcher.core.errors import InputError, TransientError, Untraceable
-from launcher.core.hub import unpinning_if_refused
 from launcher.core.ranks import Ranks
 from launcher.data.opening import unprepared_hub_sources
 from launcher.data.prepare_limits import show_bytes

@@ -1,4 +1,4 @@
-"""Talk to the Hugging Face hub: resolve and pin commits, download cache-first, retry, and explain errors.
+"""Talk to the Hugging Face hub: resolve commits, download cache-first, retry, and explain errors.
 
 Files are fetched one by one at a commit. `snapshot_download` would need the hub's API, which some mirrors
 lack, and returns an incomplete folder without an error if it cannot reach the hub.
@@ -10,15 +10,12 @@ import functools
 import logging
 import os
 import re
-import shutil
 import time
-import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
-from urllib.parse import quote
 
 from launcher.core.errors import InputError, PretrainError, SettingError, TransientError
 
@@ -37,9 +34,6 @@ _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 _RETRY_WAITS_S = (1, 2, 4, 8, 8)
 _LONGEST_WAIT_S = 600
 _DISK_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
-
-_COMMITS_FOLDER = ".hub-commits"
-"""The folder, in a run's folder, that holds its pinned commits."""
 
 
 class Refused(InputError):
@@ -88,8 +82,8 @@ def model_commit(name: str, revision: str | None) -> str:
     """Return the commit of a model's revision. The hub is asked only if the cache does not know it."""
     if commit := cached_commit(name, revision):
         return commit
-    with _one_at_a_time(name):
-        return cached_commit(name, revision) or _ask_model_commit(name, revision)
+    with one_at_a_time(name):
+        return cached_commit(name, revision) or ask_model_commit(name, revision)
 
 
 def download(name: str, revision: str | None, files: Collection[str], *, required: bool = False) -> Path:
@@ -101,7 +95,7 @@ def download(name: str, revision: str | None, files: Collection[str], *, require
     commit = model_commit(name, revision)
     folder = snapshot(name, commit)
     if _unknown(name, commit, files):
-        with _one_at_a_time(name), explained("model", name, commit):
+        with one_at_a_time(name), explained("model", name, commit):
             missing = [
                 each for each in _unknown(name, commit, files) if not _download_file(name, commit, each)
             ]
@@ -111,8 +105,8 @@ def download(name: str, revision: str | None, files: Collection[str], *, require
                     raise _not_found("model", name, commit)
                 _remember_missing(name, commit, missing)
     if required and not all((folder / file).is_file() for file in files):
-        with _one_at_a_time(name):
-            _recheck_missing(name, commit)
+        with one_at_a_time(name):
+            recheck_missing(name, commit)
     return folder
 
 
@@ -122,7 +116,7 @@ def download_code(name: str, revision: str | None, modules: Collection[str]) -> 
 
     commit = model_commit(name, revision)
     if _unknown(name, commit, modules):
-        with _one_at_a_time(name), explained("model", name, commit):
+        with one_at_a_time(name), explained("model", name, commit):
             if _unknown(name, commit, modules):
                 listed = retrying(lambda: HfApi().model_info(name, revision=commit, timeout=60)).siblings
                 code = [each.rfilename for each in listed or () if re.fullmatch(r"[^/]+\.py", each.rfilename)]
@@ -253,7 +247,7 @@ def blaming(name_key: str, revision_key: str) -> Iterator[None]:
         raise SettingError(name_key, str(error)) from None
 
 
-def _ask_model_commit(name: str, revision: str | None) -> str:
+def ask_model_commit(name: str, revision: str | None) -> str:
     """Ask the hub for a revision's commit, by way of a download, which a mirror answers too."""
     before = cached_commit(name, revision)
     with explained("model", name, revision):
@@ -299,7 +293,7 @@ def _remember_missing(name: str, commit: str, files: Collection[str]) -> None:
             (folder / file).touch()
 
 
-def _recheck_missing(name: str, commit: str) -> None:
+def recheck_missing(name: str, commit: str) -> None:
     """Ask again for the files that got a bare 404, which may have been a mirror's or a proxy's mistake."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
@@ -312,7 +306,7 @@ def _recheck_missing(name: str, commit: str) -> None:
 
 
 @contextmanager
-def _one_at_a_time(name: str) -> Iterator[None]:
+def one_at_a_time(name: str) -> Iterator[None]:
     """Make the processes that share a cache take turns, so that all but the first find their files in it."""
     cache = _cache_of(name)
     path = cache.parent / ".locks" / cache.name / "pretrain.lock"
@@ -388,110 +382,3 @@ def _describe(error: BaseException) -> str:
         return f"HTTP {response.status_code}"
     cause = error.__cause__ or error
     return f"{type(cause).__name__}: {cause}"
-
-
-class Commits:
-    """The commit that each branch or tag stands for in one run, by `ref_name`.
-
-    The checkpoint's record comes first, then the pins in the run's folder, then the cache or the hub. Pins
-    make `prepare`, `submit` and every rank take the same commit before the first checkpoint.
-    """
-
-    def __init__(
-        self,
-        recorded: Mapping[str, str] | None = None,
-        run: str | None = None,
-        *,
-        write: bool = False,
-        configs_only: bool = False,
-    ) -> None:
-        """With `write`, new commits are pinned in the folder `run`, and each commit is logged once.
-
-        With `configs_only`, as for a plan, any cached commit that has a config will do.
-        """
-        self._configs_only = configs_only
-        self.known = dict(recorded or {})
-        self._folder, self._write = Path(run, _COMMITS_FOLDER) if run else None, write
-        self._logged: set[str] = set()
-
-    def find(self, ref: str) -> str | None:
-        """Return the run's commit, if it has one yet."""
-        if ref in self.known:
-            return self._take(ref, self.known[ref], "the checkpoint")
-        pinned = self._pinned(ref)
-        return self._take(ref, pinned, str(self._folder)) if pinned else None
-
-    def keep(self, ref: str, commit: str, found_in: str) -> str:
-        """Make `commit` the run's, unless the run has one already. Return the run's commit."""
-        if ref not in self.known:
-            self._pin(ref, commit)
-            if self._pinned(ref) in (None, commit):
-                self._take(ref, commit, found_in)
-        return self.find(ref) or commit
-
-    def of_model(
-        self, source: str, revision: str | None, is_usable: Callable[[Path], bool] = has_config
-    ) -> str | None:
-        """Return the run's commit of a model or tokenizer, or None for a local path.
-
-        The cache's commit is taken only if its folder `is_usable`: a later commit may have what it lacks.
-        """
-        if not is_model_id(source):
-            return None
-        if commit := self.find(ref := ref_name("model", source, revision)):
-            return commit
-        with _one_at_a_time(source):
-            if commit := self.find(ref):
-                return commit
-            commit = cached = cached_commit(source, revision)
-            if commit is None:
-                commit = _ask_model_commit(source, revision)
-            elif not is_commit(revision) and not self._has_enough(snapshot(source, commit), is_usable):
-                with suppress(TransientError, Offline):  # The caller may need only what is cached.
-                    commit = _ask_model_commit(source, revision)
-            if self._write:
-                _recheck_missing(source, commit)
-            found_in = "the hub's cache" if commit == cached else "the hub"
-            return self.keep(ref, commit, "the recipe" if commit == revision else found_in)
-
-    def _has_enough(self, folder: Path, is_usable: Callable[[Path], bool]) -> bool:
-        return is_usable(folder) or (self._configs_only and has_config(folder))
-
-    def _pinned(self, ref: str) -> str | None:
-        with suppress(OSError, ValueError):
-            if self._folder and is_commit(commit := (self._folder / quote(ref, safe="@")).read_text()):
-                return commit
-        return None
-
-    def _pin(self, ref: str, commit: str) -> None:
-        """Write the pin, unless another process was first."""
-        if not (self._folder and self._write) or self._pinned(ref):
-            return
-        # If the pin cannot be written, the ranks still compare their commits when they meet.
-        with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft = self._folder / f"{uuid.uuid4().hex}.partial"
-            try:
-                draft.write_text(commit)
-                os.link(draft, self._folder / quote(ref, safe="@"))
-            finally:
-                draft.unlink(missing_ok=True)
-
-    def _take(self, ref: str, commit: str, found_in: str) -> str:
-        self.known[ref] = commit
-        if self._write and ref not in self._logged:
-            self._logged.add(ref)
-            log.info("%s is commit %s, from %s.", ref, commit, found_in)
-        return commit
-
-
-@contextmanager
-def unpinning_if_refused(run: str) -> Iterator[None]:
-    """Delete a run's pins on bad input, since the remedy may be a push to one of its repositories."""
-    try:
-        yield
-    except Offline:
-        raise
-    except InputError:
-        shutil.rmtree(Path(run, _COMMITS_FOLDER), ignore_errors=True)
-        raise

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.core.commits import Commits
 from launcher.core.errors import SettingError, TransientError
-from launcher.core.hub import Commits
 from launcher.core.position import Position
 from launcher.data.opening import Opening, unprepared_hub_sources
 from launcher.data.order import sample_count

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError
-from launcher.core.hub import Commits, is_commit
+from launcher.core.hub import is_commit
 from launcher.data.cache import examine_once, name_for, read_json, stamp_of
 from launcher.data.cache_check import index_shards, open_index
 from launcher.data.prepare_limits import PrepareLimits, Progress

@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from launcher.core.commits import Commits
 from launcher.core.errors import PretrainError
-from launcher.core.hub import Commits, is_commit
+from launcher.core.hub import is_commit
 from launcher.data.cache import cache_folder, name_for, once, read_json, unless_busy, write_json
 from launcher.data.earlier_tokens import open_earlier
 from launcher.data.encoders import Encoder, TableEncoder, TextEncoder, check_masked_template

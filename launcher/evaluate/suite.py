@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
-from launcher.core.hub import Commits
 from launcher.data.cache import cache_folder, name_for
 from launcher.data.corpus import WholeSource, open_scored
 from launcher.data.own_dataset import SOURCE

@@ -18,8 +18,8 @@ from launcher.checkpoint.manifest import read_extra_files
 from launcher.checkpoint.saved import SavedCheckpoint, open_final
 from launcher.checkpoint.store import identity_of
 from launcher.checkpoint.tokens import with_saved_data
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
-from launcher.core.hub import Commits
 from launcher.data.corpus import WholeSource, open_corpus, open_scored
 from launcher.data.own_dataset import NAME, SOURCE
 from launcher.data.read_ahead import ahead_if_remote

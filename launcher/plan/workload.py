@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from launcher.core import hub
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, Untraceable
-from launcher.core.hub import Commits
 from launcher.engines.deepspeed_config import Buckets, kept_blocks
 from launcher.model.spec import ModelSpec
 from launcher.plan.hardware import Hardware

@@ -10,8 +10,8 @@ from launcher.checkpoint.hf_import import (
 )
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core import hub
+from launcher.core.commits import Commits
 from launcher.core.errors import SettingError
-from launcher.core.hub import Commits
 from launcher.data.tokenizer_files import holds_tokenizer
 from launcher.recipe.schema import Recipe
 from launcher.recipe.sections import Distill, Model

@@ -20,9 +20,9 @@ from launcher.checkpoint.hf_import import (
 from launcher.checkpoint.manifest import TOKENIZER, read_extra_files
 from launcher.checkpoint.saved import SavedCheckpoint, names_a_run, open_final, open_named
 from launcher.core import hub
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
 from launcher.core.files import checksum
-from launcher.core.hub import Commits
 from launcher.core.redaction import same_but_for_secrets
 from launcher.core.slices import WeightSource
 from launcher.data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
-from launcher.core.hub import Commits
 from launcher.data.tokenizer import Tokenizer
 from launcher.pretrained.revisions import teacher_commit
 from launcher.pretrained.source import ModelSource

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from launcher.checkpoint.manifest import TOKENIZER
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.shard import cut
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
-from launcher.core.hub import Commits, Offline
+from launcher.core.hub import Offline
 from launcher.core.slices import WEIGHT, Box, Shape, Slice, WeightSource
 from launcher.data.sources import needs_tokenizer
 from launcher.data.tokenizer import Tokenizer, is_file_of, load_tokenizer, read_tokenizer

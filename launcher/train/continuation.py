@@ -17,8 +17,8 @@ from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.store import whole_manifests
 from launcher.core import hub
 from launcher.core.bucket import is_url
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
-from launcher.core.hub import Commits
 from launcher.core.position import Change, Position
 from launcher.core.stand_ins import with_urls
 from launcher.data.loader import stage_starts

@@ -10,8 +10,8 @@ from typing import Literal, Protocol
 from launcher.checkpoint.export_config import check_exportable, exported_context, parent_files
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.tokens import with_saved_data
+from launcher.core.commits import Commits
 from launcher.core.errors import SettingError
-from launcher.core.hub import Commits
 from launcher.core.position import Position
 from launcher.data.loader import stage_starts
 from launcher.data.prepare_limits import UNLIMITED, PrepareLimits

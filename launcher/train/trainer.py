@@ -21,7 +21,7 @@ from launcher.checkpoint.manifest import RunIdentity, RunState
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.store import sweep_leftovers
 from launcher.core.collectives import all_gather_json, on_rank_zero
-from launcher.core.hub import unpinning_if_refused
+from launcher.core.commits import unpinning_if_refused
 from launcher.core.logs import log_to_file
 from launcher.core.position import Position
 from launcher.core.ranks import Ranks

@@ -16,8 +16,8 @@ from safetensors.numpy import save
 
 from launcher.checkpoint.hf_import import INDEX_FILE, download_weights, has_weights, missing_weight_bytes
 from launcher.core import hub as client
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError, PretrainError, TransientError
-from launcher.core.hub import Commits
 from launcher.data.tokenizer import load_tokenizer
 from launcher.data.tokenizer_files import has_tokenizer, holds_tokenizer, hub_files
 from launcher.launch.policy import outcome_of

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.api import InputError, load_recipe, plan
 from launcher.checkpoint.manifest import TOKENIZER
-from launcher.core.hub import Commits
+from launcher.core.commits import Commits
 from launcher.core.slices import WEIGHT, Slice
 from launcher.engines.fsdp import FrozenModel
 from launcher.model.external import skeleton

@@ -16,8 +16,8 @@ from launcher import cli
 from launcher.checkpoint.store import committed
 from launcher.cli.data import prepare
 from launcher.cli.request import check_start, download_models
+from launcher.core.commits import Commits
 from launcher.core.errors import InputError
-from launcher.core.hub import Commits
 from launcher.data.corpus import open_corpus
 from launcher.data.opening import unprepared_hub_sources
 from launcher.data.tokenizer import load_tokenizer
