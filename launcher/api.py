@@ -90,7 +90,7 @@ def train(
     from launcher.recipe.layout import check_layout
     from launcher.train import trainer
     from launcher.train.in_process import InProcess
-    from launcher.train.output import check_output
+    from launcher.train.output_check import check_output
     from launcher.train.resume import check_data
 
     if validation is not None and dataset is None:

@@ -31,7 +31,8 @@ from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, l
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
 from launcher.train.branch import describe_branch
-from launcher.train.output import check_final, check_output
+from launcher.train.output import check_final
+from launcher.train.output_check import check_output
 from launcher.train.resume import check_data, find_saved
 from launcher.train.spec import read_spec
 

@@ -95,7 +95,8 @@ def checked_submission(request: "Request", gpu: str | None = None, prepare_jobs:
     from launcher.launch.script import expected_slots
     from launcher.launch.submission import SUBMITTED_FILES, Submission, next_folder
     from launcher.recipe.load import RESOLVED_FILE, check_has_secrets
-    from launcher.train.output import as_written, check_not_in_sources
+    from launcher.train.output import as_written
+    from launcher.train.output_check import check_not_in_sources
 
     loaded = request.load()
     with loaded.locating():

@@ -21,7 +21,7 @@ from launcher.data.loader import batches
 from launcher.evaluate.trained import TrainedModel
 from launcher.recipe.load import load_recipe
 from launcher.train import waiting
-from launcher.train.output import check_not_in_sources
+from launcher.train.output_check import check_not_in_sources
 from launcher.train.run_data import open_data
 from launcher.train.spec import read_spec
 from tests.data.buckets import corpus_of, data_of, fetched_bytes, upload
