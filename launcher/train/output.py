@@ -11,26 +11,11 @@ from launcher.checkpoint.export_folder import FINAL, Record, model_in
 from launcher.checkpoint.manifest import RunIdentity, read_manifest
 from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.core.errors import InputError
-from launcher.core.files import (
-    dated,
-    make_folder,
-    remove_file,
-    replace,
-    replace_keeping_copy,
-    writing,
-)
+from launcher.core.files import dated, make_folder, remove_file, replace, replace_keeping_copy, writing
 from launcher.core.redaction import redact
 from launcher.monitor.results import says_finished
 from launcher.monitor.summary import SUMMARY
-from launcher.monitor.timeline import (
-    METRICS,
-    SAMPLES,
-    EndEntry,
-    Entry,
-    SaveEntry,
-    TrainEntry,
-    read_timeline,
-)
+from launcher.monitor.timeline import METRICS, SAMPLES, EndEntry, Entry, SaveEntry, TrainEntry, read_timeline
 from launcher.recipe.changes import differences
 from launcher.recipe.document import read_text
 from launcher.recipe.load import (

@@ -16,31 +16,16 @@ from launcher.checkpoint.manifest import MANIFEST
 from launcher.core import files
 from launcher.core.bucket import is_url
 from launcher.core.errors import InputError, SettingError
-from launcher.core.files import (
-    check_can_be_folder,
-    is_external,
-)
+from launcher.core.files import check_can_be_folder, is_external
 from launcher.core.lock import SUPERVISOR_LOCK
 from launcher.data.readers.bucket_paths import would_match
 from launcher.data.readers.files import is_hub_dataset
 from launcher.monitor.expert_loads import EXPERT_LOADS
 from launcher.monitor.results import CURVES, README, REPORT, is_someones_readme
 from launcher.monitor.summary import SUMMARY
-from launcher.monitor.timeline import (
-    EVENTS,
-    METRICS,
-    SAMPLES,
-    SYSTEM,
-    TIMELINE,
-    read_timeline,
-)
+from launcher.monitor.timeline import EVENTS, METRICS, SAMPLES, SYSTEM, TIMELINE, read_timeline
 from launcher.recipe.hf_config import CONFIG_FILE
-from launcher.recipe.load import (
-    ORIGINAL_FILE,
-    RESOLVED_FILE,
-    LoadedRecipe,
-    is_as_dumped,
-)
+from launcher.recipe.load import ORIGINAL_FILE, RESOLVED_FILE, LoadedRecipe, is_as_dumped
 from launcher.recipe.schema import Recipe
 from launcher.train.output import as_written, is_resolved, recipe_text
 
