@@ -11,8 +11,8 @@ from pathlib import Path
 from launcher.checkpoint.export_folder import FINAL
 from launcher.checkpoint.hf_import import download_weights, missing_weight_bytes, weight_files
 from launcher.core import hub
+from launcher.core.commits import unpinning_if_refused
 from launcher.core.errors import InputError, TransientError, Untraceable
-from launcher.core.hub import unpinning_if_refused
 from launcher.core.ranks import Ranks
 from launcher.data.opening import unprepared_hub_sources
 from launcher.data.prepare_limits import show_bytes
@@ -31,7 +31,8 @@ from launcher.recipe.load import LoadedRecipe, check_has_secrets, dump_recipe, l
 from launcher.recipe.schema import Recipe
 from launcher.recipe.shape import ModelShape, with_shape
 from launcher.train.branch import describe_branch
-from launcher.train.output import check_final, check_output
+from launcher.train.output import check_final
+from launcher.train.output_check import check_output
 from launcher.train.resume import check_data, find_saved
 from launcher.train.spec import read_spec
 

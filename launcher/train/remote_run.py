@@ -26,6 +26,7 @@ from launcher.checkpoint.lease import Lease, read_holder
 from launcher.checkpoint.manifest import Manifest
 from launcher.checkpoint.saved import SavedCheckpoint, open_latest
 from launcher.checkpoint.uploads import RemoteStore, Uploads, has_passed, is_undone, send_shards
+from launcher.core import bucket
 from launcher.core.errors import DamagedCheckpoint, InputError, PretrainError, SettingError
 from launcher.core.files import replace, writing
 from launcher.core.lock import lock_run
@@ -151,12 +152,15 @@ class RemoteRun:
                     (folder / store.MILESTONE).touch()
 
     def send_checkpoint(self, step: int) -> None:
-        """Upload a checkpoint from this process alone, and set aside those that it undoes."""
+        """Upload a checkpoint from this process alone, and set aside those that it undoes.
+
+        The keeping rules are not applied: the folder's may be older than those that the run last had.
+        """
         lacking = self.uploads.begin(step)
         sent = send_shards(store.step_folder(self._run, step), step_url(self.url, step), lacking)
         if not self.uploads.commit(step, sorted(set(lacking) - set(sent))):
             raise InputError(f"Step {step:,} is not whole, here or in {self.url}. Choose another step.")
-        self.uploads.choose()
+        self._remote.sweep()
 
     def withdraw_model(self) -> None:
         withdraw_export(f"{self.url}/{FINAL}", self.lease)
@@ -172,12 +176,9 @@ class RemoteRun:
 
     def _refuse_secrets(self) -> None:
         """The first release kept a recipe's secrets in its manifests, which are uploaded unchanged."""
-        for folder in store.committed(self._run):
-            try:
-                manifest = store.read_whole(folder)
-            except PretrainError:  # Such a checkpoint is not uploaded.
-                continue
+        for manifest in store.whole_manifests(self._run):
             if redact_recipe(manifest.recipe) != manifest.recipe:
+                folder = store.step_folder(self._run, manifest.position.step)
                 raise SettingError(
                     _KEY,
                     f"{folder} has a secret in its recipe, which {_KEY} would "
@@ -260,9 +261,15 @@ class RemoteRun:
         wanted = {*steps[-self._policy.keep_last - 1 :], *milestones[-1:], *(set(steps) - remote.milestones)}
         if (newest := remote.newest()) and newest.best:
             wanted.add(newest.best.step)
-        for step in sorted(wanted, reverse=True):
+        lacking = sorted(wanted - set(map(store.step_of, store.ever_committed(self._run))), reverse=True)
+
+        def fetch_unless_undone(step: int) -> None:
             if ours is None or has_passed(ours, remote.manifest(step)):
                 self.fetch_step(step)
+
+        # The newest first: after a kill, the next start tells by that one whether the folder has this run.
+        for batch in (lacking[:1], lacking[1:]):
+            bucket.in_parallel(fetch_unless_undone, batch)
 
 
 def _leads_to(earlier: Position, later: Position) -> bool:

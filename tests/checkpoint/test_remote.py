@@ -1,5 +1,6 @@
 """The lease, and checkpoints in a real S3 server, with faults at every request."""
 
+import re
 import shutil
 import threading
 from contextlib import closing, suppress
@@ -18,6 +19,8 @@ from launcher.checkpoint.verify import verify
 from launcher.core import bucket
 from launcher.core.errors import DamagedCheckpoint, InputError, PretrainError
 from launcher.core.position import Skip
+from launcher.core.redaction import redact
+from launcher.monitor import remote_records
 from launcher.recipe.load import load_recipe
 from launcher.recipe.sections import Checkpoint
 from launcher.train.remote_run import restored, send_last_records
@@ -241,8 +244,9 @@ def test_an_outage_is_not_taken_for_damage(s3, tmp_path):
     assert states.steps(tmp_path) == [1, 2]
 
 
-def recipe_of(run, url):
-    return load_recipe("tiny", [f"output={run}", f"checkpoint.remote={url}", "checkpoint.keep_last=9"]).recipe
+def recipe_of(run, url, keep_last=9):
+    words = [f"output={run}", f"checkpoint.remote={url}", f"checkpoint.keep_last={keep_last}"]
+    return load_recipe("tiny", words).recipe
 
 
 def trained(run, *steps, loss=1, skips=(), identity=None):
@@ -300,6 +304,34 @@ def test_a_stale_folder_takes_the_curve_and_every_checkpoint_from_the_bucket(s3,
     assert len({store.read_whole(store.step_folder(run, 4)).checksum for run in (stale, other)}) == 1
 
 
+def test_a_rollback_by_hand_deletes_nothing_though_its_folder_has_an_older_keep_last(s3, tmp_path):
+    trained(run := tmp_path / "run", 1, 2, 3, 4)
+    with restored(recipe_of(run, s3.url)) as remote:
+        upload(remote.uploads, run)
+    before = keys(s3.url)
+    (stale := tmp_path / "stale").mkdir()
+    with restored(recipe_of(stale, s3.url, keep_last=1)) as remote:
+        remote.send_checkpoint(2)
+    assert keys(s3.url) == before
+
+
+def test_a_start_fetches_checkpoints_together_and_only_those_that_it_lacks(s3, tmp_path):
+    trained(run := tmp_path / "run", 1, 2, 3, 4)
+    with restored(recipe_of(run, s3.url)) as remote:
+        upload(remote.uploads, run)
+
+    def reads_an_older_one(request):
+        return request.method == "GET" and re.search(r"step-00000[123]/", request.key)
+
+    s3.seen.clear()
+    resumed(run, s3.url)
+    assert not any(map(reads_an_older_one, s3.seen))
+    together = threading.Barrier(3, timeout=20)
+    s3.fault = lambda request: reads_an_older_one(request) and together.wait() and None
+    assert resumed(empty := tmp_path / "empty", s3.url)[0] == 4
+    assert states.steps(empty) == [1, 2, 3, 4]
+
+
 def test_runs_of_the_first_release_are_told_apart_without_ids(s3, tmp_path):
     formats = Path(__file__).parents[1] / "formats"
     first, other = (
@@ -320,6 +352,18 @@ def test_runs_of_the_first_release_are_told_apart_without_ids(s3, tmp_path):
         with restored(recipe_of(first, s3.url)) as remote:
             upload(remote.uploads, first)
     assert states.resume(as_folder(s3.url))[0] == 8
+
+
+def test_each_line_of_the_log_is_redacted_once(s3, tmp_path, monkeypatch):
+    records, seen = remote_records.RemoteRecords(tmp_path, Lease(s3.url)), []
+    monkeypatch.setattr(remote_records, "redact", lambda text: seen.append(text) or redact(text))
+    (log := tmp_path / "logs/rank-00000.log").parent.mkdir()
+    first, second = (f"2026-01-01 00:00:00,000 INFO {n} HF_TOKEN=hunter2hunter{n}\n" for n in (1, 2))
+    for text in (first, first + second[:-12], first + second, second):
+        log.write_text(text)
+        records.send(with_curve=True)
+        assert bucket.read(f"{s3.url}/logs/rank-00000.log")[0].decode() == redact(text)
+    assert "".join(seen).count(first) == 1
 
 
 def test_a_secret_in_a_linked_checkpoint_is_not_uploaded(s3, tmp_path):
