@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -98,6 +99,8 @@ def main() -> None:
 
     app = application([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)
     log_to_console()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # for paths that are not UTF-8
     # What other commands print is their result, such as a sample's text.
     redact_console(
         stdout=sys.argv[1:2] in (["run"], ["submit"], ["prepare"], ["sweep"], ["ladder"], ["status"])

@@ -69,7 +69,7 @@ class Request:
         if self.stop_after is not None:
             arguments.append(f"--stop-after={self.stop_after}")
         if self.snapshot:
-            arguments.append(f"--snapshot={self.snapshot.model_dump_json()}")
+            arguments.append(f"--snapshot={self.snapshot.to_json()}")
         flags = {"--allow-change": self.allow_change, "--dry-run": self.dry_run, "--force": self.force}
         return arguments + [flag for flag, given in flags.items() if given]
 

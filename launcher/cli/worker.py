@@ -101,7 +101,7 @@ def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = 
     )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     # From a supervisor, which calls `main` and so puts nothing on a real command line.
-    parser.add_argument("--snapshot", type=Snapshot.model_validate_json, help=argparse.SUPPRESS)
+    parser.add_argument("--snapshot", type=Snapshot.from_json, help=argparse.SUPPRESS)
     flags = parser.parse_args(arguments)
     switches = flags.allow_change, flags.dry_run, flags.force
     return Request(flags.recipe, flags.set, flags.stop_after, *switches, snapshot=flags.snapshot)

@@ -20,6 +20,7 @@ from launcher.data.readers.bucket_paths import BucketPath
 from launcher.data.readers.files import first_bytes, is_hub_dataset, list_files
 from launcher.data.readers.selection import select_files
 from launcher.data.sources import estimate_text_bytes, needs_tokenizer
+from launcher.launch.events import Message
 from launcher.launch.nodes import Host, Nodes
 from launcher.launch.policy import Kind, first_cause
 from launcher.launch.processes import raise_file_limit
@@ -40,9 +41,9 @@ _EXPORT_BYTES = 4
 
 class Finding(BaseModel, frozen=True):
     level: Literal["ok", "warn", "FAIL"]
-    subject: str
-    detail: str
-    remedy: str = ""
+    subject: Message
+    detail: Message
+    remedy: Message = ""
 
     @classmethod
     def ok(cls, subject: str, detail: str) -> Self:

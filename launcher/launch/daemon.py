@@ -1,5 +1,6 @@
 """The node daemon, which runs torchrun for each attempt and reports how the ranks end."""
 
+import json
 import os
 import select
 import shutil
@@ -79,7 +80,7 @@ class NodeDaemon:
         try:
             while (line := self._read_line()) is None:
                 pass
-            setup = Setup.model_validate_json(line)
+            setup = Setup.model_validate(json.loads(line))
             # The NVML check keeps torch from initialising CUDA to count GPUs, which would rule out forking.
             os.environ.update(setup.env, PRETRAIN_NODE_NAME=setup.name, PYTORCH_NVML_BASED_CUDA_CHECK="1")
             if refusal := _enter_folders(setup):
@@ -104,7 +105,7 @@ class NodeDaemon:
         while timeout_s is None or silence.read() < timeout_s:
             if (line := self._read_line()) is not None:
                 silence.reset()
-                match TO_DAEMON.validate_json(line):
+                match TO_DAEMON.validate_python(json.loads(line)):
                     case Start() as start:
                         self._attempt = _Attempt(start, entry, start_method, private, relay=not setup.shared)
                     case StopRanks(reason=reason) if self._attempt:

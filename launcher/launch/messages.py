@@ -5,6 +5,7 @@ numbers, enums and text for display, and never a command, a path or an address: 
 that it was given itself.
 """
 
+import json
 import logging
 from typing import Annotated, Literal, TypeVar
 
@@ -90,7 +91,8 @@ FROM_DAEMON: TypeAdapter[FromDaemon] = TypeAdapter(Annotated[FromDaemon, Field(d
 
 
 def encode(message: BaseModel) -> bytes:
-    return message.model_dump_json().encode() + b"\n"
+    # pydantic's own JSON cannot hold a path or a variable that is not UTF-8.
+    return json.dumps(message.model_dump(mode="json")).encode() + b"\n"
 
 
 # The rest is for nodes that start themselves.

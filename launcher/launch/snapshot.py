@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from launcher.core.errors import InputError
 from launcher.model.external.user_code import Module, Modules, use_modules
@@ -32,6 +33,14 @@ class Snapshot(BaseModel):
     modules: Modules = {}
     taken_at: float = Field(default_factory=time.time)
     """When the command was given. `--allow-change` does not cover data files that were added later."""
+
+    def to_json(self) -> str:
+        # pydantic's own JSON cannot hold a path that is not UTF-8.
+        return json.dumps(self.model_dump(mode="json"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return cls.model_validate(json.loads(text))
 
 
 class _StoredJob(Snapshot):
@@ -59,10 +68,10 @@ class JobRecord:
             return None
         for path in self._paths:
             try:
-                return Snapshot.model_validate_json(path.read_bytes())
+                return Snapshot.from_json(path.read_bytes())
             except (FileNotFoundError, NotADirectoryError, PermissionError):
                 continue
-            except (OSError, ValidationError):
+            except (OSError, ValueError):
                 raise InputError(
                     f"{path}, with the recipe that this job began with, cannot be read. Submit the job again."
                 ) from None
@@ -81,7 +90,7 @@ class JobRecord:
                 (path.parent / ".gitignore").write_text("*\n")
                 draft = path.with_suffix(".tmp")
                 draft.touch(mode=0o600)
-                draft.write_text(stored.model_dump_json(), encoding="utf-8")
+                draft.write_text(stored.to_json())
                 draft.replace(path)
                 return
         raise InputError(
@@ -101,9 +110,9 @@ class JobRecord:
 def recorded_run(ids: Sequence[str], folder: Path, command: str) -> Path | None:
     """Return the run of a job that plain `sbatch` queued in `folder`, once the job has read its recipe."""
     for parent, job in itertools.product((folder, Path.home()), set(ids)):
-        with suppress(OSError, ValidationError):
+        with suppress(OSError, ValueError):
             for path in (parent / JOBS_FOLDER).glob(f"{job}-*.json"):
-                stored = _StoredJob.model_validate_json(path.read_bytes())
+                stored = _StoredJob.from_json(path.read_bytes())
                 if stored.run and stored.command == command:
                     return Path(stored.run)
     return None

@@ -260,7 +260,7 @@ def _environment() -> dict[str, str]:
 
 def _sbatch(command: list[str], recipe: Recipe, to_change: str) -> str:
     env = _environment() | secrets_environment(recipe)
-    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     if done.returncode or not done.stdout.strip():
         raise InputError(
             f"Slurm refused the job:\n{done.stderr.strip()}\n"

@@ -17,6 +17,7 @@ BIN = Path(sys.executable).parent
 RUN_PY = ROOT / "launcher/run.py"
 PRETRAIN = [sys.executable, "-m", "launcher"]
 ENDLESS = "train.epochs=18000"
+LATIN_1 = os.fsdecode(b"caf\xe9")
 _RIGGED = Path(__file__).with_name("rigged")
 PATIENCE_S = 480
 """For anything that should happen. No test measures time, so a loaded machine only makes them slower."""

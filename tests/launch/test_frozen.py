@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.run import submit
-from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot, copy_code, on_copy
+from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot, copy_code, on_copy, recorded_run
 from launcher.model.external.user_code import code_of, read_modules
 from launcher.recipe.load import load_recipe, recipe_from_files
-from tests.launch.jobs import PRETRAIN, ROOT
+from tests.launch.jobs import LATIN_1, PRETRAIN, ROOT
 
 NET = """
 from torch import nn
@@ -63,10 +63,10 @@ def files_with(secret, folder):
 def test_a_snapshot_needs_no_file_and_still_names_the_users_lines():
     write({"parent.yaml": "extends: tiny\nseed: 7", "mine.yaml": "extends: parent\n\noptimizer: {lr: 0.5}"})
     loaded = load_recipe("mine.yaml")
-    sent = Snapshot(files=loaded.files).model_dump_json()
+    sent = Snapshot(files=loaded.files).to_json()
     Path("parent.yaml").unlink()
     Path("mine.yaml").unlink()
-    again = recipe_from_files(Snapshot.model_validate_json(sent).files)
+    again = recipe_from_files(Snapshot.from_json(sent).files)
     assert (again.recipe, again.text) == (loaded.recipe, loaded.text) and again.recipe.output == "runs/mine"
     assert (again.where("seed"), again.where("optimizer.lr")) == ("parent.yaml:2", "mine.yaml:3")
 
@@ -86,6 +86,22 @@ def test_only_a_requeue_of_the_same_job_finds_its_record(monkeypatch, tmp_path):
     monkeypatch.chdir("work")
     JobRecord("9", []).write(snapshot, Path(), None)
     assert JobRecord("9", []).read() == snapshot and not list(Path().iterdir())
+
+
+def test_a_job_may_be_submitted_and_requeued_in_a_folder_whose_name_is_not_utf_8(stand_in, monkeypatch):
+    write({f"{LATIN_1}/mine.yaml": "extends: tiny"})
+    monkeypatch.chdir(LATIN_1)
+    snapshot = Snapshot(files=load_recipe(Path("mine.yaml").absolute()).files)
+    JobRecord("7", []).write(snapshot, Path("run"), "pretrain.sh")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert JobRecord("7", []).read() == snapshot
+    assert recorded_run(["7"], Path.cwd(), "pretrain.sh") == Path("run").absolute()
+
+    stand_in.command("sbatch", 'echo "sbatch: a note on $PWD" >&2; echo 7')
+    command = [*PRETRAIN, "submit", "--recipe=mine.yaml", f"--set={ON_CPU}"]
+    strict = os.environ | {"PYTHONIOENCODING": "utf-8"}  # as in en_US.UTF-8
+    assert b"caf\xe9/runs/mine/submissions" in subprocess.check_output([*command, "--dry-run"], env=strict)
+    assert b"Submitted job 7" in subprocess.check_output(command, env=strict)
 
 
 @pytest.mark.parametrize("folder", ["copy", "at 12:00/copy"])

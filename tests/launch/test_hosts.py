@@ -6,7 +6,7 @@ import pytest
 
 from launcher.core.errors import InputError
 from launcher.launch.hosts import read_hostfile, ssh_hosts
-from tests.launch.jobs import ENDLESS, PRETRAIN
+from tests.launch.jobs import ENDLESS, LATIN_1, PRETRAIN
 from tests.launch.machines import loopback_hosts
 
 SECRET = "hf_only-a-test-7c1f0e"
@@ -83,8 +83,10 @@ def test_a_malformed_host_file_is_refused_with_its_line(tmp_path, text, message)
 
 @pytest.mark.slow
 def test_variables_reach_every_node_without_a_trace_and_a_spare_that_does_not_fit_is_left(new_job, runs, ssh):
-    env = {"NCCL_DEBUG": "WARN", "HF_TOKEN": SECRET, "MY_SETTING": "a 'b' $c", "MY_OTHER": "stays here"}
+    env = {"NCCL_DEBUG": "WARN", "HF_TOKEN": SECRET, "MY_SETTING": f"a 'b' $c {LATIN_1}", "MY_OTHER": "local"}
     job = new_job(env=env | {"PRETRAIN_FORWARD": "MY_SETTING"})
+    (runs.folder / LATIN_1).mkdir()
+    runs.recipe = runs.recipe.rename(runs.folder / LATIN_1 / "recipe.yaml")
     words = ["recovery.spare_nodes=1", "recovery.min_nodes=1"]
     run(job, runs, ssh, "node1 slots=2\nnode2\nnode3 slots=3\n", *words).next_step()
     job.ranks("node2")[0].kill()
