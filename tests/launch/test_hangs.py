@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from launcher.launch import watchdog
-from launcher.launch.stalls import StallRecord, behind, explain, oldest_unfinished
+from launcher.launch.policy import FOLDER_VARIABLE
+from launcher.launch.stalls import Relay, StallFolder, StallRecord, behind, explain, oldest_unfinished
 from launcher.train import trainer
 from launcher.train.trainer import Trainer
 from tests.launch.jobs import ENDLESS, PRETRAIN
@@ -71,6 +72,15 @@ def test_a_rank_is_in_its_oldest_collective_that_no_later_one_of_the_group_has_o
 
 def test_ranks_that_left_no_record_are_named():
     assert explain(stalls({"collective": GATHER})[:62], 64).endswith("no record of rank 62, 63.")
+
+
+def test_records_are_relayed_without_waiting_for_a_busy_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(os, "fsync", lambda _: pytest.fail("The daemon sends no heartbeat meanwhile."))
+    relay, records = Relay(tmp_path), StallFolder(tmp_path / "run", 0)
+    records.publish(stall := StallRecord(rank=0, host=HOST))
+    relay.deliver(relay.collect())
+    assert records.read(1) == [stall]
 
 
 @pytest.mark.slow
