@@ -1,6 +1,7 @@
 """Run one rank: load and check the recipe, call `train.trainer.train`, and report the outcome."""
 
 import argparse
+import atexit
 import gc
 import math
 import os
@@ -58,6 +59,8 @@ def _train(request: Request, worker: "_Worker") -> Outcome:
         gc.disable()  # Collections would take an eighth of the import's time.
         from launcher.train.trainer import train  # Only now, so that a wrong recipe does not wait for torch.
 
+        gc.freeze()  # Nor should later ones walk those modules. DeepSpeed asks for several as it starts.
+        atexit.register(gc.unfreeze)  # Otherwise Triton's bindings would list pages of leaks.
         gc.enable()
         result = train(
             loaded,
