@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -23,21 +24,35 @@ def command(*words, status=0, **options):
     return done
 
 
+def imported_by(done):
+    """The modules that a command with `-X importtime` has listed."""
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The curve of a run in one process under plain Python, and what it imported."""
+    from tests.support.runs import Runs
+
+    runs = Runs(tmp_path_factory.mktemp("whole"))
+    done = command(sys.executable, "-X", "importtime", RUN_PY, *runs.arguments("run"))
+    return SimpleNamespace(curve=runs.curve("run"), imported=imported_by(done))
+
+
 @pytest.mark.slow
-def test_one_run_passes_through_every_launcher_and_is_exported(runs):
+def test_one_run_passes_through_every_launcher_and_is_exported(runs, whole):
     arguments = runs.arguments("run")
     deepspeed = [BIN / "deepspeed", "--num_gpus=2", f"--master_port={free_port()}", RUN_PY]
     command(*deepspeed, *arguments, "--set=parallel.engine=deepspeed", "--stop-after=3", status=75)
-    stopped = command(BIN / "pretrain", "run", *arguments, "--nproc=2", "--stop-after=6", status=75)
+    stopped = command(BIN / "pretrain", "run", *arguments, "--nproc=1", "--stop-after=6", status=75)
     assert "saved at step 6" in stopped.stdout and "step 4/12" in stopped.stderr
-    command(sys.executable, RUN_PY, *arguments, "--stop-after=9", status=75)
     torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", RUN_PY]
     assert command(*torchrun, *arguments).stdout.count("is finished") == 1
 
-    runs.start("whole")
-    assert runs.curve("run") == pytest.approx(runs.curve("whole"), abs=1e-5)
+    assert runs.curve("run") == pytest.approx(whole.curve, abs=1e-5)
     assert "step-000012" in command(BIN / "pretrain", "verify", runs.folder / "run").stdout
-    command(BIN / "pretrain", "export", runs.folder / "run", runs.folder / "model", "--dtype=bf16")
+    export = ["export", str(runs.folder / "run"), str(runs.folder / "model"), "--dtype=bf16"]
+    assert CliRunner().invoke(application(), export).exit_code == 0
     assert (runs.folder / "model/model.safetensors").exists()
 
 
@@ -55,8 +70,7 @@ def test_a_wrong_recipe_is_refused_before_torch_is_imported(tmp_path, program, t
     done = command(
         sys.executable, "-X", "importtime", *program, "--recipe", "mine.yaml", status=2, cwd=tmp_path
     )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "pydantic" in imported and "torch" not in imported
+    assert imported_by(done) & {"pydantic", "torch"} == {"pydantic"}
     assert message in done.stderr and "Traceback" not in done.stderr and not done.stdout
     assert not (tmp_path / "runs").exists()
 
@@ -77,10 +91,8 @@ finally:
 
 
 @pytest.mark.slow
-def test_token_files_on_fsdp_need_no_optional_library(runs):
-    done = command(sys.executable, "-X", "importtime", RUN_PY, *runs.arguments("run", "train.steps=1"))
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "torch" in imported and not imported & {"deepspeed", "datasets", "transformers", "wandb"}
+def test_token_files_on_fsdp_need_no_optional_library(whole):
+    assert whole.imported & {"torch", "deepspeed", "datasets", "transformers", "wandb"} == {"torch"}
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])

@@ -86,5 +86,6 @@ if os.environ.get("PRETRAIN_TEST_SCRIPTED"):
 
     resume.open_latest = lambda *_: None  # Its checkpoints hold no tensors.
     sys.modules["launcher.train.trainer"] = scripted
-    for name in ("launcher.engines.fsdp", "torch._dynamo"):
+    # The last is a third of `import torch`, and only a model has meta tensors.
+    for name in ("launcher.engines.fsdp", "torch._dynamo", "torch._meta_registrations"):
         sys.modules[name] = types.ModuleType(name)
