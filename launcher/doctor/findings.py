@@ -65,7 +65,7 @@ class RankReport(BaseModel):
     on_gpu: bool
     matmul_flops: float
     findings: list[Finding] = []
-    must_match: dict[str, str] = {}
+    must_match: dict[Message, Message] = {}
     """Values that must be the same on every node."""
 
 
