@@ -103,8 +103,8 @@ class Submission:
 
     def train_command(self, after: str | None) -> list[str]:
         recipe, given = self.recipe, SbatchOptions(self.recipe.slurm.options)
-        options = script.flags(job_name=Path(recipe.output).name, output=_log_file(recipe, "slurm-%j.out"))
-        options += script.training_options(recipe)
+        names = script.flags(job_name=Path(recipe.output).name, output=_log_file(recipe, "slurm-%j.out"))
+        options = script.training_options(recipe)
         if after:
             dependency = ",".join(filter(None, [f"afterok:{after}", given.get("dependency")]))
             options += script.flags(dependency=dependency, kill_on_invalid_dep="yes")
@@ -112,7 +112,7 @@ class Submission:
         else:
             options += given.words
         path = str(self.folder / script.SCRIPT)
-        return ["sbatch", "--parsable", *_exporting_secrets(options, recipe), path, *self.arguments]
+        return ["sbatch", "--parsable", *names, *_exporting_secrets(options, recipe), path, *self.arguments]
 
     def prepare_command(self) -> list[str]:
         recipe, jobs = self.recipe, self.prepare_jobs
@@ -121,7 +121,7 @@ class Submission:
             output=_log_file(recipe, "prepare-%j.out"),
             array=f"0-{jobs - 1}" if jobs > 1 else None,
         )
-        options = _exporting_secrets(options + script.prepare_options(recipe), recipe)
+        options += _exporting_secrets(script.prepare_options(recipe), recipe)
         frozen = self.folder / RESOLVED_FILE
         prepare = [sys.executable, "-P", "-m", "launcher", "prepare", f"--recipe={frozen}"]
         prepare += ["--force"] if "--force" in self.arguments else []

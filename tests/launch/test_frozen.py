@@ -98,7 +98,7 @@ def test_a_job_may_be_submitted_and_requeued_in_a_folder_whose_name_is_not_utf_8
     assert recorded_run(["7"], Path.cwd(), "pretrain.sh") == Path("run").absolute()
 
     stand_in.command("sbatch", 'echo "sbatch: a note on $PWD" >&2; echo 7')
-    command = [*PRETRAIN, "submit", "--recipe=mine.yaml", f"--set={ON_CPU}"]
+    command = [*PRETRAIN, "submit", "--recipe=mine.yaml", f"--set={ON_CPU}", "--prepare"]
     strict = os.environ | {"PYTHONIOENCODING": "utf-8"}  # as in en_US.UTF-8
     assert b"caf\xe9/runs/mine/submissions" in subprocess.check_output([*command, "--dry-run"], env=strict)
     assert b"Submitted job 7" in subprocess.check_output(command, env=strict)
