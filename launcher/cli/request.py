@@ -16,6 +16,7 @@ from launcher.core.hub import unpinning_if_refused
 from launcher.core.ranks import Ranks
 from launcher.data.opening import unprepared_hub_sources
 from launcher.data.prepare_limits import show_bytes
+from launcher.data.readers.files import is_unicode
 from launcher.engines.deepspeed_config import deepspeed_config
 from launcher.launch.snapshot import Snapshot
 from launcher.model.external.user_code import check_file_exists, use_modules
@@ -128,6 +129,11 @@ def describe(recipe: Recipe, ranks: int) -> str:
 def _check_recipe(loaded: LoadedRecipe, request: Request, ranks: int) -> None:
     if request.stop_after is not None and request.stop_after < 1:
         raise InputError(f"--stop-after is {request.stop_after}, but the first step is 1.")
+    if not is_unicode(loaded.recipe.output):  # Its default is the file's name.
+        raise InputError(
+            f"{loaded.path}: the run would be named after this file, whose name has bytes that are not "
+            "UTF-8, which a checkpoint could not hold. Rename the file, or set output."
+        )
     with loaded.locating():
         check_has_secrets(loaded.recipe)
         check_layout(loaded.recipe, ranks)

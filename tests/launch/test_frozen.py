@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.run import submit
+from launcher.core.errors import InputError
 from launcher.launch.snapshot import JOBS_FOLDER, JobRecord, Snapshot, copy_code, on_copy, recorded_run
 from launcher.model.external.user_code import code_of, read_modules
 from launcher.recipe.load import load_recipe, recipe_from_files
@@ -102,6 +103,12 @@ def test_a_job_may_be_submitted_and_requeued_in_a_folder_whose_name_is_not_utf_8
     strict = os.environ | {"PYTHONIOENCODING": "utf-8"}  # as in en_US.UTF-8
     assert b"caf\xe9/runs/mine/submissions" in subprocess.check_output([*command, "--dry-run"], env=strict)
     assert b"Submitted job 7" in subprocess.check_output(command, env=strict)
+
+
+def test_a_run_is_not_named_after_a_file_whose_name_is_not_utf_8(stand_in):
+    write({f"{LATIN_1}.yaml": "extends: tiny"})
+    with pytest.raises(InputError, match=r"not UTF-8.* or set output"):
+        submit(f"{LATIN_1}.yaml", [ON_CPU], dry_run=True)
 
 
 @pytest.mark.parametrize("folder", ["copy", "at 12:00/copy"])
