@@ -1,6 +1,7 @@
 """Run one rank: load and check the recipe, call `train.trainer.train`, and report the outcome."""
 
 import argparse
+import atexit
 import gc
 import math
 import os
@@ -58,6 +59,8 @@ def _train(request: Request, worker: "_Worker") -> Outcome:
         gc.disable()  # Collections would take an eighth of the import's time.
         from launcher.train.trainer import train  # Only now, so that a wrong recipe does not wait for torch.
 
+        gc.freeze()  # Nor should later ones walk those modules. DeepSpeed asks for several as it starts.
+        atexit.register(gc.unfreeze)  # Otherwise Triton's bindings would list pages of leaks.
         gc.enable()
         result = train(
             loaded,
@@ -101,7 +104,7 @@ def parse_request(arguments: Sequence[str] | None, default_recipe: str | None = 
     )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     # From a supervisor, which calls `main` and so puts nothing on a real command line.
-    parser.add_argument("--snapshot", type=Snapshot.model_validate_json, help=argparse.SUPPRESS)
+    parser.add_argument("--snapshot", type=Snapshot.from_json, help=argparse.SUPPRESS)
     flags = parser.parse_args(arguments)
     switches = flags.allow_change, flags.dry_run, flags.force
     return Request(flags.recipe, flags.set, flags.stop_after, *switches, snapshot=flags.snapshot)
