@@ -34,7 +34,7 @@ def ask(*command: str) -> str | None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            errors="replace",
+            errors="surrogateescape",  # as in paths, which the answers are compared with
             check=True,
             timeout=_TIMEOUT_S,
         ).stdout

@@ -81,8 +81,9 @@ def gradient_norm(engine: Any) -> Tensor | None:
 
 
 def adapt_to_cpu() -> None:
-    # This operation takes over a minute to build, and leaves files in /dev/shm.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # This operation takes over a minute to build, and leaves files in /dev/shm. Nothing else is looked up
+    # in this table, which DeepSpeed would take a second to fill.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     # fp16 is refused on CPUs that have no instructions for it, but torch emulates them.
     get_accelerator().is_fp16_supported = lambda: True
 

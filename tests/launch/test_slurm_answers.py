@@ -6,7 +6,7 @@ import time
 import pytest
 
 from launcher.core.ranks import Ranks, claim_rank
-from launcher.core.slurm import job_deadline, job_id, node_names
+from launcher.core.slurm import ask, job_deadline, job_id, node_names
 from launcher.launch.hosts import allocated_hosts
 from launcher.launch.policy import Reason
 from launcher.launch.slurm import job_details
@@ -25,6 +25,11 @@ def test_node_lists_are_expanded():
         *("gpu08", "gpu09", "gpu10", "gpu15", "login"),
         *("r1n1", "r1n3", "r2n1", "r2n3"),
     ]
+
+
+def test_an_answer_names_a_folder_that_is_not_utf_8_as_a_path_does():
+    folder = os.fsdecode(b"/runs/caf\xe9")
+    assert ask("printf", folder) == folder
 
 
 def test_without_scontrol_nodes_meet_at_the_first_ones_name_and_never_on_loopback(env):

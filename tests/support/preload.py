@@ -9,8 +9,9 @@ os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, whi
 # Threads do not survive a fork, and three ranks share the cores anyway.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+# The first engine would import these two, for seconds.
 import deepspeed.module_inject.auto_ep_layer
-import deepspeed.runtime.zero.muon.muon_optimizer  # The first engine would import these, for seconds.
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.models.auto.modeling_auto
@@ -20,9 +21,6 @@ import launcher.checkpoint.export
 import launcher.engines.deepspeed
 import launcher.engines.fsdp
 import launcher.train.trainer  # noqa: F401
-
-# DeepSpeed would probe the compiler and the CPU in each rank.
-assert deepspeed.ops.__compatible_ops__
 
 # DeepSpeed collects garbage dozens of times as it starts; spare it the imported modules.
 gc.freeze()
