@@ -8,7 +8,7 @@ import re
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -132,9 +132,9 @@ class UserCallbacks(Callback):
         own = [hook for callback in callbacks for hook in callback.hooks]
         self.used_hooks = {hook for each in all_gather_json(own, world.host_group) for hook in each}
         """The hooks that any rank has."""
-        blocks = engine.model.blocks if recipe.train.compile and own else ()
-        self._compiled = [(block, block.forward, inner_hook_ids(block)) for block in blocks]
-        """Each compiled block, with its `forward` and its hooks before any callback ran."""
+        blocks = set(engine.model.blocks if recipe.train.compile and self.used_hooks else ())
+        modules = engine.model.module.named_modules()
+        self._blocks = {name: _CompiledBlock(module) for name, module in modules if module in blocks}
         self._result: StepResult | None = None
         self._result_step = -1
         self._logged: dict[str, float] = {}
@@ -168,15 +168,17 @@ class UserCallbacks(Callback):
         progress = self._progress(state, checkpoint)
         with self._protecting_training():
             answers = [each.hooks[hook](progress) for each in self._callbacks if hook in each.hooks]
-        # A compiled graph ignores hooks that are added later, and cannot trace most others.
-        for block, forward, our_hooks in self._compiled:
-            block.forward = partial(_eagerly, forward) if inner_hook_ids(block) - our_hooks else forward
         stops = hook in ("on_step_end", "on_evaluate") and any(map(_is_true, answers))
-        by_rank = all_gather_json([stops, self._logged], self._world.host_group)
-        self._is_stopping |= any(stops for stops, _ in by_rank)
+        changed = [name for name, block in self._blocks.items() if block.is_changed()]
+        by_rank = all_gather_json([stops, changed, self._logged], self._world.host_group)
+        self._is_stopping |= any(stops for stops, _, _ in by_rank)
+        # On all ranks alike. Eager gradients come in another order, and DeepSpeed matches them by order.
+        eager = {name for _, names, _ in by_rank for name in names}
+        for name, block in self._blocks.items():
+            block.is_eager = name in eager
         self._logged = {}
         values: dict[str, list[float]] = {}
-        for _, logged in by_rank:
+        for _, _, logged in by_rank:
             for name, value in logged.items():
                 values.setdefault(name, []).append(value)
         self._metrics().add({name: statistics.mean(own) for name, own in values.items()})
@@ -234,9 +236,21 @@ class UserCallbacks(Callback):
             self._logged[name] = float(number)
 
 
-def _eagerly(forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    with torch.compiler.set_stance("force_eager"):
-        return forward(*inputs, **named)
+class _CompiledBlock:
+    """Lets a block run eagerly while it differs from how it was before any callback ran."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.is_eager = False
+        self._block, self._our_hooks = block, inner_hook_ids(block)
+        self._forward, block.forward = block.forward, self._run
+
+    def is_changed(self) -> bool:
+        """A graph ignores hooks that are added later, and cannot trace most others."""
+        return bool(inner_hook_ids(self._block) - self._our_hooks)
+
+    def _run(self, *inputs: Any, **named: Any) -> Any:
+        with torch.compiler.set_stance("force_eager") if self.is_eager else nullcontext():
+            return self._forward(*inputs, **named)
 
 
 def _is_true(answer: Any) -> bool:

@@ -241,3 +241,32 @@ def test_a_compiled_model_takes_any_length_and_runs_hooks_inside_a_block(runs, e
     assert hooked.count("compiled block") == plain * 7 / 8 > 0  # One of two blocks, in one of four steps.
     for key in ("loss", "grad_norm"):
         assert runs.curve("hooked", key) == pytest.approx(runs.curve("plain", key), rel=1e-5)
+
+
+ON_RANK_ZERO = """
+class Changes:
+    def on_train_start(self, now):
+        first, last = now.model.layers
+        forward = first.forward
+        first.forward = lambda *inputs: now.log({"wrapped": 1}) or forward(*inputs)
+        if now.rank == 0:
+            last.mlp.down_proj.register_forward_hook(lambda _, __, out: now.log({"largest": out.max()}))
+"""
+
+
+def compile_with_one_backward():
+    """A block's gradients then come all at once, as with Inductor."""
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    setup.can_compile = lambda device: True
+
+
+@pytest.mark.slow
+def test_a_compiled_block_may_be_hooked_on_one_rank_alone_or_be_wrapped(runs):
+    Path("hooks.py").write_text(ON_RANK_ZERO)
+    words = ["parallel.engine=deepspeed", "parallel.zero_stage=2", "train.steps=2"]
+    runs.start("plain", *words, ranks=2)
+    words += ["train.compile=true", "train.callbacks=[hooks.py:Changes]"]
+    runs.start("hooked", *words, ranks=2, before=compile_with_one_backward)
+    assert len(runs.curve("hooked", "largest")) == len(runs.curve("hooked", "wrapped")) == 2
+    for key in ("loss", "grad_norm"):
+        assert runs.curve("hooked", key) == pytest.approx(runs.curve("plain", key), rel=1e-5)
