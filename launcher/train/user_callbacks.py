@@ -242,11 +242,16 @@ class _CompiledBlock:
     def __init__(self, block: nn.Module) -> None:
         self.is_eager = False
         self._block, self._our_hooks = block, inner_hook_ids(block)
+        attributes = ((layer, *item) for layer in block.modules() for item in vars(layer).items())
+        self._floats = [(layer, name, value) for layer, name, value in attributes if type(value) is float]
         self._forward, block.forward = block.forward, self._run
 
     def is_changed(self) -> bool:
-        """A graph ignores hooks that are added later, and cannot trace most others."""
-        return bool(inner_hook_ids(self._block) - self._our_hooks)
+        # A graph ignores hooks that are added later, and cannot trace most others.
+        if inner_hook_ids(self._block) - self._our_hooks:
+            return True
+        # Each new value, such as a dropout rate, would need another graph, and Dynamo fails at the ninth.
+        return any(getattr(layer, name) != value for layer, name, value in self._floats)
 
     def _run(self, *inputs: Any, **named: Any) -> Any:
         with torch.compiler.set_stance("force_eager") if self.is_eager else nullcontext():

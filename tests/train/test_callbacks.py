@@ -270,3 +270,19 @@ def test_a_compiled_block_may_be_hooked_on_one_rank_alone_or_be_wrapped(runs):
     assert len(runs.curve("hooked", "largest")) == len(runs.curve("hooked", "wrapped")) == 2
     for key in ("loss", "grad_norm"):
         assert runs.curve("hooked", key) == pytest.approx(runs.curve("plain", key), rel=1e-5)
+
+
+DROPOUT = """
+def anneal(now):
+    now.model.layers[1].self_attn.mix.dropout = now.step / 10
+"""
+
+
+@pytest.mark.slow
+def test_a_callback_may_change_a_rate_in_a_compiled_block_at_each_step(runs):
+    Path("hooks.py").write_text(DROPOUT)
+    words = ["train.steps=3", "train.callbacks=[hooks.py:anneal]"]
+    runs.start("eager", *words)
+    output = runs.start("compiled", *words, "train.compile=true", before=compile_once_and_print_each_use)
+    assert "compiled block" in output
+    assert runs.curve("compiled") == pytest.approx(runs.curve("eager"), rel=1e-5)
