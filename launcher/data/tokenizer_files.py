@@ -224,10 +224,13 @@ def _download(repository: str, revision: str | None, *, required: bool = False) 
             if required and not holds_tokenizer(folder):
                 hub.download(repository, commit, [DEFINITION], required=True)
         except hub.Offline:
-            # A folder with weights is taken to be a download of the whole repository.
-            if not any(folder.glob("*.safetensors")) or (required and not holds_tokenizer(folder)):
+            # A folder with weights is taken to have all of the tokenizer's files.
+            if not any(folder.glob("*.safetensors")):
                 raise
             if not holds_tokenizer(folder):
+                # transformers caches a model without its tokenizer. Only a whole download has this file.
+                if required or not (folder / ".gitattributes").is_file():
+                    raise
                 log.warning(
                     "The cached copy of %s has no tokenizer, and HF_HUB_OFFLINE forbids looking for one. "
                     "So the run's tokenizer was not compared with that model's.",

@@ -13,7 +13,6 @@ from launcher.checkpoint.saved import SavedCheckpoint
 from launcher.checkpoint.shard import cut
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError, SettingError
-from launcher.core.hub import Offline
 from launcher.core.slices import WEIGHT, Box, Shape, Slice, WeightSource
 from launcher.data.sources import needs_tokenizer
 from launcher.data.tokenizer import Tokenizer, is_file_of, load_tokenizer, read_tokenizer
@@ -54,7 +53,8 @@ def choose_tokenizer(
         spec = None if yields_to_weights or yields_to_token_files else data.tokenizer
         if spec:
             tokenizer = load_tokenizer(spec, tokenizer_commit(recipe, commits))
-            if init_from and not data.replace_tokenizer:
+            # Asked first, as it fails where an offline cache cannot tell. New rows depend on the answer.
+            if init_from and init_from.has_tokenizer and not data.replace_tokenizer:
                 tokenizer = _matched_to_weights(tokenizer, spec, init_from)
         elif has_text or not saved:  # A resume on token files opens no model for a tokenizer.
             tokenizer = _tokenizer_of_named_models(recipe, init_from, teacher, commits)
@@ -107,8 +107,6 @@ def _matched_to_weights(tokenizer: Tokenizer, spec: str, init_from: ModelSource)
     """Refuse a tokenizer with other ids than the model's. Keep the model's chat template for the export."""
     try:
         theirs = init_from.tokenizer
-    except Offline:
-        raise
     except InputError:
         theirs = None  # The recipe may name a tokenizer because the model's cannot be loaded.
     if theirs and (difference := theirs.first_difference(tokenizer)):

@@ -259,7 +259,8 @@ def test_a_bare_404_for_an_optional_file_is_confirmed_and_holds_for_one_run(hub,
 
 
 def test_offline_a_whole_download_without_a_tokenizer_has_none(hub, tmp_path, monkeypatch, caplog):
-    hub.push("acme/bare", {name: each for name, each in files().items() if "token" not in name})
+    bare = {name: each for name, each in files().items() if "token" not in name}
+    hub.push("acme/bare", bare | {".gitattributes": b"*.safetensors filter=lfs"})
     huggingface_hub.snapshot_download("acme/bare")
     read_config(NAME)
     use_hub(hub.url, tmp_path, offline=True, patch=monkeypatch)

@@ -18,6 +18,7 @@ from launcher.cli.data import prepare
 from launcher.cli.request import check_start, download_models
 from launcher.core.commits import Commits
 from launcher.core.errors import InputError
+from launcher.core.hub import Offline
 from launcher.data.corpus import open_corpus
 from launcher.data.opening import unprepared_hub_sources
 from launcher.data.tokenizer import load_tokenizer
@@ -189,6 +190,28 @@ def test_submit_fetches_the_models_for_a_job_without_a_network(site, tmp_path):
         huggingface_hub.hf_hub_download(name, "config.json")
     site.start("run", offline=True)
     assert site.runs.saved("run")[0].commits.items() < site.first.items()
+
+
+def test_offline_weights_that_were_cached_without_their_tokenizer_are_refused(site, monkeypatch):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    longer = site.runs.folder / "longer"
+    longer.mkdir()
+    for name, content in load_tokenizer("bytes").files().items():
+        (longer / name).write_bytes(content)
+    tokenizer = AutoTokenizer.from_pretrained(longer)
+    tokenizer.add_tokens(["river"])  # It fits into the model's padding.
+    tokenizer.save_pretrained(longer)
+    AutoModelForCausalLM.from_pretrained("acme/parent")
+
+    def spec(*words, offline):
+        use_hub(site.hub.url, site.home, offline, monkeypatch)
+        return site.spec("run", "distill=null", f"data.tokenizer={longer}", *words)
+
+    for words in ([], ["data.replace_tokenizer=true"], ["data.tokenizer=null"]):
+        with pytest.raises(Offline, match="acme/parent is not fully cached"):
+            spec(*words, offline=True)
+    assert spec(offline=False).extension.old_ids == spec(offline=True).extension.old_ids == 257
 
 
 def test_a_sweep_fetches_them_before_it_queues_a_trial(site):
