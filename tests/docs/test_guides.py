@@ -57,6 +57,8 @@ class Reader:
         for block in blocks(page):
             if not block.needs or (block.needs == "bucket" and bucket_url):
                 for line in block.commands:
+                    if line.startswith("pip install"):  # The tests' environment has every extra.
+                        continue
                     status, said = self.run(line.replace("s3://bucket", bucket_url or "s3://bucket"))
                     assert status == (75 if "--stop-after" in line else 0), f"{line}\n{said}"
                     output += said
