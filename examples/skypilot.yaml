@@ -1,5 +1,6 @@
 # Train on spot machines with SkyPilot, which replaces them after a pre-emption. From a checkout:
-#   sky jobs launch examples/skypilot.yaml --env RUN_URL=s3://bucket/runs/1b \
+#   pretrain prepare --recipe 1b --set data.cache=s3://bucket/token-cache
+#   sky jobs launch examples/skypilot.yaml --env RUN_URL=s3://bucket/runs/1b --env CACHE_URL=s3://bucket/token-cache \
 #       --secret AWS_ACCESS_KEY_ID --secret AWS_SECRET_ACCESS_KEY
 name: pretrain
 num_nodes: 2
@@ -14,6 +15,7 @@ resources:
 
 envs:
   RUN_URL: null
+  CACHE_URL: null
   AWS_REGION: us-east-1
 secrets:
   AWS_ACCESS_KEY_ID: null
@@ -30,4 +32,4 @@ setup: |
 # The number of nodes, each one's rank and the head's address come from SkyPilot's variables.
 run: |
   source ~/pretrain/bin/activate
-  exec pretrain run --recipe 1b --set checkpoint.remote="$RUN_URL"
+  exec pretrain run --recipe 1b --set checkpoint.remote="$RUN_URL" --set data.cache="$CACHE_URL"

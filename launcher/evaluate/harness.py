@@ -62,7 +62,7 @@ def _build_elsewhere(key: str, task: str) -> Any:
         raise SettingError(
             key,
             f"{key} is {task}, which is no file of questions. For a task of lm-evaluation-harness, run: "
-            "pip install 'pretrain-launcher[tasks]'",
+            "pip install 'lm-eval>=0.4.13,<0.5'",
         )
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")

@@ -298,7 +298,7 @@ def use_fp8(blocks: Sequence[nn.Module], tokens: int, device: torch.device) -> N
     except ImportError:
         raise SettingError(
             "train.precision",
-            "train.precision is fp8, which needs torchao. Install 'pretrain-launcher[fp8]', or use bf16.",
+            "train.precision is fp8, which needs torchao. Run `pip install torchao`, or use bf16.",
         ) from None
     layers = [module for block in blocks for module in block.modules() if type(module) is nn.Linear]
     if not layers:

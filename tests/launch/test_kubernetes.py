@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from string import Template
 
 import pytest
 import typer
@@ -114,8 +115,10 @@ def test_the_flags_need_a_manifest_and_that_needs_a_recipe():
 
 def test_the_skypilot_example_runs_a_recipe_that_fits_its_nodes():
     task = yaml.safe_load((ROOT / "examples/skypilot.yaml").read_text())
-    words = shlex.split(task["run"].replace("$RUN_URL", "s3://bucket/run").splitlines()[-1])
+    urls = {name: f"s3://bucket/{name}" for name in task["envs"]}
+    words = shlex.split(Template(task["run"]).substitute(urls).splitlines()[-1])
     given = RUN.make_context("run", words[words.index("run") + 1 :]).params
     recipe = load_recipe(given["recipe"], given["overrides"]).recipe
     gpus = task["num_nodes"] * int(task["resources"]["accelerators"].partition(":")[2])
-    assert recipe.checkpoint.remote and recipe.train.global_batch % gpus == 0
+    assert (recipe.checkpoint.remote, recipe.data.cache) == (urls["RUN_URL"], urls["CACHE_URL"])
+    assert recipe.train.global_batch % gpus == 0
