@@ -94,13 +94,19 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def replace(path: Path, content: str | bytes) -> None:
-    """Replace a file atomically: a reader sees the old or the new one, even after a kill or a power cut."""
+def replace(path: Path, content: str | bytes, *, sync: bool = True) -> None:
+    """Replace a file atomically: a reader sees the old or the new one, even after a kill.
+
+    With `sync`, that also holds after a power cut.
+    """
     draft = path.with_name(f".{path.name}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-        _write_synced(draft, data, "wb")
+        if sync:
+            _write_synced(draft, data, "wb")
+        else:
+            draft.write_bytes(data)
         draft.replace(path)
 
 

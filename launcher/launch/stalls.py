@@ -21,6 +21,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from launcher.core import files
+from launcher.core.errors import PretrainError
 from launcher.core.ranks import UPLOAD_GROUP
 from launcher.launch.policy import node_folder
 
@@ -70,7 +72,7 @@ class StallFolder:
 
     def publish(self, stall: StallRecord) -> None:
         for path in self._records:
-            _write(path, stall.model_dump_json().encode())
+            _write(path, stall.model_dump_json())
 
     def withdraw(self) -> None:
         """Delete this rank's records, once it makes progress again."""
@@ -121,15 +123,13 @@ class Relay:
             with suppress(OSError):
                 (self._folder / _ANY_PROGRESS).touch()
         if status.stalls is not None:
-            _write(self._folder / _ALL_STALLS, status.model_dump_json().encode())
+            _write(self._folder / _ALL_STALLS, status.model_dump_json())
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Replace a file without a sync, which a daemon would wait for behind a checkpoint, and fall silent."""
-    with suppress(OSError):  # A full disk must not end a run.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := path.with_name(f".{path.name}.tmp")).write_bytes(content)
-        draft.replace(path)
+def _write(path: Path, content: str | bytes) -> None:
+    with suppress(PretrainError):  # A full disk must not end a run.
+        # A daemon would wait for a sync behind a checkpoint, and fall silent.
+        files.replace(path, content, sync=False)
 
 
 def _read(paths: Iterable[Path]) -> list[StallRecord]:
