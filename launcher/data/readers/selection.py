@@ -8,27 +8,24 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import yaml
 from pydantic import Field, SkipValidation
 
 from launcher.core.errors import InputError, SettingError
-from launcher.core.files import detect_encoding
 from launcher.data.readers.bucket_paths import BucketPath, Location
+from launcher.data.readers.card import card_configs
 from launcher.data.readers.files import (
     BUILTIN_PYTHON,
     File,
     common_folder,
     fetch_starts,
-    glob_in,
     list_files,
     location_of,
     relative_name,
     root_of,
     suffix_of,
     uncompressed,
-    unreadable,
 )
 from launcher.data.readers.formats import LARGEST_BYTES, Kind, kind_by_name, placeholder_problem
 from launcher.data.readers.strays import (
@@ -56,8 +53,6 @@ _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _NUMBERS = re.compile(r"-of-\d+(-[0-9a-f]+)?|[-._ \d]")
 # Words that may follow a split's name, as in test_data.jsonl or Megatron's val_text_document.bin.
 _FILLERS = re.compile(r"^(data|set|split|dataset|tokens|ids|part|shard|textdocument)+$", re.IGNORECASE)
-_CARD_HEADER = re.compile(r"\s*---[ \t]*$.*?(?=^---[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
-_CONFIGS_KEY = re.compile(r"""(^|[{,])\s*["']?configs["']?\s*:""", re.MULTILINE)
 _MARKUP_SUFFIXES = {".md", ".rst", ".html", ".htm", ".tex"}
 _NAMED_FILES = 8
 _CHECKED_FILES = 64
@@ -187,7 +182,7 @@ def choose_config(
     key: str, source: Source, root: Location, files: list[File]
 ) -> tuple[list[File], FolderSplits | None]:
     """Return the files of a folder's chosen config, and their splits if the dataset card gives them."""
-    cards, default = _card_configs(key, root, files)
+    cards, default = card_configs(key, root, files)
     folders = _config_folders(root, files, source.config)
     configs = {name: list(splits) for name, splits in cards.items()} or folders
     if not configs and source.config in (None, "default"):
@@ -227,64 +222,6 @@ def _config_folders(root: Location, files: list[File], wanted: str | None) -> di
     if wanted in members:
         return {wanted: members[wanted]}
     return found if len(found) > 1 else {}
-
-
-def _card_configs(
-    key: str, root: Location, files: list[File]
-) -> tuple[dict[str, dict[File, str]], str | None]:
-    """Read the configs that have files here from a dataset card (README.md), and the default one's name."""
-    by_path = {os.path.normpath(str(file.path)): file for file in files}
-    card, configs, default = root / "README.md", {}, None
-    try:
-        for config in _configs_in(card):
-            name, folder = str(config["config_name"]), root / config.get("data_dir", "")
-            splits = {
-                by_path[path]: split
-                for split, pattern in _card_patterns(config.get("data_files", "**"))
-                for match in glob_in(folder, pattern)
-                if (path := os.path.normpath(str(match))) in by_path
-            }
-            if splits:
-                configs[name] = splits
-                default = name if config.get("default") or (name == "default" and not default) else default
-    # Without the card, the files that it holds out would be trained on.
-    except OSError as error:
-        raise unreadable(card, error) from None
-    except (ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
-        problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
-        raise SettingError(
-            f"{key}.path",
-            f"{card} says which files make up each split, but its `configs` cannot be read: {problem}\n"
-            f"Correct it, or name the files with a glob in {key}.path.",
-        ) from None
-    return configs, default
-
-
-def _configs_in(card: Location) -> list[Any]:
-    """Return the `configs` of a README's YAML header. Most READMEs have none."""
-    try:
-        content = card.read_bytes()
-    except (FileNotFoundError, IsADirectoryError):
-        return []
-    text = content.decode(detect_encoding(content, needs_bom=True), errors="surrogateescape")
-    if not (header := _CARD_HEADER.match("\n".join(text.splitlines()))) or not _CONFIGS_KEY.search(header[0]):
-        return []
-    configs = yaml.safe_load(header[0]).get("configs") or []
-    is_only_names = isinstance(configs, list) and not any(isinstance(each, dict) for each in configs)
-    return [] if is_only_names else configs  # As in the hub's older cards.
-
-
-def _card_patterns(data_files: Any) -> list[tuple[str, str]]:
-    """List each glob with its split, which is empty where the card names none."""
-
-    def listed(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value]
-
-    return [
-        ("", pattern) if isinstance(each, str) else (str(each["split"]), pattern)
-        for each in listed(data_files)
-        for pattern in listed(each if isinstance(each, str) else each["path"])
-    ]
 
 
 def choose_split(key: str, source: Source, files: list[File], found: FolderSplits) -> set[File]:
